@@ -1,0 +1,42 @@
+"""The errors that Polyrank raises on purpose. Each message names the cause."""
+
+from pydantic import ValidationError
+
+
+class PolyrankError(Exception):
+    """`param` names the request field at fault, where there is one."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ConfigError(PolyrankError):
+    """The model or the settings cannot be served."""
+
+
+class RequestError(PolyrankError):
+    """The caller sent something that cannot be answered."""
+
+
+class AdapterError(RequestError):
+    """An adapter cannot be read, or cannot be served exactly."""
+
+
+class NotFoundError(RequestError):
+    """No model or adapter has that name."""
+
+
+class EngineError(PolyrankError):
+    """The engine failed while it ran a request."""
+
+
+def describe(error: ValidationError) -> tuple[str, str | None]:
+    """The most specific complaint in a validation error, and the field that it is about."""
+    worst = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+    # A union's branches appear in the path under names such as `list[int]`; they mean nothing to the caller.
+    path = [str(step) for step in worst["loc"] if "[" not in str(step) and step not in ("str", "int", "float", "bool")]
+    field = ".".join(path) or None
+    reason = "this field is not supported" if worst["type"] == "extra_forbidden" else worst["msg"]
+    reason = reason.removeprefix("Value error, ")
+    return (f"{field}: {reason}" if field else reason), field

@@ -1,0 +1,181 @@
+"""What a back end provides. Kernels write into buffers that the caller owns and never wait for the device.
+
+Everything that varies between two steps of one size reaches a kernel through a tensor, never through a Python value.
+That is what lets a step be captured once and replayed with other requests and other adapters.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+PAGE_TOKENS = 16  # tokens in a KV page
+MAX_STACK = 4  # adapters that may act on one row
+ROW_ALIGN = 16  # rows in the adapter pool are zero-padded to a multiple of this many values
+
+
+def ceil_div(value: int, unit: int) -> int:
+    return -(-value // unit)
+
+
+def round_up(value: int, unit: int) -> int:
+    return ceil_div(value, unit) * unit
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix [outputs, inputs], laid out as the back end that packed it likes."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True)
+class LoraTable:
+    """The adapters on the device.
+
+    An adapter is a flat run of rows: `rank` rows of A and `rank` rows of Bᵀ for each target. It is cut into pages of
+    `page_size` values, and each page is stored with the start of the next one behind it, so a row that begins in a
+    page is contiguous there. The row at offset `o` of the adapter in slot `s` starts at
+    `values[pages[s, o // page_size], o % page_size]`.
+    """
+
+    values: Tensor  # [pages, page_size + widest row]
+    page_size: int  # a power of two
+    pages: Tensor  # int32 [slots, most pages of one adapter]
+    entries: Tensor  # int64 [slots, targets, 3]: rank (0 where the target is left alone), offset of A, offset of Bᵀ
+    scales: Tensor  # float32 [slots, targets]
+    max_summed_rank: int  # no stack's ranks add up to more on one target
+
+
+@dataclass(frozen=True)
+class LoraRows:
+    """Which adapters act on which rows. Tiles do not overlap; one with no rows is padding."""
+
+    table: LoraTable
+    tiles: Tensor  # int32 [tiles, 2 + MAX_STACK]: first row, rows, then slots (-1 for none)
+    scales: Tensor  # float32 [tiles, MAX_STACK]: the request's own factor for each slot
+    tile_rows: int  # no tile has more rows
+
+
+@dataclass(frozen=True)
+class PagedRows:
+    """Where each row's keys and values go, and what it attends to. A tile is consecutive tokens of one sequence."""
+
+    slots: Tensor  # int32 [rows]: page * PAGE_TOKENS + place in the page
+    tiles: Tensor  # int32 [tiles, 4]: first row, rows, position of the first row, start of its pages in `pages`
+    pages: Tensor  # int32: every sequence's pages, one sequence after another
+    tile_rows: int  # no tile has more rows
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of attention. A `qkv` row holds the query heads, then the key heads, then the value heads."""
+
+    queries: int
+    keys: int
+    size: int
+
+    @property
+    def group(self) -> int:
+        return self.queries // self.keys
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS normalisation over the last dimension: x / sqrt(mean(x²) + eps) * weight."""
+
+    weight: Tensor  # float32
+    eps: float
+
+
+class Kernels(ABC):
+    """Weights, adapters and KV are held in `dtype`, activations and biases in `activation_dtype`. Sums are float32.
+
+    The residual stream, norm weights and rotation rows are always float32. All tensors are contiguous.
+    """
+
+    name: str
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.activation_dtype = activation_dtype
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Uninitialised memory for something large and long-lived."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def pack(self, weight: Tensor) -> Weight:
+        return Weight(weight.to(self.device, self.dtype, copy=True), *weight.shape)
+
+    def kv_page_shape(self, heads: Heads) -> tuple[int, ...]:
+        """The shape of one layer's KV page. Only `rotate_and_store` and `attention` look inside it."""
+        return heads.keys, 2, PAGE_TOKENS, heads.size
+
+    def lora_tile_rows(self, longest_run: int) -> int:
+        """The tile height to use when at most `longest_run` rows in a row share their adapters."""
+        return longest_run
+
+    def attention_tile_rows(self, heads: Heads) -> int:
+        """The tile height to use for prefill."""
+        return 256
+
+    def bucket(self, rows: int) -> int:
+        """The size at which a decode step of `rows` rows is captured."""
+        return rows
+
+    def run(self, calls: Callable[[], None]) -> None:
+        """Run a function that does nothing but call these kernels."""
+        calls()
+
+    def capture(self, calls: Callable[[], None]) -> Callable[[], None]:
+        """Record such a function, to be replayed on the same buffers. Recording may run it."""
+        return calls
+
+    @abstractmethod
+    def embed(self, out: Tensor, weight: Weight, ids: Tensor) -> None:
+        """out[i] = weight[ids[i]], in float32."""
+
+    @abstractmethod
+    def gather(self, out: Tensor, source: Tensor, index: Tensor) -> None:
+        """out[i] = source[index[i]]."""
+
+    @abstractmethod
+    def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+        """out = x Wᵀ + bias."""
+
+    @abstractmethod
+    def lora(self, out: Tensor, x: Tensor, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
+        """SGMV: out[tile, slice] += scale · x[tile] Aᵀ Bᵀ, for each tile and each adapter in its stack.
+
+        `out` is cut into up to three column slices of the given widths; slice i belongs to target `first_target + i`.
+        """
+
+    @abstractmethod
+    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
+        """residual += delta; out = norm(residual)."""
+
+    @abstractmethod
+    def silu_mul(self, out: Tensor, gate_up: Tensor) -> None:
+        """out = silu(gate) · up, where gate and up are the halves of a row."""
+
+    @abstractmethod
+    def rotate_and_store(
+        self, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, rotation: Tensor, norms: Sequence[Norm]
+    ) -> None:
+        """Rotate the queries in place; write the rotated keys and the values to their slots.
+
+        `rotation` is [rows, 2h]: h cosines, then h sines. Dimension i of a head pairs with i + h; those from 2h on do
+        not rotate. `norms` is empty, or holds the per-head norms for queries and for keys, which come first.
+        """
+
+    @abstractmethod
+    def attention(self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int) -> None:
+        """Causal softmax(q Kᵀ / sqrt(size)) V over the cache. A row sees its last `window` positions, itself included.
+
+        Slots past the end of a sequence may hold anything, NaN included.
+        """

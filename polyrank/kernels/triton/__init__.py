@@ -1,0 +1,150 @@
+"""The GPU back end: Triton kernels, cuBLAS for the base products, and CUDA graphs.
+
+Shapes of the model are compile-time constants and nothing else is, so a model compiles a handful of kernels once.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from polyrank.errors import ConfigError
+from polyrank.kernels.interface import (
+    MAX_STACK,
+    Heads,
+    Kernels,
+    LoraRows,
+    Norm,
+    PagedRows,
+    Weight,
+    ceil_div,
+    round_up,
+)
+from polyrank.kernels.triton import attention, rowwise, sgmv
+
+_LEAST_TILE = 16  # of a tensor core product, in any dimension
+_ROW_BLOCK = 1024
+_EXPAND_COLUMNS = 128
+
+
+def _power_of_two(value: int) -> int:
+    return 1 << (value - 1).bit_length()
+
+
+class TritonKernels(Kernels):
+    name = "triton"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        if device.type == "cpu" and not triton.knobs.runtime.interpret:
+            raise ConfigError("On a CPU the Triton kernels run only in the interpreter: set TRITON_INTERPRET=1")
+        super().__init__(device, dtype, dtype)
+        self._graph_memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: int) -> None:
+        """Every launch passes through here, where tests record or compile it."""
+        kernel[grid](*arguments, **constants)
+
+    def lora_tile_rows(self, longest_run: int) -> int:
+        return _LEAST_TILE if longest_run <= 2 * _LEAST_TILE else 64
+
+    def attention_tile_rows(self, heads: Heads) -> int:
+        return max(1, (64 if self.dtype.itemsize == 2 else 32) // heads.group)
+
+    def bucket(self, rows: int) -> int:
+        return _power_of_two(rows) if rows <= 8 else round_up(rows, 8 if rows <= 64 else 16)
+
+    def capture(self, calls: Callable[[], None]) -> Callable[[], None]:
+        if self._graph_memory is None:
+            return calls
+        calls()  # compiles the kernels and lets cuBLAS allocate; neither may happen during capture
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
+            calls()
+        return graph.replay
+
+    def embed(self, out: Tensor, weight: Weight, ids: Tensor) -> None:
+        self.gather(out, weight.data, ids)
+
+    def gather(self, out: Tensor, source: Tensor, index: Tensor) -> None:
+        rows, width = out.shape
+        block = min(_ROW_BLOCK, _power_of_two(width))
+        self.launch(rowwise.gather, (rows, ceil_div(width, block)), out, source, index, WIDTH=width, BLOCK=block)
+
+    def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+        if bias is None:
+            torch.mm(x, weight.data.T, out=out)
+        else:
+            torch.addmm(bias, x, weight.data.T, out=out)
+
+    def lora(self, out: Tensor, x: Tensor, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
+        table, tiles, slices = rows.table, len(rows.tiles), len(widths)
+        workers = 8 if rows.tile_rows <= _LEAST_TILE else 2  # tall tiles come in numbers that fill the device
+        low_width = round_up(table.max_summed_rank, _LEAST_TILE) + MAX_STACK * workers * _LEAST_TILE
+        low = torch.empty((len(x), slices, low_width), dtype=torch.float32, device=x.device)
+        pool = table.values, table.pages, table.entries[0, first_target:]
+        shared = {
+            "SLICES": slices,
+            "TARGETS": table.entries.shape[1],
+            "SLOT_PAGES": table.pages.shape[1],
+            "PAGE_SIZE": table.page_size,
+            "PAGE_STRIDE": table.values.shape[1],
+            "LOW_WIDTH": low_width,
+            "WORKERS": workers,
+            "ROWS": rows.tile_rows,
+        }
+        depth = 256 // self.dtype.itemsize
+        self.launch(
+            sgmv.shrink, (tiles, slices, workers), low, x, rows.tiles, *pool, INPUTS=x.shape[1], DEPTH=depth, **shared
+        )
+        self.launch(
+            sgmv.expand,
+            (tiles, sum(ceil_div(width, _EXPAND_COLUMNS) for width in widths)),
+            *(out, low, rows.tiles, rows.scales, *pool, table.scales[0, first_target:]),
+            **{f"WIDTH_{part}": widths[part] if part < slices else 0 for part in range(3)},
+            COLUMNS=_EXPAND_COLUMNS,
+            num_warps=4 if rows.tile_rows <= _LEAST_TILE else 8,
+            **shared,
+        )
+
+    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
+        rows, width = out.shape
+        arguments = out, residual, delta, norm.weight, norm.eps
+        self.launch(rowwise.add_norm, (rows,), *arguments, WIDTH=width, BLOCK=_power_of_two(width), num_warps=8)
+
+    def silu_mul(self, out: Tensor, gate_up: Tensor) -> None:
+        rows, width = out.shape
+        self.launch(rowwise.silu_mul, (rows, ceil_div(width, _ROW_BLOCK)), out, gate_up, WIDTH=width, BLOCK=_ROW_BLOCK)
+
+    def rotate_and_store(
+        self, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, rotation: Tensor, norms: Sequence[Norm]
+    ) -> None:
+        self.launch(
+            attention.rotate_and_store,
+            (len(qkv), heads.keys),
+            *(qkv, cache, rows.slots, rotation),
+            *((norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)),
+            QUERIES=heads.queries,
+            KEYS=heads.keys,
+            SIZE=heads.size,
+            HALF=rotation.shape[1] // 2,
+            BLOCK_HEADS=_power_of_two(heads.group + 1),
+            BLOCK_SIZE=_power_of_two(heads.size),
+        )
+
+    def attention(self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int) -> None:
+        self.launch(
+            attention.attention,
+            (len(rows.tiles), heads.keys),
+            *(out, qkv, cache, rows.tiles, rows.pages, heads.size**-0.5),
+            WINDOW=window,
+            QUERIES=heads.queries,
+            KEYS=heads.keys,
+            SIZE=heads.size,
+            BLOCK_QUERIES=max(_LEAST_TILE, _power_of_two(rows.tile_rows * heads.group)),
+            BLOCK_KEYS=64 if self.dtype.itemsize == 2 else 16,
+            BLOCK_SIZE=max(_LEAST_TILE, _power_of_two(heads.size)),
+            num_warps=4 if self.dtype.itemsize == 2 else 8,
+            num_stages=2,
+        )

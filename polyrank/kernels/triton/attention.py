@@ -1,0 +1,118 @@
+"""Paged attention for prefill and decode, and the kernel that fills the pages. A page is [head, 2, token, size]."""
+
+import triton
+import triton.language as tl
+
+from polyrank.kernels import interface
+
+PAGE = tl.constexpr(interface.PAGE_TOKENS)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def rotate_and_store(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    slots: tl.tensor,
+    rotation: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    eps: float,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    SIZE: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """Grid: rows, key heads. A program takes a key head, its value head and the query heads of its group."""
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    group: tl.constexpr = QUERIES // KEYS
+    lanes = tl.arange(0, BLOCK_HEADS)[:, None]  # the group's queries, then the key
+    is_query, is_key = lanes < group, lanes == group
+    dims = tl.arange(0, BLOCK_SIZE)[None, :]
+    inside = dims < SIZE
+    turns = dims < 2 * HALF
+    partners = tl.where(dims < HALF, dims + HALF, dims - HALF)
+
+    first = qkv + row * (QUERIES + 2 * KEYS) * SIZE
+    heads = first + tl.where(is_query, head * group + lanes, QUERIES + head) * SIZE
+    own = tl.load(heads + dims, mask=(lanes <= group) & inside, other=0.0).to(tl.float32)
+    other = tl.load(heads + partners, mask=(lanes <= group) & turns, other=0.0).to(tl.float32)
+    if query_norm is not None:
+        scale = tl.rsqrt(tl.sum(own * own, axis=1) / SIZE + eps)[:, None]
+        own *= scale * tl.where(
+            is_query, tl.load(query_norm + dims, inside, 0.0), tl.load(key_norm + dims, inside, 0.0)
+        )
+        other *= scale * tl.where(
+            is_query, tl.load(query_norm + partners, turns, 0.0), tl.load(key_norm + partners, turns, 0.0)
+        )
+    angles = rotation + row * 2 * HALF + dims % HALF
+    cos, sin = tl.load(angles, mask=turns, other=1.0), tl.load(angles + HALF, mask=turns, other=0.0)
+    turned = (own * cos + tl.where(dims < HALF, -other, other) * sin).to(qkv.dtype.element_ty)
+
+    slot = tl.load(slots + row).to(tl.int64)
+    key = cache + ((slot // PAGE * KEYS + head) * 2 * PAGE + slot % PAGE) * SIZE + dims
+    value = tl.load(first + (QUERIES + KEYS + head) * SIZE + dims, mask=inside)
+    tl.debug_barrier()  # every thread has read its partner before any overwrites it
+    tl.store(heads + dims, turned, mask=is_query & inside)
+    tl.store(key + 0 * lanes, turned, mask=is_key & inside)
+    tl.store(key + PAGE * SIZE, value, mask=inside)
+
+
+@triton.jit
+def attention(
+    out: tl.tensor,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    tiles: tl.tensor,
+    pages: tl.tensor,
+    scale: float,
+    WINDOW: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """Online softmax over blocks of keys. Grid: tiles, key heads.
+
+    A block's rows are the tile's tokens times the query heads of one group, so each key is loaded once for all of
+    them, and a decode tile of one token still uses the tensor cores.
+    """
+    tile, head = tiles + tl.program_id(0) * 4, tl.program_id(1)
+    count, position = tl.load(tile + 1), tl.load(tile + 2)
+    if count == 0:
+        return
+    pages += tl.load(tile + 3)
+    group: tl.constexpr = QUERIES // KEYS
+    lanes = tl.arange(0, BLOCK_QUERIES)
+    tokens = lanes // group
+    rows = (tl.load(tile) + tokens).to(tl.int64)[:, None]
+    dims = tl.arange(0, BLOCK_SIZE)[None, :]
+    columns = (head * group + lanes % group)[:, None] * SIZE + dims
+    live = (tokens < count)[:, None] & (dims < SIZE)
+    q = tl.load(qkv + rows * (QUERIES + 2 * KEYS) * SIZE + columns, mask=live, other=0.0)
+
+    peak = tl.full((BLOCK_QUERIES,), -1e30, tl.float32)  # finite: a row may see nothing in the first blocks
+    total = tl.zeros((BLOCK_QUERIES,), tl.float32)
+    mixed = tl.zeros((BLOCK_QUERIES, BLOCK_SIZE), tl.float32)
+    end = position + count
+    for start in range(tl.maximum(position + 1 - WINDOW, 0) // BLOCK_KEYS * BLOCK_KEYS, end, BLOCK_KEYS):
+        keys = start + tl.arange(0, BLOCK_KEYS)
+        page = tl.load(pages + keys // PAGE, mask=keys < end, other=0).to(tl.int64)
+        where = cache + (((page * KEYS + head) * 2 * PAGE + keys % PAGE) * SIZE)[:, None] + dims
+        written = (keys < end)[:, None] & (dims < SIZE)
+        k = tl.load(where, mask=written, other=0.0)
+        v = tl.load(where + PAGE * SIZE, mask=written, other=0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
+        distance = (position + tokens)[:, None] - keys[None, :]
+        scores = tl.where((distance >= 0) & (distance < WINDOW), scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, axis=1))
+        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        total = total * fade + tl.sum(weights, axis=1)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        peak = higher
+    mixed /= tl.where(tokens < count, total, 1.0)[:, None]
+    tl.store(out + rows * QUERIES * SIZE + columns, mixed.to(out.dtype.element_ty), mask=live)

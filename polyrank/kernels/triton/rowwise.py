@@ -1,0 +1,46 @@
+"""The kernels that treat each row by itself."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def gather(out: tl.tensor, source: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Grid: rows, column blocks. Converts to the type of `out`."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(source + tl.load(index + row).to(tl.int64) * WIDTH + columns, mask=columns < WIDTH)
+    tl.store(out + row * WIDTH + columns, values.to(out.dtype.element_ty), mask=columns < WIDTH)
+
+
+@triton.jit
+def add_norm(
+    out: tl.tensor,
+    residual: tl.tensor,
+    delta: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: rows."""
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    x = tl.load(residual + at, mask=inside, other=0.0)
+    if delta is not None:
+        x += tl.load(delta + at, mask=inside, other=0.0).to(tl.float32)
+        tl.store(residual + at, x, mask=inside)
+    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + columns, mask=inside, other=0.0)
+    tl.store(out + at, x.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def silu_mul(out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Grid: rows, column blocks."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gate_up + row * 2 * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=inside)

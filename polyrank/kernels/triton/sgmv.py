@@ -1,0 +1,161 @@
+"""SGMV at true rank: two launches for up to three fused projections, with no zeroing and no atomics.
+
+Shrink gives each (tile, slice) `WORKERS` programs. A low rank has too few blocks of ranks to keep them busy, so they
+split the input dimension; a high rank has blocks enough. Either way a piece of work leaves `RANK_BLOCK` float32
+columns in scratch, and expand adds the pieces of a block in a fixed order, so results repeat exactly.
+"""
+
+import triton
+import triton.language as tl
+
+from polyrank.kernels import interface
+
+RANK_BLOCK = tl.constexpr(16)  # the least that a tensor core product accepts
+MAX_STACK = tl.constexpr(interface.MAX_STACK)
+ROW_ALIGN = tl.constexpr(interface.ROW_ALIGN)
+
+
+@triton.jit
+def _row_starts(
+    pages: tl.tensor,
+    offset: tl.tensor,
+    ranks: tl.tensor,
+    live: tl.tensor,
+    width: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+) -> tl.tensor:
+    """Where the given rows of a matrix start in the pool."""
+    at = offset + ranks * (tl.cdiv(width, ROW_ALIGN) * ROW_ALIGN)
+    page = tl.load(pages + at // PAGE_SIZE, mask=live, other=0).to(tl.int64)
+    return (page * (PAGE_STRIDE // ROW_ALIGN) + at % PAGE_SIZE // ROW_ALIGN) * ROW_ALIGN  # visibly aligned
+
+
+@triton.jit
+def shrink(
+    low: tl.tensor,
+    x: tl.tensor,
+    tiles: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    entries: tl.tensor,
+    INPUTS: tl.constexpr,
+    SLICES: tl.constexpr,
+    TARGETS: tl.constexpr,
+    SLOT_PAGES: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    LOW_WIDTH: tl.constexpr,
+    WORKERS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """low[row, slice] = x[row] Aᵀ, in pieces. Grid: tiles, slices, workers."""
+    tile = tiles + tl.program_id(0) * (2 + MAX_STACK)
+    part = tl.program_id(1)
+    count = tl.load(tile + 1)
+    if count == 0:
+        return
+    rows = (tl.load(tile) + tl.arange(0, ROWS)).to(tl.int64)
+    in_tile = (tl.arange(0, ROWS) < count)[:, None]
+    lanes = tl.arange(0, RANK_BLOCK)
+    first_piece = 0
+    for level in range(MAX_STACK):
+        slot = tl.load(tile + 2 + level)
+        entry = entries + (slot * TARGETS + part) * 3
+        rank = tl.load(entry, mask=slot >= 0, other=0).to(tl.int32)
+        if rank > 0:
+            blocks = tl.cdiv(rank, RANK_BLOCK)
+            splits = tl.maximum(WORKERS // blocks, 1)
+            steps = tl.cdiv(tl.cdiv(INPUTS, DEPTH), splits)
+            for piece in range(tl.program_id(2), blocks * splits, WORKERS):
+                ranks = piece // splits * RANK_BLOCK + lanes
+                live = ranks < rank
+                a = _row_starts(
+                    pages + slot * SLOT_PAGES, tl.load(entry + 1), ranks, live, INPUTS, PAGE_SIZE, PAGE_STRIDE
+                )
+                total = tl.zeros((ROWS, RANK_BLOCK), tl.float32)
+                for step in range(steps):
+                    k = (piece % splits * steps + step) * DEPTH + tl.arange(0, DEPTH)
+                    inside = k < INPUTS
+                    left = tl.load(x + rows[:, None] * INPUTS + k[None, :], mask=in_tile & inside[None, :], other=0.0)
+                    right = tl.load(values + a[None, :] + k[:, None], mask=live[None, :] & inside[:, None], other=0.0)
+                    total = tl.dot(left, right, total, input_precision="ieee")
+                columns = (first_piece + piece) * RANK_BLOCK + lanes
+                tl.store(low + (rows[:, None] * SLICES + part) * LOW_WIDTH + columns[None, :], total, mask=in_tile)
+            first_piece += blocks * splits
+
+
+@triton.jit
+def expand(
+    out: tl.tensor,
+    low: tl.tensor,
+    tiles: tl.tensor,
+    factors: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    entries: tl.tensor,
+    scales: tl.tensor,
+    WIDTH_0: tl.constexpr,
+    WIDTH_1: tl.constexpr,
+    WIDTH_2: tl.constexpr,
+    SLICES: tl.constexpr,
+    TARGETS: tl.constexpr,
+    SLOT_PAGES: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    LOW_WIDTH: tl.constexpr,
+    WORKERS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """out[row, slice] += scale · low[row, slice] Bᵀ. Grid: tiles, column blocks of all slices.
+
+    One program owns a block of `out` and loops over the stack: two programs on one block would race.
+    """
+    tile = tiles + tl.program_id(0) * (2 + MAX_STACK)
+    count = tl.load(tile + 1)
+    if count == 0:
+        return
+    block = tl.program_id(1)
+    past_0 = (block >= tl.cdiv(WIDTH_0, COLUMNS)).to(tl.int32)
+    past_1 = (block >= tl.cdiv(WIDTH_0, COLUMNS) + tl.cdiv(WIDTH_1, COLUMNS)).to(tl.int32)
+    part = past_0 + past_1
+    width = (1 - past_0) * WIDTH_0 + (past_0 - past_1) * WIDTH_1 + past_1 * WIDTH_2
+    block -= past_0 * tl.cdiv(WIDTH_0, COLUMNS) + past_1 * tl.cdiv(WIDTH_1, COLUMNS)
+    columns = block * COLUMNS + tl.arange(0, COLUMNS)
+    inside = (columns < width)[None, :]
+    rows = (tl.load(tile) + tl.arange(0, ROWS)).to(tl.int64)
+    in_tile = (tl.arange(0, ROWS) < count)[:, None]
+    lanes = tl.arange(0, RANK_BLOCK)
+    pieces = low + (rows[:, None] * SLICES + part) * LOW_WIDTH + lanes[None, :]
+
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    first_piece = 0
+    for level in range(MAX_STACK):
+        slot = tl.load(tile + 2 + level)
+        entry = entries + (slot * TARGETS + part) * 3
+        rank = tl.load(entry, mask=slot >= 0, other=0).to(tl.int32)
+        if rank > 0:
+            scale = tl.load(scales + slot * TARGETS + part) * tl.load(factors + tl.program_id(0) * MAX_STACK + level)
+            blocks = tl.cdiv(rank, RANK_BLOCK)
+            splits = tl.maximum(WORKERS // blocks, 1)
+            for index in range(blocks):
+                left = tl.zeros((ROWS, RANK_BLOCK), tl.float32)
+                for split in tl.static_range(WORKERS):
+                    piece = first_piece + index * splits + split
+                    left += tl.load(pieces + piece * RANK_BLOCK, mask=in_tile & (split < splits), other=0.0)
+                ranks = index * RANK_BLOCK + lanes
+                live = ranks < rank
+                b = _row_starts(
+                    pages + slot * SLOT_PAGES, tl.load(entry + 2), ranks, live, width, PAGE_SIZE, PAGE_STRIDE
+                )
+                right = tl.load(values + b[:, None] + columns[None, :], mask=live[:, None] & inside, other=0.0)
+                total += scale * tl.dot(left.to(right.dtype), right, input_precision="ieee")
+            first_piece += blocks * splits
+
+    if first_piece > 0:
+        columns += past_0 * WIDTH_0 + past_1 * WIDTH_1
+        where = out + rows[:, None] * (WIDTH_0 + WIDTH_1 + WIDTH_2) + columns[None, :]
+        base = tl.load(where, mask=in_tile & inside)
+        tl.store(where, (base.to(tl.float32) + total).to(base.dtype), mask=in_tile & inside)

@@ -1,0 +1,33 @@
+"""Builds the CPU kernels: one source, compiled into one small shared library per instruction set.
+
+The libraries have a C ABI and link against neither Python nor torch. Each is optional, so an install without a
+compiler succeeds and runs on the reference kernels.
+"""
+
+import platform
+from glob import glob
+
+from setuptools import Extension, setup
+
+COMMON = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-wrapv"]
+COMMON += ["-Wno-uninitialized"]  # GCC 12 raises it inside its own AVX-512 header
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+INSTRUCTION_SETS = {"portable": []}
+if platform.machine() == "x86_64":
+    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+
+setup(
+    ext_modules=[
+        Extension(
+            f"polyrank.kernels.cpu._{name}",
+            sources=["polyrank/kernels/cpu/csrc/library.cpp"],
+            depends=sorted(glob("polyrank/kernels/cpu/csrc/*.h")),
+            extra_compile_args=[*COMMON, *flags],
+            py_limited_api=True,
+            optional=True,
+        )
+        for name, flags in INSTRUCTION_SETS.items()
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
