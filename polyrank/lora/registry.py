@@ -1,0 +1,106 @@
+"""Names for adapters. A name points at content; a request resolves it once and keeps what it found."""
+
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from polyrank import hub
+from polyrank.errors import AdapterError, NotFoundError
+from polyrank.lora.adapter import Adapter, Layout
+from polyrank.lora.reader import CONFIG, WEIGHTS, read_adapter
+
+logger = logging.getLogger(__name__)
+
+_MAX_NAME = 256
+_UNUSED_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
+
+
+@dataclass(frozen=True)
+class Registration:
+    name: str
+    version: int  # 1, and one more for each replacement
+    source: str
+    revision: str | None
+    created: int  # Unix time
+    notices: tuple[str, ...]
+    adapter: Adapter = field(repr=False)
+
+    @property
+    def digest(self) -> str:
+        return self.adapter.digest
+
+
+class AdapterRegistry:
+    """Safe to use from any thread. `on_unused` hears the digest of an adapter that no name or request holds."""
+
+    def __init__(
+        self, base_name: str, layout: Layout, max_rank: int, pool_pages: int, on_unused: Callable[[str], None]
+    ) -> None:
+        self._base_name = base_name
+        self._layout = layout
+        self._max_rank = max_rank
+        self._pool_pages = pool_pages
+        self._on_unused = on_unused
+        self._lock = threading.Lock()
+        self._names: dict[str, Registration] = {}
+        self._contents: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
+
+    def register(self, name: str, source: str, revision: str | None = None, replace: bool = True) -> Registration:
+        """Read an adapter, then point `name` at it. On failure the name is as it was."""
+        self._check_name(name, replace)
+        folder = hub.fetch(source, revision, [CONFIG, WEIGHTS, *_UNUSED_FILES], AdapterError)
+        adapter = read_adapter(folder, self._layout, self._max_rank)
+        if adapter.page_count > self._pool_pages:
+            needed, pool = (pages * self._layout.page_bytes for pages in (adapter.page_count, self._pool_pages))
+            raise AdapterError(f"The adapter needs {needed:,} bytes, but the pool has {pool:,} (--lora-memory-bytes)")
+        notices = []
+        if unused := [file for file in _UNUSED_FILES if (folder / file).exists()]:
+            notices.append(f"The base model's files are used in place of the adapter's {', '.join(unused)}")
+            logger.warning("Adapter %r: %s", name, notices[0])
+        with self._lock:
+            self._check_name(name, replace)
+            content = self._contents.setdefault(adapter.digest, adapter)
+            if content is adapter:
+                weakref.finalize(adapter, self._on_unused, adapter.digest)
+            version = self._names[name].version + 1 if name in self._names else 1
+            self._names[name] = Registration(name, version, source, revision, int(time.time()), tuple(notices), content)
+            return self._names[name]
+
+    def remove(self, name: str) -> Registration:
+        with self._lock:
+            registration = self.get(name)
+            del self._names[name]
+        return registration
+
+    def get(self, name: str) -> Registration:
+        if (registration := self._names.get(name)) is None:
+            raise NotFoundError(f"No adapter is named {name[:_MAX_NAME]!r}")
+        return registration
+
+    def resolve(self, selector: str | None) -> Registration | None:
+        """The adapter that `adapter`, `base:adapter` or `adapter@version` selects; None for the base model."""
+        if selector is None or selector == self._base_name:
+            return None
+        name, pinned, version = selector.removeprefix(f"{self._base_name}:").partition("@")
+        if (registration := self._names.get(name)) is None:
+            raise NotFoundError(f"No model or adapter is named {selector[:_MAX_NAME]!r}", "model")
+        if pinned and version != str(registration.version):
+            raise NotFoundError(f"Only version {registration.version} of {name!r} is loaded", "model")
+        return registration
+
+    def all(self) -> list[Registration]:
+        with self._lock:
+            return sorted(self._names.values(), key=lambda each: each.name)
+
+    def _check_name(self, name: str, replace: bool) -> None:
+        if not 0 < len(name) <= _MAX_NAME or not name.isprintable() or name != name.strip() or set(name) & set("@,"):
+            raise AdapterError(
+                f"An adapter's name is 1 to {_MAX_NAME} printable characters, without '@', ',' or spaces at its ends"
+            )
+        if name == self._base_name or name.startswith(f"{self._base_name}:"):
+            raise AdapterError(f"The name {name!r} clashes with the base model's")
+        if not replace and name in self._names:
+            raise AdapterError(f"An adapter named {name!r} is already loaded")
