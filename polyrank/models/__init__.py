@@ -1,0 +1,1 @@
+"""One decoder, and what each family of checkpoints adds to it."""

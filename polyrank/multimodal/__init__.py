@@ -1,0 +1,1 @@
+"""Media: from a URL to tokens and processor output."""
