@@ -1,0 +1,45 @@
+"""Polyrank serves many LoRA fine-tunes of one model in one batch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from polyrank.errors import AdapterError, ConfigError, EngineError, NotFoundError, PolyrankError, RequestError
+
+if TYPE_CHECKING:
+    from polyrank.core.config import EngineConfig
+    from polyrank.core.engine import Engine
+    from polyrank.core.request import Request, SamplingParams
+    from polyrank.core.results import Choice, Delta, Result
+
+__all__ = [
+    "AdapterError",
+    "Choice",
+    "ConfigError",
+    "Delta",
+    "Engine",
+    "EngineConfig",
+    "EngineError",
+    "NotFoundError",
+    "PolyrankError",
+    "Request",
+    "RequestError",
+    "Result",
+    "SamplingParams",
+]
+
+_MODULES = {
+    "Engine": "engine",
+    "EngineConfig": "config",
+    "Request": "request",
+    "SamplingParams": "request",
+    "Choice": "results",
+    "Delta": "results",
+    "Result": "results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Importing torch takes seconds, which `--help` and the load client should not pay."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.core.{_MODULES[name]}"), name)

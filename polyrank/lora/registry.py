@@ -5,11 +5,12 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from polyrank import hub
 from polyrank.errors import AdapterError, NotFoundError
 from polyrank.lora.adapter import Adapter, Layout
+from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.reader import CONFIG, WEIGHTS, read_adapter
 
 logger = logging.getLogger(__name__)
@@ -22,15 +23,12 @@ _UNUSED_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja
 class Registration:
     name: str
     version: int  # 1, and one more for each replacement
+    digest: str
+    rank: int  # the highest
     source: str
     revision: str | None
     created: int  # Unix time
     notices: tuple[str, ...]
-    adapter: Adapter = field(repr=False)
-
-    @property
-    def digest(self) -> str:
-        return self.adapter.digest
 
 
 class AdapterRegistry:
@@ -45,7 +43,7 @@ class AdapterRegistry:
         self._pool_pages = pool_pages
         self._on_unused = on_unused
         self._lock = threading.Lock()
-        self._names: dict[str, Registration] = {}
+        self._names: dict[str, tuple[Registration, Adapter]] = {}
         self._contents: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
 
     def register(self, name: str, source: str, revision: str | None = None, replace: bool = True) -> Registration:
@@ -65,9 +63,12 @@ class AdapterRegistry:
             content = self._contents.setdefault(adapter.digest, adapter)
             if content is adapter:
                 weakref.finalize(adapter, self._on_unused, adapter.digest)
-            version = self._names[name].version + 1 if name in self._names else 1
-            self._names[name] = Registration(name, version, source, revision, int(time.time()), tuple(notices), content)
-            return self._names[name]
+            version = self.get(name).version + 1 if name in self._names else 1
+            registration = Registration(
+                name, version, adapter.digest, adapter.rank, source, revision, int(time.time()), tuple(notices)
+            )
+            self._names[name] = registration, content
+        return registration
 
     def remove(self, name: str) -> Registration:
         with self._lock:
@@ -76,24 +77,25 @@ class AdapterRegistry:
         return registration
 
     def get(self, name: str) -> Registration:
-        if (registration := self._names.get(name)) is None:
+        if (found := self._names.get(name)) is None:
             raise NotFoundError(f"No adapter is named {name[:_MAX_NAME]!r}")
-        return registration
+        return found[0]
 
-    def resolve(self, selector: str | None) -> Registration | None:
-        """The adapter that `adapter`, `base:adapter` or `adapter@version` selects; None for the base model."""
+    def resolve(self, selector: str | None) -> tuple[tuple[Registration, ...], AdapterPlan]:
+        """What `base`, `adapter`, `base:adapter` or `adapter@version` selects."""
         if selector is None or selector == self._base_name:
-            return None
+            return (), AdapterPlan()
         name, pinned, version = selector.removeprefix(f"{self._base_name}:").partition("@")
-        if (registration := self._names.get(name)) is None:
+        if (found := self._names.get(name)) is None:
             raise NotFoundError(f"No model or adapter is named {selector[:_MAX_NAME]!r}", "model")
+        registration, adapter = found
         if pinned and version != str(registration.version):
             raise NotFoundError(f"Only version {registration.version} of {name!r} is loaded", "model")
-        return registration
+        return (registration,), AdapterPlan(((adapter, 1.0),))
 
     def all(self) -> list[Registration]:
         with self._lock:
-            return sorted(self._names.values(), key=lambda each: each.name)
+            return [self.get(name) for name in sorted(self._names)]
 
     def _check_name(self, name: str, replace: bool) -> None:
         if not 0 < len(name) <= _MAX_NAME or not name.isprintable() or name != name.strip() or set(name) & set("@,"):

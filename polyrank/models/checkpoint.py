@@ -88,6 +88,10 @@ class Checkpoint:
         return dtype
 
     @property
+    def vocabulary(self) -> int:
+        return int(self._text.vocab_size)
+
+    @property
     def longest_sequence(self) -> int:
         return longest_sequence(self._text)
 
@@ -96,7 +100,7 @@ class Checkpoint:
         """Those that transformers stops on, and the tokenizer's own, which chat fine-tunes often set alone."""
         tokens = self.generation.get("eos_token_id", self._text.eos_token_id)
         listed = tokens if isinstance(tokens, list) else [tokens]
-        return frozenset(token for token in [*listed, self.tokenizer.eos_token_id] if token is not None)
+        return frozenset(token for token in [*listed, self.tokenizer.eos_token_id] if token in range(self.vocabulary))
 
     def load(self, kernels: Kernels, length: int) -> Model:
         """Download the weights and put them on the device, for sequences of up to `length` tokens."""

@@ -1,0 +1,1 @@
+"""The engine: from a request to tokens and text."""

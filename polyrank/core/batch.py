@@ -1,0 +1,120 @@
+"""Turns a step's chunks into the one table of integers that is uploaded for it."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from polyrank.core.step import LAST_SAMPLED, NULL_PAGE, Chunk
+from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, LoraRows, LoraTable, PagedRows, ceil_div, round_up
+from polyrank.lora.pool import tile_tables
+from polyrank.lora.slots import Stack
+from polyrank.models.decoder import Batch
+
+
+def stack_runs(chunks: Sequence[Chunk]) -> list[tuple[int, int, Stack]]:
+    """(first row, rows, stack) for each run of chunks that have the same adapters."""
+    runs, row = [], 0
+    for stack, group in itertools.groupby(chunks, key=lambda chunk: chunk.stack):
+        rows = sum(len(chunk.tokens) for chunk in group)
+        if stack:
+            runs.append((row, rows, stack))
+        row += rows
+    return runs
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of a table's sections, which are all that a captured step knows of it.
+
+    A shape may be larger than its chunks. The surplus rows hold token 0 and write to the null page; the surplus tiles
+    are empty. The page lists come last, and only they vary in length.
+    """
+
+    rows: int
+    outputs: int
+    attention_tiles: int
+    attention_tile_rows: int
+    lora_tiles: int
+    lora_tile_rows: int
+
+    @classmethod
+    def fitting(cls, chunks: Sequence[Chunk], attention_tile_rows: int, lora_tile_rows: int) -> "Shape":
+        return cls(
+            rows=sum(len(chunk.tokens) for chunk in chunks),
+            outputs=sum(chunk.draw is not None for chunk in chunks),
+            attention_tiles=sum(ceil_div(len(chunk.tokens), attention_tile_rows) for chunk in chunks),
+            attention_tile_rows=attention_tile_rows,
+            lora_tiles=sum(ceil_div(rows, lora_tile_rows) for _, rows, _ in stack_runs(chunks)),
+            lora_tile_rows=lora_tile_rows,
+        )
+
+    @cached_property
+    def _sections(self) -> dict[str, slice]:
+        sizes = {
+            **dict.fromkeys(("tokens", "rotations", "slots"), self.rows),
+            "outputs": self.outputs,
+            "attention_tiles": self.attention_tiles * 4,
+            "lora_tiles": self.lora_tiles * (2 + MAX_STACK),
+            "lora_scales": self.lora_tiles * MAX_STACK,
+        }
+        sections, start = {}, 0
+        for name, size in sizes.items():
+            sections[name] = slice(start, start + size)
+            start += round_up(size, 4)  # Triton compiles again for a pointer that is not aligned to 16 bytes
+        return {**sections, "pages": slice(start, None)}
+
+    def size(self, pages: int) -> int:
+        return int(self._sections["pages"].start) + pages
+
+    def fill(self, chunks: Sequence[Chunk]) -> NDArray[np.int32]:
+        """A token that is still on the device is written as `LAST_SAMPLED - seat`."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        outputs: list[int] = []
+        tiles: list[int] = []
+        first_pages = list(itertools.accumulate((len(chunk.pages) for chunk in chunks), initial=0))
+        for chunk, first_page in zip(chunks, first_pages, strict=False):
+            for position in range(chunk.start, chunk.end, self.attention_tile_rows):
+                rows = min(self.attention_tile_rows, chunk.end - position)
+                tiles += len(tokens) + position - chunk.start, rows, position, first_page
+            tokens += [LAST_SAMPLED - chunk.seat] if chunk.tokens[0] == LAST_SAMPLED else chunk.tokens
+            positions += range(chunk.start, chunk.end)
+            if chunk.draw:
+                outputs.append(len(tokens) - 1)
+
+        lengths = np.array([len(chunk.tokens) for chunk in chunks], np.int32)
+        pages = np.frombuffer(b"".join(chunk.pages for chunk in chunks), np.int32)
+        page_numbers, places = np.divmod(np.array(positions, np.int32), PAGE_TOKENS)
+        slots = pages[np.repeat(np.array(first_pages[:-1], np.int32), lengths) + page_numbers] * PAGE_TOKENS + places
+        lora_tiles, lora_scales = tile_tables(stack_runs(chunks), self.lora_tile_rows)
+        contents: dict[str, Sequence[int] | NDArray[np.int32]] = {
+            "tokens": tokens,
+            "rotations": np.repeat([chunk.rope_offset for chunk in chunks], lengths) + positions,
+            "slots": slots,
+            "outputs": outputs,
+            "attention_tiles": tiles,
+            "lora_tiles": lora_tiles.ravel(),
+            "lora_scales": lora_scales.ravel().view(np.int32),
+            "pages": pages,
+        }
+        table = np.zeros(self.size(len(pages)), np.int32)
+        table[self._sections["slots"]] = NULL_PAGE * PAGE_TOKENS
+        for name, values in contents.items():
+            table[self._sections[name]][: len(values)] = values
+        return table
+
+    def view(self, table: Tensor, adapters: LoraTable) -> Batch:
+        """The batch that reads whatever `table`, on the device, holds when it runs."""
+        part = {name: table[section] for name, section in self._sections.items()}
+        paged = PagedRows(part["slots"], part["attention_tiles"].view(-1, 4), part["pages"], self.attention_tile_rows)
+        lora = None
+        if self.lora_tiles:
+            tiles, scales = part["lora_tiles"], part["lora_scales"].view(torch.float32)
+            lora = LoraRows(adapters, tiles.view(-1, 2 + MAX_STACK), scales.view(-1, MAX_STACK), self.lora_tile_rows)
+        return Batch(part["tokens"], part["rotations"], paged, lora, part["outputs"])

@@ -1,0 +1,113 @@
+"""Chooses the device, the type and the size of every pool, from the settings and the machine."""
+
+import logging
+from pathlib import Path
+
+import psutil
+import torch
+
+from polyrank.core.config import EngineConfig
+from polyrank.core.scheduler import Limits
+from polyrank.errors import ConfigError
+from polyrank.kernels.interface import PAGE_TOKENS, ceil_div
+from polyrank.lora.adapter import Layout
+from polyrank.models.decoder import Decoder
+
+logger = logging.getLogger(__name__)
+
+_GIB = 1 << 30
+_MOST_SLOTS = 4096
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if name == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or not (index or "0").isdecimal():
+        raise ConfigError(f"The device {name!r} is not supported; use cpu, cuda or cuda:N")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise ConfigError(f"The device {name!r} is not there: torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", int(index or 0))
+
+
+def choose_dtype(name: str, checkpoint: torch.dtype) -> torch.dtype:
+    if name == "auto":
+        return checkpoint if checkpoint in (torch.bfloat16, torch.float16) else torch.float32
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def step_size(config: EngineConfig, device: torch.device) -> tuple[int, int]:
+    """The most sequences and the most tokens in a step."""
+    usual_sequences, usual_tokens = (256, 4096) if device.type == "cuda" else (64, 512)
+    sequences = config.max_num_seqs or min(usual_sequences, config.max_num_batched_tokens or usual_sequences)
+    tokens = config.max_num_batched_tokens or max(usual_tokens, sequences)
+    if tokens < sequences:
+        raise ConfigError(f"--max-num-batched-tokens ({tokens}) is below --max-num-seqs ({sequences})")
+    return sequences, tokens
+
+
+def _free_host_bytes() -> int:
+    free = psutil.virtual_memory().available
+    limit = Path("/sys/fs/cgroup/memory.max")  # in a container, psutil reports the whole host's memory
+    if limit.is_file() and (text := limit.read_text().strip()).isdecimal():
+        free = min(free, int(text) - psutil.Process().memory_info().rss)
+    return free
+
+
+def _free_gpu_bytes(config: EngineConfig, decoder: Decoder, sequences: int, tokens: int) -> int:
+    """What is left for the pools once the weights are loaded and working memory is set aside."""
+    device = decoder.kernels.device
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device)
+    activations = tokens * sum(buffer[0].nbytes for buffer in vars(decoder.activations(1, 1)).values())
+    activations -= (tokens - sequences) * decoder.vocabulary * decoder.kernels.activation_dtype.itemsize
+    sampler = sequences * decoder.vocabulary * 48  # a dozen float32 copies of the logits, when all is switched on
+    encoded = config.encoder_cache_tokens * decoder.hidden * decoder.kernels.activation_dtype.itemsize
+    return min(free, allowed) - activations - sampler - encoded - 2 * _GIB  # towers, graphs and libraries
+
+
+def plan_capacity(config: EngineConfig, decoder: Decoder, layout: Layout, length: int) -> tuple[Limits, int]:
+    """The scheduler's limits, and the longest sequence, which is `length` unless the KV pool is too small for it."""
+    kernels = decoder.kernels
+    on_gpu = kernels.device.type == "cuda"
+    sequences, tokens = step_size(config, kernels.device)
+    page_bytes = len(decoder.layers) * torch.Size(kernels.kv_page_shape(decoder.heads)).numel() * kernels.dtype.itemsize
+    largest_adapter = layout.most_pages(config.max_lora_rank)
+
+    if on_gpu:
+        free = _free_gpu_bytes(config, decoder, sequences, tokens)
+        adapter_bytes = config.lora_memory_bytes or free // 5
+    else:  # host pools cost memory only as they fill, and other programs need some too
+        free = _free_host_bytes()
+        adapter_bytes = config.lora_memory_bytes or min(free // 4, max(2 * _GIB, largest_adapter * layout.page_bytes))
+    adapter_pages = max(1, min(adapter_bytes // layout.page_bytes, (config.max_loras or _MOST_SLOTS) * largest_adapter))
+    if on_gpu:
+        kv_bytes = free - adapter_pages * layout.page_bytes
+    else:
+        kv_bytes = min(free // 2, max(2 * _GIB, ceil_div(length, PAGE_TOKENS) * page_bytes))
+    kv_pages = max(0, (config.kv_cache_memory_bytes or kv_bytes) // page_bytes)
+    kv_pages = min(kv_pages, (1 << 31) // PAGE_TOKENS - 2)  # slots are numbered in 32 bits
+
+    if kv_pages * PAGE_TOKENS < length:
+        problem = f"The KV pool holds only {kv_pages * PAGE_TOKENS:,} tokens, at {page_bytes // PAGE_TOKENS:,} bytes each"
+        if config.max_model_len or not kv_pages:
+            raise ConfigError(f"{problem}. Lower --max-model-len or raise --kv-cache-memory-bytes")
+        logger.warning("%s, so that is the longest sequence, in place of the model's %d", problem, length)
+        length = kv_pages * PAGE_TOKENS
+    limits = Limits(
+        sequences=sequences,
+        step_tokens=tokens,
+        step_pieces=32 if on_gpu else 1,
+        kv_pages=kv_pages,
+        page_tokens=PAGE_TOKENS,
+        adapter_slots=min(config.max_loras or _MOST_SLOTS, adapter_pages),
+        adapter_pages=adapter_pages,
+        encoder_rows=config.encoder_cache_tokens,
+        prefix_caching=config.enable_prefix_caching,
+        rope_switch=decoder.rope.switch,
+    )
+    return limits, length

@@ -1,0 +1,41 @@
+"""The engine's settings. Each is a keyword of `Engine` and, with dashes, a flag of `polyrank serve`."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+
+
+class EngineConfig(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    model: str = Field(description="hub id or folder of the base model")
+    revision: str | None = Field(None, description="branch, tag or commit of a hub model")
+    served_model_name: str | None = Field(None, description="the base model's name in requests (default: MODEL)")
+    tokenizer: str | None = Field(None, description="hub id or folder of another tokenizer")
+    chat_template: str | None = Field(None, description="another chat template, or a file that holds one")
+    device: str = Field("auto", description="cpu, cuda or cuda:N; auto takes a GPU if there is one")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="type of the weights, adapters and KV; auto is the checkpoint's"
+    )
+    kernels: Literal["auto", "cpu", "triton", "reference"] = Field("auto", description="kernel back end")
+    enforce_eager: bool = Field(False, description="do not capture and replay decode steps")
+
+    max_model_len: int | None = Field(None, ge=2, description="most tokens in a prompt plus its answer")
+    max_num_seqs: int | None = Field(None, ge=1, description="most sequences in a step (CPU: 64, GPU: 256)")
+    max_num_batched_tokens: int | None = Field(None, ge=1, description="most tokens in a step (CPU: 512, GPU: 4096)")
+    enable_prefix_caching: bool = Field(True, description="reuse the KV of earlier prompts")
+    kv_cache_memory_bytes: int | None = Field(None, ge=1, description="size of the KV pool")
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="share of the GPU's memory to use in all")
+
+    lora_memory_bytes: int | None = Field(None, ge=1, description="size of the adapter pool on the device")
+    max_loras: int | None = Field(None, ge=1, description="most adapters on the device at once (default: what fits)")
+    max_lora_rank: int = Field(512, ge=1, description="adapters of a higher rank are refused")
+
+    mm_processor_kwargs: dict[str, Any] = Field({}, description="default processor settings, as JSON")
+    limit_mm_per_prompt: dict[str, NonNegativeInt] = Field(
+        {}, description='most items of a kind in a request, as JSON (default: {"image": 16})'
+    )
+    mm_processor_cache_gb: float = Field(1.0, ge=0, description="size of the processor cache, in GiB")
+    encoder_cache_tokens: int = Field(16384, ge=1, description="size of the encoder cache, in embeddings")
+    allowed_media_domains: list[str] = Field([], description="fetch media only from these hosts, even private ones")
+    allowed_local_media_path: str | None = Field(None, description="folder that file:// URLs may read")

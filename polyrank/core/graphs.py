@@ -1,0 +1,50 @@
+"""Decode steps, captured once for each batch bucket and replayed: as CUDA graphs, or as lists of CPU kernel calls.
+
+A graph reads the step's table and the adapter pool from fixed addresses, so it holds for any requests and for adapters
+loaded later. Each bucket has a second graph without SGMV, for steps in which no row has an adapter.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from polyrank.core.batch import Shape
+from polyrank.kernels.interface import LoraTable
+from polyrank.models.decoder import Activations, Batch, Decoder
+
+
+class DecodeGraphs:
+    def __init__(
+        self, decoder: Decoder, work: Activations, kv: Tensor, table: Tensor, adapters: LoraTable, most_rows: int
+    ) -> None:
+        self._decoder, self._work, self._kv, self._table, self._adapters = decoder, work, kv, table, adapters
+        self._most_rows = most_rows
+        self._graphs: dict[Shape, Callable[[], None]] = {}
+        self.replays = 0
+
+    @property
+    def captures(self) -> int:
+        return len(self._graphs)
+
+    def shape(self, rows: int, adapted: bool) -> Shape:
+        kernels = self._decoder.kernels
+        rows = min(kernels.bucket(rows), self._most_rows)
+        return Shape(rows, rows, rows, 1, rows if adapted else 0, kernels.lora_tile_rows(1))
+
+    def shapes(self) -> list[Shape]:
+        """All of them, largest first, so that the smaller graphs reuse the memory of the larger."""
+        sizes = range(self._most_rows, 0, -1)
+        return list(dict.fromkeys(self.shape(rows, adapted) for rows in sizes for adapted in (True, False)))
+
+    def replay(self, shape: Shape) -> None:
+        """Run the step that the table now holds, capturing its graph if this is the first of its shape."""
+        if shape not in self._graphs:
+            batch = shape.view(self._table, self._adapters)
+            work = self._work.first(shape.rows, shape.outputs)
+            self._graphs[shape] = self._decoder.kernels.capture(lambda: self._step(batch, work))
+        self._graphs[shape]()
+        self.replays += 1
+
+    def _step(self, batch: Batch, work: Activations) -> None:
+        self._decoder.embed(batch, work)
+        self._decoder.forward(batch, work, self._kv)

@@ -1,0 +1,151 @@
+"""The engine's thread: the only one that touches the scheduler or the device."""
+
+import asyncio
+import contextlib
+import logging
+import queue
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from polyrank.core.runner import Runner
+from polyrank.core.scheduler import Scheduler
+from polyrank.core.sequence import Progress, Sequence
+from polyrank.core.step import Step, StepResult
+from polyrank.errors import EngineError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    """Where a request's progress goes: a queue that belongs to the caller's event loop."""
+
+    loop: asyncio.AbstractEventLoop
+    queue: asyncio.Queue[Progress]
+
+
+def _put_all(mail: list[tuple[Mailbox, Progress]]) -> None:
+    for mailbox, progress in mail:
+        mailbox.queue.put_nowait(progress)
+
+
+class EngineLoop:
+    """The public methods may be called from any thread. `depth` is how many steps may be in flight."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner, depth: int) -> None:
+        self.scheduler, self.runner, self.depth = scheduler, runner, depth
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._in_flight: deque[tuple[Step, Callable[[], StepResult]]] = deque()
+        self._open: dict[int, tuple[Sequence, Mailbox]] = {}
+        self._lock = threading.Lock()  # nothing enters the inbox after the thread's last look at it
+        self._stopped: str | None = None
+        ready: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, args=(ready,), name="polyrank-engine", daemon=True)
+        self._thread.start()
+        ready.result()
+
+    @property
+    def alive(self) -> bool:
+        return self._stopped is None
+
+    def submit(self, sequences: Iterable[Sequence], mailbox: Mailbox) -> None:
+        with self._lock:
+            if self._stopped:
+                raise EngineError(self._stopped)
+            self._inbox.put(partial(self._add, list(sequences), mailbox))
+
+    def abort(self, sequence: int) -> None:
+        self._inbox.put(partial(self._abort, sequence))
+
+    def evict_adapter(self, digest: str) -> None:
+        """Takes no lock, so a finalizer may call it."""
+        self._inbox.put(lambda: self.scheduler.adapters.evict(digest))
+
+    def close(self) -> None:
+        self._stop("The engine was closed")
+        self._thread.join()
+
+    def _stop(self, reason: str) -> None:
+        with self._lock:
+            self._stopped = self._stopped or reason
+            self._inbox.put(lambda: None)
+
+    def _run(self, ready: Future[None]) -> None:
+        torch.set_grad_enabled(False)  # for this thread only
+        try:
+            self.runner.warm_up()
+            ready.set_result(None)
+            while self.alive:
+                self._read_inbox(wait=not (self.scheduler.running or self.scheduler.waiting))
+                self._turn()
+        except Exception as error:
+            self._stop(f"The engine has died: {error!r}")
+            if not ready.done():
+                ready.set_exception(error)
+                return
+            logger.exception("The engine has died")
+        with contextlib.suppress(Exception):  # the scheduler may be what broke
+            self._read_inbox(wait=False)
+        self._deliver([Progress(number, [], "error", error=self._stopped) for number in self._open])
+
+    def _read_inbox(self, wait: bool) -> None:
+        if wait:
+            self._inbox.get()()
+        while not self._inbox.empty():
+            self._inbox.get()()
+
+    def _add(self, sequences: list[Sequence], mailbox: Mailbox) -> None:
+        for sequence in sequences:
+            self._open[sequence.id] = sequence, mailbox
+            self.scheduler.add(sequence)
+
+    def _abort(self, number: int) -> None:
+        if number in self._open:
+            self.scheduler.abort(self._open.pop(number)[0])
+
+    def _turn(self) -> None:
+        step = self.scheduler.schedule()
+        if step:
+            try:
+                self._in_flight.append((step, self.runner.launch(step)))
+            except Exception as error:
+                if all(self._commit_oldest() for _ in range(len(self._in_flight))):
+                    self._recover(step, error)
+                return
+        if self._in_flight and (not step or len(self._in_flight) >= self.depth):
+            self._commit_oldest()
+
+    def _commit_oldest(self) -> bool:
+        step, wait = self._in_flight.popleft()
+        try:
+            result = wait()
+        except Exception as error:
+            self._recover(step, error)
+            return False
+        self._deliver(self.scheduler.commit(step, result))
+        return True
+
+    def _recover(self, step: Step, error: Exception) -> None:
+        logger.error("A step of %d sequences failed", len(step.sequences), exc_info=error)
+        self._in_flight.clear()
+        self.runner.reset()
+        self._deliver(self.scheduler.recover(step, f"The engine failed on this request: {error!r}"))
+
+    def _deliver(self, updates: list[Progress]) -> None:
+        """Wakes each event loop once for the whole step."""
+        mail: defaultdict[asyncio.AbstractEventLoop, list[tuple[Mailbox, Progress]]] = defaultdict(list)
+        for progress in updates:
+            _, mailbox = self._open.pop(progress.sequence) if progress.finish else self._open[progress.sequence]
+            mail[mailbox.loop].append((mailbox, progress))
+        for loop, letters in mail.items():
+            try:
+                loop.call_soon_threadsafe(_put_all, letters)
+            except RuntimeError:  # the loop is closed, so nobody listens
+                for _, progress in letters:
+                    self.abort(progress.sequence)

@@ -1,0 +1,112 @@
+"""Carries out the scheduler's steps on one device. It owns the memory and decides nothing."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from polyrank.core.batch import Shape, stack_runs
+from polyrank.core.graphs import DecodeGraphs
+from polyrank.core.sampler import Sampler
+from polyrank.core.scheduler import Limits
+from polyrank.core.step import LAST_SAMPLED, Chunk, Step, StepResult
+from polyrank.core.transfer import staged, upload
+from polyrank.kernels.interface import ceil_div
+from polyrank.lora.pool import AdapterPool
+from polyrank.models.checkpoint import Model
+
+
+class Runner:
+    def __init__(self, model: Model, pool: AdapterPool, limits: Limits, length: int, eager: bool) -> None:
+        self._model, self._pool, self._decoder = model, pool, model.decoder
+        self._kernels = kernels = model.decoder.kernels
+        self.device = kernels.device
+        page = kernels.kv_page_shape(self._decoder.heads)
+        self._kv = kernels.empty((len(self._decoder.layers), 1 + limits.kv_pages, *page), kernels.dtype)
+        self._work = self._decoder.activations(limits.step_tokens, limits.sequences)
+        rows, pages = limits.step_tokens, limits.sequences * ceil_div(length, limits.page_tokens)
+        self._table = kernels.empty((Shape(rows, rows, rows, 1, rows, 1).size(pages),), torch.int32)
+        self._sampler = Sampler(kernels, limits.sequences, self._decoder.vocabulary)
+        self._encoded: dict[bytes, Tensor] = {}
+        self.graphs = None
+        if not eager:
+            self.graphs = DecodeGraphs(self._decoder, self._work, self._kv, self._table, pool.table, limits.sequences)
+
+    def warm_up(self) -> None:
+        """On a GPU, compile every kernel and capture every graph now, on steps that are all padding."""
+        if self.device.type != "cuda":
+            return
+        torch.cuda.set_device(self.device)
+        kernels = self._kernels
+        for attention_tile_rows in 1, kernels.attention_tile_rows(self._decoder.heads):
+            for longest_run in 1, len(self._work.residual):
+                self._run_eagerly(Shape(1, 1, 1, attention_tile_rows, 1, kernels.lora_tile_rows(longest_run)), [])
+        if self.graphs:
+            for shape in self.graphs.shapes():
+                self._upload(shape, [])
+                self.graphs.replay(shape)
+
+    def reset(self) -> None:
+        """After a failed step. Raises if the device itself is lost."""
+        self._encoded.clear()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def launch(self, step: Step) -> Callable[[], StepResult]:
+        """Start a step. The function returned waits for its result."""
+        for load in step.loads:
+            self._pool.load(load)
+        for key in step.drops:
+            self._encoded.pop(key, None)
+        for encode in step.encodes:
+            encoder = self._model.encoders[encode.modality]
+            rows = encoder.encode(encode.pieces, partial(self._pool.on_all_rows, encode.stack))
+            earlier = self._encoded.get(encode.key)
+            self._encoded[encode.key] = rows if earlier is None else torch.cat([earlier, rows])
+        for source, destination in step.copies:
+            self._kv[:, destination] = self._kv[:, source].clone()
+        chunks = sorted(step.chunks, key=lambda chunk: chunk.stack)  # rows with the same adapters share tiles
+        if chunks:
+            self._forward(chunks)
+        drawing = [chunk for chunk in chunks if chunk.draw]
+        if not drawing:
+            return dict
+        seats, draws = [chunk.seat for chunk in drawing], [chunk.draw for chunk in drawing if chunk.draw]
+        wait = self._sampler.sample(self._work.logits[: len(drawing)], seats, draws)
+        return lambda: {chunk.sequence: tokens for chunk, tokens in zip(drawing, wait(), strict=True)}
+
+    def _forward(self, chunks: Sequence[Chunk]) -> None:
+        runs = [rows for _, rows, _ in stack_runs(chunks)]
+        decoding = all(len(chunk.tokens) == 1 and not chunk.media for chunk in chunks)
+        if decoding and self.graphs:
+            shape = self.graphs.shape(len(chunks), adapted=bool(runs))
+            self._upload(shape, chunks)
+            self.graphs.replay(shape)
+        else:
+            attention_tile_rows = 1 if decoding else self._kernels.attention_tile_rows(self._decoder.heads)
+            lora_tile_rows = self._kernels.lora_tile_rows(max(runs, default=1))
+            self._run_eagerly(Shape.fitting(chunks, attention_tile_rows, lora_tile_rows), chunks)
+
+    def _upload(self, shape: Shape, chunks: Sequence[Chunk]) -> None:
+        table = staged(shape.fill(chunks), torch.int32, self.device)
+        self._table[: len(table)].copy_(table, non_blocking=True)
+        if any(chunk.tokens[0] == LAST_SAMPLED for chunk in chunks):
+            self._sampler.feed(shape.view(self._table, self._pool.table).tokens)
+
+    def _run_eagerly(self, shape: Shape, chunks: Sequence[Chunk]) -> None:
+        self._upload(shape, chunks)
+        batch, work = shape.view(self._table, self._pool.table), self._work.first(shape.rows, shape.outputs)
+        self._kernels.run(lambda: self._decoder.embed(batch, work))
+        self._place_media(chunks, work.residual)
+        self._kernels.run(lambda: self._decoder.forward(batch, work, self._kv))
+
+    def _place_media(self, chunks: Sequence[Chunk], embeddings: Tensor) -> None:
+        """By position, never by token id: a prompt may hold the placeholder's id for reasons of its own."""
+        row = 0
+        for chunk in chunks:
+            for key, positions in chunk.media:
+                rows = [row + position - chunk.start for position in positions.within(chunk.start, chunk.end)]
+                first = positions.count_before(chunk.start)
+                embeddings[upload(rows, torch.int64, self.device)] = self._encoded[key][first:][: len(rows)].float()
+            row += len(chunk.tokens)

@@ -1,0 +1,308 @@
+"""Decides what each step computes, and keeps all the books: KV pages, adapter slots and encoder outputs.
+
+`schedule` hands out a step; `commit` takes its result, later and in order. Several steps may be in flight. There is no
+prefill or decode phase: each sequence is given tokens until its KV has caught up with its length, and then it draws.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from polyrank.core.encoder_cache import EncoderCache
+from polyrank.core.radix import Lease, RadixCache
+from polyrank.core.sequence import Progress, Sequence, Tenancy
+from polyrank.core.step import LAST_SAMPLED, Chunk, Draw, Encode, Step, StepResult, Token
+from polyrank.lora.slots import AdapterSlots
+from polyrank.lora.targets import Part
+from polyrank.multimodal.item import Positions
+
+# Steps for which others may overtake a sequence whose adapters find no room. Then only the base model's may.
+ADAPTER_PATIENCE = 16
+
+
+@dataclass(frozen=True)
+class Limits:
+    sequences: int
+    step_tokens: int  # at least `sequences`
+    step_pieces: int  # of media, through the encoders
+    kv_pages: int
+    page_tokens: int
+    adapter_slots: int
+    adapter_pages: int
+    encoder_rows: int
+    prefix_caching: bool = True
+    rope_switch: int | None = None  # see `Rope`
+
+
+@dataclass
+class Counts:
+    preemptions: int = 0
+    adapter_loads: int = 0
+    encoder_runs: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+
+
+@dataclass
+class _Draft:
+    step: Step
+    tokens: int  # left in the budget
+    pieces: int
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.counts = Counts()
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[int, Sequence] = {}  # oldest first. One that has finished stays until its steps commit
+        self._suspects: set[Sequence] = set()  # were in a step that failed; each now runs alone until it draws
+        self._clock = 0
+        self._empty_the_device()
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        if sequence.finish:
+            return
+        sequence.finish = "abort"
+        self._suspects.discard(sequence)
+        if sequence.tenancy is None:
+            self.waiting.remove(sequence)
+        elif not sequence.tenancy.steps:
+            self._vacate(sequence)
+
+    def schedule(self) -> Step | None:
+        """The next step, or None if nothing can be done before a commit or an arrival."""
+        self._clock += 1
+        self.kv.begin_step()
+        draft = _Draft(Step(), self.limits.step_tokens, self.limits.step_pieces)
+        if self._continue_running(draft):
+            self._admit_waiting(draft)
+        for number in draft.step.sequences:
+            self._tenancy(self.running[number]).steps += 1
+        return draft.step if draft.step.sequences else None
+
+    def commit(self, step: Step, result: StepResult) -> list[Progress]:
+        progress = []
+        for chunk in step.chunks:
+            sequence = self.running[chunk.sequence]
+            tenancy = self._tenancy(sequence)
+            for index in [each for each in tenancy.held_media if sequence.media[each].positions.stop <= chunk.end]:
+                tenancy.held_media.remove(index)
+                self.encoded.release(sequence.media_keys[index])
+            if tenancy.stale_steps:
+                tenancy.stale_steps -= 1
+            elif chunk.draw and not sequence.finish:
+                progress.append(self._accept(sequence, chunk, list(result[chunk.sequence])))
+        for number in step.sequences:
+            sequence = self.running[number]
+            tenancy = self._tenancy(sequence)
+            tenancy.steps -= 1
+            if sequence.finish and not tenancy.steps:
+                self._vacate(sequence)
+        return progress
+
+    def recover(self, failed: Step, error: str) -> list[Progress]:
+        """A step failed, and those after it are dropped. Nothing on the device is trusted any more.
+
+        A sequence that failed alone is to blame. If there were several, each is tried alone.
+        """
+        survivors = [sequence for sequence in self.running.values() if not sequence.finish]
+        involved = [sequence for sequence in survivors if sequence.id in failed.sequences]
+        progress = []
+        if len(failed.sequences) > 1:
+            self._suspects.update(involved)
+        elif involved:
+            involved[0].finish = "error"
+            self._suspects.discard(involved[0])
+            progress.append(Progress(involved[0].id, [], "error", error=error))
+        for sequence in self.running.values():
+            sequence.tenancy = None
+        self.running.clear()
+        self.waiting.extendleft(sequence for sequence in reversed(survivors) if not sequence.finish)
+        self._empty_the_device()
+        return progress
+
+    def check(self) -> None:
+        """The books balance."""
+        tenancies = [self._tenancy(sequence) for sequence in self.running.values()]
+        self.kv.check(tenancy.lease for tenancy in tenancies)
+        self.adapters.check()
+        assert sorted(self._seats + [tenancy.seat for tenancy in tenancies]) == list(range(self.limits.sequences))
+
+    def _empty_the_device(self) -> None:
+        limits = self.limits
+        self.kv = RadixCache(limits.kv_pages, limits.page_tokens, limits.prefix_caching)
+        self.adapters = AdapterSlots(limits.adapter_slots, limits.adapter_pages)
+        self.encoded = EncoderCache(limits.encoder_rows)
+        self._seats = list(reversed(range(limits.sequences)))
+
+    @staticmethod
+    def _tenancy(sequence: Sequence) -> Tenancy:
+        assert sequence.tenancy
+        return sequence.tenancy
+
+    def _rope_offset(self, length: int) -> int:
+        switch = self.limits.rope_switch
+        return switch if switch and length > switch else 0
+
+    def _continue_running(self, draft: _Draft) -> bool:
+        """Returns whether there is room to admit others."""
+        queue = deque(self.running.values())
+        room = True
+        while queue:
+            sequence = queue.popleft()
+            tenancy = self._tenancy(sequence)
+            length = len(sequence.tokens) + tenancy.draws
+            if sequence.finish or sequence.answer_length + tenancy.draws >= sequence.max_tokens:
+                continue
+            cleared = self._suspects and sequence not in self._suspects
+            if cleared or self._rope_offset(length) != tenancy.rope_offset:
+                if not tenancy.steps:
+                    self._preempt(sequence)
+                continue
+            while sequence.tenancy and not self.kv.grow(tenancy.lease, length):
+                room = False
+                victim = queue.pop() if queue else sequence
+                if self._tenancy(victim).steps or any(each.finish for each in self.running.values()):
+                    return False  # the next commit frees pages, or lets the victim go
+                self._preempt(victim)
+            if sequence.tenancy:
+                self._advance(sequence, draft, draft.tokens - len(queue))  # a long prompt stalls no stream
+        return room
+
+    def _admit_waiting(self, draft: _Draft) -> None:
+        passed: list[Sequence] = []
+        starving = False
+        while self.waiting and self._seats and draft.tokens and not (self._suspects and self.running):
+            sequence = self.waiting.popleft()
+            passed.append(sequence)
+            if (self._suspects and sequence not in self._suspects) or (starving and sequence.plan.stack):
+                continue
+            if not self.adapters.fits(sequence.plan):
+                sequence.blocked_since = sequence.blocked_since or self._clock
+                starving = self._clock - sequence.blocked_since >= ADAPTER_PATIENCE
+                continue
+            length = len(sequence.tokens)
+            keys = sequence.cache_keys(self._rope_offset(length))
+            hit = self.kv.match(keys[:-1])  # the last token is always computed, for its logits
+            if self._being_computed(keys[:-1], hit.tokens):
+                continue
+            if self.kv.cost(hit, length) + len(self.running) > self.kv.available:  # a spare page each, to grow into
+                break
+            passed.pop()
+            lease, copies = self.kv.lease(hit, length)
+            draft.step.copies += copies
+            self._seat(sequence, draft.step, lease, keys, hit.tokens)
+            self._advance(sequence, draft, draft.tokens)
+        self.waiting.extendleft(reversed(passed))
+
+    def _being_computed(self, keys: list[int], cached: int) -> bool:
+        """Whether a running sequence is about to compute the next page of these keys."""
+        stop = (cached // self.limits.page_tokens + 1) * self.limits.page_tokens
+        if stop > len(keys) or not self.limits.prefix_caching:
+            return False
+        others = (self._tenancy(other) for other in self.running.values() if not other.finish)
+        return any(other.scheduled < stop and other.keys[:stop] == keys[:stop] for other in others)
+
+    def _seat(self, sequence: Sequence, step: Step, lease: Lease, keys: list[int], cached: int) -> None:
+        loads = self.adapters.acquire(sequence.plan)
+        step.loads += loads
+        step.sequences.add(sequence.id)
+        stack = self.adapters.stack(sequence.plan.acting_on(Part.DECODER))
+        sequence.tenancy = Tenancy(self._seats.pop(), lease, stack, self._rope_offset(len(keys)), keys, cached)
+        self.running[sequence.id] = sequence
+        self.counts.adapter_loads += len(loads)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = cached
+            self.counts.prompt_tokens += sequence.prompt_length
+            self.counts.cached_tokens += cached
+
+    def _advance(self, sequence: Sequence, draft: _Draft, budget: int) -> None:
+        tenancy = self._tenancy(sequence)
+        start, length = tenancy.scheduled, len(sequence.tokens) + tenancy.draws
+        end, media = self._encode_media(sequence, draft, start, min(length, start + budget))
+        if end == start:
+            return
+        tokens = [LAST_SAMPLED] if tenancy.draws else sequence.tokens[start:end]
+        draw = self._draw(sequence) if end == length else None
+        pages = tenancy.lease.pages[:]
+        draft.step.chunks.append(
+            Chunk(sequence.id, tenancy.seat, start, tokens, pages, tenancy.rope_offset, tenancy.stack, media, draw)
+        )
+        draft.step.sequences.add(sequence.id)
+        draft.tokens -= end - start
+        tenancy.scheduled = end
+        self.kv.publish(tenancy.lease, tenancy.keys, min(end, len(tenancy.keys)))
+
+    def _encode_media(
+        self, sequence: Sequence, draft: _Draft, start: int, end: int
+    ) -> tuple[int, list[tuple[bytes, Positions]]]:
+        """Encode the items in [start, end). Returns how far the chunk can go with those ready, and which they are."""
+        held, ready = self._tenancy(sequence).held_media, []
+        for index, (item, key) in enumerate(zip(sequence.media, sequence.media_keys, strict=True)):
+            if not (needed := item.positions.within(start, end)):
+                continue
+            if index not in held and not self.encoded.hold(key, item.positions.mask.count(1), draft.step.drops):
+                return needed[0], ready
+            held.add(index)
+            draft.step.sequences.add(sequence.id)
+            entry = self.encoded[key]
+            if pieces := item.data[entry.pieces : entry.pieces + draft.pieces]:
+                stack = self.adapters.stack(sequence.plan.acting_on(Part.TOWER, Part.PROJECTOR))
+                draft.step.encodes.append(Encode(sequence.id, key, item.modality, pieces, stack))
+                self.counts.encoder_runs += not entry.pieces
+                entry.pieces += len(pieces)
+                draft.pieces -= len(pieces)
+            if entry.pieces < len(item.data):
+                return needed[0], ready
+            ready.append((key, item.positions))
+        return end, ready
+
+    def _draw(self, sequence: Sequence) -> Draw:
+        tenancy, params, split = self._tenancy(sequence), sequence.params, sequence.prompt_length
+        index = sequence.answer_length + tenancy.draws
+        history = None
+        if params.penalised and not tenancy.has_drawn:
+            history = sequence.tokens[:split], sequence.tokens[split:]
+        tenancy.draws += 1
+        tenancy.has_drawn = True
+        banned = tuple(sequence.stop_tokens) if index < params.min_tokens else ()
+        return Draw(params, sequence.seed, index, banned, history)
+
+    def _accept(self, sequence: Sequence, chunk: Chunk, tokens: list[Token]) -> Progress:
+        tenancy = self._tenancy(sequence)
+        tenancy.draws -= 1
+        self._suspects.discard(sequence)
+        if len(tokens) != 1:  # later steps were scheduled for exactly one
+            tenancy.scheduled, tenancy.stale_steps = chunk.end, tenancy.steps - 1
+            tenancy.draws, tenancy.has_drawn = 0, False
+        if not tokens:
+            sequence.finish = "error"
+            return Progress(sequence.id, [], "error", error="The model's output is not finite for this request")
+        accepted = []
+        for token in tokens:
+            if not sequence.finish:
+                sequence.append(token.id)
+                tenancy.keys.append(token.id)
+                accepted.append(token)
+        self.counts.generated_tokens += len(accepted)
+        return Progress(sequence.id, accepted, sequence.finish, sequence.cached_tokens or 0)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Its KV goes to the prefix cache, so whatever is not evicted meanwhile need not be computed again."""
+        self._vacate(sequence)
+        self.waiting.appendleft(sequence)
+        self.counts.preemptions += 1
+
+    def _vacate(self, sequence: Sequence) -> None:
+        tenancy = self._tenancy(sequence)
+        self.kv.release(tenancy.lease, tenancy.keys, min(tenancy.scheduled, len(tenancy.keys)))
+        self.adapters.release(sequence.plan)
+        for index in tenancy.held_media:
+            self.encoded.release(sequence.media_keys[index])
+        self._seats.append(tenancy.seat)
+        sequence.tenancy = None
+        del self.running[sequence.id]

@@ -1,0 +1,98 @@
+"""One answer in the making, as the scheduler sees it."""
+
+import hashlib
+import itertools
+from dataclasses import dataclass, field
+from typing import Literal
+
+from polyrank.core.radix import Lease
+from polyrank.core.request import SamplingParams
+from polyrank.core.step import Token
+from polyrank.lora.plan import AdapterPlan
+from polyrank.lora.slots import Stack
+from polyrank.lora.targets import Part
+from polyrank.multimodal.item import MediaItem
+from polyrank.tenants.scope import Scope
+
+Finish = Literal["stop", "length", "abort", "error"]
+
+_ids = itertools.count()
+
+
+def _as_key(*parts: bytes) -> int:
+    """A full digest as a cache key. It is negative, so no token equals it."""
+    return -1 - int.from_bytes(hashlib.sha256(b"".join(parts)).digest())
+
+
+@dataclass(eq=False)
+class Tenancy:
+    """What a sequence holds while it runs, and how far it has come. Preemption throws all of it away."""
+
+    seat: int
+    lease: Lease
+    stack: Stack
+    rope_offset: int
+    keys: list[int]  # its path in the radix cache, one for each known token
+    scheduled: int  # positions whose KV is computed, or will be by a step in flight
+    steps: int = 0  # in flight
+    draws: int = 0  # in flight
+    stale_steps: int = 0  # in flight, but built on a token that turned out not to be the last
+    has_drawn: bool = False
+    held_media: set[int] = field(default_factory=set)  # numbers of the items that it holds in the encoder cache
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]  # the prompt, then the committed answer
+    params: SamplingParams
+    max_tokens: int
+    stop_tokens: frozenset[int] = frozenset()
+    seed: int = 0
+    plan: AdapterPlan = field(default_factory=AdapterPlan)
+    media: tuple[MediaItem, ...] = ()
+    scope: Scope = field(default_factory=Scope)
+
+    id: int = field(default_factory=_ids.__next__)
+    tenancy: Tenancy | None = None
+    cached_tokens: int | None = None  # at its first admission
+    blocked_since: int | None = None  # the step at which it first found no room for its adapters
+    finish: Finish | None = None
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        encoder = self.scope.key + self.plan.key(Part.TOWER, Part.PROJECTOR)
+        self.media_keys = [hashlib.sha256(encoder + item.digest).digest() for item in self.media]
+        self._prompt_keys = list(self.tokens)
+        for item, key in zip(self.media, map(_as_key, self.media_keys), strict=True):
+            for position in item.positions.within(0, self.prompt_length):
+                self._prompt_keys[position] = key
+        self._root = self.scope.key + self.plan.key(Part.DECODER)
+
+    @property
+    def answer_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def cache_keys(self, rope_offset: int) -> list[int]:
+        """Whatever changes KV from some position on is folded into that position's key: media, and at the first
+        position the scope, the decoder's adapters and the RoPE regime."""
+        keys = self._prompt_keys + self.tokens[self.prompt_length :]
+        keys[0] = _as_key(self._root, b"%d %d" % (rope_offset, keys[0]))
+        return keys
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        if token in self.stop_tokens:
+            self.finish = "stop"
+        elif self.answer_length >= self.max_tokens:
+            self.finish = "length"
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What a commit tells the front end about one sequence."""
+
+    sequence: int
+    tokens: list[Token]
+    finish: Finish | None
+    cached_tokens: int = 0
+    error: str | None = None

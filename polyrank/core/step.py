@@ -1,0 +1,78 @@
+"""The plain data that passes between the scheduler and a runner. All of it can be pickled."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from polyrank.core.request import SamplingParams
+from polyrank.lora.slots import Load, Stack
+from polyrank.multimodal.item import Pieces, Positions
+
+NULL_PAGE = 0  # belongs to no sequence; padding rows write to it
+LAST_SAMPLED = -1  # in place of a token that an uncommitted step samples: the runner has it, at the sequence's seat
+
+
+class Token(NamedTuple):
+    """Log-probabilities are the model's own, before temperature, bias and penalties."""
+
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """An order to sample after a chunk's last token."""
+
+    params: SamplingParams
+    seed: int
+    index: int  # of the token in the answer; with `seed`, all that the random number depends on
+    banned: Sequence[int]
+    history: tuple[Sequence[int], Sequence[int]] | None  # prompt and answer, for penalties, when the seat is new
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence."""
+
+    sequence: int
+    seat: int  # the sequence's row in the runner's state
+    start: int
+    tokens: Sequence[int]
+    pages: "array[int]"  # of the whole sequence so far
+    rope_offset: int  # the RoPE table's row for position 0
+    stack: Stack
+    media: Sequence[tuple[bytes, Positions]]  # encoder outputs that these tokens need
+    draw: Draw | None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Encode:
+    """Encode these pieces, and append the result to the encoder output `key`."""
+
+    sequence: int
+    key: bytes
+    modality: str
+    pieces: Pieces
+    stack: Stack
+
+
+@dataclass
+class Step:
+    """A runner carries out steps in order, and the fields of a step in this order."""
+
+    loads: list[Load] = field(default_factory=list)
+    drops: list[bytes] = field(default_factory=list)  # encoder outputs to forget
+    encodes: list[Encode] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # KV pages: source, destination
+    chunks: list[Chunk] = field(default_factory=list)
+    sequences: set[int] = field(default_factory=set)  # all that the step does anything for
+
+
+# Tokens for each sequence that drew. None at all means that its logits were not finite.
+StepResult = Mapping[int, Sequence[Token]]

@@ -1,0 +1,99 @@
+"""Between text and tokens. Everything here is safe to use from several threads."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+_BROKEN = "\ufffd"  # what the start of a character decodes to without its end
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_CONTEXT_TOKENS = 4
+
+
+class Codec:
+    """A transformers tokenizer, except that the `placeholders` of media are encoded as the plain text they are."""
+
+    def __init__(self, tokenizer: Any, placeholders: Collection[str]) -> None:
+        self._decoder = self._encoder = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        if placeholders:
+            # The library can spell out special tokens, but only all of them. So here only these are special.
+            description = json.loads(self._decoder.to_str())
+            for token in description["added_tokens"]:
+                token["special"] = token["content"] in placeholders
+            self._encoder = Tokenizer.from_str(json.dumps(description))
+            self._encoder.encode_special_tokens = True
+        self._encoder.no_padding()
+        self._encoder.no_truncation()
+        self.longest_token = max(map(len, self._decoder.get_vocab()))
+        self._anchor = self.encode("a", add_special_tokens=False)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only the batch form lets go of the GIL.
+        return list(self._encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self._decoder.decode(tokens, skip_special_tokens=skip_special_tokens))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, which may be part of a character."""
+        # Decoded after another token, since SentencePiece drops the space at the start of a text.
+        text = self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]
+        spelling = self._decoder.id_to_token(token)
+        if _BROKEN in text:
+            if byte := _BYTE_TOKEN.fullmatch(spelling):
+                return bytes.fromhex(byte[1])
+            if set(spelling) <= _BYTE_OF.keys():
+                return bytes(map(_BYTE_OF.__getitem__, spelling))
+        return text.encode()
+
+
+class TextStream:
+    """An answer's text as its tokens arrive. It holds back half a character, and what may be the start of a stop."""
+
+    def __init__(self, codec: Codec, prompt: Sequence[int], stops: Sequence[str], skip_special_tokens: bool) -> None:
+        self._codec, self._stops, self._skip = codec, stops, skip_special_tokens
+        self._context = list(prompt[-_CONTEXT_TOKENS:])  # decoded with the new tokens, for the spaces between them
+        if self._decode(self._context).endswith(_BROKEN):
+            self._context = []
+        self._pending: list[int] = []
+        self._held = ""
+        self.length = 0  # of the text decoded so far
+        self.stopped = False
+
+    def push(self, token: int, may_stop: bool) -> str:
+        self._pending.append(token)
+        text = self._pending_text()
+        if text.endswith(_BROKEN):
+            return ""
+        self._context, self._pending = self._pending if text else self._context, []
+        return self._release(text, may_stop)
+
+    def flush(self) -> str:
+        """The rest, at the end of the answer."""
+        if self.stopped:
+            return ""
+        return self._release(self._pending_text(), may_stop=True) + self._held
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._codec.decode(tokens, self._skip)
+
+    def _pending_text(self) -> str:
+        before, after = self._decode(self._context), self._decode(self._context + self._pending)
+        # With byte tokens, one bad byte spoils the whole run of them, characters already sent included.
+        return after[len(before) :] if after.startswith(before) else self._decode(self._pending)
+
+    def _release(self, new: str, may_stop: bool) -> str:
+        self.length += len(new)
+        old, text = len(self._held), self._held + new
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0]
+        if found and may_stop:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        cut = next(starts, len(text)) if self._stops else len(text)
+        self._held = text[cut:]
+        return text[:cut]
