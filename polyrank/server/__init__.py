@@ -1,0 +1,1 @@
+"""The HTTP server: wire formats, routes, keys and metrics. No inference logic."""

@@ -1,0 +1,102 @@
+"""What every route shares: reading a body, answering an error, and noticing that the client has gone."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing, suppress
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import anyio
+from pydantic import BaseModel, ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from polyrank.core.engine import Engine
+from polyrank.errors import NotFoundError, PolyrankError, RequestError, describe
+
+MAX_BODY_BYTES = 64 << 20
+
+Body = TypeVar("Body", bound=BaseModel)
+Value = TypeVar("Value")
+
+
+def engine_of(request: Request) -> Engine:
+    engine: Engine = request.app.state.engine
+    return engine
+
+
+async def read_body(request: Request, schema: type[Body]) -> Body:
+    too_large = HTTPException(413, f"The request's body is larger than {MAX_BODY_BYTES:,} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        raise HTTPException(415, "This route takes JSON, not an upload")
+    body = bytearray()
+    async for data in request.stream():
+        body += data
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    try:
+        return schema.model_validate_json(body)
+    except ValidationError as error:
+        raise RequestError(*describe(error)) from error
+
+
+def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
+    """A status, and a body in OpenAI's form."""
+    status, message, param = 500, "The server failed; its log has the cause", None
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, ClientDisconnect):
+        status, message = 400, "The client closed the connection"
+    elif isinstance(error, PolyrankError):
+        status = 404 if isinstance(error, NotFoundError) else 400 if isinstance(error, RequestError) else 500
+        message, param = str(error), error.param
+    code = "model_not_found" if isinstance(error, NotFoundError) else HTTPStatus(status).name.lower()
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+async def error_response(_: Request, error: Exception) -> Response:
+    status, body = describe_error(error)
+    return JSONResponse(body, status, error.headers if isinstance(error, HTTPException) else None)
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, Value]) -> Value:
+    """Await `work`, but cancel it if the client disconnects first. The body must have been read."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        scope.cancel()
+
+    with anyio.CancelScope() as scope:
+        watcher = asyncio.create_task(watch())
+        try:
+            return await work
+        finally:
+            watcher.cancel()
+    raise ClientDisconnect
+
+
+class EventStream(Response):
+    """Server-sent events. Unlike Starlette's streaming response, it always notices a disconnect while it has nothing
+    to send, and it closes its source."""
+
+    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+        self._events = events
+        self.status_code = 200
+        self.init_headers({"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            await while_connected(receive, self._send_all(send))
+
+    async def _send_all(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        async with aclosing(self._events):
+            async for event in self._events:
+                await send({"type": "http.response.body", "body": b"data: %s\n\n" % event, "more_body": True})
+        await send({"type": "http.response.body"})
