@@ -42,6 +42,8 @@ class PromptBuilder:
         fetcher = Fetcher(config.allowed_media_domains, config.allowed_local_media_path)
         self.media = MediaLoader(fetcher, int(config.mm_processor_cache_gb * 2**30))
         self._modalities = modalities
+        if unknown := sorted(config.limit_mm_per_prompt.keys() - {"image", "audio", "video"}):
+            raise ConfigError(f"--limit-mm-per-prompt names {unknown[0]!r}, which is no kind of media")
         try:
             self._settings({})
         except RequestError as error:

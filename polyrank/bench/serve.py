@@ -1,0 +1,105 @@
+"""`polyrank bench serve`: measures a running server and reports on it."""
+
+import asyncio
+import dataclasses
+import secrets
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import httpx
+import numpy as np
+from rich.table import Table
+from rich.text import Text
+
+from polyrank.bench import client
+from polyrank.bench.client import BenchError, Run, Selector
+from polyrank.bench.memory import MemoryWatch
+from polyrank.bench.workloads import Workload
+
+Report = dict[str, Any]
+
+_PROBE = "Once upon a time"  # many continuations are about as likely, so that any adapter changes the choice
+_PROBE_TOKENS = 24
+
+
+async def _selectors(
+    http: httpx.AsyncClient, workload: Workload, names: Sequence[str], by_index: bool
+) -> tuple[Selector, list[Selector]]:
+    """How to ask for the base model, and for each adapter of the workload."""
+    cards = (await http.get("/v1/models")).raise_for_status().json()["data"]
+    base: Selector = {"model": next(card["id"] for card in cards if not card.get("parent"))}
+    if by_index:  # llama.cpp's server, which needs an explicit zero to switch its adapters off
+        adapters = [{**base, "lora": [{"id": index, "scale": 1}]} for index in range(workload.adapters)]
+        return {**base, "lora": [{"id": 0, "scale": 0}]}, adapters
+    names = names or [card["id"] for card in cards if card.get("parent")]
+    if len(names) < workload.adapters:
+        raise BenchError(f"The workload needs {workload.adapters} adapters, but there are {len(names)}")
+    return base, [{"model": name} for name in names[: workload.adapters]]
+
+
+async def _check_adapters_act(http: httpx.AsyncClient, base: Selector, adapters: Sequence[Selector]) -> None:
+    """A server that ignored its adapters would look fast."""
+    plain = await client.complete(http, base, _PROBE, _PROBE_TOKENS)
+    for adapter in adapters:
+        if (await client.complete(http, adapter, _PROBE, _PROBE_TOKENS)).text == plain.text:
+            raise BenchError(f"The adapter {dict(adapter)} gives the base model's answer")
+
+
+def _milliseconds(seconds: Sequence[float]) -> dict[str, float] | None:
+    return {f"p{share}": 1000 * float(np.percentile(seconds, share)) for share in (50, 90, 99)} if seconds else None
+
+
+def _summarise(runs: Sequence[Run]) -> Report:
+    rates = [sum(timing.tokens for timing in run.timings) / run.seconds for run in runs]
+    timings = [timing for run in runs for timing in run.timings]
+    return {
+        "output_tokens_per_second": statistics.median(rates),
+        "output_tokens_per_second_by_run": rates,
+        "first_token_ms": _milliseconds([timing.arrivals[0] - timing.sent for timing in timings]),
+        "between_tokens_ms": _milliseconds([gap for timing in timings for gap in timing.gaps]),
+    }
+
+
+async def measure(
+    url: str,
+    workload: Workload,
+    *,
+    repeats: int = 3,
+    names: Sequence[str] = (),
+    by_index: bool = False,
+    check_adapters: bool = True,
+    api_key: str | None = None,
+    pid: int | None = None,
+) -> Report:
+    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    url = url.rstrip("/").removesuffix("/v1")
+    try:
+        async with httpx.AsyncClient(base_url=url, headers=headers, limits=limits, timeout=600) as http:
+            memory = MemoryWatch(http, pid)
+            base, adapters = await _selectors(http, workload, names, by_index)
+            if check_adapters and adapters:
+                await _check_adapters_act(http, base, adapters)
+            # Prompts are new in each run, or a prefix cache would answer them.
+            warm_up = dataclasses.replace(workload, requests=max(workload.concurrency, len(adapters)), output_tokens=4)
+            await client.run(http, warm_up, adapters or [base], secrets.randbits(64))
+            watcher = asyncio.create_task(memory.watch())
+            try:
+                runs = [await client.run(http, workload, adapters or [base], secrets.randbits(64)) for _ in range(repeats)]
+            finally:
+                watcher.cancel()
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise BenchError(f"The server at {url} could not be measured: {error!r}") from error
+    return {"url": url, "workload": dataclasses.asdict(workload), **_summarise(runs), "peak_memory_bytes": memory.peak}
+
+
+def table(report: Report) -> Table:
+    result = Table(title=Text(report["url"]), show_header=False)
+    by_run = ", ".join(f"{rate:.1f}" for rate in report["output_tokens_per_second_by_run"])
+    result.add_row("Output tokens a second", f"{report['output_tokens_per_second']:.1f} (median of {by_run})")
+    for label, name in ("Time to first token", "first_token_ms"), ("Time between tokens", "between_tokens_ms"):
+        result.add_row(label, ", ".join(f"{share} {value:.1f} ms" for share, value in (report[name] or {}).items()))
+    peak = report["peak_memory_bytes"]
+    result.add_row("Peak resident memory", f"{peak / 1e9:.2f} GB" if peak else "unknown: pass --pid")
+    return result
