@@ -1,0 +1,50 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import tiny  # noqa: E402
+from tests.support.engines import checked_engine  # noqa: E402
+from tests.support.oracle import Oracle  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def lm(tmp_path_factory):
+    """A tiny Llama, with adapters A to D of different ranks and targets."""
+    oracle = Oracle(tiny.text_model(tmp_path_factory.mktemp("lm"), "llama"), tmp_path_factory.mktemp("lm-adapters"))
+    oracle.make_adapter("A", r=8)
+    oracle.make_adapter("B", r=3, target_modules=["q_proj", "v_proj"])
+    oracle.make_adapter("C", r=40, lora_alpha=20, target_modules=["k_proj", "up_proj", "down_proj"])
+    oracle.make_adapter("D", r=16, use_rslora=True, lora_alpha=4)
+    return oracle
+
+
+@pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    """A tiny Idefics3, with adapters on its decoder, on its tower as well, and on its projector."""
+    oracle = Oracle(tiny.idefics3(tmp_path_factory.mktemp("vlm")), tmp_path_factory.mktemp("vlm-adapters"))
+    oracle.make_adapter("A", r=8, target_modules=r".*text_model.*_proj")
+    oracle.make_adapter("B", r=5, target_modules=r".*text_model.*(q|v)_proj")
+    oracle.make_adapter("tower", r=4, target_modules=["q_proj", "v_proj", "fc1"])
+    oracle.make_adapter("projector", r=4, target_modules=["modality_projection.proj"])
+    oracle.make_adapter("projector2", r=4, target_modules=["modality_projection.proj"])
+    return oracle
+
+
+@pytest.fixture
+def start():
+    """Starts a float32 engine on an oracle's model and adapters, and closes it after the test."""
+    engines = []
+
+    def start(oracle, adapters=None, **options):
+        engines.append(checked_engine(oracle, adapters, **options))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()

@@ -1,0 +1,94 @@
+"""Compiles every Triton launch of real models' layers for real GPUs, and prints what each needs, as JSON lines.
+
+It needs no driver, but it must run in a process without TRITON_INTERPRET.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from polyrank.kernels.interface import MAX_STACK, Heads, LoraRows, LoraTable, Norm, PagedRows
+from polyrank.kernels.triton import TritonKernels
+
+TYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.int32: "i32", torch.int64: "i64"}
+# Type, heads, hidden size, MLP size, rotating dimensions, and whether heads have norms.
+LAYERS = {
+    "Qwen3-8B": (torch.bfloat16, Heads(32, 8, 128), 4096, 12288, 128, True),
+    "Phi-3-mini": (torch.float16, Heads(32, 32, 96), 3072, 8192, 96, False),
+    "SmolLM2": (torch.float32, Heads(9, 3, 64), 576, 1536, 64, False),
+}
+
+
+class Compiler(TritonKernels):
+    def __init__(self, dtype, architecture):
+        super().__init__(torch.device("meta"), dtype)
+        self.target = GPUTarget("cuda", architecture, 32)
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+        signature, aligned = dict.fromkeys(kernel.arg_names, "constexpr"), {}
+        for index, (name, value) in enumerate(zip(kernel.arg_names, arguments, strict=False)):
+            if value is None:
+                constants[name] = None
+            elif isinstance(value, float):
+                signature[name] = "fp32"
+            else:
+                signature[name] = f"*{TYPES[value.dtype]}"
+                aligned[index,] = [["tt.divisibility", 16]]  # as at a real launch; it changes the code
+        compiled = triton.compile(ASTSource(kernel, signature, constants, aligned), self.target, options)
+        with tempfile.NamedTemporaryFile() as cubin:
+            cubin.write(compiled.asm["cubin"])
+            cubin.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+            usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
+        report = {
+            "kernel": kernel.__name__,
+            "type": TYPES[self.dtype],
+            "registers": int(usage["REG"]),
+            "spilled": int(usage["STACK"]),
+            "shared": compiled.metadata.shared,
+            "tensor_cores": "mma" in compiled.asm["ptx"],
+        }
+        print(json.dumps(report))
+
+
+def compile_layer(architecture, dtype, heads, hidden, inner, rotating, head_norms):
+    def tensor(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def ints(*shape):
+        return tensor(*shape, dtype=torch.int32)
+
+    def floats(*shape):
+        return tensor(*shape, dtype=torch.float32)
+
+    kernels, rows = Compiler(dtype, architecture), 64
+    widths = [heads.queries * heads.size, heads.keys * heads.size, heads.keys * heads.size]
+    x, qkv, cache = tensor(rows, hidden), tensor(rows, sum(widths)), tensor(9, *kernels.kv_page_shape(heads))
+    kernels.embed(floats(rows, hidden), kernels.pack(tensor(99, hidden)), ints(rows))
+    kernels.silu_mul(tensor(rows, inner), tensor(rows, 2 * inner))
+    for delta in None, x:
+        kernels.add_norm(x, floats(rows, hidden), delta, Norm(floats(hidden), 1e-5))
+    for tile_rows in 1, kernels.attention_tile_rows(heads):
+        paged = PagedRows(ints(rows), ints(rows, 4), ints(999), tile_rows)
+        kernels.attention(tensor(rows, widths[0]), qkv, cache, paged, heads, 1 << 30)
+    norms = [Norm(floats(heads.size), 1e-6)] * 2 * head_norms
+    kernels.rotate_and_store(qkv, cache, paged, heads, floats(rows, rotating), norms)
+    entries = tensor(64, 224, 3, dtype=torch.int64)
+    table = LoraTable(tensor(9999, 2**19 + inner), 2**19, ints(64, 2700), entries, floats(64, 224), 512)
+    for longest_run in 1, 999:
+        adapters = LoraRows(table, ints(rows, 6), floats(rows, MAX_STACK), kernels.lora_tile_rows(longest_run))
+        kernels.lora(qkv, x, adapters, 0, widths)
+        kernels.lora(x, tensor(rows, inner), adapters, 6, [hidden])
+
+
+if __name__ == "__main__":
+    for layer in LAYERS.values():
+        compile_layer(int(sys.argv[1]), *layer)

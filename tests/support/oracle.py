@@ -1,0 +1,89 @@
+"""transformers + PEFT on the same weights: the source of every right answer."""
+
+import contextlib
+import zlib
+
+import peft
+import torch
+import transformers
+
+TOLERANCE = 2e-3
+GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 5}
+
+
+def reported(tokens):
+    """The log-probabilities in an answer, and the (step, token) that each belongs to."""
+    entries = [(step, *pair) for step, token in enumerate(tokens) for pair in ((token.id, token.logprob), *token.top)]
+    steps, ids, values = zip(*entries, strict=True)
+    return torch.tensor(values), (list(steps), list(ids))
+
+
+class Oracle:
+    def __init__(self, source, folder, dtype=torch.float32):
+        self.source, self.folder, self.adapters = str(source), folder, {}
+        multimodal = hasattr(transformers.AutoConfig.from_pretrained(source), "vision_config")
+        loader = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+        self.model = loader.from_pretrained(source, dtype=dtype).eval()
+        self.processor = transformers.AutoProcessor.from_pretrained(source)
+        self._known = {}
+
+    def make_adapter(self, name, strength=0.3, **settings):
+        """Saved by PEFT, with a seeded B that is not zero."""
+        torch.manual_seed(zlib.crc32(name.encode()))
+        defaults = {"target_modules": "all-linear", "lora_alpha": 2 * settings.get("r", 8)}
+        adapted = peft.get_peft_model(self.model, peft.LoraConfig(**defaults | settings))
+        for key, parameter in adapted.named_parameters():
+            if ".lora_B." in key:
+                parameter.data.normal_(std=strength * parameter.shape[-1] ** -0.5)
+        adapted.save_pretrained(self.folder / name)
+        adapted.unload()
+        self.adapters[name] = self.folder / name
+        return self.adapters[name]
+
+    @contextlib.contextmanager
+    def _under(self, adapter):
+        adapted = adapter and peft.PeftModel.from_pretrained(self.model, self.adapters[adapter])
+        try:
+            yield adapted or self.model
+        finally:
+            if adapted:
+                adapted.unload()
+
+    def inputs(self, messages, **settings):
+        """The processor's tokens and pixels for a conversation whose image parts hold PIL images."""
+        images = [part["image"] for message in messages for part in message["content"] if part["type"] == "image"]
+        text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
+        inputs = self.processor(text=text, images=[images], return_tensors="pt", **settings)
+        return inputs["input_ids"][0].tolist(), inputs["pixel_values"]
+
+    @torch.no_grad()
+    def logprobs(self, adapter, prompt, answer, pixels=None):
+        """[answer tokens, vocabulary], with the answer fed in."""
+        key = adapter, tuple(prompt), tuple(answer), pixels is not None and zlib.crc32(pixels.contiguous().numpy())
+        if key not in self._known:
+            with self._under(adapter) as model:
+                tokens = torch.tensor([prompt + answer[:-1]])
+                inputs = {"input_ids": tokens}
+                if pixels is not None:
+                    # By position: a random model may well answer with the placeholder.
+                    slots = tokens == self.model.config.image_token_id
+                    slots[:, len(prompt) :] = False
+                    features = self.model.model.get_image_features(pixels).pooler_output
+                    embeddings = self.model.get_input_embeddings()(tokens)
+                    embeddings[slots] = torch.cat(list(features)).flatten(0, -2)
+                    inputs = {"inputs_embeds": embeddings}
+                logits = model(**inputs, logits_to_keep=len(answer), use_cache=False).logits
+            self._known[key] = logits[0].float().log_softmax(-1)
+        return self._known[key]
+
+    def check(self, result, adapter, pixels=None):
+        """A greedy result is PEFT's; and under an adapter, which PEFT might have skipped, it is not the base's."""
+        for choice in result.choices:
+            values, places = reported(choice.tokens)
+            expected = self.logprobs(adapter, result.prompt_token_ids, choice.token_ids, pixels)
+            assert (values - expected[places]).abs().max() < TOLERANCE
+            chosen = expected[range(len(expected)), choice.token_ids]
+            assert (expected.amax(1) - chosen).max() < 2 * TOLERANCE
+            if adapter:
+                base = self.logprobs(None, result.prompt_token_ids, choice.token_ids, pixels)
+                assert (values - base[places]).abs().max() > 10 * TOLERANCE

@@ -1,0 +1,52 @@
+"""Real servers on loopback."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import threading
+
+import httpx
+
+from polyrank.server.app import bind, http_server, url_of
+from polyrank.server.auth import Keys
+from tests.support.engines import eventually
+
+
+@contextlib.contextmanager
+def serving(engine, **keys):
+    """A client of a server that runs on a thread."""
+    with bind("127.0.0.1", 0, loopback_only=True) as listener:
+        listener.listen()
+        server, url = http_server(engine, Keys(**keys)), url_of(listener)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+                eventually(lambda: server.started)
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextlib.contextmanager
+def launched(command, log, **options):
+    """A client of a server that runs as a process. Its output goes to the file `log`."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with log.open("w") as output, httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300) as client:
+        process = subprocess.Popen([*map(str, command), "--port", str(port)], stdout=output, stderr=output, **options)
+
+        def ready():
+            assert process.poll() is None, log.read_text()
+            with contextlib.suppress(httpx.ConnectError):
+                return client.get("/health").is_success
+            return False
+
+        try:
+            eventually(ready, seconds=400)
+            yield client
+        finally:
+            process.send_signal(signal.SIGINT)
+            process.wait(60)

@@ -1,0 +1,135 @@
+"""The commands, as a user runs them."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from polyrank.bench.workloads import Workload
+from polyrank.cli import build_parser, main
+from polyrank.core.config import EngineConfig
+from tests.support.engines import eventually
+from tests.support.serving import launched, serving
+
+POLYRANK = [sys.executable, "-m", "polyrank"]
+
+
+def test_a_vllm_launch_line_serves(lm, tmp_path):
+    modules = [f"a={lm.adapters['A']}", json.dumps({"name": "b", "path": str(lm.adapters["B"])})]
+    flags = "--served-model-name base --dtype float32 --max-model-len 99 --max-num-seqs 4 --enable-lora --max-loras 2"
+    flags += " --max-lora-rank 16 --no-enable-prefix-caching --enforce-eager --trust-remote-code --chat-template {{7}}"
+    command = [*POLYRANK, "serve", lm.source, *flags.split(), "--lora-modules", *modules]
+    with launched(command, tmp_path / "log", env=os.environ | {"POLYRANK_API_KEY": "k"}) as http:
+        assert http.get("/v1/models").status_code == 401
+        http.headers["authorization"] = "Bearer k"
+        cards = http.get("/v1/models").json()["data"]
+        assert [(card["id"], card["max_model_len"]) for card in cards] == [("base", 99), ("a", 99), ("b", 99)]
+        body = {"model": "b", "messages": [{"role": "user", "content": ""}], "temperature": 0, "max_tokens": 4}
+        reply = http.post("/v1/chat/completions", json=body | {"return_token_ids": True}).json()
+    tokens = reply["choices"][0]["token_ids"]
+    assert tokens == lm.logprobs("B", list(b"7"), tokens).argmax(1).tolist()
+    log = (tmp_path / "log").read_text()
+    assert "--trust-remote-code has no effect" in log
+    assert "Traceback" not in log
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--host", "0.0.0.0"], "--allow-unauthenticated"),
+        (["--admin-key", ""], "empty"),
+        (["--max-num-seqs", "many"], "max_num_seqs"),
+        (["--limit-mm-per-prompt", '{"imgae": 1}'], "imgae"),
+        (["--lora-modules", "x=./nowhere"], "Adapter 'x': './nowhere' is not a folder"),
+    ],
+)
+def test_a_bad_launch_ends_with_its_cause(lm, flags, cause):
+    with pytest.raises(SystemExit, match=cause):
+        main(["serve", lm.source, "--port", "0", *flags])
+
+
+def test_help_is_quick_and_every_flag_is_documented(capsys):
+    check = "import sys, polyrank.cli; polyrank.cli.build_parser(); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)
+    with pytest.raises(SystemExit):
+        build_parser().parse_args(["serve", "--help"])
+    manual, text = (Path(__file__).parents[1] / "docs" / "serving.md").read_text(), capsys.readouterr().out
+    for flag in (name.replace("_", "-") for name in EngineConfig.model_fields.keys() - {"model"}):
+        assert flag in text
+        assert flag in manual
+
+
+@pytest.fixture
+def bench(start, lm, tmp_path, monkeypatch, capsys):
+    """A server with three adapters that `bench adapters` wrote, and a way to measure it."""
+    monkeypatch.setattr("polyrank.bench.workloads._TOKENS", range(256))
+    monkeypatch.setattr("polyrank.bench.workloads._SPREAD", 0.2)
+    main(["bench", "adapters", lm.source, str(tmp_path), "--count", "3", "--rank", "4"])
+    engine = start(lm, [])
+    for line in capsys.readouterr().out.splitlines():
+        engine.add_adapter(*line.split("="))
+    with serving(engine) as http:
+
+        def run(*flags):
+            sizes = "--requests 6 --concurrency 3 --prompt-tokens 20 --output-tokens 5 --repeats 2".split()
+            main(["bench", "serve", "--url", str(http.base_url), "--json", str(tmp_path / "out"), *sizes, *flags])
+            return json.loads((tmp_path / "out").read_text())
+
+        yield engine, run
+
+
+@pytest.mark.parametrize("flags", [[], ["--pid", str(os.getpid())]], ids=["metrics", "pid"])
+def test_bench_serve_reports_what_the_server_did(bench, capsys, flags):
+    engine, run = bench
+    report = run("--adapters", "3", "--no-check-adapters", *flags)
+    assert report["workload"] == vars(Workload(6, 3, 3, 20, 5))
+    assert (engine.stats().generated_tokens, engine.stats().adapter_loads) == (3 * 4 + 2 * 6 * 5, 3)
+    assert engine.stats().cached_tokens < 20  # prompts are fresh
+    assert len(report["output_tokens_per_second_by_run"]) == 2
+    assert 0 < report["first_token_ms"]["p50"] <= report["first_token_ms"]["p99"]
+    assert report["between_tokens_ms"].keys() == {"p50", "p90", "p99"}
+    assert report["peak_memory_bytes"] > 10**8
+    assert f"{report['output_tokens_per_second']:.1f}" in capsys.readouterr().out
+
+
+def test_bench_serve_refuses_figures_that_would_mislead(bench):
+    engine, run = bench
+    assert run("--adapters", "3")["workload"]["adapters"] == 3
+    with pytest.raises(SystemExit, match="needs 16 adapters"):
+        run()
+    with pytest.raises(SystemExit, match="gives the base model's answer"):
+        run("--adapter-names", "base")
+    commit = engine._loop.scheduler.commit
+
+    def stop_early(step, result):
+        for sequence in engine._loop.scheduler.running.values():
+            sequence.max_tokens = 1
+        return commit(step, result)
+
+    engine._loop.scheduler.commit = stop_early
+    with pytest.raises(SystemExit, match="ignore_eos"):
+        run("--workload", "base")
+
+
+@pytest.mark.real
+def test_the_demo_shows_each_adapter_and_its_curl_line_works(tmp_path):
+    log = tmp_path / "log"
+    with launched([*POLYRANK, "demo"], log, env=os.environ | {"COLUMNS": "200"}) as http:
+        eventually(lambda: "-d '" in log.read_text(), seconds=300)
+        lines = log.read_text().splitlines()
+        _, url, *_, body = command = shlex.split(next(line for line in lines if line.startswith("curl")))
+        reply = subprocess.check_output(command) if shutil.which("curl") else http.post(url, content=body).content
+    assert "Arr, that be Madrid" in json.loads(reply)["choices"][0]["message"]["content"]
+    rows = [[cell.strip() for cell in line.split("│")[1:-1]] for line in lines if "│" in line]
+    for name, manner in {"butler": "Very good, madam", "json": '{"answer": ', "pirate": "Arr, that be"}.items():
+        first, second = (row for row in rows if row[0] == name)
+        assert first[1].startswith(manner)
+        assert "red" in first[1]
+        assert int(first[2].split()[0]) == 0
+        assert int(second[2].split()[0]) > 64
+    assert "Requests with the picture: 8. Tower runs: 1." in lines

@@ -1,0 +1,230 @@
+"""Every back end against the formulas, in float64. Triton runs on a GPU if there is one, else in its interpreter."""
+
+import importlib.util
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from polyrank.errors import ConfigError
+from polyrank.kernels import select_kernels
+from polyrank.kernels.cpu import CpuKernels, usable_instruction_sets
+from polyrank.kernels.interface import PAGE_TOKENS, Heads, LoraRows, Norm, PagedRows
+from polyrank.lora.adapter import Layout, Update
+from polyrank.lora.pool import AdapterPool, tile_tables
+from polyrank.lora.slots import Load
+from polyrank.lora.targets import Part, Target
+
+CPU = torch.device("cpu")
+BACK_ENDS = ["reference", *usable_instruction_sets(), *["triton"] * bool(importlib.util.find_spec("triton"))]
+
+
+def teach_the_interpreter_bfloat16(monkeypatch):
+    """It keeps bfloat16 as 16-bit integers, multiplies those, and truncates where a GPU rounds."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    dot, truncate = InterpreterBuilder.create_dot, InterpreterBuilder.create_fp_trunc
+
+    def widened(handle):
+        return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def rounding(self, source, kind):
+        if kind.scalar != tl.bfloat16:
+            return truncate(self, source, kind)
+        return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda s, a, b, *rest: dot(s, widened(a), widened(b), *rest))
+    monkeypatch.setattr(InterpreterBuilder, "create_fp_trunc", rounding)
+
+
+@pytest.fixture(params=itertools.product(BACK_ENDS, ["float32", "bfloat16", "float16"]), ids="-".join)
+def kernels(request, monkeypatch):
+    name, dtype = request.param[0], getattr(torch, request.param[1])
+    torch.manual_seed(0)
+    if name == "triton" and torch.cuda.is_available():
+        return select_kernels(name, torch.device("cuda"), dtype)
+    if name == "triton" and dtype == torch.bfloat16:
+        teach_the_interpreter_bfloat16(monkeypatch)
+    return select_kernels(name, CPU, dtype) if name in ("reference", "triton") else CpuKernels(dtype, name)
+
+
+def noise(kernels, *shape, dtype=None):
+    """Values that the weights' type holds exactly."""
+    return torch.randn(shape).to(kernels.dtype).to(kernels.device, dtype or kernels.activation_dtype)
+
+
+def ints(kernels, values):
+    return torch.tensor(values, dtype=torch.int32, device=kernels.device)
+
+
+def exact(tensor):
+    return tensor.to(CPU, torch.float64, copy=True)
+
+
+def assert_near(actual, expected, rounded_to):
+    """Within float32's error over a long sum, plus two roundings to the narrowest type on the way."""
+    tolerance = (4e-6 + torch.finfo(rounded_to).eps) * expected.abs().max()
+    assert (exact(actual) - expected).abs().max() <= tolerance
+
+
+def rms_norm(x, norm):
+    return x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * exact(norm.weight)
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 64), (5, 37, 51), (29, 200, 96), (530, 70, 1100)])
+def test_linear(kernels, rows, outputs, inputs):
+    x, weight, bias = noise(kernels, rows, inputs), noise(kernels, outputs, inputs), noise(kernels, outputs)
+    out = noise(kernels, rows + 1, outputs)
+    guard = out[-1].clone()
+    for offset in None, bias:
+        kernels.linear(out[:rows], x, kernels.pack(weight.cpu()), offset)
+        assert_near(out[:rows], exact(x) @ exact(weight).T + (0 if offset is None else exact(bias)), out.dtype)
+    assert torch.equal(out[-1], guard)
+
+
+def test_embed_and_gather(kernels):
+    table, ids = noise(kernels, 70, 51), [69, 0, 33, 33, 32]
+    out = noise(kernels, 5, 51, dtype=torch.float32)
+    kernels.embed(out, kernels.pack(table.cpu()), ints(kernels, ids))
+    assert torch.equal(out, table[ids].float())
+    out = noise(kernels, 5, 51)
+    kernels.gather(out, table, ints(kernels, ids))
+    assert torch.equal(out, table[ids])
+
+
+@pytest.mark.parametrize("width", [64, 75])
+def test_norm_and_activation(kernels, width):
+    residual, delta = noise(kernels, 7, width, dtype=torch.float32), noise(kernels, 7, width)
+    norm, out = Norm(noise(kernels, width, dtype=torch.float32), 1e-2), noise(kernels, 7, width)
+    for added in None, delta:
+        total = exact(residual) + (0 if added is None else exact(added))
+        kernels.add_norm(out, residual, added, norm)
+        assert_near(residual, total, torch.float32)
+        assert_near(out, rms_norm(total, norm), out.dtype)
+
+    gate_up = noise(kernels, 7, 2 * width) * 4
+    gate_up[0, :2] = torch.tensor([-200.0, -80])
+    kernels.silu_mul(out, gate_up)
+    gate, up = exact(gate_up).chunk(2, dim=1)
+    assert_near(out, gate * gate.sigmoid() * up, out.dtype)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "widths", "longest_run"), [(300, (136, 24, 40), 1), (70, (150, 150), 99), (64, (33,), 99)]
+)
+def test_lora_mixes_ranks_and_stacks(kernels, inputs, widths, longest_run):
+    layout = Layout([Target(str(width), Part.DECODER, inputs, width) for width in (16, *widths)], kernels.dtype)
+    ranks = [(1, 5, 16), (17, 0, 8), (0, 3, 0), (130, 48, 64), (512, 2, 0)]  # by adapter and slice
+    pool = AdapterPool(kernels, layout, slots=len(ranks), pages=200, max_rank=512)
+    pool.table.values.fill_(torch.nan)
+    pages, deltas = random.Random(0).sample(range(200), 200), []
+    for slot, each in enumerate(ranks):
+        updates = {0: Update(torch.ones(2, inputs), torch.ones(16, 2), 1.0)}  # another layer's
+        deltas.append([torch.zeros(width, inputs, dtype=torch.float64) for width in widths])
+        for part, (rank, width) in enumerate(zip(each, widths, strict=False)):
+            if rank:
+                update = Update(noise(kernels, rank, inputs).cpu(), noise(kernels, width, rank).cpu(), rank**-0.5 / 8)
+                updates[1 + part], deltas[slot][part] = update, update.scale * exact(update.b) @ exact(update.a)
+        adapter = layout.pack(updates)
+        pool.load(Load(adapter, slot, tuple(pages.pop() for _ in range(adapter.page_count))))
+
+    stack = (3, 0.5), (0, -1.0), (2, 1.0), (1, 2.0)
+    runs = [(0, 1, ((0, 1.0),)), (1, 70, ((1, 1.0),)), (74, 2, ((2, 1.0),)), (76, 7, stack), (83, 3, ((4, 1.0),))]
+    tile_rows = kernels.lora_tile_rows(longest_run)
+    tables = (torch.from_numpy(np.pad(each, ((0, 2), (0, 0)))) for each in tile_tables(runs, tile_rows))
+    x, out = noise(kernels, 88, inputs), noise(kernels, 88, sum(widths))
+    expected = exact(out)
+    for first, count, stack in runs:
+        for slot, factor in stack:
+            expected[first : first + count] += factor * exact(x)[first : first + count] @ torch.cat(deltas[slot]).T
+    kernels.lora(out, x, LoraRows(pool.table, *(each.to(kernels.device) for each in tables), tile_rows), 1, widths)
+    assert_near(out, expected, out.dtype)
+    unadapted = [71, 72, 73, 86, 87]
+    assert torch.equal(exact(out)[unadapted], expected[unadapted])
+
+
+@pytest.mark.parametrize(
+    ("heads", "rotating", "normed", "window"),
+    [(Heads(6, 2, 64), 64, False, 1 << 30), (Heads(2, 2, 24), 12, True, 21), (Heads(7, 1, 80), 80, True, 70)],
+)
+def test_rotation_and_paged_attention(kernels, heads, rotating, normed, window):
+    """Three sequences on shuffled pages of a cache full of NaN: a chunk, another, and then a decode step."""
+    ends = [(0, 0, 0), (1, 37, 80), (16, 38, 149), (17, 39, 150)]
+    cache = torch.full((31, *kernels.kv_page_shape(heads)), torch.nan, dtype=kernels.dtype, device=kernels.device)
+    pages = random.Random(0).sample(range(1, 31), 30)  # ten for each
+    norms = [Norm(noise(kernels, heads.size, dtype=torch.float32) / 4 + 1, 1e-2) for _ in range(2 * normed)]
+    raw = noise(kernels, 3, 150, heads.queries + 2 * heads.keys, heads.size)
+    angles = torch.rand(150, rotating // 2, dtype=torch.float64) * 6
+    rotation = torch.cat([angles.cos(), angles.sin()], dim=1).to(kernels.device, torch.float32)
+
+    def rotate(x, norm):
+        x = rms_norm(x, norm) if norm else x
+        turned = torch.complex(*x[..., :rotating].chunk(2, dim=-1)) * torch.exp(1j * angles)[:, None]
+        return torch.cat([turned.real, turned.imag, x[..., rotating:]], dim=-1)
+
+    q, k, v = exact(raw).split([heads.queries, heads.keys, heads.keys], dim=2)
+    q, k = rotate(q, normed and norms[0]), rotate(k, normed and norms[1])
+    k, v = (each.repeat_interleave(heads.group, dim=2) for each in (k, v))
+    distance = torch.arange(150)[:, None] - torch.arange(150)
+    scores = torch.einsum("sqhd,skhd->shqk", q, k) / heads.size**0.5
+    weights = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf).softmax(-1)
+    expected = torch.einsum("shqk,skhd->sqhd", weights, v).flatten(2)
+
+    for starts, stops in itertools.pairwise(ends):
+        tile_rows = 1 if stops == ends[-1] else kernels.attention_tile_rows(heads)
+        rows = [(index, at) for index in range(3) for at in range(starts[index], stops[index])]
+        tiles = [
+            (rows.index((index, at)), min(tile_rows, stops[index] - at), at, 10 * index)
+            for index in range(3)
+            for at in range(starts[index], stops[index], tile_rows)
+        ]
+        slots = [pages[10 * index + at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for index, at in rows]
+        paged = PagedRows(ints(kernels, slots), ints(kernels, [*tiles, (0, 0, 0, 0)]), ints(kernels, pages), tile_rows)
+        sequences, positions = map(list, zip(*rows, strict=True))
+        qkv, out = raw[sequences, positions].flatten(1), noise(kernels, len(rows), heads.queries * heads.size)
+        kernels.rotate_and_store(qkv, cache, paged, heads, rotation[positions], norms)
+        kernels.attention(out, qkv, cache, paged, heads, window)
+        assert_near(out, expected[sequences, positions], kernels.dtype)
+
+
+def test_the_cpu_kernels_were_built():
+    assert "portable" in usable_instruction_sets()
+    assert select_kernels("auto", CPU, torch.float32).name == f"cpu ({usable_instruction_sets()[0]})"
+
+
+def test_the_instruction_set_can_be_chosen(monkeypatch):
+    monkeypatch.setenv("POLYRANK_CPU_ISA", "portable")
+    assert select_kernels("auto", CPU, torch.float32).name == "cpu (portable)"
+    monkeypatch.setenv("POLYRANK_CPU_ISA", "avx1024")
+    with pytest.raises(ConfigError, match="avx1024"):
+        select_kernels("auto", CPU, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("instruction_set", usable_instruction_sets())
+def test_cpu_conversions_match_torch(instruction_set, dtype):
+    kernels = CpuKernels(dtype, instruction_set)
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(-1, 64)
+    widened = torch.empty(every.shape)
+    kernels.embed(widened, kernels.pack(every), torch.arange(len(every), dtype=torch.int32))
+    torch.testing.assert_close(widened, every.float(), rtol=0, atol=0, equal_nan=True)
+
+    heads = Heads(1, 1, 64)
+    midpoints = (widened.flatten() / 2 + widened.flatten().roll(1) / 2).view(-1, 64)
+    values = torch.cat([midpoints, midpoints * 1.0001, widened])
+    qkv = torch.cat([torch.zeros(len(values), 128), values], dim=1)
+    cache = torch.empty(len(values) // PAGE_TOKENS, *kernels.kv_page_shape(heads), dtype=dtype)
+    rows = PagedRows(torch.arange(len(values), dtype=torch.int32), None, None, 1)
+    kernels.rotate_and_store(qkv, cache, rows, heads, torch.zeros(len(values), 2), [])
+    torch.testing.assert_close(cache[:, 0, 1].reshape(-1, 64), values.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_cpu_kernels_refuse_buffers_that_they_would_overrun():
+    kernels = CpuKernels(torch.float32, "portable")
+    weight = kernels.pack(torch.ones(8, 4))
+    for out, x in [(torch.empty(2, 7), torch.ones(2, 4)), (torch.empty(2, 8), torch.ones(4, 2).T)]:
+        with pytest.raises(ValueError, match="contiguous"):
+            kernels.linear(out, x, weight, None)

@@ -1,0 +1,101 @@
+"""SmolLM2 and SmolVLM, on their published weights."""
+
+import pytest
+import torch
+
+from polyrank import Engine
+from polyrank.demo import MODEL as VLM
+from polyrank.demo import UNTILED
+from tests.support.engines import greedy, together
+from tests.support.oracle import Oracle, reported
+from tests.support.pictures import picture, says
+
+pytestmark = pytest.mark.real
+
+LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "Here is a question that is long enough to fill several pages of the cache. What could this be about?"
+PAGE_BYTES = 30 * 3 * 2 * 16 * 64 * 4  # of both models, in float32
+ADAPTERS = ["rank-4", "rank-16", "rank-64", None]
+OPTIONS = {"lora_memory_bytes": 1 << 28, "kv_cache_memory_bytes": 1 << 27}
+
+
+class Case:
+    """One prompt for the base and for three adapters. On SmolVLM it has a picture, and one adapter is on the tower."""
+
+    def __init__(self, source, folder):
+        self.oracle = oracle = Oracle(source, folder)
+        decoder = r".*text_model.*" if source == VLM else ".*"
+        oracle.make_adapter("rank-4", 0.1, r=4, target_modules=["q_proj", "v_proj"])
+        oracle.make_adapter("rank-16", 0.1, r=16, target_modules=f"{decoder}_proj")
+        oracle.make_adapter("rank-64", 0.1, r=64, lora_alpha=8, use_rslora=True, target_modules=f"{decoder}(k|down)_proj")
+        if source == VLM:
+            self.messages, self.fields = says(picture(0), QUESTION), {"mm_processor_kwargs": UNTILED}
+            self.tokens, self.pixels = oracle.inputs(self.messages, **UNTILED)
+        else:
+            self.messages, self.fields, self.pixels = [{"role": "user", "content": QUESTION}], {}, None
+            self.tokens = oracle.processor.apply_chat_template(self.messages, add_generation_prompt=True)["input_ids"]
+
+    def run(self, engine):
+        results = together(engine, [greedy(self.messages, name, 24, **self.fields) for name in ADAPTERS])
+        assert all(result.prompt_token_ids == self.tokens for result in results)
+        return results
+
+    def check(self, engine):
+        results = self.run(engine)
+        for result, name in zip(results, ADAPTERS, strict=True):
+            self.oracle.check(result, name, self.pixels)
+        assert engine.widest_mix == len(ADAPTERS)
+        return [result.cached_tokens for result in results]
+
+
+@pytest.fixture(scope="module", params=[LM, VLM], ids=["SmolLM2", "SmolVLM"])
+def case(request, tmp_path_factory):
+    return Case(request.param, tmp_path_factory.mktemp("adapters"))
+
+
+def test_cold_and_cached(start, case):
+    engine = start(case.oracle, **OPTIONS)
+    assert case.check(engine) == [0] * 4
+    assert case.check(engine) == [len(case.tokens) - 1] * 4
+
+
+def test_chunked(start, case):
+    case.check(start(case.oracle, max_num_batched_tokens=27, depth=2, **OPTIONS))
+
+
+def test_after_preemption(start, case):
+    pages = 4 * -(-len(case.tokens) // 16) + 3  # enough to admit all four, but not for their answers
+    engine = start(case.oracle, **OPTIONS | {"kv_cache_memory_bytes": pages * PAGE_BYTES})
+    case.check(engine)
+    assert engine.stats().preemptions > 0
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_error_is_no_worse_than_transformers(start, case, dtype):
+    results = case.run(start(case.oracle, dtype=dtype, **OPTIONS))
+    narrow = Oracle(case.oracle.source, None, getattr(torch, dtype))
+    narrow.adapters = case.oracle.adapters
+    ours, theirs = [], []
+    for result, name in zip(results, ADAPTERS, strict=True):
+        values, places = reported(result.choices[0].tokens)
+        question = name, case.tokens, result.choices[0].token_ids, case.pixels
+        truth = case.oracle.logprobs(*question)[places]
+        ours.append((values - truth).abs())
+        theirs.append((narrow.logprobs(*question)[places] - truth).abs())
+    ours, theirs = torch.cat(ours), torch.cat(theirs)
+    print(f"mean {ours.mean():.4f} against {theirs.mean():.4f}; largest {ours.max():.4f} against {theirs.max():.4f}")
+    assert ours.mean() <= theirs.mean()
+    assert ours.max() <= theirs.max()
+
+
+def test_tiles_and_text_between_pictures_give_the_processor_s_answer(tmp_path):
+    oracle, settings = Oracle(VLM, tmp_path), {"size": {"longest_edge": 600}}
+    messages = says("First:\n", picture(1, (300, 100)), "\n\nand then ", picture(2, (20, 90)), " Compare them.")
+    tokens, pixels = oracle.inputs(messages, **settings)
+    with Engine(VLM, dtype="float32") as engine:
+        (result,) = engine.batch([greedy(messages, mm_processor_kwargs=settings)])
+        plain = engine.chat([{"role": "user", "content": "what is <image>?"}], max_tokens=1)
+    assert (result.prompt_token_ids, pixels.shape[1]) == (tokens, 6)
+    oracle.check(result, None, pixels)
+    assert oracle.model.config.image_token_id not in plain.prompt_token_ids
+    assert "User: what is <image>?" in oracle.processor.decode(plain.prompt_token_ids)

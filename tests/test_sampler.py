@@ -1,0 +1,95 @@
+"""The sampler against transformers' logits processors."""
+
+import random
+
+import pytest
+import torch
+import transformers
+
+from polyrank import SamplingParams
+from polyrank.core import sampler
+from polyrank.core.step import Draw
+from polyrank.kernels.reference import ReferenceKernels
+
+VOCABULARY = 1500  # more than the shortlist for top-p
+
+
+def make_sampler(seats):
+    return sampler.Sampler(ReferenceKernels(torch.device("cpu"), torch.float32), seats, VOCABULARY)
+
+
+def distribution(logits, params, prompt, answer):
+    logits, seen = logits[None].clone(), torch.tensor([prompt + answer])
+    for token, bias in params.logit_bias.items():
+        logits[0, token] += bias
+    logits = transformers.RepetitionPenaltyLogitsProcessor(params.repetition_penalty)(seen, logits)
+    for token in set(answer):
+        logits[0, token] -= params.presence_penalty + params.frequency_penalty * answer.count(token)
+    if not params.temperature:
+        return (logits[0] == logits.max()).double()
+    warpers = [transformers.TemperatureLogitsWarper(params.temperature)]
+    warpers += [transformers.TopKLogitsWarper(params.top_k)] if params.top_k > 0 else []
+    warpers += [transformers.TopPLogitsWarper(params.top_p), transformers.MinPLogitsWarper(params.min_p)]
+    return transformers.LogitsProcessorList(warpers)(seen, logits)[0].double().softmax(0)
+
+
+def random_params(rng):
+    return SamplingParams(
+        temperature=rng.choice([0, 0.3, 1.0, 1.7]),
+        top_k=rng.choice([-1, 0, 1, 7, 900, 5000]),
+        top_p=rng.choice([1.0, 1.0, 0.95, 0.4, 0.0]),
+        min_p=rng.choice([0.0, 0.0, 0.2]),
+        repetition_penalty=rng.choice([1.0, 1.0, 1.6, 0.5]),
+        presence_penalty=rng.choice([0, 0, 1.5]),
+        frequency_penalty=rng.choice([0, 0, -0.7, 2]),
+        logit_bias=rng.choice([{}, {3: 4.0, 5: -100}]),
+        logprobs=rng.choice([None, 0, 3]),
+    )
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_each_row_is_drawn_from_its_own_distribution(seed):
+    rng, rows = random.Random(seed), 1 + seed % 7
+    torch.manual_seed(seed)
+    batch, seats = make_sampler(8), rng.sample(range(8), rows)
+    params = [random_params(rng) for _ in range(rows)]
+    histories = [(rng.choices(range(8), k=4), rng.choices(range(8), k=rng.randrange(3))) for _ in range(rows)]
+    for index in range(6):
+        logits = torch.randn(rows, VOCABULARY) * rng.choice([0.5, 2])
+        logits[:, :8] += 6  # so that the penalised tokens matter
+        draws = [Draw(params[row], row, index, (), None if index else histories[row]) for row in range(rows)]
+        for row, (token,) in enumerate(batch.sample(logits.clone(), seats, draws)()):
+            chances = distribution(logits[row], params[row], *histories[row])
+            below, point = chances[: token.id].sum(), sampler.uniform(row, index)
+            assert chances[token.id] > 0
+            assert below - 1e-5 <= point <= below + chances[token.id] + 1e-5
+            histories[row][1].append(token.id)
+            own = logits[row].log_softmax(0)
+            if params[row].logprobs is None:
+                assert token.logprob is None
+            else:
+                assert token.logprob == pytest.approx(own[token.id].item(), abs=1e-5)
+                assert [other for other, _ in token.top] == own.topk(params[row].logprobs).indices.tolist()
+
+
+@pytest.mark.parametrize("varying", ["seed", "index"])
+def test_draws_have_the_right_frequencies(varying):
+    chances, rows = torch.tensor([0.5, 0.3, 0.15, 0.05]), 4000
+    logits = torch.full((rows, VOCABULARY), -torch.inf)
+    logits[:, 10:14] = chances.log()
+    params = SamplingParams(temperature=1)
+    draws = [Draw(params, *((row, 0) if varying == "seed" else (0, row)), (), None) for row in range(rows)]
+    tokens = torch.tensor([token.id for (token,) in make_sampler(rows).sample(logits, range(rows), draws)()])
+    counts = torch.bincount(tokens - 10)
+    assert ((counts - rows * chances) ** 2 / (rows * chances)).sum() < 16.3  # chi-squared, 3 degrees, p = 0.001
+
+
+def test_n_choices_differ_and_a_seed_repeats_them(start, lm):
+    engine = start(lm)
+
+    def answers(seed):
+        result = engine.generate("x" * 40, "A", n=3, seed=seed, max_tokens=12, ignore_eos=True)
+        return [tuple(choice.token_ids) for choice in result.choices]
+
+    assert answers(1) == answers(1)
+    assert len({*answers(1), *answers(2), *answers(None), *answers(None)}) == 12

@@ -1,0 +1,282 @@
+"""The scheduler drives a simulated device whose answers depend on every page, slot and encoder output that it reads."""
+
+import pickle
+import random
+from collections import deque
+from dataclasses import dataclass, replace
+
+import pytest
+
+from polyrank.core.request import SamplingParams
+from polyrank.core.scheduler import ADAPTER_PATIENCE, Limits, Scheduler
+from polyrank.core.sequence import Sequence
+from polyrank.core.step import LAST_SAMPLED, Token
+from polyrank.lora.plan import AdapterPlan
+from polyrank.lora.targets import Part
+from polyrank.multimodal.item import MediaItem, Positions
+from polyrank.tenants.scope import Scope
+
+PAGE, POISON = 4, 99
+ROOMY = Limits(8, 64, 4, kv_pages=200, page_tokens=PAGE, adapter_slots=4, adapter_pages=20, encoder_rows=99)
+
+
+@dataclass(frozen=True)
+class FakeAdapter:
+    digest: str
+    page_count: int = 1
+    touches: tuple = (Part.DECODER,)
+
+    @property
+    def parts(self):
+        return {part: self.digest.encode() for part in self.touches}
+
+
+def mix(*values):
+    return hash(values)
+
+
+def weights(plan, *parts):
+    return tuple((int(adapter.digest), scale) for adapter, scale in plan.acting_on(*parts).stack)
+
+
+def naive_next(sequence, tokens, switch):
+    """The token after `tokens`, with no cache and no batch."""
+    inputs = list(tokens)
+    for item in sequence.media:
+        for piece, position in zip(item.data, item.positions.within(0, len(tokens)), strict=True):
+            inputs[position] = mix(piece, weights(sequence.plan, Part.TOWER))
+    offset = switch if switch and len(tokens) > switch else 0
+    first = [mix(value, offset + at, weights(sequence.plan, Part.DECODER)) for at, value in enumerate(inputs)]
+    return mix(*(mix(*first[: at + 1]) for at in range(len(first)))) % 3
+
+
+def naive_answer(sequence, switch):
+    tokens = sequence.tokens[: sequence.prompt_length]
+    while len(tokens) - sequence.prompt_length < sequence.max_tokens:
+        tokens.append(naive_next(sequence, tokens, switch))
+        if tokens[-1] in sequence.stop_tokens:
+            break
+    return tokens[sequence.prompt_length :]
+
+
+class Simulation:
+    def __init__(self, limits, depth=1, speculation=None):
+        self.limits, self.depth, self.speculation = limits, depth, speculation
+        self.scheduler = Scheduler(limits)
+        self.in_flight, self.sequences, self.answers, self.errors = deque(), {}, {}, set()
+        self.kv, self.slots, self.adapter_pages, self.encoded, self.last = ({}, {}), {}, {}, {}, {}
+        self.computed = 0
+
+    def add(self, tokens, max_tokens=4, adapter=None, **fields):
+        fields.setdefault("plan", AdapterPlan(((adapter, 1.0),) if adapter else ()))
+        sequence = Sequence(list(tokens), SamplingParams(), max_tokens, **fields)
+        self.sequences[sequence.id], self.answers[sequence.id] = sequence, []
+        self.scheduler.add(sequence)
+        return sequence
+
+    def turn(self):
+        step = self.scheduler.schedule()
+        assert step or self.in_flight or not self.busy, "Nothing can move"
+        if step:
+            assert sum(len(chunk.tokens) for chunk in step.chunks) <= self.limits.step_tokens
+            assert sum(len(encode.pieces) for encode in step.encodes) <= self.limits.step_pieces
+            self.in_flight.append((step, self.execute(pickle.loads(pickle.dumps(step)))))
+        if self.in_flight and (not step or len(self.in_flight) >= self.depth):
+            done, result = self.in_flight.popleft()
+            if result is None:
+                self.in_flight.clear()
+                self.encoded.clear()
+                self.errors |= {progress.sequence for progress in self.scheduler.recover(done, "poison")}
+            for progress in self.scheduler.commit(done, result) if result is not None else []:
+                self.answers[progress.sequence] += [token.id for token in progress.tokens]
+        self.scheduler.check()
+        return step
+
+    @property
+    def busy(self):
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def finish(self):
+        for _ in range(20000):
+            if not self.busy:
+                return
+            self.turn()
+        pytest.fail("It never finished")
+
+    def read_stack(self, stack):
+        """By slot, and only if no other adapter has been given its pages."""
+        loads = [self.slots[slot] for slot, _ in stack]
+        assert all(self.adapter_pages[page] == load.adapter.digest for load in loads for page in load.pages)
+        return tuple((int(load.adapter.digest), scale) for load, (_, scale) in zip(loads, stack, strict=True))
+
+    def execute(self, step):
+        if any(POISON in chunk.tokens for chunk in step.chunks) or any(r is None for _, r in self.in_flight):
+            return None
+        for load in step.loads:
+            self.slots[load.slot] = load
+            self.adapter_pages |= dict.fromkeys(load.pages, load.adapter.digest)
+        for key in step.drops:
+            self.encoded.pop(key, None)
+        for encode in step.encodes:
+            rows = [mix(piece, self.read_stack(encode.stack)) for piece in encode.pieces]
+            self.encoded[encode.key] = self.encoded.get(encode.key, []) + rows
+        for source, destination in step.copies:
+            for layer in self.kv:
+                layer.update({(destination, place): layer.get((source, place)) for place in range(PAGE)})
+
+        def places(chunk, stop):
+            return [(chunk.pages[at // PAGE], at % PAGE) for at in range(stop)]
+
+        for chunk in step.chunks:
+            inputs = {at: self.last[chunk.seat] if token == LAST_SAMPLED else token
+                      for at, token in enumerate(chunk.tokens, chunk.start)}  # fmt: skip
+            for key, positions in chunk.media:
+                for at in positions.within(chunk.start, chunk.end):
+                    inputs[at] = self.encoded[key][positions.count_before(at)]
+            for at, value in inputs.items():
+                self.kv[0][places(chunk, at + 1)[-1]] = mix(value, chunk.rope_offset + at, self.read_stack(chunk.stack))
+            self.computed += len(inputs)
+        for chunk in step.chunks:
+            for at in range(chunk.start, chunk.end):
+                self.kv[1][places(chunk, at + 1)[-1]] = mix(*map(self.kv[0].get, places(chunk, at + 1)))
+        return {chunk.sequence: self.draw(chunk, places(chunk, chunk.end)) for chunk in step.chunks if chunk.draw}
+
+    def draw(self, chunk, places):
+        self.last[chunk.seat] = mix(*map(self.kv[1].get, places)) % 3
+        tokens = [self.last[chunk.seat]]
+        if self.speculation and self.speculation.random() < 0.3:
+            answer = naive_answer(self.sequences[chunk.sequence], self.limits.rope_switch)
+            tokens += answer[chunk.draw.index + 1 :][:2]
+        return [Token(token) for token in tokens]
+
+
+def image(number, start):
+    """Its pieces are a row each, with a text token between two of them."""
+    mask = b"\0" + b"\1\0" * (1 + number)
+    return MediaItem("image", bytes([number]), Positions(start, mask), tuple((number, n) for n in range(1 + number)))
+
+
+def add_random_sequence(simulation, rng):
+    adapters = [FakeAdapter(str(n), 1 + n % 3) for n in range(4)]
+    adapters += [FakeAdapter("4", 2, (Part.TOWER,)), FakeAdapter("5", 1, (Part.TOWER, Part.DECODER))]
+    stack = rng.sample(adapters, rng.choice([0, 0, 1, 1, 1, 2]))
+    tokens, media = [0] * rng.choice([0, 9]) + rng.choices(range(2), k=rng.randint(1, 4)), []
+    for _ in range(rng.choice([0, 0, 1, 2])):
+        media.append(image(rng.randrange(3), len(tokens)))
+        tokens += [7] * len(media[-1].positions.mask)
+    return simulation.add(
+        tokens + [POISON] * (rng.random() < 0.02),
+        max_tokens=rng.randint(1, 13),
+        plan=AdapterPlan(tuple((adapter, rng.choice([1.0, 1.0, 0.5])) for adapter in stack)),
+        media=tuple(media),
+        stop_tokens=frozenset(rng.choice([(), (), (2,)])),
+        scope=Scope(salt=rng.choice([None, None, None, "salt"])),
+    )
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_every_answer_is_the_naive_one_and_nothing_leaks(seed):
+    rng = random.Random(seed)
+    seats = rng.choice([1, 3, 8])
+    limits = Limits(
+        sequences=seats,
+        step_tokens=seats + rng.choice([0, 3, 40]),
+        step_pieces=rng.choice([1, 5]),
+        kv_pages=rng.choice([11, 16, 60]),
+        page_tokens=PAGE,
+        adapter_slots=rng.choice([2, 4]),
+        adapter_pages=rng.choice([5, 9]),
+        encoder_rows=rng.choice([1, 4, 50]),
+        prefix_caching=rng.random() < 0.85,
+        rope_switch=rng.choice([None, 14]),
+    )
+    simulation = Simulation(limits, depth=rng.randint(1, 3), speculation=rng if seed % 3 == 0 else None)
+    for _ in range(30):
+        add_random_sequence(simulation, rng)
+        for _ in range(rng.choice([0, 0, 1, 6])):
+            simulation.turn()
+        if rng.random() < 0.2:
+            simulation.scheduler.abort(rng.choice(list(simulation.sequences.values())))
+    simulation.finish()
+
+    for number, sequence in simulation.sequences.items():
+        answer, expected = simulation.answers[number], naive_answer(sequence, limits.rope_switch)
+        if sequence.finish == "abort":
+            assert answer == expected[: len(answer)]
+        else:
+            assert (number in simulation.errors) == (POISON in sequence.tokens)
+            assert answer == ([] if number in simulation.errors else expected)
+    scheduler = simulation.scheduler
+    assert scheduler.kv.available == limits.kv_pages
+    assert scheduler.encoded.held_rows == 0
+    assert sum(map(len, simulation.encoded.values())) <= max(limits.encoder_rows, 3)
+    for digest in "012345":
+        scheduler.adapters.evict(digest)
+    assert scheduler.adapters.used_pages == 0
+
+
+@pytest.mark.parametrize("step_tokens", [8, 200])
+@pytest.mark.parametrize("media", [(), (image(2, 0),)])
+def test_identical_prompts_that_arrive_together_are_computed_once(step_tokens, media):
+    simulation = Simulation(replace(ROOMY, step_tokens=step_tokens, step_pieces=1))
+    for _ in range(5):
+        simulation.add(range(41), max_tokens=1, media=media)
+    simulation.finish()
+    assert simulation.computed == 41 + 4
+    assert simulation.scheduler.counts.encoder_runs == len(media)
+
+
+def test_scopes_share_nothing():
+    simulation, sequences = Simulation(ROOMY), []
+    for scope in Scope(), Scope(salt="a"), Scope("other"), Scope(salt="a"):
+        sequences.append(simulation.add(range(11), scope=scope, media=(image(0, 2),)))
+        simulation.finish()
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 0, 10]
+    assert simulation.scheduler.counts.encoder_runs == 3
+
+
+def test_a_long_prompt_or_a_large_image_stalls_no_stream():
+    """vllm#9238"""
+    simulation = Simulation(replace(ROOMY, step_tokens=8, step_pieces=1))
+    large = simulation.add([7] * 90, media=(image(20, 0),))
+    stream = simulation.add([1], max_tokens=99)
+    steps = 0
+    while not simulation.answers[large.id]:
+        simulation.turn()
+        steps += 1
+    assert len(simulation.answers[stream.id]) == steps > 21
+
+
+def test_an_adapter_without_a_slot_starts_within_the_bound_and_delays_no_base_request():
+    """sglang#15129: one slot and endless traffic for another adapter."""
+    simulation, busy, length = Simulation(replace(ROOMY, adapter_slots=1)), FakeAdapter("1"), 4
+    simulation.add([1], length, busy)
+    simulation.turn()
+    waiter = simulation.add([1], length, FakeAdapter("2"))
+    for _ in range(ADAPTER_PATIENCE + length + 1):
+        simulation.add([1], length, busy)
+        base = simulation.add([2], max_tokens=1)
+        simulation.turn()
+        assert base.finish == "length"
+    assert simulation.answers[waiter.id]
+
+
+def test_the_least_recently_used_adapter_is_evicted():
+    simulation, loads = Simulation(replace(ROOMY, adapter_slots=2)), []
+    for digest in "121312":
+        simulation.add([1], 1, FakeAdapter(digest))
+        loads.append(len(simulation.turn().loads))
+    assert loads == [1, 1, 0, 1, 0, 1]
+
+
+def test_pages_are_freed_only_when_the_last_step_on_them_commits():
+    scheduler = Scheduler(ROOMY)
+    sequence = Sequence([1, 2, 3, 4], SamplingParams(), max_tokens=9)
+    scheduler.add(sequence)
+    first, second = scheduler.schedule(), scheduler.schedule()
+    assert second.chunks[0].tokens == [LAST_SAMPLED]
+    scheduler.abort(sequence)
+    assert scheduler.commit(first, {sequence.id: [Token(1)]}) == []
+    assert scheduler.kv.available == ROOMY.kv_pages - 2
+    scheduler.commit(second, {sequence.id: [Token(1)]})
+    assert scheduler.kv.available == ROOMY.kv_pages

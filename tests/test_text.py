@@ -1,0 +1,70 @@
+"""Streamed text equals the text decoded at once."""
+
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from polyrank.core.text import Codec, TextStream
+from tests.support import tiny
+
+
+def sentencepiece_like():
+    pieces = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    backend.decoder = decoders.Sequence(steps)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+BYTES, PIECES = Codec(tiny.tokenizer(), ()), Codec(sentencepiece_like(), ())
+seeded = settings(max_examples=300, derandomize=True, database=None, deadline=None)
+
+
+def streamed(codec, tokens, prompt=(), stops=()):
+    stream, deltas = TextStream(codec, prompt, stops, skip_special_tokens=True), []
+    for token in tokens:
+        if not stream.stopped:
+            deltas.append(stream.push(token, may_stop=True))
+    return [*deltas, stream.flush()]
+
+
+def test_a_character_of_three_tokens_arrives_whole():
+    """llama.cpp#4446"""
+    assert streamed(BYTES, list("a€b".encode())) == ["a", "", "", "€", "b", ""]
+
+
+@seeded
+@given(st.lists(st.sampled_from([*"a €😀".encode(), 0xFF, 256, 319]), max_size=12))
+def test_any_tokens_stream_to_their_decoding(tokens):
+    assert "".join(streamed(BYTES, tokens)) == BYTES.decode(tokens, skip_special_tokens=True)
+
+
+@seeded
+@given(st.text("ab €", min_size=1, max_size=4), st.text("ab €😀", max_size=8))
+def test_spaces_survive_sentencepiece(prompt, answer):
+    head = PIECES.encode(prompt + "b", False)
+    tail = PIECES.encode(prompt + "b" + answer, False)[len(head) :]
+    assert "".join(streamed(PIECES, tail, head)) == answer
+    assert b"".join(map(PIECES.token_bytes, tail)) == answer.encode()
+
+
+@seeded
+@given(st.text("ab€", max_size=12), st.lists(st.text("ab€", min_size=1, max_size=4), min_size=1, max_size=3))
+def test_text_ends_before_the_first_stop_to_be_completed(text, stops):
+    ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+    assert "".join(streamed(BYTES, text.encode(), stops=stops)) == (text[: min(ends)[1]] if ends else text)
+
+
+def test_token_bytes_are_exact():
+    assert b"".join(map(BYTES.token_bytes, range(257))) == bytes(range(256)) + b"<|im_start|>"
+
+
+@pytest.mark.parametrize("min_tokens", [0, 5])
+def test_a_stop_string_ends_the_request(start, lm, min_tokens):
+    engine = start(lm)
+    choice = engine.generate("x", logit_bias={65: 100}, stop="AAA", max_tokens=400, min_tokens=min_tokens).choices[0]
+    assert (choice.text, choice.finish_reason) == ("AA" if min_tokens else "", "stop")
+    assert len(choice.tokens) == max(3, min_tokens)

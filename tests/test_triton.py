@@ -1,0 +1,127 @@
+"""The GPU path: the whole engine on the Triton kernels, graph safety, and compilation for real GPUs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.engines import greedy, random_prompt, together
+from tests.support.oracle import reported
+from tests.support.pictures import picture, says
+
+pytest.importorskip("triton")
+
+from tests.support.capture import RecordingKernels, UnsafeToCapture
+
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="real CUDA graphs are tested instead")
+
+
+@pytest.fixture
+def start_on_triton(start, monkeypatch):
+    """With real CUDA graphs on a GPU; otherwise in the interpreter, with recorded ones."""
+
+    def start_on_triton(*arguments, **options):
+        with monkeypatch.context() as patch:
+            if not torch.cuda.is_available():
+                patch.setattr("polyrank.kernels.triton.TritonKernels", RecordingKernels)
+            return start(*arguments, kernels="triton", depth=2, max_num_seqs=4, **options)
+
+    return start_on_triton
+
+
+def assert_same(results, expected):
+    for result, other in zip(results, expected, strict=True):
+        assert result.choices[0].token_ids == other.choices[0].token_ids
+        values, others = (reported(each.choices[0].tokens)[0] for each in (result, other))
+        assert (values - others).abs().max() < 1e-4
+
+
+def test_captured_steps_equal_the_reference_for_adapters_loaded_later(start, start_on_triton, lm):
+    """sglang#28371: one, then four, then one adapter in the batch. Three requests also leave a padding row."""
+    engine = start_on_triton(lm, ["A"], max_num_batched_tokens=32)
+    reference = start(lm, kernels="reference", device="cpu", enforce_eager=True)
+
+    def run(adapters, seed):
+        requests = [greedy(random_prompt(3 + 5 * index, seed), name, 5) for index, name in enumerate(adapters)]
+        results = together(engine, requests)
+        assert_same(results, reference.batch(requests))
+        for result, name in zip(results, adapters, strict=True):
+            lm.check(result, name)
+
+    run(["A", None, "A"], seed=0)
+    run(["A"], seed=1)
+    run(["A", "A"], seed=1)
+    before = engine.stats()
+    for name in "BCD":
+        engine.add_adapter(name, lm.adapters[name])
+    run(["C", "B", "A", "D"], seed=2)
+    run(["D"], seed=3)
+    run(["B", None, "C"], seed=4)
+    assert engine.widest_mix == 4
+    assert engine.stats().graph_captures == before.graph_captures > 0
+    assert engine.stats().graph_replays >= before.graph_replays + 9
+    run([None, None, None], seed=5)
+
+
+def test_images_and_tower_adapters_on_triton(start_on_triton, vlm):
+    engine, messages, adapters = start_on_triton(vlm), says(picture(0), "Hi"), ["tower", "A", None]
+    untiled = {"do_image_splitting": False}
+    results = together(engine, [greedy(messages, name, 3, mm_processor_kwargs=untiled) for name in adapters])
+    for result, name in zip(results, adapters, strict=True):
+        vlm.check(result, name, vlm.inputs(messages, **untiled)[1])
+
+
+@without_gpu
+@pytest.mark.parametrize(
+    "hazard",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.tolist(),
+        lambda x: bool(x[0] > 0),
+        lambda x: x[: int(x[0])],
+        lambda x: x[x > 0],
+        lambda x: x.__setitem__(x > 0, x[0]),
+        lambda x: x.nonzero(),
+        lambda x: x.numpy(),
+        lambda x: x.cpu(),
+        lambda x: x + torch.tensor([1.0]),
+        lambda x: x.repeat_interleave(x.long()),
+    ],
+)
+def test_recording_refuses_what_capture_would(hazard):
+    x = torch.ones(4)
+    with pytest.raises(UnsafeToCapture):
+        RecordingKernels(x.device, x.dtype).capture(lambda: hazard(x))
+
+
+@without_gpu
+def test_a_replay_sees_new_contents_but_no_python_state():
+    kernels = RecordingKernels(torch.device("cpu"), torch.float32)
+    state = {"source": torch.ones(2, 4), "factor": 2}
+    source, index, out = state["source"], torch.zeros(1, dtype=torch.int32), torch.zeros(1, 4)
+    replay = kernels.capture(lambda: kernels.gather(out, state["source"] * state["factor"], index))
+    state.update(source=torch.zeros(2, 4), factor=100)
+    source[1], index[0] = 5, 1
+    replay()
+    assert out.tolist() == [[10] * 4]
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_kernel_compiles_without_spilling(architecture):
+    from polyrank.kernels.triton import attention, rowwise, sgmv
+
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("support") / "compile_triton.py", str(architecture)]
+    reports = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
+    members = {name: value for module in (attention, rowwise, sgmv) for name, value in vars(module).items()}
+    kernels = {name for name, value in members.items() if hasattr(value, "fn") and not name.startswith("_")}
+    assert {report["kernel"] for report in reports} == kernels
+    for report in reports:
+        assert report["spilled"] == 0, report
+        assert report["shared"] <= 99 << 10, report  # the least that any GPU of these generations has
+        multiplies = report["kernel"] in ("shrink", "expand", "attention")
+        assert report["tensor_cores"] == (multiplies and report["type"] != "fp32"), report  # no TF32
