@@ -98,7 +98,9 @@ def loss_on(model: Any, tokenizer: Any, examples: list[Example], manner: Callabl
     embed = model.get_input_embeddings()
     rows = [torch.cat([each.prompt, embed(answer[:-1])]) for each, answer in zip(examples, answers, strict=True)]
     hidden = model.model.text_model(inputs_embeds=pad_sequence(rows, batch_first=True)).last_hidden_state
-    answering = [states[len(each.prompt) - 1 : len(row)] for states, each, row in zip(hidden, examples, rows, strict=True)]
+    answering = [
+        states[len(each.prompt) - 1 : len(row)] for states, each, row in zip(hidden, examples, rows, strict=True)
+    ]
     return torch.nn.functional.cross_entropy(model.lm_head(torch.cat(answering)), torch.cat(answers))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -114,6 +115,13 @@ def test_bench_serve_refuses_figures_that_would_mislead(bench):
     engine._loop.scheduler.commit = stop_early
     with pytest.raises(SystemExit, match="ignore_eos"):
         run("--workload", "base")
+
+
+@pytest.mark.real
+def test_the_python_manual_runs(capsys):
+    manual = (Path(__file__).parents[1] / "docs" / "python.md").read_text()
+    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {})
+    assert capsys.readouterr().out.count("Arr, that be") == 3
 
 
 @pytest.mark.real

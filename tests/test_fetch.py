@@ -53,11 +53,13 @@ def get(url, *hosts, folder=None):
     return asyncio.run(Fetcher(hosts, folder).fetch(url))
 
 
-@pytest.mark.parametrize(
-    "text",
-    "127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.9 192.168.1.1 169.254.1.1 100.64.0.1 224.0.0.1 240.0.0.1 :: ::1 fe80::1 "
-    "fd00::1 fec0::1 ff0e::1 ::ffff:10.1.2.3 ::10.1.2.3 64:ff9b::10.1.2.3 2002:a01:203::1".split(),
-)
+NOT_PUBLIC = """
+    127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.9 192.168.1.1 169.254.1.1 100.64.0.1 224.0.0.1 240.0.0.1
+    :: ::1 fe80::1 fd00::1 fec0::1 ff0e::1 ::ffff:10.1.2.3 ::10.1.2.3 64:ff9b::10.1.2.3 2002:a01:203::1
+"""
+
+
+@pytest.mark.parametrize("text", NOT_PUBLIC.split())
 def test_addresses_that_are_not_public(text):
     assert not is_public(ipaddress.ip_address(text))
 

@@ -1,6 +1,6 @@
 """The radix cache against a naive model: a list of everything that was ever stored."""
 
-from os.path import commonprefix
+import itertools
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -9,6 +9,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from polyrank.core.radix import RadixCache
 
 SIZE = 3
+
+
+def shared(keys, others):
+    return len(list(itertools.takewhile(bool, map(int.__eq__, keys, others))))
 
 
 class CacheMachine(RuleBasedStateMachine):
@@ -31,9 +35,9 @@ class CacheMachine(RuleBasedStateMachine):
     @rule(keys=st.lists(st.integers(0, 1), min_size=1, max_size=14))
     def admit(self, keys):
         hit = self.cache.match(keys[:-1])
-        assert hit.tokens <= max(len(commonprefix([keys, other])) for other in self.stored + self.running_keys())
+        assert hit.tokens <= max(shared(keys, other) for other in self.stored + self.running_keys())
         if self.never_evicts:
-            assert hit.tokens >= max(len(commonprefix([keys[:-1], other])) for other in self.stored)
+            assert hit.tokens >= max(shared(keys[:-1], other) for other in self.stored)
         cost, available = self.cache.cost(hit, len(keys)), self.cache.available
         if cost <= available:
             lease, copies = self.cache.lease(hit, len(keys))

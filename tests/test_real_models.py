@@ -27,7 +27,9 @@ class Case:
         decoder = r".*text_model.*" if source == VLM else ".*"
         oracle.make_adapter("rank-4", 0.1, r=4, target_modules=["q_proj", "v_proj"])
         oracle.make_adapter("rank-16", 0.1, r=16, target_modules=f"{decoder}_proj")
-        oracle.make_adapter("rank-64", 0.1, r=64, lora_alpha=8, use_rslora=True, target_modules=f"{decoder}(k|down)_proj")
+        oracle.make_adapter(
+            "rank-64", 0.1, r=64, lora_alpha=8, use_rslora=True, target_modules=f"{decoder}(k|down)_proj"
+        )
         if source == VLM:
             self.messages, self.fields = says(picture(0), QUESTION), {"mm_processor_kwargs": UNTILED}
             self.tokens, self.pixels = oracle.inputs(self.messages, **UNTILED)

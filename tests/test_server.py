@@ -101,7 +101,10 @@ def test_stop_bias_and_sglang_s_selector(client):
 
 def test_a_reply_can_be_sent_back_with_the_fields_that_clients_add(client):
     reply = client.chat.completions.create(model="A", messages=HELLO, max_tokens=2, logit_bias={"65": 100})
-    messages = [{"role": "developer", "content": [{"type": "text", "text": "S"}]}, reply.choices[0].message.model_dump()]
+    messages = [
+        {"role": "developer", "content": [{"type": "text", "text": "S"}]},
+        reply.choices[0].message.model_dump(),
+    ]
     neutral = {"tools": [], "response_format": {"type": "text"}, "stop": None, "user": "someone", "store": False}
     reply = client.chat.completions.create(model="A", messages=messages, max_tokens=1, extra_body=RAW, **neutral)
     assert reply.prompt_token_ids[:23] == [256, *b"system\nS", 257, 256, *b"assistant\nAA"]

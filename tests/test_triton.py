@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from polyrank import ConfigError, EngineConfig
+from polyrank.core.capacity import plan_capacity
+from polyrank.lora.adapter import Layout
 from tests.support.engines import greedy, random_prompt, together
 from tests.support.oracle import reported
 from tests.support.pictures import picture, says
@@ -28,7 +31,7 @@ def start_on_triton(start, monkeypatch):
         with monkeypatch.context() as patch:
             if not torch.cuda.is_available():
                 patch.setattr("polyrank.kernels.triton.TritonKernels", RecordingKernels)
-            return start(*arguments, kernels="triton", depth=2, max_num_seqs=4, **options)
+            return start(*arguments, kernels="triton", depth=2, **options)
 
     return start_on_triton
 
@@ -42,7 +45,8 @@ def assert_same(results, expected):
 
 def test_captured_steps_equal_the_reference_for_adapters_loaded_later(start, start_on_triton, lm):
     """sglang#28371: one, then four, then one adapter in the batch. Three requests also leave a padding row."""
-    engine = start_on_triton(lm, ["A"], max_num_batched_tokens=32)
+    engine = start_on_triton(lm, [], max_num_seqs=4, max_num_batched_tokens=32)
+    before = engine.stats()
     reference = start(lm, kernels="reference", device="cpu", enforce_eager=True)
 
     def run(adapters, seed):
@@ -52,27 +56,41 @@ def test_captured_steps_equal_the_reference_for_adapters_loaded_later(start, sta
         for result, name in zip(results, adapters, strict=True):
             lm.check(result, name)
 
-    run(["A", None, "A"], seed=0)
-    run(["A"], seed=1)
-    run(["A", "A"], seed=1)
-    before = engine.stats()
+    engine.add_adapter("A", lm.adapters["A"])
+    run(["A"], seed=0)
     for name in "BCD":
         engine.add_adapter(name, lm.adapters[name])
-    run(["C", "B", "A", "D"], seed=2)
-    run(["D"], seed=3)
-    run(["B", None, "C"], seed=4)
+    run(["C", "B", "A", "D"], seed=1)
+    run(["D"], seed=2)
+    run(["B", None, "C"], seed=1)
+    run([None, None, None], seed=3)
     assert engine.widest_mix == 4
-    assert engine.stats().graph_captures == before.graph_captures > 0
-    assert engine.stats().graph_replays >= before.graph_replays + 9
-    run([None, None, None], seed=5)
+    assert engine.stats().graph_captures == before.graph_captures == 6
+    assert engine.stats().graph_replays >= before.graph_replays + 5 * 4
 
 
 def test_images_and_tower_adapters_on_triton(start_on_triton, vlm):
-    engine, messages, adapters = start_on_triton(vlm), says(picture(0), "Hi"), ["tower", "A", None]
+    engine = start_on_triton(vlm, max_num_seqs=2, enforce_eager=True)
+    messages, adapters = says(picture(0), "Hi"), ["tower", None]
     untiled = {"do_image_splitting": False}
     results = together(engine, [greedy(messages, name, 3, mm_processor_kwargs=untiled) for name in adapters])
     for result, name in zip(results, adapters, strict=True):
         vlm.check(result, name, vlm.inputs(messages, **untiled)[1])
+
+
+def test_gpu_pools_stay_within_the_memory_allowed(start, lm, monkeypatch):
+    engine = start(lm, [], kernels="reference", device="cpu")
+    model = engine._loop.runner._model
+    monkeypatch.setattr(model.decoder.kernels, "device", torch.device("cuda"))
+    monkeypatch.setattr(model.decoder.kernels, "empty", lambda shape, dtype: torch.empty(shape, dtype=dtype))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60 << 30, 80 << 30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 16 << 30)
+    layout = Layout(model.targets, torch.float32)
+    for share, left in (0.5, 24 << 30), (1.0, 60 << 30):
+        limits, _ = plan_capacity(EngineConfig(model="", gpu_memory_utilization=share), model.decoder, layout, 512)
+        assert left - (3 << 30) < limits.kv_pages * 8192 + limits.adapter_pages * layout.page_bytes < left - (1 << 30)
+    with pytest.raises(ConfigError, match="--gpu-memory-utilization"):
+        plan_capacity(EngineConfig(model="", gpu_memory_utilization=0.2), model.decoder, layout, 512)
 
 
 @without_gpu

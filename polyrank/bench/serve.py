@@ -30,7 +30,7 @@ async def _selectors(
     cards = (await http.get("/v1/models")).raise_for_status().json()["data"]
     base: Selector = {"model": next(card["id"] for card in cards if not card.get("parent"))}
     if by_index:  # llama.cpp's server, which needs an explicit zero to switch its adapters off
-        adapters = [{**base, "lora": [{"id": index, "scale": 1}]} for index in range(workload.adapters)]
+        adapters: list[Selector] = [{**base, "lora": [{"id": index, "scale": 1}]} for index in range(workload.adapters)]
         return {**base, "lora": [{"id": 0, "scale": 0}]}, adapters
     names = names or [card["id"] for card in cards if card.get("parent")]
     if len(names) < workload.adapters:
@@ -86,7 +86,9 @@ async def measure(
             await client.run(http, warm_up, adapters or [base], secrets.randbits(64))
             watcher = asyncio.create_task(memory.watch())
             try:
-                runs = [await client.run(http, workload, adapters or [base], secrets.randbits(64)) for _ in range(repeats)]
+                runs = [
+                    await client.run(http, workload, adapters or [base], secrets.randbits(64)) for _ in range(repeats)
+                ]
             finally:
                 watcher.cancel()
     except (httpx.HTTPError, httpx.InvalidURL) as error:

@@ -93,9 +93,12 @@ def plan_capacity(config: EngineConfig, decoder: Decoder, layout: Layout, length
     kv_pages = min(kv_pages, (1 << 31) // PAGE_TOKENS - 2)  # slots are numbered in 32 bits
 
     if kv_pages * PAGE_TOKENS < length:
-        problem = f"The KV pool holds only {kv_pages * PAGE_TOKENS:,} tokens, at {page_bytes // PAGE_TOKENS:,} bytes each"
+        problem = (
+            f"The KV pool holds only {kv_pages * PAGE_TOKENS:,} tokens, at {page_bytes // PAGE_TOKENS:,} bytes each"
+        )
         if config.max_model_len or not kv_pages:
-            raise ConfigError(f"{problem}. Lower --max-model-len or raise --kv-cache-memory-bytes")
+            flag = "gpu-memory-utilization" if on_gpu and not config.kv_cache_memory_bytes else "kv-cache-memory-bytes"
+            raise ConfigError(f"{problem}. Lower --max-model-len or raise --{flag}")
         logger.warning("%s, so that is the longest sequence, in place of the model's %d", problem, length)
         length = kv_pages * PAGE_TOKENS
     limits = Limits(

@@ -51,7 +51,10 @@ class ChatTemplate:
         ]
         try:
             text = self._tokenizer.apply_chat_template(
-                conversation, chat_template=self._template, tokenize=False, **{"add_generation_prompt": True, **variables}
+                conversation,
+                chat_template=self._template,
+                tokenize=False,
+                **{"add_generation_prompt": True, **variables},
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from error

@@ -73,7 +73,8 @@ class RadixCache:
 
     def match(self, keys: Sequence[int]) -> Hit:
         """The longest cached start of `keys`. Changes nothing."""
-        path, node = [], self._root
+        path: list[_Node] = []
+        node = self._root
         while True:
             start = len(path) * self._size
             page = tuple(keys[start : start + self._size])
@@ -94,7 +95,7 @@ class RadixCache:
         lease = Lease(array("i", (node.page for node in hit.path)), [])
         for node in hit.path:
             self._pin(lease, node)
-        if hit.partial in self._idle:
+        if hit.partial and not hit.partial.users:
             self._idle.move_to_end(hit.partial)
         self.grow(lease, tokens)  # may evict the partial page; the copy still comes before anything overwrites it
         return lease, [(hit.partial.page, lease.pages[len(hit.path)])] if hit.partial else []

@@ -27,8 +27,8 @@ class SamplingParams(BaseModel):
     logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)  # how many alternatives to give with each token's own
-    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64)
-    stop_token_ids: list[NonNegativeInt] = Field([], max_length=1024)
+    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64, fail_fast=True)
+    stop_token_ids: list[NonNegativeInt] = Field([], max_length=1024, fail_fast=True)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
 

@@ -34,11 +34,12 @@ class Runner:
             self.graphs = DecodeGraphs(self._decoder, self._work, self._kv, self._table, pool.table, limits.sequences)
 
     def warm_up(self) -> None:
-        """On a GPU, compile every kernel and capture every graph now, on steps that are all padding."""
-        if self.device.type != "cuda":
-            return
-        torch.cuda.set_device(self.device)
+        """On the engine's thread: compile the kernels and capture every graph, on steps that are all padding."""
         kernels = self._kernels
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        if not kernels.needs_warm_up:
+            return
         for attention_tile_rows in 1, kernels.attention_tile_rows(self._decoder.heads):
             for longest_run in 1, len(self._work.residual):
                 self._run_eagerly(Shape(1, 1, 1, attention_tile_rows, 1, kernels.lora_tile_rows(longest_run)), [])

@@ -97,7 +97,7 @@ class Sampler:
         return upload(values, torch.int64, self._device)
 
     def _columns(self, rows: Sequence[Sequence[float]], dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
-        return upload(rows, dtype, self._device).split(1, dim=1)
+        return torch.split(upload(rows, dtype, self._device), 1, dim=1)
 
     def _bias(self, logits: Tensor, draws: Sequence[Draw]) -> None:
         places, amounts = [], []

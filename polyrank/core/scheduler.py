@@ -241,7 +241,8 @@ class Scheduler:
         self, sequence: Sequence, draft: _Draft, start: int, end: int
     ) -> tuple[int, list[tuple[bytes, Positions]]]:
         """Encode the items in [start, end). Returns how far the chunk can go with those ready, and which they are."""
-        held, ready = self._tenancy(sequence).held_media, []
+        held = self._tenancy(sequence).held_media
+        ready: list[tuple[bytes, Positions]] = []
         for index, (item, key) in enumerate(zip(sequence.media, sequence.media_keys, strict=True)):
             if not (needed := item.positions.within(start, end)):
                 continue

@@ -42,7 +42,7 @@ class Codec:
         """What a token adds to a text, which may be part of a character."""
         # Decoded after another token, since SentencePiece drops the space at the start of a text.
         text = self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]
-        spelling = self._decoder.id_to_token(token)
+        spelling = self._decoder.id_to_token(token) or ""
         if _BROKEN in text:
             if byte := _BYTE_TOKEN.fullmatch(spelling):
                 return bytes.fromhex(byte[1])
@@ -89,7 +89,9 @@ class TextStream:
     def _release(self, new: str, may_stop: bool) -> str:
         self.length += len(new)
         old, text = len(self._held), self._held + new
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0]
+        found = [
+            (at + len(stop), at) for stop in self._stops if (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0
+        ]
         if found and may_stop:
             self.stopped, self._held = True, ""
             return text[: min(found)[1]]

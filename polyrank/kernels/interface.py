@@ -99,6 +99,7 @@ class Kernels(ABC):
     """
 
     name: str
+    needs_warm_up = False  # compiling and capturing take too long to be left to the first requests
 
     def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
         self.device = device

@@ -28,7 +28,7 @@ class _AdaptedLinear(nn.Module):
         rows = x.reshape(-1, x.shape[-1]).contiguous()
         out = rows.new_empty(len(rows), self.linear.weight.outputs)
         self.linear(out, rows, self.adapters(len(rows)))
-        return out.unflatten(0, x.shape[:-1])
+        return out.view(*x.shape[:-1], -1)
 
 
 class Encoder(ABC):

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from polyrank.errors import RequestError
 from polyrank.multimodal.modality import Modality, Processed
@@ -29,7 +29,7 @@ def as_seen(content: bytes | Image.Image) -> Image.Image:
         return image.convert("RGB")
     except RequestError:
         raise
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise RequestError(f"it is not an image in a known format ({', '.join(_FORMATS)})") from error
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files
         raise RequestError(f"the image cannot be decoded: {error}") from error

@@ -1,6 +1,6 @@
 """The bodies of inference requests. A field is honoured, cannot change the answer, or is refused."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
 
@@ -8,6 +8,9 @@ from polyrank.core.request import MAX_LOGPROBS, Request, SamplingParams
 from polyrank.errors import RequestError, describe
 
 _MOST_CHOICES = 1024
+
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]  # a list full of mistakes is refused at the first
 
 # Clients and gateways send these unasked. With these values they change nothing; with any other they are refused.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -43,7 +46,7 @@ class StreamOptions(Strict):
 
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[dict[str, Any]]
+    content: str | Items[dict[str, Any]]
     name: str | None = None
 
     def for_template(self) -> dict[str, Any]:
@@ -77,7 +80,7 @@ class InferenceBody(Strict, SamplingParams):
 
 
 class CompletionBody(InferenceBody):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
 
     def requests(self, base: str) -> list[Request]:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
@@ -90,7 +93,7 @@ class CompletionBody(InferenceBody):
 
 
 class ChatBody(InferenceBody):
-    messages: list[Message]
+    messages: Items[Message]
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None

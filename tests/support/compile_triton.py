@@ -32,7 +32,7 @@ class Compiler(TritonKernels):
         self.target = GPUTarget("cuda", architecture, 32)
 
     def launch(self, kernel, grid, *arguments, **constants):
-        options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+        options = {name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants}
         signature, aligned = dict.fromkeys(kernel.arg_names, "constexpr"), {}
         for index, (name, value) in enumerate(zip(kernel.arg_names, arguments, strict=False)):
             if value is None:

@@ -68,12 +68,20 @@ class Oracle:
                     # By position: a random model may well answer with the placeholder.
                     slots = tokens == self.model.config.image_token_id
                     slots[:, len(prompt) :] = False
-                    features = self.model.model.get_image_features(pixels).pooler_output
                     embeddings = self.model.get_input_embeddings()(tokens)
-                    embeddings[slots] = torch.cat(list(features)).flatten(0, -2)
+                    embeddings[slots] = self._features(pixels, key)
                     inputs = {"inputs_embeds": embeddings}
                 logits = model(**inputs, logits_to_keep=len(answer), use_cache=False).logits
             self._known[key] = logits[0].float().log_softmax(-1)
+        return self._known[key]
+
+    def _features(self, pixels, key):
+        """A real tower is slow, so it runs once for all adapters that have no layer in it or in the projector."""
+        inner = self.model.model
+        adapted = any("lora_" in name for part in (inner.vision_model, inner.connector) for name in part.state_dict())
+        key = key[0] if adapted else None, key[-1]
+        if key not in self._known:
+            self._known[key] = torch.cat(list(inner.get_image_features(pixels).pooler_output)).flatten(0, -2)
         return self._known[key]
 
     def check(self, result, adapter, pixels=None):

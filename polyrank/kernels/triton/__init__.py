@@ -35,6 +35,7 @@ def _power_of_two(value: int) -> int:
 
 class TritonKernels(Kernels):
     name = "triton"
+    needs_warm_up = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         if device.type == "cpu" and not triton.knobs.runtime.interpret:
@@ -94,7 +95,9 @@ class TritonKernels(Kernels):
             "WORKERS": workers,
             "ROWS": rows.tile_rows,
         }
-        depth = 256 // self.dtype.itemsize
+        if self.dtype == torch.float32:
+            shared["maxnreg"] = 255  # left to itself, the assembler spills to stay within a smaller budget
+        depth = 32 if self.dtype == torch.float32 else 128
         self.launch(
             sgmv.shrink, (tiles, slices, workers), low, x, rows.tiles, *pool, INPUTS=x.shape[1], DEPTH=depth, **shared
         )
@@ -110,8 +113,9 @@ class TritonKernels(Kernels):
 
     def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
         rows, width = out.shape
-        arguments = out, residual, delta, norm.weight, norm.eps
-        self.launch(rowwise.add_norm, (rows,), *arguments, WIDTH=width, BLOCK=_power_of_two(width), num_warps=8)
+        arguments, block = (out, residual, delta, norm.weight, norm.eps), _power_of_two(width)
+        warps = min(8, ceil_div(block, 256))  # spare warps would read the residual again, while others update it
+        self.launch(rowwise.add_norm, (rows,), *arguments, WIDTH=width, BLOCK=block, num_warps=warps)
 
     def silu_mul(self, out: Tensor, gate_up: Tensor) -> None:
         rows, width = out.shape
@@ -143,7 +147,7 @@ class TritonKernels(Kernels):
             KEYS=heads.keys,
             SIZE=heads.size,
             BLOCK_QUERIES=max(_LEAST_TILE, _power_of_two(rows.tile_rows * heads.group)),
-            BLOCK_KEYS=64 if self.dtype.itemsize == 2 else 16,
+            BLOCK_KEYS=16 if self.dtype == torch.float32 else 64 if rows.tile_rows == 1 else 32,  # or it spills
             BLOCK_SIZE=max(_LEAST_TILE, _power_of_two(heads.size)),
             num_warps=4 if self.dtype.itemsize == 2 else 8,
             num_stages=2,
