@@ -69,7 +69,6 @@ def test_help_is_quick_and_every_flag_is_documented(capsys):
 def bench(start, lm, tmp_path, monkeypatch, capsys):
     """A server with three adapters that `bench adapters` wrote, and a way to measure it."""
     monkeypatch.setattr("polyrank.bench.workloads._TOKENS", range(256))
-    monkeypatch.setattr("polyrank.bench.workloads._SPREAD", 0.2)
     main(["bench", "adapters", lm.source, str(tmp_path), "--count", "3", "--rank", "4"])
     engine = start(lm, [])
     for line in capsys.readouterr().out.splitlines():

@@ -8,7 +8,7 @@ from pathlib import Path
 from polyrank.errors import ConfigError
 
 _TOKENS = range(200, 20000)  # ordinary tokens in every vocabulary in use
-_SPREAD = 0.03  # of the adapters' weights: enough to change a greedy answer
+_SPREAD = 0.1  # of the adapters' weights: enough to change a greedy answer
 
 
 @dataclass(frozen=True)
