@@ -172,6 +172,7 @@ def test_the_placeholder_in_text_stays_text(engine, vlm):
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "known format"),
         (b"", "known format"),
         (encoded(Image.new("1", (9000, 8000))), "64,000,000 pixels"),
+        (encoded(Image.new("1", (40000, 1))), "32,768 a side"),
         (encoded(Image.new("1", (20000, 10000))), "pixels"),
         ({"type": "image_url", "image_url": {"url": "data:image/png;base64,@@"}}, "base64"),
         ({"type": "image_url", "image_url": {"url": "data:,x", "detail": "low"}}, "detail"),

@@ -137,6 +137,7 @@ def test_models(client):
         ("completions", {"min_tokens": 600}, "max_tokens"),
         ("completions", {"logprobs": 21}, "logprobs"),
         ("completions", {"logit_bias": {"320": 1}}, "logit_bias"),
+        ("completions", {"logit_bias": dict.fromkeys(range(1025), 999)}, None),
         ("completions", {"stop_token_ids": [320]}, "stop_token_ids"),
         ("completions", {"stop": [""]}, "stop.0"),
         ("completions", {"echo": True}, "echo"),

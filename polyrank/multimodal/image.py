@@ -12,6 +12,7 @@ from polyrank.errors import RequestError
 from polyrank.multimodal.modality import Modality, Processed
 
 MAX_PIXELS = 64_000_000
+MAX_SIDE = 32_768  # a resize's filter tables grow with the side, however thin the picture
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # none of them starts another program
 
 
@@ -19,8 +20,10 @@ def as_seen(content: bytes | Image.Image) -> Image.Image:
     """The picture as a viewer shows it: upright, on white, in RGB."""
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS) if isinstance(content, bytes) else content
-        if not 0 < image.width * image.height <= MAX_PIXELS:
-            raise RequestError(f"{image.width} x {image.height} pixels is outside the limit of {MAX_PIXELS:,} pixels")
+        if not 0 < image.width * image.height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
+            raise RequestError(
+                f"it is {image.width} x {image.height}; the limits are {MAX_PIXELS:,} pixels and {MAX_SIDE:,} a side"
+            )
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I;16"):  # Pillow's own conversion clips 16-bit grey at 255
             image = image.convert("I").point(lambda value: value / 257)

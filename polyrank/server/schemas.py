@@ -1,5 +1,6 @@
 """The bodies of inference requests. A field is honoured, cannot change the answer, or is refused."""
 
+import itertools
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
@@ -8,6 +9,7 @@ from polyrank.core.request import MAX_LOGPROBS, Request, SamplingParams
 from polyrank.errors import RequestError, describe
 
 _MOST_CHOICES = 1024
+_MOST_KEYS = 1024  # of a JSON object; validation describes every bad one, which takes seconds for a million
 
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # a list full of mistakes is refused at the first
@@ -36,6 +38,9 @@ class Strict(BaseModel):
     def _drop_what_says_nothing(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
+        for name, value in ("The request", body), *itertools.islice(body.items(), _MOST_KEYS):
+            if isinstance(value, dict) and len(value) > _MOST_KEYS:
+                raise ValueError(f"{name} has more than {_MOST_KEYS} keys")
         return {name: value for name, value in body.items() if value not in (None, *_NEUTRAL.get(name, ()))}
 
 
