@@ -4,10 +4,13 @@ The libraries have a C ABI and link against neither Python nor torch. Each is op
 compiler succeeds and runs on the reference kernels.
 """
 
+import copy
+import os
 import platform
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 COMMON = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-wrapv"]
 COMMON += ["-Wno-uninitialized"]  # GCC 12 raises it inside its own AVX-512 header
@@ -17,7 +20,18 @@ INSTRUCTION_SETS = {"portable": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
 
+
+class BuildApart(build_ext):
+    """Each library gets a build folder of its own, since their object files have the same name."""
+
+    def build_extension(self, extension: Extension) -> None:
+        apart = copy.copy(self)
+        apart.build_temp = os.path.join(self.build_temp, extension.name)
+        build_ext.build_extension(apart, extension)
+
+
 setup(
+    cmdclass={"build_ext": BuildApart},
     ext_modules=[
         Extension(
             f"polyrank.kernels.cpu._{name}",
@@ -29,5 +43,5 @@ setup(
         )
         for name, flags in INSTRUCTION_SETS.items()
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"build_ext": {"parallel": len(INSTRUCTION_SETS)}, "bdist_wheel": {"py_limited_api": "cp311"}},
 )
