@@ -5,12 +5,14 @@ import base64
 import contextlib
 import gzip
 import ipaddress
+import ssl
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 import pytest
+import trustme
 
 from polyrank import RequestError
 from polyrank.multimodal import fetch
@@ -40,13 +42,30 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def site():
+@contextlib.contextmanager
+def running_site(tls=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True) if tls else server.socket
         server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture
+def site():
+    with running_site() as server:
         yield server
-        server.shutdown()
+
+
+@pytest.fixture
+def every_name_is_loopback(monkeypatch):
+    async def resolve(host, port):
+        return [LOOPBACK]
+
+    monkeypatch.setattr(fetch, "resolve", resolve)
 
 
 def get(url, *hosts, folder=None):
@@ -85,20 +104,26 @@ def test_a_listed_host_is_fetched_and_no_other(site):
     assert not any(host.startswith("localhost") for host, _ in site.seen)
 
 
-def test_the_address_checked_is_the_one_used_at_every_redirect(site, monkeypatch):
+def test_the_address_checked_is_the_one_used_at_every_redirect(site, monkeypatch, every_name_is_loopback):
     """The name resolves only through the stand-in, so a second look-up by the HTTP library would fail."""
-
-    async def resolve(host, port):
-        return [LOOPBACK]
-
     verdicts = iter([True, True, False])
-    monkeypatch.setattr(fetch, "resolve", resolve)
     monkeypatch.setattr(fetch, "is_public", lambda address: next(verdicts))
     host = f"pictures.invalid:{site.server_port}"
     assert get(f"http://{host}/x") == BODY
     with pytest.raises(RequestError, match="not a public address"):
         get(f"http://{host}/to/%2Fsecret")
     assert site.seen == [(host, "/x"), (host, "/to/%2Fsecret")]
+
+
+def test_a_certificate_is_checked_against_the_name(monkeypatch, tmp_path, every_name_is_loopback):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("pictures.invalid").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    with running_site(tls) as site:
+        assert get(f"https://pictures.invalid:{site.server_port}/x", "pictures.invalid") == BODY
+        with pytest.raises(RequestError, match="CERTIFICATE_VERIFY_FAILED"):
+            get(f"https://other.invalid:{site.server_port}/x", "other.invalid")
 
 
 @pytest.mark.parametrize(
