@@ -123,8 +123,9 @@ def test_loading_disturbs_no_stream(start, lm, background):
     engine = start(lm, "AB", max_loras=2)
     with Gate(engine) as gate:
         streams = {name: background(engine, random_prompt(9), name, 40) for name in "AB"}
-        while engine.widest_mix < 2:
-            gate.allow(1)
+        eventually(lambda: gate.steps and engine.stats().running + engine._loop._inbox.qsize() == 2)
+        gate.allow(3)
+        assert engine.widest_mix == 2
         for name in "CD":
             engine.add_adapter(name, lm.adapters[name])
             streams[name] = background(engine, random_prompt(9), name)
@@ -154,10 +155,12 @@ def test_aborts_and_an_unload_in_mid_stream(start, lm):
         four = replace(request, params=request.params.model_copy(update={"n": 4}))
         with Gate(engine) as gate:
             kept, *dropped = [asyncio.create_task(each.complete()) for each in await engine.prepare_all([four] * 3)]
+            await asyncio.sleep(0)  # they submit themselves
             await asyncio.to_thread(gate.allow, 3)
             assert (engine.stats().running, engine.stats().waiting) == (5, 7)
             for task in dropped:
                 task.cancel()
+            await asyncio.wait(dropped)
             engine.remove_adapter("A")
         return await kept
 

@@ -174,11 +174,11 @@ class Scheduler:
         return room
 
     def _admit_waiting(self, draft: _Draft) -> None:
-        passed: list[Sequence] = []
+        admitted = []
         starving = False
-        while self.waiting and self._seats and draft.tokens and not (self._suspects and self.running):
-            sequence = self.waiting.popleft()
-            passed.append(sequence)
+        for sequence in self.waiting:
+            if not self._seats or not draft.tokens or (self._suspects and self.running):
+                break
             if (self._suspects and sequence not in self._suspects) or (starving and sequence.plan.stack):
                 continue
             if not self.adapters.fits(sequence.plan):
@@ -192,12 +192,13 @@ class Scheduler:
                 continue
             if self.kv.cost(hit, length) + len(self.running) > self.kv.available:  # a spare page each, to grow into
                 break
-            passed.pop()
+            admitted.append(sequence)
             lease, copies = self.kv.lease(hit, length)
             draft.step.copies += copies
             self._seat(sequence, draft.step, lease, keys, hit.tokens)
             self._advance(sequence, draft, draft.tokens)
-        self.waiting.extendleft(reversed(passed))
+        for sequence in admitted:
+            self.waiting.remove(sequence)
 
     def _being_computed(self, keys: list[int], cached: int) -> bool:
         """Whether a running sequence is about to compute the next page of these keys."""
