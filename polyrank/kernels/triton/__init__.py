@@ -97,7 +97,7 @@ class TritonKernels(Kernels):
         }
         if self.dtype == torch.float32:
             shared["maxnreg"] = 255  # left to itself, the assembler spills to stay within a smaller budget
-        depth = 32 if self.dtype == torch.float32 else 128
+        depth = 16 if self.dtype == torch.float32 else 128
         self.launch(
             sgmv.shrink, (tiles, slices, workers), low, x, rows.tiles, *pool, INPUTS=x.shape[1], DEPTH=depth, **shared
         )

@@ -144,7 +144,8 @@ def expand(
                 left = tl.zeros((ROWS, RANK_BLOCK), tl.float32)
                 for split in tl.static_range(WORKERS):
                     piece = first_piece + index * splits + split
-                    left += tl.load(pieces + piece * RANK_BLOCK, mask=in_tile & (split < splits), other=0.0)
+                    written = tl.arange(0, ROWS)[:, None] < tl.where(split < splits, count, 0)
+                    left += tl.load(pieces + piece * RANK_BLOCK, mask=written, other=0.0)
                 ranks = index * RANK_BLOCK + lanes
                 live = ranks < rank
                 b = _row_starts(
