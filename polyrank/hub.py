@@ -1,7 +1,9 @@
 """Files of a model or an adapter, from a folder or from the Hugging Face hub."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 
@@ -23,3 +25,13 @@ def fetch(source: str, revision: str | None, patterns: Sequence[str], error: typ
         raise
     except Exception as cause:  # the hub client passes on those of whichever HTTP library it uses
         raise error(f"{source!r} is not a folder, and could not be fetched from the hub: {cause}") from cause
+
+
+def read_json(path: Path, error: type[PolyrankError]) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as cause:
+        raise error(f"{path.name} cannot be read as JSON: {cause}") from cause
+    if not isinstance(fields, dict):
+        raise error(f"{path.name} does not hold a JSON object")
+    return fields

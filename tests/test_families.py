@@ -116,6 +116,9 @@ def test_weights_that_do_not_match_the_config_are_refused(copy):
     shard.unlink()
     with pytest.raises(ConfigError, match=shard.name):
         Engine(copy)
+    (copy / "model.safetensors.index.json").write_text("{")
+    with pytest.raises(ConfigError, match=r"index\.json cannot be read"):
+        Engine(copy)
 
 
 def test_either_end_token_stops(copy):

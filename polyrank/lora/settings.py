@@ -1,6 +1,5 @@
 """adapter_config.json: each setting is served, known to change nothing at inference, or refused by name."""
 
-import json
 import math
 import re
 from pathlib import Path
@@ -11,6 +10,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from polyrank import hub
 from polyrank.errors import AdapterError, describe
 
 # They steer training or record its origin. The initialisers' own settings count only through `init_lora_weights`.
@@ -46,18 +46,12 @@ class Served(BaseModel):
     layers_pattern: list[str] | str | None = None
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_fields(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise AdapterError(f"The folder has no {path.name}, so it is not a PEFT adapter")
     if path.stat().st_size > _MAX_BYTES:
         raise AdapterError(f"{path.name} is larger than {_MAX_BYTES >> 20} MiB")
-    try:
-        fields = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise AdapterError(f"{path.name} cannot be read as JSON: {error}") from error
-    if not isinstance(fields, dict):
-        raise AdapterError(f"{path.name} does not hold a JSON object")
-    return fields
+    return hub.read_json(path, AdapterError)
 
 
 def _validate(fields: dict[str, Any]) -> Served:
@@ -80,7 +74,7 @@ class Settings:
     """What PEFT would do for each module. The matching is PEFT's own."""
 
     def __init__(self, path: Path) -> None:
-        self._served = served = _validate(_read_json(path))
+        self._served = served = _validate(_read_fields(path))
         selectors = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
         try:
             self._selection = LoraConfig(**served.model_dump(include=selectors))

@@ -1,6 +1,5 @@
 """Opens a model by hub id or folder: its settings first, and its weights only once they are known to be of use."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,13 +31,6 @@ class Model:
     targets: tuple[Target, ...]
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(f"The model's {path.name} cannot be read: {error}") from error
-
-
 def _family_of(fields: Mapping[str, Any]) -> Family:
     kind, architectures = fields.get("model_type"), fields.get("architectures") or []
     generates = all(name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in architectures)
@@ -55,7 +47,8 @@ def _family_of(fields: Mapping[str, Any]) -> Family:
 class Checkpoint:
     def __init__(self, source: str, revision: str | None = None, tokenizer: str | None = None) -> None:
         self._source, self._revision = source, revision
-        self._family = _family_of(_read_json(hub.fetch(source, revision, ["config.json"], ConfigError) / "config.json"))
+        config = hub.fetch(source, revision, ["config.json"], ConfigError) / "config.json"
+        self._family = _family_of(hub.read_json(config, ConfigError))
         self._folder = hub.fetch(source, revision, _SMALL_FILES, ConfigError)
         try:
             self._load_settings(hub.fetch(tokenizer, None, _SMALL_FILES, ConfigError) if tokenizer else None)
@@ -71,7 +64,7 @@ class Checkpoint:
         self._config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
         self._text = self._config.get_text_config()
         generation = self._folder / "generation_config.json"
-        self.generation = _read_json(generation) if generation.is_file() else {}
+        self.generation = hub.read_json(generation, ConfigError) if generation.is_file() else {}
         processor = None
         if self._family.plugins:
             processor = AutoProcessor.from_pretrained(self._folder, trust_remote_code=False)

@@ -1,6 +1,5 @@
 """A checkpoint's tensors, handed out by name and turned into layers."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,7 +21,7 @@ def fetch_weights(source: str, revision: str | None, folder: Path) -> list[Path]
     """Only the shards in the index: some repositories hold the same weights a second time, in another layout."""
     names = ["model.safetensors"]
     if (folder / INDEX).is_file():
-        names = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+        names = sorted(set(hub.read_json(folder / INDEX, ConfigError)["weight_map"].values()))
     folder = hub.fetch(source, revision, names, ConfigError)
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise ConfigError(f"{source} has no {missing[0]}. Polyrank reads only safetensors weights")
