@@ -1,5 +1,8 @@
 """The errors that Polyrank raises on purpose. Each message names the cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from pydantic import ValidationError
 
 
@@ -40,3 +43,12 @@ def describe(error: ValidationError) -> tuple[str, str | None]:
     reason = "this field is not supported" if worst["type"] == "extra_forbidden" else worst["msg"]
     reason = reason.removeprefix("Value error, ")
     return (f"{field}: {reason}" if field else reason), field
+
+
+@contextmanager
+def validating_request() -> Iterator[None]:
+    """A validation error in the block is the caller's fault."""
+    try:
+        yield
+    except ValidationError as error:
+        raise RequestError(*describe(error)) from error

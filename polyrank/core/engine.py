@@ -21,7 +21,7 @@ from polyrank.core.request import Request, SamplingParams
 from polyrank.core.results import Result
 from polyrank.core.runner import Runner
 from polyrank.core.scheduler import Counts, Scheduler
-from polyrank.errors import ConfigError, RequestError, describe
+from polyrank.errors import ConfigError, RequestError, describe, validating_request
 from polyrank.kernels import select_kernels
 from polyrank.lora.adapter import Layout
 from polyrank.lora.plan import AdapterPlan
@@ -188,8 +188,6 @@ class Engine:
 
 def _request(**options: Any) -> Request:
     own = {field.name: options.pop(field.name) for field in fields(Request) if field.name in options}
-    try:
+    with validating_request():
         params = SamplingParams(**dict(own.pop("params", ()), **options))
-    except ValidationError as error:
-        raise RequestError(*describe(error)) from error
     return Request(params=params, **own)

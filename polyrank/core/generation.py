@@ -50,8 +50,8 @@ class Generation:
         return self.result
 
     def _read(self, progress: Progress) -> Delta:
-        if progress.finish in ("error", "abort"):
-            raise EngineError(progress.error or "The request was aborted")
+        if progress.error is not None:
+            raise EngineError(progress.error)
         delta = Delta(self._open[progress.sequence])
         text, before = self._texts[delta.index], len(self.result.choices[delta.index].tokens)
         for count, token in enumerate(progress.tokens, 1):

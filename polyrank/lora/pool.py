@@ -19,11 +19,10 @@ def tile_tables(
     """`LoraRows.tiles` and `.scales` for runs of (first row, rows, stack)."""
     tiles, scales = [], []
     for first, count, stack in runs:
-        if stack:
-            slots, factors = zip(*stack, *[(-1, 0.0)] * (MAX_STACK - len(stack)), strict=True)
-            for start in range(first, first + count, tile_rows):
-                tiles.append((start, min(tile_rows, first + count - start), *slots))
-                scales.append(factors)
+        slots, factors = zip(*stack, *[(-1, 0.0)] * (MAX_STACK - len(stack)), strict=True)
+        for start in range(first, first + count, tile_rows):
+            tiles.append((start, min(tile_rows, first + count - start), *slots))
+            scales.append(factors)
     return np.array(tiles, np.int32).reshape(-1, 2 + MAX_STACK), np.array(scales, np.float32).reshape(-1, MAX_STACK)
 
 

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from polyrank.errors import RequestError, describe
+from polyrank.errors import RequestError, validating_request
 from polyrank.server.http import describe_error, engine_of, read_body
 from polyrank.server.schemas import Strict
 
@@ -40,10 +40,8 @@ class LoadBody(UnloadBody):
 
 
 async def list_adapters(request: Request) -> Response:
-    try:
+    with validating_request():
         page = Page.model_validate(dict(request.query_params))
-    except ValidationError as error:
-        raise RequestError(*describe(error)) from error
     rest = [each for each in engine_of(request).adapters() if each.name > page.after]
     data = [dataclasses.asdict(each) for each in rest[: page.limit]]
     return JSONResponse({"data": data, "has_more": len(rest) > page.limit})

@@ -7,14 +7,14 @@ from http import HTTPStatus
 from typing import Any, TypeVar
 
 import anyio
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from polyrank.core.engine import Engine
-from polyrank.errors import NotFoundError, PolyrankError, RequestError, describe
+from polyrank.errors import NotFoundError, PolyrankError, RequestError, validating_request
 
 MAX_BODY_BYTES = 64 << 20
 
@@ -38,10 +38,8 @@ async def read_body(request: Request, schema: type[Body]) -> Body:
         body += data
         if len(body) > MAX_BODY_BYTES:
             raise too_large
-    try:
+    with validating_request():
         return schema.model_validate_json(body)
-    except ValidationError as error:
-        raise RequestError(*describe(error)) from error
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:

@@ -3,10 +3,10 @@
 import itertools
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from polyrank.core.request import MAX_LOGPROBS, Request, SamplingParams
-from polyrank.errors import RequestError, describe
+from polyrank.errors import RequestError, validating_request
 
 _MOST_CHOICES = 1024
 _MOST_KEYS = 1024  # of a JSON object; validation describes every bad one, which takes seconds for a million
@@ -78,10 +78,8 @@ class InferenceBody(Strict, SamplingParams):
         return self.lora_path or self.model
 
     def _params(self, **changes: Any) -> SamplingParams:
-        try:
+        with validating_request():
             return SamplingParams(**{name: getattr(self, name) for name in SamplingParams.model_fields} | changes)
-        except ValidationError as error:
-            raise RequestError(*describe(error)) from error
 
 
 class CompletionBody(InferenceBody):
