@@ -8,6 +8,7 @@ from polyrank.errors import AdapterError, ConfigError, EngineError, NotFoundErro
 if TYPE_CHECKING:
     from polyrank.core.config import EngineConfig
     from polyrank.core.engine import Engine
+    from polyrank.core.precompute import Precomputer
     from polyrank.core.request import Request, SamplingParams
     from polyrank.core.results import Choice, Delta, Result
 
@@ -21,6 +22,7 @@ __all__ = [
     "EngineError",
     "NotFoundError",
     "PolyrankError",
+    "Precomputer",
     "Request",
     "RequestError",
     "Result",
@@ -30,6 +32,7 @@ __all__ = [
 _MODULES = {
     "Engine": "engine",
     "EngineConfig": "config",
+    "Precomputer": "precompute",
     "Request": "request",
     "SamplingParams": "request",
     "Choice": "results",

@@ -20,11 +20,10 @@ from polyrank.errors import AdapterError, ConfigError, PolyrankError
 logger = logging.getLogger(__name__)
 
 # vLLM needs these to switch on what is always on here.
-_ALWAYS_ON = ("--enable-lora", "--enable-prompt-tokens-details", "--enable-tower-connector-lora")
+_ALWAYS_ON = ("--enable-lora", "--enable-prompt-tokens-details", "--enable-tower-connector-lora", "--enable-mm-embeds")
 # These permit requests that Polyrank refuses with a message of their own, or code that it never runs.
 _WITHOUT_EFFECT = {
     "--trust-remote-code": "no code from a checkpoint is ever run",
-    "--enable-mm-embeds": "requests with precomputed embeddings are refused",
     "--enable-auto-tool-choice": "requests with tools are refused",
 }
 

@@ -1,4 +1,6 @@
+import functools
 import os
+import re
 
 import pytest
 import torch
@@ -8,9 +10,14 @@ if not torch.cuda.is_available():
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import tiny  # noqa: E402
+from tests.support import tiny, tiny_media  # noqa: E402
 from tests.support.engines import checked_engine  # noqa: E402
-from tests.support.oracle import Oracle  # noqa: E402
+from tests.support.oracle import MediaOracle, Oracle  # noqa: E402
+from tests.support.tiny_phi4 import Phi4Oracle  # noqa: E402
+
+DECODER = r"^model\.(language_model\.|text_model\.)?layers\."
+TOWER = r"vision_tower|vision_model|visual\.blocks|img_processor|audio_embed\.encoder"
+PROJECTOR = r"projector|connector|merger|img_projection|_proj_for_"
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +41,27 @@ def vlm(tmp_path_factory):
     oracle.make_adapter("projector", r=4, target_modules=["modality_projection.proj"])
     oracle.make_adapter("projector2", r=4, target_modules=["modality_projection.proj"])
     return oracle
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    """Builds each multimodal family once, with adapters on its decoder, tower and projector, and on all three."""
+
+    @functools.cache
+    def family(name):
+        folder = tmp_path_factory.mktemp(name)
+        if name == "phi4mm":
+            oracle = Phi4Oracle(folder)
+        else:
+            oracle = MediaOracle(getattr(tiny if name == "idefics3" else tiny_media, name)(folder / "model"), folder)
+        for part, pattern in {"decoder": DECODER, "tower": TOWER, "projector": PROJECTOR, "whole": ""}.items():
+            layers = oracle.model.named_modules()
+            paths = [path for path, each in layers if type(each) is torch.nn.Linear and re.search(pattern, path)]
+            if paths := [path for path in paths if path != "lm_head"]:  # Gemma's projector has no linear layer
+                oracle.make_adapter(part, r=2 + len(part), target_modules=paths)
+        return oracle
+
+    return family
 
 
 @pytest.fixture

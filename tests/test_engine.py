@@ -178,7 +178,7 @@ def test_memory_returns_after_200_cycles(start, lm):
     engine, weights = start(lm, []), []
     for cycle in range(200):
         engine.add_adapter("x", lm.adapters["ABCD"[cycle % 4]])
-        weights.append(weakref.ref(engine._registry.resolve("x")[1].adapters[0].pages))
+        weights.append(weakref.ref(engine._registry.resolve("x").named[0][1].pages))
         engine.generate([cycle], "x", max_tokens=2)
         engine.remove_adapter("x")
     eventually(lambda: not any(each() is not None for each in weights))

@@ -12,6 +12,7 @@ from polyrank import ConfigError, Engine
 from tests.support import tiny
 from tests.support.engines import greedy, random_prompt, together
 from tests.support.oracle import TOLERANCE, Oracle, reported
+from tests.support.tiny_media import GEMMA_SHAPE
 
 
 def rope(kind, **parameters):
@@ -35,6 +36,7 @@ VARIANTS = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1}),
     "qwen2-yarn": ("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=128)),
     "qwen3": ("qwen3", {"head_dim": 24, "tie_word_embeddings": True}),
+    "gemma3": ("gemma3_text", GEMMA_SHAPE),
     "phi3": ("phi3", {"sliding_window": 23}),
 }
 
@@ -88,6 +90,7 @@ def edit(path, **changes):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"hidden_act": "gelu"}, "gelu"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         (rope("proportional"), "proportional"),
     ],
 )

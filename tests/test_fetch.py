@@ -4,10 +4,14 @@ import asyncio
 import base64
 import contextlib
 import gzip
+import hashlib
 import ipaddress
+import random
 import ssl
 import threading
 import time
+from dataclasses import replace
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -17,6 +21,7 @@ import trustme
 from polyrank import RequestError
 from polyrank.multimodal import fetch
 from polyrank.multimodal.fetch import Fetcher, is_public
+from polyrank.multimodal.inline import check_size
 from tests.support.engines import greedy
 from tests.support.pictures import encoded, picture, says
 
@@ -131,7 +136,7 @@ def test_a_certificate_is_checked_against_the_name(monkeypatch, tmp_path, every_
     [("loop", "redirects"), ("missing", "404"), ("long", "larger than"), ("to/file:///x", "must start with")],
 )
 def test_limits(site, monkeypatch, path, cause):
-    monkeypatch.setattr(fetch, "MAX_BYTES", 20 * len(BODY))
+    monkeypatch.setattr(fetch, "check_size", partial(check_size, limit=20 * len(BODY)))
     with pytest.raises(RequestError, match=cause):
         get(f"{site.url}/{path}", "127.0.0.1")
 
@@ -146,12 +151,14 @@ def test_a_compressed_body_is_not_inflated(site):
     assert len(get(f"{site.url}/gzip", "127.0.0.1")) < 10**5
 
 
-def test_data_urls(monkeypatch):
-    url = f"data:image/png;base64,{base64.encodebytes(BODY).decode()}"
-    assert get(url) == BODY
-    monkeypatch.setattr(fetch, "MAX_BYTES", len(BODY) - 9)
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes], ids=["one line", "wrapped"])
+@pytest.mark.parametrize("size", [1, 12287, 12288, 12289, 100_001])
+def test_data_urls(encode, size):
+    body = random.Random(size).randbytes(size)
+    content = get(f"data:image/png;base64,{encode(body).decode()}")
+    assert (content.read(), content.digest()) == (body, hashlib.sha256(body).digest())
     with pytest.raises(RequestError, match="larger than"):
-        get(url)
+        replace(content, limit=size - 1).digest()
 
 
 def test_files_only_under_the_allowed_folder(tmp_path):

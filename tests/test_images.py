@@ -9,8 +9,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from polyrank import RequestError
-from polyrank.multimodal import image as image_module
-from polyrank.multimodal.image import as_seen
+from polyrank.multimodal.inline import Base64
+from polyrank.multimodal.pictures import as_seen
 from tests.support.engines import checked_engine, eventually, greedy, is_idle, together
 from tests.support.pictures import encoded, picture, says
 
@@ -76,9 +76,11 @@ def test_each_picture_is_processed_and_encoded_once(start, vlm):
 
 def test_pictures_that_arrive_together_are_decoded_once(start, vlm, monkeypatch):
     engine, release, arrived, decoded = start(vlm), threading.Event(), [], []
-    fingerprint = image_module.ImageModality.fingerprint
-    monkeypatch.setattr(image_module.ImageModality, "fingerprint", lambda *a: (fingerprint(*a), arrived.append(1))[0])
-    monkeypatch.setattr(image_module, "as_seen", lambda data: (decoded.append(1), release.wait(), as_seen(data))[2])
+    digest = Base64.digest
+    monkeypatch.setattr(Base64, "digest", lambda self: (digest(self), arrived.append(1))[0])
+    monkeypatch.setattr(
+        "polyrank.multimodal.pictures.as_seen", lambda data: (decoded.append(1), release.wait(), as_seen(data))[2]
+    )
     with ThreadPoolExecutor(4) as pool:
         answers = [pool.submit(engine.chat, says(encoded(X)), max_tokens=1) for _ in range(4)]
         eventually(lambda: len(arrived) == 4)
@@ -105,7 +107,7 @@ def test_an_encoder_cache_for_one_image(start, vlm, depth):
     for result, messages in zip(results, conversations, strict=True):
         vlm.check(result, "A", vlm.inputs(messages)[1])
     eventually(lambda: is_idle(engine))
-    assert sum(map(len, engine._loop.runner._encoded.values())) <= 20
+    assert sum(map(len, engine._loop.runner.encodings.embeddings.values())) <= 20
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

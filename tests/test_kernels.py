@@ -7,15 +7,16 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 
 from polyrank.errors import ConfigError
 from polyrank.kernels import select_kernels
 from polyrank.kernels.cpu import CpuKernels, usable_instruction_sets
-from polyrank.kernels.interface import PAGE_TOKENS, Heads, LoraRows, Norm, PagedRows
+from polyrank.kernels.interface import GELU_TANH, PAGE_TOKENS, SILU, Heads, LoraRows, Norm, PagedRows
 from polyrank.lora.adapter import Layout, Update
 from polyrank.lora.pool import AdapterPool, tile_tables
 from polyrank.lora.slots import Load
-from polyrank.lora.targets import Part, Target
+from polyrank.lora.targets import DECODER, Target
 
 CPU = torch.device("cpu")
 BACK_ENDS = ["reference", *usable_instruction_sets(), *["triton"] * bool(importlib.util.find_spec("triton"))]
@@ -88,8 +89,9 @@ def test_linear(kernels, rows, outputs, inputs):
 def test_embed_and_gather(kernels):
     table, ids = noise(kernels, 70, 51), [69, 0, 33, 33, 32]
     out = noise(kernels, 5, 51, dtype=torch.float32)
-    kernels.embed(out, kernels.pack(table.cpu()), ints(kernels, ids))
-    assert torch.equal(out, table[ids].float())
+    for scale in 1.0, 50.5:
+        kernels.embed(out, kernels.pack(table.cpu()), ints(kernels, ids), scale)
+        assert torch.equal(out, table[ids].float() * scale)
     out = noise(kernels, 5, 51)
     kernels.gather(out, table, ints(kernels, ids))
     assert torch.equal(out, table[ids])
@@ -99,24 +101,30 @@ def test_embed_and_gather(kernels):
 def test_norm_and_activation(kernels, width):
     residual, delta = noise(kernels, 7, width, dtype=torch.float32), noise(kernels, 7, width)
     norm, out = Norm(noise(kernels, width, dtype=torch.float32), 1e-2), noise(kernels, 7, width)
-    for added in None, delta:
-        total = exact(residual) + (0 if added is None else exact(added))
-        kernels.add_norm(out, residual, added, norm)
+    inner = Norm(noise(kernels, width, dtype=torch.float32), 0.1)
+    for added, delta_norm, change in [
+        (None, None, 0),
+        (delta, None, exact(delta)),
+        (delta, inner, rms_norm(exact(delta), inner)),
+    ]:
+        total = exact(residual) + change
+        kernels.add_norm(out, residual, added, norm, delta_norm)
         assert_near(residual, total, torch.float32)
         assert_near(out, rms_norm(total, norm), out.dtype)
 
     gate_up = noise(kernels, 7, 2 * width) * 4
     gate_up[0, :2] = torch.tensor([-200.0, -80])
-    kernels.silu_mul(out, gate_up)
-    gate, up = exact(gate_up).chunk(2, dim=1)
-    assert_near(out, gate * gate.sigmoid() * up, out.dtype)
+    x, up = exact(gate_up).chunk(2, dim=1)
+    for gate, activated in (SILU, functional.silu(x)), (GELU_TANH, functional.gelu(x, approximate="tanh")):
+        kernels.gate(out, gate_up, gate)
+        assert_near(out, activated * up, out.dtype)
 
 
 @pytest.mark.parametrize(
     ("inputs", "widths", "longest_run"), [(300, (136, 24, 40), 1), (70, (150, 150), 99), (64, (33,), 99)]
 )
 def test_lora_mixes_ranks_and_stacks(kernels, inputs, widths, longest_run):
-    layout = Layout([Target(str(width), Part.DECODER, inputs, width) for width in (16, *widths)], kernels.dtype)
+    layout = Layout([Target(str(width), DECODER, inputs, width) for width in (16, *widths)], kernels.dtype)
     ranks = [(1, 5, 16), (17, 0, 8), (0, 3, 0), (130, 48, 64), (512, 2, 0)]  # by adapter and slice
     pool = AdapterPool(kernels, layout, slots=len(ranks), pages=200, max_rank=512)
     pool.table.values.fill_(torch.nan)
@@ -151,7 +159,10 @@ def test_lora_mixes_ranks_and_stacks(kernels, inputs, widths, longest_run):
     [(Heads(6, 2, 64), 64, False, 1 << 30), (Heads(2, 2, 24), 12, True, 21), (Heads(7, 1, 80), 80, True, 70)],
 )
 def test_rotation_and_paged_attention(kernels, heads, rotating, normed, window):
-    """Three sequences on shuffled pages of a cache full of NaN: a chunk, another, and then a decode step."""
+    """Three sequences on shuffled pages of a cache full of NaN: a chunk, another, and then a decode step.
+
+    The tokens of the last sequence's second chunk attend to each other both ways.
+    """
     ends = [(0, 0, 0), (1, 37, 80), (16, 38, 149), (17, 39, 150)]
     cache = torch.full((31, *kernels.kv_page_shape(heads)), torch.nan, dtype=kernels.dtype, device=kernels.device)
     pages = random.Random(0).sample(range(1, 31), 30)  # ten for each
@@ -170,19 +181,21 @@ def test_rotation_and_paged_attention(kernels, heads, rotating, normed, window):
     k, v = (each.repeat_interleave(heads.group, dim=2) for each in (k, v))
     distance = torch.arange(150)[:, None] - torch.arange(150)
     scores = torch.einsum("sqhd,skhd->shqk", q, k) / heads.size**0.5
-    weights = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf).softmax(-1)
+    later = (distance < 0).repeat(3, 1, 1, 1)
+    later[2, :, 80:149, 80:149] = False
+    weights = scores.masked_fill(later | (distance >= window), -torch.inf).softmax(-1)
     expected = torch.einsum("shqk,skhd->sqhd", weights, v).flatten(2)
 
     for starts, stops in itertools.pairwise(ends):
         tile_rows = 1 if stops == ends[-1] else kernels.attention_tile_rows(heads)
         rows = [(index, at) for index in range(3) for at in range(starts[index], stops[index])]
         tiles = [
-            (rows.index((index, at)), min(tile_rows, stops[index] - at), at, 10 * index)
+            (rows.index((index, at)), min(tile_rows, stops[index] - at), at, 10 * index, 149 * (80 <= at < 149))
             for index in range(3)
             for at in range(starts[index], stops[index], tile_rows)
         ]
         slots = [pages[10 * index + at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for index, at in rows]
-        paged = PagedRows(ints(kernels, slots), ints(kernels, [*tiles, (0, 0, 0, 0)]), ints(kernels, pages), tile_rows)
+        paged = PagedRows(ints(kernels, slots), ints(kernels, [*tiles, (0,) * 5]), ints(kernels, pages), tile_rows)
         sequences, positions = map(list, zip(*rows, strict=True))
         qkv, out = raw[sequences, positions].flatten(1), noise(kernels, len(rows), heads.queries * heads.size)
         kernels.rotate_and_store(qkv, cache, paged, heads, rotation[positions], norms)

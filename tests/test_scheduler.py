@@ -10,21 +10,22 @@ import pytest
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler import ADAPTER_PATIENCE, Limits, Scheduler
 from polyrank.core.sequence import Sequence
-from polyrank.core.step import LAST_SAMPLED, Token
+from polyrank.core.step import LAST_SAMPLED, Drop, Encode, Project, Supply, Token
 from polyrank.lora.plan import AdapterPlan
-from polyrank.lora.targets import Part
-from polyrank.multimodal.item import MediaItem, Positions
+from polyrank.lora.targets import DECODER, projector_of, tower_of
+from polyrank.multimodal.item import MediaData, MediaItem, Positions, Stage
 from polyrank.tenants.scope import Scope
 
 PAGE, POISON = 4, 99
-ROOMY = Limits(8, 64, 4, kv_pages=200, page_tokens=PAGE, adapter_slots=4, adapter_pages=20, encoder_rows=99)
+TOWER, PROJECTOR = tower_of("image"), projector_of("image")
+ROOMY = Limits(8, 64, 4, 200, PAGE, adapter_slots=4, adapter_pages=20, encoder_rows=99, feature_values=99)
 
 
 @dataclass(frozen=True)
 class FakeAdapter:
     digest: str
     page_count: int = 1
-    touches: tuple = (Part.DECODER,)
+    touches: tuple = (DECODER,)
 
     @property
     def parts(self):
@@ -39,15 +40,27 @@ def weights(plan, *parts):
     return tuple((int(adapter.digest), scale) for adapter, scale in plan.acting_on(*parts).stack)
 
 
+def naive_embeddings(item, plan):
+    rows = item.data.values or [mix(piece, weights(plan, TOWER)) for piece in item.data.pieces]
+    if item.data.stage is Stage.EMBEDS:
+        return rows
+    return [mix(row, len(item.variant), weights(plan, PROJECTOR)) for row in rows]
+
+
+def horizon(media, at):
+    """How many positions the one `at` attends to."""
+    return max([at + 1, *(block.stop for positions in media for block in positions.blocks if at in block)])
+
+
 def naive_next(sequence, tokens, switch):
     """The token after `tokens`, with no cache and no batch."""
-    inputs = list(tokens)
+    inputs, media = list(tokens), [item.positions for item in sequence.media]
     for item in sequence.media:
-        for piece, position in zip(item.data, item.positions.within(0, len(tokens)), strict=True):
-            inputs[position] = mix(piece, weights(sequence.plan, Part.TOWER))
+        for row, at in zip(naive_embeddings(item, sequence.plan), item.positions.within(0, len(tokens)), strict=True):
+            inputs[at] = row
     offset = switch if switch and len(tokens) > switch else 0
-    first = [mix(value, offset + at, weights(sequence.plan, Part.DECODER)) for at, value in enumerate(inputs)]
-    return mix(*(mix(*first[: at + 1]) for at in range(len(first)))) % 3
+    first = [mix(value, offset + at, weights(sequence.plan, DECODER)) for at, value in enumerate(inputs)]
+    return mix(*(mix(*first[: horizon(media, at)]) for at in range(len(first)))) % 3
 
 
 def naive_answer(sequence, switch):
@@ -78,8 +91,10 @@ class Simulation:
         step = self.scheduler.schedule()
         assert step or self.in_flight or not self.busy, "Nothing can move"
         if step:
-            assert sum(len(chunk.tokens) for chunk in step.chunks) <= self.limits.step_tokens
-            assert sum(len(encode.pieces) for encode in step.encodes) <= self.limits.step_pieces
+            assert (
+                sum(len(chunk.tokens) for chunk in step.chunks) <= self.limits.step_tokens + self.limits.longest_block
+            )
+            assert sum(len(each.pieces) for each in step.media if isinstance(each, Encode)) <= self.limits.step_pieces
             self.in_flight.append((step, self.execute(pickle.loads(pickle.dumps(step)))))
         if self.in_flight and (not step or len(self.in_flight) >= self.depth):
             done, result = self.in_flight.popleft()
@@ -115,11 +130,8 @@ class Simulation:
         for load in step.loads:
             self.slots[load.slot] = load
             self.adapter_pages |= dict.fromkeys(load.pages, load.adapter.digest)
-        for key in step.drops:
-            self.encoded.pop(key, None)
-        for encode in step.encodes:
-            rows = [mix(piece, self.read_stack(encode.stack)) for piece in encode.pieces]
-            self.encoded[encode.key] = self.encoded.get(encode.key, []) + rows
+        for order in step.media:
+            self.carry_out(order)
         for source, destination in step.copies:
             for layer in self.kv:
                 layer.update({(destination, place): layer.get((source, place)) for place in range(PAGE)})
@@ -138,8 +150,21 @@ class Simulation:
             self.computed += len(inputs)
         for chunk in step.chunks:
             for at in range(chunk.start, chunk.end):
-                self.kv[1][places(chunk, at + 1)[-1]] = mix(*map(self.kv[0].get, places(chunk, at + 1)))
+                seen = places(chunk, horizon([positions for _, positions in chunk.media], at))
+                self.kv[1][seen[at]] = mix(*map(self.kv[0].get, seen))
         return {chunk.sequence: self.draw(chunk, places(chunk, chunk.end)) for chunk in step.chunks if chunk.draw}
+
+    def carry_out(self, order):
+        match order:
+            case Drop(key):
+                self.encoded.pop(key, None)
+            case Encode(key, _, pieces, _, stack):
+                self.encoded.setdefault(key, []).extend(mix(piece, self.read_stack(stack)) for piece in pieces)
+            case Project(key, _, features, _, variant, stack):
+                rows = self.encoded[features] if isinstance(features, bytes) else features
+                self.encoded[key] = [mix(row, len(variant), self.read_stack(stack)) for row in rows]
+            case Supply(key, _, rows):
+                self.encoded[key] = rows
 
     def draw(self, chunk, places):
         self.last[chunk.seat] = mix(*map(self.kv[1].get, places)) % 3
@@ -150,19 +175,26 @@ class Simulation:
         return [Token(token) for token in tokens]
 
 
-def image(number, start):
-    """Its pieces are a row each, with a text token between two of them."""
-    mask = b"\0" + b"\1\0" * (1 + number)
-    return MediaItem("image", bytes([number]), Positions(start, mask), tuple((number, n) for n in range(1 + number)))
+def image(number, start, stage=Stage.INPUTS, joint=False, variant=""):
+    """Its pieces are a row each. Text tokens come between them, unless they attend to each other both ways."""
+    rows = tuple((number, n) for n in range(1 + number))
+    mask = b"\0" + b"\1" * len(rows) + b"\0" * len(rows) if joint else b"\0" + b"\1\0" * len(rows)
+    data = MediaData(stage, (len(rows),), rows) if stage is Stage.INPUTS else MediaData(stage, (len(rows),), (), rows)
+    return MediaItem("image", bytes([number, stage]), Positions(start, mask, joint=joint), data, variant)
 
 
 def add_random_sequence(simulation, rng):
     adapters = [FakeAdapter(str(n), 1 + n % 3) for n in range(4)]
-    adapters += [FakeAdapter("4", 2, (Part.TOWER,)), FakeAdapter("5", 1, (Part.TOWER, Part.DECODER))]
+    adapters += [
+        FakeAdapter("4", 2, (TOWER,)),
+        FakeAdapter("5", 1, (TOWER, DECODER)),
+        FakeAdapter("6", 1, (PROJECTOR,)),
+    ]
     stack = rng.sample(adapters, rng.choice([0, 0, 1, 1, 1, 2]))
     tokens, media = [0] * rng.choice([0, 9]) + rng.choices(range(2), k=rng.randint(1, 4)), []
     for _ in range(rng.choice([0, 0, 1, 2])):
-        media.append(image(rng.randrange(3), len(tokens)))
+        stage, variant = rng.choice([Stage.INPUTS, Stage.INPUTS, *Stage]), rng.choice(["", "", "other"])
+        media.append(image(rng.randrange(3), len(tokens), stage, bool(simulation.limits.longest_block), variant))
         tokens += [7] * len(media[-1].positions.mask)
     return simulation.add(
         tokens + [POISON] * (rng.random() < 0.02),
@@ -187,6 +219,8 @@ def test_every_answer_is_the_naive_one_and_nothing_leaks(seed):
         adapter_slots=rng.choice([2, 4]),
         adapter_pages=rng.choice([5, 9]),
         encoder_rows=rng.choice([1, 4, 50]),
+        feature_values=rng.choice([0, 4, 50]),
+        longest_block=rng.choice([0, 3]),
         prefix_caching=rng.random() < 0.85,
         rope_switch=rng.choice([None, 14]),
     )
@@ -208,9 +242,9 @@ def test_every_answer_is_the_naive_one_and_nothing_leaks(seed):
             assert answer == ([] if number in simulation.errors else expected)
     scheduler = simulation.scheduler
     assert scheduler.kv.available == limits.kv_pages
-    assert scheduler.encoded.held_rows == 0
-    assert sum(map(len, simulation.encoded.values())) <= max(limits.encoder_rows, 3)
-    for digest in "012345":
+    assert scheduler.encoded.embeddings.held == scheduler.encoded.features.held == 0
+    assert sum(map(len, simulation.encoded.values())) <= max(limits.encoder_rows, 3) + max(limits.feature_values, 3)
+    for digest in "0123456":
         scheduler.adapters.evict(digest)
     assert scheduler.adapters.used_pages == 0
 

@@ -11,8 +11,8 @@ import torch
 
 from polyrank import ConfigError, EngineConfig
 from polyrank.core.capacity import plan_capacity
-from polyrank.lora.adapter import Layout
 from tests.support.engines import greedy, random_prompt, together
+from tests.support.media import check
 from tests.support.oracle import reported
 from tests.support.pictures import picture, says
 
@@ -78,6 +78,14 @@ def test_images_and_tower_adapters_on_triton(start_on_triton, vlm):
         vlm.check(result, name, vlm.inputs(messages, **untiled)[1])
 
 
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_two_way_blocks_and_m_rope_on_triton(start_on_triton, families, name):
+    oracle = families(name)
+    engine = start_on_triton(oracle, ["decoder"], max_num_seqs=1, max_num_batched_tokens=24)
+    check(engine, oracle, [([picture(0, (64, 96)), "Hi"], "decoder")])
+    assert engine.stats().graph_replays > engine.stats().graph_captures
+
+
 def test_gpu_pools_stay_within_the_memory_allowed(start, lm, monkeypatch):
     engine = start(lm, [], kernels="reference", device="cpu")
     model = engine._loop.runner._model
@@ -85,12 +93,12 @@ def test_gpu_pools_stay_within_the_memory_allowed(start, lm, monkeypatch):
     monkeypatch.setattr(model.decoder.kernels, "empty", lambda shape, dtype: torch.empty(shape, dtype=dtype))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60 << 30, 80 << 30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 16 << 30)
-    layout = Layout(model.targets, torch.float32)
+    layout = model.layout
     for share, left in (0.5, 24 << 30), (1.0, 60 << 30):
-        limits, _ = plan_capacity(EngineConfig(model="", gpu_memory_utilization=share), model.decoder, layout, 512)
+        limits, _ = plan_capacity(EngineConfig(model="", gpu_memory_utilization=share), model, [], [], 512)
         assert left - (3 << 30) < limits.kv_pages * 8192 + limits.adapter_pages * layout.page_bytes < left - (1 << 30)
     with pytest.raises(ConfigError, match="--gpu-memory-utilization"):
-        plan_capacity(EngineConfig(model="", gpu_memory_utilization=0.2), model.decoder, layout, 512)
+        plan_capacity(EngineConfig(model="", gpu_memory_utilization=0.2), model, [], [], 512)
 
 
 @without_gpu

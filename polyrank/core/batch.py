@@ -1,7 +1,7 @@
 """Turns a step's chunks into the one table of integers that is uploaded for it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,6 +28,45 @@ def stack_runs(chunks: Sequence[Chunk]) -> list[tuple[int, int, Stack]]:
     return runs
 
 
+def _first_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Chunk]]:
+    return zip(itertools.accumulate((len(chunk.tokens) for chunk in chunks), initial=0), chunks, strict=False)
+
+
+def media_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[bytes, int, list[int]]]:
+    """For each item in the chunks: its key, the first of its embeddings that they need, and the rows for them."""
+    for row, chunk in _first_rows(chunks):
+        for key, positions in chunk.media:
+            rows = [row + position - chunk.start for position in positions.within(chunk.start, chunk.end)]
+            yield key, positions.count_before(chunk.start), rows
+
+
+def grid_rotations(chunks: Sequence[Chunk]) -> Iterator[tuple[int, NDArray[np.int64]]]:
+    """M-RoPE. For each picture in the chunks: its first row there, and its rows' time, line and column, [rows, 3]."""
+    for row, chunk in _first_rows(chunks):
+        offset = chunk.rope_offset
+        for _, positions in chunk.media:
+            if positions.grid:
+                start, stop = max(chunk.start, positions.start), min(chunk.end, positions.stop)
+                lines, columns = np.divmod(np.arange(start, stop) - positions.start, positions.grid[1])
+                yield row + start - chunk.start, positions.start + offset + np.stack([0 * lines, lines, columns], 1)
+                offset -= positions.shift
+
+
+def _attention_tiles(chunk: Chunk, height: int) -> list[tuple[int, int, int]]:
+    """(position, rows, horizon). No tile crosses the edge of a block that attends both ways."""
+    spans: list[tuple[int, int, int]] = []
+    at = chunk.start
+    for block in (block for _, positions in chunk.media for block in positions.blocks):
+        if chunk.start <= block.start < chunk.end:
+            spans += (at, block.start, 0), (block.start, block.stop, block.stop)
+            at = block.stop
+    return [
+        (position, min(height, stop - position), horizon)
+        for start, stop, horizon in (*spans, (at, chunk.end, 0))
+        for position in range(start, stop, height)
+    ]
+
+
 @dataclass(frozen=True)
 class Shape:
     """The sizes of a table's sections, which are all that a captured step knows of it.
@@ -48,7 +87,7 @@ class Shape:
         return cls(
             rows=sum(len(chunk.tokens) for chunk in chunks),
             outputs=sum(chunk.draw is not None for chunk in chunks),
-            attention_tiles=sum(ceil_div(len(chunk.tokens), attention_tile_rows) for chunk in chunks),
+            attention_tiles=sum(len(_attention_tiles(chunk, attention_tile_rows)) for chunk in chunks),
             attention_tile_rows=attention_tile_rows,
             lora_tiles=sum(ceil_div(rows, lora_tile_rows) for _, rows, _ in stack_runs(chunks)),
             lora_tile_rows=lora_tile_rows,
@@ -59,7 +98,7 @@ class Shape:
         sizes = {
             **dict.fromkeys(("tokens", "rotations", "slots"), self.rows),
             "outputs": self.outputs,
-            "attention_tiles": self.attention_tiles * 4,
+            "attention_tiles": self.attention_tiles * 5,
             "lora_tiles": self.lora_tiles * (2 + MAX_STACK),
             "lora_scales": self.lora_tiles * MAX_STACK,
         }
@@ -80,9 +119,8 @@ class Shape:
         tiles: list[int] = []
         first_pages = list(itertools.accumulate((len(chunk.pages) for chunk in chunks), initial=0))
         for chunk, first_page in zip(chunks, first_pages, strict=False):
-            for position in range(chunk.start, chunk.end, self.attention_tile_rows):
-                rows = min(self.attention_tile_rows, chunk.end - position)
-                tiles += len(tokens) + position - chunk.start, rows, position, first_page
+            for position, rows, horizon in _attention_tiles(chunk, self.attention_tile_rows):
+                tiles += len(tokens) + position - chunk.start, rows, position, first_page, horizon
             tokens += [LAST_SAMPLED - chunk.seat] if chunk.tokens[0] == LAST_SAMPLED else chunk.tokens
             positions += range(chunk.start, chunk.end)
             if chunk.draw:
@@ -92,10 +130,15 @@ class Shape:
         pages = np.frombuffer(b"".join(chunk.pages for chunk in chunks), np.int32)
         page_numbers, places = np.divmod(np.array(positions, np.int32), PAGE_TOKENS)
         slots = pages[np.repeat(np.array(first_pages[:-1], np.int32), lengths) + page_numbers] * PAGE_TOKENS + places
+        rotations = np.repeat(np.array([chunk.rope_offset for chunk in chunks], np.int32), lengths)
+        rotations += np.array(positions, np.int32)
+        for row, chunk in _first_rows(chunks):
+            for _, item in chunk.media:
+                rotations[row + item.stop - chunk.start : row + len(chunk.tokens)] -= item.shift
         lora_tiles, lora_scales = tile_tables(stack_runs(chunks), self.lora_tile_rows)
         contents: dict[str, Sequence[int] | NDArray[np.int32]] = {
             "tokens": tokens,
-            "rotations": np.repeat([chunk.rope_offset for chunk in chunks], lengths) + positions,
+            "rotations": rotations,
             "slots": slots,
             "outputs": outputs,
             "attention_tiles": tiles,
@@ -112,7 +155,7 @@ class Shape:
     def view(self, table: Tensor, adapters: LoraTable) -> Batch:
         """The batch that reads whatever `table`, on the device, holds when it runs."""
         part = {name: table[section] for name, section in self._sections.items()}
-        paged = PagedRows(part["slots"], part["attention_tiles"].view(-1, 4), part["pages"], self.attention_tile_rows)
+        paged = PagedRows(part["slots"], part["attention_tiles"].view(-1, 5), part["pages"], self.attention_tile_rows)
         lora = None
         if self.lora_tiles:
             tiles, scales = part["lora_tiles"], part["lora_scales"].view(torch.float32)

@@ -1,17 +1,21 @@
 """Chooses the device, the type and the size of every pool, from the settings and the machine."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 
 import psutil
 import torch
 
+from polyrank.core import profile
 from polyrank.core.config import EngineConfig
 from polyrank.core.scheduler import Limits
 from polyrank.errors import ConfigError
-from polyrank.kernels.interface import PAGE_TOKENS, ceil_div
-from polyrank.lora.adapter import Layout
+from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, ceil_div
+from polyrank.lora.adapter import Adapter
+from polyrank.models.checkpoint import Model
 from polyrank.models.decoder import Decoder
+from polyrank.multimodal.modality import Modality
 
 logger = logging.getLogger(__name__)
 
@@ -57,33 +61,47 @@ def _free_host_bytes() -> int:
     return free
 
 
-def _free_gpu_bytes(config: EngineConfig, decoder: Decoder, sequences: int, tokens: int) -> int:
-    """What is left for the pools once the weights are loaded and working memory is set aside."""
+def _free_gpu_bytes(config: EngineConfig, decoder: Decoder, sequences: int, tokens: int, rank: int) -> int:
+    """What is left for the pools and media once the weights are loaded and working memory is set aside."""
     device = decoder.kernels.device
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device)
-    activations = tokens * sum(buffer[0].nbytes for buffer in vars(decoder.activations(1, 1)).values())
+    activations = tokens * sum(buffer.nbytes for buffer in vars(decoder.activations(1, 1)).values())
     activations -= (tokens - sequences) * decoder.vocabulary * decoder.kernels.activation_dtype.itemsize
     sampler = sequences * decoder.vocabulary * 48  # a dozen float32 copies of the logits, when all is switched on
-    encoded = config.encoder_cache_tokens * decoder.hidden * decoder.kernels.activation_dtype.itemsize
-    return min(free, allowed) - activations - sampler - encoded - 2 * _GIB  # towers, graphs and libraries
+    scratch = decoder.kernels.lora_scratch_bytes(3 * tokens, MAX_STACK * rank)  # q, k and v
+    return min(free, allowed) - activations - sampler - scratch - _GIB  # graphs and libraries
 
 
-def plan_capacity(config: EngineConfig, decoder: Decoder, layout: Layout, length: int) -> tuple[Limits, int]:
+def highest_rank(config: EngineConfig, built_in: Collection[Adapter]) -> int:
+    return max([config.max_lora_rank, *(adapter.rank for adapter in built_in)])
+
+
+def plan_capacity(
+    config: EngineConfig, model: Model, modalities: Collection[Modality], built_in: Collection[Adapter], length: int
+) -> tuple[Limits, int]:
     """The scheduler's limits, and the longest sequence, which is `length` unless the KV pool is too small for it."""
-    kernels = decoder.kernels
+    decoder, layout, kernels = model.decoder, model.layout, model.decoder.kernels
     on_gpu = kernels.device.type == "cuda"
     sequences, tokens = step_size(config, kernels.device)
     page_bytes = len(decoder.layers) * torch.Size(kernels.kv_page_shape(decoder.heads)).numel() * kernels.dtype.itemsize
-    largest_adapter = layout.most_pages(config.max_lora_rank)
+    rank, pieces = highest_rank(config, built_in), 32 if on_gpu else 1
+    largest_adapter, block = layout.most_pages(rank), max((each.longest_block for each in modalities), default=0)
+    for_media = 0
+    if not config.kv_cache_memory_bytes:
+        for_media = profile.media_bytes(config, model, modalities, length, pieces, MAX_STACK * rank)
+    if for_media:
+        logger.info("%s MiB are set aside for media", f"{for_media >> 20:,}")
 
     if on_gpu:
-        free = _free_gpu_bytes(config, decoder, sequences, tokens)
-        adapter_bytes = config.lora_memory_bytes or free // 5
+        free = _free_gpu_bytes(config, decoder, sequences, tokens + block, rank) - for_media
+        adapter_bytes = free // 5
     else:  # host pools cost memory only as they fill, and other programs need some too
-        free = _free_host_bytes()
-        adapter_bytes = config.lora_memory_bytes or min(free // 4, max(2 * _GIB, largest_adapter * layout.page_bytes))
+        free = _free_host_bytes() - for_media
+        adapter_bytes = min(free // 4, max(2 * _GIB, largest_adapter * layout.page_bytes))
+    built_in_bytes = sum(adapter.page_count for adapter in built_in) * layout.page_bytes
+    adapter_bytes = config.lora_memory_bytes or adapter_bytes + built_in_bytes
     adapter_pages = max(1, min(adapter_bytes // layout.page_bytes, (config.max_loras or _MOST_SLOTS) * largest_adapter))
     if on_gpu:
         kv_bytes = free - adapter_pages * layout.page_bytes
@@ -98,18 +116,21 @@ def plan_capacity(config: EngineConfig, decoder: Decoder, layout: Layout, length
         )
         if config.max_model_len or not kv_pages:
             flag = "gpu-memory-utilization" if on_gpu and not config.kv_cache_memory_bytes else "kv-cache-memory-bytes"
-            raise ConfigError(f"{problem}. Lower --max-model-len or raise --{flag}")
+            media = f". Media take {for_media:,} bytes; see --mm-processor-kwargs" if for_media else ""
+            raise ConfigError(f"{problem}. Lower --max-model-len or raise --{flag}{media}")
         logger.warning("%s, so that is the longest sequence, in place of the model's %d", problem, length)
         length = kv_pages * PAGE_TOKENS
     limits = Limits(
         sequences=sequences,
         step_tokens=tokens,
-        step_pieces=32 if on_gpu else 1,
+        step_pieces=pieces,
         kv_pages=kv_pages,
         page_tokens=PAGE_TOKENS,
         adapter_slots=min(config.max_loras or _MOST_SLOTS, adapter_pages),
         adapter_pages=adapter_pages,
         encoder_rows=config.encoder_cache_tokens,
+        feature_values=int(config.tower_cache_gb * _GIB) // kernels.activation_dtype.itemsize,
+        longest_block=block,
         prefix_caching=config.enable_prefix_caching,
         rope_switch=decoder.rope.switch,
     )

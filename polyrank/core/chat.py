@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,10 +27,19 @@ class MediaPart:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, template: str | Mapping[str, str] | None, modalities: Sequence[Modality]):
+    """With `string_content`, a multimodal template gets each message as one string, with the placeholders in it."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        template: str | Mapping[str, str] | None,
+        modalities: Sequence[Modality],
+        string_content: bool,
+    ) -> None:
+        self._string_content = string_content
         self._tokenizer = tokenizer
         self._template = template.get("default") if isinstance(template, Mapping) else template
-        self._modalities = {kind: modality for modality in modalities for kind in modality.part_types}
+        self._modalities = {kind: each for each in modalities for kind in (*each.part_types, *each.precomputed)}
         # A placeholder in a user's text goes through the template in disguise, so that it is not taken for media.
         self._disguises = {modality.placeholder: secrets.token_hex(16) for modality in modalities}
         self._placeholders = re.compile("|".join(map(re.escape, self._disguises)) or "(?!)")
@@ -58,12 +68,14 @@ class ChatTemplate:
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from error
-        if self._placeholders.findall(text) != [part.modality.placeholder for part in media]:
+        placed = self._placeholders.findall(text)
+        if sorted(placed) != sorted(part.modality.placeholder for part in media):
             raise RequestError("The chat template did not place each media item exactly once", "messages")
+        queues = {each: deque(part for part in media if part.modality.placeholder == each) for each in self._disguises}
         texts = self._placeholders.split(text)
         for placeholder, disguise in self._disguises.items():
             texts = [each.replace(disguise, placeholder) for each in texts]
-        return texts, media
+        return texts, [queues[placeholder].popleft() for placeholder in placed]
 
     def _content(self, content: Any, path: str, media: list[MediaPart]) -> str | list[dict[str, str]]:
         """Templates of text models expect a string; those of multimodal models, a list of parts."""
@@ -71,8 +83,24 @@ class ChatTemplate:
             content = [{"type": "text", "text": content}]
         if not isinstance(content, Sequence) or not content:
             raise RequestError(f"{path} must be a string or a list of parts", path)
+        earlier = len(media)
         parts = [self._part(part, f"{path}.{index}", media) for index, part in enumerate(content)]
+        if self._string_content:
+            return self._flatten(parts, [part.modality for part in media[earlier:]], path)
         return parts if self._modalities else "\n".join(part["text"] for part in parts)
+
+    @staticmethod
+    def _flatten(parts: list[dict[str, str]], media: list[Modality], path: str) -> str:
+        """Markers in a message's text, such as <|image_1|>, say where its items go. Without items they are text."""
+        placeholders = iter(modality.placeholder for modality in media)
+        text = "".join(part["text"] if part["type"] == "text" else next(placeholders) for part in parts)
+        for modality, items in Counter(media).items():
+            if modality.marker and (markers := modality.marker.findall(text)):
+                if len(markers) != items:
+                    problem = f"{path} has {len(markers)} markers such as {markers[0][:40]}"
+                    raise RequestError(f"{problem}, but {items} {modality.name} parts", path)
+                text = modality.placeholder.join(modality.marker.split(text.replace(modality.placeholder, "")))
+        return text
 
     def _part(self, part: Any, path: str, media: list[MediaPart]) -> dict[str, str]:
         kind = part.get("type") if isinstance(part, Mapping) else None

@@ -1,8 +1,15 @@
 """The engine's settings. Each is a keyword of `Engine` and, with dashes, a flag of `polyrank serve`."""
 
-from typing import Any, Literal
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+
+from polyrank.errors import ConfigError, describe
+
+_USUAL_MEDIA_LIMIT = 16
 
 
 class EngineConfig(BaseModel):
@@ -12,6 +19,8 @@ class EngineConfig(BaseModel):
     revision: str | None = Field(None, description="branch, tag or commit of a hub model")
     served_model_name: str | None = Field(None, description="the base model's name in requests (default: MODEL)")
     tokenizer: str | None = Field(None, description="hub id or folder of another tokenizer")
+    processor: str | None = Field(None, description="hub id or folder of another media processor")
+    processor_revision: str | None = Field(None, description="revision of that processor, or of the model's own")
     chat_template: str | None = Field(None, description="another chat template, or a file that holds one")
     device: str = Field("auto", description="cpu, cuda or cuda:N; auto takes a GPU if there is one")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
@@ -30,12 +39,26 @@ class EngineConfig(BaseModel):
     lora_memory_bytes: int | None = Field(None, ge=1, description="size of the adapter pool on the device")
     max_loras: int | None = Field(None, ge=1, description="most adapters on the device at once (default: what fits)")
     max_lora_rank: int = Field(512, ge=1, description="adapters of a higher rank are refused")
+    default_mm_loras: dict[str, str | Path] = Field(
+        {}, description='adapters for all requests with a kind of media, as JSON: {"image": SOURCE}'
+    )
 
     mm_processor_kwargs: dict[str, Any] = Field({}, description="default processor settings, as JSON")
     limit_mm_per_prompt: dict[str, NonNegativeInt] = Field(
-        {}, description='most items of a kind in a request, as JSON (default: {"image": 16})'
+        {}, description="most items of a kind in a request, as JSON (default: 16 of each)"
     )
     mm_processor_cache_gb: float = Field(1.0, ge=0, description="size of the processor cache, in GiB")
-    encoder_cache_tokens: int = Field(16384, ge=1, description="size of the encoder cache, in embeddings")
+    encoder_cache_tokens: int = Field(16384, ge=1, description="size of the cache of media embeddings, in tokens")
+    tower_cache_gb: float = Field(0.25, ge=0, description="size of the cache of tower features, in GiB")
     allowed_media_domains: list[str] = Field([], description="fetch media only from these hosts, even private ones")
     allowed_local_media_path: str | None = Field(None, description="folder that file:// URLs may read")
+
+    @classmethod
+    def checked(cls, model: str | os.PathLike[str], options: Mapping[str, Any]) -> Self:
+        try:
+            return cls(model=os.fspath(model), **options)
+        except ValidationError as error:
+            raise ConfigError(describe(error)[0]) from error
+
+    def media_limit(self, modality: str) -> int:
+        return self.limit_mm_per_prompt.get(modality, _USUAL_MEDIA_LIMIT)

@@ -1,43 +1,51 @@
-"""Which encoder outputs the runner holds. Accounting only."""
+"""Which tower features and embeddings the runner holds, and the orders that make them. Accounting only."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from polyrank.core.sequence import Sequence
+from polyrank.core.step import Drop, Encode, Order, Project, Supply
+from polyrank.lora.slots import Stack
+from polyrank.lora.targets import Part, projector_of, tower_of
+from polyrank.multimodal.item import Stage
 
 
 @dataclass
 class Entry:
-    rows: int
-    pieces: int = 0  # encoded so far, steps in flight included
+    size: int
+    done: int = 0  # pieces of features, or 1 for embeddings; steps in flight included
     users: int = 0
 
 
-class EncoderCache:
-    """Least recently used first out. An item larger than the whole cache is let in when nothing else is in use."""
+class Tier:
+    """Least recently used first out. An item larger than the whole tier is let in when nothing else is in use."""
 
-    def __init__(self, rows: int) -> None:
-        self._capacity = rows
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
         self._entries: dict[bytes, Entry] = {}
         self._idle: OrderedDict[bytes, None] = OrderedDict()
-        self.rows = 0
-        self.held_rows = 0
+        self.size = 0
+        self.held = 0
 
     def __getitem__(self, key: bytes) -> Entry:
         return self._entries[key]
 
-    def hold(self, key: bytes, rows: int, dropped: list[bytes]) -> bool:
-        """Pin an entry, making it if there is room. The keys evicted for it are added to `dropped`."""
+    def hold(self, key: bytes, size: int, orders: list[Order]) -> bool:
+        """Pin an entry, making it if there is room."""
         if key not in self._entries:
-            if self.held_rows and self.held_rows + rows > self._capacity:
+            if self.held and self.held + size > self._capacity:
                 return False
-            while self._idle and self.rows + rows > self._capacity:
-                dropped.append(self._idle.popitem(last=False)[0])
-                self.rows -= self._entries.pop(dropped[-1]).rows
-            self._entries[key] = Entry(rows)
-            self.rows += rows
+            while self._idle and self.size + size > self._capacity:
+                oldest, _ = self._idle.popitem(last=False)
+                orders.append(Drop(oldest))
+                self.size -= self._entries.pop(oldest).size
+            self._entries[key] = Entry(size)
+            self.size += size
         entry = self._entries[key]
         if not entry.users:
             self._idle.pop(key, None)
-            self.held_rows += entry.rows
+            self.held += entry.size
         entry.users += 1
         return True
 
@@ -46,4 +54,63 @@ class EncoderCache:
         entry.users -= 1
         if not entry.users:
             self._idle[key] = None
-            self.held_rows -= entry.rows
+            self.held -= entry.size
+
+
+class EncoderCache:
+    """A sequence holds an item's embeddings until its tokens are computed, and its features until they are projected.
+
+    It takes the features last and needs nothing more to be done with them, so no two sequences wait for each other.
+    """
+
+    def __init__(self, embeddings: int, feature_values: int) -> None:
+        self.embeddings, self.features = Tier(embeddings), Tier(feature_values)
+        self._holds: dict[int, set[int]] = {}  # sequence: the numbers of its items
+        self._feature_holds: dict[int, bytes] = {}
+
+    def advance(
+        self, sequence: Sequence, index: int, pieces: int, stack_on: Callable[[Part], Stack], orders: list[Order]
+    ) -> bool:
+        """Order what an item still needs, within `pieces` through the tower. Returns whether it is then ready."""
+        item, key, held = sequence.media[index], sequence.media_keys[index], self._holds.setdefault(sequence.id, set())
+        if index not in held and not self.embeddings.hold(key, item.positions.embeddings, orders):
+            return False
+        held.add(index)
+        entry, data = self.embeddings[key], item.data
+        if not entry.done:
+            if data.stage is Stage.INPUTS and not self._encode(sequence, index, pieces, stack_on, orders):
+                return False
+            if data.stage is Stage.EMBEDS and data.values is not None:
+                orders.append(Supply(key, item.modality, data.values))
+            else:
+                features = sequence.feature_keys[index] if data.values is None else data.values
+                stack = stack_on(projector_of(item.modality))
+                orders.append(Project(key, item.modality, features, data.geometry, item.variant, stack))
+            entry.done = 1
+        if self._feature_holds.get(sequence.id) == sequence.feature_keys[index]:
+            self.features.release(self._feature_holds.pop(sequence.id))  # a later drop comes later among the orders
+        return True
+
+    def release(self, sequence: Sequence, computed: int | None = None) -> None:
+        """Let go of the items whose embeddings all lie within the first `computed` tokens, or else of everything."""
+        held = self._holds.get(sequence.id, set())
+        for index in [each for each in held if computed is None or sequence.media[each].positions.last < computed]:
+            held.remove(index)
+            self.embeddings.release(sequence.media_keys[index])
+        if computed is None:
+            self._holds.pop(sequence.id, None)
+            if sequence.id in self._feature_holds:
+                self.features.release(self._feature_holds.pop(sequence.id))
+
+    def _encode(
+        self, sequence: Sequence, index: int, most: int, stack_on: Callable[[Part], Stack], orders: list[Order]
+    ) -> bool:
+        item, key = sequence.media[index], sequence.feature_keys[index]
+        if sequence.id not in self._feature_holds and not self.features.hold(key, item.data.feature_size, orders):
+            return False
+        self._feature_holds[sequence.id] = key
+        entry = self.features[key]
+        if pieces := item.data.pieces[entry.done : entry.done + most]:
+            orders.append(Encode(key, item.modality, pieces, not entry.done, stack_on(tower_of(item.modality))))
+            entry.done += len(pieces)
+        return entry.done == len(item.data.pieces)

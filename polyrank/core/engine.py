@@ -10,7 +10,6 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from anyio.from_thread import start_blocking_portal
-from pydantic import ValidationError
 
 from polyrank.core import capacity, sequence
 from polyrank.core.config import EngineConfig
@@ -21,12 +20,13 @@ from polyrank.core.request import Request, SamplingParams
 from polyrank.core.results import Result
 from polyrank.core.runner import Runner
 from polyrank.core.scheduler import Counts, Scheduler
-from polyrank.errors import ConfigError, RequestError, describe, validating_request
+from polyrank.errors import AdapterError, ConfigError, RequestError, validating_request
 from polyrank.kernels import select_kernels
-from polyrank.lora.adapter import Layout
+from polyrank.kernels.interface import MAX_STACK
+from polyrank.lora.adapter import Adapter
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.pool import AdapterPool
-from polyrank.lora.registry import AdapterRegistry, Registration
+from polyrank.lora.registry import AdapterRegistry, Registration, Selection
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.tenants.scope import Scope
 
@@ -56,14 +56,16 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        try:
-            self.config = config = EngineConfig(model=os.fspath(model), **options)
-        except ValidationError as error:
-            raise ConfigError(describe(error)[0]) from error
+        self.config = config = EngineConfig.checked(model, options)
         self.name = config.served_model_name or config.model
         device = capacity.choose_device(config.device)
         capacity.step_size(config, device)  # to refuse bad sizes before anything downloads
-        checkpoint = Checkpoint(config.model, config.revision, config.tokenizer)
+        sources = config.revision, config.tokenizer, config.processor, config.processor_revision
+        checkpoint = Checkpoint(config.model, *sources)
+        checkpoint.configure_media(config.mm_processor_kwargs)
+        self._family, self._modalities = checkpoint.family, checkpoint.modalities
+        if unknown := sorted(config.default_mm_loras.keys() - self._modalities.keys()):
+            raise ConfigError(f"--default-mm-loras names {unknown[0]!r}, which this model does not take")
         length = config.max_model_len or checkpoint.longest_sequence
         if length > checkpoint.longest_sequence:
             raise ConfigError(f"--max-model-len is {length}, but the model reaches only {checkpoint.longest_sequence}")
@@ -75,10 +77,15 @@ class Engine:
         }
 
         kernels = select_kernels(config.kernels, device, capacity.choose_dtype(config.dtype, checkpoint.dtype))
-        loaded = checkpoint.load(kernels, length)
-        layout = Layout(loaded.targets, kernels.dtype)
-        limits, self.max_model_len = capacity.plan_capacity(config, loaded.decoder, layout, length)
-        pool = AdapterPool(kernels, layout, limits.adapter_slots, limits.adapter_pages, config.max_lora_rank)
+        with checkpoint.weights(kernels) as weights:
+            loaded = checkpoint.load(weights, length)
+        layout = self._layout = loaded.layout
+        built_in = {name: make(layout) for name, make in loaded.built_in.items() if name not in config.default_mm_loras}
+        limits, self.max_model_len = capacity.plan_capacity(
+            config, loaded, self._modalities.values(), built_in.values(), length
+        )
+        rank = capacity.highest_rank(config, built_in.values())
+        pool = AdapterPool(kernels, layout, limits.adapter_slots, limits.adapter_pages, rank)
         runner = Runner(loaded, pool, limits, self.max_model_len, config.enforce_eager)
         self._loop = EngineLoop(Scheduler(limits), runner, depth=2 if device.type == "cuda" else 1)
         self._registry = AdapterRegistry(
@@ -86,11 +93,23 @@ class Engine:
         )
         self.kernels = kernels.name
         atexit.register(self.close)  # the interpreter must not exit in the middle of a step
+        self._add_modality_adapters(built_in)
         logger.info(
             "%s is loaded on %s in %s. Kernels: %s. KV pool: %s tokens. Adapter pool: %s MiB",
             *(self.name, device, str(kernels.dtype).removeprefix("torch."), kernels.name),
             *(f"{limits.kv_pages * limits.page_tokens:,}", f"{limits.adapter_pages * layout.page_bytes >> 20:,}"),
         )
+
+    def _add_modality_adapters(self, built_in: Mapping[str, Adapter]) -> None:
+        """Each is named after its modality."""
+        try:
+            for name, adapter in built_in.items():
+                self._registry.adopt(name, adapter, self.config.model, self.config.revision, True, name)
+            for name, source in self.config.default_mm_loras.items():
+                self.add_adapter(name, source, modality=name)
+        except AdapterError as error:
+            self.close()
+            raise ConfigError(f"The {name} adapter: {error}") from error
 
     def __enter__(self) -> Self:
         return self
@@ -105,10 +124,21 @@ class Engine:
         self._prompts.media.close()
 
     def add_adapter(
-        self, name: str, source: str | os.PathLike[str], revision: str | None = None, replace: bool = True
+        self,
+        name: str,
+        source: str | os.PathLike[str],
+        revision: str | None = None,
+        replace: bool = True,
+        modality: str | None = None,
     ) -> Registration:
-        """Load a PEFT folder or hub id. Requests already accepted keep the weights that the name had."""
-        return self._registry.register(name, os.fspath(source), revision, replace)
+        """Load a PEFT folder or hub id. Requests already accepted keep the weights that the name had.
+
+        With a `modality`, it acts on every request that has such media, under the request's own adapter.
+        """
+        if modality is not None and modality not in self._modalities:
+            takes = ", ".join(self._modalities) or "only text"
+            raise AdapterError(f"There is no modality {modality[:80]!r}; this model takes {takes}", "modality")
+        return self._registry.register(name, os.fspath(source), revision, replace, modality)
 
     def remove_adapter(self, name: str) -> Registration:
         """Returns at once; the weights go when the last request that uses them ends."""
@@ -144,9 +174,9 @@ class Engine:
     async def prepare_all(self, requests: Sequence[Request]) -> list[Generation]:
         """A name means the same weights in all of them, even if it is replaced meanwhile."""
         resolved = {name: self._registry.resolve(name) for name in dict.fromkeys(each.adapter for each in requests)}
-        return [await self._prepare(request, *resolved[request.adapter]) for request in requests]
+        return [await self._prepare(request, resolved[request.adapter]) for request in requests]
 
-    async def _prepare(self, request: Request, adapters: tuple[Registration, ...], plan: AdapterPlan) -> Generation:
+    async def _prepare(self, request: Request, selection: Selection) -> Generation:
         scope = Scope(salt=request.cache_salt)
         unset = {name: value for name, value in self._defaults.items() if getattr(request.params, name) is None}
         params = request.params.model_copy(update=unset)
@@ -156,7 +186,10 @@ class Engine:
         if reserved >= self.max_model_len:
             field = "max_tokens" if params.max_tokens else "min_tokens"
             raise RequestError(f"{field} leaves no room in the maximum context length of {self.max_model_len}", field)
-        tokens, media = await self._prompts.build(request, scope, self.max_model_len - reserved)
+        draft = await self._prompts.draft(request, self.max_model_len - reserved)
+        adapters, plan = selection.under(self._family.adapted_modalities(draft.modalities))
+        self._check_room(plan)
+        tokens, media = await self._prompts.complete(draft, plan, scope)
 
         max_tokens = params.max_tokens or self.max_model_len - len(tokens)
         stops = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._end_tokens)
@@ -166,6 +199,17 @@ class Engine:
             for index in range(params.n)
         ]
         return Generation(self._loop, self.codec, sequences, adapters)
+
+    def _check_room(self, plan: AdapterPlan) -> None:
+        """A stack that could never be on the device at once would wait for ever."""
+        limits, count = self._loop.scheduler.limits, len(plan.stack)
+        if count > (most := min(MAX_STACK, limits.adapter_slots)):
+            raise RequestError(f"{count} adapters act on this request, but only {most} can at once (--max-loras)")
+        if (pages := sum(adapter.page_count for adapter in plan.adapters)) > limits.adapter_pages:
+            needed, pool = (each * self._layout.page_bytes for each in (pages, limits.adapter_pages))
+            raise RequestError(
+                f"This request's adapters need {needed:,} bytes, but the pool has {pool:,} (--lora-memory-bytes)"
+            )
 
     @property
     def healthy(self) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from polyrank.core.chat import ChatTemplate, MediaPart
@@ -11,14 +12,14 @@ from polyrank.core.config import EngineConfig
 from polyrank.core.request import Request
 from polyrank.core.text import Codec
 from polyrank.errors import ConfigError, RequestError
+from polyrank.lora.plan import AdapterPlan
+from polyrank.lora.targets import projector_of, tower_of
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.multimodal.fetch import Fetcher
-from polyrank.multimodal.item import MediaItem, Positions
+from polyrank.multimodal.item import MediaItem, Stage
 from polyrank.multimodal.loader import MediaLoader
-from polyrank.multimodal.modality import Processed
+from polyrank.multimodal.modality import Processed, share_settings
 from polyrank.tenants.scope import Scope
-
-_USUAL_MEDIA_LIMIT = 16
 
 
 def _chat_template(setting: str) -> str:
@@ -31,37 +32,73 @@ def _chat_template(setting: str) -> str:
         raise ConfigError(f"--chat-template is neither a template nor a readable file: {error}") from error
 
 
+def _check_no_bypass(part: MediaPart, plan: AdapterPlan) -> None:
+    kind, name = part.content["type"], part.modality.name
+    stage = part.modality.precomputed.get(kind, Stage.INPUTS)
+    for skipped in (tower_of(name), projector_of(name))[:stage]:
+        if plan.acting_on(skipped).stack:
+            raise RequestError(
+                f"The {kind} at {part.path} would skip the {skipped.kind}, which an adapter of this request changes. "
+                "Send the picture, or an earlier stage of it",
+                part.path,
+            )
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A prompt whose media are known but not loaded. There is one more text, and list of tokens, than parts."""
+
+    request: Request
+    longest: int
+    texts: list[str]
+    tokens: list[list[int]]
+    parts: list[MediaPart]
+    settings: Mapping[str, Mapping[str, Any]]
+
+    @property
+    def modalities(self) -> set[str]:
+        return {part.modality.name for part in self.parts}
+
+
 class PromptBuilder:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         modalities = list(checkpoint.modalities.values())
         template = _chat_template(config.chat_template) if config.chat_template else checkpoint.chat_template
         self.codec = Codec(checkpoint.tokenizer, {modality.placeholder for modality in modalities})
-        self._template = ChatTemplate(checkpoint.tokenizer, template, modalities)
+        self._template = ChatTemplate(checkpoint.tokenizer, template, modalities, checkpoint.family.string_content)
         self._config = config
         self._vocabulary = checkpoint.vocabulary
         fetcher = Fetcher(config.allowed_media_domains, config.allowed_local_media_path)
         self.media = MediaLoader(fetcher, int(config.mm_processor_cache_gb * 2**30))
-        self._modalities = modalities
-        if unknown := sorted(config.limit_mm_per_prompt.keys() - {"image", "audio", "video"}):
+        self._modalities, self._family = checkpoint.modalities, checkpoint.family
+        self._start_token = checkpoint.tokenizer.bos_token
+        if unknown := sorted(config.limit_mm_per_prompt.keys() - {"image", "audio", "video", *self._modalities}):
             raise ConfigError(f"--limit-mm-per-prompt names {unknown[0]!r}, which is no kind of media")
-        try:
-            self._settings({})
-        except RequestError as error:
-            raise ConfigError(str(error)) from error
 
-    async def build(self, request: Request, scope: Scope, longest: int) -> tuple[list[int], tuple[MediaItem, ...]]:
-        """A prompt of 1 to `longest` tokens."""
-        settings = self._settings(request.mm_processor_kwargs)
-        texts, parts = await asyncio.to_thread(self._tokenise, request, longest)
-        for name, count in Counter(part.modality.name for part in parts).items():
-            if count > (limit := self._config.limit_mm_per_prompt.get(name, _USUAL_MEDIA_LIMIT)):
-                raise RequestError(f"The request has {count} {name}s; --limit-mm-per-prompt allows {limit}", "messages")
-        tokens, items = texts[0], []
-        for part, text in zip(parts, texts[1:], strict=True):
-            digest, processed = await self._load(part, settings[part.modality.name], scope)
-            items.append(MediaItem(part.modality.name, digest, Positions(len(tokens), processed.mask), processed.data))
-            tokens += [*processed.tokens, *text]
-            self._check_length(len(tokens), longest, request)
+    async def draft(self, request: Request, longest: int) -> Draft:
+        """For a prompt of 1 to `longest` tokens."""
+        return await asyncio.to_thread(self._draft, request, longest)
+
+    async def complete(self, draft: Draft, plan: AdapterPlan, scope: Scope) -> tuple[list[int], tuple[MediaItem, ...]]:
+        for part in draft.parts:
+            _check_no_bypass(part, plan)
+        loaded, length = [], 0
+        for part in draft.parts:
+            loaded.append(await self._load(part, draft.settings[part.modality.name], scope))
+            length += len(loaded[-1][1].tokens)
+            self._check_length(length, draft.longest, draft.request)
+        around = draft.tokens
+        if any(item.lead or item.trail for _, item in loaded):
+            trails, leads = ["", *(item.trail for _, item in loaded)], [*(item.lead for _, item in loaded), ""]
+            texts = list(map("".join, zip(trails, draft.texts, leads, strict=True)))
+            around = await asyncio.to_thread(self._encode, texts, draft.parts, draft.request, draft.longest)
+        tokens, items = list(around[0]), []
+        for part, (digest, item), after in zip(draft.parts, loaded, around[1:], strict=True):
+            name, positions = part.modality.name, replace(item.positions, start=len(tokens))
+            items.append(MediaItem(name, digest, positions, item.data, self._family.variant(name, draft.modalities)))
+            tokens += [*item.tokens, *after]
+        self._check_length(len(tokens), draft.longest, draft.request)
+        self.check_tokens(tokens, "prompt")
         if not tokens:
             raise RequestError("The prompt is empty", "prompt")
         return tokens, tuple(items)
@@ -72,31 +109,38 @@ class PromptBuilder:
             if not 0 <= token < self._vocabulary:
                 raise RequestError(f"{field} has token {token}, outside the model's {self._vocabulary} tokens", field)
 
-    def _settings(self, overrides: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-        overrides = {**self._config.mm_processor_kwargs, **overrides}
-        if overrides and not self._modalities:
-            raise RequestError("mm_processor_kwargs is set, but this model takes only text", "mm_processor_kwargs")
-        return {modality.name: modality.settings(overrides) for modality in self._modalities}
-
-    def _tokenise(self, request: Request, longest: int) -> tuple[list[list[int]], list[MediaPart]]:
+    def _draft(self, request: Request, longest: int) -> Draft:
+        shares = share_settings(self._modalities.values(), request.mm_processor_kwargs)
+        settings = {name: self._modalities[name].settings(own) for name, own in shares.items()}
+        texts: list[str] = []
         parts: list[MediaPart] = []
         if request.messages is not None and request.prompt is None:
             texts, parts = self._template.render(request.messages, request.chat_template_kwargs)
-            tokens = self._encode(texts, request, longest)
+            self._check_counts(parts)
+            tokens = self._encode(texts, parts, request, longest)
         elif request.messages is not None or request.prompt is None or request.chat_template_kwargs:
             raise RequestError("A request has either a prompt, or messages and their chat_template_kwargs")
         elif isinstance(request.prompt, str):
-            tokens = self._encode([request.prompt], request, longest)
+            tokens = self._encode([request.prompt], parts, request, longest)
         else:
             tokens = [list(map(operator.index, request.prompt))]
         self._check_length(sum(map(len, tokens)), longest, request)
-        for each in tokens:
-            self.check_tokens(each, "prompt")
-        return tokens, parts
+        return Draft(request, longest, texts, tokens, parts, settings)
 
-    def _encode(self, texts: list[str], request: Request, longest: int) -> list[list[int]]:
+    def _check_counts(self, parts: Sequence[MediaPart]) -> None:
+        counts: Counter[str] = Counter()
+        for part in parts:
+            counts[name := part.modality.name] += 1
+            if counts[name] > (limit := self._config.media_limit(name)):
+                problem = f"The {name} at {part.path} is one too many: --limit-mm-per-prompt allows {limit}"
+                raise RequestError(problem, part.path)
+
+    def _encode(self, texts: list[str], parts: Sequence[MediaPart], request: Request, longest: int) -> list[list[int]]:
+        """As in transformers, a text model's template writes the start token, and a processor's may leave it out."""
         self._check_length(sum(map(len, texts)) // self.codec.longest_token, longest, request)
-        return [self.codec.encode(text, add_special_tokens=request.messages is None) for text in texts]
+        started = not self._modalities or (self._start_token and texts[0].startswith(self._start_token))
+        placeholders = [part.modality.placeholder for part in parts]
+        return self.codec.encode_around(texts, placeholders, add_special_tokens=request.messages is None or not started)
 
     @staticmethod
     def _check_length(at_least: int, longest: int, request: Request) -> None:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from polyrank.core.batch import Shape, stack_runs
+from polyrank.core.encodings import Encodings
 from polyrank.core.graphs import DecodeGraphs
 from polyrank.core.sampler import Sampler
 from polyrank.core.scheduler import Limits
 from polyrank.core.step import LAST_SAMPLED, Chunk, Step, StepResult
-from polyrank.core.transfer import staged, upload
+from polyrank.core.transfer import staged
 from polyrank.kernels.interface import ceil_div
 from polyrank.lora.pool import AdapterPool
 from polyrank.models.checkpoint import Model
@@ -24,11 +24,11 @@ class Runner:
         self.device = kernels.device
         page = kernels.kv_page_shape(self._decoder.heads)
         self._kv = kernels.empty((len(self._decoder.layers), 1 + limits.kv_pages, *page), kernels.dtype)
-        self._work = self._decoder.activations(limits.step_tokens, limits.sequences)
-        rows, pages = limits.step_tokens, limits.sequences * ceil_div(length, limits.page_tokens)
+        rows, pages = limits.step_tokens + limits.longest_block, limits.sequences * ceil_div(length, limits.page_tokens)
+        self._work = self._decoder.activations(rows, limits.sequences)
         self._table = kernels.empty((Shape(rows, rows, rows, 1, rows, 1).size(pages),), torch.int32)
         self._sampler = Sampler(kernels, limits.sequences, self._decoder.vocabulary)
-        self._encoded: dict[bytes, Tensor] = {}
+        self.encodings = Encodings(model, pool)
         self.graphs = None
         if not eager:
             self.graphs = DecodeGraphs(self._decoder, self._work, self._kv, self._table, pool.table, limits.sequences)
@@ -50,7 +50,7 @@ class Runner:
 
     def reset(self) -> None:
         """After a failed step. Raises if the device itself is lost."""
-        self._encoded.clear()
+        self.encodings.clear()
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
@@ -58,13 +58,8 @@ class Runner:
         """Start a step. The function returned waits for its result."""
         for load in step.loads:
             self._pool.load(load)
-        for key in step.drops:
-            self._encoded.pop(key, None)
-        for encode in step.encodes:
-            encoder = self._model.encoders[encode.modality]
-            rows = encoder.encode(encode.pieces, partial(self._pool.on_all_rows, encode.stack))
-            earlier = self._encoded.get(encode.key)
-            self._encoded[encode.key] = rows if earlier is None else torch.cat([earlier, rows])
+        for order in step.media:
+            self.encodings.carry_out(order)
         for source, destination in step.copies:
             self._kv[:, destination] = self._kv[:, source].clone()
         chunks = sorted(step.chunks, key=lambda chunk: chunk.stack)  # rows with the same adapters share tiles
@@ -99,15 +94,9 @@ class Runner:
         self._upload(shape, chunks)
         batch, work = shape.view(self._table, self._pool.table), self._work.first(shape.rows, shape.outputs)
         self._kernels.run(lambda: self._decoder.embed(batch, work))
-        self._place_media(chunks, work.residual)
-        self._kernels.run(lambda: self._decoder.forward(batch, work, self._kv))
-
-    def _place_media(self, chunks: Sequence[Chunk], embeddings: Tensor) -> None:
-        """By position, never by token id: a prompt may hold the placeholder's id for reasons of its own."""
-        row = 0
-        for chunk in chunks:
-            for key, positions in chunk.media:
-                rows = [row + position - chunk.start for position in positions.within(chunk.start, chunk.end)]
-                first = positions.count_before(chunk.start)
-                embeddings[upload(rows, torch.int64, self.device)] = self._encoded[key][first:][: len(rows)].float()
-            row += len(chunk.tokens)
+        later = self.encodings.place(chunks, work)[: len(self._decoder.layers)]
+        for index, additions in enumerate(later):
+            self._kernels.run(partial(self._decoder.layer, index, batch, work, self._kv))
+            for rows, values in additions:
+                work.residual.index_add_(0, rows, values.float())
+        self._kernels.run(lambda: self._decoder.forward(batch, work, self._kv, first_layer=len(later)))

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from polyrank.core.encoder_cache import EncoderCache
 from polyrank.core.radix import Lease, RadixCache
 from polyrank.core.sequence import Progress, Sequence, Tenancy
-from polyrank.core.step import LAST_SAMPLED, Chunk, Draw, Encode, Step, StepResult, Token
-from polyrank.lora.slots import AdapterSlots
-from polyrank.lora.targets import Part
+from polyrank.core.step import LAST_SAMPLED, Chunk, Draw, Encode, Order, Project, Step, StepResult, Token
+from polyrank.lora.slots import AdapterSlots, Stack
+from polyrank.lora.targets import DECODER, Part
 from polyrank.multimodal.item import Positions
 
 # Steps for which others may overtake a sequence whose adapters find no room. Then only the base model's may.
@@ -29,6 +29,8 @@ class Limits:
     adapter_slots: int
     adapter_pages: int
     encoder_rows: int
+    feature_values: int
+    longest_block: int = 0  # of tokens that no chunk may part; one of them in a step may overdraw `step_tokens`
     prefix_caching: bool = True
     rope_switch: int | None = None  # see `Rope`
 
@@ -38,6 +40,7 @@ class Counts:
     preemptions: int = 0
     adapter_loads: int = 0
     encoder_runs: int = 0
+    projector_runs: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
@@ -48,6 +51,7 @@ class _Draft:
     step: Step
     tokens: int  # left in the budget
     pieces: int
+    overdrawn: bool = False
 
 
 class Scheduler:
@@ -89,9 +93,8 @@ class Scheduler:
         for chunk in step.chunks:
             sequence = self.running[chunk.sequence]
             tenancy = self._tenancy(sequence)
-            for index in [each for each in tenancy.held_media if sequence.media[each].positions.stop <= chunk.end]:
-                tenancy.held_media.remove(index)
-                self.encoded.release(sequence.media_keys[index])
+            if chunk.media:
+                self.encoded.release(sequence, chunk.end)
             if tenancy.stale_steps:
                 tenancy.stale_steps -= 1
             elif chunk.draw and not sequence.finish:
@@ -136,7 +139,7 @@ class Scheduler:
         limits = self.limits
         self.kv = RadixCache(limits.kv_pages, limits.page_tokens, limits.prefix_caching)
         self.adapters = AdapterSlots(limits.adapter_slots, limits.adapter_pages)
-        self.encoded = EncoderCache(limits.encoder_rows)
+        self.encoded = EncoderCache(limits.encoder_rows, limits.feature_values)
         self._seats = list(reversed(range(limits.sequences)))
 
     @staticmethod
@@ -190,6 +193,8 @@ class Scheduler:
             hit = self.kv.match(keys[:-1])  # the last token is always computed, for its logits
             if self._being_computed(keys[:-1], hit.tokens):
                 continue
+            if block := sequence.block_around(hit.tokens):
+                hit = self.kv.match(keys[: block.start])
             if self.kv.cost(hit, length) + len(self.running) > self.kv.available:  # a spare page each, to grow into
                 break
             admitted.append(sequence)
@@ -212,7 +217,7 @@ class Scheduler:
         loads = self.adapters.acquire(sequence.plan)
         step.loads += loads
         step.sequences.add(sequence.id)
-        stack = self.adapters.stack(sequence.plan.acting_on(Part.DECODER))
+        stack = self.adapters.stack(sequence.plan.acting_on(DECODER))
         sequence.tenancy = Tenancy(self._seats.pop(), lease, stack, self._rope_offset(len(keys)), keys, cached)
         self.running[sequence.id] = sequence
         self.counts.adapter_loads += len(loads)
@@ -224,17 +229,21 @@ class Scheduler:
     def _advance(self, sequence: Sequence, draft: _Draft, budget: int) -> None:
         tenancy = self._tenancy(sequence)
         start, length = tenancy.scheduled, len(sequence.tokens) + tenancy.draws
-        end, media = self._encode_media(sequence, draft, start, min(length, start + budget))
+        end = min(length, start + budget)
+        if block := sequence.block_around(end):
+            end = block.start if draft.overdrawn else block.stop
+        end, media = self._encode_media(sequence, draft, start, end)
         if end == start:
             return
         tokens = [LAST_SAMPLED] if tenancy.draws else sequence.tokens[start:end]
         draw = self._draw(sequence) if end == length else None
-        pages = tenancy.lease.pages[:]
+        pages, rope_offset = tenancy.lease.pages[:], tenancy.rope_offset - sequence.shift_before(start)
         draft.step.chunks.append(
-            Chunk(sequence.id, tenancy.seat, start, tokens, pages, tenancy.rope_offset, tenancy.stack, media, draw)
+            Chunk(sequence.id, tenancy.seat, start, tokens, pages, rope_offset, tenancy.stack, media, draw)
         )
         draft.step.sequences.add(sequence.id)
-        draft.tokens -= end - start
+        draft.tokens -= min(end - start, budget)
+        draft.overdrawn |= end - start > budget
         tenancy.scheduled = end
         self.kv.publish(tenancy.lease, tenancy.keys, min(end, len(tenancy.keys)))
 
@@ -242,25 +251,26 @@ class Scheduler:
         self, sequence: Sequence, draft: _Draft, start: int, end: int
     ) -> tuple[int, list[tuple[bytes, Positions]]]:
         """Encode the items in [start, end). Returns how far the chunk can go with those ready, and which they are."""
-        held = self._tenancy(sequence).held_media
+
+        def stack_on(part: Part) -> Stack:
+            return self.adapters.stack(sequence.plan.acting_on(part))
+
         ready: list[tuple[bytes, Positions]] = []
-        for index, (item, key) in enumerate(zip(sequence.media, sequence.media_keys, strict=True)):
+        for index, item in enumerate(sequence.media):
             if not (needed := item.positions.within(start, end)):
                 continue
-            if index not in held and not self.encoded.hold(key, item.positions.mask.count(1), draft.step.drops):
+            orders: list[Order] = []
+            done = self.encoded.advance(sequence, index, draft.pieces, stack_on, orders)
+            for order in orders:
+                draft.step.sequences.add(sequence.id)
+                draft.step.media.append(order)
+                self.counts.projector_runs += isinstance(order, Project)
+                if isinstance(order, Encode):
+                    self.counts.encoder_runs += order.first
+                    draft.pieces -= len(order.pieces)
+            if not done:
                 return needed[0], ready
-            held.add(index)
-            draft.step.sequences.add(sequence.id)
-            entry = self.encoded[key]
-            if pieces := item.data[entry.pieces : entry.pieces + draft.pieces]:
-                stack = self.adapters.stack(sequence.plan.acting_on(Part.TOWER, Part.PROJECTOR))
-                draft.step.encodes.append(Encode(sequence.id, key, item.modality, pieces, stack))
-                self.counts.encoder_runs += not entry.pieces
-                entry.pieces += len(pieces)
-                draft.pieces -= len(pieces)
-            if entry.pieces < len(item.data):
-                return needed[0], ready
-            ready.append((key, item.positions))
+            ready.append((sequence.media_keys[index], item.positions))
         return end, ready
 
     def _draw(self, sequence: Sequence) -> Draw:
@@ -303,8 +313,7 @@ class Scheduler:
         tenancy = self._tenancy(sequence)
         self.kv.release(tenancy.lease, tenancy.keys, min(tenancy.scheduled, len(tenancy.keys)))
         self.adapters.release(sequence.plan)
-        for index in tenancy.held_media:
-            self.encoded.release(sequence.media_keys[index])
+        self.encoded.release(sequence)
         self._seats.append(tenancy.seat)
         sequence.tenancy = None
         del self.running[sequence.id]

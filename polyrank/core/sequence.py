@@ -10,7 +10,7 @@ from polyrank.core.request import SamplingParams
 from polyrank.core.step import Token
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.slots import Stack
-from polyrank.lora.targets import Part
+from polyrank.lora.targets import DECODER, projector_of, tower_of
 from polyrank.multimodal.item import MediaItem
 from polyrank.tenants.scope import Scope
 
@@ -19,9 +19,13 @@ Finish = Literal["stop", "length", "abort", "error"]
 _ids = itertools.count()
 
 
+def _digest(*parts: bytes) -> bytes:
+    return hashlib.sha256(b"".join(parts)).digest()
+
+
 def _as_key(*parts: bytes) -> int:
     """A full digest as a cache key. It is negative, so no token equals it."""
-    return -1 - int.from_bytes(hashlib.sha256(b"".join(parts)).digest())
+    return -1 - int.from_bytes(_digest(*parts))
 
 
 @dataclass(eq=False)
@@ -38,7 +42,6 @@ class Tenancy:
     draws: int = 0  # in flight
     stale_steps: int = 0  # in flight, but built on a token that turned out not to be the last
     has_drawn: bool = False
-    held_media: set[int] = field(default_factory=set)  # numbers of the items that it holds in the encoder cache
 
 
 @dataclass(eq=False)
@@ -60,13 +63,18 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-        encoder = self.scope.key + self.plan.key(Part.TOWER, Part.PROJECTOR)
-        self.media_keys = [hashlib.sha256(encoder + item.digest).digest() for item in self.media]
+        self.feature_keys = [
+            _digest(self.scope.key, item.digest, self.plan.key(tower_of(item.modality))) for item in self.media
+        ]
+        self.media_keys = [
+            _digest(features, self.plan.key(projector_of(item.modality)), b"variant:", item.variant.encode())
+            for item, features in zip(self.media, self.feature_keys, strict=True)
+        ]
         self._prompt_keys = list(self.tokens)
         for item, key in zip(self.media, map(_as_key, self.media_keys), strict=True):
             for position in item.positions.within(0, self.prompt_length):
                 self._prompt_keys[position] = key
-        self._root = self.scope.key + self.plan.key(Part.DECODER)
+        self._root = self.scope.key + self.plan.key(DECODER)
 
     @property
     def answer_length(self) -> int:
@@ -78,6 +86,14 @@ class Sequence:
         keys = self._prompt_keys + self.tokens[self.prompt_length :]
         keys[0] = _as_key(self._root, b"%d %d" % (rope_offset, keys[0]))
         return keys
+
+    def block_around(self, position: int) -> range | None:
+        """The tokens that attend to each other both ways and that a cut before `position` would part."""
+        blocks = (block for item in self.media for block in item.positions.blocks)
+        return next((block for block in blocks if block.start < position < block.stop), None)
+
+    def shift_before(self, position: int) -> int:
+        return sum(item.positions.shift for item in self.media if item.positions.stop <= position)
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

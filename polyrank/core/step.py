@@ -3,11 +3,14 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from polyrank.core.request import SamplingParams
 from polyrank.lora.slots import Load, Stack
 from polyrank.multimodal.item import Pieces, Positions
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 NULL_PAGE = 0  # belongs to no sequence; padding rows write to it
 LAST_SAMPLED = -1  # in place of a token that an uncommitted step samples: the runner has it, at the sequence's seat
@@ -41,9 +44,9 @@ class Chunk:
     start: int
     tokens: Sequence[int]
     pages: "array[int]"  # of the whole sequence so far
-    rope_offset: int  # the RoPE table's row for position 0
+    rope_offset: int  # a token's row in the RoPE table less its position, after the media that end before the chunk
     stack: Stack
-    media: Sequence[tuple[bytes, Positions]]  # encoder outputs that these tokens need
+    media: Sequence[tuple[bytes, Positions]]  # the embeddings that these tokens need
     draw: Draw | None
 
     @property
@@ -52,14 +55,45 @@ class Chunk:
 
 
 @dataclass(frozen=True, slots=True)
-class Encode:
-    """Encode these pieces, and append the result to the encoder output `key`."""
+class Drop:
+    """Forget these features or embeddings."""
 
-    sequence: int
+    key: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Encode:
+    """Take these pieces through the tower, and append the result to the features `key`."""
+
     key: bytes
     modality: str
     pieces: Pieces
+    first: bool  # of their item
     stack: Stack
+
+
+@dataclass(frozen=True, slots=True)
+class Project:
+    """Make the embeddings `key`."""
+
+    key: bytes
+    modality: str
+    features: "bytes | Tensor"  # their key, or a client's own
+    geometry: tuple[int, ...]
+    variant: str
+    stack: Stack
+
+
+@dataclass(frozen=True, slots=True)
+class Supply:
+    """Take a client's rows as the embeddings `key`."""
+
+    key: bytes
+    modality: str
+    rows: "Tensor"
+
+
+Order = Drop | Encode | Project | Supply
 
 
 @dataclass
@@ -67,8 +101,7 @@ class Step:
     """A runner carries out steps in order, and the fields of a step in this order."""
 
     loads: list[Load] = field(default_factory=list)
-    drops: list[bytes] = field(default_factory=list)  # encoder outputs to forget
-    encodes: list[Encode] = field(default_factory=list)
+    media: list[Order] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # KV pages: source, destination
     chunks: list[Chunk] = field(default_factory=list)
     sequences: set[int] = field(default_factory=set)  # all that the step does anything for

@@ -1,11 +1,14 @@
 """Between text and tokens. Everything here is safe to use from several threads."""
 
+import itertools
 import json
+import operator
 import re
+import secrets
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 _BROKEN = "\ufffd"  # what the start of a character decodes to without its end
@@ -19,6 +22,7 @@ class Codec:
 
     def __init__(self, tokenizer: Any, placeholders: Collection[str]) -> None:
         self._decoder = self._encoder = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._stand_ins = {placeholder: secrets.token_hex(16) for placeholder in placeholders}
         if placeholders:
             # The library can spell out special tokens, but only all of them. So here only these are special.
             description = json.loads(self._decoder.to_str())
@@ -26,6 +30,10 @@ class Codec:
                 token["special"] = token["content"] in placeholders
             self._encoder = Tokenizer.from_str(json.dumps(description))
             self._encoder.encode_special_tokens = True
+            for token in (token for token in description["added_tokens"] if token["special"]):
+                flags = {flag: token[flag] for flag in ("lstrip", "rstrip", "normalized")}
+                self._encoder.add_tokens([AddedToken(self._stand_ins[token["content"]], **flags)])
+        self._stand_in_ids = set(map(self._encoder.token_to_id, self._stand_ins.values()))
         self._encoder.no_padding()
         self._encoder.no_truncation()
         self.longest_token = max(map(len, self._decoder.get_vocab()))
@@ -34,6 +42,15 @@ class Codec:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch form lets go of the GIL.
         return list(self._encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_around(
+        self, texts: Sequence[str], placeholders: Sequence[str], add_special_tokens: bool
+    ) -> list[list[int]]:
+        """The tokens of each text, as they are in one prompt with the placeholders between them."""
+        marks = [self._stand_ins[placeholder] for placeholder in placeholders]
+        tokens = self.encode("".join(map(operator.add, texts, [*marks, ""])), add_special_tokens)
+        cuts = [at for at, token in enumerate(tokens) if token in self._stand_in_ids] if marks else []
+        return [tokens[after + 1 : stop] for after, stop in itertools.pairwise([-1, *cuts, len(tokens)])]
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._decoder.decode(tokens, skip_special_tokens=skip_special_tokens))

@@ -4,6 +4,7 @@ Everything that varies between two steps of one size reaches a kernel through a 
 That is what lets a step be captured once and replayed with other requests and other adapters.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -63,10 +64,14 @@ class LoraRows:
 
 @dataclass(frozen=True)
 class PagedRows:
-    """Where each row's keys and values go, and what it attends to. A tile is consecutive tokens of one sequence."""
+    """Where each row's keys and values go, and what it attends to. A tile is consecutive tokens of one sequence.
+
+    A row sees no later position, except those below its tile's horizon, which is 0 unless the tile is in a picture
+    whose tokens attend to each other both ways.
+    """
 
     slots: Tensor  # int32 [rows]: page * PAGE_TOKENS + place in the page
-    tiles: Tensor  # int32 [tiles, 4]: first row, rows, position of the first row, start of its pages in `pages`
+    tiles: Tensor  # int32 [tiles, 5]: first row, rows, position of the first row, start of its pages, horizon
     pages: Tensor  # int32: every sequence's pages, one sequence after another
     tile_rows: int  # no tile has more rows
 
@@ -90,6 +95,18 @@ class Norm:
 
     weight: Tensor  # float32
     eps: float
+
+
+@dataclass(frozen=True)
+class Gate:
+    """An MLP's activation: x · sigmoid(linear · x + cubic · x³)."""
+
+    linear: float
+    cubic: float
+
+
+SILU = Gate(1.0, 0.0)
+GELU_TANH = Gate(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # as 1 + tanh(u) = 2 sigmoid(2u)
 
 
 class Kernels(ABC):
@@ -121,6 +138,10 @@ class Kernels(ABC):
         """The tile height to use when at most `longest_run` rows in a row share their adapters."""
         return longest_run
 
+    def lora_scratch_bytes(self, rows: int, max_summed_rank: int) -> int:
+        """The working memory of `lora` on this many rows."""
+        return 0
+
     def attention_tile_rows(self, heads: Heads) -> int:
         """The tile height to use for prefill."""
         return 256
@@ -138,8 +159,8 @@ class Kernels(ABC):
         return calls
 
     @abstractmethod
-    def embed(self, out: Tensor, weight: Weight, ids: Tensor) -> None:
-        """out[i] = weight[ids[i]], in float32."""
+    def embed(self, out: Tensor, weight: Weight, ids: Tensor, scale: float = 1.0) -> None:
+        """out[i] = scale · weight[ids[i]], in float32."""
 
     @abstractmethod
     def gather(self, out: Tensor, source: Tensor, index: Tensor) -> None:
@@ -157,12 +178,14 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
-        """residual += delta; out = norm(residual)."""
+    def add_norm(
+        self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm, delta_norm: Norm | None = None
+    ) -> None:
+        """residual += delta_norm(delta); out = norm(residual)."""
 
     @abstractmethod
-    def silu_mul(self, out: Tensor, gate_up: Tensor) -> None:
-        """out = silu(gate) · up, where gate and up are the halves of a row."""
+    def gate(self, out: Tensor, gate_up: Tensor, gate: Gate) -> None:
+        """out = gate(the first half of a row) · its second half."""
 
     @abstractmethod
     def rotate_and_store(
@@ -176,7 +199,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def attention(self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int) -> None:
-        """Causal softmax(q Kᵀ / sqrt(size)) V over the cache. A row sees its last `window` positions, itself included.
+        """softmax(q Kᵀ / sqrt(size)) V over the cache. A row sees back `window` positions, itself included.
 
         Slots past the end of a sequence may hold anything, NaN included.
         """

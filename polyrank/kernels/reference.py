@@ -9,6 +9,7 @@ from torch.nn import functional
 from polyrank.kernels.interface import (
     PAGE_TOKENS,
     ROW_ALIGN,
+    Gate,
     Heads,
     Kernels,
     LoraRows,
@@ -47,8 +48,8 @@ class ReferenceKernels(Kernels):
         # Widened once: torch's 16-bit products are very slow on most CPUs.
         return Weight(weight.to(self.dtype).to(self.device, torch.float32, copy=True), *weight.shape)
 
-    def embed(self, out: Tensor, weight: Weight, ids: Tensor) -> None:
-        self.gather(out, weight.data, ids)
+    def embed(self, out: Tensor, weight: Weight, ids: Tensor, scale: float = 1.0) -> None:
+        torch.mul(weight.data[ids], scale, out=out)
 
     def gather(self, out: Tensor, source: Tensor, index: Tensor) -> None:
         torch.index_select(source, 0, index, out=out)
@@ -69,14 +70,16 @@ class ReferenceKernels(Kernels):
                         b = _pool_rows(table, slot, b_offset, rank, columns.shape[1])
                         columns += (x[tile] @ a.T * (factor * table.scales[slot, target])) @ b
 
-    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
+    def add_norm(
+        self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm, delta_norm: Norm | None = None
+    ) -> None:
         if delta is not None:
-            residual += delta
+            residual += _normalise(delta, delta_norm) if delta_norm else delta
         out.copy_(_normalise(residual, norm))
 
-    def silu_mul(self, out: Tensor, gate_up: Tensor) -> None:
-        gate, up = gate_up.chunk(2, dim=1)
-        torch.mul(functional.silu(gate), up, out=out)
+    def gate(self, out: Tensor, gate_up: Tensor, gate: Gate) -> None:
+        x, up = gate_up.chunk(2, dim=1)
+        torch.mul(x * torch.sigmoid(gate.linear * x + gate.cubic * x * x * x), up, out=out)
 
     def rotate_and_store(
         self, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, rotation: Tensor, norms: Sequence[Norm]
@@ -88,14 +91,14 @@ class ReferenceKernels(Kernels):
 
     def attention(self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int) -> None:
         queries = qkv.unflatten(1, (-1, heads.size))[:, : heads.queries]
-        for start, count, position, first_page in rows.tiles.tolist():
+        for start, count, position, first_page, horizon in rows.tiles.tolist():
             if not count:
                 continue
-            seen = torch.arange(max(0, position + 1 - window), position + count, device=self.device)
+            seen = torch.arange(max(0, position + 1 - window), max(position + count, horizon), device=self.device)
             kv = cache[rows.pages[first_page + seen // PAGE_TOKENS], :, :, seen % PAGE_TOKENS]
             k, v = kv.float().permute(2, 1, 0, 3)
             distance = torch.arange(position, position + count, device=self.device)[:, None] - seen
             q = queries[start : start + count].transpose(0, 1)
-            mask = (distance >= 0) & (distance < window)
+            mask = ((distance >= 0) | (seen < horizon)) & (distance < window)
             mixed = functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
             out[start : start + count] = mixed.transpose(0, 1).flatten(1)

@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -39,14 +39,20 @@ class Adapter:
 
 
 class Layout:
-    """How one base model's adapters are cut into pages."""
+    """How one base model's adapters are cut into pages. `rename` gives the present path of a module's former one."""
 
-    def __init__(self, targets: Sequence[Target], dtype: torch.dtype) -> None:
+    def __init__(self, targets: Sequence[Target], dtype: torch.dtype, rename: Callable[[str], str] = str) -> None:
         self.targets = tuple(targets)
+        self._numbers = {target.module: index for index, target in enumerate(targets)}
+        self._rename = rename
         self.dtype = dtype
         self.overhang = round_up(max(max(target.inputs, target.outputs) for target in targets), ROW_ALIGN)
         self.page_size = 1 << (32 * self.overhang - 1).bit_length()  # the overhang wastes 3% at most
         self.page_bytes = (self.page_size + self.overhang) * dtype.itemsize
+
+    def number(self, module: str) -> int | None:
+        """The target at this path, as any version of transformers had it."""
+        return self._numbers.get(self._rename(module))
 
     def pages_for(self, ranks: Mapping[int, int]) -> int:
         """Pages taken by an adapter with these ranks, by target number."""
@@ -64,7 +70,7 @@ class Layout:
         ranks = {index: len(update.a) for index, update in updates.items()}
         values = torch.zeros(self.pages_for(ranks) * self.page_size + self.overhang, dtype=self.dtype)
         entries, scales = [[0, 0, 0] for _ in self.targets], [0.0] * len(self.targets)
-        hashes = {part: hashlib.sha256(part.encode()) for part in Part}
+        hashes = {self.targets[index].part: hashlib.sha256() for index in updates}
         offset = 0
         for index, update in sorted(updates.items()):
             target, rank = self.targets[index], ranks[index]
@@ -79,8 +85,7 @@ class Layout:
                 hashes[target.part].update(rows.float().contiguous().numpy().data)
                 entries[index][column] = offset
                 offset += size
-        touched = {self.targets[index].part for index in updates}
-        parts = {part: hashes[part].digest() for part in Part if part in touched}
+        parts = {part: hashes[part].digest() for part in sorted(hashes)}
         return Adapter(
             digest=hashlib.sha256(b"".join(parts.values())).hexdigest(),
             parts=parts,

@@ -21,13 +21,12 @@ class AdapterPlan:
     def adapters(self) -> list["Adapter"]:
         return [adapter for adapter, _ in self.stack]
 
-    def acting_on(self, *parts: Part) -> "AdapterPlan":
-        return AdapterPlan(tuple(each for each in self.stack if any(part in each[0].parts for part in parts)))
+    def acting_on(self, part: Part) -> "AdapterPlan":
+        return AdapterPlan(tuple(each for each in self.stack if part in each[0].parts))
 
-    def key(self, *parts: Part) -> bytes:
-        """Equal for two plans exactly when they do the same to these parts."""
+    def key(self, part: Part) -> bytes:
+        """Equal for two plans exactly when they do the same to this part."""
         digest = hashlib.sha256()
-        for part in parts:
-            for adapter, scale in self.acting_on(part).stack:
-                digest.update(adapter.parts[part] + struct.pack("<d", scale))
+        for adapter, scale in self.acting_on(part).stack:
+            digest.update(adapter.parts[part] + struct.pack("<d", scale))
         return digest.digest()

@@ -36,7 +36,7 @@ class AdapterPool:
             pages=torch.zeros((slots, min(pages, layout.most_pages(max_rank))), dtype=torch.int32, device=device),
             entries=torch.zeros((slots, targets, 3), dtype=torch.int64, device=device),
             scales=torch.zeros((slots, targets), dtype=torch.float32, device=device),
-            max_summed_rank=max_rank,
+            max_summed_rank=MAX_STACK * max_rank,
         )
 
     def load(self, load: Load) -> None:

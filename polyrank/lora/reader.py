@@ -1,5 +1,6 @@
 """Reads a PEFT folder. Every tensor in it is served, or the adapter is refused."""
 
+import math
 import re
 import shutil
 import tempfile
@@ -16,7 +17,7 @@ from polyrank.lora.adapter import Adapter, Layout, Update
 from polyrank.lora.settings import Settings
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -39,17 +40,16 @@ def read_adapter(folder: Path, layout: Layout, max_rank: int) -> Adapter:
 
 
 def _updates(tensors: Mapping[str, Tensor], settings: Settings, layout: Layout, max_rank: int) -> dict[int, Update]:
-    numbers = {target.module: index for index, target in enumerate(layout.targets)}
     pairs: dict[str, dict[str, Tensor]] = {}
     strays = []
     for key, tensor in tensors.items():
         match = _KEY.fullmatch(key)
-        if not match or match[1] not in numbers:
+        if not match or layout.number(match[1]) is None:
             strays.append(key)
         elif tensor.dtype not in _FLOATS:
             raise AdapterError(f"{key} has type {tensor.dtype}, not a 16-bit or wider float")
-        else:
-            pairs.setdefault(match[1], {})[match[2]] = tensor
+        elif pairs.setdefault(match[1], {}).setdefault(match[2], tensor) is not tensor:
+            raise AdapterError(f"The adapter holds {match[1]}.lora_{match[2]}.weight under two names")
     if strays:
         more = f" and {len(strays) - 4} more" if len(strays) > 4 else ""
         raise AdapterError(
@@ -61,11 +61,16 @@ def _updates(tensors: Mapping[str, Tensor], settings: Settings, layout: Layout, 
 
     updates = {}
     for module, pair in pairs.items():
-        target = layout.targets[numbers[module]]
-        rank, scale = settings.rank_and_scale(module)
+        number = layout.number(module)
+        assert number is not None
+        target = layout.targets[number]
+        if number in updates:
+            raise AdapterError(f"The adapter holds {target.module} under two names")
+        rank, scale = settings.rank_and_scale(module)  # its patterns speak of the paths that it was trained with
         if rank > max_rank:
             raise AdapterError(f"{module} has rank {rank}, above the limit of {max_rank} (--max-lora-rank)")
-        for matrix, shape in ("A", (rank, target.inputs)), ("B", (target.outputs, rank)):
+        a_shape = rank, target.inputs // math.prod(target.patch), *target.patch
+        for matrix, shape in ("A", a_shape), ("B", (target.outputs, rank, *(1 for _ in target.patch))):
             if matrix not in pair:
                 raise AdapterError(f"{module}.lora_{matrix}.weight is missing")
             if pair[matrix].shape != shape:
@@ -73,5 +78,5 @@ def _updates(tensors: Mapping[str, Tensor], settings: Settings, layout: Layout, 
                     f"{module}.lora_{matrix}.weight has shape {tuple(pair[matrix].shape)}, but this model and the "
                     f"adapter's rank of {rank} need {shape}. Was it trained on another base model?"
                 )
-        updates[numbers[module]] = Update(pair["A"], pair["B"], scale)
+        updates[number] = Update(pair["A"].flatten(1), pair["B"].flatten(1), scale)
     return updates

@@ -1,13 +1,25 @@
 """The linear layers of a base model on which an adapter may act."""
 
-import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
-class Part(enum.StrEnum):
-    TOWER = "tower"
-    PROJECTOR = "projector"
-    DECODER = "decoder"
+class Part(NamedTuple):
+    """A piece of the model whose outputs are cached apart."""
+
+    kind: str
+    modality: str = ""
+
+
+DECODER = Part("decoder")
+
+
+def tower_of(modality: str) -> Part:
+    return Part("tower", modality)
+
+
+def projector_of(modality: str) -> Part:
+    return Part("projector", modality)
 
 
 @dataclass(frozen=True)
@@ -18,3 +30,4 @@ class Target:
     part: Part
     inputs: int
     outputs: int
+    patch: tuple[int, ...] = ()  # for a convolution whose patches do not overlap, their size; `inputs` includes it

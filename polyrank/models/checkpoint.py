@@ -1,25 +1,24 @@
 """Opens a model by hub id or folder: its settings first, and its weights only once they are known to be of use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 from polyrank import hub
-from polyrank.errors import ConfigError
+from polyrank.errors import ConfigError, PolyrankError, RequestError
 from polyrank.kernels.interface import Kernels
-from polyrank.lora.targets import Target
-from polyrank.models import idefics3
+from polyrank.lora.adapter import Layout
 from polyrank.models.decoder import Decoder
+from polyrank.models.dialect import check_decoder
 from polyrank.models.encoder import Encoder
-from polyrank.models.family import DIALECTS, Family
+from polyrank.models.families import family_of
+from polyrank.models.family import BuiltIn
 from polyrank.models.rope import check_rope, longest_sequence
-from polyrank.models.weights import Weights, fetch_weights
-
-FAMILIES = {**dict.fromkeys(DIALECTS, Family()), "idefics3": idefics3.FAMILY}
+from polyrank.models.weights import Weights, open_shards
+from polyrank.multimodal.modality import Modality, share_settings
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
@@ -28,56 +27,84 @@ _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 class Model:
     decoder: Decoder
     encoders: Mapping[str, Encoder]
-    targets: tuple[Target, ...]
-
-
-def _family_of(fields: Mapping[str, Any]) -> Family:
-    kind, architectures = fields.get("model_type"), fields.get("architectures") or []
-    generates = all(name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in architectures)
-    if kind not in FAMILIES or not generates:
-        raise ConfigError(
-            f"The architecture {', '.join(architectures) or kind} (model type {kind!r}) is not supported. "
-            f"Polyrank serves generative models of these types: {', '.join(FAMILIES)}"
-        )
-    if quantisation := fields.get("quantization_config"):
-        raise ConfigError(f"Quantised checkpoints ({quantisation.get('quant_method')}) are not supported")
-    return FAMILIES[kind]
+    layout: Layout
+    built_in: Mapping[str, BuiltIn]
 
 
 class Checkpoint:
-    def __init__(self, source: str, revision: str | None = None, tokenizer: str | None = None) -> None:
-        self._source, self._revision = source, revision
-        config = hub.fetch(source, revision, ["config.json"], ConfigError) / "config.json"
-        self._family = _family_of(hub.read_json(config, ConfigError))
-        self._folder = hub.fetch(source, revision, _SMALL_FILES, ConfigError)
-        try:
-            self._load_settings(hub.fetch(tokenizer, None, _SMALL_FILES, ConfigError) if tokenizer else None)
-        except (OSError, ValueError, KeyError) as error:
-            raise ConfigError(f"The config, tokenizer or processor of {source} cannot be loaded: {error}") from error
-        if self._text.model_type not in DIALECTS:
-            raise ConfigError(f"The text model type {self._text.model_type!r} is not supported")
-        if self._text.hidden_act != "silu":
-            raise ConfigError(f"The activation {self._text.hidden_act!r} is not supported")
-        check_rope(self._text)
+    """`processor` and `tokenizer` are other sources for those files. Without a `processor`, its revision is one of
+    the model's."""
 
-    def _load_settings(self, tokenizer: Path | None) -> None:
-        self._config = AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
-        self._text = self._config.get_text_config()
-        generation = self._folder / "generation_config.json"
+    def __init__(
+        self,
+        source: str,
+        revision: str | None = None,
+        tokenizer: str | None = None,
+        processor: str | None = None,
+        processor_revision: str | None = None,
+    ) -> None:
+        self.source, self.revision = source, revision
+        self.family = family_of(hub.read_json(self.fetch(["config.json"]) / "config.json", ConfigError))
+        self.folder = processor_folder = self.fetch(_SMALL_FILES)
+        if processor or processor_revision:
+            if not self.family.plugins:
+                raise ConfigError("--processor or --processor-revision is set, but this model takes only text")
+            processor_folder = hub.fetch(processor or source, processor_revision, _SMALL_FILES, ConfigError)
+        tokenizer_folder = self.folder if (self.folder / "tokenizer_config.json").is_file() else processor_folder
+        if tokenizer:
+            tokenizer_folder = hub.fetch(tokenizer, None, _SMALL_FILES, ConfigError)
+        try:
+            self._load_settings(tokenizer_folder, processor_folder)
+        except PolyrankError:
+            raise
+        except Exception as error:  # transformers raises many kinds on files that are missing or do not fit
+            raise ConfigError(f"The config, tokenizer or processor of {source} cannot be loaded: {error!r}") from error
+
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        return hub.fetch(self.source, self.revision, patterns, ConfigError)
+
+    def _load_settings(self, tokenizer_folder: Path, processor_folder: Path) -> None:
+        self.config = self.family.config(self.folder)
+        self.config._attn_implementation = "sdpa"
+        self._text = self.config.get_text_config()
+        if not (dialect := self.family.dialect(self._text)):
+            raise ConfigError(f"The text model type {self._text.model_type!r} is not supported")
+        self._dialect = dialect
+        check_decoder(self._text)
+        check_rope(self._text)
+        generation = self.folder / "generation_config.json"
         self.generation = hub.read_json(generation, ConfigError) if generation.is_file() else {}
-        processor = None
-        if self._family.plugins:
-            processor = AutoProcessor.from_pretrained(self._folder, trust_remote_code=False)
-        if processor and not tokenizer:
-            self.tokenizer = processor.tokenizer
+        self.modalities: dict[str, Modality] = {}
+        if self.family.plugins:
+            self._load_processor(tokenizer_folder, processor_folder)
         else:
-            self.tokenizer = AutoTokenizer.from_pretrained(tokenizer or self._folder, trust_remote_code=False)
-        self.chat_template = (processor and processor.chat_template) or self.tokenizer.chat_template
-        self.modalities = {name: plugin.modality(processor) for name, plugin in self._family.plugins.items()}
+            self.tokenizer = self.family.tokenizer(tokenizer_folder)
+            self.chat_template = self.tokenizer.chat_template
+
+    def _load_processor(self, tokenizer_folder: Path, folder: Path) -> None:
+        processor = self.family.processor(folder)
+        self.tokenizer = processor.tokenizer if tokenizer_folder == folder else self.family.tokenizer(tokenizer_folder)
+        self.chat_template = processor.chat_template or self.tokenizer.chat_template
+        for name, plugin in self.family.plugins.items():
+            self.modalities[name] = plugin.modality(processor, self.config)
+            placeholder = self.modalities[name].placeholder
+            ours, theirs = (
+                each.added_tokens_encoder.get(placeholder) for each in (self.tokenizer, processor.tokenizer)
+            )
+            if ours is None or ours != theirs:
+                raise ConfigError(f"The tokenizer lacks {placeholder}, or gives it another id than the processor does")
+
+    def configure_media(self, settings: Mapping[str, Any]) -> None:
+        """Take the operator's `mm_processor_kwargs`."""
+        try:
+            for name, own in share_settings(self.modalities.values(), settings).items():
+                self.modalities[name].configure(own)
+        except RequestError as error:
+            raise ConfigError(str(error)) from error
 
     @property
     def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = self._config.dtype or self._text.dtype or torch.float32
+        dtype: torch.dtype = self.config.dtype or self._text.dtype or torch.float32
         return dtype
 
     @property
@@ -93,14 +120,18 @@ class Checkpoint:
         """Those that transformers stops on, and the tokenizer's own, which chat fine-tunes often set alone."""
         tokens = self.generation.get("eos_token_id", self._text.eos_token_id)
         listed = tokens if isinstance(tokens, list) else [tokens]
-        return frozenset(token for token in [*listed, self.tokenizer.eos_token_id] if token in range(self.vocabulary))
+        more = [self.tokenizer.eos_token_id, *map(self.tokenizer.added_tokens_encoder.get, self.family.end_tokens)]
+        return frozenset(token for token in [*listed, *more] if token is not None and 0 <= token < self.vocabulary)
 
-    def load(self, kernels: Kernels, length: int) -> Model:
-        """Download the weights and put them on the device, for sequences of up to `length` tokens."""
-        weights = Weights(fetch_weights(self._source, self._revision, self._folder), kernels)
-        tied = getattr(self._config, "tie_word_embeddings", False)
-        dialect = DIALECTS[self._text.model_type]
-        decoder = Decoder(self._text, dialect, weights, self._family.decoder_path, tied, length)
-        encoders = {name: plugin.encoder(self._config, weights) for name, plugin in self._family.plugins.items()}
+    def weights(self, kernels: Kernels) -> Weights:
+        """Downloads them."""
+        return Weights(open_shards(self.source, self.folder, self.fetch), kernels, self.family.rename)
+
+    def load(self, weights: Weights, length: int) -> Model:
+        """Put the weights on their device, for sequences of up to `length` tokens."""
+        tied = any(getattr(each, "tie_word_embeddings", False) for each in (self.config, self._text))
+        decoder = Decoder(self._text, self._dialect, weights, self.family.decoder_path, tied, length)
+        encoders = {name: plugin.encoder(self.config, weights) for name, plugin in self.family.plugins.items()}
+        built_in = self.family.built_in_adapters(weights, self.fetch)
         weights.finish()
-        return Model(decoder, encoders, tuple(weights.targets))
+        return Model(decoder, encoders, Layout(weights.targets, weights.kernels.dtype, self.family.rename), built_in)

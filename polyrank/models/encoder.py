@@ -1,74 +1,127 @@
 """Towers and projectors: transformers' modules, with our linear layers inside for their speed and their adapters."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
+from typing import Any, ClassVar
 
 import torch
+from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from polyrank.kernels.interface import LoraRows
 from polyrank.lora.linear import Linear
-from polyrank.lora.targets import Part
+from polyrank.lora.targets import projector_of, tower_of
 from polyrank.models.weights import Weights
 from polyrank.multimodal.item import Pieces
 
 AdaptersForRows = Callable[[int], LoraRows | None]
 
 
-class _AdaptedLinear(nn.Module):
-    """transformers' forward passes hand down no argument of ours, so the encoder sets `adapters` before each."""
+@dataclass
+class _Acting:
+    """transformers' forward passes hand down no argument of ours, so the encoder sets this before each."""
 
-    def __init__(self, linear: Linear) -> None:
+    adapters: AdaptersForRows = lambda rows: None
+
+
+class _AdaptedLinear(nn.Module):
+    def __init__(self, linear: Linear, acting: _Acting) -> None:
         super().__init__()
-        self.linear = linear
-        self.adapters: AdaptersForRows = lambda rows: None
+        self._linear, self._acting = linear, acting
+        self.weight = torch.empty(0, dtype=linear.kernels.activation_dtype)  # transformers reads its type
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).contiguous()
-        out = rows.new_empty(len(rows), self.linear.weight.outputs)
-        self.linear(out, rows, self.adapters(len(rows)))
+        out = rows.new_empty(len(rows), self._linear.weight.outputs)
+        self._linear(out, rows, self._acting.adapters(len(rows)))
         return out.view(*x.shape[:-1], -1)
 
 
+class _AdaptedPatches(_AdaptedLinear):
+    """A convolution whose patches do not overlap is a linear layer on each of them."""
+
+    def __init__(self, linear: Linear, acting: _Acting, patch: tuple[int, ...]) -> None:
+        super().__init__(linear, acting)
+        self._patch = patch
+
+    def forward(self, x: Tensor) -> Tensor:
+        for dimension, size in enumerate(self._patch, 2):
+            x = x.unfold(dimension, size, size)
+        last = 1 + len(self._patch)
+        return super().forward(x.movedim(1, last).flatten(last)).movedim(-1, 1)
+
+
+def _is_patchwise(module: Any) -> bool:
+    if not isinstance(module, (nn.Conv1d, nn.Conv2d, nn.Conv3d)):
+        return False
+    unpadded = module.padding == "valid" or not any(module.padding)
+    return unpadded and module.stride == module.kernel_size and module.groups == 1 and set(module.dilation) == {1}
+
+
 class Encoder(ABC):
-    """Turns one modality's processor output into rows for the decoder."""
+    """Turns one modality's processor output into rows for the decoder. It is built from (config, weights)."""
+
+    modality: ClassVar[str] = "image"
+    levels = 1  # an embedding is this many times as wide as the decoder: see `project`
 
     def __init__(self, weights: Weights) -> None:
         self._kernels = weights.kernels
-        self._linears: list[_AdaptedLinear] = []
+        self._acting = _Acting()
 
-    def adopt(self, build: Callable[[], nn.Module], weights: Weights, path: str, part: Part) -> nn.Module:
-        """Build a module and fill it from the tensors under `path`."""
-        with torch.device("meta"):
+    def adopt(self, build: Callable[[], Any], weights: Weights, path: str, projector: tuple[str, ...] = ()) -> Any:
+        """Build a module and fill it from the tensors under `path`.
+
+        Its layers belong to the tower, except those whose names within it start with one of `projector`.
+        """
+        with init_empty_weights(include_buffers=False):  # buffers such as RoPE's frequencies are in no checkpoint
             module = build()
         for name, child in list(module.named_modules()):
-            if isinstance(child, nn.Linear):
-                linear = weights.linear([f"{path}.{name}"], [child.out_features], child.in_features, part)
-                self._linears.append(_AdaptedLinear(linear))
-                module.set_submodule(name, self._linears[-1])
+            patch = child.kernel_size if _is_patchwise(child) else ()
+            if patch or isinstance(child, nn.Linear):
+                part = projector_of(self.modality) if name.startswith(projector) else tower_of(self.modality)
+                outputs, inputs = child.weight.shape[:2]
+                linear = weights.linear([f"{path}.{name}"], [outputs], inputs, part, patch)
+                ours = _AdaptedPatches(linear, self._acting, patch) if patch else _AdaptedLinear(linear, self._acting)
+                module.set_submodule(name, ours)
         rest = {
             name: weights.on_device(weights.take(f"{path}.{name}", *empty.shape), self._kernels.activation_dtype)
             for name, empty in module.state_dict().items()
         }
         module.load_state_dict(rest, assign=True)
-        return module.eval().requires_grad_(False)
+        return module.to(self._kernels.device).eval().requires_grad_(False)
 
-    def encode(self, pieces: Pieces, adapters: AdaptersForRows) -> Tensor:
-        """[embeddings, hidden] for some consecutive pieces of one item."""
-        adapters = cache(adapters)
-        for linear in self._linears:
-            linear.adapters = adapters
-        inputs = {}
-        for name in pieces[0]:
-            tensor = torch.stack([piece[name] for piece in pieces]).to(self._kernels.device, non_blocking=True)
-            inputs[name] = tensor.to(self._kernels.activation_dtype) if tensor.is_floating_point() else tensor
-        return self.project(self.tower(inputs))
+    def on_device(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.to(self._kernels.device, non_blocking=True)
+        return tensor.to(self._kernels.activation_dtype) if tensor.is_floating_point() else tensor
+
+    def stacked(self, pieces: Pieces, name: str) -> Tensor:
+        return self.on_device(torch.stack([piece[name] for piece in pieces]))
+
+    def run_tower(self, pieces: Pieces, adapters: AdaptersForRows) -> Tensor:
+        self._acting.adapters = cache(adapters)
+        return self.tower(pieces)
+
+    def run_projector(
+        self, features: Tensor, geometry: tuple[int, ...], variant: str, adapters: AdaptersForRows
+    ) -> Tensor:
+        self._acting.adapters = cache(adapters)
+        return self.project(features, geometry, variant).flatten(0, -2)
 
     @abstractmethod
-    def tower(self, inputs: dict[str, Tensor]) -> Tensor:
-        """Features of the pieces, whose tensors are stacked."""
+    def tower(self, pieces: Pieces) -> Tensor:
+        """The features of some consecutive pieces of one item. The pieces are on the host."""
 
     @abstractmethod
-    def project(self, features: Tensor) -> Tensor:
-        """Features to [embeddings, hidden]."""
+    def project(self, features: Tensor, geometry: tuple[int, ...], variant: str) -> Tensor:
+        """A whole item's features to [..., hidden]. Level n > 0 follows on the right, to be added after layer n - 1."""
+
+
+def through_layers(layers: Any, states: Tensor, wanted: list[int], mask: Tensor | None = None) -> list[Tensor]:
+    """The entries `wanted` of what transformers calls `hidden_states`. Layers after the last of them do not run."""
+    numbers = [index % (len(layers) + 1) for index in wanted]
+    outputs = itertools.accumulate(layers[: max(numbers)], lambda x, layer: layer(x, mask), initial=states)
+    found = {number: each for number, each in enumerate(outputs) if number in numbers}
+    return [found[number] for number in numbers]

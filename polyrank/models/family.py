@@ -1,34 +1,66 @@
 """What a family of checkpoints has to say about itself."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
 
-from polyrank.models.decoder import Dialect
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+
+from polyrank.lora.adapter import Adapter, Layout
+from polyrank.models.dialect import DIALECTS, Dialect
 from polyrank.models.encoder import Encoder
 from polyrank.models.weights import Weights
 from polyrank.multimodal.modality import Modality
 
-DIALECTS = {
-    "llama": Dialect(),
-    "mistral": Dialect(sliding=True),
-    "qwen2": Dialect(sliding=True),
-    "qwen3": Dialect(sliding=True, head_norms=True),
-    "phi3": Dialect(sliding=True, fused=True),
-}
+Fetch = Callable[[Sequence[str]], Path]  # downloads the checkpoint's files that match some patterns
+BuiltIn = Callable[[Layout], Adapter]
 
 
 @dataclass(frozen=True)
 class Plugin:
     """One modality of a family: its half in the front end, and its half on the device."""
 
-    modality: Callable[[Any], Modality]  # from the transformers processor
-    encoder: Callable[[Any, Weights], Encoder]  # from the transformers config
+    modality: Callable[[Any, Any], Modality]  # from transformers' processor and config
+    encoder: Callable[[Any, Weights], Encoder]  # from the config
 
 
-@dataclass(frozen=True)
 class Family:
-    """The defaults describe a text model. The decoder's dialect follows from the text config's `model_type`."""
+    """As it stands, this is a text model that transformers can open. Subclasses say what differs."""
 
-    decoder_path: str = "model"
-    plugins: Mapping[str, Plugin] = field(default_factory=dict)
+    decoder_path: ClassVar[str] = "model"
+    plugins: ClassVar[Mapping[str, Plugin]] = {}
+    # Patterns and replacements that turn the paths in checkpoints and adapters into those of today's transformers.
+    renames: ClassVar[Sequence[tuple[str, str]]] = ()
+    string_content: ClassVar[bool] = False  # its chat template takes a message as a string, placeholders included
+    end_tokens: ClassVar[Sequence[str]] = ()  # that end a turn even where the configs do not say so
+
+    def rename(self, path: str) -> str:
+        for pattern, replacement in self.renames:
+            path = re.sub(pattern, replacement, path)
+        return path
+
+    def config(self, folder: Path) -> Any:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+    def tokenizer(self, folder: Path) -> Any:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+    def processor(self, folder: Path) -> Any:
+        return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+
+    def dialect(self, text_config: Any) -> Dialect | None:
+        return DIALECTS.get(text_config.model_type)
+
+    def built_in_adapters(self, weights: Weights, fetch: Fetch) -> Mapping[str, BuiltIn]:
+        """By modality: adapters that are part of the checkpoint."""
+        return {}
+
+    def adapted_modalities(self, present: Collection[str]) -> Sequence[str]:
+        """Whose adapters act on a request that has these kinds of media."""
+        return sorted(present)
+
+    def variant(self, modality: str, present: Collection[str]) -> str:
+        """Which projector an item takes in such a request."""
+        return ""

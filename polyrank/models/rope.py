@@ -1,4 +1,4 @@
-"""Rotary position embeddings, as a table of cosines and sines by position."""
+"""Rotary position embeddings, as tables of cosines and sines by position."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from polyrank.errors import ConfigError
+from polyrank.models.dialect import Dialect
 
 _SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 
@@ -16,41 +17,66 @@ _SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 class Rope:
     """LongRoPE has two regimes: a sequence longer than `switch` rotates all its positions by other frequencies.
 
-    Position p is row p of the table in the first regime, and row `switch + p` in the second.
+    Position p is row p of a table in the first regime, and row `switch + p` in the second.
     """
 
-    table: Tensor  # [rows, cosines and then sines]
+    tables: tuple[Tensor, ...]  # [rows, cosines and then sines]; several where kinds of layer rotate differently
+    table_of_layer: tuple[int, ...]
     switch: int | None
+    axes: Tensor | None  # M-RoPE: whether each column follows a token's time (0), row (1) or column (2)
+
+
+def _by_layer_type(config: Any) -> dict[str | None, dict[str, Any]]:
+    parameters = config.rope_parameters
+    if kinds := [kind for kind in dict.fromkeys(getattr(config, "layer_types", None) or ()) if kind in parameters]:
+        return {kind: parameters[kind] for kind in kinds}
+    return {None: parameters}
 
 
 def check_rope(config: Any) -> None:
-    if (kind := config.rope_parameters["rope_type"]) not in _SCALINGS:
-        raise ConfigError(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
+    for layer_type, parameters in _by_layer_type(config).items():
+        if (kind := parameters["rope_type"]) not in _SCALINGS or (layer_type and kind == "longrope"):
+            raise ConfigError(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
 
 
 def longest_sequence(config: Any) -> int:
     """Dynamic scaling stops here too: beyond, its frequencies change with every token, and no KV could be kept."""
     parameters, longest = config.rope_parameters, config.max_position_embeddings
-    if parameters["rope_type"] == "yarn":  # switched on by hand, as Qwen advises, it leaves the length as it was
+    if parameters.get("rope_type") == "yarn":  # switched on by hand, as Qwen advises, it leaves the length as it was
         return max(longest, int(parameters["original_max_position_embeddings"] * (parameters.get("factor") or 1)))
     return int(longest)
 
 
-def build_rope(config: Any, head_size: int, length: int, device: torch.device) -> Rope:
-    switch = None
-    if config.rope_parameters["rope_type"] == "longrope":
+def build_rope(config: Any, dialect: Dialect, head_size: int, length: int, device: torch.device) -> Rope:
+    kinds, switch = list(_by_layer_type(config)), None
+    if config.rope_parameters.get("rope_type") == "longrope":
         short = config.rope_parameters["original_max_position_embeddings"]
         switch = short if short < length else None
-    table = torch.cat([_rotations(config, head_size, each) for each in (switch, length) if each])
-    return Rope(table.to(device), switch)
+    tables = tuple(
+        torch.cat([_rotations(config, kind, head_size, each) for each in (switch, length) if each]).to(device)
+        for kind in kinds
+    )
+    of_layer = (0,) * config.num_hidden_layers if kinds == [None] else tuple(map(kinds.index, config.layer_types))
+    axes = _axes(config, dialect, tables[0].shape[1] // 2).repeat(2).to(device) if dialect.mrope_section else None
+    return Rope(tables, of_layer, switch, axes)
 
 
-def _rotations(config: Any, head_size: int, length: int) -> Tensor:
-    parameters = config.rope_parameters
+def _axes(config: Any, dialect: Dialect, frequencies: int) -> Tensor:
+    sections = torch.tensor(config.rope_parameters.get("mrope_section", dialect.mrope_section))
+    if dialect.mrope_interleaved:  # the axes take turns, and time gets the frequencies that are left over
+        numbers = torch.arange(frequencies)
+        return torch.where(numbers // 3 < sections[numbers % 3], numbers % 3, 0)
+    if sections.sum() != frequencies:
+        raise ConfigError(f"mrope_section is {sections.tolist()}, but a head has {frequencies} frequencies")
+    return torch.arange(3).repeat_interleave(sections)
+
+
+def _rotations(config: Any, layer_type: str | None, head_size: int, length: int) -> Tensor:
+    parameters = _by_layer_type(config)[layer_type]
     if parameters["rope_type"] == "default":
         size = int(head_size * parameters.get("partial_rotary_factor", 1.0))
         frequencies, gain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
     else:
-        frequencies, gain = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config, seq_len=length)
+        frequencies, gain = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config, seq_len=length, layer_type=layer_type)
     angles = torch.outer(torch.arange(length).float(), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * gain

@@ -1,7 +1,11 @@
 """A checkpoint's tensors, handed out by name and turned into layers."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,29 +21,39 @@ from polyrank.lora.targets import Part, Target
 INDEX = "model.safetensors.index.json"
 
 
-def fetch_weights(source: str, revision: str | None, folder: Path) -> list[Path]:
-    """Only the shards in the index: some repositories hold the same weights a second time, in another layout."""
+def open_shards(source: str, folder: Path, fetch: Callable[[Sequence[str]], Path]) -> dict[str, Callable[[], Tensor]]:
+    """A reader for each tensor. Only the shards in the index count: some repositories hold the same weights twice."""
     names = ["model.safetensors"]
     if (folder / INDEX).is_file():
         names = sorted(set(hub.read_json(folder / INDEX, ConfigError)["weight_map"].values()))
-    folder = hub.fetch(source, revision, names, ConfigError)
+    folder = fetch(names)
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise ConfigError(f"{source} has no {missing[0]}. Polyrank reads only safetensors weights")
-    return [folder / name for name in names]
+    try:
+        shards = [safe_open(folder / name, "pt") for name in names]
+    except (SafetensorError, OSError) as error:
+        raise ConfigError(f"The model's weights cannot be read: {error}") from error
+    return {name: partial(shard.get_tensor, name) for shard in shards for name in shard.keys()}  # noqa: SIM118
 
 
 class Weights:
-    """Each tensor must be taken exactly once. `targets` collects the linear layers made, in order."""
+    """Each tensor must be taken exactly once, by its name after `rename`. `targets` collects the linear layers made."""
 
-    def __init__(self, files: Sequence[Path], kernels: Kernels) -> None:
+    def __init__(
+        self, readers: Mapping[str, Callable[[], Tensor]], kernels: Kernels, rename: Callable[[str], str]
+    ) -> None:
         self.kernels = kernels
         self.targets: list[Target] = []
-        try:
-            shards = [safe_open(file, "pt") for file in files]
-        except (SafetensorError, OSError) as error:
-            raise ConfigError(f"The model's weights cannot be read: {error}") from error
-        self._left = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118 (not a dict)
+        self._left = {rename(name): read for name, read in readers.items()}
+        if len(self._left) < len(readers):
+            raise ConfigError(f"The checkpoint holds {Counter(map(rename, readers)).most_common()[0][0]} twice")
         self._progress = tqdm(total=len(self._left), desc="Loading weights", unit="tensor", delay=0.2)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._progress.close()
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
@@ -48,7 +62,7 @@ class Weights:
         """The result may map the file: copy what you keep."""
         if name not in self._left:
             raise ConfigError(f"The checkpoint has no tensor {name}")
-        tensor: Tensor = self._left.pop(name).get_tensor(name)
+        tensor = self._left.pop(name)()
         if tensor.shape != shape:
             raise ConfigError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
         self._progress.update()
@@ -57,22 +71,23 @@ class Weights:
     def on_device(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.to(self.kernels.device, dtype, copy=True)
 
-    def norm(self, module: str, width: int, eps: float) -> Norm:
-        return Norm(self.on_device(self.take(f"{module}.weight", width), torch.float32), eps)
+    def norm(self, module: str, width: int, eps: float, offset: float = 0.0, gain: float = 1.0) -> Norm:
+        return Norm((self.on_device(self.take(f"{module}.weight", width), torch.float32) + offset) * gain, eps)
 
-    def linear(self, modules: Sequence[str], widths: Sequence[int], inputs: int, part: Part) -> Linear:
-        """Fuses the modules, which read the same input."""
+    def linear(
+        self, modules: Sequence[str], widths: Sequence[int], inputs: int, part: Part, patch: tuple[int, ...] = ()
+    ) -> Linear:
+        """Fuses the modules, which read the same input. With a `patch` they are convolutions over `inputs` channels."""
         pairs = list(zip(modules, widths, strict=True))
-        weight = torch.cat([self.take(f"{module}.weight", width, inputs) for module, width in pairs])
+        weight = torch.cat([self.take(f"{module}.weight", width, inputs, *patch) for module, width in pairs]).flatten(1)
         bias = None
         if f"{modules[0]}.bias" in self:
             biases = [self.take(f"{module}.bias", width) for module, width in pairs]
             bias = self.on_device(torch.cat(biases), self.kernels.activation_dtype)
         first_target = len(self.targets)
-        self.targets += [Target(module, part, inputs, width) for module, width in pairs]
+        self.targets += [Target(module, part, inputs * math.prod(patch), width, patch) for module, width in pairs]
         return Linear(self.kernels, self.kernels.pack(weight), bias, first_target, tuple(widths))
 
     def finish(self) -> None:
-        self._progress.close()
-        if unused := [name for name in self._left if not name.endswith("rotary_emb.inv_freq")]:
+        if unused := [name for name in self._left if not name.endswith((".inv_freq", ".position_ids"))]:
             raise ConfigError(f"The checkpoint holds tensors that its architecture does not use: {unused[:4]}")

@@ -1,7 +1,6 @@
 """Turns a client's URL into bytes without letting the client reach what it could not reach itself."""
 
 import asyncio
-import base64
 import ipaddress
 import socket
 import ssl
@@ -12,10 +11,10 @@ from pathlib import Path
 import httpx
 
 from polyrank.errors import RequestError
+from polyrank.multimodal.inline import Base64, check_size
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
-MAX_BYTES = 32 << 20
 TIMEOUT_SECONDS = 15.0
 MAX_REDIRECTS = 5
 
@@ -35,23 +34,6 @@ async def resolve(host: str, port: int) -> list[Address]:
     return [ipaddress.ip_address(entry[4][0]) for entry in found]
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BYTES:
-        raise RequestError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-
-
-def _decode_data_url(url: str) -> bytes:
-    header, _, payload = url.partition(",")
-    if not header.lower().endswith(";base64"):
-        raise RequestError("a data URL must have the form data:<type>;base64,<data>")
-    payload = "".join(payload.split())  # the base64 command wraps its lines
-    _check_size(len(payload) * 3 // 4)
-    try:
-        return base64.b64decode(payload, validate=True)
-    except ValueError as error:
-        raise RequestError(f"the data URL is not valid base64: {error}") from error
-
-
 class Fetcher:
     """With no `allowed_hosts`, any public address may be fetched. With some, only those hosts, private or not."""
 
@@ -59,9 +41,9 @@ class Fetcher:
         self._allowed_hosts = {host.lower().strip("[]") for host in allowed_hosts}
         self._allowed_folder = Path(allowed_folder).resolve() if allowed_folder else None
 
-    async def fetch(self, url: str) -> bytes:
+    async def fetch(self, url: str) -> bytes | Base64:
         if url[:5].lower() == "data:":
-            return await asyncio.to_thread(_decode_data_url, url)
+            return Base64.in_data_url(url)
         try:
             parsed = httpx.URL(url)  # the only parser: what is checked is what is fetched
             if parsed.scheme == "file":
@@ -83,7 +65,7 @@ class Fetcher:
         path = Path(url.path).resolve()
         if url.host not in ("", "localhost") or not path.is_relative_to(self._allowed_folder) or not path.is_file():
             raise RequestError("it is not a file under --allowed-local-media-path")
-        _check_size(path.stat().st_size)
+        check_size(path.stat().st_size)
         return path.read_bytes()
 
     async def _download(self, url: httpx.URL) -> bytes:
@@ -96,11 +78,11 @@ class Fetcher:
                     continue
                 if response.status_code != httpx.codes.OK:
                     raise RequestError(f"its server answered with status {response.status_code}")
-                _check_size(int(response.headers.get("content-length", 0)))
+                check_size(int(response.headers.get("content-length", 0)))
                 body = bytearray()
                 async for data in response.aiter_raw():  # raw: a small body must not inflate into a huge one
                     body += data
-                    _check_size(len(body))
+                    check_size(len(body))
                 return bytes(body)
         raise RequestError(f"it redirects more than {MAX_REDIRECTS} times")
 

@@ -1,75 +1,115 @@
-"""Images: what is common to every family's processor."""
+"""Images, raw or precomputed: what is common to every family."""
 
-import hashlib
-import io
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
 
 from polyrank.errors import RequestError
+from polyrank.multimodal import arrays, pictures
+from polyrank.multimodal.arrays import Arrays
+from polyrank.multimodal.inline import Base64
+from polyrank.multimodal.item import MediaData, Pieces, Positions, Stage
 from polyrank.multimodal.modality import Modality, Processed
 
-MAX_PIXELS = 64_000_000
-MAX_SIDE = 32_768  # a resize's filter tables grow with the side, however thin the picture
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # none of them starts another program
 
+@dataclass(frozen=True)
+class Form:
+    """All that follows from a picture's grid and size, whatever its values and its stage."""
 
-def as_seen(content: bytes | Image.Image) -> Image.Image:
-    """The picture as a viewer shows it: upright, on white, in RGB."""
-    try:
-        image = Image.open(io.BytesIO(content), formats=_FORMATS) if isinstance(content, bytes) else content
-        if not 0 < image.width * image.height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
-            raise RequestError(
-                f"it is {image.width} x {image.height}; the limits are {MAX_PIXELS:,} pixels and {MAX_SIDE:,} a side"
-            )
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):  # Pillow's own conversion clips 16-bit grey at 255
-            image = image.convert("I").point(lambda value: value / 257)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
-    except RequestError:
-        raise
-    except UnidentifiedImageError as error:
-        raise RequestError(f"it is not an image in a known format ({', '.join(_FORMATS)})") from error
-    except Exception as error:  # Pillow's decoders raise many kinds on damaged files
-        raise RequestError(f"the image cannot be decoded: {error}") from error
+    tokens: tuple[int, ...]
+    positions: Positions
+    pixel_shape: tuple[int, ...]
+    feature_shape: tuple[int, ...]
+    width: int  # of an embedding
+    geometry: tuple[int, ...] = ()
+    lead: str = ""
+    trail: str = ""
 
 
 class ImageModality(Modality):
+    """A raw picture becomes the processor's arrays, and then meets the same checks as a client's."""
+
     name = "image"
     part_types = ("image_url", "image")
+    precomputed: ClassVar[Mapping[str, Stage]] = {
+        "image_pixels": Stage.INPUTS,
+        "image_features": Stage.FEATURES,
+        "image_embeds": Stage.EMBEDS,
+    }
+    pixel_name: ClassVar[str] = "pixel_values"  # the processor's
 
-    def source(self, part: Mapping[str, Any]) -> str | bytes | Image.Image:
-        source = part.get(part["type"])
+    def source(self, part: Mapping[str, Any]) -> Any:
+        kind = part["type"]
+        source = part.get(kind)
+        if kind in self.precomputed:
+            if isinstance(source, (Tensor, np.ndarray)):
+                return {kind: source}
+            named = isinstance(source, Mapping) and not any(isinstance(each, str) for each in source.values())
+            if not named and not isinstance(source, (str, bytes)):
+                raise RequestError(f"`{kind}` must hold the base64 of one safetensors or .npy file")
+            return Base64(source, limit=arrays.MAX_BYTES) if isinstance(source, str) else source
         if isinstance(source, Mapping):
             if source.get("detail") not in (None, "auto", "high") or source.keys() - {"url", "detail"}:
                 raise RequestError("only `url` and a `detail` of auto or high are supported; see mm_processor_kwargs")
             source = source.get("url")
         if not isinstance(source, (str, bytes, Image.Image)):
-            raise RequestError(f"`{part['type']}` must hold a URL")
+            raise RequestError(f"`{kind}` must hold a URL")
         return source
 
-    def fingerprint(self, content: bytes | Image.Image) -> bytes:
-        if isinstance(content, bytes):
-            return hashlib.sha256(content).digest()
-        try:
-            pixels = hashlib.sha256(content.tobytes()).digest()
-        except (OSError, ValueError) as error:
-            raise RequestError(f"the image cannot be decoded: {error}") from error
-        colours = content.mode, content.getpalette("RGBA"), content.info.get("transparency")
-        shape = content.size, content.getexif().get(ExifTags.Base.Orientation)
-        return pixels + hashlib.sha256(repr((colours, shape)).encode()).digest()
+    def fingerprint(self, content: Image.Image | Mapping[str, Any]) -> bytes:
+        return pictures.fingerprint(content) if isinstance(content, Image.Image) else arrays.fingerprint(content)
 
-    def process(self, content: bytes | Image.Image, settings: Mapping[str, Any]) -> Processed:
-        image = as_seen(content)
+    def process(self, kind: str, content: Any, settings: Mapping[str, Any]) -> Processed:
+        if kind not in self.precomputed:
+            return self.accept("image_pixels", self.pixels(content, settings))
+        if isinstance(content, bytes):
+            return self.accept(kind, arrays.read_file(content, kind))
+        return self.accept(kind, {name: arrays.as_tensor(each).clone() for name, each in content.items()})
+
+    def pixels(self, content: bytes | Image.Image, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        image = pictures.as_seen(content)
         try:
-            return self.process_image(image, settings)
+            return self.preprocess(image, settings)
         except ValueError as error:
             raise RequestError(f"the processor refused this {image.width} x {image.height} image: {error}") from error
 
+    def accept(self, kind: str, named: Mapping[str, Any]) -> Processed:
+        stage, given = self.precomputed[kind], Arrays(named)
+        name = self.pixel_name if stage is Stage.INPUTS and kind not in given else kind
+        values = given.floats(name)
+        form = self.form(given, stage, values.shape)
+        given.finish()
+        if stage is Stage.INPUTS:
+            return self._with_pixels(form, arrays.shaped(values, name, form.pixel_shape, len(form.pixel_shape) - 1))
+        shape = form.feature_shape if stage is Stage.FEATURES else (form.positions.embeddings, form.width)
+        data = MediaData(stage, form.feature_shape, (), arrays.shaped(values, name, shape, 1), form.geometry)
+        return Processed(form.tokens, form.positions, data, form.lead, form.trail)
+
+    def dummy(self, tokens: int) -> Processed:
+        form = self.largest(tokens)
+        return self._with_pixels(form, torch.zeros(()).expand(form.pixel_shape))
+
+    def _with_pixels(self, form: Form, pixels: Tensor) -> Processed:
+        data = MediaData(Stage.INPUTS, form.feature_shape, self.pieces(form, pixels), geometry=form.geometry)
+        return Processed(form.tokens, form.positions, data, form.lead, form.trail)
+
+    def preprocess(self, image: Image.Image, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The arrays of the family's processor, for one RGB picture."""
+        return dict(self.processor.image_processor(images=[image], return_tensors="pt", **settings))
+
+    def pieces(self, form: Form, pixels: Tensor) -> Pieces:
+        return tuple({"pixels": tile} for tile in pixels)
+
     @abstractmethod
-    def process_image(self, image: Image.Image, settings: Mapping[str, Any]) -> Processed:
-        """The family's processor, on one RGB picture."""
+    def form(self, sizes: Arrays, stage: Stage, shape: tuple[int, ...]) -> Form:
+        """Take the grid and size arrays of a picture. `shape`, that of its values, is checked afterwards."""
+
+    @abstractmethod
+    def largest(self, tokens: int) -> Form:
+        """A form that costs as much as any that is allowed within this many tokens."""

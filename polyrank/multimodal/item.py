@@ -1,14 +1,26 @@
 """The one record that travels with each picture or clip of a request."""
 
+import enum
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Processor output, cut into pieces that can be encoded apart (an image's tiles), so that no step takes long.
+# Processor output, cut into pieces that a tower can take apart (an image's tiles), so that no step takes long.
 Pieces = tuple[Mapping[str, "Tensor"], ...]
+
+
+class Stage(enum.IntEnum):
+    """How far an item has come: processor → INPUTS → tower → FEATURES → projector → EMBEDS."""
+
+    INPUTS = 0
+    FEATURES = 1
+    EMBEDS = 2
 
 
 @dataclass(frozen=True)
@@ -17,10 +29,32 @@ class Positions:
 
     start: int
     mask: bytes
+    grid: tuple[int, int] | None = None  # M-RoPE: the mask is all ones, and they rotate as these rows and columns
+    joint: bool = False  # each run of embeddings attends to itself both ways
 
     @property
     def stop(self) -> int:
         return self.start + len(self.mask)
+
+    @property
+    def last(self) -> int:
+        """The last position that takes an embedding."""
+        return self.start + self.mask.rindex(1)
+
+    @cached_property
+    def embeddings(self) -> int:
+        return self.mask.count(1)
+
+    @property
+    def shift(self) -> int:
+        """How far the item sets back the rotation of all later tokens."""
+        return len(self.mask) - max(self.grid) if self.grid else 0
+
+    @cached_property
+    def blocks(self) -> list[range]:
+        """The runs that must be computed in one step."""
+        runs = re.finditer(b"\1+", self.mask) if self.joint else ()
+        return [range(self.start + run.start(), self.start + run.end()) for run in runs]
 
     def within(self, start: int, stop: int) -> list[int]:
         """The positions in [start, stop) that take embeddings."""
@@ -31,8 +65,29 @@ class Positions:
 
 
 @dataclass(frozen=True)
+class MediaData:
+    """An item's `pieces` if it is yet to meet the tower, and otherwise the `values` that its sender computed."""
+
+    stage: Stage
+    feature_shape: tuple[int, ...]  # of the tower's outputs for all the pieces, joined on the first dimension
+    pieces: Pieces = ()
+    values: "Tensor | None" = None
+    geometry: tuple[int, ...] = ()  # whatever the family's projector needs to lay the features out
+
+    @property
+    def feature_size(self) -> int:
+        return math.prod(self.feature_shape)
+
+    @property
+    def nbytes(self) -> int:
+        inputs = sum(tensor.nbytes for piece in self.pieces for tensor in piece.values())
+        return inputs + (0 if self.values is None else self.values.nbytes)
+
+
+@dataclass(frozen=True)
 class MediaItem:
     modality: str
     digest: bytes  # of the content and the processor's settings
     positions: Positions
-    data: Pieces
+    data: MediaData
+    variant: str = ""  # which projector it takes, where the modality has several

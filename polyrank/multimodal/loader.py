@@ -11,9 +11,25 @@ from typing import Any
 from cachetools import LRUCache
 
 from polyrank.multimodal.fetch import Fetcher
+from polyrank.multimodal.inline import Base64
 from polyrank.multimodal.modality import Modality, Processed
 
 _WORKERS = 2  # each may hold a decoded picture of the largest size
+
+
+def _digest(modality: Modality, kind: str, content: Any, settings: Mapping[str, Any]) -> bytes:
+    """Encoded bytes are not decoded for it, and have the same digest however they came."""
+    if isinstance(content, (bytes, Base64)):
+        origin, fingerprint = (
+            "file",
+            hashlib.sha256(content).digest() if isinstance(content, bytes) else content.digest(),
+        )
+    else:
+        origin, fingerprint = "object", modality.fingerprint(content)
+    treatment = kind if kind in modality.precomputed else settings
+    return hashlib.sha256(
+        json.dumps([modality.name, origin, treatment], sort_keys=True).encode() + fingerprint
+    ).digest()
 
 
 class MediaLoader:
@@ -31,23 +47,24 @@ class MediaLoader:
         """A content part's digest and processor output."""
         source = modality.source(part)
         content = await self._fetcher.fetch(source) if isinstance(source, str) else source
-        fingerprint = await asyncio.to_thread(modality.fingerprint, content)
-        digest = hashlib.sha256(json.dumps([modality.name, settings], sort_keys=True).encode() + fingerprint).digest()
+        digest = await asyncio.to_thread(_digest, modality, part["type"], content, settings)
         key = scope + digest
         with self._lock:
             if key in self._cache:
                 return digest, self._cache[key]
             if key not in self._running:
-                self._running[key] = self._workers.submit(self._process, key, modality, content, settings)
+                self._running[key] = self._workers.submit(self._process, key, modality, part["type"], content, settings)
             job = self._running[key]
         return digest, await asyncio.shield(asyncio.wrap_future(job))  # others may be waiting for it too
 
     def close(self) -> None:
         self._workers.shutdown(wait=False, cancel_futures=True)
 
-    def _process(self, key: bytes, modality: Modality, content: Any, settings: Mapping[str, Any]) -> Processed:
+    def _process(
+        self, key: bytes, modality: Modality, kind: str, content: Any, settings: Mapping[str, Any]
+    ) -> Processed:
         try:
-            processed = modality.process(content, settings)
+            processed = modality.process(kind, content.read() if isinstance(content, Base64) else content, settings)
             with self._lock:
                 self.processor_runs += 1
                 if processed.nbytes <= self._cache.maxsize:

@@ -1,11 +1,17 @@
 """What a kind of media provides to the front end."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from polyrank.multimodal.item import Pieces
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from polyrank.errors import RequestError, describe
+from polyrank.multimodal.item import MediaData, Positions, Stage
+
+_RECORD_BYTES = 2048  # what a cache entry costs beside its arrays and tokens, roughly
 
 
 @dataclass(frozen=True)
@@ -13,33 +19,74 @@ class Processed:
     """One item, ready for any prompt: the tokens that stand for it, which of them take embeddings, and its data."""
 
     tokens: tuple[int, ...]
-    mask: bytes
-    data: Pieces
+    positions: Positions  # from 0
+    data: MediaData
+    lead: str = ""  # this and `trail` are text beside the tokens, which is tokenised together with its neighbours
+    trail: str = ""
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for piece in self.data for tensor in piece.values())
+        return self.data.nbytes + 9 * len(self.tokens) + _RECORD_BYTES
+
+
+class Settings(BaseModel):
+    """The keys of `mm_processor_kwargs` that a modality takes. Subclasses add fields."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class Modality(ABC):
     """Its methods run on worker threads, and raise `RequestError` for bad input."""
 
-    name: str  # also the type of its parts in chat templates
-    part_types: tuple[str, ...]  # the content parts that it reads
-    placeholder: str  # what the chat template writes for an item
+    name: ClassVar[str]  # also the type of its parts in chat templates
+    part_types: ClassVar[tuple[str, ...]]  # the content parts that hold raw media
+    precomputed: ClassVar[Mapping[str, Stage]] = {}  # those that hold arrays
+    settings_type: ClassVar[type[Settings]] = Settings
+    marker: ClassVar[re.Pattern[str] | None] = None  # what users may write in a message's text to place an item
+
+    longest_block = 0  # of embeddings that attend to each other both ways
+
+    def __init__(self, processor: Any, config: Any, placeholder: str) -> None:
+        """`processor` and `config` are transformers'. `placeholder` is what the chat template writes for an item."""
+        self.processor, self.config, self.placeholder = processor, config, placeholder
+        self.defaults: dict[str, Any] = {}  # a subclass puts the processor's here; then come the operator's
+
+    def settings(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """Checked processor settings, fit for JSON."""
+        try:
+            return self.settings_type.model_validate({**self.defaults, **overrides}).model_dump()
+        except ValidationError as error:
+            raise RequestError(f"mm_processor_kwargs.{describe(error)[0]}", "mm_processor_kwargs") from error
+
+    def configure(self, overrides: Mapping[str, Any]) -> None:
+        """Take the operator's settings."""
+        self.defaults = self.settings(overrides)
 
     @abstractmethod
     def source(self, part: Mapping[str, Any]) -> Any:
-        """A content part's URL as a string, or else its content: bytes, or an object of the modality's own kind."""
+        """A content part's URL as a string, or else its content: bytes, `Base64`, or an object of the modality's."""
 
-    @abstractmethod
-    def settings(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        """Checked processor settings, fit for JSON."""
-
-    @abstractmethod
     def fingerprint(self, content: Any) -> bytes:
-        """A digest of everything in the content that can change the result. Encoded bytes are not decoded for it."""
+        """A digest of everything in such an object that can change the result."""
+        raise NotImplementedError
 
     @abstractmethod
-    def process(self, content: Any, settings: Mapping[str, Any]) -> Processed:
-        """Decode the content and run the model's processor on it."""
+    def process(self, kind: str, content: Any, settings: Mapping[str, Any]) -> Processed:
+        """Decode the bytes or take the object of a part of type `kind`, and run the model's processor."""
+
+    @abstractmethod
+    def dummy(self, tokens: int) -> Processed:
+        """For the memory profile: an item that costs as much as any that is allowed within this many tokens."""
+
+
+def share_settings(modalities: Collection[Modality], settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each modality's keys of `mm_processor_kwargs`."""
+    known = sorted(name for modality in modalities for name in modality.settings_type.model_fields)
+    if unknown := sorted(settings.keys() - set(known)):
+        takes = ", ".join(known) or ("no settings" if modalities else "only text")
+        problem = f"mm_processor_kwargs.{unknown[0][:80]} is not supported; this model takes {takes}"
+        raise RequestError(problem, "mm_processor_kwargs")
+    return {
+        modality.name: {name: settings[name] for name in settings.keys() & modality.settings_type.model_fields.keys()}
+        for modality in modalities
+    }

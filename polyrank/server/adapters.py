@@ -21,6 +21,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 class PutBody(Strict):
     source: str = Field(min_length=1)
     revision: str | None = None
+    modality: str | None = None
     pinned: Literal[False] = False
 
 
@@ -51,7 +52,9 @@ async def one_adapter(request: Request) -> Response:
     engine, name, status = engine_of(request), request.path_params["name"], 200
     if request.method == "PUT":
         body = await read_body(request, PutBody)
-        registration = await run_in_threadpool(engine.add_adapter, name, body.source, body.revision)
+        registration = await run_in_threadpool(
+            engine.add_adapter, name, body.source, body.revision, modality=body.modality
+        )
         status = 201 if registration.version == 1 else 200
     elif request.method == "DELETE":
         registration = engine.remove_adapter(name)

@@ -16,6 +16,7 @@ _COUNTERS = {
     "preemptions": ("preemptions", "Running sequences sent back to the queue"),
     "adapter_loads": ("adapter_loads", "Adapters copied to the device"),
     "encoder_runs": ("encoder_runs", "Media items sent through a tower"),
+    "projector_runs": ("projector_runs", "Media items sent through a projector"),
     "processor_runs": ("processor_runs", "Media items decoded and processed"),
     "graph_captures": ("graph_captures", "Decode graphs captured"),
     "graph_replays": ("graph_replays", "Decode steps run from a graph"),

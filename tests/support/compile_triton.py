@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from polyrank.kernels.interface import MAX_STACK, Heads, LoraRows, LoraTable, Norm, PagedRows
+from polyrank.kernels.interface import MAX_STACK, SILU, Heads, LoraRows, LoraTable, Norm, PagedRows
 from polyrank.kernels.triton import TritonKernels
 
 TYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.int32: "i32", torch.int64: "i64"}
@@ -22,6 +22,7 @@ TYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", t
 LAYERS = {
     "Qwen3-8B": (torch.bfloat16, Heads(32, 8, 128), 4096, 12288, 128, True),
     "Phi-3-mini": (torch.float16, Heads(32, 32, 96), 3072, 8192, 96, False),
+    "Gemma-3-4B": (torch.bfloat16, Heads(8, 4, 256), 2560, 10240, 256, True),
     "SmolLM2": (torch.float32, Heads(9, 3, 64), 576, 1536, 64, False),
 }
 
@@ -73,11 +74,12 @@ def compile_layer(architecture, dtype, heads, hidden, inner, rotating, head_norm
     widths = [heads.queries * heads.size, heads.keys * heads.size, heads.keys * heads.size]
     x, qkv, cache = tensor(rows, hidden), tensor(rows, sum(widths)), tensor(9, *kernels.kv_page_shape(heads))
     kernels.embed(floats(rows, hidden), kernels.pack(tensor(99, hidden)), ints(rows))
-    kernels.silu_mul(tensor(rows, inner), tensor(rows, 2 * inner))
-    for delta in None, x:
-        kernels.add_norm(x, floats(rows, hidden), delta, Norm(floats(hidden), 1e-5))
+    kernels.gate(tensor(rows, inner), tensor(rows, 2 * inner), SILU)
+    norm = Norm(floats(hidden), 1e-5)
+    for delta, delta_norm in (None, None), (x, None), (x, norm):
+        kernels.add_norm(x, floats(rows, hidden), delta, norm, delta_norm)
     for tile_rows in 1, kernels.attention_tile_rows(heads):
-        paged = PagedRows(ints(rows), ints(rows, 4), ints(999), tile_rows)
+        paged = PagedRows(ints(rows), ints(rows, 5), ints(999), tile_rows)
         kernels.attention(tensor(rows, widths[0]), qkv, cache, paged, heads, 1 << 30)
     norms = [Norm(floats(heads.size), 1e-6)] * 2 * head_norms
     kernels.rotate_and_store(qkv, cache, paged, heads, floats(rows, rotating), norms)

@@ -21,7 +21,7 @@ def reported(tokens):
 class Oracle:
     def __init__(self, source, folder, dtype=torch.float32):
         self.source, self.folder, self.adapters = str(source), folder, {}
-        multimodal = hasattr(transformers.AutoConfig.from_pretrained(source), "vision_config")
+        multimodal = transformers.AutoConfig.from_pretrained(source).architectures[0].endswith("Generation")
         loader = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
         self.model = loader.from_pretrained(source, dtype=dtype).eval()
         self.processor = transformers.AutoProcessor.from_pretrained(source)
@@ -42,7 +42,12 @@ class Oracle:
 
     @contextlib.contextmanager
     def _under(self, adapter):
-        adapted = adapter and peft.PeftModel.from_pretrained(self.model, self.adapters[adapter])
+        """A name, or a tuple of names that are all active."""
+        names = [adapter] if isinstance(adapter, str) else list(adapter or ())
+        adapted = names and peft.PeftModel.from_pretrained(self.model, self.adapters[names[0]], names[0])
+        for name in names[1:]:
+            adapted.load_adapter(self.adapters[name], name)
+            adapted.base_model.set_adapter(names[: names.index(name) + 1])
         try:
             yield adapted or self.model
         finally:
@@ -85,7 +90,8 @@ class Oracle:
         return self._known[key]
 
     def check(self, result, adapter, pixels=None):
-        """A greedy result is PEFT's; and under an adapter, which PEFT might have skipped, it is not the base's."""
+        """A greedy result is PEFT's; and under an adapter, which PEFT might have skipped, it is not that of the
+        stack beneath it."""
         for choice in result.choices:
             values, places = reported(choice.tokens)
             expected = self.logprobs(adapter, result.prompt_token_ids, choice.token_ids, pixels)
@@ -93,5 +99,41 @@ class Oracle:
             chosen = expected[range(len(expected)), choice.token_ids]
             assert (expected.amax(1) - chosen).max() < 2 * TOLERANCE
             if adapter:
-                base = self.logprobs(None, result.prompt_token_ids, choice.token_ids, pixels)
+                beneath = None if isinstance(adapter, str) else adapter[:-1]
+                base = self.logprobs(beneath, result.prompt_token_ids, choice.token_ids, pixels)
                 assert (values - base[places]).abs().max() > 10 * TOLERANCE
+
+
+class MediaOracle(Oracle):
+    """For any family: the processor's whole output goes through the model's own forward pass."""
+
+    def inputs(self, messages, **settings):
+        """Image parts hold PIL images, and audio parts 16 kHz samples."""
+        parts = [part for message in messages for part in message["content"]]
+        media = {
+            "images": [part["image"] for part in parts if part["type"] == "image"],
+            "audio": [part["audio"][0] for part in parts if part["type"] == "audio"],
+        }
+        media = {name: items for name, items in media.items() if items}
+        text, start = (
+            self.processor.apply_chat_template(messages, add_generation_prompt=True),
+            self.processor.tokenizer.bos_token,
+        )
+        settings |= {"sampling_rate": 16000} if "audio" in media else {}
+        settings["add_special_tokens"] = not (start and text.startswith(start))
+        inputs = dict(self.processor(text=text, **media, return_tensors="pt", **settings))
+        del inputs["attention_mask"]
+        return inputs.pop("input_ids")[0].tolist(), inputs
+
+    @torch.no_grad()
+    def logprobs(self, adapter, prompt, answer, pixels=None):
+        inputs = dict(pixels or {})
+        key = adapter or None, (*prompt, *answer), *(zlib.crc32(each.contiguous().numpy()) for each in inputs.values())
+        for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
+            inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(answer) - 1))
+        if key not in self._known:
+            with self._under(adapter) as model:
+                tokens = torch.tensor([prompt + answer[:-1]])
+                logits = model(input_ids=tokens, **inputs, logits_to_keep=len(answer), use_cache=False).logits
+            self._known[key] = logits[0].float().log_softmax(-1)
+        return self._known[key]

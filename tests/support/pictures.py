@@ -2,6 +2,7 @@ import base64
 import io
 
 import numpy as np
+import soundfile
 from PIL import Image
 
 
@@ -14,6 +15,19 @@ def picture(seed, size=(90, 70)):
 def encoded(image, kind="PNG", **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def clip(seed, seconds=1.0, rate=16000):
+    """A part with gliding tones, well below half of any rate in use, over faint noise."""
+    rng, time = np.random.default_rng(seed), np.arange(int(seconds * rate)) / rate
+    tones = sum(np.sin(6.28 * pitch * (time + np.sin(time * 5) / 50)) for pitch in rng.uniform(200, 2500, 5))
+    return {"type": "audio", "audio": ((tones / 8 + rng.normal(size=len(time)) / 200).astype(np.float32), rate)}
+
+
+def recorded(samples, rate, kind="WAV", subtype=None):
+    file = io.BytesIO()
+    soundfile.write(file, samples, rate, subtype, format=kind)
     return file.getvalue()
 
 

@@ -28,7 +28,7 @@ SHAPE = {
 }
 
 
-def tokenizer(*specials):
+def tokenizer(*specials, **options):
     """Token n is byte n, so most characters take several tokens. Special tokens follow from 256."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -36,11 +36,14 @@ def tokenizer(*specials):
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(["<|im_start|>", "<|im_end|>", *specials])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", **options)
 
 
-def _save(model, folder):
-    """Fresh norms and biases are ones and zeros, and fresh matrices are too small to matter: both hide mistakes."""
+def save(model, folder, never_said=()):
+    """Fresh norms and biases are ones and zeros, and fresh matrices are too small to matter: both hide mistakes.
+
+    transformers finds media by token id, so a model must not answer with a placeholder.
+    """
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
@@ -48,6 +51,7 @@ def _save(model, folder):
             parameter.data = noise * parameter[0].numel() ** -0.5
         else:
             parameter.data = 0.2 * noise + name.endswith("weight")
+    model.lm_head.weight.data[list(never_said)] = 0
     model.save_pretrained(folder, max_shard_size="200KB")
     return folder
 
@@ -57,7 +61,7 @@ def text_model(folder, kind, **settings):
     text = tokenizer()
     text.chat_template = TEXT_TEMPLATE
     text.save_pretrained(folder)
-    return _save(transformers.AutoModelForCausalLM.from_config(config), folder)
+    return save(transformers.AutoModelForCausalLM.from_config(config), folder)
 
 
 def idefics3(folder):
@@ -74,4 +78,4 @@ def idefics3(folder):
         scale_factor=2,
         pad_token_id=None,
     )
-    return _save(transformers.Idefics3ForConditionalGeneration(config), folder)
+    return save(transformers.Idefics3ForConditionalGeneration(config), folder)

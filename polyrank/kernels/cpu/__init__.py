@@ -14,6 +14,7 @@ from polyrank.kernels.cpu.library import CallList, Field, Op, best_instruction_s
 from polyrank.kernels.interface import (
     MAX_STACK,
     PAGE_TOKENS,
+    Gate,
     Heads,
     Kernels,
     LoraRows,
@@ -103,11 +104,10 @@ class CpuKernels(Kernels):
     def _checked_cache(self, cache: Tensor, heads: Heads) -> Tensor:
         return _checked(cache, cache.shape[0], *self.kv_page_shape(heads), dtype=self.dtype)
 
-    def embed(self, out: Tensor, weight: Weight, ids: Tensor) -> None:
+    def embed(self, out: Tensor, weight: Weight, ids: Tensor, scale: float = 1.0) -> None:
         rows, width = out.shape[0], weight.inputs
-        self._call(
-            Op.EMBED, _checked(out, rows, width), weight.data, _checked(ids, rows, dtype=torch.int32), rows, width
-        )
+        tensors = _checked(out, rows, width), weight.data, _checked(ids, rows, dtype=torch.int32)
+        self._call(Op.EMBED, *tensors, rows, width, float(scale))
 
     def gather(self, out: Tensor, source: Tensor, index: Tensor) -> None:
         rows, width = out.shape
@@ -136,15 +136,19 @@ class CpuKernels(Kernels):
             *(table.entries.shape[1], first_target, len(widths), *widths),
         )
 
-    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
+    def add_norm(
+        self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm, delta_norm: Norm | None = None
+    ) -> None:
         rows, width = out.shape
         delta = None if delta is None else _checked(delta, rows, width)
         tensors = _checked(out, rows, width), _checked(residual, rows, width), delta, _checked(norm.weight, width)
-        self._call(Op.ADD_NORM, *tensors, rows, width, float(norm.eps))
+        inner, inner_eps = (_checked(delta_norm.weight, width), delta_norm.eps) if delta_norm else (None, 0)
+        self._call(Op.ADD_NORM, *tensors, inner, rows, width, float(norm.eps), float(inner_eps))
 
-    def silu_mul(self, out: Tensor, gate_up: Tensor) -> None:
+    def gate(self, out: Tensor, gate_up: Tensor, gate: Gate) -> None:
         rows, width = out.shape
-        self._call(Op.SILU_MUL, _checked(out, rows, width), _checked(gate_up, rows, 2 * width), rows, width)
+        tensors = _checked(out, rows, width), _checked(gate_up, rows, 2 * width)
+        self._call(Op.GATE, *tensors, rows, width, float(gate.linear), float(gate.cubic))
 
     def rotate_and_store(
         self, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, rotation: Tensor, norms: Sequence[Norm]
@@ -167,7 +171,7 @@ class CpuKernels(Kernels):
             _checked(out, height, heads.queries * heads.size),
             _checked(qkv, height, (heads.queries + 2 * heads.keys) * heads.size),
             self._checked_cache(cache, heads),
-            _checked(rows.tiles, tiles, 4, dtype=torch.int32),
+            _checked(rows.tiles, tiles, 5, dtype=torch.int32),
             _checked(rows.pages, rows.pages.shape[0], dtype=torch.int32),
             *(tiles, window, heads.queries, heads.keys, heads.size),
         )

@@ -13,6 +13,7 @@ from torch import Tensor
 from polyrank.errors import ConfigError
 from polyrank.kernels.interface import (
     MAX_STACK,
+    Gate,
     Heads,
     Kernels,
     LoraRows,
@@ -27,10 +28,15 @@ from polyrank.kernels.triton import attention, rowwise, sgmv
 _LEAST_TILE = 16  # of a tensor core product, in any dimension
 _ROW_BLOCK = 1024
 _EXPAND_COLUMNS = 128
+_MOST_WORKERS = 8
 
 
 def _power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length()
+
+
+def _low_width(summed_rank: int, workers: int) -> int:
+    return round_up(summed_rank, _LEAST_TILE) + MAX_STACK * workers * _LEAST_TILE
 
 
 class TritonKernels(Kernels):
@@ -50,6 +56,9 @@ class TritonKernels(Kernels):
     def lora_tile_rows(self, longest_run: int) -> int:
         return _LEAST_TILE if longest_run <= 2 * _LEAST_TILE else 64
 
+    def lora_scratch_bytes(self, rows: int, max_summed_rank: int) -> int:
+        return rows * _low_width(max_summed_rank, _MOST_WORKERS) * torch.float32.itemsize
+
     def attention_tile_rows(self, heads: Heads) -> int:
         return max(1, (64 if self.dtype.itemsize == 2 else 32) // heads.group)
 
@@ -65,13 +74,14 @@ class TritonKernels(Kernels):
             calls()
         return graph.replay
 
-    def embed(self, out: Tensor, weight: Weight, ids: Tensor) -> None:
-        self.gather(out, weight.data, ids)
-
-    def gather(self, out: Tensor, source: Tensor, index: Tensor) -> None:
+    def embed(self, out: Tensor, weight: Weight, ids: Tensor, scale: float = 1.0) -> None:
         rows, width = out.shape
         block = min(_ROW_BLOCK, _power_of_two(width))
-        self.launch(rowwise.gather, (rows, ceil_div(width, block)), out, source, index, WIDTH=width, BLOCK=block)
+        grid = rows, ceil_div(width, block)
+        self.launch(rowwise.gather, grid, out, weight.data, ids, float(scale), WIDTH=width, BLOCK=block)
+
+    def gather(self, out: Tensor, source: Tensor, index: Tensor) -> None:
+        self.embed(out, Weight(source, *source.shape), index)
 
     def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
         if bias is None:
@@ -81,8 +91,8 @@ class TritonKernels(Kernels):
 
     def lora(self, out: Tensor, x: Tensor, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
         table, tiles, slices = rows.table, len(rows.tiles), len(widths)
-        workers = 8 if rows.tile_rows <= _LEAST_TILE else 2  # tall tiles come in numbers that fill the device
-        low_width = round_up(table.max_summed_rank, _LEAST_TILE) + MAX_STACK * workers * _LEAST_TILE
+        workers = _MOST_WORKERS if rows.tile_rows <= _LEAST_TILE else 2  # tall tiles are many, and fill the device
+        low_width = _low_width(table.max_summed_rank, workers)
         low = torch.empty((len(x), slices, low_width), dtype=torch.float32, device=x.device)
         pool = table.values, table.pages, table.entries[0, first_target:]
         shared = {
@@ -111,15 +121,19 @@ class TritonKernels(Kernels):
             **shared,
         )
 
-    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
+    def add_norm(
+        self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm, delta_norm: Norm | None = None
+    ) -> None:
         rows, width = out.shape
-        arguments, block = (out, residual, delta, norm.weight, norm.eps), _power_of_two(width)
+        inner = (delta_norm.weight, delta_norm.eps) if delta_norm else (None, 0.0)
+        arguments, block = (out, residual, delta, norm.weight, norm.eps, *inner), _power_of_two(width)
         warps = min(8, ceil_div(block, 256))  # spare warps would read the residual again, while others update it
         self.launch(rowwise.add_norm, (rows,), *arguments, WIDTH=width, BLOCK=block, num_warps=warps)
 
-    def silu_mul(self, out: Tensor, gate_up: Tensor) -> None:
+    def gate(self, out: Tensor, gate_up: Tensor, gate: Gate) -> None:
         rows, width = out.shape
-        self.launch(rowwise.silu_mul, (rows, ceil_div(width, _ROW_BLOCK)), out, gate_up, WIDTH=width, BLOCK=_ROW_BLOCK)
+        grid = rows, ceil_div(width, _ROW_BLOCK)
+        self.launch(rowwise.gate, grid, out, gate_up, gate.linear, gate.cubic, WIDTH=width, BLOCK=_ROW_BLOCK)
 
     def rotate_and_store(
         self, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, rotation: Tensor, norms: Sequence[Norm]
@@ -149,6 +163,6 @@ class TritonKernels(Kernels):
             BLOCK_QUERIES=max(_LEAST_TILE, _power_of_two(rows.tile_rows * heads.group)),
             BLOCK_KEYS=16 if self.dtype == torch.float32 else 64 if rows.tile_rows == 1 else 32,  # or it spills
             BLOCK_SIZE=max(_LEAST_TILE, _power_of_two(heads.size)),
-            num_warps=4 if self.dtype.itemsize == 2 else 8,
+            num_warps=4 if self.dtype.itemsize == 2 and heads.size <= 128 else 8,
             num_stages=2,
         )

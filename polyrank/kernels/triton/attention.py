@@ -81,7 +81,7 @@ def attention(
     A block's rows are the tile's tokens times the query heads of one group, so each key is loaded once for all of
     them, and a decode tile of one token still uses the tensor cores.
     """
-    tile, head = tiles + tl.program_id(0) * 4, tl.program_id(1)
+    tile, head = tiles + tl.program_id(0) * 5, tl.program_id(1)
     count, position = tl.load(tile + 1), tl.load(tile + 2)
     if count == 0:
         return
@@ -98,7 +98,9 @@ def attention(
     peak = tl.full((BLOCK_QUERIES,), -1e30, tl.float32)  # finite: a row may see nothing in the first blocks
     total = tl.zeros((BLOCK_QUERIES,), tl.float32)
     mixed = tl.zeros((BLOCK_QUERIES, BLOCK_SIZE), tl.float32)
-    end = position + count
+    horizon = tl.load(tile + 4)
+    end = tl.maximum(position + count, horizon)
+    newest = tl.maximum(position + tokens, horizon - 1)[:, None]
     for start in range(tl.maximum(position + 1 - WINDOW, 0) // BLOCK_KEYS * BLOCK_KEYS, end, BLOCK_KEYS):
         keys = start + tl.arange(0, BLOCK_KEYS)
         page = tl.load(pages + keys // PAGE, mask=keys < end, other=0).to(tl.int64)
@@ -107,8 +109,8 @@ def attention(
         k = tl.load(where, mask=written, other=0.0)
         v = tl.load(where + PAGE * SIZE, mask=written, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
-        distance = (position + tokens)[:, None] - keys[None, :]
-        scores = tl.where((distance >= 0) & (distance < WINDOW), scores, float("-inf"))
+        seen = (keys[None, :] <= newest) & ((position + tokens)[:, None] - keys[None, :] < WINDOW)
+        scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, axis=1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         total = total * fade + tl.sum(weights, axis=1)

@@ -73,7 +73,7 @@ INLINE float softmax(float* scores, i64 first, i64 last, i64 width) {
   return sum(total);
 }
 
-struct AttentionTile { int32_t first_row, rows, position, first_page; };
+struct AttentionTile { int32_t first_row, rows, position, first_page, horizon; };
 
 struct Attention {
   float* out;
@@ -90,7 +90,8 @@ struct Attention {
     auto token = [&](i64 r) { return (first + r) / group; };
     auto column = [&](i64 r) { return (head * group + (first + r) % group) * size; };
     auto oldest = [&](i64 r) { return std::max<i64>(0, tile.position + token(r) + 1 - window); };
-    const i64 begin = oldest(0) / PAGE * PAGE, end = tile.position + token(Rows - 1) + 1;
+    auto past_newest = [&](i64 r) { return std::max<i64>(tile.horizon, tile.position + token(r) + 1); };
+    const i64 begin = oldest(0) / PAGE * PAGE, end = past_newest(Rows - 1);
     const i64 width = round_up(end - begin, TILE_COLUMNS);
     auto keys_of = [&](i64 key) {
       return static_cast<const T*>(cache) + heads.keys_at(pages[tile.first_page + std::min(key, end - 1) / PAGE], head);
@@ -120,7 +121,7 @@ struct Attention {
 
     float totals[Rows];
     for (int r = 0; r < Rows; ++r)
-      totals[r] = softmax(scores + r * width, oldest(r) - begin, tile.position + token(r) + 1 - begin, width);
+      totals[r] = softmax(scores + r * width, oldest(r) - begin, past_newest(r) - begin, width);
 
     std::fill_n(mixed, Rows * size, 0.f);
     for (i64 key = begin; key < end; key += KEY_BLOCK) {

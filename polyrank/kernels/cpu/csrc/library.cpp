@@ -11,7 +11,7 @@
 namespace {
 
 // Mirrored in library.py. Every field of a call is eight bytes wide.
-enum Op : i64 { EMBED, GATHER, LINEAR, LORA, ADD_NORM, SILU_MUL, ROTATE_AND_STORE, ATTENTION };
+enum Op : i64 { EMBED, GATHER, LINEAR, LORA, ADD_NORM, GATE, ROTATE_AND_STORE, ATTENTION };
 enum Type : i64 { FLOAT32, BFLOAT16, FLOAT16 };
 
 struct Call {
@@ -22,7 +22,7 @@ struct Call {
     Linear linear;
     Lora lora;
     AddNorm add_norm;
-    SiluMul silu_mul;
+    Gate gate;
     RotateAndStore rotate_and_store;
     Attention attention;
     i64 fields[23];
@@ -47,7 +47,7 @@ template <class T> void work(i64, i64, void* context) {
       case LINEAR: call->linear.run<T>(worker); break;
       case LORA: call->lora.run<T>(worker); break;
       case ADD_NORM: call->add_norm.run<T>(worker); break;
-      case SILU_MUL: call->silu_mul.run<T>(worker); break;
+      case GATE: call->gate.run<T>(worker); break;
       case ROTATE_AND_STORE: call->rotate_and_store.run<T>(worker); break;
       case ATTENTION: call->attention.run<T>(worker); break;
     }

@@ -117,6 +117,7 @@ struct Embed {
   const void* weight;
   const int32_t* ids;
   i64 rows, width;
+  double scale;
 
   template <class T> void run(Worker& worker) const {
     constexpr int PAIR = std::is_same_v<T, BFloat> ? 2 : 1;
@@ -126,7 +127,7 @@ struct Embed {
       for (i64 k = 0; k < width; k += LANES) {
         T values[LANES];
         for (int i = 0; i < LANES; ++i) values[i] = first[(k + i) / PAIR * PAIR * PANEL + i % PAIR];
-        store(out + row * width + k, load(values), width - k);
+        store(out + row * width + k, load(values) * float(scale), width - k);
       }
     });
   }

@@ -5,42 +5,53 @@
 
 namespace {
 
-INLINE void normalise(float* out, const float* x, const float* weight, i64 width, float eps) {
+INLINE float inverse_rms(const float* x, i64 width, float eps) {
   Vec squares{};
   for (i64 i = 0; i < width; i += LANES) {
     Vec value = load(x + i, width - i);
     squares += value * value;
   }
-  float scale = 1 / std::sqrt(sum(squares) / width + eps);
+  return 1 / std::sqrt(sum(squares) / width + eps);
+}
+
+INLINE void normalise(float* out, const float* x, const float* weight, i64 width, float eps) {
+  float scale = inverse_rms(x, width, eps);
   for (i64 i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
 }
 
 struct AddNorm {
   float *out, *residual;
-  const float *delta, *weight;
+  const float *delta, *weight, *delta_weight;
   i64 rows, width;
-  double eps;
+  double eps, delta_eps;
 
   template <class> void run(Worker& worker) const {
     worker.for_rows(rows, [&](i64 row) {
-      if (delta)
-        for (i64 i = row * width; i < (row + 1) * width; ++i) residual[i] += delta[i];
-      normalise(out + row * width, residual + row * width, weight, width, eps);
+      const i64 at = row * width;
+      if (delta && delta_weight) {
+        float scale = inverse_rms(delta + at, width, delta_eps);
+        for (i64 i = 0; i < width; ++i) residual[at + i] += delta[at + i] * scale * delta_weight[i];
+      } else if (delta) {
+        for (i64 i = 0; i < width; ++i) residual[at + i] += delta[at + i];
+      }
+      normalise(out + at, residual + at, weight, width, eps);
     });
   }
 };
 
-struct SiluMul {
+struct Gate {
   float* out;
   const float* gate_up;
   i64 rows, width;
+  double linear, cubic;
 
   template <class> void run(Worker& worker) const {
     worker.for_rows(rows, [&](i64 row) {
       const float* from = gate_up + 2 * row * width;
       for (i64 i = 0; i < width; i += LANES) {
-        Vec gate = load(from + i, width - i), up = load(from + width + i, width - i);
-        store(out + row * width + i, gate / (1.f + exponential(-gate)) * up, width - i);
+        Vec x = load(from + i, width - i), up = load(from + width + i, width - i);
+        Vec logit = x * (float(linear) + float(cubic) * x * x);
+        store(out + row * width + i, x / (1.f + exponential(-logit)) * up, width - i);
       }
     });
   }

@@ -1,0 +1,92 @@
+"""Phi-4-multimodal's audio: mel frames, convolutions that keep one step in eight, and a conformer.
+
+The conformer attends within windows of 500 steps (40 seconds), so each window is a piece, and memory does not grow
+with the clip. One clip is encoded at a time, because transformers' module does not mask the padding of a batch.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from polyrank.errors import ConfigError, RequestError
+from polyrank.kernels.interface import ceil_div
+from polyrank.models.encoder import Encoder
+from polyrank.models.weights import Weights
+from polyrank.multimodal.audio import AudioModality
+from polyrank.multimodal.clips import MAX_SECONDS, Samples
+from polyrank.multimodal.item import MediaData, Pieces, Positions, Stage
+from polyrank.multimodal.modality import Processed
+
+_WINDOW = 500
+
+
+class Phi4Audio(AudioModality):
+    marker = re.compile(r"<\|audio_\d+\|>")
+
+    def __init__(self, processor: Any, config: Any) -> None:
+        super().__init__(processor, config, processor.audio_token)
+        self._extractor, self._audio = processor.audio_processor, config.audio_config
+        self.rate = self._extractor.sampling_rate
+        if (self._audio.chunk_size, self._audio.downsample_rate, self._extractor.audio_feat_stride) != (-1, 1, 1):
+            raise ConfigError("An audio encoder that streams in chunks or downsamples its output is not supported")
+
+    def process_clip(self, samples: Samples, settings: Mapping[str, Any]) -> Processed:
+        hop, span = self._extractor.hop_length, self._extractor.win_length
+        if len(samples) < span:
+            raise RequestError(f"it is shorter than {1000 * span // self.rate} ms")
+        stride = _WINDOW * self._audio.time_reduction * hop  # frames do not depend on each other, so work in slices
+        slices = (samples[start : start + stride + span - hop] for start in range(0, len(samples) - span + 1, stride))
+        outputs = (self._extractor(each, sampling_rate=self.rate, return_tensors="pt") for each in slices)
+        return self._windows(torch.cat([output["audio_input_features"][0] for output in outputs]))
+
+    def dummy(self, tokens: int) -> Processed:
+        frames = max(tokens, 2 * _WINDOW) * self._audio.time_reduction
+        frames = min(frames, MAX_SECONDS * self.rate // self._extractor.hop_length)
+        return self._windows(torch.zeros(()).expand(frames, self._audio.input_size))
+
+    def _windows(self, frames: Tensor) -> Processed:
+        """A later window starts a step early, for the convolutions. `steps` is how many to drop, and to pad up to."""
+        step = self._audio.time_reduction
+        tokens = ceil_div(len(frames), step)
+        pieces = tuple(
+            {
+                "frames": frames[max(0, first - 1) * step : (first + _WINDOW) * step],
+                "steps": torch.tensor([min(first, 1), min(tokens, _WINDOW)]),
+            }
+            for first in range(0, tokens, _WINDOW)
+        )
+        data = MediaData(Stage.INPUTS, (tokens, self._audio.hidden_size), pieces)
+        return Processed((self.processor.audio_token_id,) * tokens, Positions(0, b"\1" * tokens), data)
+
+
+class Phi4AudioEncoder(Encoder):
+    modality = "audio"
+
+    def __init__(self, config: Any, weights: Weights) -> None:
+        from transformers.models.phi4_multimodal.modeling_phi4_multimodal import Phi4MultimodalAudioEmbedding
+
+        super().__init__(weights)
+        path = "model.embed_tokens_extend.audio_embed"
+        self._module = self.adopt(lambda: Phi4MultimodalAudioEmbedding(config), weights, path, ("up_", "down_"))
+
+    def tower(self, pieces: Pieces) -> Tensor:
+        return torch.cat([self._window(self.on_device(each["frames"]), *each["steps"].tolist()) for each in pieces])
+
+    def _window(self, frames: Tensor, dropped: int, padded: int) -> Tensor:
+        """The last window of a long clip is filled up with zeros that are attended to, as in the published model."""
+        encoder = self._module.encoder
+        steps: Tensor = encoder.embed(encoder.encoder_embedding(frames[None]), None)[0][:, dropped:]
+        states = functional.pad(steps, (0, 0, 0, padded - steps.shape[1]))
+        bias = encoder.relative_attention_bias_layer(states).contiguous()
+        for layer in encoder.encoders:
+            states = layer(states, bias)
+        return states[0, : steps.shape[1]]
+
+    def project(self, features: Tensor, geometry: tuple[int, ...], variant: str) -> Tensor:
+        up, down = (getattr(self._module, f"{side}_proj_for_{variant or 'speech'}") for side in ("up", "down"))
+        embeddings: Tensor = down(functional.gelu(up(features)))
+        return embeddings

@@ -1,0 +1,43 @@
+"""Qwen3-VL, dense: Qwen2-VL's scheme, and some inner layers of the tower feed the decoder's first layers as well.
+
+Features and embeddings hold the levels side by side: the tower's last layer first, then the inner ones in order.
+"""
+
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from polyrank.models.dialect import Dialect
+from polyrank.models.families.qwen_vl import Qwen2, Qwen2Encoder, QwenImages
+from polyrank.models.family import Plugin
+from polyrank.models.weights import Weights
+from polyrank.multimodal.item import Pieces
+
+
+class Qwen3Encoder(Qwen2Encoder):
+    def __init__(self, config: Any, weights: Weights) -> None:
+        super().__init__(config, weights)
+        inner, layers = self.visual.deepstack_merger_list, list(config.vision_config.deepstack_visual_indexes)
+        self._mergers = [self.merger, *(inner[layers.index(layer)] for layer in sorted(layers))]
+        self.levels = len(self._mergers)
+        self.visual.deepstack_merger_list = nn.ModuleList(nn.Identity() for _ in inner)
+
+    def build(self, config: Any) -> Any:
+        return transformers.Qwen3VLVisionModel(config)
+
+    def tower(self, pieces: Pieces) -> Tensor:
+        output = self.see(pieces)
+        return torch.cat([output.last_hidden_state, *output.deepstack_features], dim=1)
+
+    def project(self, features: Tensor, geometry: tuple[int, ...], variant: str) -> Tensor:
+        levels = features.chunk(self.levels, dim=1)
+        return torch.cat([merger(level.contiguous()) for merger, level in zip(self._mergers, levels, strict=True)], 1)
+
+
+class Qwen3(Qwen2):
+    plugins: ClassVar = {"image": Plugin(QwenImages, Qwen3Encoder)}
+
+    def dialect(self, text_config: Any) -> Dialect:
+        return Dialect(head_norms=True, mrope_section=(24, 20, 20), mrope_interleaved=True)

@@ -1,0 +1,47 @@
+"""Audio: what is common to every family."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from polyrank.errors import RequestError
+from polyrank.multimodal import arrays, clips
+from polyrank.multimodal.clips import Samples
+from polyrank.multimodal.inline import Base64
+from polyrank.multimodal.modality import Modality, Processed
+
+_FORMAT_NAMES = (None, "wav", "flac", "mp3", "ogg", "opus")  # only a hint: the file itself says what it is
+
+
+class AudioModality(Modality):
+    name = "audio"
+    part_types = ("input_audio", "audio_url", "audio")
+    rate: int  # that the processor wants
+
+    def source(self, part: Mapping[str, Any]) -> Any:
+        match part["type"], part.get(part["type"]):
+            case "input_audio", {"data": str(data), **rest} if not rest.keys() - {"format"}:
+                if rest.get("format") not in _FORMAT_NAMES:
+                    raise RequestError(f"its `format` must be one of {', '.join(filter(None, _FORMAT_NAMES))}")
+                return Base64(data)
+            case "input_audio", _:
+                raise RequestError("`input_audio` must hold `data`, in base64, and `format`")
+            case _, {"url": str(source), **rest} if not rest:
+                return source
+            case _, (str() | bytes() | (np.ndarray(), int())) as content:
+                return content
+        raise RequestError(f"`{part['type']}` must hold a URL")
+
+    def fingerprint(self, content: tuple[Any, int]) -> bytes:
+        return arrays.fingerprint(dict(zip(("samples", "rate"), content, strict=True)))
+
+    def process(self, kind: str, content: Any, settings: Mapping[str, Any]) -> Processed:
+        if isinstance(content, bytes):
+            return self.process_clip(clips.decode(content, self.rate), settings)
+        return self.process_clip(clips.convert(content[0], content[1], self.rate), settings)
+
+    @abstractmethod
+    def process_clip(self, samples: Samples, settings: Mapping[str, Any]) -> Processed:
+        """The family's processor, on one channel at `rate`."""

@@ -1,0 +1,77 @@
+"""From a sound file or an array of samples to one channel at the model's rate."""
+
+import io
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import soundfile
+import soxr
+from numpy.typing import NDArray
+
+from polyrank.errors import RequestError
+
+MAX_SECONDS = 1800
+MAX_SAMPLES = MAX_SECONDS * 48_000 * 2  # over all channels: bounds the time to decode a small file of silence
+RATES = range(1000, 768_001)
+
+_FORMATS = ("WAV", "WAVEX", "RF64", "FLAC", "MP3", "OGG")
+_BLOCK_SAMPLES = 1 << 18
+_LOUDEST = 1e6  # full scale is 1
+# libsndfile plays what there is of a truncated file, and says so only in its log.
+_SHORT_WAV = re.compile(r"^data : (\d+) \(should be", re.MULTILINE)
+_SHORT_OGG = "Junk after the last page"
+_UNKNOWN_WAV_SIZE = 0x7FFF0000  # programs that write to a pipe claim this size or more
+
+Samples = NDArray[np.float32]
+
+
+def _mono(blocks: Iterable[Samples], rate: int, wanted_rate: int) -> Samples:
+    """Blocks are [frames, channels]. Only the result is ever whole in memory."""
+    if rate not in RATES:
+        raise RequestError(f"its rate is {rate} Hz; the limits are {RATES[0]:,} and {RATES[-1]:,}")
+    resampler = soxr.ResampleStream(rate, wanted_rate, 1) if rate != wanted_rate else None
+    frames, parts = 0, [np.zeros(0, np.float32)]
+    for block in blocks:
+        frames += len(block)
+        if frames > MAX_SECONDS * rate or frames * block.shape[1] > MAX_SAMPLES:
+            raise RequestError(f"it is longer than the limits of {MAX_SECONDS:,} seconds and {MAX_SAMPLES:,} samples")
+        if not (np.abs(block) <= _LOUDEST).all():
+            raise RequestError("it has samples that are not finite, or far beyond full scale")
+        parts.append(resampler.resample_chunk(block.mean(1)) if resampler else block.mean(1))
+    if resampler:
+        parts.append(resampler.resample_chunk(parts[0], last=True))
+    return np.concatenate(parts)
+
+
+def _blocks(file: soundfile.SoundFile) -> Iterator[Samples]:
+    frames = 0
+    while len(block := file.read(_BLOCK_SAMPLES // file.channels, "float32", always_2d=True)):
+        frames += len(block)
+        yield block
+    claimed = _SHORT_WAV.search(file.extra_info)
+    short_wav = claimed and int(claimed[1]) < _UNKNOWN_WAV_SIZE
+    short_mp3 = file.format == "MP3" and frames < 0.9 * file.frames  # without a header, its length is an estimate
+    if short_wav or short_mp3 or _SHORT_OGG in file.extra_info:
+        raise RequestError("the file is truncated")
+
+
+def decode(content: bytes, rate: int) -> Samples:
+    try:
+        with soundfile.SoundFile(io.BytesIO(content)) as file:
+            if file.format not in _FORMATS:
+                raise RequestError(f"it is {file.format}, not WAV, FLAC, MP3 or Ogg")
+            return _mono(_blocks(file), file.samplerate, rate)
+    except soundfile.LibsndfileError as error:
+        raise RequestError(f"it is not a whole WAV, FLAC, MP3 or Ogg file: {error.error_string}") from error
+
+
+def convert(samples: NDArray[np.floating], rate: int, wanted_rate: int) -> Samples:
+    """`samples` is [frames] or [frames, channels], with full scale at 1."""
+    if samples.dtype.kind != "f" or samples.ndim not in (1, 2) or (samples.ndim == 2 and samples.shape[1] > 8):
+        raise RequestError(
+            f"its samples are {samples.dtype} {samples.shape}, not floats [frames] or [frames, channels]"
+        )
+    columns = samples.reshape(len(samples), -1) if samples.size else np.zeros((0, 1))
+    starts = range(0, len(columns), _BLOCK_SAMPLES)
+    return _mono((columns[at : at + _BLOCK_SAMPLES].astype(np.float32) for at in starts), rate, wanted_rate)

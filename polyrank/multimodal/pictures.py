@@ -1,0 +1,53 @@
+"""From a file or a PIL image to the picture that a viewer would show."""
+
+import hashlib
+import io
+
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from polyrank.errors import RequestError
+
+MAX_PIXELS = 64_000_000
+MAX_SIDE = 32_768  # a resize's filter tables grow with the side, however thin the picture
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # none of them starts another program
+_STRIP_PIXELS = 1 << 14
+
+
+def _check_size(image: Image.Image) -> None:
+    if not 0 < image.width * image.height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
+        raise RequestError(
+            f"it is {image.width} x {image.height}; the limits are {MAX_PIXELS:,} pixels and {MAX_SIDE:,} a side"
+        )
+
+
+def as_seen(content: bytes | Image.Image) -> Image.Image:
+    """Upright, on white, in RGB."""
+    try:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS) if isinstance(content, bytes) else content
+        _check_size(image)
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I;16"):  # Pillow's own conversion clips 16-bit grey at 255
+            image = image.convert("I").point(lambda value: value / 257)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
+    except RequestError:
+        raise
+    except UnidentifiedImageError as error:
+        raise RequestError(f"it is not an image in a known format ({', '.join(_FORMATS)})") from error
+    except Exception as error:  # Pillow's decoders raise many kinds on damaged files
+        raise RequestError(f"the image cannot be decoded: {error}") from error
+
+
+def fingerprint(image: Image.Image) -> bytes:
+    """The pixels are read a strip at a time, so that no copy of the picture is made."""
+    _check_size(image)
+    digest, rows = hashlib.sha256(), max(1, _STRIP_PIXELS // image.width)
+    try:
+        for top in range(0, image.height, rows):
+            digest.update(image.crop((0, top, image.width, min(top + rows, image.height))).tobytes())
+    except (OSError, ValueError) as error:
+        raise RequestError(f"the image cannot be decoded: {error}") from error
+    colours = image.mode, image.getpalette("RGBA"), image.info.get("transparency")
+    shape = image.size, image.getexif().get(ExifTags.Base.Orientation)
+    return digest.digest() + hashlib.sha256(repr((colours, shape)).encode()).digest()
