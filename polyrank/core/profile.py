@@ -1,7 +1,7 @@
 """Measures, at start-up, the memory that the largest allowed media will need. Only here is dummy media built."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -51,12 +51,16 @@ def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
     return int(watch.peak)
 
 
+def _size(piece: Mapping[str, torch.Tensor]) -> int:
+    return sum(each.numel() for each in piece.values())
+
+
 def _working_bytes(model: Model, encoder: Encoder, sample: MediaData, full: MediaData, pieces: int, rank: int) -> int:
     """The most that the tower or the projector needs at once for `full`, beside what the caches hold."""
     kernels = model.decoder.kernels
 
     def tower(adapters: AdaptersForRows) -> object:
-        return encoder.run_tower(sample.pieces[-pieces:], adapters)
+        return encoder.run_tower(tuple(sorted(sample.pieces, key=_size)[-pieces:]), adapters)
 
     def projector(adapters: AdaptersForRows) -> object:
         features = torch.zeros(sample.feature_shape, dtype=kernels.activation_dtype, device=kernels.device)
@@ -67,7 +71,7 @@ def _working_bytes(model: Model, encoder: Encoder, sample: MediaData, full: Medi
         peak = peak_bytes(kernels.device, lambda: run(heights.append))
         return peak + kernels.lora_scratch_bytes(max(heights), rank)
 
-    full_piece, sample_piece = (sum(each.numel() for each in data.pieces[-1].values()) for data in (full, sample))
+    full_piece, sample_piece = (max(map(_size, data.pieces)) for data in (full, sample))
     most = max(measure(tower) * full_piece / sample_piece, measure(projector) * full.feature_size / sample.feature_size)
     return int(_FRAGMENTATION * most)
 
