@@ -86,7 +86,12 @@ class PromptBuilder:
         for part in draft.parts:
             loaded.append(await self._load(part, draft.settings[part.modality.name], scope))
             length += len(loaded[-1][1].tokens)
-            self._check_length(length, draft.longest, draft.request)
+            if length > draft.longest:
+                raise RequestError(
+                    f"The {part.modality.name} at {part.path} brings the prompt's media to {length:,} tokens, but the "
+                    f"model's maximum context length (--max-model-len) leaves room for {draft.longest:,}",
+                    part.path,
+                )
         around = draft.tokens
         if any(item.lead or item.trail for _, item in loaded):
             trails, leads = ["", *(item.trail for _, item in loaded)], [*(item.lead for _, item in loaded), ""]

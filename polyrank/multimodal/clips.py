@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 
+import av
 import numpy as np
 import soundfile
 import soxr
@@ -15,8 +16,9 @@ MAX_SECONDS = 1800
 MAX_SAMPLES = MAX_SECONDS * 48_000 * 2  # over all channels: bounds the time to decode a small file of silence
 RATES = range(1000, 768_001)
 
-_FORMATS = ("WAV", "WAVEX", "RF64", "FLAC", "MP3", "OGG")
+_FORMATS = ("WAV", "WAVEX", "RF64", "FLAC", "OGG")
 _BLOCK_SAMPLES = 1 << 18
+_MP3_SLACK_SECONDS = 0.3
 _LOUDEST = 1e6  # full scale is 1
 # libsndfile plays what there is of a truncated file, and says so only in its log.
 _SHORT_WAV = re.compile(r"^data : (\d+) \(should be", re.MULTILINE)
@@ -45,25 +47,39 @@ def _mono(blocks: Iterable[Samples], rate: int, wanted_rate: int) -> Samples:
 
 
 def _blocks(file: soundfile.SoundFile) -> Iterator[Samples]:
-    frames = 0
     while len(block := file.read(_BLOCK_SAMPLES // file.channels, "float32", always_2d=True)):
-        frames += len(block)
         yield block
     claimed = _SHORT_WAV.search(file.extra_info)
-    short_wav = claimed and int(claimed[1]) < _UNKNOWN_WAV_SIZE
-    short_mp3 = file.format == "MP3" and frames < 0.9 * file.frames  # without a header, its length is an estimate
-    if short_wav or short_mp3 or _SHORT_OGG in file.extra_info:
+    if (claimed and int(claimed[1]) < _UNKNOWN_WAV_SIZE) or _SHORT_OGG in file.extra_info:
         raise RequestError("the file is truncated")
+
+
+def _mp3_blocks(content: bytes, rate: int) -> Iterator[Samples]:
+    """Not with libsndfile: where a file does not state its length, that guesses one and silently stops there."""
+    with av.open(io.BytesIO(content), "r", format="mp3", metadata_errors="ignore") as file:
+        stream, frames = file.streams.audio[0], 0
+        for frame in file.decode(stream):
+            if frame.sample_rate != rate:
+                raise RequestError("its rate changes on the way")
+            frames += frame.samples
+            yield frame.to_ndarray().T.astype(np.float32, copy=False)
+        stated = (stream.duration or 0) * (stream.time_base or 0) if stream.start_time else 0  # one header has both
+        if frames / rate < stated - _MP3_SLACK_SECONDS:
+            raise RequestError("the file is truncated")
 
 
 def decode(content: bytes, rate: int) -> Samples:
     try:
         with soundfile.SoundFile(io.BytesIO(content)) as file:
+            if file.format == "MP3":
+                return _mono(_mp3_blocks(content, file.samplerate), file.samplerate, rate)
             if file.format not in _FORMATS:
                 raise RequestError(f"it is {file.format}, not WAV, FLAC, MP3 or Ogg")
             return _mono(_blocks(file), file.samplerate, rate)
     except soundfile.LibsndfileError as error:
         raise RequestError(f"it is not a whole WAV, FLAC, MP3 or Ogg file: {error.error_string}") from error
+    except av.FFmpegError as error:
+        raise RequestError(f"it is not a whole MP3 file: {error.strerror}") from error
 
 
 def convert(samples: NDArray[np.floating], rate: int, wanted_rate: int) -> Samples:
