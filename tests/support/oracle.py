@@ -44,10 +44,10 @@ class Oracle:
     def _under(self, adapter):
         """A name, or a tuple of names that are all active."""
         names = [adapter] if isinstance(adapter, str) else list(adapter or ())
-        adapted = names and peft.PeftModel.from_pretrained(self.model, self.adapters[names[0]], names[0])
-        for name in names[1:]:
-            adapted.load_adapter(self.adapters[name], name)
-            adapted.base_model.set_adapter(names[: names.index(name) + 1])
+        adapted = names and peft.PeftModel.from_pretrained(self.model, self.adapters[names[0]], "number0")
+        for index, name in enumerate(names[1:], 1):
+            adapted.load_adapter(self.adapters[name], f"number{index}")
+            adapted.base_model.set_adapter(list(adapted.peft_config))
         try:
             yield adapted or self.model
         finally:
