@@ -74,7 +74,8 @@ class Phi4AudioEncoder(Encoder):
         self._module = self.adopt(lambda: Phi4MultimodalAudioEmbedding(config), weights, path, ("up_", "down_"))
 
     def tower(self, pieces: Pieces) -> Tensor:
-        return torch.cat([self._window(self.on_device(each["frames"]), *each["steps"].tolist()) for each in pieces])
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # or float32 convolutions keep only 10 bits
+            return torch.cat([self._window(self.on_device(each["frames"]), *each["steps"].tolist()) for each in pieces])
 
     def _window(self, frames: Tensor, dropped: int, padded: int) -> Tensor:
         """The last window of a long clip is filled up with zeros that are attended to, as in the published model."""
