@@ -8,7 +8,7 @@ import logging
 import os
 import sys
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -59,7 +59,7 @@ def _lora_module(text: str) -> tuple[str, str]:
     return name, source
 
 
-def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
+def _add_engine_flags(parser: argparse.ArgumentParser, *omitted: str) -> None:
     """A flag for each field of `EngineConfig`, which checks the values."""
     group = parser.add_argument_group("engine")
     for name, field in EngineConfig.model_fields.items():
@@ -73,9 +73,13 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
             options = {"nargs": "+", "metavar": "VALUE"}
         elif kind is typing.Literal:
             options = {"choices": typing.get_args(field.annotation)}
-        if name != "model":
+        if name not in ("model", *omitted):
             text = f"{field.description} (default: {field.default})" if field.default else field.description
             group.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=text, **options)
+
+
+def _engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in EngineConfig.model_fields}
 
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:
@@ -105,8 +109,7 @@ def _serve(arguments: argparse.Namespace) -> None:
         logger.warning("%s has no effect: %s", flag, _WITHOUT_EFFECT[flag])
     keys = Keys(arguments.admin_key, arguments.api_key)
     listener = bind(arguments.host, arguments.port, loopback_only=keys.open and not arguments.allow_unauthenticated)
-    options = {name: value for name, value in vars(arguments).items() if name in EngineConfig.model_fields}
-    with listener, Engine(**options) as engine:
+    with listener, Engine(**_engine_options(arguments)) as engine:
         for name, source in arguments.lora_modules:
             try:
                 logger.info("Loaded adapter %s, of rank %d", name, engine.add_adapter(name, source, replace=False).rank)
@@ -127,11 +130,52 @@ def _demo(arguments: argparse.Namespace) -> None:
     run_demo(arguments.port)
 
 
+def _add_verify(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_verify)
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="hub id or folder of the base model")
+    add("adapters", nargs="*", metavar="ADAPTER", help="hub id or folder of a PEFT adapter")
+    add("--prompt", default="Describe what you have been given, in one sentence.")
+    add("--image", type=Path, metavar="FILE", help="in place of a drawn picture")
+    add("--audio", type=Path, metavar="FILE", help="in place of a made-up sound")
+    add("--max-tokens", type=_positive, default=8, metavar="N")
+    add("--tolerance", type=float, default=2e-3, help="in log-probabilities; the default suits float32, as used here")
+    _add_engine_flags(parser, "tokenizer", "chat_template", "served_model_name")
+
+
+def _verify(arguments: argparse.Namespace) -> None:
+    import rich
+
+    from polyrank.verify.compare import table, verify
+
+    options = {"dtype": "float32", **_engine_options(arguments)}
+    config = EngineConfig.checked(options.pop("model"), options)
+    files = {name: file for name in ("image", "audio") if (file := getattr(arguments, name))}
+    findings = verify(config, arguments.adapters, arguments.prompt, files, arguments.max_tokens)
+    rich.print(table(findings, arguments.tolerance))
+    if failed := sum(not each.passes(arguments.tolerance) for each in findings):
+        sys.exit(f"{failed} of {len(findings)} answers differ from transformers + PEFT by over {arguments.tolerance:g}")
+    print(f"All {len(findings)} answers equal transformers + PEFT within {arguments.tolerance:g}")
+
+
+def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", default="http://127.0.0.1:8000")
+    parser.add_argument("--api-key", default=os.environ.get("POLYRANK_API_KEY"))
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+
+
+def _show(arguments: argparse.Namespace, report: dict[str, Any], table: Callable[[dict[str, Any]], object]) -> None:
+    import rich
+
+    rich.print(table(report))
+    if arguments.json:
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+
+
 def _add_bench_serve(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_bench_serve)
+    _add_bench_flags(parser)
     add = parser.add_argument
-    add("--url", default="http://127.0.0.1:8000")
-    add("--api-key", default=os.environ.get("POLYRANK_API_KEY"))
     add("--workload", choices=WORKLOADS, default="mixed")
     for field in dataclasses.fields(Workload):
         kind = _count if field.name == "adapters" else _positive
@@ -141,12 +185,9 @@ def _add_bench_serve(parser: argparse.ArgumentParser) -> None:
     add("--no-check-adapters", action="store_true", help="do not require each adapter to change a test answer")
     add("--repeats", type=_positive, default=3)
     add("--pid", type=int, help="the server's process, for its memory (default: ask its /metrics)")
-    add("--json", type=Path, metavar="FILE", help="also write the figures here")
 
 
 def _bench_serve(arguments: argparse.Namespace) -> None:
-    import rich
-
     from polyrank.bench.serve import measure, table
 
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Workload)}
@@ -163,10 +204,22 @@ def _bench_serve(arguments: argparse.Namespace) -> None:
         api_key=arguments.api_key,
         pid=arguments.pid,
     )
-    report = asyncio.run(measurement)
-    rich.print(table(report))
-    if arguments.json:
-        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    _show(arguments, asyncio.run(measurement), table)
+
+
+def _add_bench_pictures(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_bench_pictures)
+    _add_bench_flags(parser)
+    parser.add_argument("--pictures", type=_positive, default=5, metavar="N")
+    parser.add_argument("--side", type=_positive, default=1024, metavar="PIXELS")
+    parser.add_argument("--adapter", metavar="NAME", help="also ask this adapter about each picture")
+
+
+def _bench_pictures(arguments: argparse.Namespace) -> None:
+    from polyrank.bench.pictures import measure, table
+
+    measurement = measure(arguments.url, arguments.pictures, arguments.side, arguments.adapter, arguments.api_key)
+    _show(arguments, asyncio.run(measurement), table)
 
 
 def _add_bench_adapters(parser: argparse.ArgumentParser) -> None:
@@ -188,8 +241,10 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_serve(commands.add_parser("serve", help="serve a model and its adapters", allow_abbrev=False))
     _add_demo(commands.add_parser("demo", help="serve SmolVLM with three example adapters, and show a mixed batch"))
+    _add_verify(commands.add_parser("verify", help="check a model and its adapters against transformers + PEFT"))
     benches = commands.add_parser("bench", help="measure a server").add_subparsers(required=True, metavar="COMMAND")
     _add_bench_serve(benches.add_parser("serve", help="put streaming load on any OpenAI-style server"))
+    _add_bench_pictures(benches.add_parser("pictures", help="time the first token for new and repeated pictures"))
     _add_bench_adapters(benches.add_parser("adapters", help="write seeded adapters, and print NAME=FOLDER for each"))
     return parser
 

@@ -116,6 +116,20 @@ def test_bench_serve_refuses_figures_that_would_mislead(bench):
         run("--workload", "base")
 
 
+def test_bench_pictures_sends_new_pictures_and_repeats_each(start, vlm, tmp_path, capsys):
+    engine, file = start(vlm, ["A"]), tmp_path / "out"
+    with serving(engine) as http:
+        main(
+            ["bench", "pictures", "--url", str(http.base_url), "--pictures", "2", "--adapter", "A", "--json", str(file)]
+        )
+        with pytest.raises(SystemExit, match="answered 404"):
+            main(["bench", "pictures", "--url", str(http.base_url), "--adapter", "missing"])
+    medians = json.loads(file.read_text())["first_token_ms"]
+    assert (engine.stats().encoder_runs, engine.stats().generated_tokens) == (3 + 1, 3 * 3 + 2)
+    assert list(medians) == ["cold", "repeated", "other_adapter"]
+    assert f"{medians['repeated'] / medians['cold']:.1%}" in capsys.readouterr().out
+
+
 @pytest.mark.real
 def test_the_python_manual_runs(capsys):
     manual = (Path(__file__).parents[1] / "docs" / "python.md").read_text()

@@ -4,7 +4,8 @@ import asyncio
 import itertools
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ import httpx
 from polyrank.bench.workloads import Workload
 from polyrank.errors import PolyrankError
 
+Report = dict[str, Any]
 Selector = Mapping[str, Any]  # the request fields that choose a model or an adapter
 
 
@@ -36,6 +38,25 @@ class Timing:
 class Run:
     seconds: float
     timings: list[Timing]
+
+
+@asynccontextmanager
+async def connected(url: str, api_key: str | None) -> AsyncIterator[httpx.AsyncClient]:
+    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    root = url.rstrip("/").removesuffix("/v1")
+    try:
+        async with httpx.AsyncClient(base_url=root, headers=headers, limits=limits, timeout=600) as http:
+            yield http
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise BenchError(f"The server at {url} could not be measured: {error!r}") from error
+
+
+async def served_models(http: httpx.AsyncClient) -> tuple[str, list[str]]:
+    """The base model's name, and the adapters'."""
+    cards = (await http.get("/v1/models")).raise_for_status().json()["data"]
+    base = next(card["id"] for card in cards if not card.get("parent"))
+    return base, [card["id"] for card in cards if card.get("parent")]
 
 
 async def complete(http: httpx.AsyncClient, selector: Selector, prompt: str | list[int], tokens: int) -> Timing:

@@ -5,7 +5,6 @@ import dataclasses
 import secrets
 import statistics
 from collections.abc import Sequence
-from typing import Any
 
 import httpx
 import numpy as np
@@ -13,11 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from polyrank.bench import client
-from polyrank.bench.client import BenchError, Run, Selector
+from polyrank.bench.client import BenchError, Report, Run, Selector
 from polyrank.bench.memory import MemoryWatch
 from polyrank.bench.workloads import Workload
-
-Report = dict[str, Any]
 
 _PROBE = "Once upon a time"  # many continuations are about as likely, so that any adapter changes the choice
 _PROBE_TOKENS = 24
@@ -27,12 +24,12 @@ async def _selectors(
     http: httpx.AsyncClient, workload: Workload, names: Sequence[str], by_index: bool
 ) -> tuple[Selector, list[Selector]]:
     """How to ask for the base model, and for each adapter of the workload."""
-    cards = (await http.get("/v1/models")).raise_for_status().json()["data"]
-    base: Selector = {"model": next(card["id"] for card in cards if not card.get("parent"))}
+    base_name, listed = await client.served_models(http)
+    base: Selector = {"model": base_name}
     if by_index:  # llama.cpp's server, which needs an explicit zero to switch its adapters off
         adapters: list[Selector] = [{**base, "lora": [{"id": index, "scale": 1}]} for index in range(workload.adapters)]
         return {**base, "lora": [{"id": 0, "scale": 0}]}, adapters
-    names = names or [card["id"] for card in cards if card.get("parent")]
+    names = names or listed
     if len(names) < workload.adapters:
         raise BenchError(f"The workload needs {workload.adapters} adapters, but there are {len(names)}")
     return base, [{"model": name} for name in names[: workload.adapters]]
@@ -72,27 +69,19 @@ async def measure(
     api_key: str | None = None,
     pid: int | None = None,
 ) -> Report:
-    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    url = url.rstrip("/").removesuffix("/v1")
-    try:
-        async with httpx.AsyncClient(base_url=url, headers=headers, limits=limits, timeout=600) as http:
-            memory = MemoryWatch(http, pid)
-            base, adapters = await _selectors(http, workload, names, by_index)
-            if check_adapters and adapters:
-                await _check_adapters_act(http, base, adapters)
-            # Prompts are new in each run, or a prefix cache would answer them.
-            warm_up = dataclasses.replace(workload, requests=max(workload.concurrency, len(adapters)), output_tokens=4)
-            await client.run(http, warm_up, adapters or [base], secrets.randbits(64))
-            watcher = asyncio.create_task(memory.watch())
-            try:
-                runs = [
-                    await client.run(http, workload, adapters or [base], secrets.randbits(64)) for _ in range(repeats)
-                ]
-            finally:
-                watcher.cancel()
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise BenchError(f"The server at {url} could not be measured: {error!r}") from error
+    async with client.connected(url, api_key) as http:
+        memory = MemoryWatch(http, pid)
+        base, adapters = await _selectors(http, workload, names, by_index)
+        if check_adapters and adapters:
+            await _check_adapters_act(http, base, adapters)
+        # Prompts are new in each run, or a prefix cache would answer them.
+        warm_up = dataclasses.replace(workload, requests=max(workload.concurrency, len(adapters)), output_tokens=4)
+        await client.run(http, warm_up, adapters or [base], secrets.randbits(64))
+        watcher = asyncio.create_task(memory.watch())
+        try:
+            runs = [await client.run(http, workload, adapters or [base], secrets.randbits(64)) for _ in range(repeats)]
+        finally:
+            watcher.cancel()
     return {"url": url, "workload": dataclasses.asdict(workload), **_summarise(runs), "peak_memory_bytes": memory.peak}
 
 

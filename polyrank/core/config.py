@@ -3,11 +3,14 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from polyrank.errors import ConfigError, describe
+
+if TYPE_CHECKING:
+    from polyrank.models.checkpoint import Checkpoint
 
 _USUAL_MEDIA_LIMIT = 16
 
@@ -59,6 +62,13 @@ class EngineConfig(BaseModel):
             return cls(model=os.fspath(model), **options)
         except ValidationError as error:
             raise ConfigError(describe(error)[0]) from error
+
+    def open_checkpoint(self) -> "Checkpoint":
+        from polyrank.models.checkpoint import Checkpoint  # here, so that `--help` imports no torch
+
+        checkpoint = Checkpoint(self.model, self.revision, self.tokenizer, self.processor, self.processor_revision)
+        checkpoint.configure_media(self.mm_processor_kwargs)
+        return checkpoint
 
     def media_limit(self, modality: str) -> int:
         return self.limit_mm_per_prompt.get(modality, _USUAL_MEDIA_LIMIT)

@@ -27,7 +27,6 @@ from polyrank.lora.adapter import Adapter
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.pool import AdapterPool
 from polyrank.lora.registry import AdapterRegistry, Registration, Selection
-from polyrank.models.checkpoint import Checkpoint
 from polyrank.tenants.scope import Scope
 
 logger = logging.getLogger(__name__)
@@ -60,9 +59,7 @@ class Engine:
         self.name = config.served_model_name or config.model
         device = capacity.choose_device(config.device)
         capacity.step_size(config, device)  # to refuse bad sizes before anything downloads
-        sources = config.revision, config.tokenizer, config.processor, config.processor_revision
-        checkpoint = Checkpoint(config.model, *sources)
-        checkpoint.configure_media(config.mm_processor_kwargs)
+        checkpoint = config.open_checkpoint()
         self._family, self._modalities = checkpoint.family, checkpoint.modalities
         if unknown := sorted(config.default_mm_loras.keys() - self._modalities.keys()):
             raise ConfigError(f"--default-mm-loras names {unknown[0]!r}, which this model does not take")

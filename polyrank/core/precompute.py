@@ -16,7 +16,6 @@ from polyrank.core import capacity
 from polyrank.core.config import EngineConfig
 from polyrank.errors import ConfigError
 from polyrank.kernels import select_kernels
-from polyrank.models.checkpoint import Checkpoint
 from polyrank.models.encoder import Encoder
 from polyrank.multimodal.arrays import as_tensor
 from polyrank.multimodal.image import ImageModality
@@ -33,9 +32,7 @@ class Precomputer:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._config = config = EngineConfig.checked(model, options)
-        sources = config.revision, config.tokenizer, config.processor, config.processor_revision
-        self._checkpoint = Checkpoint(config.model, *sources)
-        self._checkpoint.configure_media(config.mm_processor_kwargs)
+        self._checkpoint = config.open_checkpoint()
         if not isinstance(images := self._checkpoint.modalities.get("image"), ImageModality):
             raise ConfigError(f"{config.model} takes no pictures")
         self._images = images

@@ -1,0 +1,114 @@
+"""transformers + PEFT in float32, on the same files as the engine."""
+
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from peft.utils.other import get_pattern_key
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from polyrank import hub
+from polyrank.errors import ConfigError
+from polyrank.lora.reader import CONFIG, WEIGHTS
+from polyrank.lora.registry import Registration
+from polyrank.models.checkpoint import Checkpoint
+
+PREFIX = "base_model.model."
+
+
+class Reference:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.checkpoint, self._device = checkpoint, device
+        self._model = self.load().to(device).eval()
+        self._adapted: Any = None
+
+    def load(self) -> Any:
+        multimodal = bool(self.checkpoint.modalities)
+        loader = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+        return loader.from_pretrained(self.checkpoint.folder, dtype=torch.float32, trust_remote_code=False)
+
+    def read_adapter(self, adapter: Registration) -> tuple[Any, dict[str, Tensor]]:
+        folder = hub.fetch(adapter.source, adapter.revision, [CONFIG, WEIGHTS], ConfigError)
+        return peft.LoraConfig.from_pretrained(folder), load_file(folder / WEIGHTS)
+
+    def inputs(self, text: str, media: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Tensor]:
+        """For one message: an item of each modality in `media`, then the text."""
+        modalities, tokenizer = self.checkpoint.modalities, self.checkpoint.tokenizer
+        if not self.checkpoint.chat_template:
+            return {"input_ids": tokenizer(text, return_tensors="pt").input_ids}
+        content: Any = [*({"type": name} for name in media), {"type": "text", "text": text}]
+        if not modalities or self.checkpoint.family.string_content:
+            content = "".join(modalities[name].placeholder for name in media) + text
+        text = tokenizer.apply_chat_template(
+            [{"role": "user", "content": content}],
+            chat_template=self.checkpoint.chat_template if modalities else None,
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+        started = not modalities or bool(tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+        given = {"images": [media["image"]], **settings} if "image" in media else {}
+        if "audio" in media:
+            given |= {"audio": [media["audio"][0]], "sampling_rate": media["audio"][1]}
+        processor = next((each.processor for each in modalities.values()), tokenizer)
+        inputs = processor(text=text, **given, add_special_tokens=not started, return_tensors="pt")
+        return {name: each for name, each in inputs.items() if name != "attention_mask"}
+
+    @torch.no_grad()
+    def logprobs(self, inputs: Mapping[str, Tensor], answer: Sequence[int], adapters: Sequence[Registration]) -> Tensor:
+        """[answer tokens, vocabulary], with the answer fed in. Across LongRoPE's switch that takes two passes."""
+        self._activate(adapters)
+        rope = self._model.config.get_text_config().rope_parameters
+        switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+        short = switch + 1 - inputs["input_ids"].shape[1]
+        logprobs = self._forward(inputs, answer)
+        if 0 < short < len(answer):
+            logprobs[:short] = self._forward(inputs, answer[:short])
+        return logprobs
+
+    def _forward(self, inputs: Mapping[str, Tensor], answer: Sequence[int]) -> Tensor:
+        fed = torch.tensor([answer[:-1]], dtype=torch.int64)
+        inputs = {**inputs, "input_ids": torch.cat([inputs["input_ids"], fed], dim=1)}
+        for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
+            inputs[name] = torch.cat([inputs[name], torch.zeros_like(fed)], dim=1)
+        inputs = {name: each.to(self._device) for name, each in inputs.items()}
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            logits: Tensor = self._model(**inputs, logits_to_keep=len(answer), use_cache=False).logits
+        return logits[0].log_softmax(-1).cpu()
+
+    def _activate(self, adapters: Sequence[Registration]) -> None:
+        for adapter in adapters:
+            if not self._adapted or adapter.digest not in self._adapted.peft_config:
+                self._add(adapter)
+        if self._adapted:
+            self._adapted.base_model.set_adapter([adapter.digest for adapter in adapters])
+
+    def _add(self, adapter: Registration) -> None:
+        config, tensors = _for_today(*self.read_adapter(adapter), self.checkpoint.family.rename)
+        config.task_type = None  # the model is called directly, not through a task's wrapper
+        self._adapted = self._adapted or peft.PeftModel(self._model, config, adapter.digest)
+        with tempfile.TemporaryDirectory(prefix="polyrank-") as folder:
+            config.save_pretrained(folder)
+            save_file(tensors, Path(folder, WEIGHTS))
+            outcome = self._adapted.load_adapter(folder, adapter.digest, torch_device=str(self._device))
+        if outcome.unexpected_keys:
+            raise ConfigError(f"PEFT has no place for {outcome.unexpected_keys[0]} of the adapter {adapter.name!r}")
+
+
+def _for_today(config: Any, tensors: Mapping[str, Tensor], rename: Any) -> tuple[Any, dict[str, Tensor]]:
+    """PEFT skips tensors under the paths of older transformers, with only a warning."""
+    split = {key: key.removeprefix(PREFIX).rpartition(".lora_") for key in tensors}
+    paths = {path: rename(path) for path, _, _ in split.values()}
+    if any(old != new for old, new in paths.items()):
+        for field in "rank_pattern", "alpha_pattern":
+            pattern = getattr(config, field) or {}
+            found = {new: pattern.get(get_pattern_key(pattern, old)) for old, new in paths.items()}
+            setattr(config, field, {f"^{re.escape(new)}": each for new, each in found.items() if each is not None})
+        config.target_modules = "|".join(map(re.escape, paths.values()))
+        config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
+    return config, {f"{PREFIX}{paths[path]}.lora_{rest}": tensors[key] for key, (path, _, rest) in split.items()}
