@@ -68,6 +68,16 @@ def test_caches_too_small_for_any_item(start, oracle):
     assert (len(encodings.features), len(encodings.embeddings)) == (1, 1)
 
 
+def test_the_placeholder_in_text_stays_text(start, oracle):
+    """vllm#57740"""
+    engine = start(oracle, [], **ROOMY)
+    placeholder = engine._modalities["image"].placeholder
+    for items in [], [X]:
+        spelt, plain = (engine.chat(says(*items, text), max_tokens=1) for text in (f"{placeholder}?", "?"))
+        assert len(spelt.prompt_token_ids) == len(plain.prompt_token_ids) + len(placeholder)
+        assert f"{placeholder}?" in engine.codec.decode(spelt.prompt_token_ids)
+
+
 def test_extreme_shapes_are_answered_or_refused(start, oracle):
     """vllm#8954"""
     engine = start(oracle, [], **ROOMY)

@@ -1,15 +1,19 @@
 """The HTTP server, over real sockets and through OpenAI's own client."""
 
 import json
+import re
 import shutil
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from polyrank import ConfigError
+from polyrank.multimodal.pictures import as_seen
 from polyrank.server import http as http_module
 from polyrank.server.app import bind, create_app
 from polyrank.server.auth import Keys
@@ -301,3 +305,47 @@ def test_pictures(start, vlm):
         )
     answer = reply.choices[0].token_ids
     assert (reply.prompt_token_ids, answer) == (tokens, vlm.logprobs("A", tokens, answer, pixels).argmax(1).tolist())
+
+
+def test_damaged_oversized_and_surplus_pictures_are_named(start, vlm):
+    """vllm#8954"""
+    good = encoded(picture(1))
+    with serving(start(vlm, limit_mm_per_prompt={"image": 2})) as http:
+        for items, cause in [
+            ([good[: len(good) // 2]], "truncated"),
+            ([good + bytes(32 << 20)], "larger than the limit of 33,554,432 bytes"),
+            ([encoded(Image.new("1", (9000, 8000)))], "64,000,000 pixels"),
+            ([good, good], "one too many"),
+        ]:
+            reply = http.post("/v1/chat/completions", json={"messages": says(good, *items), "max_tokens": 1})
+            error, path = reply.json()["error"], f"messages.0.content.{len(items)}"
+            assert (reply.status_code, error["param"]) == (400, path)
+            assert re.match(f"The image at {path} .*{cause}", error["message"])
+        assert http.post("/v1/chat/completions", json={"messages": says(good), "max_tokens": 1}).status_code == 200
+
+
+def test_a_chat_with_media_has_a_body_limit_of_its_own(start, vlm, monkeypatch):
+    monkeypatch.setattr(http_module, "MAX_BODY_BYTES", 99)
+    monkeypatch.setattr(http_module, "MAX_MEDIA_BODY_BYTES", 20000)
+    with serving(start(vlm)) as http:
+        for count, status in (1, 200), (9, 413):
+            body = {"messages": says(*[encoded(picture(1))] * count), "max_tokens": 1}
+            assert http.post("/v1/chat/completions", json=body).status_code == status
+
+
+def test_streams_and_health_go_on_while_a_large_photo_is_decoded(start, vlm, monkeypatch):
+    """vllm#9238"""
+    decoding, release = threading.Event(), threading.Event()
+    monkeypatch.setattr(
+        "polyrank.multimodal.pictures.as_seen", lambda data: (decoding.set(), release.wait(60), as_seen(data))[2]
+    )
+    body = {"messages": says(encoded(picture(1, (4000, 3000)), "JPEG")), "max_tokens": 1}
+    with serving(start(vlm)) as http, openai_client(http) as client, ThreadPoolExecutor() as pool:
+        photo = pool.submit(http.post, "/v1/chat/completions", json=body)
+        eventually(decoding.is_set)
+        stream = client.completions.create(model="A", prompt="Hi", max_tokens=9, stream=True, extra_body=RAW)
+        assert sum(len(chunk.choices[0].token_ids) for chunk in stream) == 9
+        assert http.get("/health").is_success
+        assert not photo.done()
+        release.set()
+        assert photo.result().status_code == 200

@@ -209,6 +209,11 @@ class Engine:
             )
 
     @property
+    def modalities(self) -> tuple[str, ...]:
+        """The kinds of media that the model takes."""
+        return tuple(self._modalities)
+
+    @property
     def healthy(self) -> bool:
         return self._loop.alive
 

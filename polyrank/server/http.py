@@ -17,6 +17,7 @@ from polyrank.core.engine import Engine
 from polyrank.errors import NotFoundError, PolyrankError, RequestError, validating_request
 
 MAX_BODY_BYTES = 64 << 20
+MAX_MEDIA_BODY_BYTES = 256 << 20  # one picture's pixels or features can be over 100 MiB of base64
 
 Body = TypeVar("Body", bound=BaseModel)
 Value = TypeVar("Value")
@@ -27,16 +28,17 @@ def engine_of(request: Request) -> Engine:
     return engine
 
 
-async def read_body(request: Request, schema: type[Body]) -> Body:
-    too_large = HTTPException(413, f"The request's body is larger than {MAX_BODY_BYTES:,} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def read_body(request: Request, schema: type[Body], media: bool = False) -> Body:
+    limit = MAX_MEDIA_BODY_BYTES if media else MAX_BODY_BYTES
+    too_large = HTTPException(413, f"The request's body is larger than {limit:,} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     if request.headers.get("content-type", "").startswith("multipart/"):
         raise HTTPException(415, "This route takes JSON, not an upload")
     body = bytearray()
     async for data in request.stream():
         body += data
-        if len(body) > MAX_BODY_BYTES:
+        if len(body) > limit:
             raise too_large
     with validating_request():
         return schema.model_validate_json(body)

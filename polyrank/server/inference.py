@@ -70,7 +70,7 @@ async def _answer(engine: Engine, body: InferenceBody, kind: type[Reply]) -> Res
 
 
 async def chat_completions(request: Request) -> Response:
-    body = await read_body(request, ChatBody)
+    body = await read_body(request, ChatBody, media=bool(engine_of(request).modalities))
     return await while_connected(request.receive, _answer(engine_of(request), body, ChatReply))
 
 
