@@ -11,9 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from polyrank import Engine
 from polyrank.bench.workloads import Workload
 from polyrank.cli import build_parser, main
 from polyrank.core.config import EngineConfig
+from polyrank.demo import MODEL
 from tests.support.engines import eventually
 from tests.support.serving import launched, serving
 
@@ -130,11 +132,23 @@ def test_bench_pictures_sends_new_pictures_and_repeats_each(start, vlm, tmp_path
     assert f"{medians['repeated'] / medians['cold']:.1%}" in capsys.readouterr().out
 
 
+def run_examples(page):
+    manual, names = (Path(__file__).parents[1] / "docs" / page).read_text(), {}
+    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
+    return names
+
+
 @pytest.mark.real
 def test_the_python_manual_runs(capsys):
-    manual = (Path(__file__).parents[1] / "docs" / "python.md").read_text()
-    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {})
+    run_examples("python.md")
     assert capsys.readouterr().out.count("Arr, that be") == 3
+
+
+@pytest.mark.real
+def test_the_manual_s_precomputed_picture_is_seen():
+    messages = run_examples("media.md")["messages"]
+    with Engine(MODEL, kv_cache_memory_bytes=1 << 24) as engine:
+        assert "blue" in engine.chat(messages, temperature=0, max_tokens=12).text.lower()
 
 
 @pytest.mark.real

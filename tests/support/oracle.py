@@ -36,7 +36,7 @@ class Oracle:
             if ".lora_B." in key:
                 parameter.data.normal_(std=strength * parameter.shape[-1] ** -0.5)
         adapted.save_pretrained(self.folder / name)
-        adapted.unload()
+        self._unload(adapted)
         self.adapters[name] = self.folder / name
         return self.adapters[name]
 
@@ -52,7 +52,11 @@ class Oracle:
             yield adapted or self.model
         finally:
             if adapted:
-                adapted.unload()
+                self._unload(adapted)
+
+    def _unload(self, adapted):
+        adapted.unload()
+        vars(self.model).pop("peft_config", None)  # PEFT 0.18 leaves it, and would take it for the next adapter's
 
     def inputs(self, messages, **settings):
         """The processor's tokens and pixels for a conversation whose image parts hold PIL images."""
