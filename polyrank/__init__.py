@@ -3,7 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from polyrank.errors import AdapterError, ConfigError, EngineError, NotFoundError, PolyrankError, RequestError
+from polyrank.errors import (
+    AdapterError,
+    ConfigError,
+    EngineError,
+    NotFoundError,
+    PolyrankError,
+    RequestError,
+    StorageError,
+)
 
 if TYPE_CHECKING:
     from polyrank.core.config import EngineConfig
@@ -27,6 +35,7 @@ __all__ = [
     "RequestError",
     "Result",
     "SamplingParams",
+    "StorageError",
 ]
 
 _MODULES = {

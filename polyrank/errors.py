@@ -34,6 +34,10 @@ class EngineError(PolyrankError):
     """The engine failed while it ran a request."""
 
 
+class StorageError(PolyrankError):
+    """The state folder is full, or damaged."""
+
+
 def describe(error: ValidationError) -> tuple[str, str | None]:
     """The most specific complaint in a validation error, and the field that it is about."""
     worst = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))

@@ -2,21 +2,27 @@
 
 import dataclasses
 import json
+import random
 import shutil
 
 import huggingface_hub
 import peft
 import pytest
 import torch
+import transformers
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file, save_file
 
 from polyrank import AdapterError, NotFoundError
-from polyrank.lora.settings import INERT, Served
+from polyrank.lora import patterns
+from polyrank.lora.settings import INERT, REFUSED, Settings
 from tests.support.engines import checked_engine, greedy, random_prompt, together
 from tests.support.oracle import Oracle
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
+ENDS = "attn.q_proj", "attn.proj", "mlp.up_proj"
 
 SERVED = {
     "rslora": {"r": 16, "lora_alpha": 16, "use_rslora": True},  # sglang#40835
@@ -29,18 +35,6 @@ SERVED = {
     "rank-5": {"r": 5, "lora_alpha": 7.5},
     "rank-512": {"r": 512},
     "excluding": {"exclude_modules": ["o_proj"], "lora_dropout": 0.5, "init_lora_weights": "gaussian"},
-}
-REFUSED = {
-    "use_dora": {"use_dora": True},  # vllm#6983
-    "pissa.*path_initial_model_for_weight_conversion": {"init_lora_weights": "pissa"},  # peft#2270
-    "lm_head": {"target_modules": ["lm_head", "q_proj"]},  # this and the next: vllm#32599
-    "embed_tokens": {"target_modules": ["embed_tokens", "q_proj"]},
-    "modules_to_save": {"modules_to_save": ["lm_head", "norm"]},  # vllm#9280
-    "lora_bias": {"lora_bias": True},
-    "bias": {"bias": "all"},
-    "trainable_token_indices": {"trainable_token_indices": [0]},
-    "alora_invocation_tokens": {"alora_invocation_tokens": [7, 8], "task_type": "CAUSAL_LM"},
-    "layer_replication": {"layer_replication": [[0, 2], [1, 2]]},
 }
 
 
@@ -75,32 +69,67 @@ def test_all_ranks_and_targets_in_one_batch(start, lm, tmp_path):
     assert engine.widest_mix == len(names)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
-@pytest.mark.parametrize("cause", REFUSED)
-def test_other_kinds_are_refused_by_name(engine, lm, tmp_path, cause):
-    with pytest.raises(AdapterError, match=cause):
-        engine.add_adapter("A", Oracle(lm.source, tmp_path).make_adapter("x", **REFUSED[cause]))
-    lm.check(engine.batch([greedy([5, 6, 7], "A")])[0], "A")
-
-
-def test_every_field_of_peft_is_served_inert_or_refused(engine, folder):
+def test_every_field_of_peft_is_served_inert_or_refused_on_purpose(engine, folder):
+    assert {field.name for field in dataclasses.fields(peft.LoraConfig)} <= {*Settings.model_fields, *INERT, *REFUSED}
     original = (folder / CONFIG).read_text()
-    for field in dataclasses.fields(peft.LoraConfig):
-        if field.name not in Served.model_fields.keys() | INERT:
-            assert not getattr(peft.LoraConfig(), field.name), f"{field.name} is set by default, so all is refused"
-            edit(folder, **{field.name: [1]})
-            with pytest.raises(AdapterError, match=field.name):
-                engine.add_adapter("x", folder)
-            (folder / CONFIG).write_text(original)
+    for name, remedy in REFUSED.items():
+        edit(folder, **{name: [1]})
+        with pytest.raises(AdapterError, match=f"{name}: {remedy}"):
+            engine.add_adapter("x", folder)
+        (folder / CONFIG).write_text(original)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_modules_are_chosen_as_peft_chooses_them(seed):
+    rng = random.Random(seed)
+    modules = [f"{top}.{n}.{end}" for top in ("model.layers", "visual.blocks") for n in (0, 1, 10) for end in ENDS]
+    choices = {
+        "target_modules": [["q_proj", "proj"], ["attn.q_proj", modules[7]], r".*\.1\..*proj", "q_proj"],
+        "exclude_modules": [None, None, ["1.attn.q_proj"], r"visual.*"],
+        "rank_pattern": [{}, {"proj": 2, "q_proj": 3}, {r"^model.*\.10?\..*": 4, "attn.q_proj": 5}],
+        "alpha_pattern": [{}, {"up_proj|proj": 9}],
+    }
+    for _ in range(40):
+        fields = {name: rng.choice(values) for name, values in choices.items()}
+        if isinstance(fields["target_modules"], list) and (layers := rng.choice([None, 1, [0, 10]])):
+            fields |= {"layers_to_transform": layers, "layers_pattern": rng.choice([None, "blocks", ["x", "layers"]])}
+        config, ranks, alphas = peft.LoraConfig(**fields), fields["rank_pattern"], fields["alpha_pattern"]
+        assert patterns.look_up(Settings(peft_type="LORA", **fields).model_dump(), modules) == [
+            (
+                bool(check_target_module_exists(config, each)),
+                ranks.get(get_pattern_key(ranks, each), 8),
+                alphas.get(get_pattern_key(alphas, each), 8),
+            )
+            for each in modules
+        ]
+
+
+def test_a_pattern_that_would_never_end_is_refused(engine, folder, monkeypatch):
+    monkeypatch.setattr("polyrank.lora.settings._PATTERN_SECONDS", 0.3)
+    edit(folder, rank_pattern={"((.*)*)*!": 8})
+    with pytest.raises(AdapterError, match=r"more than the limit of 0\.3 s"):
+        engine.add_adapter("x", folder)
+    edit(folder, rank_pattern={"(q|k)_proj": 8})
+    assert engine.add_adapter("x", folder).digest == engine.adapter("A").digest
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ({"from_the_future": 3}, "from_the_future"),
-        ({"peft_type": "IA3"}, "peft_type"),
-        ({"task_type": "SEQ_CLS"}, "task_type"),
-        ({"r": 16}, "rank of 16"),
+        ({"peft_type": "IA3"}, "peft_type is 'IA3'.*merge_and_unload"),
+        ({"task_type": "SEQ_CLS"}, "classifier"),
+        ({"init_lora_weights": "pissa_niter_4"}, "path_initial_model_for_weight_conversion"),  # peft#2270
+        ({"init_lora_weights": "lora_ga"}, "path_initial_model_for_weight_conversion"),
+        ({"init_lora_weights": "loftq"}, "merge_and_unload"),
+        ({"use_dora": True}, "lora_magnitude_vector is missing"),
+        ({"lora_bias": True}, r"lora_B\.bias is missing"),
+        ({"modules_to_save": ["lm_head"]}, "lists lm_head, but the adapter has no weights"),
+        ({"trainable_token_indices": [3]}, "no trainable_tokens_delta"),
+        ({"use_bdlora": {"target_modules_bd_a": ["q_proj"], "nblocks": 3}}, "do not divide"),
+        ({"alora_invocation_tokens": [7]}, "unless task_type is CAUSAL_LM"),
+        ({"alora_invocation_tokens": [999], "task_type": "CAUSAL_LM"}, "token 999"),
+        ({"r": 16}, r"need \(16, 64\)"),
         ({"r": 0}, "r: Input should be greater"),
         ({"r": 513}, "above the limit of 512"),  # vllm#3310
         ({"lora_alpha": "lots"}, "lora_alpha"),
@@ -125,6 +154,14 @@ def test_bad_settings_are_named(engine, folder, changes, cause):
         (lambda t: t.update({f"{Q}.lora_A.weight": torch.ones(8, 65)}), "another base model"),
         (lambda t: t.update({f"{Q}.lora_A.weight": torch.ones(8, 64, dtype=torch.int8)}), "int8"),
         (lambda t: t[f"{Q}.lora_A.weight"].fill_(torch.inf), "not finite"),
+        (lambda t: t.update({f"{Q}.base_layer.weight": torch.ones(64, 64)}), "replaces .*q_proj.*merge_and_unload"),
+        (lambda t: t.update({f"{Q}.base_layer.bias": torch.ones(64)}), r"q_proj\.base_layer\.bias, for which"),
+        (lambda t: t.update({"base_model.model.score.weight": torch.ones(2, 64)}), "score.*classifier"),
+        (lambda t: t.update({"base_model.model.lm_head.weight": torch.ones(322, 64)}), "embedding lacks rows"),
+        (lambda t: t.update({"base_model.model.lm_head.weight": torch.ones(320, 65)}), "another base model"),
+        (lambda t: t.update({"base_model.model.lm_head.weight": torch.ones(0, 64)}), "disagree on the vocabulary"),
+        (lambda t: t.update({"base_model.model.lm_head.lora_B.weight": torch.ones(())}), "lm_head"),
+        (lambda t: t.update({"base_model.model.model.norm.lora_A.weight": torch.ones(8, 64)}), "norm"),
         (lambda t: t.clear(), "no tensors"),
     ],
 )
@@ -138,7 +175,9 @@ def test_bad_tensors_are_named(engine, folder, change, cause):
     ("damage", "cause"),
     [
         (lambda f: (f / WEIGHTS).write_bytes((f / WEIGHTS).read_bytes()[:-100]), "truncated"),
-        (lambda f: (f / WEIGHTS).rename(f / "adapter_model.bin"), "pickle"),
+        (lambda f: (f / WEIGHTS).rename(f / "adapter_model.bin"), "pickle.*polyrank adapters convert"),
+        (lambda f: (f / "non_lora_trainables.bin").touch(), "non_lora_trainables.bin holds trained weights"),
+        (lambda f: shutil.copytree(f, f / "checkpoint-9") and (f / CONFIG).unlink(), "subfolder: checkpoint-9"),
         (lambda f: (f / CONFIG).unlink(), "no adapter_config.json"),
         (lambda f: (f / CONFIG).write_text('{"r": 8,}'), "line 1 column"),
         (lambda f: (f / CONFIG).write_text("[]"), "JSON object"),
@@ -192,9 +231,49 @@ def test_a_hub_id_is_fetched_at_its_revision(engine, lm, monkeypatch):
         engine.add_adapter("x", "someone/other")
 
 
-def test_an_unused_chat_template_is_pointed_out(engine, folder):
-    (folder / "chat_template.jinja").write_text("other")
-    assert "chat_template.jinja" in engine.add_adapter("x", folder).notices[0]
+CLUTTER = ["README.md", "training_args.bin", "trainer_state.json", "optimizer.pt", "checkpoint-50/adapter_config.json"]
+UNSLOTH = {
+    "auto_mapping": {"base_model_class": "LlamaForCausalLM", "unsloth_fixed": True},
+    "base_model_name_or_path": "unsloth/model-bnb-4bit",
+    "lora_dropout": 0,
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "files", "notice"),
+    [
+        ({"task_type": "CAUSAL_LM"}, [], None),
+        (UNSLOTH, [], "trained on 'unsloth/model-bnb-4bit'"),
+        ({"fan_in_fan_out": None, "modules_to_save": None}, ["config.json"], None),
+        ({"modules_to_save": []}, ["value_head.safetensors", "all_results.json"], "value_head.safetensors is not used"),
+        (
+            {"lorap_emb_lr": 1e-6, "target_modules": r"^(model.*\.\w+_proj)$"},
+            ["additional_config.json", "args.json"],
+            None,
+        ),
+    ],
+    ids=["TRL", "Unsloth", "Axolotl", "LLaMA-Factory", "ms-swift"],
+)
+def test_folders_as_trainers_leave_them(engine, lm, folder, changes, files, notice):
+    """Each saves the base's tokenizer too, with the padding that it trained with."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(lm.source, pad_token="<|im_end|>")
+    tokenizer(["a", "bc"], padding=True, truncation=True, max_length=9)
+    tokenizer.save_pretrained(folder)
+    (folder / "checkpoint-50").mkdir()
+    for name in *CLUTTER, *files:
+        (folder / name).write_text("{}")
+    edit(folder, **changes)
+    registration = engine.add_adapter("x", folder)
+    assert registration.digest == engine.adapter("A").digest
+    assert [notice in each for each in registration.notices] == [True] * bool(notice)
+    assert engine._registry.resolve([("x", 1.0)], modal=False).text is None
+
+
+def test_keys_that_still_have_the_adapter_s_name(engine, folder):
+    edit_weights(
+        folder, lambda t: [t.update({key.replace(".weight", ".default.weight"): t.pop(key)}) for key in list(t)]
+    )
+    assert engine.add_adapter("x", folder).digest == engine.adapter("A").digest
 
 
 def test_limits_of_the_engine_are_named(start, lm, folder):

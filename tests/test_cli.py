@@ -132,6 +132,15 @@ def test_bench_pictures_sends_new_pictures_and_repeats_each(start, vlm, tmp_path
     assert f"{medians['repeated'] / medians['cold']:.1%}" in capsys.readouterr().out
 
 
+def test_bench_registry_at_a_small_scale(lm, tmp_path, monkeypatch):
+    monkeypatch.setattr("polyrank.bench.workloads._TOKENS", range(20, 256))
+    main(["bench", "registry", lm.source, "--fraction", "0.02", "--repeats", "1", "--json", str(tmp_path / "out")])
+    report = json.loads((tmp_path / "out").read_text())
+    assert list(report) == ["many", "start", "gaps", "activated"]
+    assert report["start"]["registered"] == 200
+    assert min(report["many"]["adapter_evictions"], report["many"]["adapter_host_loads"]) > 0
+
+
 def run_examples(page):
     manual, names = (Path(__file__).parents[1] / "docs" / page).read_text(), {}
     exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)

@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from polyrank import EngineError, NotFoundError, Request, RequestError, SamplingParams
-from polyrank.lora import registry
+from polyrank.lora.reader import Reader
 from tests.support.engines import Gate, eventually, greedy, is_idle, random_prompt, together
 
 PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4
@@ -135,8 +135,8 @@ def test_loading_disturbs_no_stream(start, lm, background):
 
 def test_a_slow_load_holds_up_no_request(start, lm, monkeypatch):
     """sglang#8162"""
-    engine, reading, release, read = start(lm, ["A"]), threading.Event(), threading.Event(), registry.read_adapter
-    monkeypatch.setattr(registry, "read_adapter", lambda *given: (reading.set(), release.wait(), read(*given))[2])
+    engine, reading, release, read = start(lm, ["A"]), threading.Event(), threading.Event(), Reader.read
+    monkeypatch.setattr(Reader, "read", lambda *given: (reading.set(), release.wait(), read(*given))[2])
     loading = threading.Thread(target=engine.add_adapter, args=("A", lm.adapters["B"]), daemon=True)
     loading.start()
     reading.wait()
@@ -178,7 +178,7 @@ def test_memory_returns_after_200_cycles(start, lm):
     engine, weights = start(lm, []), []
     for cycle in range(200):
         engine.add_adapter("x", lm.adapters["ABCD"[cycle % 4]])
-        weights.append(weakref.ref(engine._registry.resolve("x").named[0][1].pages))
+        weights.append(weakref.ref(engine._adapters.host._weights[engine.adapter("x").digest].result().pages))
         engine.generate([cycle], "x", max_tokens=2)
         engine.remove_adapter("x")
     eventually(lambda: not any(each() is not None for each in weights))

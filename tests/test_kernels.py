@@ -12,11 +12,12 @@ from torch.nn import functional
 from polyrank.errors import ConfigError
 from polyrank.kernels import select_kernels
 from polyrank.kernels.cpu import CpuKernels, usable_instruction_sets
-from polyrank.kernels.interface import GELU_TANH, PAGE_TOKENS, SILU, Heads, LoraRows, Norm, PagedRows
-from polyrank.lora.adapter import Layout, Update
+from polyrank.kernels.interface import ENTRY, GELU_TANH, PAGE_TOKENS, SILU, Heads, LoraRows, Norm, PagedRows
+from polyrank.lora.changes import Changes, Update
+from polyrank.lora.layout import Layout
 from polyrank.lora.pool import AdapterPool, tile_tables
 from polyrank.lora.slots import Load
-from polyrank.lora.targets import DECODER, Target
+from polyrank.lora.targets import DECODER, HEAD, Target
 
 CPU = torch.device("cpu")
 BACK_ENDS = ["reference", *usable_instruction_sets(), *["triton"] * bool(importlib.util.find_spec("triton"))]
@@ -97,11 +98,12 @@ def test_embed_and_gather(kernels):
     assert torch.equal(out, table[ids])
 
 
-@pytest.mark.parametrize("width", [64, 75])
-def test_norm_and_activation(kernels, width):
+@pytest.mark.parametrize("weights", [(64,), (7, 75)], ids=["shared", "by row"])
+def test_norm_and_activation(kernels, weights):
+    width = weights[-1]
     residual, delta = noise(kernels, 7, width, dtype=torch.float32), noise(kernels, 7, width)
-    norm, out = Norm(noise(kernels, width, dtype=torch.float32), 1e-2), noise(kernels, 7, width)
-    inner = Norm(noise(kernels, width, dtype=torch.float32), 0.1)
+    norm, out = Norm(noise(kernels, *weights, dtype=torch.float32), 1e-2), noise(kernels, 7, width)
+    inner = Norm(noise(kernels, *weights, dtype=torch.float32), 0.1)
     for added, delta_norm, change in [
         (None, None, 0),
         (delta, None, exact(delta)),
@@ -120,38 +122,106 @@ def test_norm_and_activation(kernels, width):
         assert_near(out, activated * up, out.dtype)
 
 
+def pooled(kernels, layout, adapters, runs, longest_run):
+    """The adapters on shuffled pages of a pool full of NaN, and tiles for the runs with two of padding."""
+    pool = AdapterPool(kernels, layout, slots=len(adapters), pages=200, max_rank=512)
+    pool.table.values.fill_(torch.nan)
+    pages, tile_rows = random.Random(0).sample(range(200), 200), kernels.lora_tile_rows(longest_run)
+    for slot, packed in enumerate(map(layout.pack, adapters)):
+        load = Load(packed, slot, tuple(pages.pop() for _ in packed.pages))
+        pool.load_in_background(load).result() if slot % 2 else pool.load(load)
+    tables = (torch.from_numpy(np.pad(each, ((0, 2), (0, 0)))) for each in tile_tables(runs, tile_rows))
+    return LoraRows(pool.table, *(each.to(kernels.device) for each in tables), tile_rows)
+
+
+def random_update(kernels, rank, inputs, outputs, vectors=(), **fields):
+    fields |= {name: noise(kernels, outputs).cpu() / 8 for name in vectors}
+    if rank:
+        fields |= {"a": noise(kernels, rank, inputs).cpu(), "b": noise(kernels, outputs, rank).cpu()}
+    return Update(scale=max(1, rank) ** -0.5 / 8, **fields)
+
+
+def applied(update, factor, out, x):
+    a, b, bias, gain, shift = (exact(update.tensors.get(name, torch.zeros(()))) for name in ENTRY[1:6])
+    return (1 + gain) * (out + factor * update.scale * ((x @ a.T @ b.T if a.ndim else 0) + bias)) + shift
+
+
 @pytest.mark.parametrize(
     ("inputs", "widths", "longest_run"), [(300, (136, 24, 40), 1), (70, (150, 150), 99), (64, (33,), 99)]
 )
-def test_lora_mixes_ranks_and_stacks(kernels, inputs, widths, longest_run):
-    layout = Layout([Target(str(width), DECODER, inputs, width) for width in (16, *widths)], kernels.dtype)
+def test_lora_mixes_ranks_vectors_and_stacks(kernels, inputs, widths, longest_run):
+    layout = Layout([Target(str(at), DECODER, inputs, width) for at, width in enumerate((16, *widths))], kernels.dtype)
     ranks = [(1, 5, 16), (17, 0, 8), (0, 3, 0), (130, 48, 64), (512, 2, 0)]  # by adapter and slice
-    pool = AdapterPool(kernels, layout, slots=len(ranks), pages=200, max_rank=512)
-    pool.table.values.fill_(torch.nan)
-    pages, deltas = random.Random(0).sample(range(200), 200), []
-    for slot, each in enumerate(ranks):
-        updates = {0: Update(torch.ones(2, inputs), torch.ones(16, 2), 1.0)}  # another layer's
-        deltas.append([torch.zeros(width, inputs, dtype=torch.float64) for width in widths])
-        for part, (rank, width) in enumerate(zip(each, widths, strict=False)):
-            if rank:
-                update = Update(noise(kernels, rank, inputs).cpu(), noise(kernels, width, rank).cpu(), rank**-0.5 / 8)
-                updates[1 + part], deltas[slot][part] = update, update.scale * exact(update.b) @ exact(update.a)
-        adapter = layout.pack(updates)
-        pool.load(Load(adapter, slot, tuple(pages.pop() for _ in range(adapter.page_count))))
-
+    vectors = [("bias", "gain", "shift"), (), ("shift",), ("bias",), ()]
+    adapters = [
+        [random_update(kernels, rank, inputs, width, own) for rank, width in zip(each, widths, strict=False)]
+        for each, own in zip(ranks, vectors, strict=True)
+    ]
+    other = {"0": random_update(kernels, 2, inputs, 16)}
+    changes = [Changes(other | {str(at): each for at, each in enumerate(updates, 1)}) for updates in adapters]
     stack = (3, 0.5), (0, -1.0), (2, 1.0), (1, 2.0)
     runs = [(0, 1, ((0, 1.0),)), (1, 70, ((1, 1.0),)), (74, 2, ((2, 1.0),)), (76, 7, stack), (83, 3, ((4, 1.0),))]
-    tile_rows = kernels.lora_tile_rows(longest_run)
-    tables = (torch.from_numpy(np.pad(each, ((0, 2), (0, 0)))) for each in tile_tables(runs, tile_rows))
     x, out = noise(kernels, 88, inputs), noise(kernels, 88, sum(widths))
     expected = exact(out)
     for first, count, stack in runs:
         for slot, factor in stack:
-            expected[first : first + count] += factor * exact(x)[first : first + count] @ torch.cat(deltas[slot]).T
-    kernels.lora(out, x, LoraRows(pool.table, *(each.to(kernels.device) for each in tables), tile_rows), 1, widths)
+            for update, columns in zip(adapters[slot], expected[first : first + count].split(widths, 1), strict=True):
+                columns.copy_(applied(update, factor, columns, exact(x)[first : first + count]))
+    kernels.lora(out, x, pooled(kernels, layout, changes, runs, longest_run), 1, widths)
     assert_near(out, expected, out.dtype)
     unadapted = [71, 72, 73, 86, 87]
     assert torch.equal(exact(out)[unadapted], expected[unadapted])
+
+
+def test_embedding_head_and_norm_of_adapters(kernels):
+    """Rows as wide as the vocabulary lie across pages. One adapter adds tokens, and one removes some."""
+    hidden, tokens, room = 72, 1100, 1109
+    targets = [
+        Target("linear", DECODER, hidden, hidden),
+        Target("embedding", DECODER, tokens, hidden, kind="embedding"),
+        Target("head", HEAD, hidden, tokens, kind="head"),
+        Target("norm", DECODER, 0, hidden, kind="norm"),
+    ]
+
+    def adapter(vocabulary, rank, own, *vectors):
+        def rows():
+            return {"tokens": torch.tensor(own), "rows": noise(kernels, len(own), hidden).cpu()} if own else {}
+
+        embedding = random_update(kernels, rank, vocabulary, hidden, vectors[:1], **rows())
+        head = random_update(kernels, rank, hidden, vocabulary, vectors, **rows())
+        norm = random_update(kernels, 0, 0, hidden, ["shift"])
+        return Changes({"embedding": embedding, "head": head, "norm": norm}, vocabulary=vocabulary)
+
+    adapters = [
+        adapter(1103, 19, [5, *range(990, 1103)], "gain", "bias"),
+        adapter(1030, 0, [7]),
+        adapter(tokens, 3, []),
+    ]
+    runs = [(0, 17, ((0, 1.0),)), (18, 1, ((1, 1.0),)), (19, 2, ((2, 0.5), (2, 2.0)))]
+    rows = pooled(kernels, Layout(targets, kernels.dtype, added_tokens=room - tokens), adapters, runs, 1)
+    ids, x = [*range(1087, 1103), 4, 5, 7, 1099, 0], noise(kernels, 21, hidden)
+    embedded, weights = (noise(kernels, 21, hidden, dtype=torch.float32) for _ in range(2))
+    logits = noise(kernels, 21, room)
+    expected = {"embedding": exact(embedded), "head": exact(logits), "norm": exact(weights)}
+    for row, slot, factor in ((at + n, *level) for at, count, stack in runs for n in range(count) for level in stack):
+        (embedding, head, norm), size = adapters[slot].updates.values(), adapters[slot].vocabulary
+        if embedding.rows is not None:
+            expected["head"][row, head.tokens] = exact(head.rows) @ exact(x)[row]
+            if ids[row] in embedding.tokens:
+                expected["embedding"][row] = 3 * exact(embedding.rows)[embedding.tokens == ids[row]]
+        one_hot = 3 * (torch.arange(size) == ids[row]).double()
+        expected["embedding"][row] = applied(embedding, factor, expected["embedding"][row], one_hot)
+        expected["head"][row, :size] = applied(head, factor, expected["head"][row, :size], exact(x)[row])
+        expected["head"][row, size:tokens] = -torch.inf
+        expected["norm"][row] += exact(norm.shift)
+    kernels.adapt_embedding(embedded, ints(kernels, ids), rows, 1, room, 3.0)
+    kernels.adapt_head(logits, x, rows, 2)
+    kernels.lora(logits, x, rows, 2, [room])
+    kernels.lora(weights, None, rows, 3, [hidden])
+    assert_near(embedded, expected["embedding"], torch.float32)
+    assert_near(weights, expected["norm"], torch.float32)
+    assert torch.equal(logits.cpu() == -torch.inf, expected["head"].isinf())
+    assert_near(logits.nan_to_num(torch.nan, neginf=0), expected["head"].nan_to_num(neginf=0), logits.dtype)
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def test_the_full_size_checkpoint_is_accounted_for(tmp_path):
 
     kernels = ReferenceKernels(torch.device("meta"), checkpoint.dtype)
     with Weights({name: reader(shape) for name, shape in shapes.items()}, kernels, checkpoint.family.rename) as weights:
-        model = checkpoint.load(weights, 8192)
+        model, built_in = checkpoint.load(weights, 8192)
     assert (len(shapes), len(read), sum(each.nbytes for each in read)) == (2047, 2047, 11_148_920_768)
-    assert model.built_in.keys() == {"image", "audio"}
+    assert built_in.keys() == {"image", "audio"}
     assert (model.decoder.rope.switch, model.decoder.rope.tables[0].shape[1]) == (4096, 96)

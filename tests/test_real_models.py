@@ -7,6 +7,7 @@ from polyrank import Engine
 from polyrank.demo import MODEL as VLM
 from polyrank.demo import UNTILED
 from tests.support.engines import greedy, together
+from tests.support.kinds import KINDS, KindsOracle, check_kinds
 from tests.support.oracle import Oracle, reported
 from tests.support.pictures import picture, says
 
@@ -88,6 +89,14 @@ def test_16_bit_error_is_no_worse_than_transformers(start, case, dtype):
     print(f"mean {ours.mean():.4f} against {theirs.mean():.4f}; largest {ours.max():.4f} against {theirs.max():.4f}")
     assert ours.mean() <= theirs.mean()
     assert ours.max() <= theirs.max()
+
+
+def test_every_kind_of_adapter_beside_the_base(start, tmp_path):
+    oracle = KindsOracle(LM, tmp_path)
+    for name, settings in KINDS.items():
+        oracle.make_adapter(name, 0.1, **settings)
+    engine = start(oracle, lora_memory_bytes=1 << 30, kv_cache_memory_bytes=1 << 27)
+    check_kinds(engine, oracle, oracle.processor.encode(QUESTION))
 
 
 def test_tiles_and_text_between_pictures_give_the_processor_s_answer(tmp_path):

@@ -3,7 +3,7 @@
 import pickle
 import random
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 
@@ -11,8 +11,9 @@ from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler import ADAPTER_PATIENCE, Limits, Scheduler
 from polyrank.core.sequence import Sequence
 from polyrank.core.step import LAST_SAMPLED, Drop, Encode, Project, Supply, Token
+from polyrank.lora.adapter import Adapter, Manifest
 from polyrank.lora.plan import AdapterPlan
-from polyrank.lora.targets import DECODER, projector_of, tower_of
+from polyrank.lora.targets import DECODER, GATED, projector_of, tower_of
 from polyrank.multimodal.item import MediaData, MediaItem, Positions, Stage
 from polyrank.tenants.scope import Scope
 
@@ -21,15 +22,10 @@ TOWER, PROJECTOR = tower_of("image"), projector_of("image")
 ROOMY = Limits(8, 64, 4, 200, PAGE, adapter_slots=4, adapter_pages=20, encoder_rows=99, feature_values=99)
 
 
-@dataclass(frozen=True)
-class FakeAdapter:
-    digest: str
-    page_count: int = 1
-    touches: tuple = (DECODER,)
-
-    @property
-    def parts(self):
-        return {part: self.digest.encode() for part in self.touches}
+def fake_adapter(digest, page_count=1, touches=(DECODER,), **fields):
+    """Its weights are its digest."""
+    parts = tuple((*part, digest.encode().hex()) for part in touches)
+    return Adapter(Manifest(digest=digest, parts=parts, **fields), page_count)
 
 
 def mix(*values):
@@ -38,6 +34,17 @@ def mix(*values):
 
 def weights(plan, *parts):
     return tuple((int(adapter.digest), scale) for adapter, scale in plan.acting_on(*parts).stack)
+
+
+def acting_at(sequence, at):
+    """An activated LoRA's trigger is one token here. Until then it has a scale of 0, or is absent."""
+    prompt, stack = sequence.tokens[: sequence.prompt_length], []
+    for adapter, scale in sequence.plan.acting_on(DECODER, GATED).stack:
+        trigger = adapter.manifest.trigger
+        asleep = trigger and (trigger[0] not in prompt or trigger[0] in prompt[at + 1 :])
+        if not asleep or DECODER in adapter.parts:
+            stack.append((int(adapter.digest), 0.0 if asleep else scale))
+    return tuple(stack)
 
 
 def naive_embeddings(item, plan):
@@ -59,7 +66,7 @@ def naive_next(sequence, tokens, switch):
         for row, at in zip(naive_embeddings(item, sequence.plan), item.positions.within(0, len(tokens)), strict=True):
             inputs[at] = row
     offset = switch if switch and len(tokens) > switch else 0
-    first = [mix(value, offset + at, weights(sequence.plan, DECODER)) for at, value in enumerate(inputs)]
+    first = [mix(value, offset + at, acting_at(sequence, at)) for at, value in enumerate(inputs)]
     return mix(*(mix(*first[: horizon(media, at)]) for at in range(len(first)))) % 3
 
 
@@ -78,18 +85,22 @@ class Simulation:
         self.scheduler = Scheduler(limits)
         self.in_flight, self.sequences, self.answers, self.errors = deque(), {}, {}, set()
         self.kv, self.slots, self.adapter_pages, self.encoded, self.last = ({}, {}), {}, {}, {}, {}
-        self.computed = 0
+        self.computed, self.copying = 0, deque()
 
     def add(self, tokens, max_tokens=4, adapter=None, **fields):
-        fields.setdefault("plan", AdapterPlan(((adapter, 1.0),) if adapter else ()))
-        sequence = Sequence(list(tokens), SamplingParams(), max_tokens, **fields)
+        plan = fields.pop("plan", AdapterPlan(((adapter, 1.0),) if adapter else ())).triggered_by(tokens)
+        sequence = Sequence(list(tokens), SamplingParams(), max_tokens, plan=plan, **fields)
+        sequence.weights = {each.digest: each.digest for each in plan.adapters}
         self.sequences[sequence.id], self.answers[sequence.id] = sequence, []
         self.scheduler.add(sequence)
         return sequence
 
     def turn(self):
         step = self.scheduler.schedule()
-        assert step or self.in_flight or not self.busy, "Nothing can move"
+        assert step or self.in_flight or self.copying or not self.busy, "Nothing can move"
+        if self.copying and (not step or self.computed % 3 == 0):
+            self.copy(load := self.copying.popleft())
+            self.scheduler.adapters.land(load.number)
         if step:
             assert (
                 sum(len(chunk.tokens) for chunk in step.chunks) <= self.limits.step_tokens + self.limits.longest_block
@@ -101,6 +112,7 @@ class Simulation:
             if result is None:
                 self.in_flight.clear()
                 self.encoded.clear()
+                self.copying.clear()
                 self.errors |= {progress.sequence for progress in self.scheduler.recover(done, "poison")}
             for progress in self.scheduler.commit(done, result) if result is not None else []:
                 self.answers[progress.sequence] += [token.id for token in progress.tokens]
@@ -109,7 +121,7 @@ class Simulation:
 
     @property
     def busy(self):
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self.copying or self.in_flight)
 
     def finish(self):
         for _ in range(20000):
@@ -121,15 +133,15 @@ class Simulation:
     def read_stack(self, stack):
         """By slot, and only if no other adapter has been given its pages."""
         loads = [self.slots[slot] for slot, _ in stack]
-        assert all(self.adapter_pages[page] == load.adapter.digest for load in loads for page in load.pages)
-        return tuple((int(load.adapter.digest), scale) for load, (_, scale) in zip(loads, stack, strict=True))
+        assert all(self.adapter_pages[page] == load.packed for load in loads for page in load.pages)
+        return tuple((int(load.packed), scale) for load, (_, scale) in zip(loads, stack, strict=True))
 
     def execute(self, step):
         if any(POISON in chunk.tokens for chunk in step.chunks) or any(r is None for _, r in self.in_flight):
             return None
         for load in step.loads:
-            self.slots[load.slot] = load
-            self.adapter_pages |= dict.fromkeys(load.pages, load.adapter.digest)
+            self.adapter_pages |= dict.fromkeys(load.pages)
+            (self.copying.append if load.background else self.copy)(load)
         for order in step.media:
             self.carry_out(order)
         for source, destination in step.copies:
@@ -153,6 +165,10 @@ class Simulation:
                 seen = places(chunk, horizon([positions for _, positions in chunk.media], at))
                 self.kv[1][seen[at]] = mix(*map(self.kv[0].get, seen))
         return {chunk.sequence: self.draw(chunk, places(chunk, chunk.end)) for chunk in step.chunks if chunk.draw}
+
+    def copy(self, load):
+        self.slots[load.slot] = load
+        self.adapter_pages |= dict.fromkeys(load.pages, load.packed)
 
     def carry_out(self, order):
         match order:
@@ -184,12 +200,14 @@ def image(number, start, stage=Stage.INPUTS, joint=False, variant=""):
 
 
 def add_random_sequence(simulation, rng):
-    adapters = [FakeAdapter(str(n), 1 + n % 3) for n in range(4)]
+    adapters = [fake_adapter(str(n), 1 + n % 3) for n in range(4)]
     adapters += [
-        FakeAdapter("4", 2, (TOWER,)),
-        FakeAdapter("5", 1, (TOWER, DECODER)),
-        FakeAdapter("6", 1, (PROJECTOR,)),
+        fake_adapter("4", 2, (TOWER,)),
+        fake_adapter("5", 1, (TOWER, DECODER)),
+        fake_adapter("6", 1, (PROJECTOR,)),
     ]
+    adapters += [fake_adapter("7", 1, (GATED,), trigger=(1,)), fake_adapter("8", 2, (GATED,), trigger=(0,))]
+    adapters.append(fake_adapter("9", 1, (DECODER, GATED), trigger=(1,), alters=("decoder",)))
     stack = rng.sample(adapters, rng.choice([0, 0, 1, 1, 1, 2]))
     tokens, media = [0] * rng.choice([0, 9]) + rng.choices(range(2), k=rng.randint(1, 4)), []
     for _ in range(rng.choice([0, 0, 1, 2])):
@@ -199,7 +217,9 @@ def add_random_sequence(simulation, rng):
     return simulation.add(
         tokens + [POISON] * (rng.random() < 0.02),
         max_tokens=rng.randint(1, 13),
-        plan=AdapterPlan(tuple((adapter, rng.choice([1.0, 1.0, 0.5])) for adapter in stack)),
+        plan=AdapterPlan(
+            tuple((adapter, 1.0 if adapter.manifest.alters else rng.choice([1.0, 1.0, 0.5])) for adapter in stack)
+        ),
         media=tuple(media),
         stop_tokens=frozenset(rng.choice([(), (), (2,)])),
         scope=Scope(salt=rng.choice([None, None, None, "salt"])),
@@ -223,8 +243,10 @@ def test_every_answer_is_the_naive_one_and_nothing_leaks(seed):
         longest_block=rng.choice([0, 3]),
         prefix_caching=rng.random() < 0.85,
         rope_switch=rng.choice([None, 14]),
+        step_load_pages=rng.choice([0, 2, 99]),
     )
     simulation = Simulation(limits, depth=rng.randint(1, 3), speculation=rng if seed % 3 == 0 else None)
+    simulation.scheduler.pin(rng.sample("0123", rng.choice([0, 0, 1, 3])))
     for _ in range(30):
         add_random_sequence(simulation, rng)
         for _ in range(rng.choice([0, 0, 1, 6])):
@@ -244,9 +266,9 @@ def test_every_answer_is_the_naive_one_and_nothing_leaks(seed):
     assert scheduler.kv.available == limits.kv_pages
     assert scheduler.encoded.embeddings.held == scheduler.encoded.features.held == 0
     assert sum(map(len, simulation.encoded.values())) <= max(limits.encoder_rows, 3) + max(limits.feature_values, 3)
-    for digest in "0123456":
+    for digest in "0123456789":
         scheduler.adapters.evict(digest)
-    assert scheduler.adapters.used_pages == 0
+    assert scheduler.adapters.residency.used_pages == 0
 
 
 @pytest.mark.parametrize("step_tokens", [8, 200])
@@ -283,10 +305,10 @@ def test_a_long_prompt_or_a_large_image_stalls_no_stream():
 
 def test_an_adapter_without_a_slot_starts_within_the_bound_and_delays_no_base_request():
     """sglang#15129: one slot and endless traffic for another adapter."""
-    simulation, busy, length = Simulation(replace(ROOMY, adapter_slots=1)), FakeAdapter("1"), 4
+    simulation, busy, length = Simulation(replace(ROOMY, adapter_slots=1)), fake_adapter("1"), 4
     simulation.add([1], length, busy)
     simulation.turn()
-    waiter = simulation.add([1], length, FakeAdapter("2"))
+    waiter = simulation.add([1], length, fake_adapter("2"))
     for _ in range(ADAPTER_PATIENCE + length + 1):
         simulation.add([1], length, busy)
         base = simulation.add([2], max_tokens=1)
@@ -298,9 +320,44 @@ def test_an_adapter_without_a_slot_starts_within_the_bound_and_delays_no_base_re
 def test_the_least_recently_used_adapter_is_evicted():
     simulation, loads = Simulation(replace(ROOMY, adapter_slots=2)), []
     for digest in "121312":
-        simulation.add([1], 1, FakeAdapter(digest))
+        simulation.add([1], 1, fake_adapter(digest))
         loads.append(len(simulation.turn().loads))
     assert loads == [1, 1, 0, 1, 0, 1]
+
+
+def test_a_pinned_adapter_stays_unless_a_request_could_never_run():
+    simulation, loads = Simulation(replace(ROOMY, adapter_slots=2, adapter_pages=4)), []
+    simulation.scheduler.pin({"1"})
+    for digest, pages in zip("1231411", [1, 1, 1, 1, 4, 1, 1], strict=True):
+        simulation.add([1], 1, fake_adapter(digest, pages))
+        loads.append(len(simulation.turn().loads))
+    assert loads == [1, 1, 1, 0, 1, 1, 0]
+    for digest in "23":
+        simulation.add([1], 9, fake_adapter(digest))
+    assert len(simulation.turn().chunks) == 1  # the other waits, though evicting the pinned one would make room
+
+
+def test_a_queued_request_s_adapter_is_loaded_ahead_and_a_copy_delays_nobody_else():
+    simulation = Simulation(replace(ROOMY, sequences=2))
+    stream = simulation.add([1], 30)
+    simulation.turn()
+    cold, warm = simulation.add([1], 1, fake_adapter("1")), simulation.add([2], 9)
+    queued = simulation.add([1], 1, fake_adapter("2"))
+    step = simulation.turn()
+    assert [load.background for load in step.loads] == [True, True]
+    assert step.sequences == {stream.id, warm.id}
+    while not simulation.answers[queued.id]:
+        assert not simulation.turn().loads
+    assert simulation.answers[cold.id]
+
+
+def test_activated_loras_share_the_base_s_kv_up_to_their_triggers():
+    simulation, document = Simulation(ROOMY), [5, 6] * 20
+    for digest in "123":
+        simulation.add([*document, 1, 2], 1, fake_adapter(digest, 1, (GATED,), trigger=(1,)))
+    simulation.add([*document, 1, 2], 1)
+    simulation.finish()
+    assert simulation.computed == 40 + 4 * 2
 
 
 def test_pages_are_freed_only_when_the_last_step_on_them_commits():

@@ -153,7 +153,7 @@ def test_models(client):
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": []}]}]}, "messages.0.content.0"),
         ("chat/completions", {"response_format": {"type": "json_object"}}, "response_format"),
         ("chat/completions", {"tools": [{"type": "function"}]}, "tools"),
-        ("chat/completions", {"adapters": [{"name": "A"}]}, "adapters"),
+        ("chat/completions", {"adapters": [{"name": "A", "weight": 2}]}, "adapters.0.weight"),
         ("chat/completions", {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
         ("chat/completions", {"top_logprobs": 2}, None),
     ],
@@ -179,7 +179,7 @@ def test_other_errors_have_the_same_form(http, monkeypatch):
         http.post("/v1/completions", content=iter([b" " * 60] * 2)),
         http.put("/admin/adapters/x", headers={"content-type": "multipart/form-data; boundary=x"}),
     ]
-    assert [response.status_code for response in responses] == [404, 405, 413, 413, 415]
+    assert [response.status_code for response in responses] == [404, 405, 413, 413, 400]
     assert all(response.json()["error"].keys() == {"message", "type", "param", "code"} for response in responses)
 
 
@@ -190,7 +190,8 @@ def test_admin_routes(http, lm):
     created, replaced = put(lm.adapters["A"]), put(lm.adapters["B"])
     assert [(each.status_code, each.json()["version"]) for each in (created, replaced)] == [(201, 1), (200, 2)]
     assert [put(lm.source).status_code, put(lm.adapters["A"], tenant="t").status_code] == [400, 400]
-    assert http.get("/admin/adapters/team/x").json() == replaced.json()
+    history = [created.json() | {"current": False}, replaced.json()]
+    assert http.get("/admin/adapters/team/x").json() == replaced.json() | {"versions": history}
     assert replaced.json()["digest"] == http.get("/admin/adapters/B").json()["digest"] != created.json()["digest"]
     pages = [http.get("/admin/adapters", params={"limit": 3, "after": after}).json() for after in ("", "C")]
     assert [[each["name"] for each in page["data"]] for page in pages] == [["A", "B", "C"], ["D", "team/x"]]

@@ -19,7 +19,7 @@ def sentencepiece_like():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
-BYTES, PIECES = Codec(tiny.tokenizer(), ()), Codec(sentencepiece_like(), ())
+BYTES, PIECES = (Codec(each.backend_tokenizer.to_str(), ()) for each in (tiny.tokenizer(), sentencepiece_like()))
 seeded = settings(max_examples=300, derandomize=True, database=None, deadline=None)
 
 

@@ -11,10 +11,13 @@ import torch
 
 from polyrank import ConfigError, EngineConfig
 from polyrank.core.capacity import plan_capacity
+from tests.support import tiny
 from tests.support.engines import greedy, random_prompt, together
+from tests.support.kinds import KindsOracle, check_kinds
 from tests.support.media import check
 from tests.support.oracle import reported
 from tests.support.pictures import picture, says
+from tests.support.tiny_media import GEMMA_SHAPE
 
 pytest.importorskip("triton")
 
@@ -65,7 +68,7 @@ def test_captured_steps_equal_the_reference_for_adapters_loaded_later(start, sta
     run(["B", None, "C"], seed=1)
     run([None, None, None], seed=3)
     assert engine.widest_mix == 4
-    assert engine.stats().graph_captures == before.graph_captures == 6
+    assert engine.stats().graph_captures == before.graph_captures == 9
     assert engine.stats().graph_replays >= before.graph_replays + 5 * 4
 
 
@@ -84,6 +87,16 @@ def test_two_way_blocks_and_m_rope_on_triton(start_on_triton, families, name):
     engine = start_on_triton(oracle, ["decoder"], max_num_seqs=1, max_num_batched_tokens=24)
     check(engine, oracle, [([picture(0, (64, 96)), "Hi"], "decoder")])
     assert engine.stats().graph_replays > engine.stats().graph_captures
+
+
+def test_dora_tables_and_norms_in_a_captured_step(start_on_triton, tmp_path):
+    shape = GEMMA_SHAPE | {"num_hidden_layers": 1}
+    oracle = KindsOracle(tiny.text_model(tmp_path / "model", "gemma3_text", **shape), tmp_path)
+    norms = ["q_norm", "post_attention_layernorm", "model.norm"]
+    oracle.make_adapter(
+        "x", use_dora=True, target_modules=["embed_tokens", "lm_head", "v_proj"], modules_to_save=norms, added=2
+    )
+    check_kinds(start_on_triton(oracle, max_num_seqs=2, max_num_batched_tokens=32, max_added_tokens=2), oracle, [1], 3)
 
 
 def test_gpu_pools_stay_within_the_memory_allowed(start, lm, monkeypatch):
@@ -138,16 +151,16 @@ def test_a_replay_sees_new_contents_but_no_python_state():
 
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_every_kernel_compiles_without_spilling(architecture):
-    from polyrank.kernels.triton import attention, rowwise, sgmv
+    from polyrank.kernels.triton import attention, rowwise, sgmv, tables
 
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("support") / "compile_triton.py", str(architecture)]
     reports = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
-    members = {name: value for module in (attention, rowwise, sgmv) for name, value in vars(module).items()}
+    members = {name: value for module in (attention, rowwise, sgmv, tables) for name, value in vars(module).items()}
     kernels = {name for name, value in members.items() if hasattr(value, "fn") and not name.startswith("_")}
     assert {report["kernel"] for report in reports} == kernels
     for report in reports:
         assert report["spilled"] == 0, report
         assert report["shared"] <= 99 << 10, report  # the least that any GPU of these generations has
-        multiplies = report["kernel"] in ("shrink", "expand", "attention")
+        multiplies = report["kernel"] in ("shrink", "expand", "attention", "adapt_embedding", "adapt_head")
         assert report["tensor_cores"] == (multiplies and report["type"] != "fp32"), report  # no TF32

@@ -81,7 +81,7 @@ def test_a_text_model_without_a_template_across_longrope_s_switch(verify, tmp_pa
 
 def test_a_wrong_scale_fails(verify, lm, monkeypatch):
     assert verify(lm.source, lm.adapters["A"])["text", "adapter-1"] > 0.02
-    monkeypatch.setattr(Settings, "rank_and_scale", lambda self, module: (8, 2.02))
+    monkeypatch.setattr(Settings, "ranks_and_scales", lambda self, modules, _: dict.fromkeys(modules, (8, 2.02)))
     with pytest.raises(SystemExit, match="1 of 2 answers differ"):
         verify(lm.source, lm.adapters["A"])
 

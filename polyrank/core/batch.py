@@ -14,15 +14,15 @@ from polyrank.core.step import LAST_SAMPLED, NULL_PAGE, Chunk
 from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, LoraRows, LoraTable, PagedRows, ceil_div, round_up
 from polyrank.lora.pool import tile_tables
 from polyrank.lora.slots import Stack
-from polyrank.models.decoder import Batch
+from polyrank.models.decoder import Batch, Extras
 
 
-def stack_runs(chunks: Sequence[Chunk]) -> list[tuple[int, int, Stack]]:
-    """(first row, rows, stack) for each run of chunks that have the same adapters."""
+def stack_runs(chunks: Sequence[Chunk], outputs: bool = False) -> list[tuple[int, int, Stack]]:
+    """(first row, rows, stack) for each run of chunks that have the same adapters: of their tokens, or their logits."""
     runs, row = [], 0
     for stack, group in itertools.groupby(chunks, key=lambda chunk: chunk.stack):
-        rows = sum(len(chunk.tokens) for chunk in group)
-        if stack:
+        rows = sum(chunk.draw is not None if outputs else len(chunk.tokens) for chunk in group)
+        if stack and rows:
             runs.append((row, rows, stack))
         row += rows
     return runs
@@ -81,6 +81,7 @@ class Shape:
     attention_tile_rows: int
     lora_tiles: int
     lora_tile_rows: int
+    head_tiles: int = 0  # only a step with some has `Extras`
 
     @classmethod
     def fitting(cls, chunks: Sequence[Chunk], attention_tile_rows: int, lora_tile_rows: int) -> "Shape":
@@ -91,6 +92,7 @@ class Shape:
             attention_tile_rows=attention_tile_rows,
             lora_tiles=sum(ceil_div(rows, lora_tile_rows) for _, rows, _ in stack_runs(chunks)),
             lora_tile_rows=lora_tile_rows,
+            head_tiles=len(chunks) if any(chunk.extras for chunk in chunks) else 0,
         )
 
     @cached_property
@@ -101,6 +103,9 @@ class Shape:
             "attention_tiles": self.attention_tiles * 5,
             "lora_tiles": self.lora_tiles * (2 + MAX_STACK),
             "lora_scales": self.lora_tiles * MAX_STACK,
+            "head_tiles": self.head_tiles * (2 + MAX_STACK),
+            "head_scales": self.head_tiles * MAX_STACK,
+            "zeros": self.rows if self.head_tiles else 0,
         }
         sections, start = {}, 0
         for name, size in sizes.items():
@@ -146,6 +151,9 @@ class Shape:
             "lora_scales": lora_scales.ravel().view(np.int32),
             "pages": pages,
         }
+        if self.head_tiles:
+            head_tiles, head_scales = tile_tables(stack_runs(chunks, outputs=True), self.lora_tile_rows)
+            contents |= {"head_tiles": head_tiles.ravel(), "head_scales": head_scales.ravel().view(np.int32)}
         table = np.zeros(self.size(len(pages)), np.int32)
         table[self._sections["slots"]] = NULL_PAGE * PAGE_TOKENS
         for name, values in contents.items():
@@ -156,8 +164,12 @@ class Shape:
         """The batch that reads whatever `table`, on the device, holds when it runs."""
         part = {name: table[section] for name, section in self._sections.items()}
         paged = PagedRows(part["slots"], part["attention_tiles"].view(-1, 5), part["pages"], self.attention_tile_rows)
-        lora = None
-        if self.lora_tiles:
-            tiles, scales = part["lora_tiles"], part["lora_scales"].view(torch.float32)
-            lora = LoraRows(adapters, tiles.view(-1, 2 + MAX_STACK), scales.view(-1, MAX_STACK), self.lora_tile_rows)
-        return Batch(part["tokens"], part["rotations"], paged, lora, part["outputs"])
+
+        def rows(kind: str) -> LoraRows:
+            tiles, scales = part[f"{kind}_tiles"], part[f"{kind}_scales"].view(torch.float32)
+            return LoraRows(adapters, tiles.view(-1, 2 + MAX_STACK), scales.view(-1, MAX_STACK), self.lora_tile_rows)
+
+        extras = Extras(rows("lora"), rows("head"), part["zeros"]) if self.head_tiles else None
+        return Batch(
+            part["tokens"], part["rotations"], paged, rows("lora") if self.lora_tiles else None, part["outputs"], extras
+        )

@@ -13,6 +13,7 @@ from polyrank.core.scheduler import Limits
 from polyrank.errors import ConfigError
 from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, ceil_div
 from polyrank.lora.adapter import Adapter
+from polyrank.lora.layout import Layout
 from polyrank.models.checkpoint import Model
 from polyrank.models.decoder import Decoder
 from polyrank.multimodal.modality import Modality
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _GIB = 1 << 30
 _MOST_SLOTS = 4096
+_CPU_STEP_LOAD_BYTES = 16 << 20  # a few milliseconds of copying, which a background thread would only make later
 
 
 def choose_device(name: str) -> torch.device:
@@ -74,8 +76,12 @@ def _free_gpu_bytes(config: EngineConfig, decoder: Decoder, sequences: int, toke
     return min(free, allowed) - activations - sampler - scratch - _GIB  # graphs and libraries
 
 
-def highest_rank(config: EngineConfig, built_in: Collection[Adapter]) -> int:
-    return max([config.max_lora_rank, *(adapter.rank for adapter in built_in)])
+def host_tier(config: EngineConfig, layout: Layout, limits: Limits) -> tuple[int, int]:
+    """The most adapters and pages. Every running request's adapters are there, so by default it is no smaller than the
+    device's pool, unless the host lacks the memory."""
+    free, pool = _free_host_bytes(), limits.adapter_pages * layout.page_bytes
+    size = config.lora_host_memory_bytes or min(free // 2, max(pool, min(free // 8, 16 * _GIB)))
+    return config.max_cpu_loras or size, size // (layout.page_size * layout.dtype.itemsize)
 
 
 def plan_capacity(
@@ -86,8 +92,8 @@ def plan_capacity(
     on_gpu = kernels.device.type == "cuda"
     sequences, tokens = step_size(config, kernels.device)
     page_bytes = len(decoder.layers) * torch.Size(kernels.kv_page_shape(decoder.heads)).numel() * kernels.dtype.itemsize
-    rank, pieces = highest_rank(config, built_in), 32 if on_gpu else 1
-    largest_adapter, block = layout.most_pages(rank), max((each.longest_block for each in modalities), default=0)
+    rank, pieces = max([config.max_lora_rank, *(each.manifest.rank for each in built_in)]), 32 if on_gpu else 1
+    block = max((each.longest_block for each in modalities), default=0)
     for_media = 0
     if not config.kv_cache_memory_bytes:
         for_media = profile.media_bytes(config, model, modalities, length, pieces, MAX_STACK * rank)
@@ -99,10 +105,11 @@ def plan_capacity(
         adapter_bytes = free // 5
     else:  # host pools cost memory only as they fill, and other programs need some too
         free = _free_host_bytes() - for_media
-        adapter_bytes = min(free // 4, max(2 * _GIB, largest_adapter * layout.page_bytes))
+        adapter_bytes = min(free // 4, max(2 * _GIB, layout.lora_pages(rank) * layout.page_bytes))
     built_in_bytes = sum(adapter.page_count for adapter in built_in) * layout.page_bytes
     adapter_bytes = config.lora_memory_bytes or adapter_bytes + built_in_bytes
-    adapter_pages = max(1, min(adapter_bytes // layout.page_bytes, (config.max_loras or _MOST_SLOTS) * largest_adapter))
+    most_pages = (config.max_loras or _MOST_SLOTS) * layout.most_pages(rank)
+    adapter_pages = max(1, min(adapter_bytes // layout.page_bytes, most_pages))
     if on_gpu:
         kv_bytes = free - adapter_pages * layout.page_bytes
     else:
@@ -133,5 +140,7 @@ def plan_capacity(
         longest_block=block,
         prefix_caching=config.enable_prefix_caching,
         rope_switch=decoder.rope.switch,
+        adapter_rank=rank,
+        step_load_pages=0 if on_gpu else _CPU_STEP_LOAD_BYTES // layout.page_bytes,
     )
     return limits, length

@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,9 @@ import jinja2
 
 from polyrank.errors import RequestError
 from polyrank.multimodal.modality import Modality
+from polyrank.sandbox import SandboxError
+
+Render = Callable[[Sequence[Mapping[str, Any]], Mapping[str, Any]], str]  # from a conversation and variables
 
 # Arguments of transformers' renderer that are not variables of the template.
 _RESERVED = frozenset({
@@ -31,14 +34,12 @@ class ChatTemplate:
 
     def __init__(
         self,
-        tokenizer: Any,
-        template: str | Mapping[str, str] | None,
+        render: Render | None,
+        special_tokens: Mapping[str, Any],
         modalities: Sequence[Modality],
         string_content: bool,
     ) -> None:
-        self._string_content = string_content
-        self._tokenizer = tokenizer
-        self._template = template.get("default") if isinstance(template, Mapping) else template
+        self._render, self._special_tokens, self._string_content = render, special_tokens, string_content
         self._modalities = {kind: each for each in modalities for kind in (*each.part_types, *each.precomputed)}
         # A placeholder in a user's text goes through the template in disguise, so that it is not taken for media.
         self._disguises = {modality.placeholder: secrets.token_hex(16) for modality in modalities}
@@ -48,7 +49,7 @@ class ChatTemplate:
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
     ) -> tuple[list[str], list[MediaPart]]:
         """There is one more text than there are media parts."""
-        if not self._template:
+        if not self._render:
             raise RequestError("This model has no chat template. Use completions, or pass --chat-template", "messages")
         if not messages:
             raise RequestError("messages is empty", "messages")
@@ -60,13 +61,8 @@ class ChatTemplate:
             for index, message in enumerate(messages)
         ]
         try:
-            text = self._tokenizer.apply_chat_template(
-                conversation,
-                chat_template=self._template,
-                tokenize=False,
-                **{"add_generation_prompt": True, **variables},
-            )
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+            text = self._render(conversation, {**self._special_tokens, "add_generation_prompt": True, **variables})
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, SandboxError) as error:
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from error
         placed = self._placeholders.findall(text)
         if sorted(placed) != sorted(part.modality.placeholder for part in media):

@@ -31,6 +31,9 @@ class EngineConfig(BaseModel):
     )
     kernels: Literal["auto", "cpu", "triton", "reference"] = Field("auto", description="kernel back end")
     enforce_eager: bool = Field(False, description="do not capture and replay decode steps")
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = Field(
+        "raw_logprobs", description="report the model's own distribution, or the one that was sampled"
+    )
 
     max_model_len: int | None = Field(None, ge=2, description="most tokens in a prompt plus its answer")
     max_num_seqs: int | None = Field(None, ge=1, description="most sequences in a step (CPU: 64, GPU: 256)")
@@ -42,6 +45,13 @@ class EngineConfig(BaseModel):
     lora_memory_bytes: int | None = Field(None, ge=1, description="size of the adapter pool on the device")
     max_loras: int | None = Field(None, ge=1, description="most adapters on the device at once (default: what fits)")
     max_lora_rank: int = Field(512, ge=1, description="adapters of a higher rank are refused")
+    max_added_tokens: int = Field(256, ge=0, le=1 << 20, description="most tokens that an adapter may add")
+    lora_host_memory_bytes: int | None = Field(None, ge=1, description="size of the adapter cache on the host")
+    max_cpu_loras: int | None = Field(None, ge=1, description="most adapters on the host at once (default: what fits)")
+    state_dir: str | Path | None = Field(None, description="folder in which adapters outlive the process")
+    lora_disk_bytes: int | None = Field(None, ge=1, description="most bytes of stored adapters (default: no limit)")
+    max_lora_versions: int = Field(8, ge=1, description="versions of a name to keep")
+    lora_dir: str | Path | None = Field(None, description="folder whose subfolders are adapters, loaded when named")
     default_mm_loras: dict[str, str | Path] = Field(
         {}, description='adapters for all requests with a kind of media, as JSON: {"image": SOURCE}'
     )

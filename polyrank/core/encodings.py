@@ -10,8 +10,11 @@ from polyrank.core.batch import grid_rotations, media_rows
 from polyrank.core.step import Chunk, Drop, Encode, Order, Project, Supply
 from polyrank.core.transfer import upload
 from polyrank.lora.pool import AdapterPool
+from polyrank.lora.slots import Stack
+from polyrank.lora.targets import Part, projector_of, tower_of
 from polyrank.models.checkpoint import Model
 from polyrank.models.decoder import Activations
+from polyrank.models.encoder import Acting
 
 
 class Encodings:
@@ -31,15 +34,18 @@ class Encodings:
                 self.features.pop(key, None)
                 self.embeddings.pop(key, None)
             case Encode(key, modality, pieces, _, stack):
-                features = self._model.encoders[modality].run_tower(pieces, partial(self._pool.on_all_rows, stack))
+                features = self._model.encoders[modality].run_tower(pieces, self._acting(stack, tower_of(modality)))
                 self.features.setdefault(key, []).append(features)
             case Project(key, modality, source, geometry, variant, stack):
                 encoder = self._model.encoders[modality]
                 features = torch.cat(self.features[source]) if isinstance(source, bytes) else encoder.on_device(source)
-                adapters = partial(self._pool.on_all_rows, stack)
-                self.embeddings[key] = encoder.run_projector(features, geometry, variant, adapters)
+                acting = self._acting(stack, projector_of(modality))
+                self.embeddings[key] = encoder.run_projector(features, geometry, variant, acting)
             case Supply(key, modality, rows):
                 self.embeddings[key] = self._model.encoders[modality].on_device(rows)
+
+    def _acting(self, stack: Stack, part: Part) -> Acting:
+        return Acting(partial(self._pool.on_all_rows, stack), self._pool.parameters(stack, part))
 
     def place(self, chunks: Sequence[Chunk], work: Activations) -> list[list[tuple[Tensor, Tensor]]]:
         """Put media in place of tokens: by position, never by id, as a prompt may hold the placeholder's for its own

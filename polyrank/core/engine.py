@@ -2,36 +2,46 @@
 
 import asyncio
 import atexit
+import gc
 import logging
 import os
-import secrets
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from anyio.from_thread import start_blocking_portal
 
-from polyrank.core import capacity, sequence
+from polyrank.core import capacity
+from polyrank.core.adapters import Adapters
 from polyrank.core.config import EngineConfig
 from polyrank.core.generation import Generation
+from polyrank.core.language import Languages
 from polyrank.core.loop import EngineLoop
+from polyrank.core.preparation import Preparation
 from polyrank.core.prompt import PromptBuilder
 from polyrank.core.request import Request, SamplingParams
 from polyrank.core.results import Result
 from polyrank.core.runner import Runner
 from polyrank.core.scheduler import Counts, Scheduler
-from polyrank.errors import AdapterError, ConfigError, RequestError, validating_request
+from polyrank.errors import AdapterError, ConfigError, validating_request
 from polyrank.kernels import select_kernels
-from polyrank.kernels.interface import MAX_STACK
-from polyrank.lora.adapter import Adapter
-from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.pool import AdapterPool
-from polyrank.lora.registry import AdapterRegistry, Registration, Selection
-from polyrank.tenants.scope import Scope
+from polyrank.lora.registration import Registration
+from polyrank.lora.registry import AdapterRegistry
+from polyrank.lora.sources import Source
+from polyrank.models.checkpoint import Checkpoint
+from polyrank.sandbox import Sandbox
+from polyrank.store.state import State
 
 logger = logging.getLogger(__name__)
 
-_MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+def tune_interpreter() -> None:
+    """For a process that is there to serve. Call it once the engine is up; it changes settings of the whole process."""
+    gc.freeze()  # a full collection would otherwise walk all of torch and transformers, stalling every stream
+    sys.setswitchinterval(0.0003)  # a step takes the GIL several times, and would wait 5 ms each time for a busy thread
 
 
 @dataclass(kw_only=True)
@@ -43,6 +53,12 @@ class Stats(Counts):
     kv_usage: float  # the share of the pool that running sequences hold
     adapters_on_device: int
     adapter_pool_usage: float
+    adapters_on_host: int
+    adapter_host_usage: float
+    adapter_host_loads: int
+    adapter_host_evictions: int
+    adapters_registered: int
+    adapter_disk_bytes: int
     processor_runs: int
     graph_captures: int
     graph_replays: int
@@ -57,56 +73,49 @@ class Engine:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self.config = config = EngineConfig.checked(model, options)
         self.name = config.served_model_name or config.model
-        device = capacity.choose_device(config.device)
+        with ExitStack() as stack:
+            self._start(stack)
+            self._resources = stack.pop_all()
+        atexit.register(self.close)  # the interpreter must not exit in the middle of a step
+
+    def _start(self, stack: ExitStack) -> None:
+        config, device = self.config, capacity.choose_device(self.config.device)
         capacity.step_size(config, device)  # to refuse bad sizes before anything downloads
+        state, sandbox = stack.enter_context(closing(State(config.state_dir))), stack.enter_context(closing(Sandbox()))
         checkpoint = config.open_checkpoint()
-        self._family, self._modalities = checkpoint.family, checkpoint.modalities
+        self._modalities, length = checkpoint.modalities, _longest(config, checkpoint)
         if unknown := sorted(config.default_mm_loras.keys() - self._modalities.keys()):
             raise ConfigError(f"--default-mm-loras names {unknown[0]!r}, which this model does not take")
-        length = config.max_model_len or checkpoint.longest_sequence
-        if length > checkpoint.longest_sequence:
-            raise ConfigError(f"--max-model-len is {length}, but the model reaches only {checkpoint.longest_sequence}")
-        self._prompts = PromptBuilder(config, checkpoint)
-        self.codec = self._prompts.codec
-        self._end_tokens = checkpoint.end_tokens
-        self._defaults = {"temperature": 1.0} | {
-            name: value for name in _MODEL_DEFAULTS if (value := checkpoint.generation.get(name)) is not None
-        }
+        languages, self._prompts = (
+            Languages(checkpoint, config.chat_template, sandbox),
+            PromptBuilder(config, checkpoint),
+        )
+        stack.callback(self._prompts.media.close)
 
         kernels = select_kernels(config.kernels, device, capacity.choose_dtype(config.dtype, checkpoint.dtype))
         with checkpoint.weights(kernels) as weights:
-            loaded = checkpoint.load(weights, length)
-        layout = self._layout = loaded.layout
-        built_in = {name: make(layout) for name, make in loaded.built_in.items() if name not in config.default_mm_loras}
-        limits, self.max_model_len = capacity.plan_capacity(
-            config, loaded, self._modalities.values(), built_in.values(), length
-        )
-        rank = capacity.highest_rank(config, built_in.values())
-        pool = AdapterPool(kernels, layout, limits.adapter_slots, limits.adapter_pages, rank)
-        runner = Runner(loaded, pool, limits, self.max_model_len, config.enforce_eager)
+            loaded, built_in = checkpoint.load(weights, length, config.max_added_tokens)
+        layout = loaded.layout
+        built_in = {name: changes for name, changes in built_in.items() if name not in config.default_mm_loras}
+        sizes = [layout.adapter(layout.measure(changes)) for changes in built_in.values()]
+        limits, self.max_model_len = capacity.plan_capacity(config, loaded, self._modalities.values(), sizes, length)
+        pool = AdapterPool(kernels, layout, limits.adapter_slots, limits.adapter_pages, limits.adapter_rank)
+        processed = config.logprobs_mode == "processed_logprobs"
+        runner = Runner(loaded, pool, limits, self.max_model_len, config.enforce_eager, processed)
         self._loop = EngineLoop(Scheduler(limits), runner, depth=2 if device.type == "cuda" else 1)
-        self._registry = AdapterRegistry(
-            self.name, layout, config.max_lora_rank, limits.adapter_pages, self._loop.evict_adapter
+        stack.callback(self._loop.close)
+
+        self._adapters = Adapters(config, checkpoint, layout, self._loop, state, sandbox, stack)
+        self._adapters.launch(built_in)
+        self._preparation = Preparation(
+            checkpoint, languages, self._prompts, self._adapters, self._loop, self.max_model_len
         )
-        self.kernels = kernels.name
-        atexit.register(self.close)  # the interpreter must not exit in the middle of a step
-        self._add_modality_adapters(built_in)
+        self.codec, self.kernels = languages.base.codec, kernels.name
         logger.info(
             "%s is loaded on %s in %s. Kernels: %s. KV pool: %s tokens. Adapter pool: %s MiB",
             *(self.name, device, str(kernels.dtype).removeprefix("torch."), kernels.name),
             *(f"{limits.kv_pages * limits.page_tokens:,}", f"{limits.adapter_pages * layout.page_bytes >> 20:,}"),
         )
-
-    def _add_modality_adapters(self, built_in: Mapping[str, Adapter]) -> None:
-        """Each is named after its modality."""
-        try:
-            for name, adapter in built_in.items():
-                self._registry.adopt(name, adapter, self.config.model, self.config.revision, True, name)
-            for name, source in self.config.default_mm_loras.items():
-                self.add_adapter(name, source, modality=name)
-        except AdapterError as error:
-            self.close()
-            raise ConfigError(f"The {name} adapter: {error}") from error
 
     def __enter__(self) -> Self:
         return self
@@ -118,34 +127,68 @@ class Engine:
         """Stop the engine. Requests still running end with an `EngineError`."""
         atexit.unregister(self.close)
         self._loop.close()
-        self._prompts.media.close()
+        self._resources.close()
+
+    @property
+    def _registry(self) -> AdapterRegistry:
+        self._loop.check_alive()
+        return self._adapters.registry
 
     def add_adapter(
         self,
         name: str,
-        source: str | os.PathLike[str],
+        source: str | os.PathLike[str] | Mapping[str, IO[bytes]],
         revision: str | None = None,
         replace: bool = True,
         modality: str | None = None,
+        *,
+        subfolder: str | None = None,
+        pinned: bool | None = None,
+        launch: bool = False,
     ) -> Registration:
-        """Load a PEFT folder or hub id. Requests already accepted keep the weights that the name had.
+        """Store a PEFT adapter as the name's next version. Requests already accepted keep the weights that they have.
 
-        With a `modality`, it acts on every request that has such media, under the request's own adapter.
+        `source` is a folder, a hub id, a URL such as s3://..., or open files by their names. With a `modality`, it
+        acts on every request that has such media, under the request's own adapter. With `launch`, a name that an
+        earlier launch gave the same adapter is left as it is, even if it has been replaced since.
         """
         if modality is not None and modality not in self._modalities:
             takes = ", ".join(self._modalities) or "only text"
             raise AdapterError(f"There is no modality {modality[:80]!r}; this model takes {takes}", "modality")
-        return self._registry.register(name, os.fspath(source), revision, replace, modality)
+        origin = (
+            Source("upload", files=source)
+            if isinstance(source, Mapping)
+            else Source(os.fspath(source), revision, subfolder)
+        )
+        return self._registry.register(name, origin, replace=replace, modality=modality, pinned=pinned, launch=launch)
 
     def remove_adapter(self, name: str) -> Registration:
-        """Returns at once; the weights go when the last request that uses them ends."""
+        """With all its versions. Returns at once; the weights go when the last request that uses them ends."""
         return self._registry.remove(name)
 
+    def roll_back_adapter(self, name: str, version: int | None = None) -> Registration:
+        """Make a stored version the current one: by default, the one before the current."""
+        return self._registry.roll_back(name, version)
+
+    def update_adapter(self, name: str, pinned: bool | None = None, kept: bool | None = None) -> Registration:
+        """`name` may be `name@version`. A `pinned` name stays in memory; a `kept` version outlasts newer ones."""
+        return self._registry.update(name, pinned, kept)
+
     def adapter(self, name: str) -> Registration:
+        """`name` may be `name@version`."""
         return self._registry.get(name)
 
-    def adapters(self) -> list[Registration]:
-        return self._registry.all()
+    def adapter_versions(self, name: str) -> list[Registration]:
+        return self._registry.history(name)
+
+    def adapters(self, after: str = "", limit: int | None = None) -> list[Registration]:
+        """The current versions, by name."""
+        return self._registry.all(after, limit)
+
+    @property
+    def largest_adapter(self) -> int:
+        """The most bytes that an adapter's weights file may have."""
+        return self._registry.intake.most_bytes
 
     def generate(self, prompt: str | Sequence[int], adapter: str | None = None, **options: Any) -> Result:
         """Continue a text or token ids. `options` are fields of `SamplingParams` and of `Request`."""
@@ -170,43 +213,8 @@ class Engine:
 
     async def prepare_all(self, requests: Sequence[Request]) -> list[Generation]:
         """A name means the same weights in all of them, even if it is replaced meanwhile."""
-        resolved = {name: self._registry.resolve(name) for name in dict.fromkeys(each.adapter for each in requests)}
-        return [await self._prepare(request, resolved[request.adapter]) for request in requests]
-
-    async def _prepare(self, request: Request, selection: Selection) -> Generation:
-        scope = Scope(salt=request.cache_salt)
-        unset = {name: value for name, value in self._defaults.items() if getattr(request.params, name) is None}
-        params = request.params.model_copy(update=unset)
-        self._prompts.check_tokens(list(params.logit_bias), "logit_bias")
-        self._prompts.check_tokens(params.stop_token_ids, "stop_token_ids")
-        reserved = params.max_tokens or max(1, params.min_tokens)
-        if reserved >= self.max_model_len:
-            field = "max_tokens" if params.max_tokens else "min_tokens"
-            raise RequestError(f"{field} leaves no room in the maximum context length of {self.max_model_len}", field)
-        draft = await self._prompts.draft(request, self.max_model_len - reserved)
-        adapters, plan = selection.under(self._family.adapted_modalities(draft.modalities))
-        self._check_room(plan)
-        tokens, media = await self._prompts.complete(draft, plan, scope)
-
-        max_tokens = params.max_tokens or self.max_model_len - len(tokens)
-        stops = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._end_tokens)
-        seed = secrets.randbits(64) if params.seed is None else params.seed
-        sequences = [
-            sequence.Sequence(list(tokens), params, max_tokens, stops, seed + (index << 65), plan, media, scope)
-            for index in range(params.n)
-        ]
-        return Generation(self._loop, self.codec, sequences, adapters)
-
-    def _check_room(self, plan: AdapterPlan) -> None:
-        """A stack that could never be on the device at once would wait for ever."""
-        limits, count = self._loop.scheduler.limits, len(plan.stack)
-        if count > (most := min(MAX_STACK, limits.adapter_slots)):
-            raise RequestError(f"{count} adapters act on this request, but only {most} can at once (--max-loras)")
-        if (pages := sum(adapter.page_count for adapter in plan.adapters)) > limits.adapter_pages:
-            needed, pool = (each * self._layout.page_bytes for each in (pages, limits.adapter_pages))
-            raise RequestError(
-                f"This request's adapters need {needed:,} bytes, but the pool has {pool:,} (--lora-memory-bytes)"
-            )
+        self._loop.check_alive()
+        return await self._preparation.prepare(requests)
 
     @property
     def modalities(self) -> tuple[str, ...]:
@@ -218,18 +226,32 @@ class Engine:
         return self._loop.alive
 
     def stats(self) -> Stats:
-        scheduler, graphs = self._loop.scheduler, self._loop.runner.graphs
+        scheduler, graphs, host = self._loop.scheduler, self._loop.runner.graphs, self._adapters.host
+        device, catalog = scheduler.adapters.residency, self._adapters.registry.catalog
         return Stats(
             **vars(scheduler.counts),
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(host.waiting),
             kv_usage=1 - scheduler.kv.available / scheduler.kv.pages,
-            adapters_on_device=scheduler.adapters.resident,
-            adapter_pool_usage=scheduler.adapters.used_pages / scheduler.adapters.pages,
+            adapters_on_device=len(device.sizes),
+            adapter_pool_usage=device.used_pages / device.pages,
+            adapters_on_host=len(host.residency.sizes),
+            adapter_host_usage=host.residency.used_pages / max(1, host.residency.pages),
+            adapter_host_loads=host.loads,
+            adapter_host_evictions=host.evictions,
+            adapters_registered=catalog.count(),
+            adapter_disk_bytes=catalog.size,
             processor_runs=self._prompts.media.processor_runs,
             graph_captures=graphs.captures if graphs else 0,
             graph_replays=graphs.replays if graphs else 0,
         )
+
+
+def _longest(config: EngineConfig, checkpoint: Checkpoint) -> int:
+    length = config.max_model_len or checkpoint.longest_sequence
+    if length > checkpoint.longest_sequence:
+        raise ConfigError(f"--max-model-len is {length}, but the model reaches only {checkpoint.longest_sequence}")
+    return length
 
 
 def _request(**options: Any) -> Request:

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from concurrent.futures import Future
 from contextlib import aclosing
+from typing import TypeVar
 
 from polyrank.core.loop import EngineLoop, Mailbox
 from polyrank.core.request import SamplingParams
@@ -10,19 +12,31 @@ from polyrank.core.results import Choice, Delta, Result
 from polyrank.core.sequence import Progress, Sequence
 from polyrank.core.text import Codec, TextStream
 from polyrank.errors import EngineError
-from polyrank.lora.registry import Registration
+from polyrank.lora.host import HostLease, HostTier
+from polyrank.lora.registration import Registration
+
+_Value = TypeVar("_Value")
+
+
+async def _outcome(shared: Future[_Value]) -> _Value:
+    return shared.result() if shared.done() else await asyncio.shield(asyncio.wrap_future(shared))
 
 
 class Generation:
     """Nothing runs until `stream` or `complete` is used, once. `result` fills up as the answer arrives."""
 
     def __init__(
-        self, loop: EngineLoop, codec: Codec, sequences: list[Sequence], adapters: tuple[Registration, ...]
+        self,
+        loop: EngineLoop,
+        host: HostTier,
+        codec: Codec,
+        sequences: list[Sequence],
+        adapters: tuple[Registration, ...],
     ) -> None:
         prompt, params = list(sequences[0].tokens), sequences[0].params
         self.result = Result(prompt, adapters, [Choice(index) for index in range(len(sequences))])
         self.params: SamplingParams = params
-        self._loop = loop
+        self.codec, self._loop, self._host = codec, loop, host
         self._unsent = sequences
         self._open = {sequence.id: index for index, sequence in enumerate(sequences)}
         self._texts = [TextStream(codec, prompt, params.stop, params.skip_special_tokens) for _ in sequences]
@@ -32,9 +46,10 @@ class Generation:
         if not self._unsent:
             raise RuntimeError("A generation runs only once")
         mailbox = Mailbox(asyncio.get_running_loop(), asyncio.Queue())
-        self._loop.submit(self._unsent, mailbox)
-        self._unsent = []  # they hold the adapters and the media
+        adapters = self._unsent[0].plan.adapters
+        lease = self._host.lease(adapters) if adapters else None
         try:
+            await self._submit(lease, mailbox)
             while self._open:
                 progress = await mailbox.queue.get()
                 if progress.sequence in self._open:
@@ -42,6 +57,16 @@ class Generation:
         finally:
             for number in self._open:
                 self._loop.abort(number)
+            if lease:
+                self._host.release(lease)
+
+    async def _submit(self, lease: HostLease | None, mailbox: Mailbox) -> None:
+        sequences, self._unsent = self._unsent, []  # they hold the adapters and the media
+        loading = await _outcome(lease.granted) if lease else {}
+        weights = {digest: await _outcome(each) for digest, each in loading.items()}
+        for sequence in sequences:
+            sequence.weights = weights
+        self._loop.submit(sequences, mailbox)
 
     async def complete(self) -> Result:
         async with aclosing(self.stream()) as deltas:

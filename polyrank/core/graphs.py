@@ -1,7 +1,7 @@
 """Decode steps, captured once for each batch bucket and replayed: as CUDA graphs, or as lists of CPU kernel calls.
 
 A graph reads the step's table and the adapter pool from fixed addresses, so it holds for any requests and for adapters
-loaded later. Each bucket has a second graph without SGMV, for steps in which no row has an adapter.
+loaded later. Each bucket has three: without SGMV, with it on the linear layers, and on embedding, norms and head too.
 """
 
 from collections.abc import Callable
@@ -26,15 +26,15 @@ class DecodeGraphs:
     def captures(self) -> int:
         return len(self._graphs)
 
-    def shape(self, rows: int, adapted: bool) -> Shape:
+    def shape(self, rows: int, adapted: bool, extras: bool) -> Shape:
         kernels = self._decoder.kernels
         rows = min(kernels.bucket(rows), self._most_rows)
-        return Shape(rows, rows, rows, 1, rows if adapted else 0, kernels.lora_tile_rows(1))
+        return Shape(rows, rows, rows, 1, rows if adapted else 0, kernels.lora_tile_rows(1), rows if extras else 0)
 
     def shapes(self) -> list[Shape]:
         """All of them, largest first, so that the smaller graphs reuse the memory of the larger."""
-        sizes = range(self._most_rows, 0, -1)
-        return list(dict.fromkeys(self.shape(rows, adapted) for rows in sizes for adapted in (True, False)))
+        sizes, kinds = range(self._most_rows, 0, -1), ((True, True), (True, False), (False, False))
+        return list(dict.fromkeys(self.shape(rows, *kind) for rows in sizes for kind in kinds))
 
     def replay(self, shape: Shape) -> None:
         """Run the step that the table now holds, capturing its graph if this is the first of its shape."""

@@ -6,7 +6,7 @@ import logging
 import queue
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -45,6 +45,7 @@ class EngineLoop:
         self._open: dict[int, tuple[Sequence, Mailbox]] = {}
         self._lock = threading.Lock()  # nothing enters the inbox after the thread's last look at it
         self._stopped: str | None = None
+        runner.on_copied = lambda number, copy: self._inbox.put(partial(self._land, number, copy))
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(ready,), name="polyrank-engine", daemon=True)
         self._thread.start()
@@ -54,18 +55,23 @@ class EngineLoop:
     def alive(self) -> bool:
         return self._stopped is None
 
+    def check_alive(self) -> None:
+        if self._stopped:
+            raise EngineError(self._stopped)
+
     def submit(self, sequences: Iterable[Sequence], mailbox: Mailbox) -> None:
         with self._lock:
-            if self._stopped:
-                raise EngineError(self._stopped)
+            self.check_alive()
             self._inbox.put(partial(self._add, list(sequences), mailbox))
 
     def abort(self, sequence: int) -> None:
         self._inbox.put(partial(self._abort, sequence))
 
     def evict_adapter(self, digest: str) -> None:
-        """Takes no lock, so a finalizer may call it."""
         self._inbox.put(lambda: self.scheduler.adapters.evict(digest))
+
+    def pin_adapters(self, digests: Collection[str]) -> None:
+        self._inbox.put(partial(self.scheduler.pin, digests))
 
     def close(self) -> None:
         self._stop("The engine was closed")
@@ -81,9 +87,10 @@ class EngineLoop:
         try:
             self.runner.warm_up()
             ready.set_result(None)
+            moved = False
             while self.alive:
-                self._read_inbox(wait=not (self.scheduler.running or self.scheduler.waiting))
-                self._turn()
+                self._read_inbox(wait=not moved)
+                moved = self._turn()
         except Exception as error:
             self._stop(f"The engine has died: {error!r}")
             if not ready.done():
@@ -109,17 +116,25 @@ class EngineLoop:
         if number in self._open:
             self.scheduler.abort(self._open.pop(number)[0])
 
-    def _turn(self) -> None:
+    def _land(self, number: int, copy: Future[None]) -> None:
+        copy.result()
+        self.scheduler.adapters.land(number)
+
+    def _turn(self) -> bool:
+        """Returns False if nothing can happen until the next letter in the inbox."""
         step = self.scheduler.schedule()
+        if not step and not self._in_flight:
+            return False
         if step:
             try:
                 self._in_flight.append((step, self.runner.launch(step)))
             except Exception as error:
                 if all(self._commit_oldest() for _ in range(len(self._in_flight))):
                     self._recover(step, error)
-                return
-        if self._in_flight and (not step or len(self._in_flight) >= self.depth):
+                return True
+        if not step or len(self._in_flight) >= self.depth:
             self._commit_oldest()
+        return True
 
     def _commit_oldest(self) -> bool:
         step, wait = self._in_flight.popleft()
@@ -132,6 +147,8 @@ class EngineLoop:
         return True
 
     def _recover(self, step: Step, error: Exception) -> None:
+        if not step.sequences:  # it only loaded adapters, so there is no request to blame
+            raise error
         logger.error("A step of %d sequences failed", len(step.sequences), exc_info=error)
         self._in_flight.clear()
         self.runner.reset()

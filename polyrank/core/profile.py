@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from polyrank.core.config import EngineConfig
 from polyrank.errors import ConfigError
 from polyrank.models.checkpoint import Model
-from polyrank.models.encoder import AdaptersForRows, Encoder
+from polyrank.models.encoder import Acting, Encoder
 from polyrank.multimodal.item import MediaData
 from polyrank.multimodal.modality import Modality
 
@@ -59,16 +59,16 @@ def _working_bytes(model: Model, encoder: Encoder, sample: MediaData, full: Medi
     """The most that the tower or the projector needs at once for `full`, beside what the caches hold."""
     kernels = model.decoder.kernels
 
-    def tower(adapters: AdaptersForRows) -> object:
-        return encoder.run_tower(tuple(sorted(sample.pieces, key=_size)[-pieces:]), adapters)
+    def tower(acting: Acting) -> object:
+        return encoder.run_tower(tuple(sorted(sample.pieces, key=_size)[-pieces:]), acting)
 
-    def projector(adapters: AdaptersForRows) -> object:
+    def projector(acting: Acting) -> object:
         features = torch.zeros(sample.feature_shape, dtype=kernels.activation_dtype, device=kernels.device)
-        return encoder.run_projector(features, sample.geometry, "", adapters)
+        return encoder.run_projector(features, sample.geometry, "", acting)
 
-    def measure(run: Callable[[AdaptersForRows], object]) -> int:
+    def measure(run: Callable[[Acting], object]) -> int:
         heights = [0]  # of the linear layers' inputs, which decide what adapters on them would need
-        peak = peak_bytes(kernels.device, lambda: run(heights.append))
+        peak = peak_bytes(kernels.device, lambda: run(Acting(heights.append)))
         return peak + kernels.lora_scratch_bytes(max(heights), rank)
 
     full_piece, sample_piece = (max(map(_size, data.pieces)) for data in (full, sample))

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from polyrank.core.chat import ChatTemplate, MediaPart
+from polyrank.core.chat import MediaPart
 from polyrank.core.config import EngineConfig
+from polyrank.core.language import Language
 from polyrank.core.request import Request
-from polyrank.core.text import Codec
 from polyrank.errors import ConfigError, RequestError
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.targets import projector_of, tower_of
@@ -22,14 +22,11 @@ from polyrank.multimodal.modality import Processed, share_settings
 from polyrank.tenants.scope import Scope
 
 
-def _chat_template(setting: str) -> str:
-    if "{" in setting:
-        return setting
-    try:
-        with open(setting, encoding="utf-8-sig") as file:
-            return file.read()
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"--chat-template is neither a template nor a readable file: {error}") from error
+def check_tokens(tokens: Sequence[int], field: str, vocabulary: int) -> None:
+    """Kernels index with these unchecked."""
+    for token in min(tokens, default=0), max(tokens, default=0):
+        if not 0 <= token < vocabulary:
+            raise RequestError(f"{field} has token {token}, outside the model's {vocabulary} tokens", field)
 
 
 def _check_no_bypass(part: MediaPart, plan: AdapterPlan) -> None:
@@ -49,6 +46,7 @@ class Draft:
     """A prompt whose media are known but not loaded. There is one more text, and list of tokens, than parts."""
 
     request: Request
+    language: Language
     longest: int
     texts: list[str]
     tokens: list[list[int]]
@@ -62,22 +60,12 @@ class Draft:
 
 class PromptBuilder:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        modalities = list(checkpoint.modalities.values())
-        template = _chat_template(config.chat_template) if config.chat_template else checkpoint.chat_template
-        self.codec = Codec(checkpoint.tokenizer, {modality.placeholder for modality in modalities})
-        self._template = ChatTemplate(checkpoint.tokenizer, template, modalities, checkpoint.family.string_content)
         self._config = config
-        self._vocabulary = checkpoint.vocabulary
         fetcher = Fetcher(config.allowed_media_domains, config.allowed_local_media_path)
         self.media = MediaLoader(fetcher, int(config.mm_processor_cache_gb * 2**30))
         self._modalities, self._family = checkpoint.modalities, checkpoint.family
-        self._start_token = checkpoint.tokenizer.bos_token
         if unknown := sorted(config.limit_mm_per_prompt.keys() - {"image", "audio", "video", *self._modalities}):
             raise ConfigError(f"--limit-mm-per-prompt names {unknown[0]!r}, which is no kind of media")
-
-    async def draft(self, request: Request, longest: int) -> Draft:
-        """For a prompt of 1 to `longest` tokens."""
-        return await asyncio.to_thread(self._draft, request, longest)
 
     async def complete(self, draft: Draft, plan: AdapterPlan, scope: Scope) -> tuple[list[int], tuple[MediaItem, ...]]:
         for part in draft.parts:
@@ -96,41 +84,37 @@ class PromptBuilder:
         if any(item.lead or item.trail for _, item in loaded):
             trails, leads = ["", *(item.trail for _, item in loaded)], [*(item.lead for _, item in loaded), ""]
             texts = list(map("".join, zip(trails, draft.texts, leads, strict=True)))
-            around = await asyncio.to_thread(self._encode, texts, draft.parts, draft.request, draft.longest)
+            around = await asyncio.to_thread(
+                self._encode, texts, draft.parts, draft.request, draft.language, draft.longest
+            )
         tokens, items = list(around[0]), []
         for part, (digest, item), after in zip(draft.parts, loaded, around[1:], strict=True):
             name, positions = part.modality.name, replace(item.positions, start=len(tokens))
             items.append(MediaItem(name, digest, positions, item.data, self._family.variant(name, draft.modalities)))
             tokens += [*item.tokens, *after]
         self._check_length(len(tokens), draft.longest, draft.request)
-        self.check_tokens(tokens, "prompt")
         if not tokens:
             raise RequestError("The prompt is empty", "prompt")
         return tokens, tuple(items)
 
-    def check_tokens(self, tokens: Sequence[int], field: str) -> None:
-        """Kernels index with these unchecked."""
-        for token in min(tokens, default=0), max(tokens, default=0):
-            if not 0 <= token < self._vocabulary:
-                raise RequestError(f"{field} has token {token}, outside the model's {self._vocabulary} tokens", field)
-
-    def _draft(self, request: Request, longest: int) -> Draft:
+    def draft(self, request: Request, language: Language, longest: int) -> Draft:
+        """For a prompt of 1 to `longest` tokens. Call it on a worker thread."""
         shares = share_settings(self._modalities.values(), request.mm_processor_kwargs)
         settings = {name: self._modalities[name].settings(own) for name, own in shares.items()}
         texts: list[str] = []
         parts: list[MediaPart] = []
         if request.messages is not None and request.prompt is None:
-            texts, parts = self._template.render(request.messages, request.chat_template_kwargs)
+            texts, parts = language.template.render(request.messages, request.chat_template_kwargs)
             self._check_counts(parts)
-            tokens = self._encode(texts, parts, request, longest)
+            tokens = self._encode(texts, parts, request, language, longest)
         elif request.messages is not None or request.prompt is None or request.chat_template_kwargs:
             raise RequestError("A request has either a prompt, or messages and their chat_template_kwargs")
         elif isinstance(request.prompt, str):
-            tokens = self._encode([request.prompt], parts, request, longest)
+            tokens = self._encode([request.prompt], parts, request, language, longest)
         else:
             tokens = [list(map(operator.index, request.prompt))]
         self._check_length(sum(map(len, tokens)), longest, request)
-        return Draft(request, longest, texts, tokens, parts, settings)
+        return Draft(request, language, longest, texts, tokens, parts, settings)
 
     def _check_counts(self, parts: Sequence[MediaPart]) -> None:
         counts: Counter[str] = Counter()
@@ -140,12 +124,16 @@ class PromptBuilder:
                 problem = f"The {name} at {part.path} is one too many: --limit-mm-per-prompt allows {limit}"
                 raise RequestError(problem, part.path)
 
-    def _encode(self, texts: list[str], parts: Sequence[MediaPart], request: Request, longest: int) -> list[list[int]]:
+    def _encode(
+        self, texts: list[str], parts: Sequence[MediaPart], request: Request, language: Language, longest: int
+    ) -> list[list[int]]:
         """As in transformers, a text model's template writes the start token, and a processor's may leave it out."""
-        self._check_length(sum(map(len, texts)) // self.codec.longest_token, longest, request)
-        started = not self._modalities or (self._start_token and texts[0].startswith(self._start_token))
+        self._check_length(sum(map(len, texts)) // language.codec.longest_token, longest, request)
+        started = not self._modalities or (language.start_token and texts[0].startswith(language.start_token))
         placeholders = [part.modality.placeholder for part in parts]
-        return self.codec.encode_around(texts, placeholders, add_special_tokens=request.messages is None or not started)
+        return language.codec.encode_around(
+            texts, placeholders, add_special_tokens=request.messages is None or not started
+        )
 
     @staticmethod
     def _check_length(at_least: int, longest: int, request: Request) -> None:

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
+from polyrank.errors import validating_request
+
 MAX_LOGPROBS = 20
 
 
@@ -48,14 +50,32 @@ class SamplingParams(BaseModel):
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty not in (None, 1))
 
 
+class Scaled(BaseModel):
+    """One adapter of a stack."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    name: str
+    scale: float = Field(1.0, ge=-100, le=100)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """Give either `prompt` (text or token ids) or `messages` (in OpenAI's form)."""
+    """Give either `prompt` (text or token ids) or `messages` (in OpenAI's form).
+
+    `adapters` is a stack in place of `adapter`: each is a name, or `{"name": ..., "scale": ...}`.
+    """
 
     prompt: str | Sequence[int] | None = None
     messages: Sequence[Mapping[str, Any]] | None = None
     adapter: str | None = None
+    adapters: Sequence[str | Mapping[str, Any] | Scaled] = ()
     params: SamplingParams = field(default_factory=SamplingParams)
     cache_salt: str | None = None
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def stack(self) -> list[Scaled]:
+        with validating_request():
+            return [Scaled.model_validate({"name": each} if isinstance(each, str) else each) for each in self.adapters]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from polyrank.core.step import Token
-from polyrank.lora.registry import Registration
+from polyrank.lora.registration import Registration
 
 FinishReason = Literal["stop", "length"]
 

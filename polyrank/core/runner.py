@@ -1,6 +1,8 @@
 """Carries out the scheduler's steps on one device. It owns the memory and decides nothing."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 
 import torch
@@ -14,11 +16,14 @@ from polyrank.core.step import LAST_SAMPLED, Chunk, Step, StepResult
 from polyrank.core.transfer import staged
 from polyrank.kernels.interface import ceil_div
 from polyrank.lora.pool import AdapterPool
+from polyrank.lora.slots import Load
 from polyrank.models.checkpoint import Model
 
 
 class Runner:
-    def __init__(self, model: Model, pool: AdapterPool, limits: Limits, length: int, eager: bool) -> None:
+    def __init__(
+        self, model: Model, pool: AdapterPool, limits: Limits, length: int, eager: bool, processed_logprobs: bool
+    ) -> None:
         self._model, self._pool, self._decoder = model, pool, model.decoder
         self._kernels = kernels = model.decoder.kernels
         self.device = kernels.device
@@ -26,8 +31,9 @@ class Runner:
         self._kv = kernels.empty((len(self._decoder.layers), 1 + limits.kv_pages, *page), kernels.dtype)
         rows, pages = limits.step_tokens + limits.longest_block, limits.sequences * ceil_div(length, limits.page_tokens)
         self._work = self._decoder.activations(rows, limits.sequences)
-        self._table = kernels.empty((Shape(rows, rows, rows, 1, rows, 1).size(pages),), torch.int32)
-        self._sampler = Sampler(kernels, limits.sequences, self._decoder.vocabulary)
+        self._table = kernels.empty((Shape(rows, rows, rows, 1, rows, 1, rows).size(pages),), torch.int32)
+        self._sampler = Sampler(kernels, limits.sequences, self._decoder.vocabulary, processed_logprobs)
+        self.on_copied: Callable[[int, Future[None]], None] = lambda number, copy: None  # for loads in the background
         self.encodings = Encodings(model, pool)
         self.graphs = None
         if not eager:
@@ -40,9 +46,9 @@ class Runner:
             torch.cuda.set_device(self.device)
         if not kernels.needs_warm_up:
             return
-        for attention_tile_rows in 1, kernels.attention_tile_rows(self._decoder.heads):
+        for attention_rows, extras in itertools.product((1, kernels.attention_tile_rows(self._decoder.heads)), (0, 1)):
             for longest_run in 1, len(self._work.residual):
-                self._run_eagerly(Shape(1, 1, 1, attention_tile_rows, 1, kernels.lora_tile_rows(longest_run)), [])
+                self._run_eagerly(Shape(1, 1, 1, attention_rows, 1, kernels.lora_tile_rows(longest_run), extras), [])
         if self.graphs:
             for shape in self.graphs.shapes():
                 self._upload(shape, [])
@@ -51,13 +57,14 @@ class Runner:
     def reset(self) -> None:
         """After a failed step. Raises if the device itself is lost."""
         self.encodings.clear()
+        self._pool.wait_for_copies()
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
     def launch(self, step: Step) -> Callable[[], StepResult]:
         """Start a step. The function returned waits for its result."""
         for load in step.loads:
-            self._pool.load(load)
+            self._load(load)
         for order in step.media:
             self.encodings.carry_out(order)
         for source, destination in step.copies:
@@ -72,11 +79,17 @@ class Runner:
         wait = self._sampler.sample(self._work.logits[: len(drawing)], seats, draws)
         return lambda: {chunk.sequence: tokens for chunk, tokens in zip(drawing, wait(), strict=True)}
 
+    def _load(self, load: Load) -> None:
+        if load.background:
+            self._pool.load_in_background(load).add_done_callback(partial(self.on_copied, load.number))
+        else:
+            self._pool.load(load)
+
     def _forward(self, chunks: Sequence[Chunk]) -> None:
         runs = [rows for _, rows, _ in stack_runs(chunks)]
         decoding = all(len(chunk.tokens) == 1 and not chunk.media for chunk in chunks)
         if decoding and self.graphs:
-            shape = self.graphs.shape(len(chunks), adapted=bool(runs))
+            shape = self.graphs.shape(len(chunks), adapted=bool(runs), extras=any(chunk.extras for chunk in chunks))
             self._upload(shape, chunks)
             self.graphs.replay(shape)
         else:

@@ -45,7 +45,8 @@ def _floors(probabilities: Tensor, top_k: Tensor, top_p: Tensor, width: int) -> 
 class Sampler:
     """Its state is kept by seat: the last token, to feed the next step, and token counts, for penalties."""
 
-    def __init__(self, kernels: Kernels, seats: int, vocabulary: int) -> None:
+    def __init__(self, kernels: Kernels, seats: int, vocabulary: int, processed_logprobs: bool = False) -> None:
+        self._processed = processed_logprobs
         self._device = kernels.device
         self._vocabulary = vocabulary
         self._last = torch.zeros(seats, dtype=torch.int32, device=self._device)
@@ -60,7 +61,7 @@ class Sampler:
         """Overwrites `logits`. The function returned waits for the tokens; a row that is not finite has none."""
         logits = logits.float()
         reported = [row for row, draw in enumerate(draws) if draw.params.logprobs is not None]
-        if reported:
+        if reported and not self._processed:
             logprobs = logits[self._indices(reported)].log_softmax(1)
         self._bias(logits, draws)
         if penalised := [row for row, draw in enumerate(draws) if draw.params.penalised]:
@@ -70,7 +71,11 @@ class Sampler:
         finite = logits.gather(1, tokens[:, None])[:, 0].isfinite()
         if random := [row for row, draw in enumerate(draws) if (draw.params.temperature or 0) >= _GREEDY_BELOW]:
             rows = self._indices(random)
-            tokens[rows] = self._draw(logits[rows], [draws[row] for row in random])
+            tokens[rows], weights = self._draw(logits[rows], [draws[row] for row in random])
+            if reported and self._processed:
+                logits[rows] = weights.log()
+        if reported and self._processed:
+            logprobs = logits[self._indices(reported)].log_softmax(1)
 
         places = self._indices(seats)
         self._last[places] = tokens.int()
@@ -87,7 +92,9 @@ class Sampler:
             ids, valid, *report = wait()
             chosen = [Token(each) for each in ids]
             for row, (own,), values, top in zip(reported, *report, strict=True):
-                alternatives = tuple(zip(top, values, strict=True))[: draws[row].params.logprobs]
+                alternatives = tuple(pair for pair in zip(top, values, strict=True) if pair[1] > -torch.inf)[
+                    : draws[row].params.logprobs
+                ]
                 chosen[row] = Token(ids[row], own, alternatives)
             return [[token] if ok else [] for token, ok in zip(chosen, valid, strict=True)]
 
@@ -124,7 +131,8 @@ class Sampler:
         values = torch.where(seen > 0, torch.where(values > 0, values / repetition, values * repetition), values)
         logits[index] = values - frequency * counts - presence * (counts > 0)
 
-    def _draw(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    def _draw(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+        """The tokens, and the weights that they were drawn by."""
         params = [draw.params for draw in draws]
         top_ps = [1 if each.top_p is None else each.top_p for each in params]
         top_ks = [each.top_k if each.top_k and 0 < each.top_k < self._vocabulary else 0 for each in params]
@@ -137,7 +145,8 @@ class Sampler:
             floors = floors.maximum(self._filter_floors(probabilities, top_ks, top_p, top_ps))
         mass = probabilities.masked_fill_(probabilities < floors, 0).cumsum(1, dtype=torch.float64)
         (points,) = self._columns([(uniform(draw.seed, draw.index),) for draw in draws], torch.float64)
-        return torch.searchsorted(mass, points * mass[:, -1:], right=True)[:, 0].clamp(max=self._vocabulary - 1)
+        tokens = torch.searchsorted(mass, points * mass[:, -1:], right=True)[:, 0].clamp(max=self._vocabulary - 1)
+        return tokens, probabilities
 
     def _filter_floors(self, probabilities: Tensor, top_ks: list[int], top_p: Tensor, top_ps: list[float]) -> Tensor:
         top_k = self._indices(top_ks)[:, None]

@@ -5,6 +5,7 @@ prefill or decode phase: each sequence is given tokens until its KV has caught u
 """
 
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from polyrank.core.encoder_cache import EncoderCache
@@ -12,11 +13,12 @@ from polyrank.core.radix import Lease, RadixCache
 from polyrank.core.sequence import Progress, Sequence, Tenancy
 from polyrank.core.step import LAST_SAMPLED, Chunk, Draw, Encode, Order, Project, Step, StepResult, Token
 from polyrank.lora.slots import AdapterSlots, Stack
-from polyrank.lora.targets import DECODER, Part
+from polyrank.lora.targets import Part
 from polyrank.multimodal.item import Positions
 
 # Steps for which others may overtake a sequence whose adapters find no room. Then only the base model's may.
 ADAPTER_PATIENCE = 16
+LOOK_AHEAD = 2  # sequences that cannot start yet, but whose adapters are loaded meanwhile
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,15 @@ class Limits:
     longest_block: int = 0  # of tokens that no chunk may part; one of them in a step may overdraw `step_tokens`
     prefix_caching: bool = True
     rope_switch: int | None = None  # see `Rope`
+    adapter_rank: int = 0  # the highest
+    step_load_pages: int = 0  # of adapters that a step waits for; more are copied in the background
 
 
 @dataclass
 class Counts:
     preemptions: int = 0
     adapter_loads: int = 0
+    adapter_evictions: int = 0
     encoder_runs: int = 0
     projector_runs: int = 0
     prompt_tokens: int = 0
@@ -51,6 +56,7 @@ class _Draft:
     step: Step
     tokens: int  # left in the budget
     pieces: int
+    load_pages: int
     overdrawn: bool = False
 
 
@@ -62,10 +68,14 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}  # oldest first. One that has finished stays until its steps commit
         self._suspects: set[Sequence] = set()  # were in a step that failed; each now runs alone until it draws
         self._clock = 0
+        self._pinned: Collection[str] = ()
         self._empty_the_device()
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
+
+    def pin(self, digests: Collection[str]) -> None:
+        self._pinned = self.adapters.residency.pinned = digests
 
     def abort(self, sequence: Sequence) -> None:
         if sequence.finish:
@@ -74,19 +84,21 @@ class Scheduler:
         self._suspects.discard(sequence)
         if sequence.tenancy is None:
             self.waiting.remove(sequence)
+            self._give_up_adapters(sequence)
         elif not sequence.tenancy.steps:
             self._vacate(sequence)
 
     def schedule(self) -> Step | None:
-        """The next step, or None if nothing can be done before a commit or an arrival."""
+        """The next step, or None if nothing can be done before a commit, an arrival or the end of a load."""
         self._clock += 1
         self.kv.begin_step()
-        draft = _Draft(Step(), self.limits.step_tokens, self.limits.step_pieces)
+        load_pages = self.limits.step_load_pages if self.running else self.limits.adapter_pages  # or nobody is delayed
+        draft = _Draft(Step(), self.limits.step_tokens, self.limits.step_pieces, load_pages)
         if self._continue_running(draft):
             self._admit_waiting(draft)
         for number in draft.step.sequences:
             self._tenancy(self.running[number]).steps += 1
-        return draft.step if draft.step.sequences else None
+        return draft.step if draft.step.sequences or draft.step.loads else None
 
     def commit(self, step: Step, result: StepResult) -> list[Progress]:
         progress = []
@@ -125,6 +137,8 @@ class Scheduler:
             sequence.tenancy = None
         self.running.clear()
         self.waiting.extendleft(sequence for sequence in reversed(survivors) if not sequence.finish)
+        for sequence in self.waiting:
+            sequence.reserved = False
         self._empty_the_device()
         return progress
 
@@ -132,13 +146,14 @@ class Scheduler:
         """The books balance."""
         tenancies = [self._tenancy(sequence) for sequence in self.running.values()]
         self.kv.check(tenancy.lease for tenancy in tenancies)
-        self.adapters.check()
+        self.adapters.check(each.plan for each in (*self.running.values(), *self.waiting) if each.reserved)
         assert sorted(self._seats + [tenancy.seat for tenancy in tenancies]) == list(range(self.limits.sequences))
 
     def _empty_the_device(self) -> None:
         limits = self.limits
         self.kv = RadixCache(limits.kv_pages, limits.page_tokens, limits.prefix_caching)
         self.adapters = AdapterSlots(limits.adapter_slots, limits.adapter_pages)
+        self.pin(self._pinned)
         self.encoded = EncoderCache(limits.encoder_rows, limits.feature_values)
         self._seats = list(reversed(range(limits.sequences)))
 
@@ -177,33 +192,54 @@ class Scheduler:
         return room
 
     def _admit_waiting(self, draft: _Draft) -> None:
-        admitted = []
-        starving = False
+        admitted, starving, ahead = [], False, 0
         for sequence in self.waiting:
-            if not self._seats or not draft.tokens or (self._suspects and self.running):
+            if ahead == LOOK_AHEAD or (self._suspects and self.running):
                 break
-            if (self._suspects and sequence not in self._suspects) or (starving and sequence.plan.stack):
+            if self._suspects and sequence not in self._suspects:
                 continue
-            if not self.adapters.fits(sequence.plan):
-                sequence.blocked_since = sequence.blocked_since or self._clock
-                starving = self._clock - sequence.blocked_since >= ADAPTER_PATIENCE
+            if not sequence.reserved and not (starving and sequence.plan.stack):
+                starving = self._reserve(sequence, draft) or starving
+            if not sequence.reserved:
                 continue
-            length = len(sequence.tokens)
-            keys = sequence.cache_keys(self._rope_offset(length))
-            hit = self.kv.match(keys[:-1])  # the last token is always computed, for its logits
-            if self._being_computed(keys[:-1], hit.tokens):
-                continue
-            if block := sequence.block_around(hit.tokens):
-                hit = self.kv.match(keys[: block.start])
-            if self.kv.cost(hit, length) + len(self.running) > self.kv.available:  # a spare page each, to grow into
-                break
-            admitted.append(sequence)
-            lease, copies = self.kv.lease(hit, length)
-            draft.step.copies += copies
-            self._seat(sequence, draft.step, lease, keys, hit.tokens)
-            self._advance(sequence, draft, draft.tokens)
+            if ahead or not self._seats or not draft.tokens:
+                ahead += 1
+            elif self.adapters.has_landed(sequence.plan):
+                ahead += not self._admit(sequence, draft)
+                admitted += [sequence] if sequence.tenancy else []
         for sequence in admitted:
             self.waiting.remove(sequence)
+
+    def _reserve(self, sequence: Sequence, draft: _Draft) -> bool:
+        """Hold its adapters if they fit. Returns whether it has waited too long for that."""
+        if not self.adapters.residency.fits(sequence.plan.adapters):
+            sequence.blocked_since = sequence.blocked_since or self._clock
+            return self._clock - sequence.blocked_since >= ADAPTER_PATIENCE
+        pages = self.adapters.missing_pages(sequence.plan)
+        loads, evictions = self.adapters.acquire(sequence.plan, sequence.weights, background=pages > draft.load_pages)
+        draft.load_pages -= pages if pages <= draft.load_pages else 0
+        draft.step.loads += loads
+        self.counts.adapter_loads += len(loads)
+        self.counts.adapter_evictions += evictions
+        sequence.reserved = True
+        return False
+
+    def _admit(self, sequence: Sequence, draft: _Draft) -> bool:
+        """Returns False if the KV pool has no room for it. It may also wait for its prefix to be computed."""
+        length = len(sequence.tokens)
+        keys = sequence.cache_keys(self._rope_offset(length))
+        hit = self.kv.match(keys[:-1])  # the last token is always computed, for its logits
+        if self._being_computed(keys[:-1], hit.tokens):
+            return True
+        if block := sequence.block_around(hit.tokens):
+            hit = self.kv.match(keys[: block.start])
+        if self.kv.cost(hit, length) + len(self.running) > self.kv.available:  # a spare page each, to grow into
+            return False
+        lease, copies = self.kv.lease(hit, length)
+        draft.step.copies += copies
+        self._seat(sequence, draft.step, lease, keys, hit.tokens)
+        self._advance(sequence, draft, draft.tokens)
+        return True
 
     def _being_computed(self, keys: list[int], cached: int) -> bool:
         """Whether a running sequence is about to compute the next page of these keys."""
@@ -214,13 +250,13 @@ class Scheduler:
         return any(other.scheduled < stop and other.keys[:stop] == keys[:stop] for other in others)
 
     def _seat(self, sequence: Sequence, step: Step, lease: Lease, keys: list[int], cached: int) -> None:
-        loads = self.adapters.acquire(sequence.plan)
-        step.loads += loads
         step.sequences.add(sequence.id)
-        stack = self.adapters.stack(sequence.plan.acting_on(DECODER))
-        sequence.tenancy = Tenancy(self._seats.pop(), lease, stack, self._rope_offset(len(keys)), keys, cached)
+        phases = [
+            (start, self.adapters.stack(plan), any(adapter.manifest.extras for adapter in plan.adapters))
+            for start, plan in sequence.plan.phases()
+        ]
+        sequence.tenancy = Tenancy(self._seats.pop(), lease, phases, self._rope_offset(len(keys)), keys, cached)
         self.running[sequence.id] = sequence
-        self.counts.adapter_loads += len(loads)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
             self.counts.prompt_tokens += sequence.prompt_length
@@ -229,7 +265,10 @@ class Scheduler:
     def _advance(self, sequence: Sequence, draft: _Draft, budget: int) -> None:
         tenancy = self._tenancy(sequence)
         start, length = tenancy.scheduled, len(sequence.tokens) + tenancy.draws
-        end = min(length, start + budget)
+        while len(tenancy.phases) > 1 and tenancy.phases[1][0] <= start:
+            del tenancy.phases[0]
+        (_, stack, extras), *later = tenancy.phases
+        end = min(later[0][0] if later else length, start + budget)
         if block := sequence.block_around(end):
             end = block.start if draft.overdrawn else block.stop
         end, media = self._encode_media(sequence, draft, start, end)
@@ -239,7 +278,7 @@ class Scheduler:
         draw = self._draw(sequence) if end == length else None
         pages, rope_offset = tenancy.lease.pages[:], tenancy.rope_offset - sequence.shift_before(start)
         draft.step.chunks.append(
-            Chunk(sequence.id, tenancy.seat, start, tokens, pages, rope_offset, tenancy.stack, media, draw)
+            Chunk(sequence.id, tenancy.seat, start, tokens, pages, rope_offset, stack, media, draw, extras)
         )
         draft.step.sequences.add(sequence.id)
         draft.tokens -= min(end - start, budget)
@@ -306,13 +345,21 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         """Its KV goes to the prefix cache, so whatever is not evicted meanwhile need not be computed again."""
         self._vacate(sequence)
+        if self._suspects:  # they must find room
+            self._give_up_adapters(sequence)
         self.waiting.appendleft(sequence)
         self.counts.preemptions += 1
+
+    def _give_up_adapters(self, sequence: Sequence) -> None:
+        if sequence.reserved:
+            self.adapters.release(sequence.plan)
+        sequence.reserved = False
 
     def _vacate(self, sequence: Sequence) -> None:
         tenancy = self._tenancy(sequence)
         self.kv.release(tenancy.lease, tenancy.keys, min(tenancy.scheduled, len(tenancy.keys)))
-        self.adapters.release(sequence.plan)
+        if sequence.finish:
+            self._give_up_adapters(sequence)
         self.encoded.release(sequence)
         self._seats.append(tenancy.seat)
         sequence.tenancy = None

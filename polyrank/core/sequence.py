@@ -2,15 +2,17 @@
 
 import hashlib
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from polyrank.core.radix import Lease
 from polyrank.core.request import SamplingParams
 from polyrank.core.step import Token
+from polyrank.lora.adapter import Packed
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.slots import Stack
-from polyrank.lora.targets import DECODER, projector_of, tower_of
+from polyrank.lora.targets import DECODER, GATED, projector_of, tower_of
 from polyrank.multimodal.item import MediaItem
 from polyrank.tenants.scope import Scope
 
@@ -34,7 +36,7 @@ class Tenancy:
 
     seat: int
     lease: Lease
-    stack: Stack
+    phases: list[tuple[int, Stack, bool]]  # from a position on: the stack, and whether it has extras
     rope_offset: int
     keys: list[int]  # its path in the radix cache, one for each known token
     scheduled: int  # positions whose KV is computed, or will be by a step in flight
@@ -56,6 +58,8 @@ class Sequence:
     scope: Scope = field(default_factory=Scope)
 
     id: int = field(default_factory=_ids.__next__)
+    weights: Mapping[str, Packed] = field(default_factory=dict)  # of its adapters, on the host
+    reserved: bool = False  # it holds its adapters on the device, which it may do while it waits
     tenancy: Tenancy | None = None
     cached_tokens: int | None = None  # at its first admission
     blocked_since: int | None = None  # the step at which it first found no room for its adapters
@@ -74,6 +78,9 @@ class Sequence:
         for item, key in zip(self.media, map(_as_key, self.media_keys), strict=True):
             for position in item.positions.within(0, self.prompt_length):
                 self._prompt_keys[position] = key
+        for start, acting in self.plan.phases():
+            if start in self.plan.starts.values():
+                self._prompt_keys[start] = _as_key(acting.key(DECODER, GATED), b"%d" % self._prompt_keys[start])
         self._root = self.scope.key + self.plan.key(DECODER)
 
     @property
@@ -81,8 +88,8 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     def cache_keys(self, rope_offset: int) -> list[int]:
-        """Whatever changes KV from some position on is folded into that position's key: media, and at the first
-        position the scope, the decoder's adapters and the RoPE regime."""
+        """Whatever changes KV from some position on is folded into that position's key: media, an activated
+        LoRA, and at the first position the scope, the decoder's adapters and the RoPE regime."""
         keys = self._prompt_keys + self.tokens[self.prompt_length :]
         keys[0] = _as_key(self._root, b"%d %d" % (rope_offset, keys[0]))
         return keys

@@ -17,7 +17,7 @@ LAST_SAMPLED = -1  # in place of a token that an uncommitted step samples: the r
 
 
 class Token(NamedTuple):
-    """Log-probabilities are the model's own, before temperature, bias and penalties."""
+    """By default, log-probabilities are the model's own, before temperature, bias and penalties."""
 
     id: int
     logprob: float | None = None
@@ -48,6 +48,7 @@ class Chunk:
     stack: Stack
     media: Sequence[tuple[bytes, Positions]]  # the embeddings that these tokens need
     draw: Draw | None
+    extras: bool = False  # an adapter of the stack acts on the embedding, the head or a norm
 
     @property
     def end(self) -> int:

@@ -6,7 +6,6 @@ import operator
 import re
 import secrets
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -18,19 +17,19 @@ _CONTEXT_TOKENS = 4
 
 
 class Codec:
-    """A transformers tokenizer, except that the `placeholders` of media are encoded as the plain text they are."""
+    """A tokenizer, from its JSON. The `placeholders` of media are encoded as the plain text they are."""
 
-    def __init__(self, tokenizer: Any, placeholders: Collection[str]) -> None:
-        self._decoder = self._encoder = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    def __init__(self, description: str, placeholders: Collection[str]) -> None:
+        self._decoder = self._encoder = Tokenizer.from_str(description)
         self._stand_ins = {placeholder: secrets.token_hex(16) for placeholder in placeholders}
         if placeholders:
             # The library can spell out special tokens, but only all of them. So here only these are special.
-            description = json.loads(self._decoder.to_str())
-            for token in description["added_tokens"]:
+            fields = json.loads(description)
+            for token in fields["added_tokens"]:
                 token["special"] = token["content"] in placeholders
-            self._encoder = Tokenizer.from_str(json.dumps(description))
+            self._encoder = Tokenizer.from_str(json.dumps(fields))
             self._encoder.encode_special_tokens = True
-            for token in (token for token in description["added_tokens"] if token["special"]):
+            for token in (token for token in fields["added_tokens"] if token["special"]):
                 flags = {flag: token[flag] for flag in ("lstrip", "rstrip", "normalized")}
                 self._encoder.add_tokens([AddedToken(self._stand_ins[token["content"]], **flags)])
         self._stand_in_ids = set(map(self._encoder.token_to_id, self._stand_ins.values()))

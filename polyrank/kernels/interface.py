@@ -15,6 +15,9 @@ from torch import Tensor
 PAGE_TOKENS = 16  # tokens in a KV page
 MAX_STACK = 4  # adapters that may act on one row
 ROW_ALIGN = 16  # rows in the adapter pool are zero-padded to a multiple of this many values
+# An entry of the adapter table: a rank, then offsets, which are 0 for what the adapter does not have.
+ENTRY = ("rank", "a", "b", "bias", "gain", "shift", "row_map", "rows")
+KEPT, REMOVED = 0, -1  # in a row map; n > 0 is the adapter's own row n - 1
 
 
 def ceil_div(value: int, unit: int) -> int:
@@ -41,13 +44,17 @@ class LoraTable:
     An adapter is a flat run of rows: `rank` rows of A and `rank` rows of Bᵀ for each target. It is cut into pages of
     `page_size` values, and each page is stored with the start of the next one behind it, so a row that begins in a
     page is contiguous there. The row at offset `o` of the adapter in slot `s` starts at
-    `values[pages[s, o // page_size], o % page_size]`.
+    `values[pages[s, o // page_size], o % page_size]`. Rows as wide as the vocabulary are the exception: they are
+    looked up again for each stretch of columns.
+
+    `bias`, `gain` and `shift` are single rows over a target's outputs. An embedding or a head may have `rows` that
+    replace the base's, and a `row_map` with an int32 for each token, in place of values.
     """
 
     values: Tensor  # [pages, page_size + widest row]
     page_size: int  # a power of two
     pages: Tensor  # int32 [slots, most pages of one adapter]
-    entries: Tensor  # int64 [slots, targets, 3]: rank (0 where the target is left alone), offset of A, offset of Bᵀ
+    entries: Tensor  # int64 [slots, targets, len(ENTRY)]
     scales: Tensor  # float32 [slots, targets]
     max_summed_rank: int  # no stack's ranks add up to more on one target
 
@@ -93,7 +100,7 @@ class Heads:
 class Norm:
     """RMS normalisation over the last dimension: x / sqrt(mean(x²) + eps) * weight."""
 
-    weight: Tensor  # float32
+    weight: Tensor  # float32: [width], or [rows, width] in all the norms of a call
     eps: float
 
 
@@ -171,11 +178,22 @@ class Kernels(ABC):
         """out = x Wᵀ + bias."""
 
     @abstractmethod
-    def lora(self, out: Tensor, x: Tensor, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
-        """SGMV: out[tile, slice] += scale · x[tile] Aᵀ Bᵀ, for each tile and each adapter in its stack.
+    def lora(self, out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
+        """SGMV. For each adapter of a tile's stack in turn: out = (1 + gain) (out + scale (x Aᵀ Bᵀ + bias)) + shift.
 
         `out` is cut into up to three column slices of the given widths; slice i belongs to target `first_target + i`.
+        Targets that never have a rank need no `x`; `out` is then float32.
         """
+
+    @abstractmethod
+    def adapt_embedding(
+        self, out: Tensor, ids: Tensor, rows: LoraRows, target: int, vocabulary: int, scale: float
+    ) -> None:
+        """After `embed`: an adapter's own rows, then `lora` with a one-hot x and no bias or shift."""
+
+    @abstractmethod
+    def adapt_head(self, out: Tensor, x: Tensor, rows: LoraRows, target: int) -> None:
+        """After `linear`: a column becomes x · an adapter's own row for it, or -inf if the adapter removes it."""
 
     @abstractmethod
     def add_norm(

@@ -1,13 +1,16 @@
 """The kernels in plain torch and float32: the definition that the other back ends are tested against."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from polyrank.kernels.interface import (
+    ENTRY,
+    KEPT,
     PAGE_TOKENS,
+    REMOVED,
     ROW_ALIGN,
     Gate,
     Heads,
@@ -22,7 +25,8 @@ from polyrank.kernels.interface import (
 
 
 def _normalise(x: Tensor, norm: Norm) -> Tensor:
-    return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+    weight = norm.weight[:, None] if x.ndim > norm.weight.ndim == 2 else norm.weight  # the heads of a row share it
+    return functional.rms_norm(x, x.shape[-1:], eps=norm.eps) * weight
 
 
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
@@ -32,10 +36,42 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
-def _pool_rows(table: LoraTable, slot: int, offset: int, rank: int, width: int) -> Tensor:
-    starts = offset + torch.arange(rank, device=table.values.device) * round_up(width, ROW_ALIGN)
-    windows = table.values.unfold(1, width, 1)
-    return windows[table.pages[slot, starts // table.page_size], starts % table.page_size].float()
+class _Entry:
+    """What one adapter of a tile's stack does to one target."""
+
+    def __init__(self, table: LoraTable, slot: int, target: int, factor: float) -> None:
+        self._table, self._slot = table, slot
+        self.fields: dict[str, int] = dict(zip(ENTRY, table.entries[slot, target].tolist(), strict=True))
+        self.scale = factor * float(table.scales[slot, target])
+
+    def _values(self, offsets: Tensor) -> Tensor:
+        table = self._table
+        return table.values[table.pages[self._slot, offsets // table.page_size], offsets % table.page_size]
+
+    def rows(self, field: str, numbers: Tensor | None, width: int) -> Tensor:
+        """By default, `rank` of them."""
+        columns = torch.arange(width, device=self._table.values.device)
+        numbers = torch.arange(self.fields["rank"], device=columns.device) if numbers is None else numbers
+        return self._values(self.fields[field] + numbers[:, None] * round_up(width, ROW_ALIGN) + columns).float()
+
+    def vector(self, field: str, width: int) -> Tensor | float:
+        return self.rows(field, self._table.entries.new_zeros(1), width) if self.fields[field] else 0.0
+
+    def row_map(self, tokens: int) -> Tensor:
+        offsets = torch.arange(tokens * 4 // self._table.values.itemsize, device=self._table.values.device)
+        return self._values(self.fields["row_map"] + offsets).view(torch.int32).long()
+
+    def add(self, out: Tensor, low: Tensor) -> None:
+        width = out.shape[1]
+        out += self.scale * (low @ self.rows("b", None, width) + self.vector("bias", width))
+        out.mul_(1 + self.vector("gain", width)).add_(self.vector("shift", width))
+
+
+def _entries(rows: LoraRows, target: int) -> Iterator[tuple[slice, _Entry]]:
+    for (start, count, *slots), factors in zip(rows.tiles.tolist(), rows.scales.tolist(), strict=True):
+        for slot, factor in zip(slots, factors, strict=True):
+            if count and slot >= 0:
+                yield slice(start, start + count), _Entry(rows.table, slot, target, factor)
 
 
 class ReferenceKernels(Kernels):
@@ -57,18 +93,27 @@ class ReferenceKernels(Kernels):
     def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
         out.copy_(functional.linear(x, weight.data, bias))
 
-    def lora(self, out: Tensor, x: Tensor, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
-        table = rows.table
-        for (start, count, *slots), factors in zip(rows.tiles.tolist(), rows.scales.tolist(), strict=True):
-            tile = slice(start, start + count)
-            stack = [(slot, factor) for slot, factor in zip(slots, factors, strict=True) if count and slot >= 0]
-            for slot, factor in stack:
-                for target, columns in enumerate(out[tile].split(list(widths), dim=1), first_target):
-                    rank, a_offset, b_offset = table.entries[slot, target].tolist()
-                    if rank:
-                        a = _pool_rows(table, slot, a_offset, rank, x.shape[1])
-                        b = _pool_rows(table, slot, b_offset, rank, columns.shape[1])
-                        columns += (x[tile] @ a.T * (factor * table.scales[slot, target])) @ b
+    def lora(self, out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
+        x = out[:, :0] if x is None else x
+        for target, columns in enumerate(out.split(list(widths), dim=1), first_target):
+            for tile, entry in _entries(rows, target):
+                entry.add(columns[tile], x[tile] @ entry.rows("a", None, x.shape[1]).T)
+
+    def adapt_embedding(
+        self, out: Tensor, ids: Tensor, rows: LoraRows, target: int, vocabulary: int, scale: float
+    ) -> None:
+        for tile, entry in _entries(rows, target):
+            if entry.fields["row_map"]:
+                own = entry.row_map(vocabulary)[ids[tile]]
+                out[tile][own > KEPT] = scale * entry.rows("rows", own[own > KEPT] - 1, out.shape[1])
+            entry.add(out[tile], scale * entry.rows("a", None, vocabulary).T[ids[tile]])
+
+    def adapt_head(self, out: Tensor, x: Tensor, rows: LoraRows, target: int) -> None:
+        for tile, entry in _entries(rows, target):
+            if entry.fields["row_map"]:
+                own = entry.row_map(out.shape[1])
+                out[tile, own > KEPT] = x[tile] @ entry.rows("rows", own[own > KEPT] - 1, x.shape[1]).T
+                out[tile, own == REMOVED] = -torch.inf
 
     def add_norm(
         self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm, delta_norm: Norm | None = None

@@ -1,10 +1,10 @@
-"""The linear layer of decoders, towers and projectors: a shared base product, then each row's own adapters."""
+"""The layers that adapters act on: a shared base product, then each row's own adapters."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from polyrank.kernels.interface import Kernels, LoraRows, Weight
+from polyrank.kernels.interface import Kernels, LoraRows, Norm, Weight
 
 
 @dataclass(frozen=True)
@@ -19,5 +19,22 @@ class Linear:
 
     def __call__(self, out: Tensor, x: Tensor, adapters: LoraRows | None) -> None:
         self.kernels.linear(out, x, self.weight, self.bias)
+        self.adapt(out, x, adapters)
+
+    def adapt(self, out: Tensor, x: Tensor, adapters: LoraRows | None) -> None:
         if adapters is not None:
             self.kernels.lora(out, x, adapters, self.first_target, self.widths)
+
+
+@dataclass(frozen=True)
+class AdaptedNorm:
+    """An adapter's own weights are a shift of the base's."""
+
+    kernels: Kernels
+    base: Norm
+    target: int
+
+    def by_row(self, out: Tensor, zeros: Tensor, adapters: LoraRows) -> Norm:
+        self.kernels.gather(out, self.base.weight[None], zeros)
+        self.kernels.lora(out, None, adapters, self.target, out.shape[1:])
+        return Norm(out, self.base.eps)

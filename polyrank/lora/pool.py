@@ -1,14 +1,19 @@
 """The adapters' device memory. Its buffers are allocated once and rewritten in place, so captured steps stay valid."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from polyrank.kernels.interface import MAX_STACK, Kernels, LoraRows, LoraTable
-from polyrank.lora.adapter import Layout
+from polyrank.kernels.interface import ENTRY, MAX_STACK, Kernels, LoraRows, LoraTable, ceil_div
+from polyrank.lora.layout import Layout
 from polyrank.lora.slots import Load, Stack
+from polyrank.lora.targets import Part
 
 _PAGES_PER_COPY = 64  # bounds the staging memory on the device
 
@@ -28,25 +33,57 @@ def tile_tables(
 
 class AdapterPool:
     def __init__(self, kernels: Kernels, layout: Layout, slots: int, pages: int, max_rank: int) -> None:
-        self._kernels = kernels
-        device, targets = kernels.device, len(layout.targets)
+        self._kernels, targets = kernels, len(layout.targets)
         self.table = LoraTable(
             values=kernels.empty((pages, layout.page_size + layout.overhang), layout.dtype),
             page_size=layout.page_size,
-            pages=torch.zeros((slots, min(pages, layout.most_pages(max_rank))), dtype=torch.int32, device=device),
-            entries=torch.zeros((slots, targets, 3), dtype=torch.int64, device=device),
-            scales=torch.zeros((slots, targets), dtype=torch.float32, device=device),
+            pages=kernels.empty((slots, min(pages, layout.most_pages(max_rank))), torch.int32),
+            entries=kernels.empty((slots, targets, len(ENTRY)), torch.int64),
+            scales=kernels.empty((slots, targets), torch.float32),
             max_summed_rank=MAX_STACK * max_rank,
         )
+        self._parameters: dict[int, Mapping[str, tuple[Part, int, Any]]] = {}  # by slot
+        self._copier = ThreadPoolExecutor(1, thread_name_prefix="polyrank-copy")
+        self._stream = torch.cuda.Stream(kernels.device) if kernels.device.type == "cuda" else None
 
     def load(self, load: Load) -> None:
-        table, adapter, device = self.table, load.adapter, self._kernels.device
+        table, packed, device = self.table, load.packed, self._kernels.device
         pages = torch.tensor(load.pages).to(device, non_blocking=True)
-        for places, values in zip(pages.split(_PAGES_PER_COPY), adapter.pages.split(_PAGES_PER_COPY), strict=True):
+        for places, values in zip(pages.split(_PAGES_PER_COPY), packed.pages.split(_PAGES_PER_COPY), strict=True):
             table.values.index_copy_(0, places, values.to(device, non_blocking=True))
         table.pages[load.slot, : len(pages)] = pages
-        table.entries[load.slot].copy_(adapter.entries, non_blocking=True)
-        table.scales[load.slot].copy_(adapter.scales, non_blocking=True)
+        table.entries[load.slot].copy_(packed.entries, non_blocking=True)
+        table.scales[load.slot].copy_(packed.scales, non_blocking=True)
+        self._parameters[load.slot] = packed.parameters
+
+    def load_in_background(self, load: Load) -> Future[None]:
+        """On another thread and stream, after the steps launched so far, which may still read the pages' last owner."""
+        launched = torch.cuda.current_stream().record_event() if self._stream else None
+
+        def copy() -> None:
+            if self._stream is None or launched is None:
+                return self.load(load)
+            with torch.cuda.stream(self._stream):
+                self._stream.wait_event(launched)
+                self.load(load)
+            return self._stream.synchronize()
+
+        return self._copier.submit(copy)
+
+    def wait_for_copies(self) -> None:
+        self._copier.submit(int).result()
+
+    def parameters(self, stack: Stack, part: Part) -> dict[str, Tensor]:
+        """Those of a tower or a projector that the stack replaces."""
+        table, found = self.table, {}
+        for slot, _ in stack:
+            for name, (owner, offset, shape) in self._parameters[slot].items():
+                if owner == part:
+                    first, start = divmod(offset, table.page_size)
+                    stop = start + math.prod(shape)
+                    pages = table.pages[slot, first : first + ceil_div(stop, table.page_size)]
+                    found[name] = table.values[pages, : table.page_size].flatten()[start:stop].view(shape)
+        return found
 
     def on_all_rows(self, stack: Stack, rows: int) -> LoraRows | None:
         if not stack:

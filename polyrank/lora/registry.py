@@ -1,151 +1,239 @@
-"""Names for adapters. A name points at content; a request resolves it once and keeps what it found."""
+"""Names for adapters. A name points at stored content; a request resolves it once and keeps what it found."""
 
+import dataclasses
+import hashlib
 import logging
+import os
+import queue
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-from polyrank import hub
-from polyrank.errors import AdapterError, NotFoundError
-from polyrank.lora.adapter import Adapter, Layout
-from polyrank.lora.plan import AdapterPlan
-from polyrank.lora.reader import CONFIG, WEIGHTS, read_adapter
+from polyrank.errors import AdapterError, NotFoundError, StorageError
+from polyrank.lora.adapter import Adapter, Manifest, Packed
+from polyrank.lora.changes import Changes
+from polyrank.lora.intake import Candidate, Intake
+from polyrank.lora.own_text import OwnText
+from polyrank.lora.registration import MAX_NAME, Level, Registration, Selection, check_name, is_name
+from polyrank.lora.sources import Source
+from polyrank.store.catalog import Catalog, Entry, Record
+from polyrank.store.state import State, writing
 
 logger = logging.getLogger(__name__)
 
-_MAX_NAME = 256
-_UNUSED_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
+_AT_ONCE = 4  # registrations, each of which holds its adapter in memory outside every budget
+_ONLY_BY_NAME = "Its own tokenizer, template and generation settings apply only to requests that name it"
 
 
-@dataclass(frozen=True)
-class Registration:
-    name: str
-    version: int  # 1, and one more for each replacement
-    digest: str
-    rank: int  # the highest
-    source: str
-    revision: str | None
-    created: int  # Unix time
-    notices: tuple[str, ...]
-    modality: str | None = None  # it acts on every request with such media, unless a later registration does
+@dataclasses.dataclass(frozen=True)
+class Tiers:
+    """What the registry tells the memory above the disk."""
+
+    offer: Callable[[Adapter, Packed], None]
+    evict: Callable[[str], None]
+    pin: Callable[[Collection[str]], None]
 
 
-_Named = tuple[Registration, Adapter]
+def _yield_to_serving() -> None:
+    """On a CPU, a thread that takes a core from the kernels stalls every stream. Only Linux has a priority for each."""
+    if sys.platform == "linux":
+        os.nice(10)
 
 
-@dataclass(frozen=True)
-class Selection:
-    """What a request found on arrival, before it is known which media it has."""
-
-    named: tuple[_Named, ...]
-    by_modality: Mapping[str, _Named]
-
-    def under(self, modalities: Iterable[str]) -> tuple[tuple[Registration, ...], AdapterPlan]:
-        """The modalities' adapters, then the request's own. The same weights act once, whatever their names."""
-        stack = [*(self.by_modality[each] for each in modalities if each in self.by_modality), *self.named]
-        distinct = {adapter.digest: (registration, adapter) for registration, adapter in stack}.values()
-        return tuple(each for each, _ in distinct), AdapterPlan(tuple((each, 1.0) for _, each in distinct))
+def _registration(record: Record) -> Registration:
+    details = record.details | {"notices": tuple(record.details["notices"])}
+    state = {"modality": record.modality, "pinned": record.pinned, "kept": record.kept}
+    return Registration(
+        record.name, record.version, record.content, **details, **state, current=record.version == record.current
+    )
 
 
 class AdapterRegistry:
-    """Safe to use from any thread. `on_unused` hears the digest of an adapter that no name or request holds."""
+    """Safe to use from any thread. Content is deleted once no version names it and no request holds it."""
 
-    def __init__(
-        self, base_name: str, layout: Layout, max_rank: int, pool_pages: int, on_unused: Callable[[str], None]
-    ) -> None:
-        self._base_name = base_name
-        self._layout = layout
-        self._max_rank = max_rank
-        self._pool_pages = pool_pages
-        self._on_unused = on_unused
-        self._lock = threading.Lock()
-        self._names: dict[str, _Named] = {}
-        self._modal: list[str] = []  # the names that have a modality, oldest first
-        self._by_modality: Mapping[str, _Named] = {}  # replaced, never changed: requests keep it
-        self._contents: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
+    def __init__(self, base_name: str, intake: Intake, state: State, catalog: Catalog, tiers: Tiers) -> None:
+        self.intake, self.catalog = intake, catalog
+        self._base_name, self._blobs, self._tiers, self._layout = base_name, state.blobs, tiers, intake.reader.layout
+        self._readers = ThreadPoolExecutor(_AT_ONCE, "polyrank-register", initializer=_yield_to_serving)
+        self._changing = threading.RLock()
+        self._resolving = threading.Lock()  # between finding a version and holding its content, nothing is collected
+        self._held: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
+        self._selections: weakref.WeakSet[Selection] = weakref.WeakSet()
+        self._awaited: weakref.WeakSet[object] = weakref.WeakSet()
+        self._chores: queue.SimpleQueue[bool] = queue.SimpleQueue()  # it takes no lock, so a finalizer may use it
+        self._collector = threading.Thread(target=self._collect_when_asked, name="polyrank-collector", daemon=True)
+        self._collector.start()
+        self._changed(collect=True)
+
+    def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
+        self._chores.put(False)
+        self._collector.join()
 
     def register(
-        self, name: str, source: str, revision: str | None = None, replace: bool = True, modality: str | None = None
-    ) -> Registration:
-        """Read an adapter, then point `name` at it. On failure the name is as it was."""
-        self._check_name(name, replace)
-        folder = hub.fetch(source, revision, [CONFIG, WEIGHTS, *_UNUSED_FILES], AdapterError)
-        adapter = read_adapter(folder, self._layout, self._max_rank)
-        notices = []
-        if unused := [file for file in _UNUSED_FILES if (folder / file).exists()]:
-            notices.append(f"The base model's files are used in place of the adapter's {', '.join(unused)}")
-            logger.warning("Adapter %r: %s", name, notices[0])
-        return self.adopt(name, adapter, source, revision, replace, modality, tuple(notices))
-
-    def adopt(
         self,
         name: str,
-        adapter: Adapter,
-        source: str,
-        revision: str | None,
-        replace: bool,
-        modality: str | None,
-        notices: tuple[str, ...] = (),
+        source: Source,
+        *,
+        changes: Changes | None = None,
+        replace: bool = True,
+        modality: str | None = None,
+        pinned: bool | None = None,
+        launch: bool = False,
     ) -> Registration:
-        """A replacement keeps the name's modality unless it is given one."""
-        if adapter.page_count > self._pool_pages:
-            needed, pool = (pages * self._layout.page_bytes for pages in (adapter.page_count, self._pool_pages))
-            raise AdapterError(f"The adapter needs {needed:,} bytes, but the pool has {pool:,} (--lora-memory-bytes)")
-        with self._lock:
-            self._check_name(name, replace)
-            content = self._contents.setdefault(adapter.digest, adapter)
-            if content is adapter:
-                weakref.finalize(adapter, self._on_unused, adapter.digest)
-            former = self.get(name) if name in self._names else None
-            version, modality = (former.version + 1, modality or former.modality) if former else (1, modality)
-            registration = Registration(
-                name, version, adapter.digest, adapter.rank, source, revision, int(time.time()), notices, modality
-            )
-            self._names[name] = registration, content
-            if modality:
-                self._choose_modality_adapters(newest=name)
+        """Read an adapter, or take its `changes`, and then point `name` at it. On failure the name is as it was.
+
+        At a `launch`, nothing happens if the last launch gave the same: later replacements outlast a restart.
+        """
+        self._check_free(name, replace)
+        with writing(), self._blobs.scratch() as scratch:
+            candidate, entry = self._readers.submit(self._prepare, name, source, changes, Path(scratch)).result()
+            identity = hashlib.sha256(f"{entry.digest} {candidate.text!r}".encode()).hexdigest() if launch else None
+            notices = candidate.notices + (_ONLY_BY_NAME,) * bool(modality and candidate.text)
+            details = {**entry.details, "created": int(time.time()), "notices": notices}
+            with self._changing:
+                self._check_free(name, replace)
+                if not (identity and (former := self.catalog.find(name)) and former.launched == identity):
+                    entry = dataclasses.replace(
+                        entry, details=details, modality=modality, pinned=pinned, launched=identity
+                    )
+                    self._changed(collect=self.catalog.add(entry))
+                    self._tiers.offer(candidate.adapter, candidate.packed)
+                registration = self.get(name)
+        for notice in notices:
+            logger.warning("Adapter %r: %s", name, notice)
         return registration
+
+    def _prepare(self, name: str, source: Source, changes: Changes | None, scratch: Path) -> tuple[Candidate, Entry]:
+        candidate = self.intake.adopt(changes) if changes else self.intake.examine(source, scratch)
+        candidate.changes.save(scratch / "changes")
+        manifest, weights, tokenizer = candidate.adapter.manifest, self._blobs.prepare(scratch / "changes"), None
+        if candidate.tokenizer:
+            (scratch / "tokenizer").write_bytes(candidate.tokenizer)
+            tokenizer = self._blobs.prepare(scratch / "tokenizer")
+        details = {"source": source.location, "revision": source.revision, "subfolder": source.subfolder}
+        sizes, text = (
+            {"rank": manifest.rank, "size": weights.size},
+            candidate.text.model_dump() if candidate.text else None,
+        )
+        return candidate, Entry(name, manifest.digest, manifest.model_dump(), weights, tokenizer, text, details | sizes)
 
     def remove(self, name: str) -> Registration:
-        with self._lock:
-            registration = self.get(name)
-            del self._names[name]
-            self._choose_modality_adapters()
-        return registration
+        with self._changing:
+            self.catalog.remove(record := self._find(name, versioned=False))
+            self._changed(collect=True)
+        return _registration(record)
 
-    def get(self, name: str) -> Registration:
-        if (found := self._names.get(name)) is None:
-            raise NotFoundError(f"No adapter is named {name[:_MAX_NAME]!r}")
-        return found[0]
+    def roll_back(self, name: str, version: int | None) -> Registration:
+        """Make that version the current one again: by default, the one before the current."""
+        with self._changing:
+            current = self._find(name, versioned=False).version
+            earlier = [each.version for each in self.catalog.history(name) if each.version < current]
+            if version is None and not earlier:
+                raise AdapterError(f"No version of {name!r} before {current} is stored (--max-lora-versions)")
+            record = self._find(f"{name}@{earlier[-1] if version is None else version}")
+            self.catalog.change(record, {"current": record.version}, {})
+            self._changed()
+            return self.get(name)
 
-    def resolve(self, selector: str | None) -> Selection:
-        """What `base`, `adapter`, `base:adapter` or `adapter@version` selects."""
-        if selector is None or selector == self._base_name:
-            return Selection((), self._by_modality)
-        name, pinned, version = selector.removeprefix(f"{self._base_name}:").partition("@")
-        if (found := self._names.get(name)) is None:
-            raise NotFoundError(f"No model or adapter is named {selector[:_MAX_NAME]!r}", "model")
-        if pinned and version != str(found[0].version):
-            raise NotFoundError(f"Only version {found[0].version} of {name!r} is loaded", "model")
-        return Selection((found,), self._by_modality)
-
-    def all(self) -> list[Registration]:
-        with self._lock:
-            return [self.get(name) for name in sorted(self._names)]
-
-    def _choose_modality_adapters(self, newest: str | None = None) -> None:
-        names = [name for name in self._modal if name in self._names and name != newest]
-        self._modal = [*names, newest] if newest else names
-        self._by_modality = {str(self.get(name).modality): self._names[name] for name in self._modal}
-
-    def _check_name(self, name: str, replace: bool) -> None:
-        if not 0 < len(name) <= _MAX_NAME or not name.isprintable() or name != name.strip() or set(name) & set("@,"):
-            raise AdapterError(
-                f"An adapter's name is 1 to {_MAX_NAME} printable characters, without '@', ',' or spaces at its ends"
+    def update(self, selector: str, pinned: bool | None, kept: bool | None) -> Registration:
+        with self._changing:
+            name, version = (
+                {key: value} if value is not None else {} for key, value in (("pinned", pinned), ("kept", kept))
             )
-        if name == self._base_name or name.startswith(f"{self._base_name}:"):
-            raise AdapterError(f"The name {name!r} clashes with the base model's")
-        if not replace and name in self._names:
+            self.catalog.change(self._find(selector), name, version)
+            self._changed()
+            return self.get(selector)
+
+    def get(self, selector: str) -> Registration:
+        """By `name` or `name@version`."""
+        return _registration(self._find(selector))
+
+    def history(self, name: str) -> list[Registration]:
+        return [_registration(each) for each in self.catalog.history(self._find(name).name)]
+
+    def all(self, after: str = "", limit: int | None = None) -> list[Registration]:
+        return [_registration(each) for each in self.catalog.page(after, limit)]
+
+    def resolve(self, stack: Sequence[tuple[str, float]], modal: bool) -> Selection:
+        """Each is `adapter` or `adapter@version`, with its scale. With `modal`, the modalities' adapters too."""
+        with self._resolving:
+            named = tuple(self._level(self._find(selector), scale) for selector, scale in stack)
+            newest = {each.modality: each for each in (self.catalog.modal() if modal else ())}
+            selection = Selection(named, {name: self._level(each, 1.0) for name, each in newest.items()})
+            if any(level.text and level.text.tokenizer for level in named):
+                self._selections.add(selection)
+        return selection
+
+    def read(self, adapter: Adapter) -> Packed:
+        """From the disk."""
+        blob = self.catalog.content(adapter.digest).blob
+        try:
+            return self._layout.pack(Changes.load(self._blobs.verified(blob)))
+        except (StorageError, OSError):
+            if self.catalog.content(adapter.digest).blob == blob:
+                raise
+        return self.read(adapter)  # the same values were stored again meanwhile, as another file
+
+    def read_tokenizer(self, digest: str) -> str:
+        return self._blobs.verified(digest).read_text("utf-8")
+
+    def _check_free(self, name: str, replace: bool) -> None:
+        check_name(name, self._base_name)
+        if not replace and self.catalog.find(name):
             raise AdapterError(f"An adapter named {name!r} is already loaded")
+
+    def _find(self, selector: str, versioned: bool = True) -> Record:
+        name, at, version = selector.partition("@") if versioned else (selector, "", "")
+        if not is_name(name) or not (record := self.catalog.find(name)):
+            raise NotFoundError(f"No model or adapter is named {selector[:MAX_NAME]!r}", "model")
+        if at and not (
+            version.isascii()
+            and version.isdecimal()
+            and len(version) < 10
+            and (record := self.catalog.find(name, int(version)))
+        ):
+            stored = ", ".join(str(each.version) for each in self.catalog.history(name))
+            raise NotFoundError(f"{name!r} has no version {version[:20]!r}; these are stored: {stored}", "model")
+        assert record
+        return record
+
+    def _level(self, record: Record, scale: float) -> Level:
+        if (adapter := self._held.get(record.content)) is None:
+            manifest = Manifest.model_validate(self.catalog.content(record.content).manifest)
+            adapter = self._held[record.content] = self._layout.adapter(manifest)
+        return Level(_registration(record), adapter, record.text and OwnText(**record.text), scale)
+
+    def _changed(self, collect: bool = False) -> None:
+        self._tiers.pin(self.catalog.pinned())
+        if collect:
+            self._collect()
+
+    def _collect(self) -> None:
+        """A failure loses nothing, and the next change tries again."""
+        with self._changing:
+            unnamed = self.catalog.unnamed()
+            with self._resolving:  # no request can find these any more, so those not held now never will be
+                held = {digest: adapter for digest in unnamed if (adapter := self._held.get(digest))}
+                selections = list(self._selections)
+            for holder in {*held.values(), *selections}.difference(self._awaited):
+                self._awaited.add(holder)
+                weakref.finalize(holder, self._chores.put, True)
+            texts = (level.text for selection in selections for level in selection.named)
+            try:
+                self.catalog.collect(
+                    gone := set(unnamed) - held.keys(), {text.tokenizer for text in texts if text and text.tokenizer}
+                )
+            except (StorageError, OSError) as error:
+                logger.warning("Unused adapters could not be deleted: %s", error)
+                return
+            for digest in gone:
+                self._tiers.evict(digest)
+
+    def _collect_when_asked(self) -> None:
+        while self._chores.get():
+            self._collect()

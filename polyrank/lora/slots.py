@@ -1,103 +1,82 @@
 """Which adapters are on the device, in which slots and pages. Accounting only: the runner does the copying."""
 
-from collections import OrderedDict
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
+from polyrank.lora.adapter import Packed
 from polyrank.lora.plan import AdapterPlan
-
-if TYPE_CHECKING:
-    from polyrank.lora.adapter import Adapter
+from polyrank.lora.residency import Residency
 
 Stack = tuple[tuple[int, float], ...]  # a plan as the kernels see it: (slot, scale)
 
 
 @dataclass(frozen=True)
 class Load:
-    adapter: "Adapter"
+    """One in the `background` runs beside the steps, and is not used until the runner says that it has landed."""
+
+    packed: Packed
     slot: int
     pages: tuple[int, ...]
-
-
-@dataclass
-class _Resident:
-    slot: int
-    pages: tuple[int, ...]
-    users: int = 0
+    background: bool = False
+    number: int = field(default_factory=itertools.count().__next__)
 
 
 class AdapterSlots:
-    """An adapter stays while a plan holds it, and after that until its room is needed, least recently used first."""
-
     def __init__(self, slots: int, pages: int) -> None:
-        self.slots, self.pages = slots, pages
+        self.residency = Residency(slots, pages)
         self._free_slots = list(reversed(range(slots)))
         self._free_pages = list(reversed(range(pages)))
-        self._residents: dict[str, _Resident] = {}
-        self._idle: OrderedDict[str, None] = OrderedDict()
-        self._held_pages = 0
+        self._places: dict[str, tuple[int, tuple[int, ...]]] = {}
+        self._loading: dict[int, str] = {}  # by the number of the load, which holds the adapter meanwhile
 
-    @property
-    def resident(self) -> int:
-        return len(self._residents)
+    def missing_pages(self, plan: AdapterPlan) -> int:
+        return sum(adapter.page_count for adapter in plan.adapters if adapter.digest not in self._places)
 
-    @property
-    def used_pages(self) -> int:
-        return self.pages - len(self._free_pages)
+    def acquire(self, plan: AdapterPlan, weights: Mapping[str, Packed], background: bool) -> tuple[list[Load], int]:
+        """Hold a plan that fits. Returns what must be copied to the device, and how many adapters were evicted."""
+        (new, evicted), loads = self.residency.hold(plan.adapters), []
+        for digest in evicted:
+            self._free(digest)
+        for adapter in new:
+            pages = tuple(self._free_pages.pop() for _ in range(adapter.page_count))
+            loads.append(Load(weights[adapter.digest], self._free_slots.pop(), pages, background))
+            self._places[adapter.digest] = loads[-1].slot, pages
+            if background:
+                self.residency.hold([adapter])
+                self._loading[loads[-1].number] = adapter.digest
+        return loads, len(evicted)
 
-    def fits(self, plan: AdapterPlan) -> bool:
-        wanted = {adapter.digest: adapter.page_count for adapter in plan.adapters if not self._is_held(adapter.digest)}
-        held = len(self._residents) - len(self._idle)
-        return held + len(wanted) <= self.slots and self._held_pages + sum(wanted.values()) <= self.pages
+    def land(self, number: int) -> None:
+        if number in self._loading:
+            self.residency.release([self._loading.pop(number)])
 
-    def acquire(self, plan: AdapterPlan) -> list[Load]:
-        """Hold a plan that `fits`. Returns what must be copied to the device before it is used."""
-        loads = []
-        # Residents first, so that making room for the others cannot evict them.
-        for adapter in sorted(plan.adapters, key=lambda each: each.digest not in self._residents):
-            if adapter.digest not in self._residents:
-                loads.append(self._place(adapter))
-            resident = self._residents[adapter.digest]
-            if not resident.users:
-                self._idle.pop(adapter.digest, None)
-                self._held_pages += len(resident.pages)
-            resident.users += 1
-        return loads
+    def has_landed(self, plan: AdapterPlan) -> bool:
+        return not any(adapter.digest in self._loading.values() for adapter in plan.adapters)
 
     def release(self, plan: AdapterPlan) -> None:
-        for adapter in plan.adapters:
-            resident = self._residents[adapter.digest]
-            resident.users -= 1
-            if not resident.users:
-                self._idle[adapter.digest] = None
-                self._held_pages -= len(resident.pages)
+        self.residency.release(adapter.digest for adapter in plan.adapters)
 
     def stack(self, plan: AdapterPlan) -> Stack:
         """Valid while the plan is held."""
-        return tuple((self._residents[adapter.digest].slot, scale) for adapter, scale in plan.stack)
+        return tuple((self._places[adapter.digest][0], scale) for adapter, scale in plan.stack)
 
     def evict(self, digest: str) -> None:
         """Free an adapter's room, unless it is in use or not here."""
-        if digest in self._idle:
-            del self._idle[digest]
-            resident = self._residents.pop(digest)
-            self._free_slots.append(resident.slot)
-            self._free_pages.extend(reversed(resident.pages))
+        if self.residency.evict(digest):
+            self._free(digest)
 
-    def check(self) -> None:
+    def check(self, held: Iterable[AdapterPlan]) -> None:
         """Every slot and page has exactly one owner."""
-        residents = self._residents.values()
-        assert sorted(self._free_slots + [each.slot for each in residents]) == list(range(self.slots))
-        assert sorted(self._free_pages + [page for each in residents for page in each.pages]) == list(range(self.pages))
-        assert set(self._idle) == {digest for digest in self._residents if not self._is_held(digest)}
-        assert self._held_pages == sum(len(each.pages) for each in residents if each.users)
+        residency, places = self.residency, self._places.values()
+        residency.check([*(adapter.digest for plan in held for adapter in plan.adapters), *self._loading.values()])
+        assert {digest: len(pages) for digest, (_, pages) in self._places.items()} == residency.sizes
+        assert sorted(self._free_slots + [slot for slot, _ in places]) == list(range(residency.count))
+        assert sorted(self._free_pages + [page for _, pages in places for page in pages]) == list(
+            range(residency.pages)
+        )
 
-    def _is_held(self, digest: str) -> bool:
-        return digest in self._residents and self._residents[digest].users > 0
-
-    def _place(self, adapter: "Adapter") -> Load:
-        while not self._free_slots or len(self._free_pages) < adapter.page_count:
-            self.evict(next(iter(self._idle)))
-        load = Load(adapter, self._free_slots.pop(), tuple(self._free_pages.pop() for _ in range(adapter.page_count)))
-        self._residents[adapter.digest] = _Resident(load.slot, load.pages)
-        return load
+    def _free(self, digest: str) -> None:
+        slot, pages = self._places.pop(digest)
+        self._free_slots.append(slot)
+        self._free_pages.extend(reversed(pages))

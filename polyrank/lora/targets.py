@@ -1,7 +1,7 @@
-"""The linear layers of a base model on which an adapter may act."""
+"""The places in a base model on which an adapter may act."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Part(NamedTuple):
@@ -10,8 +10,13 @@ class Part(NamedTuple):
     kind: str
     modality: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.modality} {self.kind}".strip()
+
 
 DECODER = Part("decoder")
+GATED = Part("gated")  # the decoder, from an activated LoRA's trigger on
+HEAD = Part("head")  # and the last norm: they change no KV
 
 
 def tower_of(modality: str) -> Part:
@@ -24,10 +29,19 @@ def projector_of(modality: str) -> Part:
 
 @dataclass(frozen=True)
 class Target:
-    """A target's place in the model's list of them is its column in the device's slot table."""
+    """A target's place in the model's list of them is its column in the device's slot table.
+
+    An embedding is a linear layer on one-hot inputs, and a decoder's norm is one with no inputs.
+    """
 
     module: str  # its path in the transformers model, which PEFT's tensor names repeat
     part: Part
     inputs: int
     outputs: int
     patch: tuple[int, ...] = ()  # for a convolution whose patches do not overlap, their size; `inputs` includes it
+    kind: Literal["linear", "embedding", "head", "norm"] = "linear"
+    factor: float = 1.0  # folded into a norm's weights
+
+    @property
+    def region(self) -> str:
+        return self.kind if self.kind == "embedding" else str(self.part)

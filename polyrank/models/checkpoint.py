@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,16 @@ import torch
 from polyrank import hub
 from polyrank.errors import ConfigError, PolyrankError, RequestError
 from polyrank.kernels.interface import Kernels
-from polyrank.lora.adapter import Layout
+from polyrank.lora.base import Base
+from polyrank.lora.changes import Changes
+from polyrank.lora.layout import Layout
+from polyrank.lora.own_text import SAMPLING_DEFAULTS, BaseText
 from polyrank.models.decoder import Decoder
 from polyrank.models.dialect import check_decoder
 from polyrank.models.encoder import Encoder
 from polyrank.models.families import family_of
-from polyrank.models.family import BuiltIn
 from polyrank.models.rope import check_rope, longest_sequence
-from polyrank.models.weights import Weights, open_shards
+from polyrank.models.weights import Weights, fetch_shards, open_shards
 from polyrank.multimodal.modality import Modality, share_settings
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
@@ -28,7 +31,6 @@ class Model:
     decoder: Decoder
     encoders: Mapping[str, Encoder]
     layout: Layout
-    built_in: Mapping[str, BuiltIn]
 
 
 class Checkpoint:
@@ -53,6 +55,7 @@ class Checkpoint:
         tokenizer_folder = self.folder if (self.folder / "tokenizer_config.json").is_file() else processor_folder
         if tokenizer:
             tokenizer_folder = hub.fetch(tokenizer, None, _SMALL_FILES, ConfigError)
+        self._tokenizer_folder = tokenizer_folder
         try:
             self._load_settings(tokenizer_folder, processor_folder)
         except PolyrankError:
@@ -123,15 +126,37 @@ class Checkpoint:
         more = [self.tokenizer.eos_token_id, *map(self.tokenizer.added_tokens_encoder.get, self.family.end_tokens)]
         return frozenset(token for token in [*listed, *more] if token is not None and 0 <= token < self.vocabulary)
 
-    def weights(self, kernels: Kernels) -> Weights:
-        """Downloads them."""
-        return Weights(open_shards(self.source, self.folder, self.fetch), kernels, self.family.rename)
+    @property
+    def text(self) -> BaseText:
+        defaults = {name: value for name in SAMPLING_DEFAULTS if (value := self.generation.get(name)) is not None}
+        placeholders = tuple(modality.placeholder for modality in self.modalities.values())
+        return BaseText(
+            self.tokenizer, self._tokenizer_folder, self.chat_template, self.end_tokens, defaults, placeholders
+        )
 
-    def load(self, weights: Weights, length: int) -> Model:
-        """Put the weights on their device, for sequences of up to `length` tokens."""
-        tied = any(getattr(each, "tie_word_embeddings", False) for each in (self.config, self._text))
-        decoder = Decoder(self._text, self._dialect, weights, self.family.decoder_path, tied, length)
-        encoders = {name: plugin.encoder(self.config, weights) for name, plugin in self.family.plugins.items()}
-        built_in = self.family.built_in_adapters(weights, self.fetch)
+    @property
+    def _tied(self) -> bool:
+        return any(getattr(each, "tie_word_embeddings", False) for each in (self.config, self._text))
+
+    @cached_property
+    def shards(self) -> list[Path]:
+        """Downloads them."""
+        return fetch_shards(self.source, self.folder, self.fetch)
+
+    def weights(self, kernels: Kernels) -> Weights:
+        return Weights(open_shards(self.shards), kernels, self.family.rename)
+
+    def base(self) -> Base:
+        shards, rename = self.shards, self.family.rename
+        return Base(self.source, lambda: {rename(key): read for key, read in open_shards(shards).items()}, self._tied)
+
+    def load(self, weights: Weights, length: int, added_tokens: int = 0) -> tuple[Model, dict[str, Changes]]:
+        """Put the weights on their device, for sequences of up to `length` tokens. Also gives the checkpoint's own
+        adapters, by modality."""
+        family = self.family
+        decoder = Decoder(self._text, self._dialect, weights, family.decoder_path, self._tied, length, added_tokens)
+        encoders = {name: plugin.encoder(self.config, weights) for name, plugin in family.plugins.items()}
+        layout = Layout(weights.targets, weights.kernels.dtype, family.rename, weights.parameters, added_tokens)
+        built_in = family.built_in_adapters(weights, layout, self)
         weights.finish()
-        return Model(decoder, encoders, Layout(weights.targets, weights.kernels.dtype, self.family.rename), built_in)
+        return Model(decoder, encoders, layout), built_in

@@ -6,14 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polyrank.kernels.interface import Heads, Kernels, LoraRows, Norm, PagedRows
-from polyrank.lora.linear import Linear
-from polyrank.lora.targets import DECODER
+from polyrank.kernels.interface import Heads, Kernels, LoraRows, Norm, PagedRows, Weight
+from polyrank.lora.linear import AdaptedNorm, Linear
+from polyrank.lora.targets import DECODER, HEAD, Target
 from polyrank.models.dialect import Dialect, gate_of
 from polyrank.models.rope import build_rope
 from polyrank.models.weights import Weights
 
 _NO_WINDOW = 1 << 30
+
+
+@dataclass(frozen=True)
+class Extras:
+    """For a step in which some adapter acts on the embedding, the head or a norm."""
+
+    rows: LoraRows
+    outputs: LoraRows
+    zeros: Tensor  # int32 [rows]
 
 
 @dataclass(frozen=True)
@@ -25,12 +34,22 @@ class Batch:
     paged: PagedRows
     adapters: LoraRows | None
     outputs: Tensor  # int32: the rows whose logits are wanted
+    extras: Extras | None = None
+
+    def norms(self, buffers: Tensor, *norms: AdaptedNorm | None) -> list[Norm]:
+        """Those that are not None, with each row's own weights if it may have any."""
+        present, extras = [each for each in norms if each], self.extras
+        if not extras:
+            return [each.base for each in present]
+        return [each.by_row(out, extras.zeros, extras.rows) for each, out in zip(present, buffers, strict=False)]
 
 
 @dataclass(frozen=True)
 class Activations:
     residual: Tensor
     rotations: Tensor  # [RoPE tables, rows, width]
+    norm_weights: Tensor  # [2, rows, hidden]
+    head_norm_weights: Tensor  # [2, rows, head size]
     normed: Tensor
     qkv: Tensor
     attended: Tensor
@@ -55,8 +74,8 @@ class Layer:
                 names, widths = [fused_name], [sum(widths)]
             return linear(block, names, widths, hidden)
 
-        def norm(name: str, width: int = config.hidden_size, gain: float = 1.0) -> Norm:
-            return weights.norm(f"{path}.{name}", width, config.rms_norm_eps, dialect.norm_offset, gain)
+        def norm(name: str, width: int = config.hidden_size, gain: float = 1.0) -> AdaptedNorm:
+            return weights.norm(f"{path}.{name}", width, config.rms_norm_eps, dialect.norm_offset, DECODER, gain)
 
         hidden, inner = config.hidden_size, config.intermediate_size
         queries, keys = heads.queries * heads.size, heads.keys * heads.size
@@ -79,7 +98,8 @@ class Layer:
 
     def attend(self, batch: Batch, work: Activations, cache: Tensor, rotation: Tensor) -> None:
         self.qkv(work.qkv, work.normed, batch.adapters)
-        self.kernels.rotate_and_store(work.qkv, cache, batch.paged, self.heads, rotation, self.head_norms)
+        norms = batch.norms(work.head_norm_weights, *self.head_norms)
+        self.kernels.rotate_and_store(work.qkv, cache, batch.paged, self.heads, rotation, norms)
         self.kernels.attention(work.attended, work.qkv, cache, batch.paged, self.heads, self.window)
         self.output(work.delta, work.attended, batch.adapters)
 
@@ -90,10 +110,14 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, config: Any, dialect: Dialect, weights: Weights, path: str, tied: bool, length: int) -> None:
+    """Its tables have room for `added_tokens`, whose logits are -inf unless an adapter has rows for them."""
+
+    def __init__(
+        self, config: Any, dialect: Dialect, weights: Weights, path: str, tied: bool, length: int, added_tokens: int
+    ) -> None:
         self.kernels: Kernels = weights.kernels
         self.hidden: int = config.hidden_size
-        self.vocabulary: int = config.vocab_size
+        self.vocabulary: int = config.vocab_size + added_tokens
         head_size = getattr(config, "head_dim", None) or self.hidden // config.num_attention_heads
         self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_size)
         self.rope = build_rope(config, dialect, head_size, length, self.kernels.device)
@@ -101,14 +125,29 @@ class Decoder:
             Layer(config, dialect, self.heads, weights, f"{path}.layers.{index}", index)
             for index in range(config.num_hidden_layers)
         ]
-        self.norm = weights.norm(f"{path}.norm", self.hidden, config.rms_norm_eps, dialect.norm_offset)
-        head = embedding = weights.take(f"{path}.embed_tokens.weight", self.vocabulary, self.hidden)
-        if not tied or "lm_head.weight" in weights:
-            head = weights.take("lm_head.weight", self.vocabulary, self.hidden)
-        self.embedding = self.kernels.pack(embedding)
-        self.head = self.embedding if head is embedding or torch.equal(head, embedding) else self.kernels.pack(head)
+        self.norm = weights.norm(f"{path}.norm", self.hidden, config.rms_norm_eps, dialect.norm_offset, HEAD)
+        self._load_tables(weights, f"{path}.embed_tokens", tied, config.vocab_size)
         # Rounded to the weights' type, as transformers rounds it.
         self._embedding_scale = float(torch.tensor(self.hidden**0.5).to(self.kernels.dtype)) if dialect.scaled else 1.0
+
+    def _load_tables(self, weights: Weights, path: str, tied: bool, tokens: int) -> None:
+        def pack(table: Tensor) -> Weight:
+            return self.kernels.pack(torch.nn.functional.pad(table, (0, 0, 0, self.vocabulary - tokens)))
+
+        head = embedding = weights.take(f"{path}.weight", tokens, self.hidden)
+        if not tied or "lm_head.weight" in weights:
+            head = weights.take("lm_head.weight", tokens, self.hidden)
+        self.embedding = pack(embedding)
+        self._embedding_target = weights.add_target(Target(path, DECODER, tokens, self.hidden, kind="embedding"))
+        shared = head is embedding or (not head.is_meta and torch.equal(head, embedding))
+        bias = torch.where(torch.arange(self.vocabulary) < tokens, 0, -torch.inf)
+        self.head = Linear(
+            self.kernels,
+            self.embedding if shared else pack(head),
+            weights.on_device(bias, self.kernels.activation_dtype) if self.vocabulary > tokens else None,
+            weights.add_target(Target("lm_head", HEAD, self.hidden, tokens, kind="head")),
+            (self.vocabulary,),
+        )
 
     def activations(self, rows: int, outputs: int) -> Activations:
         def buffer(height: int, width: int, dtype: torch.dtype = self.kernels.activation_dtype) -> Tensor:
@@ -118,6 +157,8 @@ class Decoder:
         return Activations(
             residual=buffer(rows, self.hidden, torch.float32),
             rotations=self.kernels.empty((len(tables), rows, tables[0].shape[1]), torch.float32),
+            norm_weights=self.kernels.empty((2, rows, self.hidden), torch.float32),
+            head_norm_weights=self.kernels.empty((2, rows, self.heads.size), torch.float32),
             normed=buffer(rows, self.hidden),
             qkv=buffer(rows, layer.qkv.weight.outputs),
             attended=buffer(rows, layer.output.weight.inputs).zero_(),  # attention leaves padding rows alone
@@ -131,6 +172,9 @@ class Decoder:
     def embed(self, batch: Batch, work: Activations) -> None:
         """Fills `work.residual` and `work.rotations`, where the caller may then put those of media."""
         self.kernels.embed(work.residual, self.embedding, batch.tokens, self._embedding_scale)
+        if batch.extras:
+            own = batch.extras.rows, self._embedding_target, self.vocabulary, self._embedding_scale
+            self.kernels.adapt_embedding(work.residual, batch.tokens, *own)
         for rotation, table in zip(work.rotations, self.rope.tables, strict=True):
             self.kernels.gather(rotation, table, batch.rotations)
 
@@ -138,9 +182,12 @@ class Decoder:
         """Between two layers, the caller may add to `work.residual`. `kv` is [layers, pages, *page shape]."""
         layer = self.layers[index]
         delta, after = (work.delta, self.layers[index - 1].after_mlp) if index else (None, None)
-        self.kernels.add_norm(work.normed, work.residual, delta, layer.attention_norm, after)
+        self.kernels.add_norm(
+            work.normed, work.residual, delta, *batch.norms(work.norm_weights, layer.attention_norm, after)
+        )
         layer.attend(batch, work, kv[index], work.rotations[self.rope.table_of_layer[index]])
-        self.kernels.add_norm(work.normed, work.residual, work.delta, layer.mlp_norm, layer.after_attention)
+        norms = batch.norms(work.norm_weights, layer.mlp_norm, layer.after_attention)
+        self.kernels.add_norm(work.normed, work.residual, work.delta, *norms)
         layer.mlp(batch, work)
 
     def forward(self, batch: Batch, work: Activations, kv: Tensor, first_layer: int = 0) -> None:
@@ -148,6 +195,10 @@ class Decoder:
         for index in range(first_layer, len(self.layers)):
             self.layer(index, batch, work, kv)
         if len(batch.outputs):
-            self.kernels.add_norm(work.normed, work.residual, work.delta, self.norm, self.layers[-1].after_mlp)
+            norms = batch.norms(work.norm_weights, self.norm, self.layers[-1].after_mlp)
+            self.kernels.add_norm(work.normed, work.residual, work.delta, *norms)
             self.kernels.gather(work.final, work.normed, batch.outputs)
-            self.kernels.linear(work.logits, work.final, self.head, None)
+            self.head(work.logits, work.final, None)
+            if batch.extras:
+                self.kernels.adapt_head(work.logits, work.final, batch.extras.outputs, self.head.first_target)
+                self.head.adapt(work.logits, work.final, batch.extras.outputs)

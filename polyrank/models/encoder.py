@@ -2,8 +2,9 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from polyrank.kernels.interface import LoraRows
 from polyrank.lora.linear import Linear
-from polyrank.lora.targets import projector_of, tower_of
+from polyrank.lora.targets import Part, projector_of, tower_of
 from polyrank.models.weights import Weights
 from polyrank.multimodal.item import Pieces
 
@@ -21,30 +22,37 @@ AdaptersForRows = Callable[[int], LoraRows | None]
 
 
 @dataclass
-class _Acting:
-    """transformers' forward passes hand down no argument of ours, so the encoder sets this before each."""
+class Acting:
+    """The adapters of one pass through a tower or a projector, and the parameters that they replace there."""
 
     adapters: AdaptersForRows = lambda rows: None
+    parameters: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class _AdaptedLinear(nn.Module):
-    def __init__(self, linear: Linear, acting: _Acting) -> None:
+    """transformers' forward passes hand down no argument of ours, so the encoder fills `acting` before each."""
+
+    def __init__(self, linear: Linear, name: str, acting: Acting) -> None:
         super().__init__()
-        self._linear, self._acting = linear, acting
+        self._linear, self._name, self._acting = linear, name, acting
         self.weight = torch.empty(0, dtype=linear.kernels.activation_dtype)  # transformers reads its type
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).contiguous()
-        out = rows.new_empty(len(rows), self._linear.weight.outputs)
-        self._linear(out, rows, self._acting.adapters(len(rows)))
+        if (own := self._acting.parameters.get(self._name)) is None:
+            out = rows.new_empty(len(rows), self._linear.weight.outputs)
+            self._linear(out, rows, self._acting.adapters(len(rows)))
+        else:
+            out = nn.functional.linear(rows, own.flatten(1), self._linear.bias)
+            self._linear.adapt(out, rows, self._acting.adapters(len(rows)))
         return out.view(*x.shape[:-1], -1)
 
 
 class _AdaptedPatches(_AdaptedLinear):
     """A convolution whose patches do not overlap is a linear layer on each of them."""
 
-    def __init__(self, linear: Linear, acting: _Acting, patch: tuple[int, ...]) -> None:
-        super().__init__(linear, acting)
+    def __init__(self, linear: Linear, name: str, acting: Acting, patch: tuple[int, ...]) -> None:
+        super().__init__(linear, name, acting)
         self._patch = patch
 
     def forward(self, x: Tensor) -> Tensor:
@@ -69,29 +77,37 @@ class Encoder(ABC):
 
     def __init__(self, weights: Weights) -> None:
         self._kernels = weights.kernels
-        self._acting = _Acting()
+        self._acting = Acting()
+        self._parameters: dict[str, Tensor] = {}  # all but those of linear layers
 
     def adopt(self, build: Callable[[], Any], weights: Weights, path: str, projector: tuple[str, ...] = ()) -> Any:
         """Build a module and fill it from the tensors under `path`.
 
         Its layers belong to the tower, except those whose names within it start with one of `projector`.
         """
+
+        def part_of(name: str) -> Part:
+            return projector_of(self.modality) if name.startswith(projector) else tower_of(self.modality)
+
         with init_empty_weights(include_buffers=False):  # buffers such as RoPE's frequencies are in no checkpoint
             module = build()
         for name, child in list(module.named_modules()):
             patch = child.kernel_size if _is_patchwise(child) else ()
             if patch or isinstance(child, nn.Linear):
-                part = projector_of(self.modality) if name.startswith(projector) else tower_of(self.modality)
                 outputs, inputs = child.weight.shape[:2]
-                linear = weights.linear([f"{path}.{name}"], [outputs], inputs, part, patch)
-                ours = _AdaptedPatches(linear, self._acting, patch) if patch else _AdaptedLinear(linear, self._acting)
-                module.set_submodule(name, ours)
+                linear = weights.linear([f"{path}.{name}"], [outputs], inputs, part_of(name), patch)
+                weights.parameters[key := f"{path}.{name}.weight"] = part_of(name)
+                ours = linear, key, self._acting
+                module.set_submodule(name, _AdaptedPatches(*ours, patch) if patch else _AdaptedLinear(*ours))
         rest = {
             name: weights.on_device(weights.take(f"{path}.{name}", *empty.shape), self._kernels.activation_dtype)
             for name, empty in module.state_dict().items()
         }
         module.load_state_dict(rest, assign=True)
-        return module.to(self._kernels.device).eval().requires_grad_(False)
+        module = module.to(self._kernels.device).eval().requires_grad_(False)
+        for name, tensor in module.state_dict(keep_vars=True).items():
+            weights.parameters[f"{path}.{name}"], self._parameters[f"{path}.{name}"] = part_of(name), tensor
+        return module
 
     def on_device(self, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self._kernels.device, non_blocking=True)
@@ -100,15 +116,27 @@ class Encoder(ABC):
     def stacked(self, pieces: Pieces, name: str) -> Tensor:
         return self.on_device(torch.stack([piece[name] for piece in pieces]))
 
-    def run_tower(self, pieces: Pieces, adapters: AdaptersForRows) -> Tensor:
-        self._acting.adapters = cache(adapters)
-        return self.tower(pieces)
+    def run_tower(self, pieces: Pieces, acting: Acting) -> Tensor:
+        with self._under(acting):
+            return self.tower(pieces)
 
-    def run_projector(
-        self, features: Tensor, geometry: tuple[int, ...], variant: str, adapters: AdaptersForRows
-    ) -> Tensor:
-        self._acting.adapters = cache(adapters)
-        return self.project(features, geometry, variant).flatten(0, -2)
+    def run_projector(self, features: Tensor, geometry: tuple[int, ...], variant: str, acting: Acting) -> Tensor:
+        with self._under(acting):
+            return self.project(features, geometry, variant).flatten(0, -2)
+
+    @contextmanager
+    def _under(self, acting: Acting) -> Iterator[None]:
+        own = {name: self.on_device(each) for name, each in acting.parameters.items()}
+        originals = {name: self._parameters[name].data for name in own.keys() & self._parameters.keys()}
+        self._acting.adapters, self._acting.parameters = cache(acting.adapters), own
+        try:
+            for name in originals:
+                self._parameters[name].data = own[name]
+            yield
+        finally:
+            self._acting.parameters = {}
+            for name, original in originals.items():
+                self._parameters[name].data = original
 
     @abstractmethod
     def tower(self, pieces: Pieces) -> Tensor:

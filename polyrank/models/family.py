@@ -4,18 +4,25 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
-from polyrank.lora.adapter import Adapter, Layout
+from polyrank.lora.base import Base
+from polyrank.lora.changes import Changes
+from polyrank.lora.layout import Layout
 from polyrank.models.dialect import DIALECTS, Dialect
 from polyrank.models.encoder import Encoder
 from polyrank.models.weights import Weights
 from polyrank.multimodal.modality import Modality
 
-Fetch = Callable[[Sequence[str]], Path]  # downloads the checkpoint's files that match some patterns
-BuiltIn = Callable[[Layout], Adapter]
+
+class Files(Protocol):
+    """Of a checkpoint."""
+
+    def fetch(self, patterns: Sequence[str]) -> Path: ...
+
+    def base(self) -> Base: ...
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ class Family:
     def dialect(self, text_config: Any) -> Dialect | None:
         return DIALECTS.get(text_config.model_type)
 
-    def built_in_adapters(self, weights: Weights, fetch: Fetch) -> Mapping[str, BuiltIn]:
+    def built_in_adapters(self, weights: Weights, layout: Layout, files: Files) -> dict[str, Changes]:
         """By modality: adapters that are part of the checkpoint."""
         return {}
 

@@ -15,35 +15,44 @@ from tqdm import tqdm
 from polyrank import hub
 from polyrank.errors import ConfigError
 from polyrank.kernels.interface import Kernels, Norm
-from polyrank.lora.linear import Linear
+from polyrank.lora.linear import AdaptedNorm, Linear
 from polyrank.lora.targets import Part, Target
 
 INDEX = "model.safetensors.index.json"
 
 
-def open_shards(source: str, folder: Path, fetch: Callable[[Sequence[str]], Path]) -> dict[str, Callable[[], Tensor]]:
-    """A reader for each tensor. Only the shards in the index count: some repositories hold the same weights twice."""
+def fetch_shards(source: str, folder: Path, fetch: Callable[[Sequence[str]], Path]) -> list[Path]:
+    """Only the shards in the index count: some repositories hold the same weights twice."""
     names = ["model.safetensors"]
     if (folder / INDEX).is_file():
         names = sorted(set(hub.read_json(folder / INDEX, ConfigError)["weight_map"].values()))
     folder = fetch(names)
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise ConfigError(f"{source} has no {missing[0]}. Polyrank reads only safetensors weights")
+    return [folder / name for name in names]
+
+
+def open_shards(paths: Sequence[Path]) -> dict[str, Callable[[], Tensor]]:
+    """A reader for each tensor."""
     try:
-        shards = [safe_open(folder / name, "pt") for name in names]
+        shards = [safe_open(path, "pt") for path in paths]
     except (SafetensorError, OSError) as error:
         raise ConfigError(f"The model's weights cannot be read: {error}") from error
     return {name: partial(shard.get_tensor, name) for shard in shards for name in shard.keys()}  # noqa: SIM118
 
 
 class Weights:
-    """Each tensor must be taken exactly once, by its name after `rename`. `targets` collects the linear layers made."""
+    """Each tensor must be taken exactly once, by its name after `rename`.
+
+    `targets` collects the layers made, and `parameters` whatever else of a tower or projector an adapter may replace.
+    """
 
     def __init__(
         self, readers: Mapping[str, Callable[[], Tensor]], kernels: Kernels, rename: Callable[[str], str]
     ) -> None:
         self.kernels = kernels
         self.targets: list[Target] = []
+        self.parameters: dict[str, Part] = {}
         self._left = {rename(name): read for name, read in readers.items()}
         if len(self._left) < len(readers):
             raise ConfigError(f"The checkpoint holds {Counter(map(rename, readers)).most_common()[0][0]} twice")
@@ -71,8 +80,14 @@ class Weights:
     def on_device(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.to(self.kernels.device, dtype, copy=True)
 
-    def norm(self, module: str, width: int, eps: float, offset: float = 0.0, gain: float = 1.0) -> Norm:
-        return Norm((self.on_device(self.take(f"{module}.weight", width), torch.float32) + offset) * gain, eps)
+    def add_target(self, target: Target) -> int:
+        self.targets.append(target)
+        return len(self.targets) - 1
+
+    def norm(self, module: str, width: int, eps: float, offset: float, part: Part, gain: float = 1.0) -> AdaptedNorm:
+        weight = (self.on_device(self.take(f"{module}.weight", width), torch.float32) + offset) * gain
+        target = self.add_target(Target(module, part, 0, width, kind="norm", factor=gain))
+        return AdaptedNorm(self.kernels, Norm(weight, eps), target)
 
     def linear(
         self, modules: Sequence[str], widths: Sequence[int], inputs: int, part: Part, patch: tuple[int, ...] = ()

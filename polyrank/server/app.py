@@ -1,6 +1,5 @@
 """The ASGI application, and running it."""
 
-import gc
 import ipaddress
 import logging
 import socket
@@ -15,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from polyrank.core.engine import Engine
+from polyrank.core.engine import Engine, tune_interpreter
 from polyrank.errors import ConfigError, PolyrankError
 from polyrank.server import adapters, inference
 from polyrank.server.auth import Keys, RequireKeys
@@ -89,7 +88,7 @@ def http_server(engine: Engine, keys: Keys) -> uvicorn.Server:
 
 def serve(engine: Engine, keys: Keys, listener: socket.socket) -> None:
     """Until SIGINT or SIGTERM."""
-    gc.freeze()  # a full collection would otherwise walk all of torch and transformers, stalling every stream
+    tune_interpreter()
     listener.listen()
     logger.info("Serving on %s", url_of(listener))
     http_server(engine, keys).run([listener])

@@ -14,10 +14,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from polyrank.core.engine import Engine
-from polyrank.errors import NotFoundError, PolyrankError, RequestError, validating_request
+from polyrank.errors import NotFoundError, PolyrankError, RequestError, StorageError, validating_request
 
 MAX_BODY_BYTES = 64 << 20
 MAX_MEDIA_BODY_BYTES = 256 << 20  # one picture's pixels or features can be over 100 MiB of base64
+
+_STATUSES = {NotFoundError: 404, RequestError: 400, StorageError: 507}
 
 Body = TypeVar("Body", bound=BaseModel)
 Value = TypeVar("Value")
@@ -28,20 +30,28 @@ def engine_of(request: Request) -> Engine:
     return engine
 
 
-async def read_body(request: Request, schema: type[Body], media: bool = False) -> Body:
-    limit = MAX_MEDIA_BODY_BYTES if media else MAX_BODY_BYTES
-    too_large = HTTPException(413, f"The request's body is larger than {limit:,} bytes")
+async def limited_stream(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
+    too_large, size = HTTPException(413, f"The request's body is larger than {limit:,} bytes"), 0
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    if request.headers.get("content-type", "").startswith("multipart/"):
+    async for data in request.stream():
+        if (size := size + len(data)) > limit:
+            raise too_large
+        yield data
+
+
+def is_upload(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith("multipart/")
+
+
+async def read_body(request: Request, schema: type[Body], media: bool = False) -> Body:
+    if is_upload(request):
         raise HTTPException(415, "This route takes JSON, not an upload")
     body = bytearray()
-    async for data in request.stream():
+    async for data in limited_stream(request, MAX_MEDIA_BODY_BYTES if media else MAX_BODY_BYTES):
         body += data
-        if len(body) > limit:
-            raise too_large
     with validating_request():
-        return schema.model_validate_json(body)
+        return schema.model_validate_json(body or b"{}")
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -52,7 +62,7 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, ClientDisconnect):
         status, message = 400, "The client closed the connection"
     elif isinstance(error, PolyrankError):
-        status = 404 if isinstance(error, NotFoundError) else 400 if isinstance(error, RequestError) else 500
+        status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
         message, param = str(error), error.param
     code = "model_not_found" if isinstance(error, NotFoundError) else HTTPStatus(status).name.lower()
     kind = "server_error" if status >= 500 else "invalid_request_error"

@@ -13,7 +13,7 @@ from polyrank.core.engine import Engine
 from polyrank.core.generation import Generation
 from polyrank.core.results import Delta
 from polyrank.errors import PolyrankError
-from polyrank.lora.registry import Registration
+from polyrank.lora.registration import Registration
 from polyrank.server.http import EventStream, describe_error, engine_of, read_body, while_connected
 from polyrank.server.replies import ChatReply, CompletionReply, Json, Reply
 from polyrank.server.schemas import ChatBody, CompletionBody, InferenceBody
@@ -59,7 +59,7 @@ async def _events(generations: Sequence[Generation], reply: Reply, usage: bool) 
 async def _answer(engine: Engine, body: InferenceBody, kind: type[Reply]) -> Response:
     generations = await engine.prepare_all(body.requests(engine.name))
     results, logprobs = [each.result for each in generations], generations[0].params.logprobs is not None
-    reply = kind(body, body.model or engine.name, engine.codec, results, logprobs)
+    reply = kind(body, body.model or engine.name, generations[0].codec, results, logprobs)
     if body.stream:
         return EventStream(_events(generations, reply, body.stream_options.include_usage))
     async with aclosing(_interleave(generations)) as deltas:
@@ -91,12 +91,12 @@ def _card(request: Request, adapter: Registration | None) -> Json:
     }
 
 
-async def models(request: Request) -> Response:
+def models(request: Request) -> Response:
     cards = [_card(request, adapter) for adapter in (None, *engine_of(request).adapters())]
     return JSONResponse({"object": "list", "data": cards})
 
 
-async def model(request: Request) -> Response:
+def model(request: Request) -> Response:
     engine, name = engine_of(request), request.path_params["name"]
     return JSONResponse(_card(request, None if name == engine.name else engine.adapter(name)))
 

@@ -15,6 +15,9 @@ _COUNTERS = {
     "generated_tokens": ("generated_tokens", "Tokens generated"),
     "preemptions": ("preemptions", "Running sequences sent back to the queue"),
     "adapter_loads": ("adapter_loads", "Adapters copied to the device"),
+    "adapter_evictions": ("adapter_evictions", "Adapters that gave up their room on the device"),
+    "adapter_host_loads": ("adapter_host_loads", "Adapters read from the disk"),
+    "adapter_host_evictions": ("adapter_host_evictions", "Adapters that gave up their room on the host"),
     "encoder_runs": ("encoder_runs", "Media items sent through a tower"),
     "projector_runs": ("projector_runs", "Media items sent through a projector"),
     "processor_runs": ("processor_runs", "Media items decoded and processed"),
@@ -27,6 +30,10 @@ _GAUGES = {
     "kv_usage": ("kv_cache_usage_ratio", "Share of the KV pool held by running sequences"),
     "adapters_on_device": ("adapters_on_device", "Adapters in the device pool"),
     "adapter_pool_usage": ("adapter_pool_usage_ratio", "Share of the adapter pool in use"),
+    "adapters_on_host": ("adapters_on_host", "Adapters in the host's cache"),
+    "adapter_host_usage": ("adapter_host_usage_ratio", "Share of that cache in use"),
+    "adapters_registered": ("adapters_registered", "Names of adapters"),
+    "adapter_disk_bytes": ("adapter_disk_bytes", "Bytes of stored adapters"),
 }
 _VLLM_NAMES = {"running": "num_requests_running", "waiting": "num_requests_waiting", "kv_usage": "kv_cache_usage_perc"}
 

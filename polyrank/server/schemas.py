@@ -1,11 +1,12 @@
 """The bodies of inference requests. A field is honoured, cannot change the answer, or is refused."""
 
+import dataclasses
 import itertools
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
-from polyrank.core.request import MAX_LOGPROBS, Request, SamplingParams
+from polyrank.core.request import MAX_LOGPROBS, Request, SamplingParams, Scaled
 from polyrank.errors import RequestError, validating_request
 
 _MOST_CHOICES = 1024
@@ -62,6 +63,7 @@ class Message(Strict):
 class InferenceBody(Strict, SamplingParams):
     model: str | None = None
     lora_path: str | None = None  # SGLang's name for the adapter
+    adapters: Items[Scaled] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -91,8 +93,8 @@ class CompletionBody(InferenceBody):
         if len(prompts) * self.n > _MOST_CHOICES:
             raise RequestError(f"The prompts times n come to more than {_MOST_CHOICES} choices", "prompt")
         params = self._params(max_tokens=self.max_tokens or max(16, self.min_tokens))  # OpenAI's default
-        adapter = self._adapter(base)
-        return [Request(prompt=each, adapter=adapter, params=params, cache_salt=self.cache_salt) for each in prompts]
+        first = Request(adapter=self._adapter(base), adapters=self.adapters, params=params, cache_salt=self.cache_salt)
+        return [dataclasses.replace(first, prompt=each) for each in prompts]
 
 
 class ChatBody(InferenceBody):
@@ -117,6 +119,7 @@ class ChatBody(InferenceBody):
         request = Request(
             messages=[message.for_template() for message in self.messages],
             adapter=self._adapter(base),
+            adapters=self.adapters,
             params=params,
             cache_salt=self.cache_salt,
             mm_processor_kwargs=self.mm_processor_kwargs,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from polyrank import hub
 from polyrank.errors import ConfigError
-from polyrank.lora.registry import Registration
+from polyrank.lora.registration import Registration
 from polyrank.models.families.phi4mm import LORAS, PublishedPhi4
 from polyrank.models.weights import open_shards
 from polyrank.verify.reference import Reference
@@ -20,7 +20,7 @@ from polyrank.verify.reference import Reference
 class Phi4Reference(Reference):
     def load(self) -> Any:
         checkpoint = self.checkpoint
-        self._readers = open_shards(checkpoint.source, checkpoint.folder, checkpoint.fetch)
+        self._readers = open_shards(checkpoint.shards)
         tensors = {checkpoint.family.rename(key): read() for key, read in self._readers.items() if ".lora_" not in key}
         config, processor = checkpoint.config, checkpoint.modalities["image"].processor
         config.vision_config.image_token_id = processor.image_token_id  # the published config has neither

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from polyrank import hub
 from polyrank.errors import ConfigError
-from polyrank.lora.reader import CONFIG, WEIGHTS
-from polyrank.lora.registry import Registration
+from polyrank.lora.registration import Registration
+from polyrank.lora.sources import CONFIG, WEIGHTS
 from polyrank.models.checkpoint import Checkpoint
 
 PREFIX = "base_model.model."

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from polyrank.kernels.interface import MAX_STACK, SILU, Heads, LoraRows, LoraTable, Norm, PagedRows
+from polyrank.kernels.interface import ENTRY, MAX_STACK, SILU, Heads, LoraRows, LoraTable, Norm, PagedRows
 from polyrank.kernels.triton import TritonKernels
 
 TYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.int32: "i32", torch.int64: "i64"}
@@ -76,19 +76,25 @@ def compile_layer(architecture, dtype, heads, hidden, inner, rotating, head_norm
     kernels.embed(floats(rows, hidden), kernels.pack(tensor(99, hidden)), ints(rows))
     kernels.gate(tensor(rows, inner), tensor(rows, 2 * inner), SILU)
     norm = Norm(floats(hidden), 1e-5)
-    for delta, delta_norm in (None, None), (x, None), (x, norm):
-        kernels.add_norm(x, floats(rows, hidden), delta, norm, delta_norm)
+    by_row = Norm(floats(rows, hidden), 1e-5)
+    for arguments in (None, norm), (x, norm), (x, norm, norm), (x, by_row, by_row):
+        kernels.add_norm(x, floats(rows, hidden), *arguments)
     for tile_rows in 1, kernels.attention_tile_rows(heads):
         paged = PagedRows(ints(rows), ints(rows, 5), ints(999), tile_rows)
         kernels.attention(tensor(rows, widths[0]), qkv, cache, paged, heads, 1 << 30)
     norms = [Norm(floats(heads.size), 1e-6)] * 2 * head_norms
     kernels.rotate_and_store(qkv, cache, paged, heads, floats(rows, rotating), norms)
-    entries = tensor(64, 224, 3, dtype=torch.int64)
+    entries = tensor(64, 224, len(ENTRY), dtype=torch.int64)
     table = LoraTable(tensor(9999, 2**19 + inner), 2**19, ints(64, 2700), entries, floats(64, 224), 512)
     for longest_run in 1, 999:
         adapters = LoraRows(table, ints(rows, 6), floats(rows, MAX_STACK), kernels.lora_tile_rows(longest_run))
         kernels.lora(qkv, x, adapters, 0, widths)
         kernels.lora(x, tensor(rows, inner), adapters, 6, [hidden])
+        if head_norms and heads.size > 128:  # once for each type is enough
+            continue
+        kernels.lora(floats(rows, hidden), None, adapters, 7, [hidden])
+        kernels.adapt_embedding(floats(rows, hidden), ints(rows), adapters, 8, 152192, 1.0)
+        kernels.adapt_head(tensor(rows, 152192), x, adapters, 9)
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ class Oracle:
             assert (values - expected[places]).abs().max() < TOLERANCE
             chosen = expected[range(len(expected)), choice.token_ids]
             assert (expected.amax(1) - chosen).max() < 2 * TOLERANCE
-            if adapter:
+            if adapter and max(*result.prompt_token_ids, *places[1]) < self.model.get_input_embeddings().num_embeddings:
                 beneath = None if isinstance(adapter, str) else adapter[:-1]
                 base = self.logprobs(beneath, result.prompt_token_ids, choice.token_ids, pixels)
                 assert (values - base[places]).abs().max() > 10 * TOLERANCE

@@ -42,6 +42,12 @@ def _checked(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) ->
     return tensor
 
 
+def _norm_weights(norms: Sequence[Norm | None], rows: int, width: int) -> tuple[list[Tensor | None], int]:
+    """And the stride from one row's weights to the next one's."""
+    shape = (rows, width) if norms[0] and norms[0].weight.ndim == 2 else (width,)
+    return [_checked(norm.weight, *shape) if norm else None for norm in norms], width * (len(shape) - 1)
+
+
 def _map(size: int) -> Tensor:
     """Bytes that cost memory only once touched, in huge pages where the system has them: weights stream faster."""
     memory = mmap.mmap(-1, round_up(size, _HUGE_PAGE), flags=mmap.MAP_PRIVATE)
@@ -121,29 +127,45 @@ class CpuKernels(Kernels):
         if rows:
             self._call(Op.LINEAR, *tensors, rows, outputs, inputs)
 
-    def lora(self, out: Tensor, x: Tensor, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
-        table, tiles, (height, inputs), outputs = rows.table, rows.tiles.shape[0], x.shape, sum(widths)
+    def _adapt(
+        self, op: Op, out: Tensor, x: Tensor | None, inputs: int, rows: LoraRows, target: int, widths: Sequence[int],
+        embedding_scale: float = 1.0,
+    ) -> None:  # fmt: skip
+        table, tiles = rows.table, rows.tiles.shape[0]
         if rows.tile_rows > _LORA_TILE_ROWS or len(widths) > 3 or table.values.dtype != self.dtype:
             raise ValueError("These tiles, slices or adapter values were not made for these kernels")
         self._call(
-            Op.LORA,
-            _checked(out, height, outputs),
-            _checked(x, height, inputs),
+            op,
+            *(_checked(out, out.shape[0], sum(widths)), x),
             _checked(rows.tiles, tiles, 2 + MAX_STACK, dtype=torch.int32),
             _checked(rows.scales, tiles, MAX_STACK),
             *(table.values, table.pages, table.entries, table.scales),
-            *(tiles, inputs, outputs, table.page_size.bit_length() - 1, table.values.shape[1], table.pages.shape[1]),
-            *(table.entries.shape[1], first_target, len(widths), *widths),
+            *(tiles, inputs, out.shape[1], table.page_size.bit_length() - 1, table.values.shape[1]),
+            *(table.pages.shape[1], table.entries.shape[1], target, len(widths), *(*widths, 0, 0)[:3]),
+            float(embedding_scale),
         )
+
+    def lora(self, out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
+        inputs = 0 if x is None else _checked(x, out.shape[0], x.shape[1]).shape[1]
+        self._adapt(Op.LORA, out, x, inputs, rows, first_target, widths)
+
+    def adapt_embedding(
+        self, out: Tensor, ids: Tensor, rows: LoraRows, target: int, vocabulary: int, scale: float
+    ) -> None:
+        ids = _checked(ids, out.shape[0], dtype=torch.int32)
+        self._adapt(Op.ADAPT_EMBEDDING, out, ids, vocabulary, rows, target, out.shape[1:], scale)
+
+    def adapt_head(self, out: Tensor, x: Tensor, rows: LoraRows, target: int) -> None:
+        self._adapt(Op.ADAPT_HEAD, out, _checked(x, out.shape[0], x.shape[1]), x.shape[1], rows, target, out.shape[1:])
 
     def add_norm(
         self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm, delta_norm: Norm | None = None
     ) -> None:
         rows, width = out.shape
         delta = None if delta is None else _checked(delta, rows, width)
-        tensors = _checked(out, rows, width), _checked(residual, rows, width), delta, _checked(norm.weight, width)
-        inner, inner_eps = (_checked(delta_norm.weight, width), delta_norm.eps) if delta_norm else (None, 0)
-        self._call(Op.ADD_NORM, *tensors, inner, rows, width, float(norm.eps), float(inner_eps))
+        weights, stride = _norm_weights([norm, delta_norm], rows, width)
+        tensors = _checked(out, rows, width), _checked(residual, rows, width), delta, *weights
+        self._call(Op.ADD_NORM, *tensors, rows, width, stride, float(norm.eps), float((delta_norm or norm).eps))
 
     def gate(self, out: Tensor, gate_up: Tensor, gate: Gate) -> None:
         rows, width = out.shape
@@ -154,14 +176,15 @@ class CpuKernels(Kernels):
         self, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, rotation: Tensor, norms: Sequence[Norm]
     ) -> None:
         height, half = qkv.shape[0], rotation.shape[1] // 2
+        weights, stride = _norm_weights(norms or [None, None], height, heads.size)
         self._call(
             Op.ROTATE_AND_STORE,
             _checked(qkv, height, (heads.queries + 2 * heads.keys) * heads.size),
             self._checked_cache(cache, heads),
             _checked(rows.slots, height, dtype=torch.int32),
             _checked(rotation, height, 2 * half),
-            *([_checked(norm.weight, heads.size) for norm in norms] or (None, None)),
-            *(height, half, heads.queries, heads.keys, heads.size, float(norms[0].eps if norms else 0)),
+            *weights,
+            *(height, half, stride, heads.queries, heads.keys, heads.size, float(norms[0].eps if norms else 0)),
         )
 
     def attention(self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int) -> None:

@@ -15,7 +15,9 @@ from polyrank.errors import ConfigError
 INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "portable")  # fastest first
 
 # These mirror csrc/library.cpp.
-Op = enum.IntEnum("Op", "EMBED GATHER LINEAR LORA ADD_NORM GATE ROTATE_AND_STORE ATTENTION", start=0)
+Op = enum.IntEnum(
+    "Op", "EMBED GATHER LINEAR LORA ADAPT_EMBEDDING ADAPT_HEAD ADD_NORM GATE ROTATE_AND_STORE ATTENTION", start=0
+)
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CALL_BYTES = 24 * 8
 

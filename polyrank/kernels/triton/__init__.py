@@ -23,12 +23,14 @@ from polyrank.kernels.interface import (
     ceil_div,
     round_up,
 )
-from polyrank.kernels.triton import attention, rowwise, sgmv
+from polyrank.kernels.triton import attention, rowwise, sgmv, tables
 
 _LEAST_TILE = 16  # of a tensor core product, in any dimension
 _ROW_BLOCK = 1024
 _EXPAND_COLUMNS = 128
 _MOST_WORKERS = 8
+_TABLE_COLUMNS = 64
+_HEAD_WORKERS = 256
 
 
 def _power_of_two(value: int) -> int:
@@ -89,36 +91,65 @@ class TritonKernels(Kernels):
         else:
             torch.addmm(bias, x, weight.data.T, out=out)
 
-    def lora(self, out: Tensor, x: Tensor, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
-        table, tiles, slices = rows.table, len(rows.tiles), len(widths)
-        workers = _MOST_WORKERS if rows.tile_rows <= _LEAST_TILE else 2  # tall tiles are many, and fill the device
-        low_width = _low_width(table.max_summed_rank, workers)
-        low = torch.empty((len(x), slices, low_width), dtype=torch.float32, device=x.device)
-        pool = table.values, table.pages, table.entries[0, first_target:]
-        shared = {
-            "SLICES": slices,
+    def _pool(self, rows: LoraRows, target: int) -> tuple[tuple[Tensor, ...], dict[str, int]]:
+        """The arguments and constants of every kernel that reads adapters."""
+        table = rows.table
+        constants = {
             "TARGETS": table.entries.shape[1],
             "SLOT_PAGES": table.pages.shape[1],
             "PAGE_SIZE": table.page_size,
             "PAGE_STRIDE": table.values.shape[1],
-            "LOW_WIDTH": low_width,
-            "WORKERS": workers,
             "ROWS": rows.tile_rows,
         }
         if self.dtype == torch.float32:
-            shared["maxnreg"] = 255  # left to itself, the assembler spills to stay within a smaller budget
-        depth = 16 if self.dtype == torch.float32 else 128
-        self.launch(
-            sgmv.shrink, (tiles, slices, workers), low, x, rows.tiles, *pool, INPUTS=x.shape[1], DEPTH=depth, **shared
-        )
+            constants["maxnreg"] = 255  # left to itself, the assembler spills to stay within a smaller budget
+        return (table.values, table.pages, table.entries[0, target:]), constants
+
+    def lora(self, out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
+        tiles, slices, (pool, shared) = len(rows.tiles), len(widths), self._pool(rows, first_target)
+        workers = _MOST_WORKERS if rows.tile_rows <= _LEAST_TILE else 2  # tall tiles are many, and fill the device
+        shared |= {"SLICES": slices, "LOW_WIDTH": _low_width(rows.table.max_summed_rank, workers), "WORKERS": workers}
+        low = out  # never read, unless there is an x
+        if x is not None:
+            low = torch.empty((len(x), slices, shared["LOW_WIDTH"]), dtype=torch.float32, device=x.device)
+            sizes = {"INPUTS": x.shape[1], "DEPTH": 16 if self.dtype == torch.float32 else 128}
+            self.launch(sgmv.shrink, (tiles, slices, workers), low, x, rows.tiles, *pool, **sizes, **shared)
         self.launch(
             sgmv.expand,
             (tiles, sum(ceil_div(width, _EXPAND_COLUMNS) for width in widths)),
-            *(out, low, rows.tiles, rows.scales, *pool, table.scales[0, first_target:]),
+            *(out, low, rows.tiles, rows.scales, *pool, rows.table.scales[0, first_target:]),
             **{f"WIDTH_{part}": widths[part] if part < slices else 0 for part in range(3)},
             COLUMNS=_EXPAND_COLUMNS,
             num_warps=4 if rows.tile_rows <= _LEAST_TILE else 8,
             **shared,
+        )
+
+    def adapt_embedding(
+        self, out: Tensor, ids: Tensor, rows: LoraRows, target: int, vocabulary: int, scale: float
+    ) -> None:
+        pool, constants = self._pool(rows, target)
+        self.launch(
+            tables.adapt_embedding,
+            (len(rows.tiles), ceil_div(out.shape[1], _TABLE_COLUMNS)),
+            *(out, ids, rows.tiles, rows.scales, *pool, rows.table.scales[0, target:], float(scale)),
+            VOCABULARY=vocabulary,
+            WIDTH=out.shape[1],
+            COLUMNS=_TABLE_COLUMNS,
+            num_warps=8,
+            **constants,
+        )
+
+    def adapt_head(self, out: Tensor, x: Tensor, rows: LoraRows, target: int) -> None:
+        pool, constants = self._pool(rows, target)
+        self.launch(
+            tables.adapt_head,
+            (len(rows.tiles), min(_HEAD_WORKERS, ceil_div(out.shape[1], _TABLE_COLUMNS))),
+            *(out, x, rows.tiles, *pool),
+            VOCABULARY=out.shape[1],
+            INPUTS=x.shape[1],
+            COLUMNS=_TABLE_COLUMNS,
+            DEPTH=16 if self.dtype == torch.float32 else 64,
+            **constants,
         )
 
     def add_norm(
@@ -128,7 +159,8 @@ class TritonKernels(Kernels):
         inner = (delta_norm.weight, delta_norm.eps) if delta_norm else (None, 0.0)
         arguments, block = (out, residual, delta, norm.weight, norm.eps, *inner), _power_of_two(width)
         warps = min(8, ceil_div(block, 256))  # spare warps would read the residual again, while others update it
-        self.launch(rowwise.add_norm, (rows,), *arguments, WIDTH=width, BLOCK=block, num_warps=warps)
+        sizes = {"WIDTH": width, "BLOCK": block, "WEIGHT_STRIDE": width * (norm.weight.ndim - 1)}
+        self.launch(rowwise.add_norm, (rows,), *arguments, **sizes, num_warps=warps)
 
     def gate(self, out: Tensor, gate_up: Tensor, gate: Gate) -> None:
         rows, width = out.shape
@@ -147,6 +179,7 @@ class TritonKernels(Kernels):
             KEYS=heads.keys,
             SIZE=heads.size,
             HALF=rotation.shape[1] // 2,
+            NORM_STRIDE=heads.size * (norms[0].weight.ndim - 1) if norms else 0,
             BLOCK_HEADS=_power_of_two(heads.group + 1),
             BLOCK_SIZE=_power_of_two(heads.size),
         )

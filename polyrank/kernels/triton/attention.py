@@ -22,6 +22,7 @@ def rotate_and_store(
     KEYS: tl.constexpr,
     SIZE: tl.constexpr,
     HALF: tl.constexpr,
+    NORM_STRIDE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
@@ -40,6 +41,8 @@ def rotate_and_store(
     own = tl.load(heads + dims, mask=(lanes <= group) & inside, other=0.0).to(tl.float32)
     other = tl.load(heads + partners, mask=(lanes <= group) & turns, other=0.0).to(tl.float32)
     if query_norm is not None:
+        query_norm += row * NORM_STRIDE
+        key_norm += row * NORM_STRIDE
         scale = tl.rsqrt(tl.sum(own * own, axis=1) / SIZE + eps)[:, None]
         own *= scale * tl.where(
             is_query, tl.load(query_norm + dims, inside, 0.0), tl.load(key_norm + dims, inside, 0.0)

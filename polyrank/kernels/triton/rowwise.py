@@ -28,19 +28,21 @@ def add_norm(
     delta_eps: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
 ) -> None:
     """Grid: rows."""
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    own = tl.program_id(0).to(tl.int64) * WEIGHT_STRIDE + columns
     x = tl.load(residual + at, mask=inside, other=0.0)
     if delta is not None:
         added = tl.load(delta + at, mask=inside, other=0.0).to(tl.float32)
         if delta_weight is not None:
-            added *= tl.rsqrt(tl.sum(added * added) / WIDTH + delta_eps) * tl.load(delta_weight + columns, inside, 0.0)
+            added *= tl.rsqrt(tl.sum(added * added) / WIDTH + delta_eps) * tl.load(delta_weight + own, inside, 0.0)
         x += added
         tl.store(residual + at, x, mask=inside)
-    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + columns, mask=inside, other=0.0)
+    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + own, mask=inside, other=0.0)
     tl.store(out + at, x.to(out.dtype.element_ty), mask=inside)
 
 

@@ -13,6 +13,8 @@ from polyrank.kernels import interface
 RANK_BLOCK = tl.constexpr(16)  # the least that a tensor core product accepts
 MAX_STACK = tl.constexpr(interface.MAX_STACK)
 ROW_ALIGN = tl.constexpr(interface.ROW_ALIGN)
+ENTRY = tl.constexpr(len(interface.ENTRY))
+A, B, BIAS, GAIN, SHIFT, ROW_MAP, OWN_ROWS = (tl.constexpr(field) for field in range(1, len(interface.ENTRY)))
 
 
 @triton.jit
@@ -29,6 +31,22 @@ def _row_starts(
     at = offset + ranks * (tl.cdiv(width, ROW_ALIGN) * ROW_ALIGN)
     page = tl.load(pages + at // PAGE_SIZE, mask=live, other=0).to(tl.int64)
     return (page * (PAGE_STRIDE // ROW_ALIGN) + at % PAGE_SIZE // ROW_ALIGN) * ROW_ALIGN  # visibly aligned
+
+
+@triton.jit
+def _vector(
+    values: tl.tensor,
+    pages: tl.tensor,
+    offset: tl.tensor,
+    first_column: tl.tensor,
+    inside: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """[1, COLUMNS] of a bias, gain or shift, or zeros if the adapter has none."""
+    start = _row_starts(pages, offset + first_column, 0, offset > 0, ROW_ALIGN, PAGE_SIZE, PAGE_STRIDE)
+    return tl.load(values + start + tl.arange(0, COLUMNS)[None, :], inside & (offset > 0), 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -62,7 +80,7 @@ def shrink(
     first_piece = 0
     for level in range(MAX_STACK):
         slot = tl.load(tile + 2 + level)
-        entry = entries + (slot * TARGETS + part) * 3
+        entry = entries + (slot * TARGETS + part) * ENTRY
         rank = tl.load(entry, mask=slot >= 0, other=0).to(tl.int32)
         if rank > 0:
             blocks = tl.cdiv(rank, RANK_BLOCK)
@@ -72,7 +90,7 @@ def shrink(
                 ranks = piece // splits * RANK_BLOCK + lanes
                 live = ranks < rank
                 a = _row_starts(
-                    pages + slot * SLOT_PAGES, tl.load(entry + 1), ranks, live, INPUTS, PAGE_SIZE, PAGE_STRIDE
+                    pages + slot * SLOT_PAGES, tl.load(entry + A), ranks, live, INPUTS, PAGE_SIZE, PAGE_STRIDE
                 )
                 total = tl.zeros((ROWS, RANK_BLOCK), tl.float32)
                 for step in range(steps):
@@ -109,7 +127,7 @@ def expand(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """out[row, slice] += scale · low[row, slice] Bᵀ. Grid: tiles, column blocks of all slices.
+    """The rest of `Kernels.lora`, with low[row, slice] as x Aᵀ. Grid: tiles, column blocks of all slices.
 
     One program owns a block of `out` and loops over the stack: two programs on one block would race.
     """
@@ -131,13 +149,16 @@ def expand(
     pieces = low + (rows[:, None] * SLICES + part) * LOW_WIDTH + lanes[None, :]
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    kept = tl.full((1, COLUMNS), 1.0, tl.float32)  # the gains on what `out` holds
     first_piece = 0
+    vectors = 0
     for level in range(MAX_STACK):
         slot = tl.load(tile + 2 + level)
-        entry = entries + (slot * TARGETS + part) * 3
+        entry, own_pages = entries + (slot * TARGETS + part) * ENTRY, pages + slot * SLOT_PAGES
         rank = tl.load(entry, mask=slot >= 0, other=0).to(tl.int32)
+        scale = tl.load(scales + slot * TARGETS + part, slot >= 0, 0.0)
+        scale *= tl.load(factors + tl.program_id(0) * MAX_STACK + level)
         if rank > 0:
-            scale = tl.load(scales + slot * TARGETS + part) * tl.load(factors + tl.program_id(0) * MAX_STACK + level)
             blocks = tl.cdiv(rank, RANK_BLOCK)
             splits = tl.maximum(WORKERS // blocks, 1)
             for index in range(blocks):
@@ -148,15 +169,25 @@ def expand(
                     left += tl.load(pieces + piece * RANK_BLOCK, mask=written, other=0.0)
                 ranks = index * RANK_BLOCK + lanes
                 live = ranks < rank
-                b = _row_starts(
-                    pages + slot * SLOT_PAGES, tl.load(entry + 2), ranks, live, width, PAGE_SIZE, PAGE_STRIDE
-                )
-                right = tl.load(values + b[:, None] + columns[None, :], mask=live[:, None] & inside, other=0.0)
+                offset = tl.load(entry + B) + block * COLUMNS
+                b = _row_starts(own_pages, offset, ranks, live, width, PAGE_SIZE, PAGE_STRIDE)
+                right = tl.load(values + b[:, None] + tl.arange(0, COLUMNS)[None, :], live[:, None] & inside, 0.0)
                 total += scale * tl.dot(left.to(right.dtype), right, input_precision="ieee")
             first_piece += blocks * splits
+        bias = tl.load(entry + BIAS, slot >= 0, 0)
+        gain = tl.load(entry + GAIN, slot >= 0, 0)
+        shift = tl.load(entry + SHIFT, slot >= 0, 0)
+        if bias + gain + shift > 0:
+            first = block * COLUMNS
+            gains = 1 + _vector(values, own_pages, gain, first, inside, PAGE_SIZE, PAGE_STRIDE, COLUMNS)
+            added = gains * scale * _vector(values, own_pages, bias, first, inside, PAGE_SIZE, PAGE_STRIDE, COLUMNS)
+            added += _vector(values, own_pages, shift, first, inside, PAGE_SIZE, PAGE_STRIDE, COLUMNS)
+            total = total * gains + added
+            kept *= gains
+            vectors += 1
 
-    if first_piece > 0:
+    if first_piece + vectors > 0:
         columns += past_0 * WIDTH_0 + past_1 * WIDTH_1
         where = out + rows[:, None] * (WIDTH_0 + WIDTH_1 + WIDTH_2) + columns[None, :]
         base = tl.load(where, mask=in_tile & inside)
-        tl.store(where, (base.to(tl.float32) + total).to(base.dtype), mask=in_tile & inside)
+        tl.store(where, (base.to(tl.float32) * kept + total).to(base.dtype), mask=in_tile & inside)

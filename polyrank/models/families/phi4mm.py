@@ -5,8 +5,8 @@ those of transformers' native format instead.
 """
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,13 +14,16 @@ import transformers
 
 from polyrank import hub
 from polyrank.errors import ConfigError
-from polyrank.lora.adapter import Layout, Update
-from polyrank.lora.reader import CONFIG, WEIGHTS, read_adapter
+from polyrank.lora.changes import Changes, Update
+from polyrank.lora.layout import Layout
+from polyrank.lora.reader import Reader
+from polyrank.lora.sources import CONFIG, WEIGHTS
 from polyrank.models.dialect import DIALECTS, Dialect
 from polyrank.models.families.phi4mm_audio import Phi4Audio, Phi4AudioEncoder
 from polyrank.models.families.phi4mm_images import Phi4ImageEncoder, Phi4Images
-from polyrank.models.family import BuiltIn, Family, Fetch, Plugin
+from polyrank.models.family import Family, Files, Plugin
 from polyrank.models.weights import Weights
+from polyrank.sandbox import Sandbox
 
 logger = logging.getLogger(__name__)
 
@@ -78,15 +81,16 @@ class NativePhi4(Family):
     def variant(self, modality: str, present: Collection[str]) -> str:
         return "vision_speech" if modality == "audio" and "image" in present else ""
 
-    def built_in_adapters(self, weights: Weights, fetch: Fetch) -> Mapping[str, BuiltIn]:
-        found = {modality: self.built_in(name, weights, fetch) for modality, name in LORAS.items()}
+    def built_in_adapters(self, weights: Weights, layout: Layout, files: Files) -> dict[str, Changes]:
+        found = {modality: self.built_in(name, weights, layout, files) for modality, name in LORAS.items()}
         for modality in (modality for modality, adapter in found.items() if not adapter):
             logger.warning("The checkpoint has no %s LoRA; give one with --default-mm-loras", LORAS[modality])
         return {modality: adapter for modality, adapter in found.items() if adapter}
 
-    def built_in(self, name: str, weights: Weights, fetch: Fetch) -> BuiltIn | None:
-        folder = fetch([f"{name}-lora/{CONFIG}", f"{name}-lora/{WEIGHTS}"]) / f"{name}-lora"
-        return partial(read_adapter, folder, max_rank=_MOST_RANK) if folder.is_dir() else None
+    def built_in(self, name: str, weights: Weights, layout: Layout, files: Files) -> Changes | None:
+        folder = files.fetch([f"{name}-lora/{CONFIG}", f"{name}-lora/{WEIGHTS}"]) / f"{name}-lora"
+        with closing(Sandbox()) as sandbox:
+            return Reader(layout, files.base(), _MOST_RANK, sandbox).read(folder)[0] if folder.is_dir() else None
 
 
 class PublishedPhi4(NativePhi4):
@@ -103,15 +107,15 @@ class PublishedPhi4(NativePhi4):
             **fields, audio_config={name: value for name, value in audio.items() if name in native}
         )
 
-    def built_in(self, name: str, weights: Weights, fetch: Fetch) -> BuiltIn | None:
+    def built_in(self, name: str, weights: Weights, layout: Layout, files: Files) -> Changes | None:
         """From the shards, which the published code uses, and not from the folders beside them."""
-        settings = hub.read_json(fetch(["config.json"]) / "config.json", ConfigError).get(f"{name}_lora")
+        settings = hub.read_json(files.fetch(["config.json"]) / "config.json", ConfigError).get(f"{name}_lora")
         updates = {}
-        for number, target in enumerate(weights.targets):
+        for target in weights.targets:
             a, b = (f"{target.module}.lora_{matrix}.{name}.weight" for matrix in "AB")
             if settings and a in weights:
                 rank, scale = settings["r"], settings["lora_alpha"] / settings["r"]
-                updates[number] = Update(
+                updates[target.module] = Update(
                     weights.take(a, rank, target.inputs), weights.take(b, target.outputs, rank), scale
                 )
-        return partial(Layout.pack, updates=updates) if updates else None
+        return Changes(updates) if updates else None

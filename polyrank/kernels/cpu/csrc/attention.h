@@ -26,7 +26,7 @@ struct RotateAndStore {
   void* cache;
   const int32_t* slots;
   const float *rotation, *query_norm, *key_norm;
-  i64 rows, half;
+  i64 rows, half, norm_stride;
   Heads heads;
   double eps;
 
@@ -37,7 +37,7 @@ struct RotateAndStore {
       const float *cos = rotation + row * 2 * half, *sin = cos + half;
       for (i64 head = 0; head < heads.queries + heads.keys; ++head) {
         float* x = first + head * size;
-        if (query_norm) normalise(x, x, head < heads.queries ? query_norm : key_norm, size, eps);
+        if (query_norm) normalise(x, x, (head < heads.queries ? query_norm : key_norm) + row * norm_stride, size, eps);
         for (i64 i = 0; i < half; i += LANES) {
           i64 left = half - i;
           Vec a = load(x + i, left), b = load(x + half + i, left), c = load(cos + i, left), s = load(sin + i, left);

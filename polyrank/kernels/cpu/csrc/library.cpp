@@ -11,7 +11,7 @@
 namespace {
 
 // Mirrored in library.py. Every field of a call is eight bytes wide.
-enum Op : i64 { EMBED, GATHER, LINEAR, LORA, ADD_NORM, GATE, ROTATE_AND_STORE, ATTENTION };
+enum Op : i64 { EMBED, GATHER, LINEAR, LORA, ADAPT_EMBEDDING, ADAPT_HEAD, ADD_NORM, GATE, ROTATE_AND_STORE, ATTENTION };
 enum Type : i64 { FLOAT32, BFLOAT16, FLOAT16 };
 
 struct Call {
@@ -46,6 +46,8 @@ template <class T> void work(i64, i64, void* context) {
       case GATHER: call->gather.run<T>(worker); break;
       case LINEAR: call->linear.run<T>(worker); break;
       case LORA: call->lora.run<T>(worker); break;
+      case ADAPT_EMBEDDING: call->lora.adapt_embedding<T>(worker); break;
+      case ADAPT_HEAD: call->lora.adapt_head<T>(worker); break;
       case ADD_NORM: call->add_norm.run<T>(worker); break;
       case GATE: call->gate.run<T>(worker); break;
       case ROTATE_AND_STORE: call->rotate_and_store.run<T>(worker); break;

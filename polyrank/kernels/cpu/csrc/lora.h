@@ -7,14 +7,15 @@
 namespace {
 
 constexpr int MAX_STACK = 4, ROW_ALIGN = 16, RANK_BLOCK = 16, LORA_TILE_ROWS = 24;
+constexpr int KEPT = 0, REMOVED = -1, HEAD_COLUMNS = 1024;
 constexpr int SHRINK_ROWS = REGISTERS / 8, SHRINK_RANKS = 4;
 
 struct LoraTile { int32_t first_row, rows, slots[MAX_STACK]; };
-struct LoraEntry { i64 rank, a, b; };
+struct LoraEntry { i64 rank, a, b, bias, gain, shift, row_map, rows; };
 
 struct Lora {
   float* out;
-  const float* x;
+  const void* x;  // rows of floats, or for an embedding its tokens
   const LoraTile* tiles;
   const float* factors;
   const void* values;
@@ -22,10 +23,30 @@ struct Lora {
   const LoraEntry* entries;
   const float* scales;
   i64 tile_count, inputs, outputs, page_bits, page_stride, pages_per_slot, targets, first_target, slices, widths[3];
+  double embedding_scale;
 
   template <class T> INLINE const T* row(i64 slot, i64 offset) const {
     i64 page = pages[slot * pages_per_slot + (offset >> page_bits)];
     return static_cast<const T*>(values) + page * page_stride + (offset & ((i64{1} << page_bits) - 1));
+  }
+
+  template <class T> INLINE int32_t mapped(i64 slot, const LoraEntry& entry, i64 token) const {
+    return read<int32_t>(row<T>(slot, entry.row_map + token * (sizeof(int32_t) / sizeof(T))));
+  }
+
+  // Calls body(first column, columns) for stretches of a row that are contiguous in the pool. Most rows are one.
+  template <class Body> INLINE void for_stretches(i64 width, Body&& body) const {
+    const i64 overhang = page_stride - (i64{1} << page_bits);
+    for (i64 column = 0; column < width; column += overhang) body(column, std::min(overhang, width - column));
+  }
+
+  // Calls body(slot, entry, scale) for each adapter of a tile's stack.
+  template <class Body> INLINE void for_stack(i64 tile, i64 slice, Body&& body) const {
+    for (int level = 0; level < MAX_STACK && tiles[tile].rows; ++level)
+      if (i64 slot = tiles[tile].slots[level]; slot >= 0) {
+        i64 at = slot * targets + first_target + slice;
+        body(slot, entries[at], factors[tile * MAX_STACK + level] * scales[at]);
+      }
   }
 
   // low[r][j] = scale * dot(rows[r], a[j])
@@ -46,45 +67,124 @@ struct Lora {
       UNROLL for (int j = 0; j < SHRINK_RANKS; ++j) low[r * RANK_BLOCK + j] = scale * sum(sums[r][j]);
   }
 
-  template <class T> void apply(const LoraTile& tile, i64 slot, i64 slice, float factor) const {
-    const i64 at = slot * targets + first_target + slice, width = widths[slice];
-    const LoraEntry& entry = entries[at];
-    const float* rows = x + tile.first_row * inputs;
+  // columns += low · the `ranks` rows of Bᵀ that start at `offset`
+  template <class T>
+  void expand(float* columns, i64 height, i64 width, const float* low, i64 slot, i64 offset, i64 ranks) const {
+    for_stretches(width, [&](i64 column, i64 count) {
+      const T* b[RANK_BLOCK];
+      for (i64 j = 0; j < ranks; ++j) b[j] = row<T>(slot, offset + j * round_up(width, ROW_ALIGN) + column);
+      for (i64 r = 0; r < height; r += TILE_ROWS)
+        with_constant<TILE_ROWS>(height - r, [&](auto rows) {
+          float* to = columns + r * outputs + column;
+          add_product<rows.value>(to, outputs, count, low + r * RANK_BLOCK, RANK_BLOCK, b, ranks);
+        });
+    });
+  }
+
+  // columns = (1 + gain) (columns + scale · bias) + shift
+  template <class T>
+  void finish(float* columns, i64 height, i64 width, i64 slot, const LoraEntry& entry, float scale) const {
+    for (i64 k = 0; k < width && (entry.bias || entry.gain || entry.shift); k += LANES) {
+      auto vector = [&](i64 offset) { return offset ? load(row<T>(slot, offset + k)) : Vec{}; };
+      Vec bias = scale * vector(entry.bias), gain = 1.f + vector(entry.gain), shift = vector(entry.shift);
+      for (float* at = columns + k; at < columns + height * outputs; at += outputs)
+        store(at, (load(at, width - k) + bias) * gain + shift, width - k);
+    }
+  }
+
+  template <class T> void apply(const LoraTile& tile, i64 slice, i64 slot, const LoraEntry& entry, float scale) const {
+    const i64 width = widths[slice], padded = round_up(width, ROW_ALIGN);
     float* columns = out + tile.first_row * outputs;
     for (i64 before = 0; before < slice; ++before) columns += widths[before];
 
     for (i64 first = 0; first < entry.rank; first += RANK_BLOCK) {
-      i64 ranks = std::min<i64>(RANK_BLOCK, entry.rank - first);
-      const T *a[RANK_BLOCK], *b[RANK_BLOCK];
-      for (i64 j = 0; j < round_up(ranks, SHRINK_RANKS); ++j) {
-        i64 rank = first + std::min(j, ranks - 1);  // spare lanes repeat the last row; their sums go unused
-        a[j] = row<T>(slot, entry.a + rank * round_up(inputs, ROW_ALIGN));
-        b[j] = row<T>(slot, entry.b + rank * round_up(width, ROW_ALIGN));
-      }
+      const float* rows = static_cast<const float*>(x) + tile.first_row * inputs;
+      const i64 ranks = std::min<i64>(RANK_BLOCK, entry.rank - first), b = entry.b + first * padded;
+      const T* a[RANK_BLOCK];
+      for (i64 j = 0; j < round_up(ranks, SHRINK_RANKS); ++j)  // spare lanes repeat the last row; their sums go unused
+        a[j] = row<T>(slot, entry.a + (first + std::min(j, ranks - 1)) * round_up(inputs, ROW_ALIGN));
       // Memory streams far faster front to back than in the interleaved order in which the products read it.
+      const i64 stretch = std::min(width, page_stride - (i64{1} << page_bits));
       for (i64 j = 0; j < ranks; ++j) prefetch(a[j], inputs * sizeof(T));
-      for (i64 j = 0; j < ranks; ++j) prefetch(b[j], width * sizeof(T));
+      for (i64 j = 0; j < ranks; ++j) prefetch(row<T>(slot, b + j * padded), stretch * sizeof(T));
 
       float low[LORA_TILE_ROWS * RANK_BLOCK];
       for (i64 r = 0; r < tile.rows; r += SHRINK_ROWS)
         for (i64 j = 0; j < ranks; j += SHRINK_RANKS)
           with_constant<SHRINK_ROWS>(tile.rows - r, [&](auto height) {
-            shrink<height.value>(low + r * RANK_BLOCK + j, rows + r * inputs, a + j, factor * scales[at]);
+            shrink<height.value>(low + r * RANK_BLOCK + j, rows + r * inputs, a + j, scale);
           });
-      for (i64 r = 0; r < tile.rows; r += TILE_ROWS)
-        with_constant<TILE_ROWS>(tile.rows - r, [&](auto height) {
-          add_product<height.value>(columns + r * outputs, outputs, width, low + r * RANK_BLOCK, RANK_BLOCK, b, ranks);
-        });
+      expand<T>(columns, tile.rows, width, low, slot, b, ranks);
     }
+    finish<T>(columns, tile.rows, width, slot, entry, scale);
   }
 
   template <class T> void run(Worker& worker) const {
     worker.run(tile_count * slices, [&](i64 task, i64) {
-      i64 index = task / slices;
-      const LoraTile& tile = tiles[index];
-      for (int level = 0; level < MAX_STACK; ++level)
-        if (tile.rows && tile.slots[level] >= 0)
-          apply<T>(tile, tile.slots[level], task % slices, factors[index * MAX_STACK + level]);
+      for_stack(task / slices, task % slices, [&](i64 slot, const LoraEntry& entry, float scale) {
+        apply<T>(tiles[task / slices], task % slices, slot, entry, scale);
+      });
+    });
+  }
+
+  // `inputs` is the vocabulary.
+  template <class T> void adapt_embedding(Worker& worker) const {
+    worker.run(tile_count, [&](i64 index, i64) {
+      const i64 height = tiles[index].rows, padded = round_up(outputs, ROW_ALIGN);
+      const int32_t* ids = static_cast<const int32_t*>(x) + tiles[index].first_row;
+      float* columns = out + tiles[index].first_row * outputs;
+      for_stack(index, 0, [&](i64 slot, const LoraEntry& entry, float scale) {
+        for (i64 r = 0; r < height && entry.row_map; ++r)
+          if (i64 own = mapped<T>(slot, entry, ids[r]); own > KEPT) {
+            const T* from = row<T>(slot, entry.rows + (own - 1) * padded);
+            for (i64 k = 0; k < outputs; k += LANES)
+              store(columns + r * outputs + k, load(from + k) * float(embedding_scale), outputs - k);
+          }
+        for (i64 first = 0; first < entry.rank; first += RANK_BLOCK) {
+          const i64 ranks = std::min<i64>(RANK_BLOCK, entry.rank - first);
+          float low[LORA_TILE_ROWS * RANK_BLOCK];
+          for (i64 r = 0; r < height; ++r)
+            for (i64 j = 0; j < ranks; ++j) {
+              const T* value = row<T>(slot, entry.a + (first + j) * round_up(inputs, ROW_ALIGN) + ids[r]);
+              low[r * RANK_BLOCK + j] = scale * float(embedding_scale) * load(value, 1)[0];
+            }
+          expand<T>(columns, height, outputs, low, slot, entry.b + first * padded, ranks);
+        }
+        finish<T>(columns, height, outputs, slot, entry, scale);
+      });
+    });
+  }
+
+  template <class T> void adapt_head(Worker& worker) const {
+    const i64 blocks = ceil_div(outputs, HEAD_COLUMNS);
+    worker.run(tile_count * blocks, [&](i64 task, i64) {
+      const LoraTile& tile = tiles[task / blocks];
+      const float* rows = static_cast<const float*>(x) + tile.first_row * inputs;
+      float* logits = out + tile.first_row * outputs;
+      const i64 stop = std::min(outputs, (task % blocks + 1) * HEAD_COLUMNS);
+      for_stack(task / blocks, 0, [&](i64 slot, const LoraEntry& entry, float) {
+        for (i64 token = task % blocks * HEAD_COLUMNS; token < stop && entry.row_map;) {
+          const T* own[SHRINK_RANKS];
+          i64 tokens[SHRINK_RANKS], count = 0;
+          for (; token < stop && count < SHRINK_RANKS; ++token) {
+            i64 number = mapped<T>(slot, entry, token);
+            for (i64 r = 0; r < tile.rows && number == REMOVED; ++r) logits[r * outputs + token] = -INFINITY;
+            if (number <= KEPT) continue;
+            own[count] = row<T>(slot, entry.rows + (number - 1) * round_up(inputs, ROW_ALIGN));
+            prefetch(own[count] + 2 * SHRINK_RANKS * inputs, inputs * sizeof(T));
+            tokens[count++] = token;
+          }
+          if (!count) break;
+          std::fill(own + count, own + SHRINK_RANKS, own[0]);
+          float sums[LORA_TILE_ROWS * RANK_BLOCK];
+          for (i64 r = 0; r < tile.rows; r += SHRINK_ROWS)
+            with_constant<SHRINK_ROWS>(tile.rows - r, [&](auto height) {
+              shrink<height.value>(sums + r * RANK_BLOCK, rows + r * inputs, own, 1.f);
+            });
+          for (i64 r = 0; r < tile.rows; ++r)
+            for (i64 j = 0; j < count; ++j) logits[r * outputs + tokens[j]] = sums[r * RANK_BLOCK + j];
+        }
+      });
     });
   }
 };

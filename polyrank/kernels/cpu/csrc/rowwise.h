@@ -22,19 +22,19 @@ INLINE void normalise(float* out, const float* x, const float* weight, i64 width
 struct AddNorm {
   float *out, *residual;
   const float *delta, *weight, *delta_weight;
-  i64 rows, width;
+  i64 rows, width, weight_stride;
   double eps, delta_eps;
 
   template <class> void run(Worker& worker) const {
     worker.for_rows(rows, [&](i64 row) {
-      const i64 at = row * width;
+      const i64 at = row * width, own = row * weight_stride;
       if (delta && delta_weight) {
         float scale = inverse_rms(delta + at, width, delta_eps);
-        for (i64 i = 0; i < width; ++i) residual[at + i] += delta[at + i] * scale * delta_weight[i];
+        for (i64 i = 0; i < width; ++i) residual[at + i] += delta[at + i] * scale * delta_weight[own + i];
       } else if (delta) {
         for (i64 i = 0; i < width; ++i) residual[at + i] += delta[at + i];
       }
-      normalise(out + at, residual + at, weight, width, eps);
+      normalise(out + at, residual + at, weight + own, width, eps);
     });
   }
 };

@@ -1,0 +1,49 @@
+"""Seeded adapters with random, non-zero weights, for a text model's decoder."""
+
+import io
+import json
+from typing import IO, Any
+
+import safetensors.torch
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from polyrank.errors import ConfigError
+from polyrank.lora.sources import CONFIG, WEIGHTS
+
+_SPREAD = 0.1  # enough to change a greedy answer
+
+
+class RandomAdapters:
+    def __init__(self, model: str) -> None:
+        try:
+            with torch.device("meta"):
+                config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+                skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"{model} cannot be opened as a text model: {error}") from error
+        linears = ((name, each) for name, each in skeleton.named_modules() if isinstance(each, torch.nn.Linear))
+        self._model, self._linears = model, {name: each for name, each in linears if name != "lm_head"}
+
+    def files(self, seed: int, rank: int, targets: tuple[str, ...] = (), **more: Any) -> dict[str, IO[bytes]]:
+        """As PEFT saves them. By default, on every linear layer."""
+        targets = targets or tuple(sorted({name.rpartition(".")[2] for name in self._linears}))
+        settings: dict[str, Any] = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": self._model,
+        }
+        settings |= {"r": rank, "lora_alpha": rank, "target_modules": targets, **more}
+        generator = torch.Generator().manual_seed(seed)
+        tensors = {
+            f"base_model.model.{name}.lora_{matrix}.weight": (
+                _SPREAD * torch.randn(shape, generator=generator)
+            ).bfloat16()
+            for name, linear in self._linears.items()
+            if name.endswith(tuple(f".{each}" for each in targets))
+            for matrix, shape in (("A", (rank, linear.in_features)), ("B", (linear.out_features, rank)))
+        }
+        return {
+            CONFIG: io.BytesIO(json.dumps(settings, indent=2).encode()),
+            WEIGHTS: io.BytesIO(safetensors.torch.save(tensors)),
+        }

@@ -1,0 +1,37 @@
+"""The `polyrank` command. Each command imports what it needs, so that `--help` is quick."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from polyrank.cli.adapters import add_adapters
+from polyrank.cli.bench import add_bench
+from polyrank.cli.serve import add_demo, add_serve
+from polyrank.cli.verify import add_verify
+from polyrank.errors import PolyrankError
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="polyrank", description="Serve many LoRA fine-tunes of one model.")
+    parser.add_argument("--version", action="version", version=version("polyrank"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    add_serve(commands.add_parser("serve", help="serve a model and its adapters", allow_abbrev=False))
+    add_demo(commands.add_parser("demo", help="serve SmolVLM with three example adapters, and show a mixed batch"))
+    add_verify(commands.add_parser("verify", help="check a model and its adapters against transformers + PEFT"))
+    add_adapters(commands.add_parser("adapters", help="manage a server's adapters, or check and convert folders"))
+    add_bench(commands.add_parser("bench", help="measure a server"))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = build_parser().parse_args(argv)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("polyrank").setLevel(logging.INFO)
+    try:
+        arguments.run(arguments)
+    except (PolyrankError, OSError) as error:
+        sys.exit(f"polyrank: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

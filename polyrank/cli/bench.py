@@ -1,0 +1,119 @@
+"""`polyrank bench`."""
+
+import argparse
+import asyncio
+import dataclasses
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from polyrank.bench.workloads import WORKLOADS, Workload
+from polyrank.cli.flags import count, positive
+
+
+def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", default="http://127.0.0.1:8000")
+    parser.add_argument("--api-key", default=os.environ.get("POLYRANK_API_KEY"))
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+
+
+def _show(arguments: argparse.Namespace, report: dict[str, Any], table: Callable[[dict[str, Any]], object]) -> None:
+    import rich
+
+    rich.print(table(report))
+    if arguments.json:
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+
+
+def _add_bench_serve(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_bench_serve)
+    _add_bench_flags(parser)
+    add = parser.add_argument
+    add("--workload", choices=WORKLOADS, default="mixed")
+    for field in dataclasses.fields(Workload):
+        kind = count if field.name == "adapters" else positive
+        add(f"--{field.name.replace('_', '-')}", type=kind, metavar="N", help="in place of the workload's")
+    add("--adapter-names", nargs="+", default=[], metavar="NAME", help="default: those that /v1/models lists")
+    add("--adapters-by-index", action="store_true", help="select adapters by number, as llama.cpp's server wants")
+    add("--no-check-adapters", action="store_true", help="do not require each adapter to change a test answer")
+    add("--repeats", type=positive, default=3)
+    add("--pid", type=int, help="the server's process, for its memory (default: ask its /metrics)")
+
+
+def _bench_serve(arguments: argparse.Namespace) -> None:
+    from polyrank.bench.serve import measure, table
+
+    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Workload)}
+    changes = {name: value for name, value in given.items() if value is not None}
+    if arguments.adapter_names:
+        changes.setdefault("adapters", len(arguments.adapter_names))
+    measurement = measure(
+        arguments.url,
+        dataclasses.replace(WORKLOADS[arguments.workload], **changes),
+        repeats=arguments.repeats,
+        names=arguments.adapter_names,
+        by_index=arguments.adapters_by_index,
+        check_adapters=not arguments.no_check_adapters,
+        api_key=arguments.api_key,
+        pid=arguments.pid,
+    )
+    _show(arguments, asyncio.run(measurement), table)
+
+
+def _add_bench_pictures(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_bench_pictures)
+    _add_bench_flags(parser)
+    parser.add_argument("--pictures", type=positive, default=5, metavar="N")
+    parser.add_argument("--side", type=positive, default=1024, metavar="PIXELS")
+    parser.add_argument("--adapter", metavar="NAME", help="also ask this adapter about each picture")
+
+
+def _bench_pictures(arguments: argparse.Namespace) -> None:
+    from polyrank.bench.pictures import measure, table
+
+    measurement = measure(arguments.url, arguments.pictures, arguments.side, arguments.adapter, arguments.api_key)
+    _show(arguments, asyncio.run(measurement), table)
+
+
+def _add_bench_adapters(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_bench_adapters)
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("folder", metavar="FOLDER", type=Path)
+    parser.add_argument("--count", type=positive, default=16)
+    parser.add_argument("--rank", type=positive, default=16)
+
+
+def _bench_adapters(arguments: argparse.Namespace) -> None:
+    from polyrank.bench.adapters import RandomAdapters
+
+    adapters = RandomAdapters(arguments.model)
+    for index in range(arguments.count):
+        (folder := arguments.folder / f"a{index}").mkdir(parents=True, exist_ok=True)
+        for name, file in adapters.files(index, arguments.rank).items():
+            (folder / name).write_bytes(file.read())
+        print(f"{folder.name}={folder}")
+
+
+def _add_bench_registry(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_bench_registry)
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("--only", nargs="+", choices=("many", "start", "gaps", "activated"), help="default: all")
+    parser.add_argument("--fraction", type=float, default=1.0, help="of every count and length, for a quick look")
+    parser.add_argument("--repeats", type=positive, default=3)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+
+
+def _bench_registry(arguments: argparse.Namespace) -> None:
+    from polyrank.bench.registry import measure, table
+
+    _show(arguments, measure(arguments.model, arguments.only, arguments.fraction, arguments.repeats), table)
+
+
+def add_bench(parser: argparse.ArgumentParser) -> None:
+    benches = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_bench_serve(benches.add_parser("serve", help="put streaming load on any OpenAI-style server"))
+    _add_bench_pictures(benches.add_parser("pictures", help="time the first token for new and repeated pictures"))
+    _add_bench_adapters(benches.add_parser("adapters", help="write seeded adapters, and print NAME=FOLDER for each"))
+    _add_bench_registry(benches.add_parser("registry", help="measure thousands of adapters, in an engine of its own"))

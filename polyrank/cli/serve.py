@@ -1,0 +1,82 @@
+"""`polyrank serve` and `polyrank demo`."""
+
+import argparse
+import logging
+import os
+
+from polyrank.cli.flags import add_engine_flags, engine_options, json_value
+from polyrank.errors import AdapterError, ConfigError
+
+logger = logging.getLogger(__name__)
+
+# vLLM needs these to switch on what is always on here.
+_ALWAYS_ON = ("--enable-lora", "--enable-prompt-tokens-details", "--enable-tower-connector-lora", "--enable-mm-embeds")
+# These permit requests that Polyrank refuses with a message of their own, or code that it never runs.
+_WITHOUT_EFFECT = {
+    "--trust-remote-code": "no code from a checkpoint is ever run",
+    "--enable-auto-tool-choice": "requests with tools are refused",
+}
+
+
+def _lora_module(text: str) -> tuple[str, str]:
+    """NAME=SOURCE, or vLLM's JSON form."""
+    if text.lstrip().startswith("{"):
+        fields = json_value(text)
+        name, source = fields.get("name"), fields.get("path")
+        if unknown := fields.keys() - {"name", "path", "base_model_name"}:
+            raise argparse.ArgumentTypeError(f"{min(unknown)} is not supported")
+    else:
+        name, _, source = text.partition("=")
+    if not (name and source and isinstance(name, str) and isinstance(source, str)):
+        raise argparse.ArgumentTypeError(f'{text!r} is neither NAME=SOURCE nor {{"name": ..., "path": ...}}')
+    return name, source
+
+
+def add_serve(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_serve)
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="hub id or folder of the base model")
+    add("--host", default="127.0.0.1")
+    add("--port", type=int, default=8000)
+    add("--admin-key", default=os.environ.get("POLYRANK_ADMIN_KEY"), help="key for every route (POLYRANK_ADMIN_KEY)")
+    add("--api-key", default=os.environ.get("POLYRANK_API_KEY"), help="key for inference (POLYRANK_API_KEY)")
+    add("--allow-unauthenticated", action="store_true", help="listen beyond loopback with no key")
+    add("--lora-modules", nargs="+", action="extend", default=[], type=_lora_module, metavar="NAME=SOURCE")
+    add_engine_flags(parser)
+    accepted = parser.add_argument_group("accepted so that vLLM launch lines work")
+    for flag in *_ALWAYS_ON, *_WITHOUT_EFFECT:
+        accepted.add_argument(flag, action="append_const", const=flag, dest="accepted", default=[])
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    from polyrank.core.engine import Engine
+    from polyrank.server.app import bind, serve
+    from polyrank.server.auth import Keys
+
+    if "" in (arguments.admin_key, arguments.api_key):  # most likely an unset shell variable
+        raise ConfigError("A key is empty. Give it a value, or leave it out to run an open server")
+    for flag in sorted(_WITHOUT_EFFECT.keys() & arguments.accepted):
+        logger.warning("%s has no effect: %s", flag, _WITHOUT_EFFECT[flag])
+    if len(dict(arguments.lora_modules)) < len(arguments.lora_modules):
+        raise ConfigError("--lora-modules gives one name twice")
+    keys = Keys(arguments.admin_key, arguments.api_key)
+    listener = bind(arguments.host, arguments.port, loopback_only=keys.open and not arguments.allow_unauthenticated)
+    with listener, Engine(**engine_options(arguments)) as engine:
+        for name, source in arguments.lora_modules:
+            try:
+                logger.info("Loaded adapter %s, of rank %d", name, engine.add_adapter(name, source, launch=True).rank)
+            except AdapterError as error:
+                raise ConfigError(f"Adapter {name!r}: {error}") from error
+        serve(engine, keys, listener)
+
+
+def add_demo(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_demo)
+    parser.add_argument("--port", type=int, default=8000)
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    logger.info("Starting the demo. The first run downloads its model, about 500 MB")
+    from polyrank.demo import run_demo
+
+    run_demo(arguments.port)

@@ -1,0 +1,36 @@
+"""`polyrank verify`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from polyrank.cli.flags import add_engine_flags, engine_options, positive
+from polyrank.core.config import EngineConfig
+
+
+def add_verify(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_verify)
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="hub id or folder of the base model")
+    add("adapters", nargs="*", metavar="ADAPTER", help="hub id or folder of a PEFT adapter")
+    add("--prompt", default="Describe what you have been given, in one sentence.")
+    add("--image", type=Path, metavar="FILE", help="in place of a drawn picture")
+    add("--audio", type=Path, metavar="FILE", help="in place of a made-up sound")
+    add("--max-tokens", type=positive, default=8, metavar="N")
+    add("--tolerance", type=float, default=2e-3, help="in log-probabilities; the default suits float32, as used here")
+    add_engine_flags(parser, "tokenizer", "chat_template", "served_model_name")
+
+
+def _verify(arguments: argparse.Namespace) -> None:
+    import rich
+
+    from polyrank.verify.compare import table, verify
+
+    options = {"dtype": "float32", **engine_options(arguments)}
+    config = EngineConfig.checked(options.pop("model"), options)
+    files = {name: file for name in ("image", "audio") if (file := getattr(arguments, name))}
+    findings = verify(config, arguments.adapters, arguments.prompt, files, arguments.max_tokens)
+    rich.print(table(findings, arguments.tolerance))
+    if failed := sum(not each.passes(arguments.tolerance) for each in findings):
+        sys.exit(f"{failed} of {len(findings)} answers differ from transformers + PEFT by over {arguments.tolerance:g}")
+    print(f"All {len(findings)} answers equal transformers + PEFT within {arguments.tolerance:g}")

@@ -1,0 +1,70 @@
+"""The base model's own tensors, which some adapters are defined against."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+import torch
+from cachetools import LRUCache
+from torch import Tensor
+
+from polyrank.errors import AdapterError
+
+Readers = Mapping[str, Callable[[], Tensor]]  # by today's names
+
+_SAMPLES = 32
+_CACHE_BYTES = 256 << 20
+
+
+def fingerprint(readers: Readers) -> str:
+    """Tells one model from another, also from a full fine-tune of it, by a few values of each tensor."""
+    digest = hashlib.sha256()
+    for name in sorted(name for name in readers if not name.endswith((".inv_freq", ".position_ids"))):
+        tensor = readers[name]()
+        sample = tensor.flatten()[:: max(1, tensor.numel() // _SAMPLES)]
+        digest.update(repr((name, tuple(tensor.shape))).encode() + sample.bfloat16().float().numpy().tobytes())
+    return digest.hexdigest()
+
+
+class Base:
+    """`open_files` maps the checkpoint anew. It is not kept mapped, since few adapters need it."""
+
+    def __init__(self, name: str, open_files: Callable[[], Readers], tied: bool) -> None:
+        self.name, self.tied, self._open_files = name, tied, open_files
+        self.fingerprint = fingerprint(open_files())
+        self._lock = threading.Lock()
+        self._factors: LRUCache[object, tuple[Tensor, Tensor]]
+        self._factors = LRUCache(_CACHE_BYTES, getsizeof=lambda pair: sum(each.nbytes for each in pair))
+
+    def open(self) -> Readers:
+        if fingerprint(readers := self._open_files()) != self.fingerprint:
+            raise AdapterError("This adapter needs the base model's files, and they have changed since the start")
+        return readers
+
+    def principal_factors(self, module: str, weight: Callable[[], Tensor], rank: int) -> tuple[Tensor, Tensor]:
+        """B and A of the best approximation of this rank. They are slow to find, and a training loop asks again."""
+        with self._lock:
+            if (factors := self._factors.get((module, rank))) is None:
+                left, values, right = torch.linalg.svd(weight(), full_matrices=False)
+                roots = values[:rank].sqrt()
+                factors = self._factors[module, rank] = left[:, :rank] * roots, roots[:, None] * right[:rank]
+        return factors
+
+
+class BaseTensors:
+    """For the reading of one adapter."""
+
+    def __init__(self, base: Base) -> None:
+        self.base = base
+
+    @cached_property
+    def _readers(self) -> Readers:
+        return self.base.open()
+
+    def get(self, name: str) -> Tensor | None:
+        """As the checkpoint has it."""
+        return self._readers[name]() if name in self._readers else None
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._readers[name]()

@@ -1,0 +1,61 @@
+"""An adapter in normal form: what it does to each module, whichever PEFT variant trained it. This is what is stored."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Update:
+    """y = (1 + gain) (y + scale (B A x + bias)) + shift, where `rows` have replaced the base's for `tokens`."""
+
+    a: Tensor | None = None  # [rank, inputs]
+    b: Tensor | None = None  # [outputs, rank]
+    scale: float = 1.0
+    bias: Tensor | None = None
+    gain: Tensor | None = None
+    shift: Tensor | None = None
+    tokens: Tensor | None = None  # int64, ascending
+    rows: Tensor | None = None
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
+
+
+@dataclass(frozen=True)
+class Changes:
+    updates: Mapping[str, Update]  # by module
+    parameters: Mapping[str, Tensor] = field(default_factory=dict)  # of towers and projectors, replaced whole
+    trigger: tuple[int, ...] = ()
+    vocabulary: int | None = None
+
+    def save(self, path: Path) -> None:
+        tensors = {f"{name}:value": each for name, each in self.parameters.items()}
+        for module, update in self.updates.items():
+            tensors |= {f"{module}:{name}": each for name, each in update.tensors.items()}
+        scales = {module: update.scale for module, update in self.updates.items()}
+        header = {"format": _FORMAT, "scales": scales, "trigger": self.trigger, "vocabulary": self.vocabulary}
+        save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"polyrank": json.dumps(header)})
+
+    @classmethod
+    def load(cls, path: Path) -> "Changes":
+        """The tensors map the file."""
+        fields: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        with safe_open(path, "pt") as file:
+            header = json.loads(file.metadata()["polyrank"])
+            for key in file.keys():  # noqa: SIM118
+                module, _, name = key.rpartition(":")
+                fields[module][name] = file.get_tensor(key)
+        updates = {module: Update(scale=scale, **fields.pop(module, {})) for module, scale in header["scales"].items()}
+        parameters = {name: each["value"] for name, each in fields.items()}
+        return cls(updates, parameters, tuple(header["trigger"]), header["vocabulary"])

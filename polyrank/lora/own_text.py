@@ -1,0 +1,164 @@
+"""An adapter's own tokenizer, chat template and generation settings, where they differ from the base model's."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cachetools import LRUCache
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+
+from polyrank import hub
+from polyrank.errors import AdapterError, describe
+from polyrank.lora import rendering
+from polyrank.sandbox import Sandbox, SandboxError
+
+SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+TEMPLATE_SECONDS = 2
+_TOKENIZER_SECONDS = 60
+_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+class OwnText(BaseModel):
+    """It is stored."""
+
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
+
+    tokenizer: str | None = None  # the digest of its file
+    template: str | None = None
+    special_tokens: dict[str, str] = {}
+    end_tokens: list[NonNegativeInt] = []  # beside the base's
+    defaults: dict[str, int | float] = {}
+
+
+@dataclass(frozen=True)
+class BaseText:
+    tokenizer: Any  # transformers'
+    folder: Path  # of its files
+    template: str | None
+    end_tokens: frozenset[int]
+    defaults: Mapping[str, Any]
+    placeholders: tuple[str, ...]
+
+
+def default_template(template: Any) -> Any:
+    """There may be several, by name."""
+    if isinstance(template, list):
+        template = {each.get("name"): each.get("template") for each in template if isinstance(each, dict)}
+    return template.get("default") if isinstance(template, dict) else template
+
+
+def _digest(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class TextReader:
+    """Trainers save the same files with every checkpoint, so each verdict of the sandbox is remembered."""
+
+    def __init__(self, base: BaseText, sandbox: Sandbox) -> None:
+        self._base, self._sandbox, self._lock = base, sandbox, threading.Lock()
+        self._tokenizers: LRUCache[str, tuple[str | None, list[int | None]]] = LRUCache(8)
+        self._templates: LRUCache[str, bool] = LRUCache(64)
+
+    def read(self, folder: Path, vocabulary: int) -> tuple[OwnText | None, bytes | None]:
+        """And the file of its tokenizer, if it has its own."""
+
+        def fields(name: str) -> dict[str, Any]:
+            return hub.read_json(folder / name, AdapterError) if (folder / name).is_file() else {}
+
+        base, generation = self._base, fields("generation_config.json")
+        settings = fields("special_tokens_map.json") | fields("tokenizer_config.json")
+        template = self._template(folder, fields("chat_template.json") or settings)
+        named: dict[str, Any] = {
+            role: each.get("content") if isinstance(each := settings.get(role), dict) else each for role in _ROLES
+        }
+        named = {role: token for role, token in named.items() if token and token != getattr(base.tokenizer, role)}
+        added = settings.get("added_tokens_decoder") or {
+            str(number): {"content": token} for token, number in fields("added_tokens.json").items()
+        }
+        tokenizer, ends = self._tokenizer(folder, added, named.get("eos_token"))
+        ends += listed if isinstance(listed := generation.get("eos_token_id"), list) else [listed]
+        defaults = {name: generation.get(name) for name in SAMPLING_DEFAULTS}
+        try:
+            text = OwnText(
+                tokenizer=tokenizer and hashlib.sha256(tokenizer.encode()).hexdigest(),
+                template=template,
+                special_tokens={
+                    role: each for role, each in named.items() if role in (template or base.template or "")
+                },
+                end_tokens=[each for each in ends if each is not None and each not in tuple(base.end_tokens)],
+                defaults={name: each for name, each in defaults.items() if each not in (None, base.defaults.get(name))},
+            )
+        except ValidationError as error:
+            raise AdapterError(
+                f"The adapter's tokenizer or generation config has a bad {describe(error)[0]}"
+            ) from error
+        if max(text.end_tokens, default=0) >= vocabulary:
+            raise AdapterError(
+                f"The adapter ends its answers with token {max(text.end_tokens)}, but has only {vocabulary} tokens. "
+                "If tokens were added, save it with the resized embedding and head"
+            )
+        return (None if text == OwnText() else text), tokenizer.encode() if tokenizer else None
+
+    def _template(self, folder: Path, settings: Mapping[str, Any]) -> str | None:
+        path, bases = folder / "chat_template.jinja", (self._base.template, self._base.tokenizer.chat_template)
+        try:
+            template = (
+                path.read_text("utf-8-sig") if path.is_file() else default_template(settings.get("chat_template"))
+            )
+            if not template or template in map(default_template, bases):
+                return None
+            if not isinstance(template, str) or len(template) > 1 << 20:
+                raise AdapterError("The adapter's chat template is not a text of at most 1 MiB")
+            with self._lock:
+                if template not in self._templates:
+                    self._sandbox.call(rendering.check_template, template, seconds=TEMPLATE_SECONDS)
+                    self._templates[template] = True
+            return template
+        except (SandboxError, UnicodeError) as error:
+            raise AdapterError(f"The adapter's chat template cannot be used: {error}") from error
+
+    def _tokenizer(self, folder: Path, added: Any, end: Any) -> tuple[str | None, list[int | None]]:
+        """And the id of its end token, if that is given."""
+        base, digest = self._base, _digest(folder / "tokenizer.json")
+        for name in () if digest else ("tokenizer.model", "vocab.json"):
+            if (
+                (folder / name).is_file()
+                and (base.folder / name).is_file()
+                and not _same(folder / name, base.folder / name)
+            ):
+                raise AdapterError(
+                    f"The adapter's {name} is not the base model's. Save its tokenizer as tokenizer.json"
+                )
+        if not (digest or added or end):
+            return None, []
+        wanted = [*base.placeholders, *filter(None, [end])]
+        key = json.dumps([digest, added, wanted])
+        with self._lock:
+            if key not in self._tokenizers:
+                paths = [
+                    str(path) if (path := each / "tokenizer.json").is_file() else None for each in (base.folder, folder)
+                ]
+                arguments = base.tokenizer.backend_tokenizer.to_str(), *paths, added, wanted
+                try:
+                    found = self._sandbox.call(rendering.own_tokenizer, *arguments, seconds=_TOKENIZER_SECONDS)
+                except SandboxError as error:
+                    raise AdapterError(f"The adapter's tokenizer cannot be used: {error}") from error
+                self._tokenizers[key] = found
+            tokenizer, ids = self._tokenizers[key]
+        media = len(base.placeholders)
+        if None in ids or ids[:media] != list(map(base.tokenizer.convert_tokens_to_ids, base.placeholders)):
+            raise AdapterError(f"The adapter's tokenizer lacks one of {wanted}, or has moved a placeholder of media")
+        return tokenizer, ids[media:]
+
+
+def _same(ours: Path, theirs: Path) -> bool:
+    if ours.suffix == ".json":
+        return hub.read_json(ours, AdapterError) == hub.read_json(theirs, AdapterError)
+    return _digest(ours) == _digest(theirs)

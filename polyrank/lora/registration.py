@@ -1,0 +1,82 @@
+"""Adapters' names and versions, as callers see them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from polyrank.errors import AdapterError, RequestError
+from polyrank.lora.adapter import Adapter
+from polyrank.lora.own_text import OwnText
+from polyrank.lora.plan import AdapterPlan, check_stack
+
+MAX_NAME = 256
+
+
+@dataclass(frozen=True)
+class Registration:
+    name: str
+    version: int  # 1, and one more for each replacement
+    digest: str
+    rank: int  # the highest
+    source: str
+    revision: str | None
+    created: int  # Unix time
+    notices: tuple[str, ...]
+    modality: str | None = None  # it acts on every request with such media, unless a later registration does
+    subfolder: str | None = None
+    size: int = 0  # in bytes, as stored
+    pinned: bool = False  # the name's current version stays in memory
+    kept: bool = False  # this version outlasts the retention limit
+    current: bool = True
+
+
+class Level(NamedTuple):
+    registration: Registration
+    adapter: Adapter
+    text: OwnText | None
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """What a request found on arrival, before it is known which media it has."""
+
+    named: tuple[Level, ...]
+    by_modality: Mapping[str, Level]
+
+    @property
+    def text(self) -> OwnText | None:
+        speakers = [level for level in self.named if level.text]
+        if other := next((level for level in speakers if level.text != speakers[0].text), None):
+            raise RequestError(
+                f"{speakers[0].registration.name!r} and {other.registration.name!r} cannot be stacked: their "
+                "tokenizers, chat templates or generation settings differ",
+                "adapters",
+            )
+        return speakers[0].text if speakers else None
+
+    def under(self, modalities: Iterable[str]) -> tuple[tuple[Registration, ...], AdapterPlan]:
+        """The modalities' adapters, then the request's own. One that is already in the stack is not added again."""
+        beneath = {
+            self.by_modality[each].adapter.digest: self.by_modality[each]
+            for each in modalities
+            if each in self.by_modality
+        }
+        own = {level.adapter.digest for level in self.named}
+        stack = [*(level for digest, level in beneath.items() if digest not in own), *self.named]
+        check_stack([(level.registration.name, level.adapter, level.scale) for level in stack])
+        plan = AdapterPlan(tuple((level.adapter, level.scale) for level in stack))
+        return tuple(level.registration for level in stack), plan
+
+
+def is_name(name: str) -> bool:
+    return 0 < len(name) <= MAX_NAME and name.isprintable() and name == name.strip() and not set(name) & set("@,")
+
+
+def check_name(name: str, base_name: str) -> None:
+    if not is_name(name):
+        raise AdapterError(
+            f"An adapter's name is 1 to {MAX_NAME} printable characters, without '@', ',' or spaces at its ends"
+        )
+    if name == base_name or name.startswith(f"{base_name}:"):
+        raise AdapterError(f"The name {name!r} clashes with the base model's")

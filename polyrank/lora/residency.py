@@ -1,0 +1,73 @@
+"""Which adapters one tier of memory holds. Accounting only, for the device and for the host."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterable
+
+from polyrank.lora.adapter import Adapter
+
+
+class Residency:
+    """An adapter stays while it is held, and after that until its room is needed, least recently used first.
+
+    A pinned one gives up its room only to a request that could not run otherwise, even alone.
+    """
+
+    def __init__(self, count: int, pages: int) -> None:
+        self.count, self.pages = count, pages
+        self.pinned: Collection[str] = ()
+        self.sizes: dict[str, int] = {}
+        self.used_pages = 0
+        self._users: Counter[str] = Counter()
+        self._idle: OrderedDict[str, None] = OrderedDict()
+        self._held_pages = 0
+
+    def fits(self, adapters: Iterable[Adapter]) -> bool:
+        wanted = {adapter.digest: adapter.page_count for adapter in adapters if adapter.digest not in self._users}
+        if wanted and self._users:
+            wanted |= {digest: self.sizes[digest] for digest in self.pinned if digest in self._idle}
+        return len(self._users) + len(wanted) <= self.count and self._held_pages + sum(wanted.values()) <= self.pages
+
+    def has_free_room(self, adapter: Adapter) -> bool:
+        return len(self.sizes) < self.count and self.used_pages + adapter.page_count <= self.pages
+
+    def hold(self, adapters: Iterable[Adapter]) -> tuple[list[Adapter], list[str]]:
+        """For adapters that `fit`. Returns those that are new here, and the digests that made way for them."""
+        new, evicted = [], []
+        # Residents first, so that making room for the others cannot evict them.
+        for adapter in sorted(adapters, key=lambda each: each.digest not in self.sizes):
+            if adapter.digest not in self.sizes:
+                while not self.has_free_room(adapter):
+                    evicted.append(
+                        next((each for each in self._idle if each not in self.pinned), next(iter(self._idle)))
+                    )
+                    self.evict(evicted[-1])
+                self.sizes[adapter.digest] = adapter.page_count
+                self.used_pages += adapter.page_count
+                new.append(adapter)
+            if adapter.digest not in self._users:
+                self._idle.pop(adapter.digest, None)
+                self._held_pages += adapter.page_count
+            self._users[adapter.digest] += 1
+        return new, evicted
+
+    def release(self, digests: Iterable[str]) -> None:
+        for digest in digests:
+            self._users[digest] -= 1
+            if not self._users[digest]:
+                del self._users[digest]
+                self._idle[digest] = None
+                self._held_pages -= self.sizes[digest]
+
+    def evict(self, digest: str) -> bool:
+        """Unless it is held, or not here."""
+        if idle := digest in self._idle:
+            del self._idle[digest]
+            self.used_pages -= self.sizes.pop(digest)
+        return idle
+
+    def check(self, holds: Iterable[str]) -> None:
+        assert self._users == Counter(holds)
+        assert sorted([*self._idle, *self._users]) == sorted(self.sizes)
+        assert self._held_pages == sum(map(self.sizes.__getitem__, self._users))
+        assert self.used_pages == sum(self.sizes.values()) <= self.pages
+        assert len(self.sizes) <= self.count

@@ -1,0 +1,117 @@
+"""Copies an adapter's files into a folder of ours: from a folder, the hub, a URL that fsspec opens, or an upload."""
+
+import io
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from polyrank import hub
+from polyrank.errors import AdapterError
+
+CONFIG, WEIGHTS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+_MIB = 1 << 20
+# The most bytes of each file but the weights.
+SMALL_FILES = {
+    **dict.fromkeys(("tokenizer.json", "tokenizer.model", "vocab.json"), 128 * _MIB),
+    **dict.fromkeys((CONFIG, "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"), 16 * _MIB),
+    **dict.fromkeys(("chat_template.jinja", "chat_template.json", "generation_config.json"), _MIB),
+}
+_MORE_WEIGHTS = ("non_lora_trainables.bin", "vit.safetensors")  # LLaVA's trainer and ms-swift write them
+_UNUSED = {
+    **dict.fromkeys(("preprocessor_config.json", "processor_config.json"), "the base model's processor is"),
+    "value_head.safetensors": "only generation is served",
+}
+_KNOWN = (WEIGHTS, *SMALL_FILES, *_MORE_WEIGHTS, *_UNUSED)
+
+Files = Mapping[str, Callable[[], IO[bytes]]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """`files` are an upload's; `location` is then only a label."""
+
+    location: str
+    revision: str | None = None
+    subfolder: str | None = None
+    files: Mapping[str, IO[bytes]] | None = None
+
+
+def _in_folder(source: Source, subfolder: PurePosixPath) -> Files:
+    patterns = [str(subfolder / name) for name in (*_KNOWN, f"*/{CONFIG}")]
+    folder = hub.fetch(source.location, source.revision, patterns, AdapterError) / subfolder
+    if not (folder / CONFIG).is_file() and (inner := sorted(each.parent.name for each in folder.glob(f"*/{CONFIG}"))):
+        raise AdapterError(f"There is no {CONFIG} at the top. Name a subfolder: {', '.join(inner[:8])}")
+    return {name: partial(io.FileIO, folder / name) for name in _KNOWN if (folder / name).is_file()}
+
+
+def _at_url(source: Source, subfolder: PurePosixPath) -> Files:
+    import fsspec
+
+    if source.revision is not None or "::" in source.location:
+        raise AdapterError("A URL has no revision, and may not chain file systems with `::`")
+    try:
+        system, root = fsspec.url_to_fs(source.location, use_listings_cache=False, skip_instance_cache=True)
+        entries: list[dict[str, Any]] = system.ls(f"{root.rstrip('/')}/{subfolder}".removesuffix("/."), detail=True)
+    except ImportError as error:
+        raise AdapterError(f"This kind of URL needs another package; for S3, install polyrank[s3]: {error}") from error
+    except Exception as error:  # each file system has its own
+        raise AdapterError(f"The URL cannot be listed: {error!r}") from error
+    paths = [entry["name"] for entry in entries if entry["type"] == "file"]
+    return {PurePosixPath(path).name: partial(system.open, path, "rb") for path in paths}
+
+
+def _listed(source: Source) -> Files:
+    if source.files is not None:
+        return {name: partial(source.files.__getitem__, name) for name in source.files}
+    subfolder = PurePosixPath(source.subfolder or "")
+    if subfolder.is_absolute() or ".." in subfolder.parts or set(str(subfolder)) & set("*?[\0"):
+        raise AdapterError("subfolder must be a plain path within the source", "subfolder")
+    return _at_url(source, subfolder) if "://" in source.location else _in_folder(source, subfolder)
+
+
+def list_files(source: Source) -> Files:
+    """Those that bear on the adapter, each with a way to open it."""
+    files = _listed(source)
+    if CONFIG not in files:
+        raise AdapterError(f"There is no {CONFIG}, so this is not a PEFT adapter")
+    if WEIGHTS not in files:
+        raise AdapterError(
+            f"There is no {WEIGHTS}. A pickle ({PICKLE}) is never opened here: "
+            "convert it offline with `polyrank adapters convert FOLDER NEW_FOLDER`"
+        )
+    if more := [name for name in _MORE_WEIGHTS if name in files]:
+        raise AdapterError(
+            f"{more[0]} holds trained weights that PEFT does not load. List those modules in modules_to_save, or merge "
+            "them into the base model"
+        )
+    return {name: files[name] for name in _KNOWN if name in files}
+
+
+def _copy(name: str, open_file: Callable[[], IO[bytes]], folder: Path, limit: int) -> None:
+    """A failure to read is the source's fault. One to write is ours, and passes as an `OSError`."""
+
+    def reading(action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except Exception as error:
+            raise AdapterError(f"{name} cannot be read: {error!r}") from error
+
+    with reading(open_file) as file, (folder / name).open("wb") as copy:
+        while data := reading(partial(file.read, _MIB)):
+            if copy.tell() + len(data) > limit:
+                raise AdapterError(f"{name} is larger than the limit of {limit:,} bytes for this model and server")
+            copy.write(data)
+
+
+def stage(source: Source, folder: Path, most_weights: int) -> list[str]:
+    """Returns notices."""
+    files = list_files(source)
+    for name, limit in (SMALL_FILES | {WEIGHTS: most_weights}).items():
+        if name in files:
+            _copy(name, files[name], folder, limit)
+    notices = [f"{name} is not used: {reason}" for name, reason in _UNUSED.items() if name in files]
+    if ignored := sorted(name[:80] for name in (source.files or {}).keys() - set(_KNOWN)):
+        notices.append(f"These parts are not used: {', '.join(ignored)}")
+    return notices
