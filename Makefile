@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 PORT ?= 8000
+WORKERS ?= 2
+THREADS ?= 1
 BIN = $(VENV)/bin
 
 .PHONY: demo test lint install
@@ -9,7 +11,7 @@ demo: install
 	$(BIN)/polyrank demo --port $(PORT)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=$(THREADS) $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

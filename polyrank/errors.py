@@ -1,6 +1,6 @@
 """The errors that Polyrank raises on purpose. Each message names the cause."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from pydantic import ValidationError
@@ -27,11 +27,27 @@ class AdapterError(RequestError):
 
 
 class NotFoundError(RequestError):
-    """No model or adapter has that name."""
+    """Nothing has that name, or nothing that the caller may know of."""
+
+
+class ForbiddenError(RequestError):
+    """The tenant or the adapter is suspended."""
+
+
+class LimitError(RequestError):
+    """A tenant is over a limit, or the server is full. `headers` say when to try again."""
+
+    def __init__(self, message: str, headers: Mapping[str, str]) -> None:
+        super().__init__(message)
+        self.headers = headers
 
 
 class EngineError(PolyrankError):
     """The engine failed while it ran a request."""
+
+
+class UnavailableError(EngineError):
+    """The engine has stopped or stalled, or the server is shutting down."""
 
 
 class StorageError(PolyrankError):

@@ -1,6 +1,7 @@
 """Files of a model or an adapter, from a folder or from the Hugging Face hub."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,37 @@ def fetch(source: str, revision: str | None, patterns: Sequence[str], error: typ
         raise
     except Exception as cause:  # the hub client passes on those of whichever HTTP library it uses
         raise error(f"{source!r} is not a folder, and could not be fetched from the hub: {cause}") from cause
+
+
+def fetch_public(
+    repository: str,
+    revision: str | None,
+    patterns: Sequence[str],
+    cache: Path,
+    most_bytes: int,
+    error: type[PolyrankError],
+) -> Path:
+    """For somebody who is not the operator: never a folder, and with neither the operator's token nor cache."""
+    options: dict[str, Any] = {
+        "revision": revision,
+        "allow_patterns": list(patterns),
+        "token": False,
+        "cache_dir": cache,
+    }
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository) or not re.fullmatch(
+        r"\w[\w.-]*(/\w[\w.-]*)*", revision or "main"
+    ):
+        raise error("The source must be a public hub id, as OWNER/NAME. Anything else can be uploaded")
+    try:
+        size = sum(each.file_size for each in huggingface_hub.snapshot_download(repository, dry_run=True, **options))
+        folder = None if size > most_bytes else huggingface_hub.snapshot_download(repository, **options)
+    except Exception as cause:  # its message may name the server's paths and hosts
+        raise error(
+            f"{repository!r} could not be fetched from the hub ({type(cause).__name__}). Is it public?"
+        ) from cause
+    if folder is None:
+        raise error(f"{repository!r} is larger than the limit of {most_bytes:,} bytes")
+    return Path(folder)
 
 
 def read_json(path: Path, error: type[PolyrankError]) -> dict[str, Any]:

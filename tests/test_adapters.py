@@ -266,7 +266,7 @@ def test_folders_as_trainers_leave_them(engine, lm, folder, changes, files, noti
     registration = engine.add_adapter("x", folder)
     assert registration.digest == engine.adapter("A").digest
     assert [notice in each for each in registration.notices] == [True] * bool(notice)
-    assert engine._registry.resolve([("x", 1.0)], modal=False).text is None
+    assert engine._registry.resolve([("x", 1.0)], "default", modal=False).text is None
 
 
 def test_keys_that_still_have_the_adapter_s_name(engine, folder):

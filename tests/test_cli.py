@@ -141,6 +141,14 @@ def test_bench_registry_at_a_small_scale(lm, tmp_path, monkeypatch):
     assert min(report["many"]["adapter_evictions"], report["many"]["adapter_host_loads"]) > 0
 
 
+def test_bench_tenants_at_a_small_scale(lm, tmp_path, monkeypatch):
+    monkeypatch.setattr("polyrank.bench.workloads._TOKENS", range(20, 256))
+    main(["bench", "tenants", lm.source, "--seconds", "0.6", "--repeats", "1", "--json", str(tmp_path / "out")])
+    report = json.loads((tmp_path / "out").read_text())
+    assert list(report) == ["flood", "weights", "system"]
+    assert report["system"]["prefills_of_the_system_prompt"] == 1
+
+
 def run_examples(page):
     manual, names = (Path(__file__).parents[1] / "docs" / page).read_text(), {}
     exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)

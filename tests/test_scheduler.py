@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import pytest
 
+from polyrank.core.limits import Limits
 from polyrank.core.request import SamplingParams
-from polyrank.core.scheduler import ADAPTER_PATIENCE, Limits, Scheduler
+from polyrank.core.scheduler import ADAPTER_PATIENCE, Scheduler
 from polyrank.core.sequence import Sequence
 from polyrank.core.step import LAST_SAMPLED, Drop, Encode, Project, Supply, Token
 from polyrank.lora.adapter import Adapter, Manifest
@@ -98,7 +99,7 @@ class Simulation:
     def turn(self):
         step = self.scheduler.schedule()
         assert step or self.in_flight or self.copying or not self.busy, "Nothing can move"
-        if self.copying and (not step or self.computed % 3 == 0):
+        if self.copying and (not step or self.scheduler._clock % 3 == 0):
             self.copy(load := self.copying.popleft())
             self.scheduler.adapters.land(load.number)
         if step:
@@ -144,9 +145,10 @@ class Simulation:
             (self.copying.append if load.background else self.copy)(load)
         for order in step.media:
             self.carry_out(order)
-        for source, destination in step.copies:
-            for layer in self.kv:
-                layer.update({(destination, place): layer.get((source, place)) for place in range(PAGE)})
+        for layer in self.kv:
+            layer.update(
+                {(to, place): layer.get((source, place)) for source, to in step.copies for place in range(PAGE)}
+            )
 
         def places(chunk, stop):
             return [(chunk.pages[at // PAGE], at % PAGE) for at in range(stop)]
@@ -199,6 +201,16 @@ def image(number, start, stage=Stage.INPUTS, joint=False, variant=""):
     return MediaItem("image", bytes([number, stage]), Positions(start, mask, joint=joint), data, variant)
 
 
+SCOPES = [
+    Scope(),
+    Scope(),
+    Scope(salt="s"),
+    Scope("b", weight=3),
+    Scope("c", sharing="group:g"),
+    Scope("d", sharing="group:g"),
+]
+
+
 def add_random_sequence(simulation, rng):
     adapters = [fake_adapter(str(n), 1 + n % 3) for n in range(4)]
     adapters += [
@@ -222,12 +234,15 @@ def add_random_sequence(simulation, rng):
         ),
         media=tuple(media),
         stop_tokens=frozenset(rng.choice([(), (), (2,)])),
-        scope=Scope(salt=rng.choice([None, None, None, "salt"])),
+        scope=rng.choice(SCOPES),
+        boundaries=rng.choice([(), (1,), (min(9, len(tokens)),)]),
     )
 
 
 @pytest.mark.parametrize("seed", range(200))
-def test_every_answer_is_the_naive_one_and_nothing_leaks(seed):
+def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
+    monkeypatch.setattr("polyrank.core.yielding.GRACE", 4)
+    monkeypatch.setattr("polyrank.core.yielding.TIME_SLICE", 12)
     rng = random.Random(seed)
     seats = rng.choice([1, 3, 8])
     limits = Limits(
@@ -284,7 +299,7 @@ def test_identical_prompts_that_arrive_together_are_computed_once(step_tokens, m
 
 def test_scopes_share_nothing():
     simulation, sequences = Simulation(ROOMY), []
-    for scope in Scope(), Scope(salt="a"), Scope("other"), Scope(salt="a"):
+    for scope in Scope(), Scope(salt="a"), Scope("other", sharing="private"), Scope(salt="a"):
         sequences.append(simulation.add(range(11), scope=scope, media=(image(0, 2),)))
         simulation.finish()
     assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 0, 10]

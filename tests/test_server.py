@@ -1,5 +1,6 @@
 """The HTTP server, over real sockets and through OpenAI's own client."""
 
+import gc
 import json
 import re
 import shutil
@@ -15,8 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from polyrank import ConfigError
 from polyrank.multimodal.pictures import as_seen
 from polyrank.server import http as http_module
-from polyrank.server.app import bind, create_app
-from polyrank.server.auth import Keys
+from polyrank.server.app import bind
 from tests.support.engines import Gate, checked_engine, eventually, is_idle
 from tests.support.oracle import TOLERANCE
 from tests.support.pictures import encoded, picture, says
@@ -189,7 +189,7 @@ def test_admin_routes(http, lm):
 
     created, replaced = put(lm.adapters["A"]), put(lm.adapters["B"])
     assert [(each.status_code, each.json()["version"]) for each in (created, replaced)] == [(201, 1), (200, 2)]
-    assert [put(lm.source).status_code, put(lm.adapters["A"], tenant="t").status_code] == [400, 400]
+    assert [put(lm.source).status_code, put(lm.adapters["A"], tenant="t").status_code] == [400, 404]
     history = [created.json() | {"current": False}, replaced.json()]
     assert http.get("/admin/adapters/team/x").json() == replaced.json() | {"versions": history}
     assert replaced.json()["digest"] == http.get("/admin/adapters/B").json()["digest"] != created.json()["digest"]
@@ -239,23 +239,6 @@ def test_metrics(http):
     assert {"polyrank_encoder_runs_total", "polyrank_requests_waiting", "vllm:kv_cache_usage_perc"} <= after.keys()
 
 
-def test_every_route_is_behind_the_right_key(engine):
-    public, inference = {"/health", "/live"}, ("/v1/chat/completions", "/v1/completions", "/v1/models")
-    with serving(engine, admin="boss", api="user") as http:
-        for route in create_app(engine, Keys()).routes:
-            for method in route.methods:
-                statuses = [
-                    http.request(method, route.path.replace("{name:path}", "x"), headers=headers).status_code
-                    for headers in [{}, *({"authorization": f"Bearer {key}"} for key in ("use", "user", "boss"))]
-                ]
-                refusals = [status if status in (401, 403) else None for status in statuses]
-                user = None if route.path.startswith(inference) else 403
-                assert refusals == ([None] * 4 if route.path in public else [401, 401, user, None]), route.path
-    with serving(engine, api="user") as http:
-        assert http.get("/admin/adapters", headers={"authorization": "Bearer"}).status_code == 401
-        assert http.get("/admin/adapters", headers={"authorization": "Bearer user"}).status_code == 403
-
-
 def test_an_open_server_stays_on_loopback():
     with pytest.raises(ConfigError, match="--allow-unauthenticated"):
         bind("0.0.0.0", 0, loopback_only=True)
@@ -263,8 +246,10 @@ def test_an_open_server_stays_on_loopback():
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize(("stage", "steps"), [("queued", 0), ("prefill", 2), ("decode", 20)])
-def test_a_disconnect_frees_the_request(start, lm, stream, stage, steps):
-    """vllm#10087"""
+def test_a_disconnect_frees_the_request(start, lm, stream, stage, steps, request):
+    """vllm#10087. Nothing may wait for the collector of cycles."""
+    gc.disable()
+    request.addfinalizer(gc.enable)
     engine = start(lm, max_num_batched_tokens=8)
     body = json.dumps({"model": "A", "prompt": [5] * 90, "max_tokens": 400, "ignore_eos": True, "stream": stream})
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer k\r\nContent-Length: {len(body)}\r\n\r\n"

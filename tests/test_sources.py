@@ -73,7 +73,7 @@ def test_bad_uploads_are_named(http, engine, lm, monkeypatch):
     put(400, "cannot be read", content=b"nonsense" * 9, headers={"content-type": "multipart/form-data; boundary=x"})
     monkeypatch.setattr(type(engine._registry.intake), "most_bytes", 999)
     put(400, "larger than the limit of 999", files=files)
-    monkeypatch.setattr("polyrank.server.uploads.SMALL_FILES", {})
+    monkeypatch.setattr(type(engine._registry.intake), "most_uploaded_bytes", 999)
     put(413, "larger than 999", files=files)
     assert http.get("/admin/adapters/up").status_code == 404
 

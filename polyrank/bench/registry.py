@@ -5,7 +5,6 @@ import dataclasses
 import gc
 import itertools
 import random
-import secrets
 import statistics
 import tempfile
 import time
@@ -15,27 +14,18 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from rich.table import Table
 from tqdm import tqdm
 
 from polyrank.bench.adapters import RandomAdapters
 from polyrank.bench.client import Report
-from polyrank.bench.workloads import Workload
+from polyrank.bench.in_process import fresh_request
 from polyrank.core.engine import Engine, tune_interpreter
-from polyrank.core.request import Request, SamplingParams
+from polyrank.core.request import Request
 
 _USERS = 16
 _Q_AND_V = ("q_proj", "v_proj")
 _TRIGGER = [11, 12, 13]  # below the tokens of prompts
 _MOVES = ("adapter_loads", "adapter_evictions", "adapter_host_loads", "adapter_host_evictions")
-
-
-def _request(prompt_tokens: int, output_tokens: int, adapter: str | None = None) -> Request:
-    """Its prompt is new, so no cache knows it."""
-    (prompt,) = Workload(requests=1, prompt_tokens=prompt_tokens).prompts(secrets.randbits(64))
-    return Request(
-        prompt=prompt, adapter=adapter, params=SamplingParams(max_tokens=output_tokens, temperature=0, ignore_eos=True)
-    )
 
 
 def _seconds(engine: Engine, requests: Iterable[Request]) -> float:
@@ -85,9 +75,9 @@ class _Bench:
             names = [f"a{each}" for each in random.Random(seed).choices(range(count), weights, k=self._scaled(256))]
             with self._open(**self._tight if kind == "tiered" else {}) as engine:
                 warm = set(names) if kind == "resident" else [f"a{count - 1}"] * len(set(names))
-                _seconds(engine, (_request(2, 2, name) for name in warm))
+                _seconds(engine, (fresh_request(2, 2, name) for name in warm))
                 before = vars(engine.stats())
-                seconds = _seconds(engine, (_request(self._scaled(128), self._scaled(64), name) for name in names))
+                seconds = _seconds(engine, (fresh_request(self._scaled(128), self._scaled(64), name) for name in names))
                 after = vars(engine.stats())
             rates[kind].append((after["generated_tokens"] - before["generated_tokens"]) / seconds)
             moves += [{name: after[name] - before[name] for name in _MOVES}] if kind == "tiered" else []
@@ -112,9 +102,9 @@ class _Bench:
         with self._open(
             lora_memory_bytes=budget // 2, lora_host_memory_bytes=budget, enable_prefix_caching=False
         ) as engine:
-            _seconds(engine, (_request(2, 1) for _ in range(4 * _USERS)))
+            _seconds(engine, (fresh_request(2, 1) for _ in range(4 * _USERS)))
             before = psutil.Process().memory_info().rss
-            _seconds(engine, (_request(2, 1, f"a{index}") for index in range(self._registered)))
+            _seconds(engine, (fresh_request(2, 1, f"a{index}") for index in range(self._registered)))
             growth = psutil.Process().memory_info().rss - before
         return {
             "registered": self._registered,
@@ -139,14 +129,14 @@ class _Bench:
     async def _gaps(self, engine: Engine, streams: int, seed: int) -> tuple[float, float, float]:
         files, arrivals = self._adapters.files(seed, 16), list[float]()
         await asyncio.to_thread(engine.add_adapter, "streaming", self._adapters.files(1 << 30, 16))
-        request = _request(8, min(2000, engine.max_model_len - 8), "streaming")
+        request = fresh_request(8, min(2000, engine.max_model_len - 8), "streaming")
         generation = await engine.prepare(
             dataclasses.replace(request, params=request.params.model_copy(update={"n": streams}))
         )
 
         async def load() -> None:
             await asyncio.to_thread(engine.add_adapter, f"new{seed}", files)
-            await (await engine.prepare(_request(1, 1, f"new{seed}"))).complete()
+            await (await engine.prepare(fresh_request(1, 1, f"new{seed}"))).complete()
 
         quiet, loading = self._scaled(24) + 2, None
         async with aclosing(generation.stream()) as deltas:
@@ -168,7 +158,7 @@ class _Bench:
                 engine.add_adapter(name, self._adapters.files(seed, 16, alora_invocation_tokens=_TRIGGER))
 
             def seconds(adapters: Sequence[str | None]) -> float:
-                request = _request(self._scaled(2000), 1)
+                request = fresh_request(self._scaled(2000), 1)
                 prompt = [*map(int, request.prompt or ()), *_TRIGGER, *range(200, 213)]
                 return _seconds(
                     engine, (dataclasses.replace(request, prompt=prompt, adapter=name) for name in adapters)
@@ -186,11 +176,3 @@ def measure(model: str, only: Collection[str] | None, fraction: float, repeats: 
         tune_interpreter()  # as `polyrank serve` does
         parts = bench.many, bench.start, bench.gaps, bench.activated
         return {part.__name__: part() for part in parts if not only or part.__name__ in only}
-
-
-def table(report: Report) -> Table:
-    result = Table(show_header=False)
-    for part, figures in report.items():
-        for name, value in figures.items():
-            result.add_row(part, name.replace("_", " "), f"{value:,.5g}")
-    return result

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from polyrank.cli.adapters import add_adapters
 from polyrank.cli.bench import add_bench
 from polyrank.cli.serve import add_demo, add_serve
+from polyrank.cli.tenants import add_tenants
 from polyrank.cli.verify import add_verify
 from polyrank.errors import PolyrankError
 
@@ -21,12 +22,14 @@ def build_parser() -> argparse.ArgumentParser:
     add_demo(commands.add_parser("demo", help="serve SmolVLM with three example adapters, and show a mixed batch"))
     add_verify(commands.add_parser("verify", help="check a model and its adapters against transformers + PEFT"))
     add_adapters(commands.add_parser("adapters", help="manage a server's adapters, or check and convert folders"))
+    add_tenants(commands.add_parser("tenants", help="manage a server's tenants and keys"))
     add_bench(commands.add_parser("bench", help="measure a server"))
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = build_parser().parse_args(argv)
+    argv = list(sys.argv[1:] if argv is None else argv)
+    arguments = build_parser().parse_args(argv, argparse.Namespace(argv=argv))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("polyrank").setLevel(logging.INFO)
     try:

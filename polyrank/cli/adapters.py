@@ -2,37 +2,19 @@
 
 import argparse
 import json
-import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from polyrank.cli.flags import add_engine_flags, engine_options, positive
+from polyrank.cli.remote import add_remote, listing, show
 from polyrank.core.config import EngineConfig
-from polyrank.errors import PolyrankError
 
 _CHECKED = {"revision", "dtype", "max_lora_rank", "max_added_tokens"}  # the engine's flags that bear on an adapter
 
 
-def _call(arguments: argparse.Namespace, method: str, suffix: str = "", **options: Any) -> Any:
-    import httpx
-
-    name = f"/{quote(arguments.name, safe='')}" if "name" in arguments else ""
-    url = f"{arguments.url.rstrip('/').removesuffix('/v1')}/admin/adapters{name}{suffix}"
-    headers = {"authorization": f"Bearer {arguments.admin_key}"} if arguments.admin_key else {}
-    try:
-        response = httpx.request(method, url, headers=headers, timeout=httpx.Timeout(None, connect=10), **options)
-        reply = response.json()
-        if response.is_error:
-            raise PolyrankError(reply["error"]["message"])
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
-        raise PolyrankError(f"No Polyrank server answers at {arguments.url}: {error}") from error
-    return reply
-
-
-def _print(record: Any) -> None:
-    print(json.dumps(record, indent=2))
+def _on_adapter(arguments: argparse.Namespace, method: str, *path: str, **options: Any) -> None:
+    show(arguments, method, "adapters", arguments.name, *path, params={"tenant": arguments.tenant}, **options)
 
 
 def _add(arguments: argparse.Namespace) -> None:
@@ -41,21 +23,18 @@ def _add(arguments: argparse.Namespace) -> None:
     options = {name: value for name in ("modality", "pinned") if (value := getattr(arguments, name)) is not None}
     place = {"source": arguments.source, "revision": arguments.revision, "subfolder": arguments.subfolder}
     if arguments.on_server or not Path(arguments.source).is_dir():
-        return _print(_call(arguments, "PUT", json=place | options))
+        return _on_adapter(arguments, "PUT", json=place | options)
     with ExitStack() as stack:
         files = {
             name: (name, stack.enter_context(each())) for name, each in list_files(Source(*place.values())).items()
         }
-        return _print(_call(arguments, "PUT", files=files, data=options))
+        return _on_adapter(arguments, "PUT", files=files, data=options)
 
 
 def _list(arguments: argparse.Namespace) -> None:
     print("NAME\tVERSION\tRANK\tDIGEST\tSOURCE")
-    page: dict[str, Any] = {"data": [{"name": ""}], "has_more": True}
-    while page["has_more"]:
-        page = _call(arguments, "GET", params={"after": page["data"][-1]["name"]})
-        for each in page["data"]:
-            print(each["name"], each["version"], each["rank"], each["digest"][:12], each["source"], sep="\t")
+    for each in listing(arguments, "adapters", "name", tenant=arguments.tenant):
+        print(each["name"], each["version"], each["rank"], each["digest"][:12], each["source"], sep="\t")
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -63,7 +42,7 @@ def _check(arguments: argparse.Namespace) -> None:
     from polyrank.lora.sources import Source
 
     source = Source(arguments.source, arguments.adapter_revision, arguments.subfolder)
-    _print(inspect_adapter(source, engine_options(arguments)))
+    print(json.dumps(inspect_adapter(source, engine_options(arguments)), indent=2))
 
 
 def _convert(arguments: argparse.Namespace) -> None:
@@ -77,12 +56,10 @@ def add_adapters(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def remote(name: str, text: str, run: Any, named: bool = True) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=text)
-        command.set_defaults(run=run)
+        command = add_remote(commands, name, text, run)
         if named:
             command.add_argument("name", metavar="NAME")
-        command.add_argument("--url", default=os.environ.get("POLYRANK_URL", "http://127.0.0.1:8000"))
-        command.add_argument("--admin-key", default=os.environ.get("POLYRANK_ADMIN_KEY"))
+        command.add_argument("--tenant", help="whose adapter it is (default: the operator's, which all may use)")
         return command
 
     add = remote("add", "register an adapter, or its next version", _add).add_argument
@@ -92,12 +69,18 @@ def add_adapters(parser: argparse.ArgumentParser) -> None:
         add(flag)
     add("--pinned", action=argparse.BooleanOptionalAction, help="keep it in memory")
     remote("list", "list the adapters", _list, named=False)
-    remote("show", "show an adapter and its versions", lambda arguments: _print(_call(arguments, "GET")))
-    remote("remove", "delete an adapter and its versions", lambda arguments: _print(_call(arguments, "DELETE")))
+    remote("show", "show an adapter and its versions", lambda given: _on_adapter(given, "GET"))
+    remote("remove", "delete an adapter and its versions", lambda given: _on_adapter(given, "DELETE"))
+    remote(
+        "suspend",
+        "abort its requests and refuse new ones",
+        lambda given: _on_adapter(given, "PATCH", json={"suspended": True}),
+    )
+    remote("resume", "end a suspension", lambda given: _on_adapter(given, "PATCH", json={"suspended": False}))
     remote(
         "rollback",
         "make an earlier version the current one",
-        lambda arguments: _print(_call(arguments, "POST", "/rollback", json={"version": arguments.version})),
+        lambda given: _on_adapter(given, "POST", "rollback", json={"version": given.version}),
     ).add_argument("--version", type=positive, help="default: the one before the current")
 
     check = commands.add_parser("check", help="say what an adapter is, or what is wrong with it; needs no server")

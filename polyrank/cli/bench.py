@@ -106,9 +106,25 @@ def _add_bench_registry(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench_registry(arguments: argparse.Namespace) -> None:
-    from polyrank.bench.registry import measure, table
+    from polyrank.bench.in_process import table
+    from polyrank.bench.registry import measure
 
     _show(arguments, measure(arguments.model, arguments.only, arguments.fraction, arguments.repeats), table)
+
+
+def _add_bench_tenants(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_bench_tenants)
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("--seconds", type=float, default=40, help="of each run")
+    parser.add_argument("--repeats", type=positive, default=3)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+
+
+def _bench_tenants(arguments: argparse.Namespace) -> None:
+    from polyrank.bench.in_process import table
+    from polyrank.bench.tenants import measure
+
+    _show(arguments, measure(arguments.model, arguments.seconds, arguments.repeats), table)
 
 
 def add_bench(parser: argparse.ArgumentParser) -> None:
@@ -117,3 +133,4 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     _add_bench_pictures(benches.add_parser("pictures", help="time the first token for new and repeated pictures"))
     _add_bench_adapters(benches.add_parser("adapters", help="write seeded adapters, and print NAME=FOLDER for each"))
     _add_bench_registry(benches.add_parser("registry", help="measure thousands of adapters, in an engine of its own"))
+    _add_bench_tenants(benches.add_parser("tenants", help="measure fairness between tenants, in an engine of its own"))

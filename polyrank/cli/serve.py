@@ -3,9 +3,12 @@
 import argparse
 import logging
 import os
+from pathlib import Path
 
-from polyrank.cli.flags import add_engine_flags, engine_options, json_value
+from polyrank.cli.config_file import read_config
+from polyrank.cli.flags import add_engine_flags, count, engine_options, json_value, positive
 from polyrank.errors import AdapterError, ConfigError
+from polyrank.tenants.settings import ConfiguredTenant
 
 logger = logging.getLogger(__name__)
 
@@ -33,13 +36,19 @@ def _lora_module(text: str) -> tuple[str, str]:
 
 
 def add_serve(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=_serve)
+    parser.set_defaults(run=_serve, parser=parser)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="hub id or folder of the base model")
+    add("model", metavar="MODEL", nargs="?", help="hub id or folder of the base model")
+    add("--config", type=Path, metavar="FILE", help="YAML with these flags and with tenants; the command line wins")
     add("--host", default="127.0.0.1")
     add("--port", type=int, default=8000)
     add("--admin-key", default=os.environ.get("POLYRANK_ADMIN_KEY"), help="key for every route (POLYRANK_ADMIN_KEY)")
     add("--api-key", default=os.environ.get("POLYRANK_API_KEY"), help="key for inference (POLYRANK_API_KEY)")
+    add("--gateway-key", default=os.environ.get("POLYRANK_GATEWAY_KEY"), help="key that names any tenant in a header")
+    add("--max-queued-requests", type=positive, default=2048, metavar="N", help="beyond, the heaviest tenant gets 429s")
+    add(
+        "--drain-seconds", type=count, default=30, metavar="N", help="how long running requests may go on after SIGTERM"
+    )
     add("--allow-unauthenticated", action="store_true", help="listen beyond loopback with no key")
     add("--lora-modules", nargs="+", action="extend", default=[], type=_lora_module, metavar="NAME=SOURCE")
     add_engine_flags(parser)
@@ -53,21 +62,35 @@ def _serve(arguments: argparse.Namespace) -> None:
     from polyrank.server.app import bind, serve
     from polyrank.server.auth import Keys
 
-    if "" in (arguments.admin_key, arguments.api_key):  # most likely an unset shell variable
+    tenants: dict[str, ConfiguredTenant] = {}
+    if arguments.config:
+        model, flags, tenants = read_config(arguments.config)
+        command = arguments.argv[arguments.argv.index("serve") + 1 :]
+        arguments = arguments.parser.parse_args(command, arguments.parser.parse_args(flags))
+        arguments.model = arguments.model or model
+    if not arguments.model:
+        raise ConfigError("Name a model, on the command line or as `model` in the --config file")
+    given = arguments.admin_key, arguments.api_key, arguments.gateway_key
+    if len(set(filter(None, given))) < sum(map(bool, given)):
+        raise ConfigError("The admin key, the API key and the gateway key must differ")
+    if "" in given:  # most likely an unset shell variable
         raise ConfigError("A key is empty. Give it a value, or leave it out to run an open server")
     for flag in sorted(_WITHOUT_EFFECT.keys() & arguments.accepted):
         logger.warning("%s has no effect: %s", flag, _WITHOUT_EFFECT[flag])
     if len(dict(arguments.lora_modules)) < len(arguments.lora_modules):
         raise ConfigError("--lora-modules gives one name twice")
-    keys = Keys(arguments.admin_key, arguments.api_key)
-    listener = bind(arguments.host, arguments.port, loopback_only=keys.open and not arguments.allow_unauthenticated)
+    keys = Keys(*given, any_host=arguments.allow_unauthenticated)
+    unprotected = keys.open and not any(each.keys or each.key_hashes for each in tenants.values())
+    listener = bind(arguments.host, arguments.port, loopback_only=unprotected and not arguments.allow_unauthenticated)
     with listener, Engine(**engine_options(arguments)) as engine:
+        if arguments.config:
+            engine.tenants.configure(tenants)
         for name, source in arguments.lora_modules:
             try:
                 logger.info("Loaded adapter %s, of rank %d", name, engine.add_adapter(name, source, launch=True).rank)
             except AdapterError as error:
                 raise ConfigError(f"Adapter {name!r}: {error}") from error
-        serve(engine, keys, listener)
+        serve(engine, keys, listener, arguments.max_queued_requests, arguments.drain_seconds)
 
 
 def add_demo(parser: argparse.ArgumentParser) -> None:

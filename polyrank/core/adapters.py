@@ -59,7 +59,10 @@ class Adapters:
         host_limits = capacity.host_tier(config, layout, loop.scheduler.limits)
         self.host = HostTier(*host_limits, lambda adapter: self.registry.read(adapter))
         intake = Intake(
-            Reader(layout, base, config.max_lora_rank, sandbox), TextReader(checkpoint.text, sandbox), self._check
+            Reader(layout, base, config.max_lora_rank, sandbox),
+            TextReader(checkpoint.text, sandbox),
+            self._check,
+            config.max_upload_bytes,
         )
         catalog = Catalog(state, config.lora_disk_bytes, config.max_lora_versions)
         self.registry: AdapterRegistry = AdapterRegistry(
@@ -95,18 +98,18 @@ class Adapters:
             raise RequestError("adapters names one adapter twice", "adapters")
         return ((selector(request.adapter or ""), 1.0),) if alone else stack
 
-    async def select(self, choice: Choice) -> Selection:
+    async def select(self, choice: Choice, tenant: str) -> Selection:
         if not choice and not self._modalities:
             return Selection((), {})
-        resolve = partial(asyncio.to_thread, self.registry.resolve, choice, bool(self._modalities))
+        resolve = partial(self.registry.resolve, choice, tenant, bool(self._modalities))
         try:
-            return await resolve()
+            return await asyncio.to_thread(resolve)
         except NotFoundError:
             if not self._lazy:
                 raise
         for name, _ in choice:
             await asyncio.shield(asyncio.wrap_future(self._lazy.register(name.partition("@")[0], self.registry)))
-        return await resolve()
+        return await asyncio.to_thread(resolve)
 
     def check_room(self, plan: AdapterPlan) -> None:
         """A stack that could never be in a tier at once would wait for ever. Stored adapters may date from a launch

@@ -9,7 +9,7 @@ import torch
 
 from polyrank.core import profile
 from polyrank.core.config import EngineConfig
-from polyrank.core.scheduler import Limits
+from polyrank.core.limits import Limits
 from polyrank.errors import ConfigError
 from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, ceil_div
 from polyrank.lora.adapter import Adapter

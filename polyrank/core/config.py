@@ -31,6 +31,7 @@ class EngineConfig(BaseModel):
     )
     kernels: Literal["auto", "cpu", "triton", "reference"] = Field("auto", description="kernel back end")
     enforce_eager: bool = Field(False, description="do not capture and replay decode steps")
+    stall_seconds: float = Field(600, gt=0, description="a step that takes longer counts as a stalled engine")
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = Field(
         "raw_logprobs", description="report the model's own distribution, or the one that was sampled"
     )
@@ -50,6 +51,9 @@ class EngineConfig(BaseModel):
     max_cpu_loras: int | None = Field(None, ge=1, description="most adapters on the host at once (default: what fits)")
     state_dir: str | Path | None = Field(None, description="folder in which adapters outlive the process")
     lora_disk_bytes: int | None = Field(None, ge=1, description="most bytes of stored adapters (default: no limit)")
+    max_upload_bytes: int | None = Field(
+        None, ge=1, description="largest upload or weights file (default: what the rank allows)"
+    )
     max_lora_versions: int = Field(8, ge=1, description="versions of a name to keep")
     lora_dir: str | Path | None = Field(None, description="folder whose subfolders are adapters, loaded when named")
     default_mm_loras: dict[str, str | Path] = Field(

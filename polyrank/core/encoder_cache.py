@@ -1,11 +1,13 @@
 """Which tower features and embeddings the runner holds, and the orders that make them. Accounting only."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from cachetools import LRUCache
+
 from polyrank.core.sequence import Sequence
 from polyrank.core.step import Drop, Encode, Order, Project, Supply
+from polyrank.fairness import FairEviction, Share
 from polyrank.lora.slots import Stack
 from polyrank.lora.targets import Part, projector_of, tower_of
 from polyrank.multimodal.item import Stage
@@ -14,37 +16,44 @@ from polyrank.multimodal.item import Stage
 @dataclass
 class Entry:
     size: int
+    owner: Share
     done: int = 0  # pieces of features, or 1 for embeddings; steps in flight included
     users: int = 0
 
 
 class Tier:
-    """Least recently used first out. An item larger than the whole tier is let in when nothing else is in use."""
+    """An item larger than the whole tier is let in when nothing else is in use."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._entries: dict[bytes, Entry] = {}
-        self._idle: OrderedDict[bytes, None] = OrderedDict()
+        self._idle: FairEviction[bytes] = FairEviction()
         self.size = 0
         self.held = 0
 
     def __getitem__(self, key: bytes) -> Entry:
         return self._entries[key]
 
-    def hold(self, key: bytes, size: int, orders: list[Order]) -> bool:
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._entries
+
+    def hold(self, key: bytes, size: int, owner: Share, orders: list[Order]) -> bool:
         """Pin an entry, making it if there is room."""
         if key not in self._entries:
             if self.held and self.held + size > self._capacity:
                 return False
             while self._idle and self.size + size > self._capacity:
-                oldest, _ = self._idle.popitem(last=False)
-                orders.append(Drop(oldest))
-                self.size -= self._entries.pop(oldest).size
-            self._entries[key] = Entry(size)
+                self._idle.wake(victim := self._idle.victim())
+                orders.append(Drop(victim))
+                gone = self._entries.pop(victim)
+                self._idle.give_back(gone.owner, gone.size)
+                self.size -= gone.size
+            self._entries[key] = Entry(size, owner)
+            self._idle.take(owner, size)
             self.size += size
         entry = self._entries[key]
         if not entry.users:
-            self._idle.pop(key, None)
+            self._idle.wake(key)
             self.held += entry.size
         entry.users += 1
         return True
@@ -53,7 +62,7 @@ class Tier:
         entry = self._entries[key]
         entry.users -= 1
         if not entry.users:
-            self._idle[key] = None
+            self._idle.rest(key, entry.owner, entry.size)
             self.held -= entry.size
 
 
@@ -67,16 +76,19 @@ class EncoderCache:
         self.embeddings, self.features = Tier(embeddings), Tier(feature_values)
         self._holds: dict[int, set[int]] = {}  # sequence: the numbers of its items
         self._feature_holds: dict[int, bytes] = {}
+        self._public: LRUCache[bytes, tuple[bytes, bytes]] = LRUCache(
+            1 << 14
+        )  # the keys that an item was last made under
 
     def advance(
         self, sequence: Sequence, index: int, pieces: int, stack_on: Callable[[Part], Stack], orders: list[Order]
     ) -> bool:
         """Order what an item still needs, within `pieces` through the tower. Returns whether it is then ready."""
-        item, key, held = sequence.media[index], sequence.media_keys[index], self._holds.setdefault(sequence.id, set())
-        if index not in held and not self.embeddings.hold(key, item.positions.embeddings, orders):
+        item, held = sequence.media[index], self._holds.setdefault(sequence.id, set())
+        if index not in held and not self._hold(sequence, index, orders):
             return False
         held.add(index)
-        entry, data = self.embeddings[key], item.data
+        entry, data = self.embeddings[key := sequence.media_keys[index]], item.data
         if not entry.done:
             if data.stage is Stage.INPUTS and not self._encode(sequence, index, pieces, stack_on, orders):
                 return False
@@ -102,11 +114,25 @@ class EncoderCache:
             if sequence.id in self._feature_holds:
                 self.features.release(self._feature_holds.pop(sequence.id))
 
+    def _hold(self, sequence: Sequence, index: int, orders: list[Order]) -> bool:
+        """Under its own scope's keys, unless only another's has the item, after the very same prefix."""
+        keys, public = sequence.own_media_keys[index], sequence.public_media_keys[index]
+        if keys[1] not in self.embeddings and public in self._public and self._public[public][1] in self.embeddings:
+            keys = self._public[public]
+        if not self.embeddings.hold(keys[1], sequence.media[index].positions.embeddings, sequence.scope.owner, orders):
+            return False
+        sequence.feature_keys[index], sequence.media_keys[index] = keys
+        if public:
+            self._public[public] = keys
+        return True
+
     def _encode(
         self, sequence: Sequence, index: int, most: int, stack_on: Callable[[Part], Stack], orders: list[Order]
     ) -> bool:
         item, key = sequence.media[index], sequence.feature_keys[index]
-        if sequence.id not in self._feature_holds and not self.features.hold(key, item.data.feature_size, orders):
+        if sequence.id not in self._feature_holds and not self.features.hold(
+            key, item.data.feature_size, sequence.scope.owner, orders
+        ):
             return False
         self._feature_holds[sequence.id] = key
         entry = self.features[key]

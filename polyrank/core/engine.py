@@ -18,22 +18,26 @@ from polyrank.core.adapters import Adapters
 from polyrank.core.config import EngineConfig
 from polyrank.core.generation import Generation
 from polyrank.core.language import Languages
+from polyrank.core.limits import Counts
 from polyrank.core.loop import EngineLoop
 from polyrank.core.preparation import Preparation
 from polyrank.core.prompt import PromptBuilder
 from polyrank.core.request import Request, SamplingParams
 from polyrank.core.results import Result
 from polyrank.core.runner import Runner
-from polyrank.core.scheduler import Counts, Scheduler
+from polyrank.core.scheduler import Scheduler
 from polyrank.errors import AdapterError, ConfigError, validating_request
+from polyrank.fairness import Share
 from polyrank.kernels import select_kernels
 from polyrank.lora.pool import AdapterPool
 from polyrank.lora.registration import Registration
-from polyrank.lora.registry import AdapterRegistry
+from polyrank.lora.registry import OPERATOR, AdapterRegistry, Allowance
 from polyrank.lora.sources import Source
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.sandbox import Sandbox
+from polyrank.store.ledger import Ledger
 from polyrank.store.state import State
+from polyrank.tenants.directory import Directory
 
 logger = logging.getLogger(__name__)
 
@@ -102,14 +106,17 @@ class Engine:
         pool = AdapterPool(kernels, layout, limits.adapter_slots, limits.adapter_pages, limits.adapter_rank)
         processed = config.logprobs_mode == "processed_logprobs"
         runner = Runner(loaded, pool, limits, self.max_model_len, config.enforce_eager, processed)
-        self._loop = EngineLoop(Scheduler(limits), runner, depth=2 if device.type == "cuda" else 1)
+        self._loop = EngineLoop(Scheduler(limits), runner, 2 if device.type == "cuda" else 1, config.stall_seconds)
         stack.callback(self._loop.close)
 
         self._adapters = Adapters(config, checkpoint, layout, self._loop, state, sandbox, stack)
         self._adapters.launch(built_in)
+        self.tenants = Directory(state, self._adapters.registry.remove_all)
+        self.ledger = stack.enter_context(closing(Ledger(state)))
         self._preparation = Preparation(
-            checkpoint, languages, self._prompts, self._adapters, self._loop, self.max_model_len
+            checkpoint, languages, self._prompts, self._adapters, self._loop, self.tenants, self.max_model_len
         )
+        stack.callback(self._preparation.close)
         self.codec, self.kernels = languages.base.codec, kernels.name
         logger.info(
             "%s is loaded on %s in %s. Kernels: %s. KV pool: %s tokens. Adapter pool: %s MiB",
@@ -145,50 +152,86 @@ class Engine:
         subfolder: str | None = None,
         pinned: bool | None = None,
         launch: bool = False,
+        tenant: str | None = None,
+        public: bool = False,
     ) -> Registration:
         """Store a PEFT adapter as the name's next version. Requests already accepted keep the weights that they have.
 
         `source` is a folder, a hub id, a URL such as s3://..., or open files by their names. With a `modality`, it
         acts on every request that has such media, under the request's own adapter. With `launch`, a name that an
         earlier launch gave the same adapter is left as it is, even if it has been replaced since.
+
+        With a `tenant`, here and in the methods below, the name is that tenant's own. With `public`, the source can
+        only be files or a public hub id.
         """
         if modality is not None and modality not in self._modalities:
             takes = ", ".join(self._modalities) or "only text"
             raise AdapterError(f"There is no modality {modality[:80]!r}; this model takes {takes}", "modality")
+        if modality and tenant:
+            raise AdapterError("A modality's adapter acts for every tenant, so it cannot belong to one", "modality")
         origin = (
             Source("upload", files=source)
             if isinstance(source, Mapping)
-            else Source(os.fspath(source), revision, subfolder)
+            else Source(os.fspath(source), revision, subfolder, public=public)
         )
-        return self._registry.register(name, origin, replace=replace, modality=modality, pinned=pinned, launch=launch)
+        return self._registry.register(
+            name,
+            origin,
+            replace=replace,
+            modality=modality,
+            pinned=pinned,
+            launch=launch,
+            allowance=self._allowance(tenant),
+        )
 
-    def remove_adapter(self, name: str) -> Registration:
+    def check_adapter_name(self, name: str, tenant: str | None = None) -> None:
+        """Raises what `add_adapter` would for the name alone, before anything is uploaded."""
+        self._registry.check_free(name, True, self._allowance(tenant))
+
+    def _allowance(self, tenant: str | None) -> Allowance:
+        if tenant is None:
+            return OPERATOR
+        found = self.tenants.get(tenant)
+        limits = found.limits.max_adapters, found.limits.max_adapter_bytes
+        return Allowance(Share(tenant, found.weight), *limits, lambda: self.tenants.get(found.id))
+
+    def _owner(self, tenant: str | None) -> str:
+        return "" if tenant is None else self.tenants.get(tenant).id
+
+    def remove_adapter(self, name: str, tenant: str | None = None) -> Registration:
         """With all its versions. Returns at once; the weights go when the last request that uses them ends."""
-        return self._registry.remove(name)
+        return self._registry.remove(name, self._owner(tenant))
 
-    def roll_back_adapter(self, name: str, version: int | None = None) -> Registration:
+    def roll_back_adapter(self, name: str, version: int | None = None, tenant: str | None = None) -> Registration:
         """Make a stored version the current one: by default, the one before the current."""
-        return self._registry.roll_back(name, version)
+        return self._registry.roll_back(name, version, self._owner(tenant))
 
-    def update_adapter(self, name: str, pinned: bool | None = None, kept: bool | None = None) -> Registration:
+    def update_adapter(
+        self,
+        name: str,
+        pinned: bool | None = None,
+        kept: bool | None = None,
+        suspended: bool | None = None,
+        tenant: str | None = None,
+    ) -> Registration:
         """`name` may be `name@version`. A `pinned` name stays in memory; a `kept` version outlasts newer ones."""
-        return self._registry.update(name, pinned, kept)
+        return self._registry.update(name, self._owner(tenant), kept, pinned=pinned, suspended=suspended)
 
-    def adapter(self, name: str) -> Registration:
+    def adapter(self, name: str, tenant: str | None = None) -> Registration:
         """`name` may be `name@version`."""
-        return self._registry.get(name)
+        return self._registry.get(name, self._owner(tenant))
 
-    def adapter_versions(self, name: str) -> list[Registration]:
-        return self._registry.history(name)
+    def adapter_versions(self, name: str, tenant: str | None = None) -> list[Registration]:
+        return self._registry.history(name, self._owner(tenant))
 
-    def adapters(self, after: str = "", limit: int | None = None) -> list[Registration]:
+    def adapters(self, after: str = "", limit: int | None = None, tenant: str | None = None) -> list[Registration]:
         """The current versions, by name."""
-        return self._registry.all(after, limit)
+        return self._registry.all(self._owner(tenant), after, limit)
 
     @property
-    def largest_adapter(self) -> int:
-        """The most bytes that an adapter's weights file may have."""
-        return self._registry.intake.most_bytes
+    def largest_upload(self) -> int:
+        """The most bytes that an adapter's files may have together."""
+        return self._registry.intake.most_uploaded_bytes
 
     def generate(self, prompt: str | Sequence[int], adapter: str | None = None, **options: Any) -> Result:
         """Continue a text or token ids. `options` are fields of `SamplingParams` and of `Request`."""

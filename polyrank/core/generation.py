@@ -1,6 +1,7 @@
 """A checked request, and its answer as it arrives. This runs on the caller's event loop."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from contextlib import aclosing
@@ -11,7 +12,7 @@ from polyrank.core.request import SamplingParams
 from polyrank.core.results import Choice, Delta, Result
 from polyrank.core.sequence import Progress, Sequence
 from polyrank.core.text import Codec, TextStream
-from polyrank.errors import EngineError
+from polyrank.errors import EngineError, UnavailableError
 from polyrank.lora.host import HostLease, HostTier
 from polyrank.lora.registration import Registration
 
@@ -36,6 +37,7 @@ class Generation:
         prompt, params = list(sequences[0].tokens), sequences[0].params
         self.result = Result(prompt, adapters, [Choice(index) for index in range(len(sequences))])
         self.params: SamplingParams = params
+        self.media = Counter(item.modality for item in sequences[0].media)
         self.codec, self._loop, self._host = codec, loop, host
         self._unsent = sequences
         self._open = {sequence.id: index for index, sequence in enumerate(sequences)}
@@ -46,8 +48,7 @@ class Generation:
         if not self._unsent:
             raise RuntimeError("A generation runs only once")
         mailbox = Mailbox(asyncio.get_running_loop(), asyncio.Queue())
-        adapters = self._unsent[0].plan.adapters
-        lease = self._host.lease(adapters) if adapters else None
+        lease = self._lease(self._unsent[0])
         try:
             await self._submit(lease, mailbox)
             while self._open:
@@ -59,6 +60,10 @@ class Generation:
                 self._loop.abort(number)
             if lease:
                 self._host.release(lease)
+            del lease  # a cancellation's traceback keeps this frame, which must not keep the adapters
+
+    def _lease(self, sequence: Sequence) -> HostLease | None:
+        return self._host.lease(sequence.plan.adapters, sequence.scope.share) if sequence.plan.stack else None
 
     async def _submit(self, lease: HostLease | None, mailbox: Mailbox) -> None:
         sequences, self._unsent = self._unsent, []  # they hold the adapters and the media
@@ -76,7 +81,7 @@ class Generation:
 
     def _read(self, progress: Progress) -> Delta:
         if progress.error is not None:
-            raise EngineError(progress.error)
+            raise (EngineError if progress.finish else UnavailableError)(progress.error)
         delta = Delta(self._open[progress.sequence])
         text, before = self._texts[delta.index], len(self.result.choices[delta.index].tokens)
         for count, token in enumerate(progress.tokens, 1):

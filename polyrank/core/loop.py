@@ -1,12 +1,11 @@
 """The engine's thread: the only one that touches the scheduler or the device."""
 
 import asyncio
-import contextlib
 import logging
 import queue
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +16,8 @@ from polyrank.core.runner import Runner
 from polyrank.core.scheduler import Scheduler
 from polyrank.core.sequence import Progress, Sequence
 from polyrank.core.step import Step, StepResult
-from polyrank.errors import EngineError
+from polyrank.core.watchdog import Watchdog, log_stacks
+from polyrank.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -38,13 +38,14 @@ def _put_all(mail: list[tuple[Mailbox, Progress]]) -> None:
 class EngineLoop:
     """The public methods may be called from any thread. `depth` is how many steps may be in flight."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, depth: int) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, depth: int, stall_seconds: float) -> None:
         self.scheduler, self.runner, self.depth = scheduler, runner, depth
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._in_flight: deque[tuple[Step, Callable[[], StepResult]]] = deque()
         self._open: dict[int, tuple[Sequence, Mailbox]] = {}
         self._lock = threading.Lock()  # nothing enters the inbox after the thread's last look at it
         self._stopped: str | None = None
+        self._watchdog = Watchdog(stall_seconds, self._fail_all)
         runner.on_copied = lambda number, copy: self._inbox.put(partial(self._land, number, copy))
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(ready,), name="polyrank-engine", daemon=True)
@@ -53,16 +54,17 @@ class EngineLoop:
 
     @property
     def alive(self) -> bool:
-        return self._stopped is None
+        return self._stopped is None and not self._watchdog.stalled
 
     def check_alive(self) -> None:
-        if self._stopped:
-            raise EngineError(self._stopped)
+        if not self.alive:
+            raise UnavailableError(self._stopped or self._watchdog.reason)
 
-    def submit(self, sequences: Iterable[Sequence], mailbox: Mailbox) -> None:
+    def submit(self, sequences: list[Sequence], mailbox: Mailbox) -> None:
         with self._lock:
             self.check_alive()
-            self._inbox.put(partial(self._add, list(sequences), mailbox))
+            self._open.update({sequence.id: (sequence, mailbox) for sequence in sequences})
+            self._inbox.put(partial(self._add, sequences))
 
     def abort(self, sequence: int) -> None:
         self._inbox.put(partial(self._abort, sequence))
@@ -75,7 +77,9 @@ class EngineLoop:
 
     def close(self) -> None:
         self._stop("The engine was closed")
-        self._thread.join()
+        while self._thread.is_alive() and not self._watchdog.stalled:
+            self._thread.join(0.1)
+        self._watchdog.close()
 
     def _stop(self, reason: str) -> None:
         with self._lock:
@@ -88,18 +92,25 @@ class EngineLoop:
             self.runner.warm_up()
             ready.set_result(None)
             moved = False
-            while self.alive:
+            while not self._stopped:
                 self._read_inbox(wait=not moved)
-                moved = self._turn()
+                with self._watchdog.step():
+                    moved = self._turn()
         except Exception as error:
             self._stop(f"The engine has died: {error!r}")
             if not ready.done():
+                self._watchdog.close()
                 ready.set_exception(error)
                 return
             logger.exception("The engine has died")
-        with contextlib.suppress(Exception):  # the scheduler may be what broke
-            self._read_inbox(wait=False)
-        self._deliver([Progress(number, [], "error", error=self._stopped) for number in self._open])
+            log_stacks("The other threads at that time")
+        self._fail_all(self._stopped or "")
+
+    def _fail_all(self, reason: str) -> None:
+        """From any thread. Each caller then aborts its own sequences."""
+        with self._lock:
+            numbers = list(self._open.copy())
+        self._deliver([Progress(number, [], None, error=reason) for number in numbers])
 
     def _read_inbox(self, wait: bool) -> None:
         if wait:
@@ -107,9 +118,8 @@ class EngineLoop:
         while not self._inbox.empty():
             self._inbox.get()()
 
-    def _add(self, sequences: list[Sequence], mailbox: Mailbox) -> None:
+    def _add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            self._open[sequence.id] = sequence, mailbox
             self.scheduler.add(sequence)
 
     def _abort(self, number: int) -> None:
@@ -158,8 +168,8 @@ class EngineLoop:
         """Wakes each event loop once for the whole step."""
         mail: defaultdict[asyncio.AbstractEventLoop, list[tuple[Mailbox, Progress]]] = defaultdict(list)
         for progress in updates:
-            _, mailbox = self._open.pop(progress.sequence) if progress.finish else self._open[progress.sequence]
-            mail[mailbox.loop].append((mailbox, progress))
+            if entry := self._open.pop(progress.sequence) if progress.finish else self._open.get(progress.sequence):
+                mail[entry[1].loop].append((entry[1], progress))
         for loop, letters in mail.items():
             try:
                 loop.call_soon_threadsafe(_put_all, letters)

@@ -1,6 +1,9 @@
 """From a request's prompt or messages to tokens and media items. The slow parts run on worker threads."""
 
 import asyncio
+import contextlib
+import hashlib
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,9 +20,16 @@ from polyrank.lora.targets import projector_of, tower_of
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.multimodal.fetch import Fetcher
 from polyrank.multimodal.item import MediaItem, Stage
-from polyrank.multimodal.loader import MediaLoader
+from polyrank.multimodal.loader import MediaLoader, Requester
 from polyrank.multimodal.modality import Processed, share_settings
 from polyrank.tenants.scope import Scope
+
+_MARKER = "\ue000marker\ue000"
+
+
+def _holds(text: str, message: Mapping[str, Any]) -> bool:
+    content = message["content"]
+    return (content if isinstance(content, str) else content[-1].get("text", "")).strip() in text
 
 
 def check_tokens(tokens: Sequence[int], field: str, vocabulary: int) -> None:
@@ -52,6 +62,7 @@ class Draft:
     tokens: list[list[int]]
     parts: list[MediaPart]
     settings: Mapping[str, Mapping[str, Any]]
+    system: Sequence[int] = ()  # the tokens of the leading system message, as the prompt should start
 
     @property
     def modalities(self) -> set[str]:
@@ -70,9 +81,12 @@ class PromptBuilder:
     async def complete(self, draft: Draft, plan: AdapterPlan, scope: Scope) -> tuple[list[int], tuple[MediaItem, ...]]:
         for part in draft.parts:
             _check_no_bypass(part, plan)
-        loaded, length = [], 0
-        for part in draft.parts:
-            loaded.append(await self._load(part, draft.settings[part.modality.name], scope))
+        loaded, length, prefix = [], 0, hashlib.sha256(scope.public_key or b"")
+        for part, before in zip(draft.parts, draft.tokens, strict=False):
+            prefix.update(repr(before).encode())
+            requester = Requester(scope.share, scope.owner, scope.key, scope.public_key and prefix.digest())
+            loaded.append(await self._load(part, draft.settings[part.modality.name], requester))
+            prefix.update(loaded[-1][0])
             length += len(loaded[-1][1].tokens)
             if length > draft.longest:
                 raise RequestError(
@@ -116,6 +130,25 @@ class PromptBuilder:
         self._check_length(sum(map(len, tokens)), longest, request)
         return Draft(request, language, longest, texts, tokens, parts, settings)
 
+    def with_system(self, draft: Draft) -> Draft:
+        """Finds where the leading system message ends: by rendering it alone, or where a template folds it into the
+        first turn, by rendering it before a marker."""
+        request, render, text = draft.request, draft.language.template.render, draft.texts[0] if draft.texts else ""
+        leading = list(itertools.takewhile(lambda message: message.get("role") == "system", request.messages or ()))
+        variables = {**request.chat_template_kwargs, "add_generation_prompt": False}
+        for more in ([], [{"role": "user", "content": _MARKER}]) if leading else ():
+            with contextlib.suppress(RequestError):
+                (head, *after_media), _ = render([*leading, *more], variables)
+                head, marked, _ = head.partition(_MARKER)
+                if (
+                    not after_media
+                    and bool(marked) == bool(more)
+                    and text.startswith(head)
+                    and _holds(head, leading[-1])
+                ):
+                    return replace(draft, system=self._encode([head], [], request, draft.language, draft.longest)[0])
+        return draft
+
     def _check_counts(self, parts: Sequence[MediaPart]) -> None:
         counts: Counter[str] = Counter()
         for part in parts:
@@ -144,8 +177,10 @@ class PromptBuilder:
                 "prompt" if request.messages is None else "messages",
             )
 
-    async def _load(self, part: MediaPart, settings: Mapping[str, Any], scope: Scope) -> tuple[bytes, Processed]:
+    async def _load(
+        self, part: MediaPart, settings: Mapping[str, Any], requester: Requester
+    ) -> tuple[bytes, Processed]:
         try:
-            return await self.media.load(part.modality, part.content, settings, scope.key)
+            return await self.media.load(part.modality, part.content, settings, requester)
         except RequestError as error:
             raise RequestError(f"The {part.modality.name} at {part.path} was refused: {error}", part.path) from error

@@ -6,11 +6,11 @@ with only the start of a page, that page is copied, so hits are exact to the tok
 
 import bisect
 from array import array
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from polyrank.core.step import NULL_PAGE
+from polyrank.fairness import ANYONE, FairEviction, Share
 
 Keys = tuple[int, ...]
 
@@ -20,6 +20,7 @@ class _Node:
     keys: Keys  # fewer than a page holds only in a leaf
     page: int
     parent: "_Node | None"
+    owner: Share = ANYONE  # the same throughout a subtree of the root
     users: int = 0
     children: dict[Keys, "_Node"] = field(default_factory=dict)
     ordered: list[Keys] = field(default_factory=list)  # the children's keys, sorted
@@ -38,11 +39,12 @@ class _Node:
 
 @dataclass(frozen=True)
 class Hit:
-    """Valid until the cache next changes."""
+    """Valid until the cache next changes. The pages of `path` are shared, and then those of `sources` are copied."""
 
     path: list[_Node]
     partial: _Node | None
     tokens: int
+    sources: Sequence[int] = ()
 
 
 @dataclass(eq=False)
@@ -51,6 +53,7 @@ class Lease:
 
     pages: "array[int]"
     path: list[_Node]
+    owner: Share
 
 
 class RadixCache:
@@ -60,13 +63,17 @@ class RadixCache:
         self.pages, self._size, self._reuse = pages, page_tokens, reuse
         self._free = list(range(NULL_PAGE + pages, NULL_PAGE, -1))
         self._root = _Node((), NULL_PAGE, None)
-        # Unpinned nodes, least recently used first. A node always comes before its parent, so the first is a leaf.
-        self._idle: OrderedDict[_Node, None] = OrderedDict()
+        # Unpinned nodes. Among an owner's, a node always comes before its parent, so the first is a leaf.
+        self._idle: FairEviction[_Node] = FairEviction()
         self._unwritten: set[_Node] = set()
 
     @property
     def available(self) -> int:
         return len(self._free) + len(self._idle)
+
+    def spares_others(self, owner: Share, pages: int) -> bool:
+        """Whether the owner can take this many without pushing another's cache below its share."""
+        return pages <= len(self._free) or pages <= self.available - self._idle.kept_from(owner, self.pages)
 
     def begin_step(self) -> None:
         self._unwritten.clear()
@@ -84,28 +91,37 @@ class RadixCache:
             elif child in self._unwritten:  # copies come first in a step, before this page has its contents
                 return Hit(path, None, start)
             else:
-                return Hit(path, child, start + shared)
+                return Hit(path, child, start + shared, [child.page] if child else [])
+
+    def written_pages(self, keys: Sequence[int]) -> list[int] | None:
+        """Those that held all of `keys` before this step."""
+        hit = self.match(keys)
+        whole = hit.tokens == len(keys) and self._unwritten.isdisjoint(hit.path)
+        return [*(node.page for node in hit.path), *hit.sources] if whole else None
 
     def cost(self, hit: Hit, tokens: int) -> int:
         """How far `available` falls when a lease of this many tokens is taken on the hit."""
-        return self._pages_for(tokens) - sum(node.users > 0 for node in hit.path)
+        return self.pages_for(tokens) - sum(node.users > 0 for node in hit.path)
 
-    def lease(self, hit: Hit, tokens: int) -> tuple[Lease, list[tuple[int, int]]]:
+    def lease(self, hit: Hit, tokens: int, owner: Share = ANYONE) -> tuple[Lease, list[tuple[int, int]]]:
         """Pages for more tokens than the hit covers, and the copies that must be made before they are used."""
-        lease = Lease(array("i", (node.page for node in hit.path)), [])
+        lease = Lease(array("i", (node.page for node in hit.path)), [], owner)
         for node in hit.path:
             self._pin(lease, node)
         if hit.partial and not hit.partial.users:
-            self._idle.move_to_end(hit.partial)
-        self.grow(lease, tokens)  # may evict the partial page; the copy still comes before anything overwrites it
-        return lease, [(hit.partial.page, lease.pages[len(hit.path)])] if hit.partial else []
+            self._idle.wake(hit.partial)
+            self._idle.rest(hit.partial, owner, 1)
+        self.grow(lease, tokens)  # may evict the sources; all are still read before any page is overwritten
+        return lease, list(zip(hit.sources, lease.pages[len(hit.path) :], strict=False))
 
     def grow(self, lease: Lease, tokens: int) -> bool:
         """Make room for this many tokens in all, or return False and change nothing."""
-        missing = self._pages_for(tokens) - len(lease.pages)
+        missing = self.pages_for(tokens) - len(lease.pages)
         if missing > self.available:
             return False
-        lease.pages.extend(self._free.pop() if self._free else self._evict() for _ in range(missing))
+        if missing > 0:
+            self._idle.take(lease.owner, missing)
+            lease.pages.extend(self._free.pop() if self._free else self._evict() for _ in range(missing))
         return True
 
     def publish(self, lease: Lease, keys: Sequence[int], tokens: int) -> None:
@@ -117,7 +133,7 @@ class RadixCache:
             parent, page = self._tip(lease), tuple(keys[index * self._size : (index + 1) * self._size])
             if page in parent.children:
                 return  # computed twice. Ours is in use, so `release` merges them
-            self._pin(lease, self._add(parent, page, lease.pages[index]))
+            self._pin(lease, self._add(parent, page, lease.pages[index], lease.owner))
             self._unwritten.add(lease.path[-1])
 
     def release(self, lease: Lease, keys: Sequence[int], tokens: int) -> None:
@@ -127,15 +143,16 @@ class RadixCache:
             page = tuple(keys[index * self._size : min((index + 1) * self._size, tokens)]) if self._reuse else ()
             twin, shared = parent.nearest_child(page)
             if shared < len(page):
-                self._pin(lease, self._add(parent, page, lease.pages[index]))
+                self._pin(lease, self._add(parent, page, lease.pages[index], lease.owner))
                 continue
             self._free.append(lease.pages[index])
+            self._idle.give_back(lease.owner, 1)
             if twin:
                 self._pin(lease, twin)
         for node in reversed(lease.path):
             node.users -= 1
             if not node.users:
-                self._idle[node] = None
+                self._idle.rest(node, node.owner, 1)
 
     def check(self, leases: Iterable[Lease]) -> None:
         """Every page has exactly one owner, and every pin a holder."""
@@ -154,7 +171,7 @@ class RadixCache:
         age = {node: index for index, node in enumerate(self._idle)}
         assert all(age[node] < age[node.parent] for node in age if node.parent in age)
 
-    def _pages_for(self, tokens: int) -> int:
+    def pages_for(self, tokens: int) -> int:
         return -(-tokens // self._size)
 
     def _tip(self, lease: Lease) -> _Node:
@@ -163,15 +180,16 @@ class RadixCache:
     def _pin(self, lease: Lease, node: _Node) -> None:
         lease.path.append(node)
         node.users += 1
-        self._idle.pop(node, None)
+        self._idle.wake(node)
 
-    def _add(self, parent: _Node, keys: Keys, page: int) -> _Node:
+    def _add(self, parent: _Node, keys: Keys, page: int, owner: Share) -> _Node:
         bisect.insort(parent.ordered, keys)
-        parent.children[keys] = _Node(keys, page, parent)
+        parent.children[keys] = _Node(keys, page, parent, owner)
         return parent.children[keys]
 
     def _evict(self) -> int:
-        node, _ = self._idle.popitem(last=False)
+        self._idle.wake(node := self._idle.victim())
+        self._idle.give_back(node.owner, 1)
         assert node.parent and not node.children
         del node.parent.children[node.keys]
         del node.parent.ordered[bisect.bisect_left(node.parent.ordered, node.keys)]

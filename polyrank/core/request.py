@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
 from polyrank.errors import validating_request
+from polyrank.tenants.scope import DEFAULT_TENANT
 
 MAX_LOGPROBS = 20
 
@@ -71,6 +72,7 @@ class Request:
     adapter: str | None = None
     adapters: Sequence[str | Mapping[str, Any] | Scaled] = ()
     params: SamplingParams = field(default_factory=SamplingParams)
+    tenant: str = DEFAULT_TENANT
     cache_salt: str | None = None
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)

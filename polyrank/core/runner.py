@@ -10,14 +10,16 @@ import torch
 from polyrank.core.batch import Shape, stack_runs
 from polyrank.core.encodings import Encodings
 from polyrank.core.graphs import DecodeGraphs
+from polyrank.core.limits import Limits
 from polyrank.core.sampler import Sampler
-from polyrank.core.scheduler import Limits
 from polyrank.core.step import LAST_SAMPLED, Chunk, Step, StepResult
-from polyrank.core.transfer import staged
+from polyrank.core.transfer import staged, upload
 from polyrank.kernels.interface import ceil_div
 from polyrank.lora.pool import AdapterPool
 from polyrank.lora.slots import Load
 from polyrank.models.checkpoint import Model
+
+_PAGES_PER_COPY = 1024  # of one layer each; bounds the memory in between
 
 
 class Runner:
@@ -67,8 +69,10 @@ class Runner:
             self._load(load)
         for order in step.media:
             self.encodings.carry_out(order)
-        for source, destination in step.copies:
-            self._kv[:, destination] = self._kv[:, source].clone()
+        if step.copies:
+            sources, destinations = upload(step.copies, torch.int64, self.device).T
+            for layers in self._kv.split(max(1, _PAGES_PER_COPY // len(sources))):
+                layers[:, destinations] = layers[:, sources]
         chunks = sorted(step.chunks, key=lambda chunk: chunk.stack)  # rows with the same adapters share tiles
         if chunks:
             self._forward(chunks)

@@ -2,16 +2,22 @@
 
 `schedule` hands out a step; `commit` takes its result, later and in order. Several steps may be in flight. There is no
 prefill or decode phase: each sequence is given tokens until its KV has caught up with its length, and then it draws.
+Running answers get their token first. The rest of a step goes to the tenants that have had least service.
 """
 
-from collections import deque
-from collections.abc import Collection
-from dataclasses import dataclass
+import heapq
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 
+from polyrank.core import yielding
+from polyrank.core.boundaries import Boundaries
 from polyrank.core.encoder_cache import EncoderCache
+from polyrank.core.limits import Counts, Limits
 from polyrank.core.radix import Lease, RadixCache
 from polyrank.core.sequence import Progress, Sequence, Tenancy
 from polyrank.core.step import LAST_SAMPLED, Chunk, Draw, Encode, Order, Project, Step, StepResult, Token
+from polyrank.fairness import FairQueues
 from polyrank.lora.slots import AdapterSlots, Stack
 from polyrank.lora.targets import Part
 from polyrank.multimodal.item import Positions
@@ -19,36 +25,8 @@ from polyrank.multimodal.item import Positions
 # Steps for which others may overtake a sequence whose adapters find no room. Then only the base model's may.
 ADAPTER_PATIENCE = 16
 LOOK_AHEAD = 2  # sequences that cannot start yet, but whose adapters are loaded meanwhile
-
-
-@dataclass(frozen=True)
-class Limits:
-    sequences: int
-    step_tokens: int  # at least `sequences`
-    step_pieces: int  # of media, through the encoders
-    kv_pages: int
-    page_tokens: int
-    adapter_slots: int
-    adapter_pages: int
-    encoder_rows: int
-    feature_values: int
-    longest_block: int = 0  # of tokens that no chunk may part; one of them in a step may overdraw `step_tokens`
-    prefix_caching: bool = True
-    rope_switch: int | None = None  # see `Rope`
-    adapter_rank: int = 0  # the highest
-    step_load_pages: int = 0  # of adapters that a step waits for; more are copied in the background
-
-
-@dataclass
-class Counts:
-    preemptions: int = 0
-    adapter_loads: int = 0
-    adapter_evictions: int = 0
-    encoder_runs: int = 0
-    projector_runs: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
+# Service is counted in computed prompt tokens. These are the costs of a drawn token, and of an embedding from a tower.
+DRAW_COST, EMBEDDING_COST = 2, 4
 
 
 @dataclass
@@ -58,13 +36,17 @@ class _Draft:
     pieces: int
     load_pages: int
     overdrawn: bool = False
+    starving: bool = False  # somebody has waited too long for adapters, so nobody else may take their room
+    ahead: int = 0  # sequences found that cannot start yet; after the first, none starts
+    admitted: list[Sequence] = field(default_factory=list)
+    held_back: set[str] = field(default_factory=set)  # tenants that would push others' KV out of their shares
 
 
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.counts = Counts()
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: FairQueues[Sequence] = FairQueues()
         self.running: dict[int, Sequence] = {}  # oldest first. One that has finished stays until its steps commit
         self._suspects: set[Sequence] = set()  # were in a step that failed; each now runs alone until it draws
         self._clock = 0
@@ -72,7 +54,7 @@ class Scheduler:
         self._empty_the_device()
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence.scope.share, sequence)
 
     def pin(self, digests: Collection[str]) -> None:
         self._pinned = self.adapters.residency.pinned = digests
@@ -83,7 +65,7 @@ class Scheduler:
         sequence.finish = "abort"
         self._suspects.discard(sequence)
         if sequence.tenancy is None:
-            self.waiting.remove(sequence)
+            self.waiting.remove(sequence.scope.tenant, sequence)
             self._give_up_adapters(sequence)
         elif not sequence.tenancy.steps:
             self._vacate(sequence)
@@ -94,8 +76,13 @@ class Scheduler:
         self.kv.begin_step()
         load_pages = self.limits.step_load_pages if self.running else self.limits.adapter_pages  # or nobody is delayed
         draft = _Draft(Step(), self.limits.step_tokens, self.limits.step_pieces, load_pages)
-        if self._continue_running(draft):
-            self._admit_waiting(draft)
+        self._preempt_those_due()
+        ready, room = self._grow_running()
+        prefilling = [sequence for sequence in ready if self._tenancy(sequence).scheduled < len(sequence.tokens) - 1]
+        for sequence in ready:
+            if self._tenancy(sequence).scheduled >= len(sequence.tokens) - 1:
+                self._advance(sequence, draft, 1)
+        self._share_out(draft, prefilling, room)
         for number in draft.step.sequences:
             self._tenancy(self.running[number]).steps += 1
         return draft.step if draft.step.sequences or draft.step.loads else None
@@ -136,7 +123,8 @@ class Scheduler:
         for sequence in self.running.values():
             sequence.tenancy = None
         self.running.clear()
-        self.waiting.extendleft(sequence for sequence in reversed(survivors) if not sequence.finish)
+        for sequence in (each for each in reversed(survivors) if not each.finish):
+            self.waiting.add(sequence.scope.share, sequence, first=True)
         for sequence in self.waiting:
             sequence.reserved = False
         self._empty_the_device()
@@ -152,6 +140,7 @@ class Scheduler:
     def _empty_the_device(self) -> None:
         limits = self.limits
         self.kv = RadixCache(limits.kv_pages, limits.page_tokens, limits.prefix_caching)
+        self._boundaries = Boundaries(self.kv)
         self.adapters = AdapterSlots(limits.adapter_slots, limits.adapter_pages)
         self.pin(self._pinned)
         self.encoded = EncoderCache(limits.encoder_rows, limits.feature_values)
@@ -166,49 +155,106 @@ class Scheduler:
         switch = self.limits.rope_switch
         return switch if switch and length > switch else 0
 
-    def _continue_running(self, draft: _Draft) -> bool:
-        """Returns whether there is room to admit others."""
-        queue = deque(self.running.values())
-        room = True
-        while queue:
-            sequence = queue.popleft()
-            tenancy = self._tenancy(sequence)
-            length = len(sequence.tokens) + tenancy.draws
-            if sequence.finish or sequence.answer_length + tenancy.draws >= sequence.max_tokens:
-                continue
-            cleared = self._suspects and sequence not in self._suspects
-            if cleared or self._rope_offset(length) != tenancy.rope_offset:
-                if not tenancy.steps:
-                    self._preempt(sequence)
-                continue
-            while sequence.tenancy and not self.kv.grow(tenancy.lease, length):
-                room = False
-                victim = queue.pop() if queue else sequence
-                if self._tenancy(victim).steps or any(each.finish for each in self.running.values()):
-                    return False  # the next commit frees pages, or lets the victim go
-                self._preempt(victim)
-            if sequence.tenancy:
-                self._advance(sequence, draft, draft.tokens - len(queue))  # a long prompt stalls no stream
-        return room
+    def _length(self, sequence: Sequence) -> int | None:
+        """With the draws in flight. None if it needs no more steps."""
+        draws = self._tenancy(sequence).draws
+        return (
+            None
+            if sequence.finish or sequence.answer_length + draws >= sequence.max_tokens
+            else len(sequence.tokens) + draws
+        )
 
-    def _admit_waiting(self, draft: _Draft) -> None:
-        admitted, starving, ahead = [], False, 0
-        for sequence in self.waiting:
-            if ahead == LOOK_AHEAD or (self._suspects and self.running):
-                break
-            if self._suspects and sequence not in self._suspects:
-                continue
-            if not sequence.reserved and not (starving and sequence.plan.stack):
-                starving = self._reserve(sequence, draft) or starving
-            if not sequence.reserved:
-                continue
-            if ahead or not self._seats or not draft.tokens:
-                ahead += 1
-            elif self.adapters.has_landed(sequence.plan):
-                ahead += not self._admit(sequence, draft)
-                admitted += [sequence] if sequence.tenancy else []
-        for sequence in admitted:
-            self.waiting.remove(sequence)
+    def _preempt_those_due(self) -> None:
+        for sequence in list(self.running.values()):
+            tenancy = self._tenancy(sequence)
+            tenancy.settled = tenancy.scheduled
+            if length := self._length(sequence):
+                cleared = bool(self._suspects) and sequence not in self._suspects
+                tenancy.yielding |= cleared or self._rope_offset(length) != tenancy.rope_offset
+                if tenancy.yielding and not tenancy.steps:
+                    self._preempt(sequence)
+
+    def _grow_running(self) -> tuple[list[Sequence], bool]:
+        """Those that have pages for their next token, and whether there is room to admit others."""
+        grown, room = [], True
+        for sequence in list(self.running.values()):
+            while sequence.tenancy and not sequence.tenancy.yielding and (length := self._length(sequence)):
+                if not (victim := self._grow(sequence, length)):
+                    grown.append(sequence)
+                    break
+                room = False
+                if self._room_is_coming():
+                    break
+                if self._tenancy(victim).steps:
+                    self._tenancy(victim).yielding = True
+                    break
+                self._preempt(victim)
+        return [each for each in grown if each.tenancy and not each.tenancy.yielding], room
+
+    def _grow(self, sequence: Sequence, length: int) -> Sequence | None:
+        """Returns who must give way first, if anybody."""
+        lease = self._tenancy(sequence).lease
+        if (missing := self.kv.pages_for(length) - len(lease.pages)) <= 0:
+            return None
+        if missing > self.kv.available:
+            return yielding.heaviest(yielding.by_tenant(self.running.values()).values(), yielding.kv_pages)[-1]
+        if not self.kv.spares_others(lease.owner, missing) and len(own := self._running_of(sequence)) > 1:
+            return own[-1]
+        self.kv.grow(lease, length)
+        return None
+
+    def _running_of(self, sequence: Sequence) -> list[Sequence]:
+        """Those of its tenant."""
+        return yielding.by_tenant(self.running.values()).get(sequence.scope.tenant, [])
+
+    def _room_is_coming(self) -> bool:
+        return any(each.finish or self._tenancy(each).yielding for each in self.running.values())
+
+    def _claim(self, sequence: Sequence, need: int, holding: yielding.Holding) -> None:
+        """It waits for a resource. Another tenant may have to give some up."""
+        running = self.running.values()
+        if not self._room_is_coming() and (
+            victim := yielding.giving_way(sequence, need, holding, running, self.waiting)
+        ):
+            self._tenancy(victim).yielding = True
+
+    def _share_out(self, draft: _Draft, prefilling: list[Sequence], room: bool) -> None:
+        """Turn by turn, the tenant that has had least goes on with its prompts, and then starts new ones."""
+        prompts, queues = yielding.by_tenant(prefilling), self.waiting.queues if room else {}
+
+        def may_start(sequence: Sequence) -> bool:
+            alone = not (self._suspects and self.running)
+            return alone and draft.ahead < LOOK_AHEAD and sequence.scope.tenant not in draft.held_back
+
+        def turns(name: str) -> Iterator[Sequence]:
+            return itertools.chain(prompts.get(name, ()), itertools.takewhile(may_start, queues.get(name, ())))
+
+        heap = [(self.waiting.served(name), name, turns(name)) for name in prompts.keys() | queues.keys()]
+        heapq.heapify(heap)
+        while heap:
+            _, name, rest = heapq.heappop(heap)
+            if sequence := next(rest, None):
+                self._advance(sequence, draft, draft.tokens) if sequence.tenancy else self._try_to_start(
+                    sequence, draft
+                )
+                heapq.heappush(heap, (self.waiting.served(name), name, rest))
+        for sequence in draft.admitted:
+            self.waiting.remove(sequence.scope.tenant, sequence)
+
+    def _try_to_start(self, sequence: Sequence, draft: _Draft) -> None:
+        if self._suspects and sequence not in self._suspects:
+            return
+        if not sequence.reserved and not (draft.starving and sequence.plan.stack) and self._reserve(sequence, draft):
+            draft.starving = True
+            self._claim(sequence, len(sequence.plan.stack), yielding.adapters)
+        if not sequence.reserved:
+            return
+        if not draft.ahead and not self._seats:
+            self._claim(sequence, 1, yielding.seats)
+        if draft.ahead or not self._seats or not draft.tokens:
+            draft.ahead += 1
+        elif self.adapters.has_landed(sequence.plan):
+            self._admit(sequence, draft)
 
     def _reserve(self, sequence: Sequence, draft: _Draft) -> bool:
         """Hold its adapters if they fit. Returns whether it has waited too long for that."""
@@ -216,7 +262,9 @@ class Scheduler:
             sequence.blocked_since = sequence.blocked_since or self._clock
             return self._clock - sequence.blocked_since >= ADAPTER_PATIENCE
         pages = self.adapters.missing_pages(sequence.plan)
-        loads, evictions = self.adapters.acquire(sequence.plan, sequence.weights, background=pages > draft.load_pages)
+        loads, evictions = self.adapters.acquire(
+            sequence.plan, sequence.weights, sequence.scope.share, background=pages > draft.load_pages
+        )
         draft.load_pages -= pages if pages <= draft.load_pages else 0
         draft.step.loads += loads
         self.counts.adapter_loads += len(loads)
@@ -224,22 +272,32 @@ class Scheduler:
         sequence.reserved = True
         return False
 
-    def _admit(self, sequence: Sequence, draft: _Draft) -> bool:
-        """Returns False if the KV pool has no room for it. It may also wait for its prefix to be computed."""
-        length = len(sequence.tokens)
-        keys = sequence.cache_keys(self._rope_offset(length))
-        hit = self.kv.match(keys[:-1])  # the last token is always computed, for its logits
-        if self._being_computed(keys[:-1], hit.tokens):
-            return True
-        if block := sequence.block_around(hit.tokens):
-            hit = self.kv.match(keys[: block.start])
-        if self.kv.cost(hit, length) + len(self.running) > self.kv.available:  # a spare page each, to grow into
-            return False
-        lease, copies = self.kv.lease(hit, length)
-        draft.step.copies += copies
-        self._seat(sequence, draft.step, lease, keys, hit.tokens)
-        self._advance(sequence, draft, draft.tokens)
-        return True
+    def _admit(self, sequence: Sequence, draft: _Draft) -> None:
+        """Unless the KV pool has no room for it, or its prefix is being computed."""
+        length, owner = len(sequence.tokens), sequence.scope.owner
+        keys = sequence.cache_keys(rope_offset := self._rope_offset(length))
+        own = self.kv.match(keys[:-1])  # the last token is always computed, for its logits
+        if self._being_computed(keys[:-1], own.tokens):
+            return
+        if block := sequence.block_around(own.tokens):
+            own = self.kv.match(keys[: block.start])
+        shares = self.limits.prefix_caching and sequence.public_prefixes
+        if not (
+            hit := self._boundaries.extend(own, sequence, keys, rope_offset, self.running.values()) if shares else own
+        ):
+            return
+        pages = self.kv.cost(hit, length) + len(self.running)  # a spare page each, to grow into
+        if pages > self.kv.available:
+            draft.ahead += 1
+            self._claim(sequence, self.kv.pages_for(length), yielding.kv_pages)
+        elif not self.kv.spares_others(owner, pages) and self._running_of(sequence):
+            draft.held_back.add(sequence.scope.tenant)
+        else:
+            lease, copies = self.kv.lease(hit, length, owner)
+            draft.step.copies += copies
+            draft.admitted.append(sequence)
+            self._seat(sequence, draft.step, lease, keys, hit.tokens)
+            self._advance(sequence, draft, draft.tokens)
 
     def _being_computed(self, keys: list[int], cached: int) -> bool:
         """Whether a running sequence is about to compute the next page of these keys."""
@@ -281,6 +339,7 @@ class Scheduler:
             Chunk(sequence.id, tenancy.seat, start, tokens, pages, rope_offset, stack, media, draw, extras)
         )
         draft.step.sequences.add(sequence.id)
+        self.waiting.charge(sequence.scope.share, end - start + (DRAW_COST - 1) * bool(draw))
         draft.tokens -= min(end - start, budget)
         draft.overdrawn |= end - start > budget
         tenancy.scheduled = end
@@ -307,6 +366,8 @@ class Scheduler:
                 if isinstance(order, Encode):
                     self.counts.encoder_runs += order.first
                     draft.pieces -= len(order.pieces)
+                    embeddings = item.positions.embeddings * len(order.pieces) / len(item.data.pieces)
+                    self.waiting.charge(sequence.scope.share, EMBEDDING_COST * embeddings)
             if not done:
                 return needed[0], ready
             ready.append((sequence.media_keys[index], item.positions))
@@ -344,10 +405,10 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         """Its KV goes to the prefix cache, so whatever is not evicted meanwhile need not be computed again."""
-        self._vacate(sequence)
-        if self._suspects:  # they must find room
+        if self._suspects or self._tenancy(sequence).yielding:  # others must find room
             self._give_up_adapters(sequence)
-        self.waiting.appendleft(sequence)
+        self._vacate(sequence)
+        self.waiting.add(sequence.scope.share, sequence, first=True)
         self.counts.preemptions += 1
 
     def _give_up_adapters(self, sequence: Sequence) -> None:
@@ -357,6 +418,7 @@ class Scheduler:
 
     def _vacate(self, sequence: Sequence) -> None:
         tenancy = self._tenancy(sequence)
+        self._boundaries.record(sequence)
         self.kv.release(tenancy.lease, tenancy.keys, min(tenancy.scheduled, len(tenancy.keys)))
         if sequence.finish:
             self._give_up_adapters(sequence)

@@ -40,6 +40,8 @@ class Tenancy:
     rope_offset: int
     keys: list[int]  # its path in the radix cache, one for each known token
     scheduled: int  # positions whose KV is computed, or will be by a step in flight
+    settled: int = 0  # of those, by steps before the one being scheduled
+    yielding: bool = False  # it is preempted once its steps have committed
     steps: int = 0  # in flight
     draws: int = 0  # in flight
     stale_steps: int = 0  # in flight, but built on a token that turned out not to be the last
@@ -56,6 +58,7 @@ class Sequence:
     plan: AdapterPlan = field(default_factory=AdapterPlan)
     media: tuple[MediaItem, ...] = ()
     scope: Scope = field(default_factory=Scope)
+    boundaries: tuple[int, ...] = ()  # beside the ends of media, where a hit on another tenant's work may end
 
     id: int = field(default_factory=_ids.__next__)
     weights: Mapping[str, Packed] = field(default_factory=dict)  # of its adapters, on the host
@@ -67,21 +70,37 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-        self.feature_keys = [
-            _digest(self.scope.key, item.digest, self.plan.key(tower_of(item.modality))) for item in self.media
-        ]
-        self.media_keys = [
-            _digest(features, self.plan.key(projector_of(item.modality)), b"variant:", item.variant.encode())
-            for item, features in zip(self.media, self.feature_keys, strict=True)
-        ]
         self._prompt_keys = list(self.tokens)
-        for item, key in zip(self.media, map(_as_key, self.media_keys), strict=True):
+        self.own_media_keys = []  # of each item's features and embeddings
+        for item in self.media:
+            features = _digest(item.digest, self.plan.key(tower_of(item.modality)))
+            embeddings = _digest(
+                features, self.plan.key(projector_of(item.modality)), b"variant:", item.variant.encode()
+            )
+            self.own_media_keys.append((_digest(self.scope.key, features), _digest(self.scope.key, embeddings)))
+            key = _as_key(embeddings)
             for position in item.positions.within(0, self.prompt_length):
                 self._prompt_keys[position] = key
+        # The keys in use, which the encoder cache may exchange for another scope's.
+        self.feature_keys, self.media_keys = ([keys[kind] for keys in self.own_media_keys] for kind in (0, 1))
+        ends = [item.positions.stop for item in self.media]
+        before_adapters = self._prefix_digests(b"", ends)
+        self.public_media_keys = [before_adapters.get(end, b"") for end in ends]
         for start, acting in self.plan.phases():
             if start in self.plan.starts.values():
                 self._prompt_keys[start] = _as_key(acting.key(DECODER, GATED), b"%d" % self._prompt_keys[start])
         self._root = self.scope.key + self.plan.key(DECODER)
+        self.public_prefixes = self._prefix_digests(self.plan.key(DECODER), [*self.boundaries, *ends])
+
+    def _prefix_digests(self, root: bytes, ends: list[int]) -> dict[int, bytes]:
+        """Of the prompt up to each end, without the scope; or none, if it shares nothing beyond that."""
+        if (public := self.scope.public_key) is None:
+            return {}
+        digest, digests = hashlib.sha256(public + b":" + root), {}
+        for start, stop in itertools.pairwise([0, *sorted(set(ends))]):
+            digest.update(b"".join(b"%d," % key for key in self._prompt_keys[start:stop]))
+            digests[stop] = digest.digest()
+        return digests
 
     @property
     def answer_length(self) -> int:
@@ -112,7 +131,7 @@ class Sequence:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """What a commit tells the front end about one sequence."""
+    """What a commit tells the front end about one sequence. An error without a finish is the whole engine's."""
 
     sequence: int
     tokens: list[Token]

@@ -103,7 +103,7 @@ class Step:
 
     loads: list[Load] = field(default_factory=list)
     media: list[Order] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)  # KV pages: source, destination
+    copies: list[tuple[int, int]] = field(default_factory=list)  # KV pages, source and destination: all at once
     chunks: list[Chunk] = field(default_factory=list)
     sequences: set[int] = field(default_factory=set)  # all that the step does anything for
 

@@ -33,15 +33,19 @@ class Manifest(BaseModel):
 
 @dataclass(eq=False)
 class Adapter:
-    """While anything holds this, its stored weights are kept."""
+    """While anything holds this, its stored weights are kept.
+
+    A tenant's has a digest of its own in memory, so that its loading times do not show who else has these weights.
+    """
 
     manifest: Manifest
     page_count: int
+    owner: str = ""
     digest: str = field(init=False)
     parts: Mapping[Part, bytes] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.digest = self.manifest.digest
+        self.digest = self.manifest.digest + (self.owner and f"/{self.owner}")
         self.parts = {Part(kind, modality): bytes.fromhex(each) for kind, modality, each in self.manifest.parts}
 
 

@@ -1,12 +1,14 @@
 """The host tier: packed adapters in main memory, within a budget, read from the disk while their requests queue."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
-from polyrank.errors import EngineError
+from polyrank.errors import UnavailableError
+from polyrank.fairness import ANYONE, Share
 from polyrank.lora.adapter import Adapter, Packed
 from polyrank.lora.residency import Residency
 
@@ -21,6 +23,7 @@ class HostLease:
     """`granted` gives a future for each adapter, once there is room for all of them."""
 
     adapters: Sequence[Adapter]
+    share: Share
     granted: Future[Loading] = field(default_factory=Future)
     overtaken: int = 0
 
@@ -35,11 +38,12 @@ class HostTier:
         self._read, self._lock = read, threading.RLock()
         self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="polyrank-disk")
         self._weights: Loading = {}
+        self._granted: Counter[str] = Counter()  # by tenant
         self._closed = False
 
-    def lease(self, adapters: Sequence[Adapter]) -> HostLease:
+    def lease(self, adapters: Sequence[Adapter], share: Share = ANYONE) -> HostLease:
         """Every lease must be released, granted or not."""
-        lease = HostLease(adapters)
+        lease = HostLease(adapters, share)
         lease.granted.set_running_or_notify_cancel()  # so that only `release` withdraws it
         with self._lock:
             self.waiting.append(lease)
@@ -51,6 +55,7 @@ class HostTier:
             if lease in self.waiting:
                 self.waiting.remove(lease)
             else:
+                self._granted -= Counter([lease.share.name])
                 self._let_go([adapter.digest for adapter in lease.adapters])
             self._grant()
 
@@ -58,7 +63,7 @@ class HostTier:
         """Keep a new adapter, if that evicts nothing."""
         with self._lock:
             if adapter.digest not in self._weights and self.residency.has_free_room(adapter):
-                self.residency.hold([adapter])
+                self.residency.hold([adapter], Share(adapter.owner))
                 self.residency.release([adapter.digest])
                 self._weights[adapter.digest] = Future()
                 self._weights[adapter.digest].set_result(packed)
@@ -80,12 +85,13 @@ class HostTier:
         self._readers.shutdown()
 
     def _grant(self) -> None:
+        """First to the tenant that has fewest leases for its weight."""
         blocked: list[HostLease] = []
-        for lease in self.waiting[:]:
+        for lease in sorted(self.waiting, key=lambda each: self._granted[each.share.name] / each.share.weight):
             if self._closed:
                 if not lease.granted.done():
-                    lease.granted.set_exception(EngineError("The engine was closed"))
-            elif lease not in self.waiting:  # a read that ended at once has granted it
+                    lease.granted.set_exception(UnavailableError("The engine was closed"))
+            elif lease.granted.done():  # a read that ended at once has granted it
                 continue
             elif (blocked and blocked[0].overtaken >= PATIENCE) or not self.residency.fits(lease.adapters):
                 blocked.append(lease)
@@ -96,7 +102,8 @@ class HostTier:
                 self._hold(lease)
 
     def _hold(self, lease: HostLease) -> None:
-        new, evicted = self.residency.hold(lease.adapters)
+        new, evicted = self.residency.hold(lease.adapters, lease.share)
+        self._granted[lease.share.name] += 1
         self.loads, self.evictions = self.loads + len(new), self.evictions + len(evicted)
         for digest in evicted:
             del self._weights[digest]

@@ -9,7 +9,7 @@ from polyrank.lora.adapter import Adapter, Packed
 from polyrank.lora.changes import Changes
 from polyrank.lora.own_text import OwnText, TextReader
 from polyrank.lora.reader import Reader
-from polyrank.lora.sources import Source, stage
+from polyrank.lora.sources import SMALL_FILES, Source, stage
 
 _WIDEST_TYPE = 8
 _SPARE_BYTES = 64 << 20
@@ -32,12 +32,19 @@ class Intake:
     reader: Reader
     text_reader: TextReader
     check: Callable[[Adapter, OwnText | None], None]
+    limit: int | None = None
 
     @property
     def most_bytes(self) -> int:
         """Of a weights file. PEFT may save a table three times."""
         layout = self.reader.layout
-        return 2 * _WIDEST_TYPE * layout.most_pages(self.reader.max_rank) * layout.page_size + _SPARE_BYTES
+        return (
+            self.limit or 2 * _WIDEST_TYPE * layout.most_pages(self.reader.max_rank) * layout.page_size + _SPARE_BYTES
+        )
+
+    @property
+    def most_uploaded_bytes(self) -> int:
+        return self.limit or self.most_bytes + sum(SMALL_FILES.values())
 
     def examine(self, source: Source, scratch: Path) -> Candidate:
         """The result maps a file in `scratch`."""

@@ -83,8 +83,8 @@ class Layout:
             size += 2 * (self._wide * (hidden + rank + _MAP_ROWS + 2) + rank * hidden)
         return self.lora_pages(rank) + ceil_div(size, self.page_size)
 
-    def adapter(self, manifest: Manifest) -> Adapter:
-        return Adapter(manifest, ceil_div(manifest.values + manifest.wide_rows * self._wide, self.page_size))
+    def adapter(self, manifest: Manifest, owner: str = "") -> Adapter:
+        return Adapter(manifest, ceil_div(manifest.values + manifest.wide_rows * self._wide, self.page_size), owner)
 
     def describe(self, changes: Changes) -> Manifest:
         hashes: defaultdict[Part, Any] = defaultdict(hashlib.sha256)

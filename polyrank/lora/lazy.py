@@ -34,10 +34,10 @@ class LazyFolder:
             plain = is_name(name) and all(
                 step and not step.startswith(".") and len(step.encode()) < 256 for step in name.split("/")
             )
-            if plain and (self._folder / name / CONFIG).is_file() and not registry.catalog.find(name):
+            if plain and (self._folder / name / CONFIG).is_file() and not registry.catalog.find("", name):
                 registry.register(name, Source(str((self._folder / name).absolute())), replace=False)
         except AdapterError as error:
-            if not registry.catalog.find(name):  # or somebody else was first
+            if not registry.catalog.find("", name):  # or somebody else was first
                 raise AdapterError(f"The adapter {name!r} cannot be loaded: {error}", "model") from error
         finally:
             with self._lock:

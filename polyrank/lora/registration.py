@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from polyrank.errors import AdapterError, RequestError
+from polyrank.errors import AdapterError, ForbiddenError, RequestError
 from polyrank.lora.adapter import Adapter
 from polyrank.lora.own_text import OwnText
 from polyrank.lora.plan import AdapterPlan, check_stack
@@ -28,6 +28,8 @@ class Registration:
     pinned: bool = False  # the name's current version stays in memory
     kept: bool = False  # this version outlasts the retention limit
     current: bool = True
+    tenant: str | None = None  # its owner; without one, every tenant may use it
+    suspended: bool = False
 
 
 class Level(NamedTuple):
@@ -62,8 +64,10 @@ class Selection:
             for each in modalities
             if each in self.by_modality
         }
-        own = {level.adapter.digest for level in self.named}
+        own = {level.adapter.manifest.digest for level in self.named}
         stack = [*(level for digest, level in beneath.items() if digest not in own), *self.named]
+        for registration in (level.registration for level in stack if level.registration.suspended):
+            raise ForbiddenError(f"The adapter {registration.name!r} is suspended", "model")
         check_stack([(level.registration.name, level.adapter, level.scale) for level in stack])
         plan = AdapterPlan(tuple((level.adapter, level.scale) for level in stack))
         return tuple(level.registration for level in stack), plan

@@ -10,10 +10,10 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from polyrank.errors import AdapterError, NotFoundError, StorageError
+from polyrank.errors import AdapterError, LimitError, NotFoundError, StorageError
+from polyrank.fairness import ANYONE, FairExecutor, Share
 from polyrank.lora.adapter import Adapter, Manifest, Packed
 from polyrank.lora.changes import Changes
 from polyrank.lora.intake import Candidate, Intake
@@ -26,6 +26,7 @@ from polyrank.store.state import State, writing
 logger = logging.getLogger(__name__)
 
 _AT_ONCE = 4  # registrations, each of which holds its adapter in memory outside every budget
+_LATER = {"retry-after": "60"}  # though only deleting an adapter helps
 _ONLY_BY_NAME = "Its own tokenizer, template and generation settings apply only to requests that name it"
 
 
@@ -46,19 +47,33 @@ def _yield_to_serving() -> None:
 
 def _registration(record: Record) -> Registration:
     details = record.details | {"notices": tuple(record.details["notices"])}
-    state = {"modality": record.modality, "pinned": record.pinned, "kept": record.kept}
-    return Registration(
-        record.name, record.version, record.content, **details, **state, current=record.version == record.current
-    )
+    state = {name: getattr(record, name) for name in ("name", "version", "modality", "pinned", "kept", "suspended")}
+    return Registration(**details, **state, current=record.version == record.current, tenant=record.owner or None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Allowance:
+    """Of one owner. `check` raises if it no longer exists."""
+
+    share: Share = ANYONE
+    most_names: int | None = None
+    most_bytes: int | None = None
+    check: Callable[[], object] = lambda: None
+
+
+OPERATOR = Allowance()
 
 
 class AdapterRegistry:
-    """Safe to use from any thread. Content is deleted once no version names it and no request holds it."""
+    """Safe to use from any thread. Content is deleted once no version names it and no request holds it.
+
+    Each owner has names of its own. The operator's, which every tenant may use, have the empty owner.
+    """
 
     def __init__(self, base_name: str, intake: Intake, state: State, catalog: Catalog, tiers: Tiers) -> None:
         self.intake, self.catalog = intake, catalog
         self._base_name, self._blobs, self._tiers, self._layout = base_name, state.blobs, tiers, intake.reader.layout
-        self._readers = ThreadPoolExecutor(_AT_ONCE, "polyrank-register", initializer=_yield_to_serving)
+        self._readers = FairExecutor(_AT_ONCE, "register", _yield_to_serving)
         self._changing = threading.RLock()
         self._resolving = threading.Lock()  # between finding a version and holding its content, nothing is collected
         self._held: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
@@ -70,7 +85,7 @@ class AdapterRegistry:
         self._changed(collect=True)
 
     def close(self) -> None:
-        self._readers.shutdown(cancel_futures=True)
+        self._readers.close(wait=True)
         self._chores.put(False)
         self._collector.join()
 
@@ -84,85 +99,109 @@ class AdapterRegistry:
         modality: str | None = None,
         pinned: bool | None = None,
         launch: bool = False,
+        allowance: Allowance = OPERATOR,
     ) -> Registration:
         """Read an adapter, or take its `changes`, and then point `name` at it. On failure the name is as it was.
 
         At a `launch`, nothing happens if the last launch gave the same: later replacements outlast a restart.
         """
-        self._check_free(name, replace)
+        owner = allowance.share.name
+        self.check_free(name, replace, allowance)
         with writing(), self._blobs.scratch() as scratch:
-            candidate, entry = self._readers.submit(self._prepare, name, source, changes, Path(scratch)).result()
+            job = self._readers.submit(allowance.share, self._prepare, owner, name, source, changes, Path(scratch))
+            candidate, entry = job.result()
             identity = hashlib.sha256(f"{entry.digest} {candidate.text!r}".encode()).hexdigest() if launch else None
             notices = candidate.notices + (_ONLY_BY_NAME,) * bool(modality and candidate.text)
             details = {**entry.details, "created": int(time.time()), "notices": notices}
+            entry = dataclasses.replace(entry, details=details, modality=modality, pinned=pinned, launched=identity)
             with self._changing:
-                self._check_free(name, replace)
-                if not (identity and (former := self.catalog.find(name)) and former.launched == identity):
-                    entry = dataclasses.replace(
-                        entry, details=details, modality=modality, pinned=pinned, launched=identity
+                self.check_free(name, replace, allowance)
+                if (
+                    allowance.most_bytes is not None
+                    and (size := self.catalog.stored_after(entry)) > allowance.most_bytes
+                ):
+                    raise LimitError(
+                        f"That makes {size:,} bytes of adapters; the limit is {allowance.most_bytes:,}", _LATER
                     )
+                if not (identity and (former := self.catalog.find(owner, name)) and former.launched == identity):
                     self._changed(collect=self.catalog.add(entry))
-                    self._tiers.offer(candidate.adapter, candidate.packed)
-                registration = self.get(name)
+                    self._tiers.offer(self._layout.adapter(candidate.adapter.manifest, owner), candidate.packed)
+                registration = self.get(name, owner)
         for notice in notices:
-            logger.warning("Adapter %r: %s", name, notice)
+            logger.warning("Adapter %r: %r", name, notice)
         return registration
 
-    def _prepare(self, name: str, source: Source, changes: Changes | None, scratch: Path) -> tuple[Candidate, Entry]:
+    def check_free(self, name: str, replace: bool, allowance: Allowance) -> None:
+        check_name(name, self._base_name)
+        allowance.check()
+        owner, most = allowance.share.name, allowance.most_names
+        if (taken := self.catalog.find(owner, name)) and not replace:
+            raise AdapterError(f"An adapter named {name!r} is already loaded")
+        if not taken and most is not None and self.catalog.count(owner) >= most:
+            raise LimitError(f"The limit of {most:,} adapters is reached", _LATER)
+
+    def _prepare(
+        self, owner: str, name: str, source: Source, changes: Changes | None, scratch: Path
+    ) -> tuple[Candidate, Entry]:
         candidate = self.intake.adopt(changes) if changes else self.intake.examine(source, scratch)
         candidate.changes.save(scratch / "changes")
         manifest, weights, tokenizer = candidate.adapter.manifest, self._blobs.prepare(scratch / "changes"), None
         if candidate.tokenizer:
             (scratch / "tokenizer").write_bytes(candidate.tokenizer)
             tokenizer = self._blobs.prepare(scratch / "tokenizer")
+        text = candidate.text.model_dump() if candidate.text else None
+        size = weights.size + len(candidate.tokenizer or "") + len((candidate.text and candidate.text.template) or "")
         details = {"source": source.location, "revision": source.revision, "subfolder": source.subfolder}
-        sizes, text = (
-            {"rank": manifest.rank, "size": weights.size},
-            candidate.text.model_dump() if candidate.text else None,
-        )
-        return candidate, Entry(name, manifest.digest, manifest.model_dump(), weights, tokenizer, text, details | sizes)
+        shown = {"digest": manifest.digest, "rank": manifest.rank, "size": size, **details}
+        digest = self._layout.adapter(manifest, owner).digest
+        return candidate, Entry(owner, name, digest, manifest.model_dump(), weights, tokenizer, text, shown)
 
-    def remove(self, name: str) -> Registration:
+    def remove(self, name: str, owner: str) -> Registration:
         with self._changing:
-            self.catalog.remove(record := self._find(name, versioned=False))
+            self.catalog.remove(record := self._find(name, owner, versioned=False))
             self._changed(collect=True)
         return _registration(record)
 
-    def roll_back(self, name: str, version: int | None) -> Registration:
+    def remove_all(self, owner: str) -> None:
+        with self._changing:
+            for record in (records := self.catalog.page(owner, "", None)):
+                self.catalog.remove(record)
+            self._changed(collect=bool(records))
+
+    def roll_back(self, name: str, version: int | None, owner: str) -> Registration:
         """Make that version the current one again: by default, the one before the current."""
         with self._changing:
-            current = self._find(name, versioned=False).version
-            earlier = [each.version for each in self.catalog.history(name) if each.version < current]
+            current = self._find(name, owner, versioned=False).version
+            earlier = [each.version for each in self.catalog.history(owner, name) if each.version < current]
             if version is None and not earlier:
                 raise AdapterError(f"No version of {name!r} before {current} is stored (--max-lora-versions)")
-            record = self._find(f"{name}@{earlier[-1] if version is None else version}")
+            record = self._find(f"{name}@{earlier[-1] if version is None else version}", owner)
             self.catalog.change(record, {"current": record.version}, {})
             self._changed()
-            return self.get(name)
+            return self.get(name, owner)
 
-    def update(self, selector: str, pinned: bool | None, kept: bool | None) -> Registration:
+    def update(self, selector: str, owner: str, kept: bool | None, **of_name: bool | None) -> Registration:
         with self._changing:
-            name, version = (
-                {key: value} if value is not None else {} for key, value in (("pinned", pinned), ("kept", kept))
-            )
-            self.catalog.change(self._find(selector), name, version)
+            of_name = {key: value for key, value in of_name.items() if value is not None}
+            self.catalog.change(self._find(selector, owner), of_name, {} if kept is None else {"kept": kept})
             self._changed()
-            return self.get(selector)
+            return self.get(selector, owner)
 
-    def get(self, selector: str) -> Registration:
+    def get(self, selector: str, owner: str) -> Registration:
         """By `name` or `name@version`."""
-        return _registration(self._find(selector))
+        return _registration(self._find(selector, owner))
 
-    def history(self, name: str) -> list[Registration]:
-        return [_registration(each) for each in self.catalog.history(self._find(name).name)]
+    def history(self, name: str, owner: str) -> list[Registration]:
+        return [_registration(each) for each in self.catalog.history(owner, self._find(name, owner).name)]
 
-    def all(self, after: str = "", limit: int | None = None) -> list[Registration]:
-        return [_registration(each) for each in self.catalog.page(after, limit)]
+    def all(self, owner: str, after: str, limit: int | None) -> list[Registration]:
+        return [_registration(each) for each in self.catalog.page(owner, after, limit)]
 
-    def resolve(self, stack: Sequence[tuple[str, float]], modal: bool) -> Selection:
-        """Each is `adapter` or `adapter@version`, with its scale. With `modal`, the modalities' adapters too."""
+    def resolve(self, stack: Sequence[tuple[str, float]], tenant: str, modal: bool) -> Selection:
+        """Each is `adapter` or `adapter@version`, with its scale: the tenant's own, or else the operator's. With
+        `modal`, the modalities' adapters too."""
         with self._resolving:
-            named = tuple(self._level(self._find(selector), scale) for selector, scale in stack)
+            named = tuple(self._level(self._find(selector, tenant, ""), scale) for selector, scale in stack)
             newest = {each.modality: each for each in (self.catalog.modal() if modal else ())}
             selection = Selection(named, {name: self._level(each, 1.0) for name, each in newest.items()})
             if any(level.text and level.text.tokenizer for level in named):
@@ -182,30 +221,23 @@ class AdapterRegistry:
     def read_tokenizer(self, digest: str) -> str:
         return self._blobs.verified(digest).read_text("utf-8")
 
-    def _check_free(self, name: str, replace: bool) -> None:
-        check_name(name, self._base_name)
-        if not replace and self.catalog.find(name):
-            raise AdapterError(f"An adapter named {name!r} is already loaded")
-
-    def _find(self, selector: str, versioned: bool = True) -> Record:
+    def _find(self, selector: str, *owners: str, versioned: bool = True) -> Record:
         name, at, version = selector.partition("@") if versioned else (selector, "", "")
-        if not is_name(name) or not (record := self.catalog.find(name)):
+        found = (self.catalog.find(owner, name) for owner in owners if is_name(name))
+        if not (current := next(filter(None, found), None)):
             raise NotFoundError(f"No model or adapter is named {selector[:MAX_NAME]!r}", "model")
-        if at and not (
-            version.isascii()
-            and version.isdecimal()
-            and len(version) < 10
-            and (record := self.catalog.find(name, int(version)))
-        ):
-            stored = ", ".join(str(each.version) for each in self.catalog.history(name))
+        if not at:
+            return current
+        number = version.isascii() and version.isdecimal() and len(version) < 10
+        if not (record := number and self.catalog.find(current.owner, name, int(version))):
+            stored = ", ".join(str(each.version) for each in self.catalog.history(current.owner, name))
             raise NotFoundError(f"{name!r} has no version {version[:20]!r}; these are stored: {stored}", "model")
-        assert record
         return record
 
     def _level(self, record: Record, scale: float) -> Level:
         if (adapter := self._held.get(record.content)) is None:
             manifest = Manifest.model_validate(self.catalog.content(record.content).manifest)
-            adapter = self._held[record.content] = self._layout.adapter(manifest)
+            adapter = self._held[record.content] = self._layout.adapter(manifest, record.owner)
         return Level(_registration(record), adapter, record.text and OwnText(**record.text), scale)
 
     def _changed(self, collect: bool = False) -> None:

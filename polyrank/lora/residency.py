@@ -1,13 +1,14 @@
 """Which adapters one tier of memory holds. Accounting only, for the device and for the host."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Collection, Iterable
 
+from polyrank.fairness import ANYONE, FairEviction, Share
 from polyrank.lora.adapter import Adapter
 
 
 class Residency:
-    """An adapter stays while it is held, and after that until its room is needed, least recently used first.
+    """An adapter stays while it is held, and after that until its room is needed.
 
     A pinned one gives up its room only to a request that could not run otherwise, even alone.
     """
@@ -18,7 +19,8 @@ class Residency:
         self.sizes: dict[str, int] = {}
         self.used_pages = 0
         self._users: Counter[str] = Counter()
-        self._idle: OrderedDict[str, None] = OrderedDict()
+        self._idle: FairEviction[str] = FairEviction()
+        self._owners: dict[str, Share] = {}  # who brought each here
         self._held_pages = 0
 
     def fits(self, adapters: Iterable[Adapter]) -> bool:
@@ -30,22 +32,26 @@ class Residency:
     def has_free_room(self, adapter: Adapter) -> bool:
         return len(self.sizes) < self.count and self.used_pages + adapter.page_count <= self.pages
 
-    def hold(self, adapters: Iterable[Adapter]) -> tuple[list[Adapter], list[str]]:
+    def hold(self, adapters: Iterable[Adapter], share: Share = ANYONE) -> tuple[list[Adapter], list[str]]:
         """For adapters that `fit`. Returns those that are new here, and the digests that made way for them."""
         new, evicted = [], []
         # Residents first, so that making room for the others cannot evict them.
         for adapter in sorted(adapters, key=lambda each: each.digest not in self.sizes):
             if adapter.digest not in self.sizes:
                 while not self.has_free_room(adapter):
-                    evicted.append(
-                        next((each for each in self._idle if each not in self.pinned), next(iter(self._idle)))
-                    )
+                    evicted.append(self._idle.victim(spared=self.pinned.__contains__))
                     self.evict(evicted[-1])
                 self.sizes[adapter.digest] = adapter.page_count
                 self.used_pages += adapter.page_count
+                self._owners[adapter.digest] = share
+                self._idle.take(share, adapter.page_count)
                 new.append(adapter)
             if adapter.digest not in self._users:
-                self._idle.pop(adapter.digest, None)
+                self._idle.wake(adapter.digest)
+                if self._owners[adapter.digest] == ANYONE:  # it came with its registration, and this is its first user
+                    self._idle.take(share, adapter.page_count)
+                    self._idle.give_back(ANYONE, adapter.page_count)
+                    self._owners[adapter.digest] = share
                 self._held_pages += adapter.page_count
             self._users[adapter.digest] += 1
         return new, evicted
@@ -55,13 +61,14 @@ class Residency:
             self._users[digest] -= 1
             if not self._users[digest]:
                 del self._users[digest]
-                self._idle[digest] = None
+                self._idle.rest(digest, self._owners[digest], self.sizes[digest])
                 self._held_pages -= self.sizes[digest]
 
     def evict(self, digest: str) -> bool:
         """Unless it is held, or not here."""
         if idle := digest in self._idle:
-            del self._idle[digest]
+            self._idle.wake(digest)
+            self._idle.give_back(self._owners.pop(digest), self.sizes[digest])
             self.used_pages -= self.sizes.pop(digest)
         return idle
 

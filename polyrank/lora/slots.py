@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from polyrank.fairness import Share
 from polyrank.lora.adapter import Packed
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.residency import Residency
@@ -33,9 +34,11 @@ class AdapterSlots:
     def missing_pages(self, plan: AdapterPlan) -> int:
         return sum(adapter.page_count for adapter in plan.adapters if adapter.digest not in self._places)
 
-    def acquire(self, plan: AdapterPlan, weights: Mapping[str, Packed], background: bool) -> tuple[list[Load], int]:
+    def acquire(
+        self, plan: AdapterPlan, weights: Mapping[str, Packed], share: Share, background: bool
+    ) -> tuple[list[Load], int]:
         """Hold a plan that fits. Returns what must be copied to the device, and how many adapters were evicted."""
-        (new, evicted), loads = self.residency.hold(plan.adapters), []
+        (new, evicted), loads = self.residency.hold(plan.adapters, share), []
         for digest in evicted:
             self._free(digest)
         for adapter in new:

@@ -30,12 +30,13 @@ Files = Mapping[str, Callable[[], IO[bytes]]]
 
 @dataclass(frozen=True)
 class Source:
-    """`files` are an upload's; `location` is then only a label."""
+    """`files` are an upload's; `location` is then only a label. A `public` one is a hub id, fetched with no token."""
 
     location: str
     revision: str | None = None
     subfolder: str | None = None
     files: Mapping[str, IO[bytes]] | None = None
+    public: bool = False
 
 
 def _in_folder(source: Source, subfolder: PurePosixPath) -> Files:
@@ -62,12 +63,17 @@ def _at_url(source: Source, subfolder: PurePosixPath) -> Files:
     return {PurePosixPath(path).name: partial(system.open, path, "rb") for path in paths}
 
 
+def _subfolder(source: Source) -> PurePosixPath:
+    path = PurePosixPath(source.subfolder or "")
+    if path.is_absolute() or ".." in path.parts or set(str(path)) & set("*?[\0") or len(str(path).encode()) > 255:
+        raise AdapterError("subfolder must be a plain path within the source", "subfolder")
+    return path
+
+
 def _listed(source: Source) -> Files:
     if source.files is not None:
         return {name: partial(source.files.__getitem__, name) for name in source.files}
-    subfolder = PurePosixPath(source.subfolder or "")
-    if subfolder.is_absolute() or ".." in subfolder.parts or set(str(subfolder)) & set("*?[\0"):
-        raise AdapterError("subfolder must be a plain path within the source", "subfolder")
+    subfolder = _subfolder(source)
     return _at_url(source, subfolder) if "://" in source.location else _in_folder(source, subfolder)
 
 
@@ -107,6 +113,11 @@ def _copy(name: str, open_file: Callable[[], IO[bytes]], folder: Path, limit: in
 
 def stage(source: Source, folder: Path, most_weights: int) -> list[str]:
     """Returns notices."""
+    if source.public and source.files is None:
+        inner = _subfolder(source)
+        patterns, most = [str(inner / name) for name in _KNOWN], most_weights + sum(SMALL_FILES.values())
+        fetched = hub.fetch_public(source.location, source.revision, patterns, folder / "hub", most, AdapterError)
+        source = Source(str(fetched), subfolder=source.subfolder)
     files = list_files(source)
     for name, limit in (SMALL_FILES | {WEIGHTS: most_weights}).items():
         if name in files:

@@ -5,11 +5,13 @@ import hashlib
 import json
 import threading
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
 from cachetools import LRUCache
 
+from polyrank.fairness import FairEviction, FairExecutor, Share
 from polyrank.multimodal.fetch import Fetcher
 from polyrank.multimodal.inline import Base64
 from polyrank.multimodal.modality import Modality, Processed
@@ -32,44 +34,78 @@ def _digest(modality: Modality, kind: str, content: Any, settings: Mapping[str, 
     ).digest()
 
 
+@dataclass(frozen=True)
+class Requester:
+    share: Share  # of the workers
+    owner: Share  # of what it leaves in the cache
+    scope: bytes
+    prefix: bytes | None  # what comes before the item, if other scopes with the very same may share it
+
+
 class MediaLoader:
     def __init__(self, fetcher: Fetcher, cache_bytes: int) -> None:
         self.processor_runs = 0
-        self._fetcher = fetcher
-        self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="polyrank-media")
+        self._fetcher, self._capacity, self._size = fetcher, cache_bytes, 0
+        self._workers, self._hashers = FairExecutor(_WORKERS, "media"), FairExecutor(_WORKERS, "digest")
         self._lock = threading.Lock()
-        self._cache: LRUCache[bytes, Processed] = LRUCache(cache_bytes, getsizeof=lambda each: each.nbytes)
+        self._cache: dict[bytes, tuple[Processed, Share]] = {}
+        self._idle: FairEviction[bytes] = FairEviction()
         self._running: dict[bytes, Future[Processed]] = {}
+        self._public: LRUCache[bytes, bytes] = LRUCache(1 << 14)  # the key that a prefix's item was last made under
 
     async def load(
-        self, modality: Modality, part: Mapping[str, Any], settings: Mapping[str, Any], scope: bytes
+        self, modality: Modality, part: Mapping[str, Any], settings: Mapping[str, Any], requester: Requester
     ) -> tuple[bytes, Processed]:
         """A content part's digest and processor output."""
         source = modality.source(part)
         content = await self._fetcher.fetch(source) if isinstance(source, str) else source
-        digest = await asyncio.to_thread(_digest, modality, part["type"], content, settings)
-        key = scope + digest
+        work = modality, part["type"], content, settings
+        digest = await asyncio.wrap_future(self._hashers.submit(requester.share, _digest, *work))
         with self._lock:
+            key = self._key(requester, digest)
             if key in self._cache:
-                return digest, self._cache[key]
+                processed, owner = self._cache[key]
+                self._idle.wake(key)
+                self._idle.rest(key, owner, processed.nbytes)
+                return digest, processed
             if key not in self._running:
-                self._running[key] = self._workers.submit(self._process, key, modality, part["type"], content, settings)
+                self._running[key] = self._workers.submit(requester.share, self._process, key, requester.owner, *work)
             job = self._running[key]
         return digest, await asyncio.shield(asyncio.wrap_future(job))  # others may be waiting for it too
 
     def close(self) -> None:
-        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._workers.close()
+        self._hashers.close()
+
+    def _key(self, requester: Requester, digest: bytes) -> bytes:
+        key = requester.scope + digest
+        if requester.prefix is not None:
+            known = key, self._public.get(requester.prefix + digest, key)
+            key = next((each for each in known if each in self._cache or each in self._running), key)
+            self._public[requester.prefix + digest] = key
+        return key
 
     def _process(
-        self, key: bytes, modality: Modality, kind: str, content: Any, settings: Mapping[str, Any]
+        self, key: bytes, owner: Share, modality: Modality, kind: str, content: Any, settings: Mapping[str, Any]
     ) -> Processed:
         try:
             processed = modality.process(kind, content.read() if isinstance(content, Base64) else content, settings)
             with self._lock:
                 self.processor_runs += 1
-                if processed.nbytes <= self._cache.maxsize:
-                    self._cache[key] = processed
+                if processed.nbytes <= self._capacity:
+                    self._keep(key, processed, owner)
             return processed
         finally:
             with self._lock:
                 del self._running[key]
+
+    def _keep(self, key: bytes, processed: Processed, owner: Share) -> None:
+        self._cache[key] = processed, owner
+        self._idle.take(owner, processed.nbytes)
+        self._idle.rest(key, owner, processed.nbytes)
+        self._size += processed.nbytes
+        while self._size > self._capacity:
+            self._idle.wake(victim := self._idle.victim())
+            gone, loser = self._cache.pop(victim)
+            self._idle.give_back(loser, gone.nbytes)
+            self._size -= gone.nbytes

@@ -1,9 +1,13 @@
 """The ASGI application, and running it."""
 
+import asyncio
 import ipaddress
 import logging
+import signal
 import socket
+import sys
 import time
+import weakref
 
 import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -15,20 +19,23 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from polyrank.core.engine import Engine, tune_interpreter
-from polyrank.errors import ConfigError, PolyrankError
-from polyrank.server import adapters, inference
+from polyrank.errors import ConfigError, PolyrankError, UnavailableError
+from polyrank.server import adapters, inference, openapi, tenants, usage
+from polyrank.server.audit import Audit
 from polyrank.server.auth import Keys, RequireKeys
 from polyrank.server.http import engine_of, error_response
 from polyrank.server.metrics import registry_for
+from polyrank.tenants.quotas import Quotas
 
 logger = logging.getLogger(__name__)
 
-_SHUTDOWN_SECONDS = 30
+MOST_QUEUED, DRAIN_SECONDS = 2048, 30
+_LAST_WORDS_SECONDS = 2  # after the deadline, for the errors to be sent
 
 
 async def health(request: Request) -> Response:
     if not engine_of(request).healthy:
-        raise HTTPException(503, "The engine has stopped")
+        raise HTTPException(503, "The engine has stopped or stalled")
     return await live(request)
 
 
@@ -36,18 +43,23 @@ async def live(_: Request) -> Response:
     return JSONResponse({"status": "ok"})
 
 
-async def metrics(request: Request) -> Response:
+def metrics(request: Request) -> Response:
     return Response(generate_latest(request.app.state.metrics), media_type=CONTENT_TYPE_LATEST)
 
 
-def create_app(engine: Engine, keys: Keys) -> Starlette:
-    own = [Route("/health", health), Route("/live", live), Route("/metrics", metrics)]
+def schema(request: Request) -> Response:
+    return JSONResponse(openapi.document(request.app.routes))
+
+
+def create_app(engine: Engine, keys: Keys, most_queued: int = MOST_QUEUED) -> Starlette:
+    own = [Route("/health", health), Route("/live", live), Route("/metrics", metrics), Route("/openapi.json", schema)]
     app = Starlette(
-        routes=[*inference.ROUTES, *adapters.ROUTES, *own],
-        middleware=[Middleware(RequireKeys, keys)],
+        routes=[*inference.ROUTES, *adapters.ROUTES, *tenants.ROUTES, *usage.ROUTES, *own],
+        middleware=[Middleware(RequireKeys, keys), Middleware(Audit)],
         exception_handlers=dict.fromkeys((PolyrankError, HTTPException, ClientDisconnect, Exception), error_response),
     )
-    app.state.engine = engine
+    app.state.engine, app.state.keys, app.state.quotas = engine, keys, Quotas(most_queued)
+    app.state.uploading = weakref.WeakValueDictionary()  # a lock for each tenant
     app.state.metrics = registry_for(engine)
     app.state.started = int(time.time())
     return app
@@ -75,20 +87,45 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
 
 
-def http_server(engine: Engine, keys: Keys) -> uvicorn.Server:
-    config = uvicorn.Config(
-        create_app(engine, keys),
-        log_config=None,
-        access_log=False,
-        timeout_keep_alive=75,  # above the idle limit of common clients and proxies, so that they close first
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-    )
-    return uvicorn.Server(config)
+class _Server(uvicorn.Server):
+    """At a signal it stops listening. Requests that outlast the deadline end with an error, not a cut connection."""
+
+    def __init__(self, app: Starlette, drain_seconds: int) -> None:
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=75,  # above the idle limit of common clients and proxies, so that they close first
+            timeout_graceful_shutdown=drain_seconds + _LAST_WORDS_SECONDS,
+        )
+        super().__init__(config)
+        self._quotas, self._drain_seconds = app.state.quotas, drain_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._cancel_all)
+        await super().shutdown(sockets)
+
+    def _cancel_all(self) -> None:
+        for ticket in self._quotas:
+            ticket.cancel(UnavailableError("The server is shutting down"))
 
 
-def serve(engine: Engine, keys: Keys, listener: socket.socket) -> None:
+def http_server(
+    engine: Engine, keys: Keys, most_queued: int = MOST_QUEUED, drain_seconds: int = DRAIN_SECONDS
+) -> uvicorn.Server:
+    return _Server(create_app(engine, keys, most_queued), drain_seconds)
+
+
+def serve(
+    engine: Engine,
+    keys: Keys,
+    listener: socket.socket,
+    most_queued: int = MOST_QUEUED,
+    drain_seconds: int = DRAIN_SECONDS,
+) -> None:
     """Until SIGINT or SIGTERM."""
     tune_interpreter()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once drained; the engine must close
     listener.listen()
     logger.info("Serving on %s", url_of(listener))
-    http_server(engine, keys).run([listener])
+    http_server(engine, keys, most_queued, drain_seconds).run([listener])

@@ -2,16 +2,22 @@
 
 import hashlib
 import hmac
+import ipaddress
 from dataclasses import dataclass, field
 
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from polyrank.server.http import error_response
+from polyrank.errors import ForbiddenError, PolyrankError
+from polyrank.server.http import Caller, engine_of, error_response
+from polyrank.tenants.scope import DEFAULT_TENANT
 
+TENANT_HEADER = "x-polyrank-tenant"
 PUBLIC = frozenset({"/health", "/live"})
-INFERENCE = frozenset({"/v1/chat/completions", "/v1/completions", "/v1/models"})
+# Each with what lies below it.
+FOR_TENANTS = ("/v1/chat/completions", "/v1/completions", "/v1/models", "/v1/adapters", "/v1/usage", "/openapi.json")
 
 
 def _matches(offered: bytes, key: str | None) -> bool:
@@ -23,25 +29,34 @@ def _matches(offered: bytes, key: str | None) -> bool:
 
 @dataclass(frozen=True)
 class Keys:
+    """The keys that are not a tenant's own. With `any_host`, an open server may be reached under any name."""
+
     admin: str | None = field(default=None, repr=False)
     api: str | None = field(default=None, repr=False)
+    gateway: str | None = field(default=None, repr=False)
+    any_host: bool = False
 
     @property
     def open(self) -> bool:
-        return not (self.admin or self.api)
+        return not (self.admin or self.api or self.gateway)
 
-    def refusal(self, path: str, authorization: str) -> HTTPException | None:
-        if self.open or path in PUBLIC:
-            return None
-        scheme, _, key = authorization.partition(" ")
-        offered = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if _matches(offered, self.admin):
-            return None
-        if not _matches(offered, self.api):
-            return HTTPException(401, "Send a valid key as `Authorization: Bearer KEY`", {"www-authenticate": "Bearer"})
-        if path in INFERENCE or path.startswith("/v1/models/"):
-            return None
-        return HTTPException(403, "This route needs the admin key (--admin-key)")
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _refuse_web_pages(request: Request, any_host: bool) -> None:
+    """A page in the operator's browser can send requests to loopback, or make its own name resolve there."""
+    host, origin = request.headers.get("host", ""), request.headers.get("origin")
+    name = host.partition("]")[0][1:] if host.startswith("[") else host.partition(":")[0]
+    if not any_host and not _is_loopback(name.lower()):
+        raise HTTPException(403, "A server with no key answers only as localhost; see --allow-unauthenticated")
+    foreign = request.headers.get("sec-fetch-site") not in (None, "same-origin", "none")
+    if foreign or origin not in (None, f"http://{host}", f"https://{host}"):
+        raise HTTPException(403, "A server with no key takes no requests from web pages")
 
 
 class RequireKeys:
@@ -50,8 +65,43 @@ class RequireKeys:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http":
+        if scope["type"] == "http" and scope["path"] not in PUBLIC:
             request = Request(scope)
-            if refusal := self._keys.refusal(scope["path"], request.headers.get("authorization", "")):
-                app = await error_response(request, refusal)
+            try:
+                request.state.caller = await self._caller(request, scope["path"])
+            except (HTTPException, PolyrankError) as error:
+                app = await error_response(request, error)
         await app(scope, receive, send)
+
+    def _identify(self, request: Request) -> tuple[str, str | None]:
+        """The key's role or id, and its tenant, unless it may act for any."""
+        keys, tenants = self._keys, engine_of(request).tenants
+        if keys.open and not tenants.has_keys:
+            _refuse_web_pages(request, keys.any_host)
+            return "admin", None
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        offered = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        for role, known in ("admin", keys.admin), ("gateway", keys.gateway), ("api", keys.api):
+            if _matches(offered, known):
+                return role, DEFAULT_TENANT if role == "api" else None
+        if found := tenants.authenticate(offered):
+            return found.id, found.tenant
+        raise HTTPException(401, "Send a valid key as `Authorization: Bearer KEY`", {"www-authenticate": "Bearer"})
+
+    async def _caller(self, request: Request, path: str) -> Caller:
+        tenants, (key, own) = engine_of(request).tenants, self._identify(request)
+        if not any(path == each or path.startswith(f"{each}/") for each in FOR_TENANTS):
+            if key != "admin":
+                raise HTTPException(403, "This route needs the admin key (--admin-key)")
+            return Caller(key, tenants.get(DEFAULT_TENANT))
+        named = request.headers.getlist(TENANT_HEADER)
+        if len(named) > 1 or (key == "gateway" and not named):
+            raise HTTPException(400, f"Name exactly one tenant in the header {TENANT_HEADER}")
+        if own and named not in ([], [own]):
+            raise HTTPException(403, f"Only the gateway's key and the admin's may name a tenant in {TENANT_HEADER}")
+        name = own or (named[0] if named else DEFAULT_TENANT)
+        if not (tenant := tenants.find(name)):
+            tenant = await run_in_threadpool(tenants.get_or_create, name) if key == "gateway" else tenants.get(name)
+        if tenant.suspended:
+            raise ForbiddenError(f"The tenant {tenant.id!r} is suspended")
+        return Caller(key, tenant)

@@ -1,8 +1,9 @@
 """What every route shares: reading a body, answering an error, and noticing that the client has gone."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing, suppress
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -14,15 +15,61 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from polyrank.core.engine import Engine
-from polyrank.errors import NotFoundError, PolyrankError, RequestError, StorageError, validating_request
+from polyrank.errors import (
+    ForbiddenError,
+    LimitError,
+    NotFoundError,
+    PolyrankError,
+    RequestError,
+    StorageError,
+    UnavailableError,
+    validating_request,
+)
+from polyrank.tenants.quotas import Quotas, Ticket
+from polyrank.tenants.settings import Tenant
 
 MAX_BODY_BYTES = 64 << 20
 MAX_MEDIA_BODY_BYTES = 256 << 20  # one picture's pixels or features can be over 100 MiB of base64
 
-_STATUSES = {NotFoundError: 404, RequestError: 400, StorageError: 507}
+# Parsed JSON is many times the size of its text. These are counted first, within strings too.
+MAX_BRACKETS, MAX_COMMAS = 1 << 18, 1 << 21
+_STATUSES = {
+    NotFoundError: 404,
+    ForbiddenError: 403,
+    LimitError: 429,
+    RequestError: 400,
+    StorageError: 507,
+    UnavailableError: 503,
+}
+_CODES = {429: "rate_limit_exceeded"}
 
 Body = TypeVar("Body", bound=BaseModel)
 Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Caller:
+    key: str  # its id, or its role: admin, gateway or api
+    tenant: Tenant
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+def is_admin_route(request: Request) -> bool:
+    return bool(request.scope["path"].startswith("/admin/"))
+
+
+def quotas_of(request: Request) -> Quotas:
+    quotas: Quotas = request.app.state.quotas
+    return quotas
+
+
+def read_query(request: Request, schema: type[Body]) -> Body:
+    with validating_request():
+        return schema.model_validate(dict(request.query_params))
 
 
 def engine_of(request: Request) -> Engine:
@@ -47,9 +94,14 @@ def is_upload(request: Request) -> bool:
 async def read_body(request: Request, schema: type[Body], media: bool = False) -> Body:
     if is_upload(request):
         raise HTTPException(415, "This route takes JSON, not an upload")
-    body = bytearray()
+    body, brackets, commas = bytearray(), 0, 0
     async for data in limited_stream(request, MAX_MEDIA_BODY_BYTES if media else MAX_BODY_BYTES):
         body += data
+        brackets, commas = brackets + data.count(b"[") + data.count(b"{"), commas + data.count(b",")
+        if brackets > MAX_BRACKETS or commas > MAX_COMMAS:
+            raise HTTPException(
+                413, f"The body has more than {MAX_BRACKETS:,} opening brackets or {MAX_COMMAS:,} commas"
+            )
     with validating_request():
         return schema.model_validate_json(body or b"{}")
 
@@ -64,14 +116,16 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, PolyrankError):
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
         message, param = str(error), error.param
-    code = "model_not_found" if isinstance(error, NotFoundError) else HTTPStatus(status).name.lower()
-    kind = "server_error" if status >= 500 else "invalid_request_error"
+    code = (
+        "model_not_found" if (status, param) == (404, "model") else _CODES.get(status, HTTPStatus(status).name.lower())
+    )
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 async def error_response(_: Request, error: Exception) -> Response:
     status, body = describe_error(error)
-    return JSONResponse(body, status, error.headers if isinstance(error, HTTPException) else None)
+    return JSONResponse(body, status, error.headers if isinstance(error, (HTTPException, LimitError)) else None)
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, Value]) -> Value:
@@ -91,18 +145,33 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Value]) ->
     raise ClientDisconnect
 
 
+async def unless_cancelled(ticket: Ticket, work: Coroutine[Any, Any, Value]) -> Value:
+    with anyio.CancelScope() as scope:
+        ticket.on_cancel = lambda error: scope.cancel()
+        return await work
+    assert ticket.error
+    raise ticket.error
+
+
 class EventStream(Response):
     """Server-sent events. Unlike Starlette's streaming response, it always notices a disconnect while it has nothing
-    to send, and it closes its source."""
+    to send, and it closes its source. `on_end` is called however it ends."""
 
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
-        self._events = events
+    def __init__(
+        self, events: AsyncGenerator[bytes, None], headers: Mapping[str, str], on_end: Callable[[], None]
+    ) -> None:
+        self._events, self._on_end = events, on_end
         self.status_code = 200
-        self.init_headers({"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"})
+        self.init_headers(
+            {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no", **headers}
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect):
-            await while_connected(receive, self._send_all(send))
+        try:
+            with suppress(ClientDisconnect):
+                await while_connected(receive, self._send_all(send))
+        finally:
+            self._on_end()
 
     async def _send_all(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})

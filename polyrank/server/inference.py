@@ -1,25 +1,34 @@
 """The routes that OpenAI's clients call."""
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing, closing, suppress
 
 from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from polyrank.core.engine import Engine
 from polyrank.core.generation import Generation
 from polyrank.core.results import Delta
-from polyrank.errors import PolyrankError
+from polyrank.errors import NotFoundError, PolyrankError
 from polyrank.lora.registration import Registration
-from polyrank.server.http import EventStream, describe_error, engine_of, read_body, while_connected
+from polyrank.server.billing import Bill
+from polyrank.server.http import (
+    EventStream,
+    caller_of,
+    describe_error,
+    engine_of,
+    read_body,
+    unless_cancelled,
+    while_connected,
+)
 from polyrank.server.replies import ChatReply, CompletionReply, Json, Reply
 from polyrank.server.schemas import ChatBody, CompletionBody, InferenceBody
 
 
-async def _interleave(generations: Sequence[Generation]) -> AsyncGenerator[tuple[int, Delta], None]:
+async def _interleave(generations: Sequence[Generation], bill: Bill) -> AsyncGenerator[tuple[int, Delta], None]:
     """Each prompt's number with its deltas, as they come."""
     arrivals: asyncio.Queue[tuple[int, Delta] | Exception | None] = asyncio.Queue()
 
@@ -27,12 +36,23 @@ async def _interleave(generations: Sequence[Generation]) -> AsyncGenerator[tuple
         try:
             async with aclosing(generations[prompt].stream()) as deltas:
                 async for delta in deltas:
+                    bill.ticket.start()
                     arrivals.put_nowait((prompt, delta))
             arrivals.put_nowait(None)
         except Exception as error:
-            arrivals.put_nowait(error)
+            stop(error)
+
+    def stop(error: Exception) -> None:
+        """At once, even if the client has stopped reading."""
+        bill.error = error
+        for task in tasks:
+            task.cancel()
+        arrivals.put_nowait(error)
 
     tasks = [asyncio.create_task(forward(prompt)) for prompt in range(len(generations))]
+    bill.ticket.on_cancel = stop
+    if bill.ticket.error:
+        stop(bill.ticket.error)
     try:
         for _ in tasks:
             while arrival := await arrivals.get():
@@ -44,9 +64,11 @@ async def _interleave(generations: Sequence[Generation]) -> AsyncGenerator[tuple
             task.cancel()
 
 
-async def _events(generations: Sequence[Generation], reply: Reply, usage: bool) -> AsyncGenerator[bytes, None]:
+async def _events(
+    generations: Sequence[Generation], bill: Bill, reply: Reply, usage: bool
+) -> AsyncGenerator[bytes, None]:
     try:
-        async with aclosing(_interleave(generations)) as deltas:
+        async with aclosing(_interleave(generations, bill)) as deltas:
             async for prompt, delta in deltas:
                 yield to_json(reply.chunk(prompt, delta))
         if usage:
@@ -56,27 +78,45 @@ async def _events(generations: Sequence[Generation], reply: Reply, usage: bool) 
     yield b"[DONE]"
 
 
-async def _answer(engine: Engine, body: InferenceBody, kind: type[Reply]) -> Response:
-    generations = await engine.prepare_all(body.requests(engine.name))
-    results, logprobs = [each.result for each in generations], generations[0].params.logprobs is not None
-    reply = kind(body, body.model or engine.name, generations[0].codec, results, logprobs)
-    if body.stream:
-        return EventStream(_events(generations, reply, body.stream_options.include_usage))
-    async with aclosing(_interleave(generations)) as deltas:
+async def _prepare(request: Request, bill: Bill, schema: type[InferenceBody]) -> tuple[InferenceBody, list[Generation]]:
+    engine = engine_of(request)
+    body = await read_body(request, schema, media=schema is ChatBody and bool(engine.modalities))
+    requests = [dataclasses.replace(each, tenant=bill.ticket.tenant) for each in body.requests(engine.name)]
+    generations = await while_connected(request.receive, engine.prepare_all(requests))
+    bill.reserve(generations, len(body.adapters) or int(requests[0].adapter not in (None, engine.name)))
+    return body, generations
+
+
+async def _drain(generations: Sequence[Generation], bill: Bill) -> None:
+    async with aclosing(_interleave(generations, bill)) as deltas:
         async for _ in deltas:
             pass
+
+
+async def _answer(request: Request, schema: type[InferenceBody], kind: type[Reply]) -> Response:
+    """The quotas come before the body is read."""
+    with ExitStack() as stack:
+        bill = stack.enter_context(closing(Bill(request)))
+        bill.ticket.id = f"{kind.id_prefix}-{bill.ticket.id}"
+        body, generations = await unless_cancelled(bill.ticket, _prepare(request, bill, schema))
+        results, logprobs = [each.result for each in generations], generations[0].params.logprobs is not None
+        reply = kind(
+            body, body.model or engine_of(request).name, generations[0].codec, results, logprobs, bill.ticket.id
+        )
+        if body.stream:
+            events = _events(generations, bill, reply, body.stream_options.include_usage)
+            return EventStream(events, bill.ticket.headers(), stack.pop_all().close)
+        await while_connected(request.receive, _drain(generations, bill))
     whole = await asyncio.to_thread(reply.whole) if logprobs else reply.whole()
-    return Response(to_json(whole), media_type="application/json")
+    return Response(to_json(whole), media_type="application/json", headers=bill.ticket.headers())
 
 
 async def chat_completions(request: Request) -> Response:
-    body = await read_body(request, ChatBody, media=bool(engine_of(request).modalities))
-    return await while_connected(request.receive, _answer(engine_of(request), body, ChatReply))
+    return await _answer(request, ChatBody, ChatReply)
 
 
 async def completions(request: Request) -> Response:
-    body = await read_body(request, CompletionBody)
-    return await while_connected(request.receive, _answer(engine_of(request), body, CompletionReply))
+    return await _answer(request, CompletionBody, CompletionReply)
 
 
 def _card(request: Request, adapter: Registration | None) -> Json:
@@ -85,19 +125,26 @@ def _card(request: Request, adapter: Registration | None) -> Json:
         "id": adapter.name if adapter else engine.name,
         "object": "model",
         "created": adapter.created if adapter else request.app.state.started,
-        "owned_by": "polyrank",
+        "owned_by": (adapter and adapter.tenant) or "polyrank",
         "parent": engine.name if adapter else None,
         "max_model_len": engine.max_model_len,
     }
 
 
 def models(request: Request) -> Response:
-    cards = [_card(request, adapter) for adapter in (None, *engine_of(request).adapters())]
+    """A tenant's own adapter hides the operator's of the same name."""
+    engine = engine_of(request)
+    adapters = {
+        each.name: each for owner in (None, caller_of(request).tenant.id) for each in engine.adapters(tenant=owner)
+    }
+    cards = [_card(request, adapter) for adapter in (None, *(adapters[name] for name in sorted(adapters)))]
     return JSONResponse({"object": "list", "data": cards})
 
 
 def model(request: Request) -> Response:
     engine, name = engine_of(request), request.path_params["name"]
+    with suppress(NotFoundError):
+        return JSONResponse(_card(request, engine.adapter(name, caller_of(request).tenant.id)))
     return JSONResponse(_card(request, None if name == engine.name else engine.adapter(name)))
 
 

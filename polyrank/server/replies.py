@@ -1,7 +1,6 @@
 """The bodies of inference responses, whole and streamed, in OpenAI's form."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -33,11 +32,12 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: InferenceBody, model: str, codec: Codec, results: Sequence[Result], logprobs: bool):
+    def __init__(
+        self, body: InferenceBody, model: str, codec: Codec, results: Sequence[Result], logprobs: bool, identity: str
+    ):
         self._body, self._codec, self._results, self._logprobs = body, codec, results, logprobs
         self._started: set[int] = set()
         adapters = [{"name": each.name, "version": each.version, "digest": each.digest} for each in results[0].adapters]
-        identity = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._head = {"id": identity, "created": int(time.time()), "model": model, "adapters": adapters}
 
     def whole(self) -> Json:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 from polyrank.core.request import MAX_LOGPROBS, Request, SamplingParams, Scaled
 from polyrank.errors import RequestError, validating_request
 
+MOST_MESSAGES = 4096
 _MOST_CHOICES = 1024
 _MOST_KEYS = 1024  # of a JSON object; validation describes every bad one, which takes seconds for a million
 
@@ -43,6 +44,11 @@ class Strict(BaseModel):
             if isinstance(value, dict) and len(value) > _MOST_KEYS:
                 raise ValueError(f"{name} has more than {_MOST_KEYS} keys")
         return {name: value for name, value in body.items() if value not in (None, *_NEUTRAL.get(name, ()))}
+
+
+class Page(Strict):
+    limit: int = Field(1000, ge=1, le=10000)
+    after: str = ""
 
 
 class StreamOptions(Strict):
@@ -98,7 +104,7 @@ class CompletionBody(InferenceBody):
 
 
 class ChatBody(InferenceBody):
-    messages: Items[Message]
+    messages: Items[Message] = Field(max_length=MOST_MESSAGES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None

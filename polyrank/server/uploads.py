@@ -20,11 +20,9 @@ _MOST_PARTS = 64
 
 
 @asynccontextmanager
-async def read_upload(
-    request: Request, most_weights: int
-) -> AsyncIterator[tuple[dict[str, IO[bytes]], dict[str, str]]]:
+async def read_upload(request: Request, most_bytes: int) -> AsyncIterator[tuple[dict[str, IO[bytes]], dict[str, str]]]:
     """Files and other fields. A part is the file that it is named after, or else the one that its filename says."""
-    stream = limited_stream(request, most_weights + sum(SMALL_FILES.values()))
+    stream = limited_stream(request, most_bytes)
     try:
         with writing():
             form = await MultiPartParser(request.headers, stream, max_files=_MOST_PARTS, max_fields=_MOST_PARTS).parse()

@@ -4,6 +4,7 @@ A file is in place before the row that names it is committed, and is deleted aft
 a file without a row, and the next start deletes it.
 """
 
+import math
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,9 @@ Record = Row[Any]  # a version, with its name's columns
 _VERSIONS = select(names, versions).join_from(names, versions)
 _CURRENT = _VERSIONS.where(versions.c.version == names.c.current)
 _BY_NAME = _VERSIONS.where(
-    names.c.name == bindparam("name"), versions.c.version == func.coalesce(bindparam("number"), names.c.current)
+    names.c.owner == bindparam("owner"),
+    names.c.name == bindparam("name"),
+    versions.c.version == func.coalesce(bindparam("number"), names.c.current),
 )
 _MODAL = _CURRENT.where(names.c.modality.is_not(None)).order_by(names.c.precedence)
 
@@ -30,6 +33,7 @@ _MODAL = _CURRENT.where(names.c.modality.is_not(None)).order_by(names.c.preceden
 class Entry:
     """A version to be added. None leaves a name's `modality`, `pinned` or `launched` as it is."""
 
+    owner: str
     name: str
     digest: str
     manifest: Mapping[str, Any]
@@ -51,15 +55,24 @@ class Catalog:
         self.size = 0
         self._tidy()
 
-    def find(self, name: str, version: int | None = None) -> Record | None:
+    def find(self, owner: str, name: str, version: int | None = None) -> Record | None:
         with self._database.read() as connection:
-            return connection.execute(_BY_NAME, {"name": name, "number": version}).first()
+            return connection.execute(_BY_NAME, {"owner": owner, "name": name, "number": version}).first()
 
-    def history(self, name: str) -> Sequence[Record]:
-        return self._all(_VERSIONS.where(names.c.name == name).order_by(versions.c.version))
+    def history(self, owner: str, name: str) -> Sequence[Record]:
+        return self._all(_VERSIONS.where(names.c.owner == owner, names.c.name == name).order_by(versions.c.version))
 
-    def page(self, after: str, limit: int | None) -> Sequence[Record]:
-        return self._all(_CURRENT.where(names.c.name > after).order_by(names.c.name).limit(limit))
+    def page(self, owner: str, after: str, limit: int | None) -> Sequence[Record]:
+        return self._all(
+            _CURRENT.where(names.c.owner == owner, names.c.name > after).order_by(names.c.name).limit(limit)
+        )
+
+    def stored_after(self, entry: Entry) -> int:
+        """The bytes that its owner would have with it, counted as if no file were stored only once."""
+        size = versions.c.details["size"].as_integer()
+        outdated = (names.c.name == entry.name) & (versions.c.version <= names.c.latest + 1 - self._most_versions)
+        query = select(func.sum(size)).join_from(names, versions).where(names.c.owner == entry.owner)
+        return int((self._all(query.where(~outdated | versions.c.kept))[0][0] or 0) + entry.details["size"])
 
     def modal(self) -> Sequence[Record]:
         """Those with a modality, in rising precedence."""
@@ -68,8 +81,9 @@ class Catalog:
     def pinned(self) -> frozenset[str]:
         return frozenset(each.content for each in self._all(_CURRENT.where(names.c.pinned.is_(True))))
 
-    def count(self) -> int:
-        return int(self._all(select(func.count()).select_from(names))[0][0])
+    def count(self, owner: str | None = None) -> int:
+        query = select(func.count()).select_from(names)
+        return int(self._all(query if owner is None else query.where(names.c.owner == owner))[0][0])
 
     def content(self, digest: str) -> Row[Any]:
         return self._all(select(contents).where(contents.c.digest == digest))[0]
@@ -79,7 +93,7 @@ class Catalog:
         files = [entry.weights, *filter(None, [entry.tokenizer])]
         try:
             with writing(), self._database.write() as connection:
-                added = self._add_blobs(connection, files)
+                added = self._add_blobs(connection, files, entry.owner)
                 old = connection.scalar(select(contents.c.blob).where(contents.c.digest == entry.digest))
                 if old is None:
                     row = {"digest": entry.digest, "blob": entry.weights.digest, "manifest": entry.manifest}
@@ -95,12 +109,15 @@ class Catalog:
         self.size += added
         return dropped or old not in (None, entry.weights.digest)
 
-    def _add_blobs(self, connection: Connection, files: Sequence[Blob]) -> int:
+    def _add_blobs(self, connection: Connection, files: Sequence[Blob], owner: str) -> int:
         known = set(
             connection.scalars(select(blobs.c.digest).where(blobs.c.digest.in_([each.digest for each in files])))
         )
         new = [{"digest": each.digest, "size": each.size} for each in files if each.digest not in known]
         added = sum(each.size for each in files if each.digest not in known)
+        # A tenant must not learn whether its file was already here, nor what the others store.
+        if owner and self.size + sum(each.size for each in files) > (self._most_bytes or math.inf):
+            raise StorageError("The server has no room for more adapters")
         if new and self._most_bytes is not None and self.size + added > self._most_bytes:
             raise StorageError(
                 f"The adapter needs {added:,} bytes, but {self.size:,} of {self._most_bytes:,} are in use "
@@ -113,7 +130,7 @@ class Catalog:
         return added
 
     def _add_version(self, connection: Connection, entry: Entry) -> bool:
-        name = connection.execute(select(names).where(names.c.name == entry.name)).first()
+        name = connection.execute(select(names).where(names.c.owner == entry.owner, names.c.name == entry.name)).first()
         number = name.latest + 1 if name else 1
         given = {"modality": entry.modality, "pinned": entry.pinned, "launched": entry.launched}
         values: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
@@ -123,7 +140,10 @@ class Catalog:
         key = (
             name.id
             if name
-            else connection.scalar(insert(names).returning(names.c.id), {"name": entry.name, "pinned": False} | values)
+            else connection.scalar(
+                insert(names).returning(names.c.id),
+                {"owner": entry.owner, "name": entry.name, "pinned": False, "suspended": False} | values,
+            )
         )
         row = {"name_id": key, "version": number, "content": entry.digest, "kept": False, "details": entry.details}
         connection.execute(

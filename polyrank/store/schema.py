@@ -1,6 +1,18 @@
 """The tables as they are today. A change here needs a migration."""
 
-from sqlalchemy import JSON, BigInteger, Boolean, Column, ForeignKey, Integer, MetaData, String, Table, UniqueConstraint
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Integer,
+    MetaData,
+    String,
+    Table,
+    UniqueConstraint,
+)
 
 metadata = MetaData()
 
@@ -8,7 +20,7 @@ facts = Table("facts", metadata, Column("key", String, primary_key=True), Column
 
 blobs = Table("blobs", metadata, Column("digest", String, primary_key=True), Column("size", BigInteger, nullable=False))
 
-# An adapter's digest is of its maths. Its blob's is of the file, which could hold the same values in other types.
+# A content's digest is of its maths, and of its owner if that is a tenant. Its blob's is of the file, whoever sent it.
 contents = Table(
     "contents",
     metadata,
@@ -21,14 +33,16 @@ names = Table(
     "names",
     metadata,
     Column("id", Integer, primary_key=True),
+    Column("owner", String, nullable=False),  # a tenant, or empty for the operator
     Column("name", String, nullable=False),
+    Column("suspended", Boolean, nullable=False),
     Column("current", Integer, nullable=False),
     Column("latest", Integer, nullable=False),  # the highest version that it has ever had
     Column("pinned", Boolean, nullable=False, index=True),
     Column("modality", String, index=True),
     Column("precedence", BigInteger, nullable=False),  # of the names with one modality, the highest acts
     Column("launched", String),  # what the command line last registered under it
-    UniqueConstraint("name", name="names_name"),
+    UniqueConstraint("owner", "name", name="names_owner_name"),
 )
 
 versions = Table(
@@ -41,4 +55,54 @@ versions = Table(
     Column("kept", Boolean, nullable=False),  # whatever the retention limit
     Column("text", JSON),
     Column("details", JSON, nullable=False),  # what is only shown
+)
+
+tenants = Table(
+    "tenants",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("created", Double, nullable=False),
+    Column("settings", JSON, nullable=False),
+)
+
+keys = Table(
+    "keys",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("tenant", String, ForeignKey("tenants.id"), nullable=False, index=True),
+    Column("hash", String, nullable=False, index=True, unique=True),
+    Column("created", Double, nullable=False),
+    Column("expires", Double),
+    Column("configured", Boolean, nullable=False),
+)
+
+# These two have no foreign keys: they outlive what they speak of.
+requests = Table(
+    "requests",
+    metadata,
+    Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("id", String, nullable=False, index=True),
+    Column("time", Double, nullable=False, index=True),  # of its end
+    Column("seconds", Double, nullable=False),
+    Column("tenant", String, nullable=False, index=True),
+    Column("key", String),
+    Column("adapter", String),
+    Column("adapters", JSON, nullable=False),
+    Column("prompt_tokens", Integer, nullable=False),
+    Column("cached_tokens", Integer, nullable=False),
+    Column("completion_tokens", Integer, nullable=False),
+    Column("media", JSON, nullable=False),
+    Column("outcome", String, nullable=False),
+)
+
+audit = Table(
+    "audit",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("time", Double, nullable=False),
+    Column("actor", String, nullable=False),
+    Column("action", String, nullable=False),
+    Column("tenant", String),
+    Column("status", Integer, nullable=False),
+    Column("details", JSON),
 )

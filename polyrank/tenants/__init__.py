@@ -1,1 +1,1 @@
-"""Who a request belongs to, and with whom it shares work."""
+"""Who is asking: tenants, their keys, their quotas, and with whom they share cached work."""

@@ -14,16 +14,17 @@ from tests.support.engines import eventually
 
 
 @contextlib.contextmanager
-def serving(engine, **keys):
+def serving(engine, most_queued=2048, **keys):
     """A client of a server that runs on a thread."""
     with bind("127.0.0.1", 0, loopback_only=True) as listener:
         listener.listen()
-        server, url = http_server(engine, Keys(**keys)), url_of(listener)
+        server, url = http_server(engine, Keys(**keys), most_queued), url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
             with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
                 eventually(lambda: server.started)
+                client.server = server
                 yield client
         finally:
             server.should_exit = True
@@ -46,6 +47,7 @@ def launched(command, log, **options):
 
         try:
             eventually(ready, seconds=400)
+            client.process = process
             yield client
         finally:
             process.send_signal(signal.SIGINT)

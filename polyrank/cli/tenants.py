@@ -1,0 +1,77 @@
+"""`polyrank tenants`: a client of the admin routes."""
+
+import argparse
+import json
+from collections.abc import Callable
+from typing import Any
+
+from polyrank.cli.flags import count
+from polyrank.cli.remote import add_remote, call, listing, show
+from polyrank.tenants.settings import TenantLimits
+
+
+def _limit(text: str) -> int | None:
+    return None if text == "none" else count(text)
+
+
+def _put(arguments: argparse.Namespace) -> None:
+    given = vars(arguments)
+    settings = {name: given[name] for name in ("weight", "sharing", "suspended") if name in given}
+    limits = {name: given[name] for name in TenantLimits.model_fields if name in given}
+    show(arguments, "PUT", "tenants", arguments.id, json=settings | {"limits": limits})
+
+
+def _suspend_or_resume(arguments: argparse.Namespace) -> None:
+    call(arguments, "GET", "tenants", arguments.id)  # or a mistyped id would make a tenant
+    _put(arguments)
+
+
+def _list(arguments: argparse.Namespace) -> None:
+    print("ID\tWEIGHT\tSHARING\tSTATE\tLIMITS")
+    for each in listing(arguments, "tenants", "id"):
+        limits = json.dumps({name: value for name, value in each["limits"].items() if value is not None})
+        print(
+            each["id"],
+            each["weight"],
+            each["sharing"],
+            "suspended" if each["suspended"] else "active",
+            limits,
+            sep="\t",
+        )
+
+
+def _new_key(arguments: argparse.Namespace) -> None:
+    show(arguments, "POST", "tenants", arguments.id, "keys", json={"expire_others_in": arguments.expire_others_in})
+
+
+def _usage(arguments: argparse.Namespace) -> None:
+    params = {name: getattr(arguments, name) for name in ("tenant", "start", "end")}
+    print(call(arguments, "GET", "usage", params=params | {"format": "csv"}), end="")
+
+
+def add_tenants(parser: argparse.ArgumentParser) -> None:
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def of_one(name: str, text: str, run: Callable[[Any], object]) -> argparse.ArgumentParser:
+        (command := add_remote(commands, name, text, run)).add_argument("id", metavar="ID")
+        return command
+
+    add = of_one("add", "create a tenant, or change those of its settings that are given", _put).add_argument
+    add("--weight", type=float, default=argparse.SUPPRESS)
+    add("--sharing", metavar="boundaries|private|group:NAME", default=argparse.SUPPRESS)
+    for name in TenantLimits.model_fields:
+        add(f"--{name.replace('_', '-')}", type=_limit, metavar="N|none", default=argparse.SUPPRESS)
+    add_remote(commands, "list", "list the tenants", _list)
+    of_one("show", "show a tenant and its keys' ids", lambda given: show(given, "GET", "tenants", given.id))
+    of_one("remove", "delete it, its keys and its adapters", lambda given: show(given, "DELETE", "tenants", given.id))
+    of_one("suspend", "abort its requests and refuse new ones", _suspend_or_resume).set_defaults(suspended=True)
+    of_one("resume", "end a suspension", _suspend_or_resume).set_defaults(suspended=False)
+    key = of_one("key", "make a key, which is shown only now", _new_key)
+    key.add_argument("--expire-others-in", type=float, metavar="SECONDS", help="to rotate its keys")
+    revoke = of_one(
+        "revoke", "revoke a key", lambda given: show(given, "DELETE", "tenants", given.id, "keys", given.key)
+    )
+    revoke.add_argument("key", metavar="KEY_ID")
+    usage = add_remote(commands, "usage", "print usage by tenant and adapter, as CSV", _usage)
+    for flag in "--tenant", "--start", "--end":
+        usage.add_argument(flag)

@@ -1,0 +1,33 @@
+"""The sizes that a scheduler works within, and its totals."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    sequences: int
+    step_tokens: int  # at least `sequences`
+    step_pieces: int  # of media, through the encoders
+    kv_pages: int
+    page_tokens: int
+    adapter_slots: int
+    adapter_pages: int
+    encoder_rows: int
+    feature_values: int
+    longest_block: int = 0  # of tokens that no chunk may part; one of them in a step may overdraw `step_tokens`
+    prefix_caching: bool = True
+    rope_switch: int | None = None  # see `Rope`
+    adapter_rank: int = 0  # the highest
+    step_load_pages: int = 0  # of adapters that a step waits for; more are copied in the background
+
+
+@dataclass
+class Counts:
+    preemptions: int = 0
+    adapter_loads: int = 0
+    adapter_evictions: int = 0
+    encoder_runs: int = 0
+    projector_runs: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0

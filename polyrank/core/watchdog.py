@@ -1,0 +1,56 @@
+"""Notices a step that does not end."""
+
+import logging
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+logger = logging.getLogger(__name__)
+
+
+def log_stacks(reason: str) -> None:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    frames = sys._current_frames().items()
+    stacks = (
+        f"Thread {names.get(number, number)}:\n{''.join(traceback.format_stack(frame))}" for number, frame in frames
+    )
+    logger.error("%s\n%s", reason, "\n".join(stacks))
+
+
+class Watchdog:
+    """`on_stall` is called once for each stall, on the watchdog's thread. A stall is over if its step does end."""
+
+    def __init__(self, seconds: float, on_stall: Callable[[str], None]) -> None:
+        self._seconds, self._on_stall = seconds, on_stall
+        self._started: float | None = None
+        self._stalled: float | None = None  # the start of the last step that stalled
+        self._closed = threading.Event()
+        self.reason = f"The engine has stalled: a step has taken over {seconds:g} s (--stall-seconds)"
+        threading.Thread(target=self._watch, name="polyrank-watchdog", daemon=True).start()
+
+    @property
+    def stalled(self) -> bool:
+        return self._stalled is not None and self._stalled == self._started
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self._started = time.monotonic()
+        try:
+            yield
+        finally:
+            self._started = None
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(min(1.0, self._seconds / 4)):
+            if (started := self._started) not in (None, self._stalled) and time.monotonic() - (
+                started or 0
+            ) > self._seconds:
+                self._stalled = started
+                log_stacks(self.reason)
+                self._on_stall(self.reason)

@@ -1,0 +1,65 @@
+"""One inference request's way through the quotas and into the ledger."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from starlette.requests import Request
+
+from polyrank.core.generation import Generation
+from polyrank.errors import ForbiddenError, LimitError, PolyrankError
+from polyrank.server.http import caller_of, engine_of, quotas_of
+
+
+class Bill:
+    """Making one admits the request, or raises. It must be closed."""
+
+    def __init__(self, request: Request) -> None:
+        self._caller, self._ledger = caller_of(request), engine_of(request).ledger
+        self.ticket = quotas_of(request).admit(self._caller.tenant)
+        self.ticket.progress = self._tokens
+        self.error: Exception | None = None
+        self._generations: Sequence[Generation] = ()
+        self._named = 0
+
+    def reserve(self, generations: Sequence[Generation], named_adapters: int) -> None:
+        """From here on, it is recorded whatever becomes of it."""
+        tokens = sum(
+            len(each.result.prompt_token_ids) + each.params.n * (each.params.max_tokens or 0) for each in generations
+        )
+        self.ticket.reserve(tokens, ((each.tenant, each.name) for each in generations[0].result.adapters))
+        self._generations, self._named = generations, named_adapters
+
+    def close(self) -> None:
+        tokens, results = self._tokens(), [each.result for each in self._generations]
+        # A prompt counts against the rate even if it is dropped half computed.
+        self.ticket.close(sum(len(each.prompt_token_ids) for each in results) + tokens["completion_tokens"])
+        if results:
+            adapters, now = results[0].adapters, time.time()
+            record = {
+                "id": self.ticket.id,
+                "time": now,
+                "seconds": now - self.ticket.arrived,
+                "tenant": self.ticket.tenant,
+                "key": self._caller.key,
+                "adapter": ",".join(each.name for each in adapters[len(adapters) - self._named :]) or None,
+                "adapters": [{"name": each.name, "version": each.version, "digest": each.digest} for each in adapters],
+                "media": dict(sum((each.media for each in self._generations), Counter())),
+                "outcome": self._outcome(),
+            }
+            self._ledger.add_request(record | tokens)
+
+    def _tokens(self) -> dict[str, int]:
+        """A prompt is billed once its first token has been generated."""
+        results = [each.result for each in self._generations if each.result.completion_tokens]
+        return {
+            "prompt_tokens": sum(len(each.prompt_token_ids) for each in results),
+            "cached_tokens": sum(each.cached_tokens for each in results),
+            "completion_tokens": sum(each.completion_tokens for each in results),
+        }
+
+    def _outcome(self) -> str:
+        if all(choice.finish_reason for each in self._generations for choice in each.result.choices):
+            return "completed"
+        kinds = {LimitError: "shed", ForbiddenError: "suspended", PolyrankError: "failed"}
+        return next((outcome for kind, outcome in kinds.items() if isinstance(self.error, kind)), "aborted")

@@ -1,0 +1,121 @@
+"""The routes that read usage, the records of requests, the audit log, and what is running."""
+
+import csv
+import io
+import time
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, Field
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from polyrank.errors import RequestError
+from polyrank.server.http import caller_of, engine_of, is_admin_route, quotas_of, read_query
+from polyrank.server.schemas import Strict
+from polyrank.store import schema
+from polyrank.store.ledger import Period
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_USAGE = ("tenant", "adapter", "requests", "prompt_tokens", "cached_tokens", "completion_tokens")
+_RECORD = tuple(column.name for column in schema.requests.c if column.name != "number")
+
+_Time = Annotated[datetime, AfterValidator(lambda each: each if each.tzinfo else each.replace(tzinfo=UTC))]
+
+
+class UsageQuery(Strict):
+    """Times are Unix times, or ISO 8601; those are in UTC unless they say otherwise."""
+
+    tenant: str | None = None
+    start: _Time | None = None
+    end: _Time | None = None
+    format: Literal["json", "csv"] = "json"
+
+
+class RecordsQuery(UsageQuery):
+    after: str | None = None
+    limit: int = Field(1000, ge=1, le=10000)
+
+
+class AuditQuery(UsageQuery):
+    after: int = Field(0, ge=0, lt=1 << 62)
+    limit: int = Field(1000, ge=1, le=10000)
+
+
+Query = TypeVar("Query", bound=UsageQuery)
+
+
+def _read(request: Request, kind: type[Query]) -> tuple[Query, Period]:
+    """A tenant sees only its own, and nothing of an earlier tenant with its id."""
+    query = read_query(request, kind)
+    start, end = (each.timestamp() if each else None for each in (query.start, query.end))
+    if is_admin_route(request):
+        return query, Period(query.tenant, start, end)
+    tenant = caller_of(request).tenant
+    if query.tenant not in (None, tenant.id):
+        raise RequestError("tenant is only for the admin's routes", "tenant")
+    return query, Period(tenant.id, max(start or 0, tenant.created), end)
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula, also after a separator of its own locale."""
+    if isinstance(value, (list, dict)):
+        value = JSONResponse(value).body.decode()  # type: ignore[union-attr]
+    if not isinstance(value, str):
+        return value
+    return ";".join(f"'{part}" if part.lstrip(' "').startswith(_FORMULA_STARTS) else part for part in value.split(";"))
+
+
+def _answer(
+    query: UsageQuery, rows: Sequence[Mapping[str, Any]], columns: Sequence[str], limit: int | None = None
+) -> Response:
+    page = {} if limit is None else {"has_more": len(rows) > limit, "next": rows[:limit][-1]["id"] if rows else None}
+    if query.format == "json":
+        return JSONResponse({"data": rows[:limit], **page})
+    text = io.StringIO()
+    csv.writer(text).writerows([columns, *([_cell(row[name]) for name in columns] for row in rows[:limit])])
+    headers = {"x-content-type-options": "nosniff"} | ({"x-next": str(page["next"])} if page.get("has_more") else {})
+    return Response(text.getvalue(), media_type="text/csv", headers=headers)
+
+
+def usage(request: Request) -> Response:
+    query, period = _read(request, UsageQuery)
+    return _answer(query, engine_of(request).ledger.usage(period), _USAGE)
+
+
+def records(request: Request) -> Response:
+    query, period = _read(request, RecordsQuery)
+    return _answer(
+        query, engine_of(request).ledger.requests(period, query.after, query.limit + 1), _RECORD, query.limit
+    )
+
+
+def actions(request: Request) -> Response:
+    query, period = _read(request, AuditQuery)
+    rows = engine_of(request).ledger.actions(period, query.after, query.limit + 1)
+    return _answer(query, rows, schema.audit.c.keys(), query.limit)
+
+
+async def running(request: Request) -> Response:
+    data = [
+        {
+            "id": ticket.id,
+            "tenant": ticket.tenant,
+            "adapters": sorted(name for _, name in ticket.adapters),
+            "state": "queued" if ticket.queued else "running",
+            "seconds": round(time.time() - ticket.arrived, 3),
+            **ticket.progress(),
+        }
+        for ticket in sorted(quotas_of(request), key=lambda each: each.arrived)
+    ]
+    return JSONResponse({"data": data})
+
+
+ROUTES = [
+    *(Route(f"{prefix}/usage", usage) for prefix in ("/admin", "/v1")),
+    *(Route(f"{prefix}/usage/requests", records) for prefix in ("/admin", "/v1")),
+    Route("/admin/audit", actions),
+    Route("/admin/requests", running),
+]

@@ -1,0 +1,106 @@
+"""A record of each request and of each administrative action. Nothing deletes them."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Table, func, insert, select
+
+from polyrank.errors import StorageError
+from polyrank.store.schema import audit, requests
+from polyrank.store.state import State, writing
+
+logger = logging.getLogger(__name__)
+
+FLUSH_SECONDS = 1.0
+_MOST_UNWRITTEN = 1_000_000  # while the disk is full
+_TOTALS = ("prompt_tokens", "cached_tokens", "completion_tokens")
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Period:
+    """From `start` up to but not including `end`, in Unix time, for one tenant or all."""
+
+    tenant: str | None = None
+    start: float | None = None
+    end: float | None = None
+
+    def conditions(self, table: Table) -> list[Any]:
+        conditions = [] if self.tenant is None else [table.c.tenant == self.tenant]
+        conditions += [] if self.start is None else [table.c.time >= self.start]
+        return conditions + ([] if self.end is None else [table.c.time < self.end])
+
+
+class Ledger:
+    """Safe to use from any thread. Requests are written in batches, so a crash loses the last `FLUSH_SECONDS`."""
+
+    def __init__(self, state: State) -> None:
+        self._database = state.database
+        self._unwritten: deque[tuple[Table, Mapping[str, Any]]] = deque()
+        self._flushing, self._closed = threading.Lock(), threading.Event()
+        self._writer = threading.Thread(target=self._write_regularly, name="polyrank-ledger", daemon=True)
+        self._writer.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._writer.join()
+        self.flush()
+
+    def add_request(self, record: Mapping[str, Any]) -> None:
+        """Does not wait."""
+        if len(self._unwritten) < _MOST_UNWRITTEN:
+            self._unwritten.append((requests, record))
+        else:
+            logger.error("A usage record cannot be kept: %s", dict(record))
+
+    def add_action(self, record: Mapping[str, Any]) -> None:
+        self._unwritten.append((audit, record))
+        self.flush()
+
+    def flush(self) -> None:
+        """What cannot be written is kept for the next time."""
+        with self._flushing:
+            if not (batch := [self._unwritten.popleft() for _ in range(len(self._unwritten))]):
+                return
+            try:
+                with writing(), self._database.write() as connection:
+                    for table in requests, audit:
+                        if rows := [row for each, row in batch if each is table]:
+                            connection.execute(insert(table), rows)
+            except StorageError as error:
+                self._unwritten.extendleft(reversed(batch))
+                logger.error("%d usage and audit records wait to be written: %s", len(batch), error)
+
+    def usage(self, period: Period) -> list[Row]:
+        keys, totals = (
+            (requests.c.tenant, requests.c.adapter),
+            (func.sum(requests.c[name]).label(name) for name in _TOTALS),
+        )
+        query = select(*keys, func.count().label("requests"), *totals).where(*period.conditions(requests))
+        return self._rows(query.group_by(*keys).order_by(*keys))
+
+    def requests(self, period: Period, after: str | None, limit: int) -> list[Row]:
+        """In the order of their ends. The cursor is a record's id: its number would tell of other tenants' traffic."""
+        known = select(requests.c.number).where(requests.c.id == after, *Period(period.tenant).conditions(requests))
+        conditions = period.conditions(requests) + ([requests.c.number > known.scalar_subquery()] if after else [])
+        columns = (column for column in requests.c if column.name != "number")
+        return self._rows(select(*columns).where(*conditions).order_by(requests.c.number).limit(limit))
+
+    def actions(self, period: Period, after: int, limit: int) -> list[Row]:
+        return self._rows(
+            select(audit).where(*period.conditions(audit), audit.c.id > after).order_by(audit.c.id).limit(limit)
+        )
+
+    def _rows(self, query: Any) -> list[Row]:
+        self.flush()
+        with self._database.read() as connection:
+            return [dict(row) for row in connection.execute(query).mappings()]
+
+    def _write_regularly(self) -> None:
+        while not self._closed.wait(FLUSH_SECONDS):
+            self.flush()

@@ -1,0 +1,52 @@
+"""What an operator says about a tenant."""
+
+import re
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from polyrank.errors import RequestError
+
+_ID = r"[A-Za-z0-9][A-Za-z0-9._@+-]{0,127}"
+
+_Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+_Rate = Annotated[int, Field(ge=1, lt=1 << 62)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class TenantLimits(_Strict):
+    """None is no limit."""
+
+    requests_per_minute: _Rate | None = None
+    tokens_per_minute: _Rate | None = None
+    max_concurrent: _Rate | None = None
+    max_queued: _Rate | None = None  # of those, how many may be waiting for their first token
+    max_adapters: _Count | None = None
+    max_adapter_bytes: _Count | None = None  # of all stored versions
+
+
+class TenantSettings(_Strict):
+    weight: float = Field(1.0, ge=0.001, le=1000)
+    sharing: str = Field("boundaries", pattern=f"^(boundaries|private|group:{_ID})$")
+    limits: TenantLimits = TenantLimits()
+    suspended: bool = False
+
+
+class Tenant(TenantSettings):
+    id: str
+    created: float  # Unix time
+
+
+class ConfiguredTenant(TenantSettings):
+    """In the --config file."""
+
+    keys: list[Annotated[str, Field(pattern=r"^[!-~]{16,512}$")]] = Field([], repr=False)
+    key_hashes: list[Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]] = []  # SHA-256
+
+
+def check_id(tenant: str) -> None:
+    if not re.fullmatch(_ID, tenant):
+        raise RequestError("A tenant's id is up to 128 letters, digits and ._@+-, and starts with one of the first two")

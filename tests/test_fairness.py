@@ -1,0 +1,165 @@
+"""Weighted fair shares, on the scheduler's simulated device and in the pools that it does not run."""
+
+import itertools
+import threading
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from polyrank.core.yielding import TIME_SLICE
+from polyrank.fairness import FairEviction, FairExecutor, Share
+from polyrank.lora.host import HostTier
+from polyrank.tenants.scope import Scope
+from tests.support.engines import eventually
+from tests.support.pictures import picture, says
+from tests.test_scheduler import PAGE, ROOMY, Simulation, fake_adapter, image
+
+FLOOD, LIGHT = Scope("flood"), Scope("light")
+_fresh = itertools.count(1000)
+
+
+def prompt(length):
+    return [next(_fresh) for _ in range(length)]
+
+
+def steps_until_answered(simulation, sequence):
+    for steps in range(5000):
+        if simulation.answers[sequence.id]:
+            return steps
+        simulation.turn()
+    pytest.fail("It was never answered")
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize(
+    ("limits", "flood", "bound"),
+    [
+        ({}, lambda n: {"tokens": prompt(3), "max_tokens": 50}, 4),
+        ({"sequences": 99, "step_tokens": 99, "kv_pages": 60}, lambda n: {"tokens": prompt(30), "max_tokens": 50}, 6),
+        ({"step_tokens": 8}, lambda n: {"tokens": prompt(200), "max_tokens": 1}, 4),
+        ({"step_pieces": 1}, lambda n: {"tokens": prompt(99), "media": (replace(image(40, 0), digest=b"%d" % n),)}, 4),
+        ({}, lambda n: {"tokens": prompt(3), "max_tokens": 90, "adapter": fake_adapter(str(n))}, 22),
+    ],
+    ids=["seats", "KV", "prefill", "encoder", "adapters"],
+)
+def test_a_light_tenant_starts_soon_whatever_a_flood_holds(limits, flood, bound, depth):
+    simulation = Simulation(replace(ROOMY, **limits), depth)
+    for n in range(40):
+        simulation.add(**flood(n), scope=FLOOD)
+    for _ in range(6):
+        simulation.turn()
+    light = simulation.add(prompt(16), 1, fake_adapter("99"), media=(image(0, 0),), scope=LIGHT)
+    assert steps_until_answered(simulation, light) <= bound + 2 * depth
+    assert len(simulation.scheduler.waiting) > 25
+
+
+def test_one_seat_is_shared_in_slices_of_time(monkeypatch):
+    monkeypatch.setattr("polyrank.core.yielding.TIME_SLICE", 40)
+    simulation = Simulation(replace(ROOMY, sequences=1))
+    long = simulation.add([1], 90, scope=FLOOD)
+    simulation.turn()
+    assert 10 < steps_until_answered(simulation, simulation.add([2], 1, scope=LIGHT)) < 25 < TIME_SLICE
+    simulation.finish()
+    assert len(simulation.answers[long.id]) == 90
+
+
+def backlogged(scopes, steps, shapes, simulation=None):
+    """Service by tenant, as the scheduler should count it, and the simulation."""
+    simulation, served = simulation or Simulation(ROOMY), Counter()
+    for _ in range(steps):
+        for scope, (length, answer) in zip(scopes, shapes, strict=True):
+            while len(simulation.scheduler.waiting.queues.get(scope.tenant, ())) < 9:
+                simulation.add(prompt(length), answer, scope=scope)
+        step = simulation.turn()
+        assert len(step.chunks) == ROOMY.sequences or sum(len(each.tokens) for each in step.chunks) == ROOMY.step_tokens
+        for chunk in step.chunks:
+            served[simulation.sequences[chunk.sequence].scope.tenant] += len(chunk.tokens) + bool(chunk.draw)
+    return served, simulation
+
+
+@pytest.mark.parametrize("shapes", [[(8, 4)] * 3, [(30, 1), (2, 12), (9, 5)]])
+def test_backlogged_tenants_are_served_by_weight_and_no_step_is_left_empty(shapes):
+    scopes = [Scope(name, weight=weight) for name, weight in zip("abc", (1, 2, 4), strict=True)]
+    served, _ = backlogged(scopes, 400, shapes)
+    for scope in scopes:
+        assert served[scope.tenant] == pytest.approx(served.total() * scope.weight / 7, rel=0.05)
+
+
+def test_idling_earns_no_credit():
+    _, simulation = backlogged([FLOOD], 200, [(8, 4)])
+    served, _ = backlogged([FLOOD, LIGHT], 100, [(8, 4)] * 2, simulation)
+    assert served["light"] == pytest.approx(served["flood"], rel=0.1)
+
+
+def test_hits_cost_nothing_and_encoding_costs_more():
+    simulation, tokens = Simulation(ROOMY), prompt(41)
+
+    def cost(**fields):
+        before = simulation.scheduler.waiting.served("light")
+        simulation.add(tokens, 3, scope=LIGHT, **fields)
+        simulation.finish()
+        return simulation.scheduler.waiting.served("light") - before
+
+    assert [cost(), cost(), cost(media=(image(4, 0),))] == [41 + 5, 1 + 5, 40 + 5 + 4 * 5]
+
+
+@pytest.mark.parametrize("flood", [(30, 1), (2, 60)], ids=["prompts", "answers"])
+def test_a_flood_cannot_flush_another_s_kv_below_its_share(flood):
+    simulation, kept = Simulation(replace(ROOMY, kv_pages=60)), prompt(20 * PAGE + 1)
+    simulation.add(kept, 1, scope=LIGHT)
+    simulation.finish()
+    for _ in range(16):
+        simulation.add(prompt(flood[0]), flood[1], scope=FLOOD)
+    simulation.finish()
+    again = simulation.add(kept, 1, scope=LIGHT)
+    simulation.finish()
+    assert again.cached_tokens == 20 * PAGE
+
+
+def test_a_dormant_owner_loses_its_share(monkeypatch):
+    cache = FairEviction()
+    for key, owner in enumerate("abbb"):
+        cache.take(Share(owner), 1)
+        cache.rest(key, Share(owner), 1)
+    assert (cache.victim(), cache.kept_from(Share("b"), 4)) == (1, 1)
+    monkeypatch.setattr("polyrank.fairness.DORMANT_SECONDS", -1)
+    assert (cache.victim(), cache.kept_from(Share("b"), 4)) == (0, 0)
+
+
+def test_a_flood_flushes_neither_another_s_media_nor_its_adapter(start, vlm):
+    tiles = 5 * 3 * 64 * 64 * 4
+    sizes = {"mm_processor_cache_gb": 4.5 * tiles / 2**30, "encoder_cache_tokens": 80, "enable_prefix_caching": False}
+    engine = start(vlm, max_loras=3, max_cpu_loras=3, **sizes)
+    engine.tenants.put("light", {"weight": 4})
+
+    def work():
+        before = engine.stats()
+        engine.chat(says(picture(0)), "B", max_tokens=1, tenant="light")
+        fields = "processor_runs", "encoder_runs", "adapter_loads", "adapter_host_loads"
+        return [getattr(engine.stats(), name) - getattr(before, name) for name in fields]
+
+    assert work()[:3] == [1, 1, 1]
+    for seed, name in zip(range(1, 13), itertools.cycle(["A", "tower", "projector", "projector2"]), strict=False):
+        engine.chat(says(picture(seed)), name, max_tokens=1)
+    assert work() == [0, 0, 0, 0]
+
+
+def test_worker_threads_take_turns_by_tenant():
+    pool, release, order = FairExecutor(1, "test"), threading.Event(), []
+    jobs = [pool.submit(Share("flood"), release.wait)]
+    eventually(jobs[0].running)
+    jobs += [pool.submit(Share(name), order.append, name) for name in ["flood"] * 9 + ["light"]]
+    release.set()
+    assert [job.result(60) for job in jobs[1:]] == [None] * 10
+    assert order.index("light") == 0
+
+
+def test_the_host_s_room_goes_first_to_the_tenant_that_has_least():
+    tier = HostTier(2, 9, lambda adapter: None)
+    flood = [tier.lease([fake_adapter(str(n))], Share("flood")) for n in range(9)]
+    light = tier.lease([fake_adapter("99")], Share("light"))
+    tier.release(flood[0])
+    light.granted.result(60)
+    assert not flood[2].granted.done()
+    tier.close()
