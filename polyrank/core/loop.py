@@ -43,7 +43,7 @@ class EngineLoop:
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._in_flight: deque[tuple[Step, Callable[[], StepResult]]] = deque()
         self._open: dict[int, tuple[Sequence, Mailbox]] = {}
-        self._lock = threading.Lock()  # nothing enters the inbox after the thread's last look at it
+        self._lock = threading.Lock()  # a sequence is either refused, or open before `_fail_all` looks
         self._stopped: str | None = None
         self._watchdog = Watchdog(stall_seconds, self._fail_all)
         runner.on_copied = lambda number, copy: self._inbox.put(partial(self._land, number, copy))

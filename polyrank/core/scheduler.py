@@ -158,11 +158,9 @@ class Scheduler:
     def _length(self, sequence: Sequence) -> int | None:
         """With the draws in flight. None if it needs no more steps."""
         draws = self._tenancy(sequence).draws
-        return (
-            None
-            if sequence.finish or sequence.answer_length + draws >= sequence.max_tokens
-            else len(sequence.tokens) + draws
-        )
+        if sequence.finish or sequence.answer_length + draws >= sequence.max_tokens:
+            return None
+        return len(sequence.tokens) + draws
 
     def _preempt_those_due(self) -> None:
         for sequence in list(self.running.values()):
@@ -212,10 +210,9 @@ class Scheduler:
 
     def _claim(self, sequence: Sequence, need: int, holding: yielding.Holding) -> None:
         """It waits for a resource. Another tenant may have to give some up."""
-        running = self.running.values()
-        if not self._room_is_coming() and (
-            victim := yielding.giving_way(sequence, need, holding, running, self.waiting)
-        ):
+        if self._room_is_coming():
+            return
+        if victim := yielding.giving_way(sequence, need, holding, self.running.values(), self.waiting):
             self._tenancy(victim).yielding = True
 
     def _share_out(self, draft: _Draft, prefilling: list[Sequence], room: bool) -> None:
@@ -234,9 +231,10 @@ class Scheduler:
         while heap:
             _, name, rest = heapq.heappop(heap)
             if sequence := next(rest, None):
-                self._advance(sequence, draft, draft.tokens) if sequence.tenancy else self._try_to_start(
-                    sequence, draft
-                )
+                if sequence.tenancy:
+                    self._advance(sequence, draft, draft.tokens)
+                else:
+                    self._try_to_start(sequence, draft)
                 heapq.heappush(heap, (self.waiting.served(name), name, rest))
         for sequence in draft.admitted:
             self.waiting.remove(sequence.scope.tenant, sequence)
@@ -282,9 +280,8 @@ class Scheduler:
         if block := sequence.block_around(own.tokens):
             own = self.kv.match(keys[: block.start])
         shares = self.limits.prefix_caching and sequence.public_prefixes
-        if not (
-            hit := self._boundaries.extend(own, sequence, keys, rope_offset, self.running.values()) if shares else own
-        ):
+        hit = self._boundaries.extend(own, sequence, keys, rope_offset, self.running.values()) if shares else own
+        if not hit:
             return
         pages = self.kv.cost(hit, length) + len(self.running)  # a spare page each, to grow into
         if pages > self.kv.available:

@@ -48,9 +48,8 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._closed.wait(min(1.0, self._seconds / 4)):
-            if (started := self._started) not in (None, self._stalled) and time.monotonic() - (
-                started or 0
-            ) > self._seconds:
+            started = self._started
+            if started is not None and started != self._stalled and time.monotonic() - started > self._seconds:
                 self._stalled = started
                 log_stacks(self.reason)
                 self._on_stall(self.reason)

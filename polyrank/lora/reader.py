@@ -80,7 +80,7 @@ class _Reading:
             for name, module in self._saved.modules.items()
             if any(not role.startswith("lora_") for role in module.tensors)
         ]
-        for copied in (self._settings.modules_to_save or ())[:1024]:
+        for copied in self._settings.modules_to_save or ():
             if any(f".{copied}." in f".{each}." for each in owners) and not any(
                 f"{copied}." in f"{each}." for each in held
             ):
@@ -115,9 +115,8 @@ class _Reading:
             update = self._lora(target, module, *rank_and_scale)
         if own := self._tables.get(target.kind):
             update = replace(update, tokens=own.tokens, rows=own.rows)
-        if ("bias" in module or update.gain is not None) and (
-            bias := self._base.get(f"{target.module}.bias")
-        ) is not None:
+        bias = self._base.get(f"{target.module}.bias")
+        if bias is not None and ("bias" in module or update.gain is not None):
             wanted = module.take("bias", target.outputs) if "bias" in module else bias
             shift = wanted.float() - bias.float() - (0 if update.gain is None else update.gain * bias)  # DoRA spares it
             update = replace(update, shift=shift if shift.any() else None)

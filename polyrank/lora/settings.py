@@ -66,7 +66,7 @@ class Settings(BaseModel):
     use_bdlora: BlockDiagonal | None = None
     lora_bias: bool | None = False
     bias: Literal["none", "all", "lora_only"] = "none"
-    modules_to_save: list[str] | None = None
+    modules_to_save: list[str] | None = Field(None, max_length=4096)
     trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] | None = None
     ensure_weight_tying: bool | None = False
     alora_invocation_tokens: list[NonNegativeInt] | None = Field(None, max_length=1024)
