@@ -110,6 +110,7 @@ def test_a_config_file_as_people_write_it(tmp_path, encoding):
         (f"admin-key: {KEY}: x", "line 1"),
         ("admin-key:", "admin-key has no value"),
         ("- port", "must map"),
+        ("", "must map"),
         ("port: 1", "Name a model"),
         ("model: x\nadmin-key: k\napi-key: k", "must differ"),
     ],

@@ -44,7 +44,7 @@ def read_config(path: Path) -> tuple[str | None, list[str], dict[str, Configured
     """The model, the flags and the tenants."""
     try:
         with path.open("rb") as file:  # as a stream, so that an error quotes no line, which might hold a key
-            fields = yaml.load(file, _Loader) or {}
+            fields = yaml.load(file, _Loader)
         if not isinstance(fields, dict):
             raise ConfigError("it must map the names of flags to their values")
         given = fields.pop("tenants", None) or {}
