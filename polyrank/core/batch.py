@@ -52,6 +52,16 @@ def grid_rotations(chunks: Sequence[Chunk]) -> Iterator[tuple[int, NDArray[np.in
                 offset -= positions.shift
 
 
+def _spans(chunks: Sequence[Chunk]) -> list[tuple[int, int, int, int]]:
+    if any(positions.blocks for chunk in chunks for _, positions in chunk.media):
+        return []
+    first_pages = itertools.accumulate((len(chunk.pages) for chunk in chunks), initial=0)
+    return [
+        (row, len(chunk.tokens), chunk.start, first_page)
+        for (row, chunk), first_page in zip(_first_rows(chunks), first_pages, strict=False)
+    ]
+
+
 def _attention_tiles(chunk: Chunk, height: int) -> list[tuple[int, int, int]]:
     """(position, rows, horizon). No tile crosses the edge of a block that attends both ways."""
     spans: list[tuple[int, int, int]] = []
@@ -160,10 +170,11 @@ class Shape:
             table[self._sections[name]][: len(values)] = values
         return table
 
-    def view(self, table: Tensor, adapters: LoraTable) -> Batch:
-        """The batch that reads whatever `table`, on the device, holds when it runs."""
+    def view(self, table: Tensor, adapters: LoraTable, chunks: Sequence[Chunk] = ()) -> Batch:
+        """The batch that reads whatever `table`, on the device, holds when it runs. With `chunks`, it is only theirs."""
         part = {name: table[section] for name, section in self._sections.items()}
-        paged = PagedRows(part["slots"], part["attention_tiles"].view(-1, 5), part["pages"], self.attention_tile_rows)
+        tiles = part["attention_tiles"].view(-1, 5)
+        paged = PagedRows(part["slots"], tiles, part["pages"], self.attention_tile_rows, _spans(chunks))
 
         def rows(kind: str) -> LoraRows:
             tiles, scales = part[f"{kind}_tiles"], part[f"{kind}_scales"].view(torch.float32)

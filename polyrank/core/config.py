@@ -29,6 +29,9 @@ class EngineConfig(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="type of the weights, adapters and KV; auto is the checkpoint's"
     )
+    quantization: str | None = Field(
+        None, description="int8 quantises the decoder at load; a quantised checkpoint needs no flag"
+    )
     kernels: Literal["auto", "cpu", "triton", "reference"] = Field("auto", description="kernel back end")
     enforce_eager: bool = Field(False, description="do not capture and replay decode steps")
     stall_seconds: float = Field(600, gt=0, description="a step that takes longer counts as a stalled engine")

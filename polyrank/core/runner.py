@@ -109,7 +109,7 @@ class Runner:
 
     def _run_eagerly(self, shape: Shape, chunks: Sequence[Chunk]) -> None:
         self._upload(shape, chunks)
-        batch, work = shape.view(self._table, self._pool.table), self._work.first(shape.rows, shape.outputs)
+        batch, work = shape.view(self._table, self._pool.table, chunks), self._work.first(shape.rows, shape.outputs)
         self._kernels.run(lambda: self._decoder.embed(batch, work))
         later = self.encodings.place(chunks, work)[: len(self._decoder.layers)]
         for index, additions in enumerate(later):

@@ -15,6 +15,7 @@ from torch import Tensor
 PAGE_TOKENS = 16  # tokens in a KV page
 MAX_STACK = 4  # adapters that may act on one row
 ROW_ALIGN = 16  # rows in the adapter pool are zero-padded to a multiple of this many values
+GROUP_ALIGN = 32  # of the inputs that share a quantised matrix's scale
 # An entry of the adapter table: a rank, then offsets, which are 0 for what the adapter does not have.
 ENTRY = ("rank", "a", "b", "bias", "gain", "shift", "row_map", "rows")
 KEPT, REMOVED = 0, -1  # in a row map; n > 0 is the adapter's own row n - 1
@@ -29,12 +30,35 @@ def round_up(value: int, unit: int) -> int:
 
 
 @dataclass(frozen=True)
+class Quantised:
+    """A matrix whose value at [o, i] is (codes[o, i] - zeros[o, i // group]) · scales[o, i // group]."""
+
+    codes: Tensor  # [outputs, inputs]: int8, float8_e4m3fn, or uint8 with 4-bit values
+    scales: Tensor  # float32 [outputs, ceil(inputs / group)]
+    zeros: Tensor | None  # uint8, shaped like `scales`: for 4-bit values, and only for them
+    group: int  # a multiple of GROUP_ALIGN, or all the inputs
+
+    def widened(self) -> Tensor:
+        def spread(groups: Tensor) -> Tensor:
+            return groups.repeat_interleave(self.group, dim=1)[:, : self.codes.shape[1]]
+
+        return (self.codes.float() - (0 if self.zeros is None else spread(self.zeros))) * spread(self.scales)
+
+
+@dataclass(frozen=True)
 class Weight:
     """A matrix [outputs, inputs], laid out as the back end that packed it likes."""
 
     data: Tensor
     outputs: int
     inputs: int
+    scales: Tensor | None = None  # these three only if it is quantised
+    zeros: Tensor | None = None
+    group: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in (self.data, self.scales, self.zeros) if each is not None)
 
 
 @dataclass(frozen=True)
@@ -81,6 +105,9 @@ class PagedRows:
     tiles: Tensor  # int32 [tiles, 5]: first row, rows, position of the first row, start of its pages, horizon
     pages: Tensor  # int32: every sequence's pages, one sequence after another
     tile_rows: int  # no tile has more rows
+    # The same rows by sequence, as the host knows them: first row, rows, position, start of its pages. Only a step that
+    # is not captured and has no horizon gives them.
+    spans: Sequence[tuple[int, int, int, int]] = ()
 
 
 @dataclass(frozen=True)
@@ -137,6 +164,12 @@ class Kernels(ABC):
     def pack(self, weight: Tensor) -> Weight:
         return Weight(weight.to(self.device, self.dtype, copy=True), *weight.shape)
 
+    def pack_quantised(self, weight: Quantised) -> Weight:
+        """For `linear`, not for `embed`."""
+        zeros = None if weight.zeros is None else weight.zeros.to(self.device, copy=True)
+        codes, scales = (each.to(self.device, copy=True) for each in (weight.codes, weight.scales))
+        return Weight(codes, codes.shape[0], codes.shape[1], scales, zeros, weight.group)
+
     def kv_page_shape(self, heads: Heads) -> tuple[int, ...]:
         """The shape of one layer's KV page. Only `rotate_and_store` and `attention` look inside it."""
         return heads.keys, 2, PAGE_TOKENS, heads.size
@@ -184,6 +217,14 @@ class Kernels(ABC):
         `out` is cut into up to three column slices of the given widths; slice i belongs to target `first_target + i`.
         Targets that never have a rank need no `x`; `out` is then float32.
         """
+
+    def adapted_linear(
+        self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, rows: LoraRows, first_target: int,
+        widths: Sequence[int],
+    ) -> None:  # fmt: skip
+        """`linear` and then `lora`, which a back end may fuse or overlap."""
+        self.linear(out, x, weight, bias)
+        self.lora(out, x, rows, first_target, widths)
 
     @abstractmethod
     def adapt_embedding(

@@ -19,6 +19,7 @@ from polyrank.kernels.interface import (
     LoraTable,
     Norm,
     PagedRows,
+    Quantised,
     Weight,
     round_up,
 )
@@ -91,7 +92,10 @@ class ReferenceKernels(Kernels):
         torch.index_select(source, 0, index, out=out)
 
     def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
-        out.copy_(functional.linear(x, weight.data, bias))
+        matrix = weight.data
+        if weight.scales is not None:
+            matrix = Quantised(matrix, weight.scales, weight.zeros, weight.group).widened()
+        out.copy_(functional.linear(x, matrix, bias))
 
     def lora(self, out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
         x = out[:, :0] if x is None else x

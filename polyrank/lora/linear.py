@@ -18,8 +18,10 @@ class Linear:
     widths: tuple[int, ...]
 
     def __call__(self, out: Tensor, x: Tensor, adapters: LoraRows | None) -> None:
-        self.kernels.linear(out, x, self.weight, self.bias)
-        self.adapt(out, x, adapters)
+        if adapters is None:
+            self.kernels.linear(out, x, self.weight, self.bias)
+        else:
+            self.kernels.adapted_linear(out, x, self.weight, self.bias, adapters, self.first_target, self.widths)
 
     def adapt(self, out: Tensor, x: Tensor, adapters: LoraRows | None) -> None:
         if adapters is not None:
