@@ -30,7 +30,7 @@ class Runner:
         self._kernels = kernels = model.decoder.kernels
         self.device = kernels.device
         page = kernels.kv_page_shape(self._decoder.heads)
-        self._kv = kernels.empty((len(self._decoder.layers), 1 + limits.kv_pages, *page), kernels.dtype)
+        self.kv = kernels.empty((len(self._decoder.layers), 1 + limits.kv_pages, *page), kernels.dtype)
         rows, pages = limits.step_tokens + limits.longest_block, limits.sequences * ceil_div(length, limits.page_tokens)
         self._work = self._decoder.activations(rows, limits.sequences)
         self._table = kernels.empty((Shape(rows, rows, rows, 1, rows, 1, rows).size(pages),), torch.int32)
@@ -39,7 +39,7 @@ class Runner:
         self.encodings = Encodings(model, pool)
         self.graphs = None
         if not eager:
-            self.graphs = DecodeGraphs(self._decoder, self._work, self._kv, self._table, pool.table, limits.sequences)
+            self.graphs = DecodeGraphs(self._decoder, self._work, self.kv, self._table, pool.table, limits.sequences)
 
     def warm_up(self) -> None:
         """On the engine's thread: compile the kernels and capture every graph, on steps that are all padding."""
@@ -71,7 +71,7 @@ class Runner:
             self.encodings.carry_out(order)
         if step.copies:
             sources, destinations = upload(step.copies, torch.int64, self.device).T
-            for layers in self._kv.split(max(1, _PAGES_PER_COPY // len(sources))):
+            for layers in self.kv.split(max(1, _PAGES_PER_COPY // len(sources))):
                 layers[:, destinations] = layers[:, sources]
         chunks = sorted(step.chunks, key=lambda chunk: chunk.stack)  # rows with the same adapters share tiles
         if chunks:
@@ -113,7 +113,7 @@ class Runner:
         self._kernels.run(lambda: self._decoder.embed(batch, work))
         later = self.encodings.place(chunks, work)[: len(self._decoder.layers)]
         for index, additions in enumerate(later):
-            self._kernels.run(partial(self._decoder.layer, index, batch, work, self._kv))
+            self._kernels.run(partial(self._decoder.layer, index, batch, work, self.kv))
             for rows, values in additions:
                 work.residual.index_add_(0, rows, values.float())
-        self._kernels.run(lambda: self._decoder.forward(batch, work, self._kv, first_layer=len(later)))
+        self._kernels.run(lambda: self._decoder.forward(batch, work, self.kv, first_layer=len(later)))
