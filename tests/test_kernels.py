@@ -302,7 +302,8 @@ def test_cpu_conversions_match_torch(instruction_set, dtype):
     cache = torch.empty(len(values) // PAGE_TOKENS, *kernels.kv_page_shape(heads), dtype=dtype)
     rows = PagedRows(torch.arange(len(values), dtype=torch.int32), None, None, 1)
     kernels.rotate_and_store(qkv, cache, rows, heads, torch.zeros(len(values), 2), [])
-    torch.testing.assert_close(cache[:, 0, 1].reshape(-1, 64), values.to(dtype), rtol=0, atol=0, equal_nan=True)
+    stored = cache[:, 0, 1].reshape(-1, 64, 1 + (dtype == torch.bfloat16)).mT.reshape(-1, 64)  # bfloat16 in pairs
+    torch.testing.assert_close(stored, values.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 def test_cpu_kernels_refuse_buffers_that_they_would_overrun():

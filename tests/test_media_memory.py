@@ -102,7 +102,7 @@ def test_the_profile_covers_the_largest_media(start, families, name):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it sets the host's free memory")
 def test_the_kv_pool_gives_way_to_media(vlm, monkeypatch):
-    monkeypatch.setattr(capacity, "_free_host_bytes", lambda: 64 << 20)
+    monkeypatch.setattr(capacity.host_limits, "free_bytes", lambda: 64 << 20)
 
     def kv_bytes(**options):
         with Engine(vlm.source, tower_cache_gb=2**-6, **options) as engine:

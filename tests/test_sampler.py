@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -9,13 +10,30 @@ import transformers
 from polyrank import SamplingParams
 from polyrank.core import sampler
 from polyrank.core.step import Draw
+from polyrank.core.transfer import Parcel
+from polyrank.kernels.cpu import CpuKernels, usable_instruction_sets
 from polyrank.kernels.reference import ReferenceKernels
 
-VOCABULARY = 1500  # more than the shortlist for top-p
+VOCABULARY = 1501
 
 
-def make_sampler(seats):
-    return sampler.Sampler(ReferenceKernels(torch.device("cpu"), torch.float32), seats, VOCABULARY)
+@pytest.fixture(params=["reference", *usable_instruction_sets()])
+def make_sampler(request):
+    """Gives a function from logits, seats and draws to tokens."""
+    cpu, name = torch.device("cpu"), request.param
+    kernels = ReferenceKernels(cpu, torch.float32) if name == "reference" else CpuKernels(torch.float32, name)
+
+    def make_sampler(seats, vocabulary=VOCABULARY, **options):
+        batch = sampler.Sampler(kernels, seats, vocabulary, **options)
+
+        def sample(logits, seats, draws):
+            sampling = batch.prepare(parcel := Parcel(), seats, draws)
+            parcel.send(cpu)
+            return batch.sample(logits.clone(), sampling, parcel)()
+
+        return sample
+
+    return make_sampler
 
 
 def distribution(logits, params, prompt, answer):
@@ -48,7 +66,7 @@ def random_params(rng):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_each_row_is_drawn_from_its_own_distribution(seed):
+def test_each_row_is_drawn_from_its_own_distribution(make_sampler, seed):
     rng, rows = random.Random(seed), 1 + seed % 7
     torch.manual_seed(seed)
     batch, seats = make_sampler(8), rng.sample(range(8), rows)
@@ -58,9 +76,10 @@ def test_each_row_is_drawn_from_its_own_distribution(seed):
         logits = torch.randn(rows, VOCABULARY) * rng.choice([0.5, 2])
         logits[:, :8] += 6  # so that the penalised tokens matter
         draws = [Draw(params[row], row, index, (), None if index else histories[row]) for row in range(rows)]
-        for row, (token,) in enumerate(batch.sample(logits.clone(), seats, draws)()):
+        for row, (token,) in enumerate(batch(logits, seats, draws)):
             chances = distribution(logits[row], params[row], *histories[row])
-            below, point = chances[: token.id].sum(), sampler.uniform(row, index)
+            below = chances[: token.id].sum()
+            (point,) = sampler.uniform(np.array([sampler.stream_of(row)], np.uint64), np.array([index], np.uint64))
             assert chances[token.id] > 0
             assert below - 1e-5 <= point <= below + chances[token.id] + 1e-5
             histories[row][1].append(token.id)
@@ -73,15 +92,42 @@ def test_each_row_is_drawn_from_its_own_distribution(seed):
 
 
 @pytest.mark.parametrize("varying", ["seed", "index"])
-def test_draws_have_the_right_frequencies(varying):
+def test_draws_have_the_right_frequencies(make_sampler, varying):
     chances, rows = torch.tensor([0.5, 0.3, 0.15, 0.05]), 4000
     logits = torch.full((rows, VOCABULARY), -torch.inf)
     logits[:, 10:14] = chances.log()
     params = SamplingParams(temperature=1)
     draws = [Draw(params, *((row, 0) if varying == "seed" else (0, row)), (), None) for row in range(rows)]
-    tokens = torch.tensor([token.id for (token,) in make_sampler(rows).sample(logits, range(rows), draws)()])
+    tokens = torch.tensor([token.id for (token,) in make_sampler(rows)(logits, range(rows), draws)])
     counts = torch.bincount(tokens - 10)
     assert ((counts - rows * chances) ** 2 / (rows * chances)).sum() < 16.3  # chi-squared, 3 degrees, p = 0.001
+
+
+@pytest.mark.parametrize("vocabulary", [3, 257, 50000])
+def test_filters_keep_what_transformers_keeps_from_flat_and_peaked_rows(make_sampler, vocabulary):
+    torch.manual_seed(0)
+    filters = [(0, 0.9), (0, 0.05), (0, 0.999), (2, 1.0), (40, 0.7), (vocabulary - 1, 0.5), (0, 0.0)]
+    params = [
+        SamplingParams(temperature=0.8, top_k=k, top_p=p, min_p=0, repetition_penalty=1, logprobs=2) for k, p in filters
+    ]
+    sample = make_sampler(len(params), vocabulary, processed_logprobs=True)
+    for spread in 0.01, 1, 8:
+        logits = torch.randn(len(params), vocabulary) * spread
+        tokens = sample(logits, range(len(params)), [Draw(each, 0, 0, (), None) for each in params])
+        for row, (token,) in enumerate(tokens):
+            expected = distribution(logits[row], params[row], [0], []).log()
+            one_more = 1.5 / expected.isfinite().sum().item()  # on the edge of a wide nucleus, rounding decides
+            assert token.logprob == pytest.approx(expected[token.id].item(), abs=1e-4 + one_more * (one_more < 1e-3))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_rows_that_are_not_finite_get_no_token_and_ties_go_to_the_first(make_sampler, temperature):
+    logits = torch.full((6, VOCABULARY), -50.0)
+    logits[0, -1], logits[1, 700], logits[2], logits[3, 0] = torch.nan, torch.inf, -torch.inf, torch.nan
+    logits[4, -1], logits[5, [300, 1499]] = 0, 0
+    draws = [Draw(SamplingParams(temperature=temperature * (row < 5)), 0, 0, (), None) for row in range(6)]
+    tokens = [[token.id for token in own] for own in make_sampler(6)(logits, range(6), draws)]
+    assert tokens == [[], [], [], [], [VOCABULARY - 1], [300]]
 
 
 def test_n_choices_differ_and_a_seed_repeats_them(start, lm):

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from polyrank.core.limits import Limits
+from polyrank.core.lookup import Speculation
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler import ADAPTER_PATIENCE, Scheduler
 from polyrank.core.sequence import Sequence
@@ -106,6 +107,7 @@ class Simulation:
             assert (
                 sum(len(chunk.tokens) for chunk in step.chunks) <= self.limits.step_tokens + self.limits.longest_block
             )
+            assert sum(bool(chunk.draw) for chunk in step.chunks) <= self.limits.sequences
             assert sum(len(each.pieces) for each in step.media if isinstance(each, Encode)) <= self.limits.step_pieces
             self.in_flight.append((step, self.execute(pickle.loads(pickle.dumps(step)))))
         if self.in_flight and (not step or len(self.in_flight) >= self.depth):
@@ -166,7 +168,11 @@ class Simulation:
             for at in range(chunk.start, chunk.end):
                 seen = places(chunk, horizon([positions for _, positions in chunk.media], at))
                 self.kv[1][seen[at]] = mix(*map(self.kv[0].get, seen))
-        return {chunk.sequence: self.draw(chunk, places(chunk, chunk.end)) for chunk in step.chunks if chunk.draw}
+        result = {}
+        for chunk in (chunk for chunk in step.chunks if chunk.draw):
+            assert chunk.draw.index == chunk.end - self.sequences[chunk.sequence].prompt_length
+            result.setdefault(chunk.sequence, []).extend(self.draw(chunk, places(chunk, chunk.end)))
+        return result
 
     def copy(self, load):
         self.slots[load.slot] = load
@@ -239,7 +245,7 @@ def add_random_sequence(simulation, rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(260))
 def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
     monkeypatch.setattr("polyrank.core.yielding.GRACE", 4)
     monkeypatch.setattr("polyrank.core.yielding.TIME_SLICE", 12)
@@ -259,6 +265,7 @@ def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
         prefix_caching=rng.random() < 0.85,
         rope_switch=rng.choice([None, 14]),
         step_load_pages=rng.choice([0, 2, 99]),
+        speculation=Speculation(prompt_lookup_min=1) if seed % 3 == 1 else None,
     )
     simulation = Simulation(limits, depth=rng.randint(1, 3), speculation=rng if seed % 3 == 0 else None)
     simulation.scheduler.pin(rng.sample("0123", rng.choice([0, 0, 1, 3])))

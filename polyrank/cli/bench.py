@@ -11,6 +11,7 @@ from typing import Any
 
 from polyrank.bench.workloads import WORKLOADS, Workload
 from polyrank.cli.flags import count, positive
+from polyrank.core.config import EngineConfig
 
 
 def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
@@ -127,9 +128,40 @@ def _bench_tenants(arguments: argparse.Namespace) -> None:
     _show(arguments, measure(arguments.model, arguments.seconds, arguments.repeats), table)
 
 
+def _add_bench_roofline(parser: argparse.ArgumentParser) -> None:
+    _add_bench_host(parser)
+    parser.set_defaults(run=_bench_roofline)
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--quantization")
+
+
+def _bench_roofline(arguments: argparse.Namespace) -> None:
+    from polyrank.bench.roofline import measure, table
+
+    config = EngineConfig.checked(arguments.model, {"dtype": arguments.dtype, "quantization": arguments.quantization})
+    _show(arguments, measure(config, arguments.repeats, arguments.fraction), table)
+
+
+def _add_bench_host(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_bench_host)
+    parser.add_argument("--repeats", type=positive, default=3)
+    parser.add_argument("--fraction", type=float, default=1.0, help="of every count, for a quick look")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+
+
+def _bench_host(arguments: argparse.Namespace) -> None:
+    from polyrank.bench.host import measure
+    from polyrank.bench.in_process import table
+
+    _show(arguments, measure(arguments.repeats, arguments.fraction), table)
+
+
 def add_bench(parser: argparse.ArgumentParser) -> None:
     benches = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_bench_serve(benches.add_parser("serve", help="put streaming load on any OpenAI-style server"))
+    _add_bench_roofline(benches.add_parser("roofline", help="measure the CPU's limits, and each kernel against them"))
+    _add_bench_host(benches.add_parser("host", help="measure the host's time for a step, with a stub for the model"))
     _add_bench_pictures(benches.add_parser("pictures", help="time the first token for new and repeated pictures"))
     _add_bench_adapters(benches.add_parser("adapters", help="write seeded adapters, and print NAME=FOLDER for each"))
     _add_bench_registry(benches.add_parser("registry", help="measure thousands of adapters, in an engine of its own"))

@@ -6,6 +6,7 @@ import typing
 from typing import Any
 
 from polyrank.core.config import EngineConfig
+from polyrank.core.lookup import Speculation
 
 
 def positive(text: str) -> int:
@@ -31,9 +32,9 @@ def add_engine_flags(parser: argparse.ArgumentParser, *omitted: str) -> None:
     for name, field in EngineConfig.model_fields.items():
         kind = typing.get_origin(field.annotation) or field.annotation
         options: dict[str, Any] = {"metavar": "VALUE"}
-        if kind is bool:
+        if bool in (kind, *typing.get_args(field.annotation)):
             options = {"action": argparse.BooleanOptionalAction}
-        elif kind is dict:
+        elif kind is dict or Speculation in typing.get_args(field.annotation):
             options = {"type": json_value, "metavar": "JSON"}
         elif kind is list:
             options = {"nargs": "+", "metavar": "VALUE"}

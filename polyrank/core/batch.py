@@ -1,9 +1,12 @@
 """Turns a step's chunks into the one table of integers that is uploaded for it."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,15 +20,36 @@ from polyrank.lora.slots import Stack
 from polyrank.models.decoder import Batch, Extras
 
 
-def stack_runs(chunks: Sequence[Chunk], outputs: bool = False) -> list[tuple[int, int, Stack]]:
-    """(first row, rows, stack) for each run of chunks that have the same adapters: of their tokens, or their logits."""
-    runs, row = [], 0
-    for stack, group in itertools.groupby(chunks, key=lambda chunk: chunk.stack):
-        rows = sum(chunk.draw is not None if outputs else len(chunk.tokens) for chunk in group)
-        if stack and rows:
-            runs.append((row, rows, stack))
-        row += rows
-    return runs
+Run = tuple[int, int, Stack]  # first row, rows, and their adapters
+
+
+class Rows:
+    """A step's chunks, ordered so that rows with the same adapters share tiles, and their fields by column."""
+
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
+        groups: defaultdict[Stack, list[Chunk]] = defaultdict(list)
+        for chunk in chunks:
+            groups[chunk.stack].append(chunk)
+        self._groups = groups
+        self.chunks = list(itertools.chain.from_iterable(groups.values()))
+        columns: list[Sequence[Any]] = list(zip(*self.chunks, strict=True)) or [()] * len(Chunk._fields)
+        self.sequences, self.seats, self.starts, tokens, self.pages, self.rope_offsets, _, media, *rest = columns
+        self.draws, self.extras, self.media = rest[0], any(rest[1]), any(media)
+        self.tokens = list(itertools.chain.from_iterable(tokens))
+        self.decoding = len(self.tokens) == len(self.chunks) and not self.media
+        self.runs = self._runs(len if self.decoding else lambda group: sum(len(chunk.tokens) for chunk in group))
+
+    def _runs(self, rows_of: Callable[[list[Chunk]], int]) -> list[Run]:
+        counts = list(map(rows_of, self._groups.values()))
+        runs = zip(itertools.accumulate(counts, initial=0), counts, self._groups, strict=False)
+        return [run for run in runs if run[1] and run[2]]
+
+    def output_runs(self) -> list[Run]:
+        return self._runs(lambda group: sum(chunk.draw is not None for chunk in group))
+
+
+def _integers(values: Iterable[int]) -> NDArray[np.int32]:
+    return np.frombuffer(array("i", values), np.int32)
 
 
 def _first_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Chunk]]:
@@ -94,15 +118,15 @@ class Shape:
     head_tiles: int = 0  # only a step with some has `Extras`
 
     @classmethod
-    def fitting(cls, chunks: Sequence[Chunk], attention_tile_rows: int, lora_tile_rows: int) -> "Shape":
+    def fitting(cls, rows: Rows, attention_tile_rows: int, lora_tile_rows: int) -> "Shape":
         return cls(
-            rows=sum(len(chunk.tokens) for chunk in chunks),
-            outputs=sum(chunk.draw is not None for chunk in chunks),
-            attention_tiles=sum(len(_attention_tiles(chunk, attention_tile_rows)) for chunk in chunks),
+            rows=len(rows.tokens),
+            outputs=sum(draw is not None for draw in rows.draws),
+            attention_tiles=sum(len(_attention_tiles(chunk, attention_tile_rows)) for chunk in rows.chunks),
             attention_tile_rows=attention_tile_rows,
-            lora_tiles=sum(ceil_div(rows, lora_tile_rows) for _, rows, _ in stack_runs(chunks)),
+            lora_tiles=sum(ceil_div(count, lora_tile_rows) for _, count, _ in rows.runs),
             lora_tile_rows=lora_tile_rows,
-            head_tiles=len(chunks) if any(chunk.extras for chunk in chunks) else 0,
+            head_tiles=len(rows.chunks) if rows.extras else 0,
         )
 
     @cached_property
@@ -126,43 +150,44 @@ class Shape:
     def size(self, pages: int) -> int:
         return int(self._sections["pages"].start) + pages
 
-    def fill(self, chunks: Sequence[Chunk]) -> NDArray[np.int32]:
-        """A token that is still on the device is written as `LAST_SAMPLED - seat`."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        outputs: list[int] = []
-        tiles: list[int] = []
-        first_pages = list(itertools.accumulate((len(chunk.pages) for chunk in chunks), initial=0))
-        for chunk, first_page in zip(chunks, first_pages, strict=False):
-            for position, rows, horizon in _attention_tiles(chunk, self.attention_tile_rows):
-                tiles += len(tokens) + position - chunk.start, rows, position, first_page, horizon
-            tokens += [LAST_SAMPLED - chunk.seat] if chunk.tokens[0] == LAST_SAMPLED else chunk.tokens
-            positions += range(chunk.start, chunk.end)
-            if chunk.draw:
-                outputs.append(len(tokens) - 1)
-
-        lengths = np.array([len(chunk.tokens) for chunk in chunks], np.int32)
-        pages = np.frombuffer(b"".join(chunk.pages for chunk in chunks), np.int32)
-        page_numbers, places = np.divmod(np.array(positions, np.int32), PAGE_TOKENS)
-        slots = pages[np.repeat(np.array(first_pages[:-1], np.int32), lengths) + page_numbers] * PAGE_TOKENS + places
-        rotations = np.repeat(np.array([chunk.rope_offset for chunk in chunks], np.int32), lengths)
-        rotations += np.array(positions, np.int32)
-        for row, chunk in _first_rows(chunks):
+    def fill(self, rows: Rows) -> NDArray[np.int32]:
+        """Tokens come first. One that is still on the device is written as `LAST_SAMPLED - seat`."""
+        chunks, tokens = rows.chunks, _integers(rows.tokens)
+        pages, page_counts = np.frombuffer(b"".join(rows.pages), np.int32), _integers(map(len, rows.pages))
+        first_pages = page_counts.cumsum() - page_counts
+        by_row = _integers(rows.starts), first_pages, _integers(rows.rope_offsets), _integers(rows.seats)
+        if rows.decoding:
+            positions, own_pages, rotations, seats = by_row
+            last_rows = np.arange(len(chunks))
+            tiles = np.stack([last_rows, np.ones_like(seats), positions, own_pages, np.zeros_like(seats)], axis=1)
+        else:
+            lengths = _integers(len(chunk.tokens) for chunk in chunks)
+            last_rows = lengths.cumsum() - 1
+            positions, own_pages, rotations, seats = (np.repeat(each, lengths) for each in by_row)
+            positions += np.arange(len(tokens)) - np.repeat(last_rows + 1 - lengths, lengths)
+            tiles = _integers(
+                field
+                for (row, chunk), first_page in zip(_first_rows(chunks), first_pages.tolist(), strict=True)
+                for position, count, horizon in _attention_tiles(chunk, self.attention_tile_rows)
+                for field in (row + position - chunk.start, count, position, first_page, horizon)
+            )
+        rotations = rotations + positions
+        for row, chunk in _first_rows(chunks) if rows.media else ():
             for _, item in chunk.media:
                 rotations[row + item.stop - chunk.start : row + len(chunk.tokens)] -= item.shift
-        lora_tiles, lora_scales = tile_tables(stack_runs(chunks), self.lora_tile_rows)
-        contents: dict[str, Sequence[int] | NDArray[np.int32]] = {
-            "tokens": tokens,
+        lora_tiles, lora_scales = tile_tables(rows.runs, self.lora_tile_rows)
+        contents: dict[str, NDArray[Any]] = {
+            "tokens": np.where(tokens == LAST_SAMPLED, LAST_SAMPLED - seats, tokens),
             "rotations": rotations,
-            "slots": slots,
-            "outputs": outputs,
-            "attention_tiles": tiles,
+            "slots": pages[own_pages + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS,
+            "outputs": last_rows if all(rows.draws) else last_rows[[draw is not None for draw in rows.draws]],
+            "attention_tiles": tiles.ravel(),
             "lora_tiles": lora_tiles.ravel(),
             "lora_scales": lora_scales.ravel().view(np.int32),
             "pages": pages,
         }
         if self.head_tiles:
-            head_tiles, head_scales = tile_tables(stack_runs(chunks, outputs=True), self.lora_tile_rows)
+            head_tiles, head_scales = tile_tables(rows.output_runs(), self.lora_tile_rows)
             contents |= {"head_tiles": head_tiles.ravel(), "head_scales": head_scales.ravel().view(np.int32)}
         table = np.zeros(self.size(len(pages)), np.int32)
         table[self._sections["slots"]] = NULL_PAGE * PAGE_TOKENS
@@ -171,7 +196,7 @@ class Shape:
         return table
 
     def view(self, table: Tensor, adapters: LoraTable, chunks: Sequence[Chunk] = ()) -> Batch:
-        """The batch that reads whatever `table`, on the device, holds when it runs. With `chunks`, it is only theirs."""
+        """The batch that reads whatever `table`, on the device, holds when it runs; with `chunks`, only those."""
         part = {name: table[section] for name, section in self._sections.items()}
         tiles = part["attention_tiles"].view(-1, 5)
         paged = PagedRows(part["slots"], tiles, part["pages"], self.attention_tile_rows, _spans(chunks))

@@ -2,12 +2,10 @@
 
 import logging
 from collections.abc import Collection
-from pathlib import Path
 
-import psutil
 import torch
 
-from polyrank.core import profile
+from polyrank.core import host_limits, profile
 from polyrank.core.config import EngineConfig
 from polyrank.core.limits import Limits
 from polyrank.errors import ConfigError
@@ -55,12 +53,12 @@ def step_size(config: EngineConfig, device: torch.device) -> tuple[int, int]:
     return sequences, tokens
 
 
-def _free_host_bytes() -> int:
-    free = psutil.virtual_memory().available
-    limit = Path("/sys/fs/cgroup/memory.max")  # in a container, psutil reports the whole host's memory
-    if limit.is_file() and (text := limit.read_text().strip()).isdecimal():
-        free = min(free, int(text) - psutil.Process().memory_info().rss)
-    return free
+def steps_in_flight(config: EngineConfig, device: torch.device) -> int:
+    if config.speculative_config and config.async_scheduling:
+        raise ConfigError("--speculative-config guesses from the last token, which --async-scheduling does not wait for")
+    if config.async_scheduling is None and not config.speculative_config:
+        return 2 if device.type == "cuda" or torch.get_num_threads() > 2 else 1
+    return 2 if config.async_scheduling else 1
 
 
 def _free_gpu_bytes(config: EngineConfig, decoder: Decoder, sequences: int, tokens: int, rank: int) -> int:
@@ -79,7 +77,7 @@ def _free_gpu_bytes(config: EngineConfig, decoder: Decoder, sequences: int, toke
 def host_tier(config: EngineConfig, layout: Layout, limits: Limits) -> tuple[int, int]:
     """The most adapters and pages. Every running request's adapters are there, so by default it is no smaller than the
     device's pool, unless the host lacks the memory."""
-    free, pool = _free_host_bytes(), limits.adapter_pages * layout.page_bytes
+    free, pool = host_limits.free_bytes(), limits.adapter_pages * layout.page_bytes
     size = config.lora_host_memory_bytes or min(free // 2, max(pool, min(free // 8, 16 * _GIB)))
     return config.max_cpu_loras or size, size // (layout.page_size * layout.dtype.itemsize)
 
@@ -104,7 +102,7 @@ def plan_capacity(
         free = _free_gpu_bytes(config, decoder, sequences, tokens + block, rank) - for_media
         adapter_bytes = free // 5
     else:  # host pools cost memory only as they fill, and other programs need some too
-        free = _free_host_bytes() - for_media
+        free = host_limits.free_bytes() - for_media
         adapter_bytes = min(free // 4, max(2 * _GIB, layout.lora_pages(rank) * layout.page_bytes))
     built_in_bytes = sum(adapter.page_count for adapter in built_in) * layout.page_bytes
     adapter_bytes = config.lora_memory_bytes or adapter_bytes + built_in_bytes
@@ -142,5 +140,6 @@ def plan_capacity(
         rope_switch=decoder.rope.switch,
         adapter_rank=rank,
         step_load_pages=0 if on_gpu else _CPU_STEP_LOAD_BYTES // layout.page_bytes,
+        speculation=config.speculative_config,
     )
     return limits, length

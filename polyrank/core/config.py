@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
+from polyrank.core.lookup import Speculation
 from polyrank.errors import ConfigError, describe
 
 if TYPE_CHECKING:
@@ -34,6 +35,14 @@ class EngineConfig(BaseModel):
     )
     kernels: Literal["auto", "cpu", "triton", "reference"] = Field("auto", description="kernel back end")
     enforce_eager: bool = Field(False, description="do not capture and replay decode steps")
+    async_scheduling: bool | None = Field(
+        None, description="prepare a step while the last one runs (default: on a GPU, and with over two CPU threads)"
+    )
+    speculative_config: Speculation | None = Field(
+        None, description='guess tokens from the text so far, as JSON: {"method": "ngram", "num_speculative_tokens": 4}'
+    )
+    trace_file: str | Path | None = Field(None, description="write a Chrome trace of the first steps here")
+    trace_steps: int = Field(200, ge=1, le=10000, description="steps in that trace")
     stall_seconds: float = Field(600, gt=0, description="a step that takes longer counts as a stalled engine")
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = Field(
         "raw_logprobs", description="report the model's own distribution, or the one that was sampled"

@@ -13,7 +13,7 @@ from typing import IO, Any, Self
 
 from anyio.from_thread import start_blocking_portal
 
-from polyrank.core import capacity
+from polyrank.core import capacity, host_limits
 from polyrank.core.adapters import Adapters
 from polyrank.core.config import EngineConfig
 from polyrank.core.generation import Generation
@@ -26,6 +26,7 @@ from polyrank.core.request import Request, SamplingParams
 from polyrank.core.results import Result
 from polyrank.core.runner import Runner
 from polyrank.core.scheduler import Scheduler
+from polyrank.core.trace import Trace
 from polyrank.errors import AdapterError, ConfigError, validating_request
 from polyrank.fairness import Share
 from polyrank.kernels import select_kernels
@@ -85,6 +86,8 @@ class Engine:
     def _start(self, stack: ExitStack) -> None:
         config, device = self.config, capacity.choose_device(self.config.device)
         capacity.step_size(config, device)  # to refuse bad sizes before anything downloads
+        host_limits.fit_threads()
+        depth = capacity.steps_in_flight(config, device)
         state, sandbox = stack.enter_context(closing(State(config.state_dir))), stack.enter_context(closing(Sandbox()))
         checkpoint = config.open_checkpoint()
         self._modalities, length = checkpoint.modalities, _longest(config, checkpoint)
@@ -106,7 +109,8 @@ class Engine:
         pool = AdapterPool(kernels, layout, limits.adapter_slots, limits.adapter_pages, limits.adapter_rank)
         processed = config.logprobs_mode == "processed_logprobs"
         runner = Runner(loaded, pool, limits, self.max_model_len, config.enforce_eager, processed)
-        self._loop = EngineLoop(Scheduler(limits), runner, 2 if device.type == "cuda" else 1, config.stall_seconds)
+        trace = Trace(config.trace_file, config.trace_steps, kernels) if config.trace_file else None
+        self._loop = EngineLoop(Scheduler(limits), runner, depth, config.stall_seconds, trace)
         stack.callback(self._loop.close)
 
         self._adapters = Adapters(config, checkpoint, layout, self._loop, state, sandbox, stack)

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import aclosing
 from typing import TypeVar
 
+from polyrank import tracing
 from polyrank.core.loop import EngineLoop, Mailbox
 from polyrank.core.request import SamplingParams
 from polyrank.core.results import Choice, Delta, Result
@@ -54,7 +55,9 @@ class Generation:
             while self._open:
                 progress = await mailbox.queue.get()
                 if progress.sequence in self._open:
-                    yield self._read(progress)
+                    with tracing.span("detokenise", "text"):
+                        delta = self._read(progress)
+                    yield delta
         finally:
             for number in self._open:
                 self._loop.abort(number)

@@ -20,6 +20,7 @@ class DecodeGraphs:
         self._decoder, self._work, self._kv, self._table, self._adapters = decoder, work, kv, table, adapters
         self._most_rows = most_rows
         self._graphs: dict[Shape, Callable[[], None]] = {}
+        self._shapes: dict[Shape, Shape] = {}  # one of each, since a shape keeps its sections once it has found them
         self.replays = 0
 
     @property
@@ -29,7 +30,8 @@ class DecodeGraphs:
     def shape(self, rows: int, adapted: bool, extras: bool) -> Shape:
         kernels = self._decoder.kernels
         rows = min(kernels.bucket(rows), self._most_rows)
-        return Shape(rows, rows, rows, 1, rows if adapted else 0, kernels.lora_tile_rows(1), rows if extras else 0)
+        shape = Shape(rows, rows, rows, 1, rows if adapted else 0, kernels.lora_tile_rows(1), rows if extras else 0)
+        return self._shapes.setdefault(shape, shape)
 
     def shapes(self) -> list[Shape]:
         """All of them, largest first, so that the smaller graphs reuse the memory of the larger."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from polyrank.core.lookup import Speculation
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -19,6 +21,7 @@ class Limits:
     rope_switch: int | None = None  # see `Rope`
     adapter_rank: int = 0  # the highest
     step_load_pages: int = 0  # of adapters that a step waits for; more are copied in the background
+    speculation: Speculation | None = None
 
 
 @dataclass
@@ -31,3 +34,5 @@ class Counts:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    guessed_tokens: int = 0
+    accepted_guesses: int = 0

@@ -12,10 +12,12 @@ from functools import partial
 
 import torch
 
+from polyrank import tracing
 from polyrank.core.runner import Runner
 from polyrank.core.scheduler import Scheduler
 from polyrank.core.sequence import Progress, Sequence
 from polyrank.core.step import Step, StepResult
+from polyrank.core.trace import Trace
 from polyrank.core.watchdog import Watchdog, log_stacks
 from polyrank.errors import UnavailableError
 
@@ -38,8 +40,12 @@ def _put_all(mail: list[tuple[Mailbox, Progress]]) -> None:
 class EngineLoop:
     """The public methods may be called from any thread. `depth` is how many steps may be in flight."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, depth: int, stall_seconds: float) -> None:
-        self.scheduler, self.runner, self.depth = scheduler, runner, depth
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, depth: int, stall_seconds: float, trace: Trace | None = None
+    ) -> None:
+        self.scheduler, self.runner, self.depth, self._trace = scheduler, runner, depth, trace
+        if depth > 1:
+            runner.overlap()
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._in_flight: deque[tuple[Step, Callable[[], StepResult]]] = deque()
         self._open: dict[int, tuple[Sequence, Mailbox]] = {}
@@ -90,6 +96,8 @@ class EngineLoop:
         torch.set_grad_enabled(False)  # for this thread only
         try:
             self.runner.warm_up()
+            if self._trace:
+                self._trace.start()
             ready.set_result(None)
             moved = False
             while not self._stopped:
@@ -105,6 +113,9 @@ class EngineLoop:
             logger.exception("The engine has died")
             log_stacks("The other threads at that time")
         self._fail_all(self._stopped or "")
+        self.runner.close()
+        if self._trace:
+            self._trace.close()
 
     def _fail_all(self, reason: str) -> None:
         """From any thread. Each caller then aborts its own sequences."""
@@ -132,7 +143,8 @@ class EngineLoop:
 
     def _turn(self) -> bool:
         """Returns False if nothing can happen until the next letter in the inbox."""
-        step = self.scheduler.schedule()
+        with tracing.span("schedule", "scheduler"):
+            step = self.scheduler.schedule()
         if not step and not self._in_flight:
             return False
         if step:
@@ -149,11 +161,15 @@ class EngineLoop:
     def _commit_oldest(self) -> bool:
         step, wait = self._in_flight.popleft()
         try:
-            result = wait()
+            with tracing.span("wait", "runner"):
+                result = wait()
         except Exception as error:
             self._recover(step, error)
             return False
-        self._deliver(self.scheduler.commit(step, result))
+        with tracing.span("commit", "scheduler"):
+            self._deliver(self.scheduler.commit(step, result))
+        if self._trace:
+            self._trace.count_step()
         return True
 
     def _recover(self, step: Step, error: Exception) -> None:

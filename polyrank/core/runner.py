@@ -1,25 +1,49 @@
 """Carries out the scheduler's steps on one device. It owns the memory and decides nothing."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from polyrank.core.batch import Shape, stack_runs
+from polyrank import tracing
+from polyrank.core.batch import Rows, Shape
 from polyrank.core.encodings import Encodings
 from polyrank.core.graphs import DecodeGraphs
 from polyrank.core.limits import Limits
-from polyrank.core.sampler import Sampler
-from polyrank.core.step import LAST_SAMPLED, Chunk, Step, StepResult
-from polyrank.core.transfer import staged, upload
+from polyrank.core.sampler import Sampler, Sampling
+from polyrank.core.step import LAST_SAMPLED, Step, StepResult, Token
+from polyrank.core.transfer import Parcel, upload
 from polyrank.kernels.interface import ceil_div
 from polyrank.lora.pool import AdapterPool
 from polyrank.lora.slots import Load
 from polyrank.models.checkpoint import Model
 
 _PAGES_PER_COPY = 1024  # of one layer each; bounds the memory in between
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """All that the host works out for a step."""
+
+    step: Step
+    rows: Rows
+    shape: Shape
+    captured: bool
+    parcel: Parcel
+    sampling: Sampling | None = None
+
+
+def _by_sequence(step: Step, drawing: Sequence[int], tokens: list[tuple[Token, ...]]) -> StepResult:
+    if not step.guesses:
+        return dict(zip(drawing, tokens, strict=True))
+    groups = defaultdict(list)
+    for sequence, own in zip(drawing, tokens, strict=True):
+        groups[sequence].append(own)
+    return {sequence: [token for (token,) in itertools.takewhile(bool, own)] for sequence, own in groups.items()}
 
 
 class Runner:
@@ -37,6 +61,7 @@ class Runner:
         self._sampler = Sampler(kernels, limits.sequences, self._decoder.vocabulary, processed_logprobs)
         self.on_copied: Callable[[int, Future[None]], None] = lambda number, copy: None  # for loads in the background
         self.encodings = Encodings(model, pool)
+        self._queue: ThreadPoolExecutor | None = None
         self.graphs = None
         if not eager:
             self.graphs = DecodeGraphs(self._decoder, self._work, self.kv, self._table, pool.table, limits.sequences)
@@ -50,14 +75,28 @@ class Runner:
             return
         for attention_rows, extras in itertools.product((1, kernels.attention_tile_rows(self._decoder.heads)), (0, 1)):
             for longest_run in 1, len(self._work.residual):
-                self._run_eagerly(Shape(1, 1, 1, attention_rows, 1, kernels.lora_tile_rows(longest_run), extras), [])
-        if self.graphs:
-            for shape in self.graphs.shapes():
-                self._upload(shape, [])
-                self.graphs.replay(shape)
+                self._pad(Shape(1, 1, 1, attention_rows, 1, kernels.lora_tile_rows(longest_run), extras), False)
+        for shape in self.graphs.shapes() if self.graphs else ():
+            self._pad(shape, captured=True)
+
+    def _pad(self, shape: Shape, captured: bool) -> None:
+        rows, parcel = Rows([]), Parcel()
+        parcel["table"] = shape.fill(rows)
+        self._carry_out(_Prepared(Step(), rows, shape, captured, parcel))
+
+    def overlap(self) -> None:
+        """Let `launch` return before the step is done. A GPU does; on a CPU a thread stands in for its queue."""
+        if self.device.type == "cpu":
+            self._queue = ThreadPoolExecutor(1, "polyrank-kernels", torch.set_grad_enabled, (False,))
+
+    def close(self) -> None:
+        if self._queue:
+            self._queue.shutdown()
 
     def reset(self) -> None:
         """After a failed step. Raises if the device itself is lost."""
+        if self._queue:
+            self._queue.submit(int).result()
         self.encodings.clear()
         self._pool.wait_for_copies()
         if self.device.type == "cuda":
@@ -65,23 +104,47 @@ class Runner:
 
     def launch(self, step: Step) -> Callable[[], StepResult]:
         """Start a step. The function returned waits for its result."""
+        with tracing.span("prepare", "runner"):
+            prepared = self._prepare(step)
+        if not self._queue:
+            return self._carry_out(prepared)
+        queued = self._queue.submit(self._carry_out, prepared)
+        return lambda: queued.result()()
+
+    def _prepare(self, step: Step) -> _Prepared:
+        rows, parcel, kernels = Rows(step.chunks), Parcel(), self._kernels
+        if captured := bool(rows.decoding and rows.chunks and self.graphs):
+            assert self.graphs
+            shape = self.graphs.shape(len(rows.chunks), adapted=bool(rows.runs), extras=rows.extras)
+        else:
+            attention_tile_rows = 1 if rows.decoding else kernels.attention_tile_rows(self._decoder.heads)
+            longest_run = max((count for _, count, _ in rows.runs), default=1)
+            shape = Shape.fitting(rows, attention_tile_rows, kernels.lora_tile_rows(longest_run))
+        parcel["table"] = shape.fill(rows)
+        seats, draws = list(itertools.compress(rows.seats, rows.draws)), list(filter(None, rows.draws))
+        sampling = self._sampler.prepare(parcel, seats, draws) if draws else None
+        return _Prepared(step, rows, shape, captured, parcel, sampling)
+
+    def _carry_out(self, prepared: _Prepared) -> Callable[[], StepResult]:
+        step, rows, parcel, sampling = prepared.step, prepared.rows, prepared.parcel, prepared.sampling
         for load in step.loads:
-            self._load(load)
+            with tracing.span("load adapter", "runner"):
+                self._load(load)
         for order in step.media:
-            self.encodings.carry_out(order)
+            with tracing.span(type(order).__name__.lower(), "runner"):
+                self.encodings.carry_out(order)
         if step.copies:
             sources, destinations = upload(step.copies, torch.int64, self.device).T
             for layers in self.kv.split(max(1, _PAGES_PER_COPY // len(sources))):
                 layers[:, destinations] = layers[:, sources]
-        chunks = sorted(step.chunks, key=lambda chunk: chunk.stack)  # rows with the same adapters share tiles
-        if chunks:
-            self._forward(chunks)
-        drawing = [chunk for chunk in chunks if chunk.draw]
-        if not drawing:
+        if prepared.shape.rows:
+            with tracing.span("decode" if rows.decoding else "prefill", "runner"):
+                self._forward(prepared)
+        if not sampling:
             return dict
-        seats, draws = [chunk.seat for chunk in drawing], [chunk.draw for chunk in drawing if chunk.draw]
-        wait = self._sampler.sample(self._work.logits[: len(drawing)], seats, draws)
-        return lambda: {chunk.sequence: tokens for chunk, tokens in zip(drawing, wait(), strict=True)}
+        with tracing.span("sample", "sampler"):
+            wait = self._sampler.sample(self._work.logits[: len(sampling.draws)], sampling, parcel)
+        return lambda: _by_sequence(step, list(itertools.compress(rows.sequences, rows.draws)), wait())
 
     def _load(self, load: Load) -> None:
         if load.background:
@@ -89,26 +152,15 @@ class Runner:
         else:
             self._pool.load(load)
 
-    def _forward(self, chunks: Sequence[Chunk]) -> None:
-        runs = [rows for _, rows, _ in stack_runs(chunks)]
-        decoding = all(len(chunk.tokens) == 1 and not chunk.media for chunk in chunks)
-        if decoding and self.graphs:
-            shape = self.graphs.shape(len(chunks), adapted=bool(runs), extras=any(chunk.extras for chunk in chunks))
-            self._upload(shape, chunks)
-            self.graphs.replay(shape)
-        else:
-            attention_tile_rows = 1 if decoding else self._kernels.attention_tile_rows(self._decoder.heads)
-            lora_tile_rows = self._kernels.lora_tile_rows(max(runs, default=1))
-            self._run_eagerly(Shape.fitting(chunks, attention_tile_rows, lora_tile_rows), chunks)
-
-    def _upload(self, shape: Shape, chunks: Sequence[Chunk]) -> None:
-        table = staged(shape.fill(chunks), torch.int32, self.device)
-        self._table[: len(table)].copy_(table, non_blocking=True)
-        if any(chunk.tokens[0] == LAST_SAMPLED for chunk in chunks):
-            self._sampler.feed(shape.view(self._table, self._pool.table).tokens)
-
-    def _run_eagerly(self, shape: Shape, chunks: Sequence[Chunk]) -> None:
-        self._upload(shape, chunks)
+    def _forward(self, prepared: _Prepared) -> None:
+        shape, chunks = prepared.shape, prepared.rows.chunks
+        prepared.parcel.send(self.device)
+        table = prepared.parcel["table"]
+        self._table[: len(table)].copy_(table)  # where the graphs read it
+        if LAST_SAMPLED in prepared.rows.tokens:
+            self._sampler.feed(self._table[: shape.rows])
+        if prepared.captured and self.graphs:
+            return self.graphs.replay(shape)
         batch, work = shape.view(self._table, self._pool.table, chunks), self._work.first(shape.rows, shape.outputs)
         self._kernels.run(lambda: self._decoder.embed(batch, work))
         later = self.encodings.place(chunks, work)[: len(self._decoder.layers)]
@@ -116,4 +168,4 @@ class Runner:
             self._kernels.run(partial(self._decoder.layer, index, batch, work, self.kv))
             for rows, values in additions:
                 work.residual.index_add_(0, rows, values.float())
-        self._kernels.run(lambda: self._decoder.forward(batch, work, self.kv, first_layer=len(later)))
+        return self._kernels.run(lambda: self._decoder.forward(batch, work, self.kv, first_layer=len(later)))

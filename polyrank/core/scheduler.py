@@ -7,6 +7,9 @@ Running answers get their token first. The rest of a step goes to the tenants th
 
 import heapq
 import itertools
+import math
+import operator
+from collections import Counter, abc
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
@@ -14,6 +17,7 @@ from polyrank.core import yielding
 from polyrank.core.boundaries import Boundaries
 from polyrank.core.encoder_cache import EncoderCache
 from polyrank.core.limits import Counts, Limits
+from polyrank.core.lookup import Lookup, Speculation
 from polyrank.core.radix import Lease, RadixCache
 from polyrank.core.sequence import Progress, Sequence, Tenancy
 from polyrank.core.step import LAST_SAMPLED, Chunk, Draw, Encode, Order, Project, Step, StepResult, Token
@@ -28,6 +32,9 @@ LOOK_AHEAD = 2  # sequences that cannot start yet, but whose adapters are loaded
 # Service is counted in computed prompt tokens. These are the costs of a drawn token, and of an embedding from a tower.
 DRAW_COST, EMBEDDING_COST = 2, 4
 
+_FED_BACK = (LAST_SAMPLED,)
+_new = tuple.__new__  # makes a named tuple in half the time of its constructor
+
 
 @dataclass
 class _Draft:
@@ -38,6 +45,7 @@ class _Draft:
     overdrawn: bool = False
     starving: bool = False  # somebody has waited too long for adapters, so nobody else may take their room
     ahead: int = 0  # sequences found that cannot start yet; after the first, none starts
+    repeated: list[int] = field(default_factory=list)  # steady sequences, whose steps are counted already
     admitted: list[Sequence] = field(default_factory=list)
     held_back: set[str] = field(default_factory=set)  # tenants that would push others' KV out of their shares
 
@@ -76,34 +84,49 @@ class Scheduler:
         self.kv.begin_step()
         load_pages = self.limits.step_load_pages if self.running else self.limits.adapter_pages  # or nobody is delayed
         draft = _Draft(Step(), self.limits.step_tokens, self.limits.step_pieces, load_pages)
-        self._preempt_those_due()
-        ready, room = self._grow_running()
+        steady, others = self._sort_running()
+        self._preempt_those_due(others)
+        ready, room = self._grow_running(others)
+        self._repeat(steady, draft)
         prefilling = [sequence for sequence in ready if self._tenancy(sequence).scheduled < len(sequence.tokens) - 1]
         for sequence in ready:
             if self._tenancy(sequence).scheduled >= len(sequence.tokens) - 1:
                 self._advance(sequence, draft, 1)
         self._share_out(draft, prefilling, room)
+        if self.limits.speculation:
+            self._speculate(draft, self.limits.speculation)
         for number in draft.step.sequences:
             self._tenancy(self.running[number]).steps += 1
+        draft.step.sequences.update(draft.repeated)
         return draft.step if draft.step.sequences or draft.step.loads else None
 
     def commit(self, step: Step, result: StepResult) -> list[Progress]:
-        progress = []
+        progress, running, ended, single = [], self.running, [], 0
         for chunk in step.chunks:
-            sequence = self.running[chunk.sequence]
-            tenancy = self._tenancy(sequence)
             if chunk.media:
-                self.encoded.release(sequence, chunk.end)
+                self.encoded.release(running[chunk.sequence], chunk.end)
+        for number in sorted(step.sequences):
+            sequence, tokens = running[number], result.get(number)
+            tenancy = sequence.tenancy
+            assert tenancy
+            tenancy.steps -= 1
             if tenancy.stale_steps:
                 tenancy.stale_steps -= 1
-            elif chunk.draw and not sequence.finish:
-                progress.append(self._accept(sequence, chunk, list(result[chunk.sequence])))
-        for number in step.sequences:
-            sequence = self.running[number]
-            tenancy = self._tenancy(sequence)
-            tenancy.steps -= 1
+            elif tokens is None or sequence.finish:
+                pass
+            elif len(tokens) == 1 and not tenancy.guessing and not self._suspects:  # nearly always, so it is kept short
+                tenancy.draws -= 1
+                sequence.append(token := tokens[0].id)
+                tenancy.keys.append(token)
+                progress.append(Progress(number, tokens, sequence.finish, sequence.cached_tokens or 0))
+                single += 1
+            else:
+                progress.append(self._accept(sequence, tokens, step.guesses.get(number, [])))
             if sequence.finish and not tenancy.steps:
-                self._vacate(sequence)
+                ended.append(sequence)
+        for sequence in ended:
+            self._vacate(sequence)
+        self.counts.generated_tokens += single
         return progress
 
     def recover(self, failed: Step, error: str) -> list[Progress]:
@@ -157,25 +180,87 @@ class Scheduler:
 
     def _length(self, sequence: Sequence) -> int | None:
         """With the draws in flight. None if it needs no more steps."""
-        draws = self._tenancy(sequence).draws
-        if sequence.finish or sequence.answer_length + draws >= sequence.max_tokens:
+        tenancy = self._tenancy(sequence)
+        if sequence.finish or tenancy.guessing or sequence.answer_length + tenancy.draws >= sequence.max_tokens:
             return None
-        return len(sequence.tokens) + draws
+        return len(sequence.tokens) + tenancy.draws
 
-    def _preempt_those_due(self) -> None:
-        for sequence in list(self.running.values()):
-            tenancy = self._tenancy(sequence)
+    def _sort_running(self) -> tuple[list[Sequence], list[Sequence]]:
+        """Those that only need their next token, and the others."""
+        steady, others, calm = [], [], not self._suspects
+        for sequence in self.running.values():
+            tenancy = sequence.tenancy
+            assert tenancy
             tenancy.settled = tenancy.scheduled
+            if tenancy.scheduled < tenancy.steady_until and calm and not (sequence.finish or tenancy.yielding):
+                steady.append(sequence)
+            else:
+                others.append(sequence)
+        return steady, others
+
+    def _repeat(self, steady: list[Sequence], draft: _Draft) -> None:
+        """What `_advance` would do for these. Most of a large batch passes here at every step, so it is kept short."""
+        chunks, repeated, shares = draft.step.chunks, draft.repeated, []
+        for sequence in steady:
+            tenancy = sequence.tenancy
+            if not tenancy or tenancy.yielding or not tenancy.last_chunk:  # it has had to give way meanwhile
+                continue
+            number, seat, _, _, pages, rope_offset, stack, media, _, extras = tenancy.last_chunk
+            start = tenancy.scheduled
+            tokens = _FED_BACK if tenancy.draws else sequence.tokens[start:]
+            draw = Draw(sequence.params, sequence.seed, start + 1 - sequence.prompt_length, (), None)
+            chunks.append(_new(Chunk, (number, seat, start, tokens, pages, rope_offset, stack, media, draw, extras)))
+            repeated.append(number)
+            shares.append(sequence.scope.share)
+            tenancy.scheduled += 1
+            tenancy.draws += 1
+            tenancy.steps += 1
+        draft.tokens -= len(repeated)
+        for share, count in Counter(shares).items():
+            self.waiting.charge(share, DRAW_COST * count)
+
+    def _speculate(self, draft: _Draft, settings: Speculation) -> None:
+        """Guesses take the seats and tokens that the step has left, and only pages that nobody needs."""
+        step = draft.step
+        spare = min(draft.tokens, self.limits.sequences - len(self.running))
+        known = [chunk for chunk in step.chunks if chunk.draw and chunk.draw.index and chunk.tokens[0] != LAST_SAMPLED]
+        for later, chunk in zip(reversed(range(len(known))), known, strict=True):
+            sequence = self.running[chunk.sequence]
+            tenancy, length = self._tenancy(sequence), chunk.end
+            most = min(spare - spare * later // (later + 1), sequence.max_tokens - sequence.answer_length - 1)
+            if self.limits.rope_switch and length <= self.limits.rope_switch:
+                most = min(most, self.limits.rope_switch - length)
+            tenancy.lookup = tenancy.lookup or Lookup(settings)
+            guesses = tenancy.lookup.guess(sequence.tokens, most) if most else []
+            if (missing := self.kv.pages_for(length + len(guesses)) - len(tenancy.lease.pages)) > 0:
+                if not self.kv.spares_others(tenancy.lease.owner, missing + len(self.running)):
+                    continue
+                self.kv.grow(tenancy.lease, length + len(guesses))
+            if not guesses:
+                continue
+            tenancy.guessing, step.guesses[sequence.id] = True, guesses
+            pages, rope_offset = tenancy.lease.pages[:], tenancy.rope_offset - sequence.shift_before(length)
+            first = chunk._replace(pages=pages, rope_offset=rope_offset, media=())
+            for at, guess in enumerate(guesses):
+                draw = self._draw(sequence, guesses[: at + 1])
+                step.chunks.append(first._replace(start=length + at, tokens=[guess], draw=draw))
+            spare -= len(guesses)
+            self.waiting.charge(sequence.scope.share, len(guesses))
+            self.counts.guessed_tokens += len(guesses)
+
+    def _preempt_those_due(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            tenancy = self._tenancy(sequence)
             if length := self._length(sequence):
                 cleared = bool(self._suspects) and sequence not in self._suspects
                 tenancy.yielding |= cleared or self._rope_offset(length) != tenancy.rope_offset
                 if tenancy.yielding and not tenancy.steps:
                     self._preempt(sequence)
 
-    def _grow_running(self) -> tuple[list[Sequence], bool]:
+    def _grow_running(self, sequences: list[Sequence]) -> tuple[list[Sequence], bool]:
         """Those that have pages for their next token, and whether there is room to admit others."""
         grown, room = [], True
-        for sequence in list(self.running.values()):
+        for sequence in sequences:
             while sequence.tenancy and not sequence.tenancy.yielding and (length := self._length(sequence)):
                 if not (victim := self._grow(sequence, length)):
                     grown.append(sequence)
@@ -329,12 +414,16 @@ class Scheduler:
         end, media = self._encode_media(sequence, draft, start, end)
         if end == start:
             return
-        tokens = [LAST_SAMPLED] if tenancy.draws else sequence.tokens[start:end]
+        tokens = _FED_BACK if tenancy.draws else sequence.tokens[start:end]
         draw = self._draw(sequence) if end == length else None
         pages, rope_offset = tenancy.lease.pages[:], tenancy.rope_offset - sequence.shift_before(start)
-        draft.step.chunks.append(
-            Chunk(sequence.id, tenancy.seat, start, tokens, pages, rope_offset, stack, media, draw, extras)
-        )
+        chunk = Chunk(sequence.id, tenancy.seat, start, tokens, pages, rope_offset, stack, media, draw, extras)
+        draft.step.chunks.append(chunk)
+        tenancy.last_chunk, tenancy.steady_until = chunk, 0
+        if draw and not draw.banned and end > sequence.prompt_length and not media:
+            regime = self.limits.rope_switch if self.limits.rope_switch and not tenancy.rope_offset else math.inf
+            last = sequence.prompt_length + sequence.max_tokens - 1
+            tenancy.steady_until = int(min(len(pages) * self.limits.page_tokens, last, regime))
         draft.step.sequences.add(sequence.id)
         self.waiting.charge(sequence.scope.share, end - start + (DRAW_COST - 1) * bool(draw))
         draft.tokens -= min(end - start, budget)
@@ -370,7 +459,7 @@ class Scheduler:
             ready.append((sequence.media_keys[index], item.positions))
         return end, ready
 
-    def _draw(self, sequence: Sequence) -> Draw:
+    def _draw(self, sequence: Sequence, guessed: abc.Sequence[int] = ()) -> Draw:
         tenancy, params, split = self._tenancy(sequence), sequence.params, sequence.prompt_length
         index = sequence.answer_length + tenancy.draws
         history = None
@@ -379,15 +468,22 @@ class Scheduler:
         tenancy.draws += 1
         tenancy.has_drawn = True
         banned = tuple(sequence.stop_tokens) if index < params.min_tokens else ()
-        return Draw(params, sequence.seed, index, banned, history)
+        return Draw(params, sequence.seed, index, banned, history, guessed)
 
-    def _accept(self, sequence: Sequence, chunk: Chunk, tokens: list[Token]) -> Progress:
+    def _accept(self, sequence: Sequence, tokens: abc.Sequence[Token], guesses: list[int]) -> Progress:
+        """A token after a guess counts if the token before it was that guess. It was drawn as it would have been."""
         tenancy = self._tenancy(sequence)
         tenancy.draws -= 1
         self._suspects.discard(sequence)
-        if len(tokens) != 1:  # later steps were scheduled for exactly one
-            tenancy.scheduled, tenancy.stale_steps = chunk.end, tenancy.steps - 1
-            tenancy.draws, tenancy.has_drawn = 0, False
+        right = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, guesses, (each.id for each in tokens))))
+        if guesses:
+            tokens = tokens[: right + 1]
+            self.counts.accepted_guesses += right
+        if guesses or len(tokens) != 1:  # later steps were scheduled for exactly one
+            tenancy.scheduled = len(sequence.tokens) + max(0, min(right, len(tokens) - 1))
+            tenancy.stale_steps, tenancy.draws, tenancy.has_drawn, tenancy.guessing = tenancy.steps, 0, False, False
+            if sequence.params.penalised or not guesses:
+                tenancy.steady_until = 0
         if not tokens:
             sequence.finish = "error"
             return Progress(sequence.id, [], "error", error="The model's output is not finite for this request")

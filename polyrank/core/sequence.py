@@ -2,13 +2,15 @@
 
 import hashlib
 import itertools
+from collections import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from polyrank.core.lookup import Lookup
 from polyrank.core.radix import Lease
 from polyrank.core.request import SamplingParams
-from polyrank.core.step import Token
+from polyrank.core.step import Chunk, Token
 from polyrank.lora.adapter import Packed
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.slots import Stack
@@ -30,7 +32,7 @@ def _as_key(*parts: bytes) -> int:
     return -1 - int.from_bytes(_digest(*parts))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Tenancy:
     """What a sequence holds while it runs, and how far it has come. Preemption throws all of it away."""
 
@@ -46,6 +48,11 @@ class Tenancy:
     draws: int = 0  # in flight
     stale_steps: int = 0  # in flight, but built on a token that turned out not to be the last
     has_drawn: bool = False
+    guessing: bool = False  # it has guesses in flight, so where it goes on is not known
+    lookup: Lookup | None = None
+    # Below this position, a step only repeats `last_chunk` one token further on: no new page, limit or ban comes up.
+    steady_until: int = 0
+    last_chunk: Chunk | None = None
 
 
 @dataclass(eq=False)
@@ -125,16 +132,16 @@ class Sequence:
         self.tokens.append(token)
         if token in self.stop_tokens:
             self.finish = "stop"
-        elif self.answer_length >= self.max_tokens:
+        elif len(self.tokens) - self.prompt_length >= self.max_tokens:
             self.finish = "length"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Progress:
     """What a commit tells the front end about one sequence. An error without a finish is the whole engine's."""
 
     sequence: int
-    tokens: list[Token]
+    tokens: abc.Sequence[Token]
     finish: Finish | None
     cached_tokens: int = 0
     error: str | None = None

@@ -24,7 +24,7 @@ class Token(NamedTuple):
     top: tuple[tuple[int, float], ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Draw:
     """An order to sample after a chunk's last token."""
 
@@ -33,11 +33,11 @@ class Draw:
     index: int  # of the token in the answer; with `seed`, all that the random number depends on
     banned: Sequence[int]
     history: tuple[Sequence[int], Sequence[int]] | None  # prompt and answer, for penalties, when the seat is new
+    guessed: Sequence[int] = ()  # the guesses that it follows, which penalties count too
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """Consecutive tokens of one sequence."""
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence. A guess at its next token is a chunk of its own, behind the one before."""
 
     sequence: int
     seat: int  # the sequence's row in the runner's state
@@ -106,7 +106,8 @@ class Step:
     copies: list[tuple[int, int]] = field(default_factory=list)  # KV pages, source and destination: all at once
     chunks: list[Chunk] = field(default_factory=list)
     sequences: set[int] = field(default_factory=set)  # all that the step does anything for
+    guesses: dict[int, list[int]] = field(default_factory=dict)  # by sequence
 
 
-# Tokens for each sequence that drew. None at all means that its logits were not finite.
+# Tokens for each sequence that drew, one for each draw. They stop at the first whose logits were not finite.
 StepResult = Mapping[int, Sequence[Token]]

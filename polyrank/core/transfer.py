@@ -3,18 +3,43 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-
-def staged(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A host tensor that `device` can fetch in its own time."""
-    tensor = torch.as_tensor(values, dtype=dtype)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+_ALIGN = 8
+_TYPES = {np.dtype(name): getattr(torch, name) for name in ("int32", "int64", "float32", "float64")}
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return staged(values, dtype, device).to(device, non_blocking=True)
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+class Parcel:
+    """Arrays that reach the device in one copy: put them in by name, `send`, and take them out as tensors."""
+
+    def __init__(self) -> None:
+        self._bytes = bytearray(_ALIGN)  # never empty
+        self._places: dict[str, tuple[slice, torch.dtype, tuple[int, ...]]] = {}
+
+    def __setitem__(self, name: str, values: NDArray[Any]) -> None:
+        start = len(self._bytes)
+        self._places[name] = slice(start, start + values.nbytes), _TYPES[values.dtype], values.shape
+        self._bytes += values.tobytes()
+        self._bytes += bytes(-values.nbytes % _ALIGN)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def send(self, device: torch.device) -> None:
+        self._sent = upload(torch.frombuffer(self._bytes, dtype=torch.uint8), torch.uint8, device)
+
+    def __getitem__(self, name: str) -> Tensor:
+        place, dtype, shape = self._places[name]
+        values = self._sent[place].view(dtype)
+        return values if len(shape) == 1 else values.view(shape)
 
 
 def download(tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from polyrank.kernels import drawing
+
 PAGE_TOKENS = 16  # tokens in a KV page
 MAX_STACK = 4  # adapters that may act on one row
 ROW_ALIGN = 16  # rows in the adapter pool are zero-padded to a multiple of this many values
@@ -85,7 +87,7 @@ class LoraTable:
 
 @dataclass(frozen=True)
 class LoraRows:
-    """Which adapters act on which rows. Tiles do not overlap; one with no rows is padding."""
+    """Which adapters act on which rows. Tiles are in order and do not overlap; one with no rows is padding."""
 
     table: LoraTable
     tiles: Tensor  # int32 [tiles, 2 + MAX_STACK]: first row, rows, then slots (-1 for none)
@@ -151,6 +153,8 @@ class Kernels(ABC):
 
     name: str
     needs_warm_up = False  # compiling and capturing take too long to be left to the first requests
+    times_itself = False  # each call leaves a span in a trace
+    attends_for_towers = False  # its attention is faster than torch's own
 
     def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
         self.device = device
@@ -262,3 +266,10 @@ class Kernels(ABC):
 
         Slots past the end of a sequence may hold anything, NaN included.
         """
+
+    def draw(self, tokens: Tensor, logits: Tensor, draws: drawing.Draws) -> None:
+        """An int32 token for each row of float32 logits, or -1 if the row has a NaN or no finite peak.
+
+        A row with a temperature is left holding the weights that it was drawn by.
+        """
+        drawing.draw(tokens, logits, draws)

@@ -1,8 +1,11 @@
 """The adapters' device memory. Its buffers are allocated once and rewritten in place, so captured steps stay valid."""
 
 import math
+import struct
+from array import array
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,19 +19,30 @@ from polyrank.lora.slots import Load, Stack
 from polyrank.lora.targets import Part
 
 _PAGES_PER_COPY = 64  # bounds the staging memory on the device
+_TWO_INTEGERS = struct.Struct("ii")
+
+
+@lru_cache(maxsize=4096)
+def _padded(stack: Stack) -> tuple[bytes, bytes]:
+    slots, factors = zip(*stack, *[(-1, 0.0)] * (MAX_STACK - len(stack)), strict=True)
+    return array("i", slots).tobytes(), array("f", factors).tobytes()
 
 
 def tile_tables(
     runs: Iterable[tuple[int, int, Stack]], tile_rows: int
 ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
     """`LoraRows.tiles` and `.scales` for runs of (first row, rows, stack)."""
-    tiles, scales = [], []
+    tiles, scales = bytearray(), bytearray()
     for first, count, stack in runs:
-        slots, factors = zip(*stack, *[(-1, 0.0)] * (MAX_STACK - len(stack)), strict=True)
-        for start in range(first, first + count, tile_rows):
-            tiles.append((start, min(tile_rows, first + count - start), *slots))
-            scales.append(factors)
-    return np.array(tiles, np.int32).reshape(-1, 2 + MAX_STACK), np.array(scales, np.float32).reshape(-1, MAX_STACK)
+        slots, factors = _padded(stack)
+        while count > 0:
+            tiles += _TWO_INTEGERS.pack(first, count if count < tile_rows else tile_rows) + slots
+            scales += factors
+            first, count = first + tile_rows, count - tile_rows
+    return (
+        np.frombuffer(tiles, np.int32).reshape(-1, 2 + MAX_STACK),
+        np.frombuffer(scales, np.float32).reshape(-1, MAX_STACK),
+    )
 
 
 class AdapterPool:

@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, ClassVar
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from polyrank.kernels.interface import LoraRows
 from polyrank.lora.linear import Linear
 from polyrank.lora.targets import Part, projector_of, tower_of
+from polyrank.models.tower_attention import OwnAttention
 from polyrank.models.weights import Weights
 from polyrank.multimodal.item import Pieces
 
@@ -117,7 +118,7 @@ class Encoder(ABC):
         return self.on_device(torch.stack([piece[name] for piece in pieces]))
 
     def run_tower(self, pieces: Pieces, acting: Acting) -> Tensor:
-        with self._under(acting):
+        with self._under(acting), OwnAttention(self._kernels) if self._kernels.attends_for_towers else nullcontext():
             return self.tower(pieces)
 
     def run_projector(self, features: Tensor, geometry: tuple[int, ...], variant: str, acting: Acting) -> Tensor:

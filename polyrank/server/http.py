@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from polyrank import tracing
 from polyrank.core.engine import Engine
 from polyrank.errors import (
     ForbiddenError,
@@ -177,5 +178,6 @@ class EventStream(Response):
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         async with aclosing(self._events):
             async for event in self._events:
-                await send({"type": "http.response.body", "body": b"data: %s\n\n" % event, "more_body": True})
+                with tracing.span("send event", "http"):
+                    await send({"type": "http.response.body", "body": b"data: %s\n\n" % event, "more_body": True})
         await send({"type": "http.response.body"})

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from polyrank import tracing
 from polyrank.core.generation import Generation
 from polyrank.core.results import Delta
 from polyrank.errors import NotFoundError, PolyrankError
@@ -98,7 +99,9 @@ async def _answer(request: Request, schema: type[InferenceBody], kind: type[Repl
     with ExitStack() as stack:
         bill = stack.enter_context(closing(Bill(request)))
         bill.ticket.id = f"{kind.id_prefix}-{bill.ticket.id}"
-        body, generations = await unless_cancelled(bill.ticket, _prepare(request, bill, schema))
+        stack.enter_context(tracing.span(request.scope["path"], "http", bill.ticket.id))
+        with tracing.span("read and tokenise", "http", bill.ticket.id):
+            body, generations = await unless_cancelled(bill.ticket, _prepare(request, bill, schema))
         results, logprobs = [each.result for each in generations], generations[0].params.logprobs is not None
         reply = kind(
             body, body.model or engine_of(request).name, generations[0].codec, results, logprobs, bill.ticket.id

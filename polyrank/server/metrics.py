@@ -13,6 +13,8 @@ _COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens admitted, cached ones included"),
     "cached_tokens": ("cached_tokens", "Prompt tokens answered by the prefix cache"),
     "generated_tokens": ("generated_tokens", "Tokens generated"),
+    "guessed_tokens": ("guessed_tokens", "Tokens guessed by prompt lookup"),
+    "accepted_guesses": ("accepted_guesses", "Guessed tokens that were right"),
     "preemptions": ("preemptions", "Running sequences sent back to the queue"),
     "adapter_loads": ("adapter_loads", "Adapters copied to the device"),
     "adapter_evictions": ("adapter_evictions", "Adapters that gave up their room on the device"),

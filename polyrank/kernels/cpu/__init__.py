@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from polyrank.kernels.cpu import library
+from polyrank.errors import ConfigError
+from polyrank.kernels.cpu import library, packing
 from polyrank.kernels.cpu.library import CallList, Field, Op, best_instruction_set, usable_instruction_sets
+from polyrank.kernels.drawing import Draws
 from polyrank.kernels.interface import (
+    GROUP_ALIGN,
     MAX_STACK,
     PAGE_TOKENS,
     Gate,
@@ -20,6 +22,7 @@ from polyrank.kernels.interface import (
     LoraRows,
     Norm,
     PagedRows,
+    Quantised,
     Weight,
     round_up,
 )
@@ -27,7 +30,6 @@ from polyrank.kernels.interface import (
 __all__ = ["CpuKernels", "best_instruction_set", "usable_instruction_sets"]
 
 # These mirror the headers in csrc/.
-_STRIP = 32
 _HEAD_ALIGN = 16
 _LORA_TILE_ROWS = 24
 
@@ -59,10 +61,13 @@ def _map(size: int) -> Tensor:
 class CpuKernels(Kernels):
     """Use an instance from one thread at a time."""
 
+    times_itself = attends_for_towers = True
+
     def __init__(self, dtype: torch.dtype, instruction_set: str) -> None:
         super().__init__(torch.device("cpu"), dtype, torch.float32)
         self.name = f"cpu ({instruction_set})"
         self._library = library.load(instruction_set)
+        self._panel: int = self._library.polyrank_panel()
         self._recording: CallList | None = None
         self._arena = torch.empty(0, dtype=torch.uint8)
 
@@ -74,14 +79,22 @@ class CpuKernels(Kernels):
         return taken.view(dtype).view(*shape)
 
     def pack(self, weight: Tensor) -> Weight:
-        outputs, inputs = weight.shape
-        panel, pair = self._library.polyrank_panel(), 2 if self.dtype == torch.bfloat16 else 1
-        if inputs % _STRIP or outputs % panel:
-            weight = functional.pad(weight, (0, -inputs % _STRIP, 0, -outputs % panel))
-        panels = weight.reshape(-1, panel, weight.shape[1] // pair, pair).transpose(1, 2)
-        return Weight(self.empty(panels.shape, self.dtype).copy_(panels), outputs, inputs)
+        panels = packing.panels(weight, self._panel, paired=self.dtype == torch.bfloat16)
+        return Weight(self._kept(panels, self.dtype), *weight.shape)
+
+    def pack_quantised(self, weight: Quantised) -> Weight:
+        paired = self.dtype == torch.bfloat16 and self._library.polyrank_multiplies_bfloat16()
+        codes, scales, zeros = packing.quantised_panels(weight, self._panel, paired)
+        factors = self._kept(scales, torch.float32), None if zeros is None else self._kept(zeros, torch.uint8)
+        outputs, inputs = weight.codes.shape
+        return Weight(self._kept(codes, codes.dtype), outputs, inputs, *factors, round_up(weight.group, GROUP_ALIGN))
+
+    def _kept(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.empty(values.shape, dtype).copy_(values)
 
     def kv_page_shape(self, heads: Heads) -> tuple[int, ...]:
+        if heads.size % 2:
+            raise ConfigError(f"The CPU kernels need heads of an even size, not {heads.size}")
         return heads.keys, 2, PAGE_TOKENS * round_up(heads.size, _HEAD_ALIGN)
 
     def lora_tile_rows(self, longest_run: int) -> int:
@@ -120,22 +133,22 @@ class CpuKernels(Kernels):
         tensors = _checked(out, rows, width), _checked(source, source.shape[0], width)
         self._call(Op.GATHER, *tensors, _checked(index, rows, dtype=torch.int32), rows, width)
 
-    def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+    def _linear_fields(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> tuple[Field, ...]:
         rows, outputs, inputs = x.shape[0], weight.outputs, weight.inputs
         bias = None if bias is None else _checked(bias, outputs)
-        tensors = _checked(out, rows, outputs), _checked(x, rows, inputs), weight.data, bias
-        if rows:
-            self._call(Op.LINEAR, *tensors, rows, outputs, inputs)
+        return (
+            *(_checked(out, rows, outputs), _checked(x, rows, inputs), weight.data, bias, weight.scales, weight.zeros),
+            *(rows, outputs, inputs, weight.group, packing.FORMATS.get(weight.data.dtype, 0)),
+        )
 
-    def _adapt(
-        self, op: Op, out: Tensor, x: Tensor | None, inputs: int, rows: LoraRows, target: int, widths: Sequence[int],
+    def _lora_fields(
+        self, out: Tensor, x: Tensor | None, inputs: int, rows: LoraRows, target: int, widths: Sequence[int],
         embedding_scale: float = 1.0,
-    ) -> None:  # fmt: skip
+    ) -> tuple[Field, ...]:  # fmt: skip
         table, tiles = rows.table, rows.tiles.shape[0]
         if rows.tile_rows > _LORA_TILE_ROWS or len(widths) > 3 or table.values.dtype != self.dtype:
             raise ValueError("These tiles, slices or adapter values were not made for these kernels")
-        self._call(
-            op,
+        return (
             *(_checked(out, out.shape[0], sum(widths)), x),
             _checked(rows.tiles, tiles, 2 + MAX_STACK, dtype=torch.int32),
             _checked(rows.scales, tiles, MAX_STACK),
@@ -145,18 +158,32 @@ class CpuKernels(Kernels):
             float(embedding_scale),
         )
 
+    def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+        if x.shape[0]:
+            self._call(Op.LINEAR, *self._linear_fields(out, x, weight, bias))
+
+    def adapted_linear(
+        self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, rows: LoraRows, first_target: int,
+        widths: Sequence[int],
+    ) -> None:  # fmt: skip
+        if not x.shape[0] or any(width % self._panel for width in widths[:-1]):
+            return super().adapted_linear(out, x, weight, bias, rows, first_target, widths)
+        adapters = self._lora_fields(out, x, weight.inputs, rows, first_target, widths)
+        return self._call(Op.ADAPTED_LINEAR, *self._linear_fields(out, x, weight, bias), *adapters)
+
     def lora(self, out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
         inputs = 0 if x is None else _checked(x, out.shape[0], x.shape[1]).shape[1]
-        self._adapt(Op.LORA, out, x, inputs, rows, first_target, widths)
+        self._call(Op.LORA, *self._lora_fields(out, x, inputs, rows, first_target, widths))
 
     def adapt_embedding(
         self, out: Tensor, ids: Tensor, rows: LoraRows, target: int, vocabulary: int, scale: float
     ) -> None:
         ids = _checked(ids, out.shape[0], dtype=torch.int32)
-        self._adapt(Op.ADAPT_EMBEDDING, out, ids, vocabulary, rows, target, out.shape[1:], scale)
+        self._call(Op.ADAPT_EMBEDDING, *self._lora_fields(out, ids, vocabulary, rows, target, out.shape[1:], scale))
 
     def adapt_head(self, out: Tensor, x: Tensor, rows: LoraRows, target: int) -> None:
-        self._adapt(Op.ADAPT_HEAD, out, _checked(x, out.shape[0], x.shape[1]), x.shape[1], rows, target, out.shape[1:])
+        inputs = _checked(x, out.shape[0], x.shape[1]).shape[1]
+        self._call(Op.ADAPT_HEAD, *self._lora_fields(out, x, inputs, rows, target, out.shape[1:]))
 
     def add_norm(
         self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm, delta_norm: Norm | None = None
@@ -198,3 +225,16 @@ class CpuKernels(Kernels):
             _checked(rows.pages, rows.pages.shape[0], dtype=torch.int32),
             *(tiles, window, heads.queries, heads.keys, heads.size),
         )
+
+    def draw(self, tokens: Tensor, logits: Tensor, draws: Draws) -> None:
+        rows, width = logits.shape
+        tensors = _checked(tokens, rows, dtype=torch.int32), _checked(logits, rows, width)
+        self._call(Op.DRAW, *tensors, _checked(draws.settings, rows, 5, dtype=torch.float64), rows, width)
+
+    def probe_memory(self, memory: Tensor, streams: int, ahead: int) -> None:
+        """Read these bytes as fast as possible. Each thread follows some `streams`, and fetches `ahead` bytes early."""
+        self._call(Op.PROBE_MEMORY, _checked(memory, len(memory), dtype=torch.uint8), len(memory), streams, ahead)
+
+    def probe_arithmetic(self, flops: int) -> None:
+        """Multiply and add in registers, with the instruction that `linear` uses."""
+        self._call(Op.PROBE_ARITHMETIC, flops)

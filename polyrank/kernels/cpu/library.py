@@ -3,23 +3,29 @@
 import ctypes
 import enum
 import importlib.util
+import itertools
 import os
 import struct
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from polyrank import tracing
 from polyrank.errors import ConfigError
 
 INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "portable")  # fastest first
 
 # These mirror csrc/library.cpp.
 Op = enum.IntEnum(
-    "Op", "EMBED GATHER LINEAR LORA ADAPT_EMBEDDING ADAPT_HEAD ADD_NORM GATE ROTATE_AND_STORE ATTENTION", start=0
+    "Op",
+    "EMBED GATHER LINEAR ADAPTED_LINEAR LORA ADAPT_EMBEDDING ADAPT_HEAD ADD_NORM GATE ROTATE_AND_STORE ATTENTION "
+    "DRAW PROBE_MEMORY PROBE_ARITHMETIC",
+    start=0,
 )
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
-_CALL_BYTES = 24 * 8
+_CALL_BYTES = 33 * 8
 
 Field = Tensor | int | float | None
 
@@ -38,7 +44,9 @@ def load(instruction_set: str) -> ctypes.CDLL:
     library.polyrank_panel.restype = ctypes.c_int64
     library.polyrank_supports.argtypes = [ctypes.c_char_p]
     library.polyrank_supports.restype = ctypes.c_bool
-    library.polyrank_run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64]
+    library.polyrank_multiplies_bfloat16.restype = ctypes.c_bool
+    number, address = ctypes.c_int64, ctypes.c_void_p
+    library.polyrank_run.argtypes = [ctypes.c_char_p, number, number, address, number, address]
     library.polyrank_run.restype = ctypes.c_int32
     return library
 
@@ -64,29 +72,40 @@ def _parallel_for() -> ctypes.c_void_p:
     return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
 
 
+@cache
+def _layout(kinds: tuple[type, ...]) -> tuple[struct.Struct, list[int]]:
+    """Of a call with fields of these types, and which of them are pointers."""
+    codes = "".join("d" if kind is float else "q" for kind in kinds)
+    pointers = [at for at, kind in enumerate(kinds) if not issubclass(kind, (int, float))]
+    return struct.Struct(f"q{codes}{_CALL_BYTES - 8 - 8 * len(kinds)}x"), pointers
+
+
 class CallList:
     """Kernel calls with their arguments frozen, as in a CUDA graph. Running it is one native call, without the GIL."""
 
     def __init__(self, library: ctypes.CDLL, dtype: torch.dtype) -> None:
         self._library = library
         self._type = _TYPES.index(dtype)
+        self._ops: list[Op] = []
         self._calls: list[bytes] = []
-        self._tensors: list[Tensor] = []  # keeps the addresses valid
+        self._fields: list[tuple[Field, ...]] = []  # keeps the addresses valid
 
     def add(self, op: Op, *fields: Field) -> None:
         """`fields` are those of the op's struct, in order."""
-        layout = "q"
-        values: list[float] = [op]
-        for field in fields:
-            layout += "d" if type(field) is float else "q"
-            if field is None or isinstance(field, (int, float)):
-                values.append(field or 0)
-            else:
-                self._tensors.append(field)
-                values.append(field.data_ptr())
-        self._calls.append(struct.pack(layout, *values).ljust(_CALL_BYTES, b"\0"))
+        layout, pointers = _layout(tuple(map(type, fields)))
+        values: list[Any] = list(fields)
+        for at in pointers:
+            values[at] = 0 if values[at] is None else values[at].data_ptr()
+        self._ops.append(op)
+        self._calls.append(layout.pack(op, *values))
+        self._fields.append(fields)
 
     def __call__(self) -> None:
-        calls = b"".join(self._calls)
-        if self._library.polyrank_run(calls, len(self._calls), self._type, _parallel_for(), torch.get_num_threads()):
+        count, recording = len(self._calls), tracing.recording()
+        times = (ctypes.c_int64 * (1 + count))() if recording else None
+        arguments = b"".join(self._calls), count, self._type, _parallel_for(), torch.get_num_threads(), times
+        if self._library.polyrank_run(*arguments):
             raise MemoryError("The CPU kernels could not get their scratch memory or their threads")
+        if recording and times:
+            for op, (start, end) in zip(self._ops, itertools.pairwise(times), strict=True):
+                recording.add(op.name.lower(), "kernel", start, end)

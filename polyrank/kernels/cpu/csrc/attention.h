@@ -1,16 +1,14 @@
-// Paged attention. For each key head a page holds the keys transposed, [size][PAGE], then the values, [PAGE][size],
-// with `size` padded to whole vectors. Both products are then broadcasts and multiply-adds, with no sums across
-// lanes, and the query heads of a group share every load.
+// Paged attention. For each key head a page holds the keys as a right operand of [size][PAGE], then the values as one of
+// [PAGE][size], with `size` padded. Neither product then sums across lanes, and the query heads of a group share every
+// load.
 #pragma once
 
-#include <vector>
-
+#include "product.h"
 #include "rowwise.h"
 
 namespace {
 
-constexpr int PAGE = 16, HEAD_ALIGN = 16;
-constexpr int KEY_BLOCK = 64;  // keys whose values are mixed at a time; they stay in L1
+constexpr int PAGE = 16, HEAD_ALIGN = 16, KEYS_AHEAD = 4 * PAGE;
 
 struct Heads {
   i64 queries, keys, size;
@@ -48,32 +46,48 @@ struct RotateAndStore {
       i64 page = slots[row] / PAGE, place = slots[row] % PAGE;
       for (i64 head = 0; head < heads.keys; ++head) {
         const float *key = first + (heads.queries + head) * size, *value = key + heads.keys * size;
-        T* keys = static_cast<T*>(cache) + heads.keys_at(page, head) + place;
-        T* values = static_cast<T*>(cache) + heads.values_at(page, head) + place * heads.padded();
-        for (i64 i = 0; i < size; ++i) narrow(keys + i * PAGE, key[i]);
-        for (i64 i = 0; i < size; ++i) narrow(values + i, value[i]);
+        constexpr int P = PAIR<T>;
+        T* keys = static_cast<T*>(cache) + heads.keys_at(page, head) + place * P;
+        T* values = static_cast<T*>(cache) + heads.values_at(page, head) + place / P * P * heads.padded() + place % P;
+        for (i64 first = 0; first < size; first += LANES) {
+          T narrow[2][LANES];
+          store(narrow[0], load(key + first, size - first));
+          store(narrow[1], load(value + first, size - first));
+          UNROLL for (int i = 0; i < LANES; i += P) std::memcpy(keys + (first + i) * PAGE, narrow[0] + i, P * sizeof(T));
+          UNROLL for (int i = 0; i < LANES; ++i) values[(first + i) * P] = narrow[1][i];
+        }
       }
     });
   }
 };
 
-// Turns scores[first, last) into unnormalised weights, zeroes the rest of the `width`, and returns their sum.
-INLINE float softmax(float* scores, i64 first, i64 last, i64 width) {
+// Stages the unnormalised weights of scale · scores[first, last), and zeros in the rest of the `width`. Returns their sum.
+template <class Left> NOINLINE float softmax(Left* weights, float* scores, float scale, i64 first, i64 last, i64 width) {
   std::fill(scores, scores + first, -INFINITY);
   std::fill(scores + last, scores + width, -INFINITY);
-  Vec highest = splat(-INFINITY), total{};
-  for (i64 i = 0; i < width; i += LANES) highest = load(scores + i) > highest ? load(scores + i) : highest;
-  float peak = highest[0];
-  for (int lane = 1; lane < LANES; ++lane) peak = std::max(peak, highest[lane]);
-  for (i64 i = 0; i < width; i += LANES) {
-    Vec weights = exponential(load(scores + i) - peak);
-    store(scores + i, weights);
-    total += weights;
+  Vec highest[2] = {splat(-INFINITY), splat(-INFINITY)}, total{};
+  for (i64 i = 0; i < width; i += 2 * LANES)
+    UNROLL for (int v = 0; v < 2; ++v) highest[v] = larger(highest[v], load(scores + i + v * LANES));
+  const float peak = largest(larger(highest[0], highest[1]));
+  for (i64 i = 0; i < width; i += 2 * LANES) {
+    Vec both[2];
+    UNROLL for (int v = 0; v < 2; ++v) both[v] = exponential((load(scores + i + v * LANES) - peak) * scale);
+    stage(weights + i, both[0], both[1]);
+    total += both[0] + both[1];
   }
   return sum(total);
 }
 
 struct AttentionTile { int32_t first_row, rows, position, first_page, horizon; };
+
+// The positions that some queries of one key head see, from the start of a page.
+template <class T> struct Context {
+  const T* head;  // in page 0
+  const int32_t* pages;
+  i64 page_size, begin, end;
+
+  const T* keys(i64 position) const { return head + pages[std::min(position, end - 1) / PAGE] * page_size; }
+};
 
 struct Attention {
   float* out;
@@ -84,68 +98,97 @@ struct Attention {
   i64 tile_count, window;
   Heads heads;
 
-  // Rows of a tile's queries for one key head, from number `first`. They are numbered by token, then by query head.
-  template <int Rows, class T> void attend(const AttentionTile& tile, i64 head, i64 first) const {
-    const i64 group = heads.queries / heads.keys, size = heads.size, padded = heads.padded();
-    auto token = [&](i64 r) { return (first + r) / group; };
-    auto column = [&](i64 r) { return (head * group + (first + r) % group) * size; };
-    auto oldest = [&](i64 r) { return std::max<i64>(0, tile.position + token(r) + 1 - window); };
-    auto past_newest = [&](i64 r) { return std::max<i64>(tile.horizon, tile.position + token(r) + 1); };
-    const i64 begin = oldest(0) / PAGE * PAGE, end = past_newest(Rows - 1);
-    const i64 width = round_up(end - begin, TILE_COLUMNS);
-    auto keys_of = [&](i64 key) {
-      return static_cast<const T*>(cache) + heads.keys_at(pages[tile.first_page + std::min(key, end - 1) / PAGE], head);
-    };
+  i64 oldest(const AttentionTile& tile, i64 token) const { return std::max<i64>(0, tile.position + token + 1 - window); }
+  static i64 past_newest(const AttentionTile& tile, i64 token) { return std::max<i64>(tile.horizon, tile.position + token + 1); }
 
-    thread_local std::vector<float> scratch;
-    if (i64(scratch.size()) < Rows * (2 * size + width)) scratch.resize(2 * Rows * (2 * size + width));
-    float *queries = scratch.data(), *mixed = queries + Rows * size, *scores = mixed + Rows * size;
-    const float scale = 1 / std::sqrt(float(size));
-    for (int r = 0; r < Rows; ++r) {
-      const float* query = qkv + (tile.first_row + token(r)) * heads.qkv_width() + column(r);
-      for (i64 i = 0; i < size; ++i) queries[r * size + i] = query[i] * scale;
-    }
+  template <class T> Context<T> context(const AttentionTile& tile, i64 head, i64 first_token, i64 last_token) const {
+    const i64 begin = oldest(tile, first_token) / PAGE * PAGE, end = tile.rows ? past_newest(tile, last_token) : 0;
+    return {static_cast<const T*>(cache) + heads.keys_at(0, head), pages + tile.first_page, heads.keys_at(1, 0), begin, end};
+  }
 
-    for (i64 key = begin; key < end; key += TILE_COLUMNS) {
+  // With `cold`, it fetches the keys just ahead, and the values that go with those in hand.
+  template <int Rows, class T>
+  INLINE void score(float* scores, i64 width, const Staged<T>* queries, i64 stride, const Context<T>& seen, bool cold) const {
+    const i64 half = PAGE * heads.padded();
+    for (i64 key = seen.begin; key < seen.end; key += TILE_COLUMNS) {
       const T* columns[TILE_VECS];
       for (int v = 0; v < TILE_VECS; ++v) {
-        i64 at = key + v * LANES;
-        columns[v] = keys_of(at) + at % PAGE;
-        if (!first && at % PAGE == 0 && at < end) prefetch(columns[v], 2 * PAGE * padded * sizeof(T));
+        const i64 at = key + v * LANES;
+        columns[v] = seen.keys(at) + at % PAGE * PAIR<T>;
+        if (!cold || at % PAGE || at >= seen.end) continue;
+        prefetch(columns[v] + half, half * sizeof(T));
+        if (at + KEYS_AHEAD < seen.end) prefetch(seen.keys(at + KEYS_AHEAD), half * sizeof(T));
       }
       Vec sums[Rows][TILE_VECS] = {};
-      accumulate(sums, queries, size, size, [&](i64 k, int v) { return load(columns[v] + k * PAGE); });
+      for (i64 k = 0; k < heads.size; k += 2)
+        multiply_pair(sums, queries + k, stride, PAGE, [&](int v) { return columns[v] + k * PAGE; });
       UNROLL for (int r = 0; r < Rows; ++r)
-        UNROLL for (int v = 0; v < TILE_VECS; ++v) store(scores + r * width + key - begin + v * LANES, sums[r][v]);
-    }
-
-    float totals[Rows];
-    for (int r = 0; r < Rows; ++r)
-      totals[r] = softmax(scores + r * width, oldest(r) - begin, past_newest(r) - begin, width);
-
-    std::fill_n(mixed, Rows * size, 0.f);
-    for (i64 key = begin; key < end; key += KEY_BLOCK) {
-      const T* values[KEY_BLOCK];
-      for (int at = 0; at < KEY_BLOCK; at += PAGE) {
-        const T* page = keys_of(key + at) + PAGE * padded;
-        for (int place = 0; place < PAGE; ++place) values[at + place] = page + place * padded;
-      }
-      add_product<Rows>(mixed, size, size, scores + key - begin, width, values, std::min<i64>(KEY_BLOCK, end - key));
-    }
-    for (int r = 0; r < Rows; ++r) {
-      float* to = out + (tile.first_row + token(r)) * heads.queries * size + column(r);
-      float share = 1 / totals[r];
-      for (i64 i = 0; i < size; ++i) to[i] = mixed[r * size + i] * share;
+        UNROLL for (int v = 0; v < TILE_VECS; ++v) store(scores + r * width + key - seen.begin + v * LANES, sums[r][v]);
     }
   }
 
+  // Vecs vectors of the output from `column`. Meanwhile the first keys of `next` are fetched.
+  template <int Rows, int Vecs, class T>
+  NOINLINE void mix(float* const* to, const float* totals, i64 column, const Staged<T>* weights, i64 width,
+                  const Context<T>& seen, const Context<T>* next) const {
+    const i64 padded = heads.padded();
+    Vec sums[Rows][Vecs] = {};
+    for (i64 key = seen.begin; key < seen.end; key += PAGE, weights += PAGE) {
+      if (i64 at = next ? next->begin + key - seen.begin : 0; next && at < next->end)
+        prefetch(next->keys(at), PAGE * padded * sizeof(T));
+      const T* values = seen.keys(key) + PAGE * padded + column * PAIR<T>;
+      const i64 count = std::min<i64>(PAGE, seen.end - key);
+      for (i64 k = 0; k + 1 < count; k += 2, values += 2 * padded)
+        multiply_pair(sums, weights + k, width, padded, [&](int v) { return values + v * LANES * PAIR<T>; });
+      if (count % 2) {  // the slot after the last may hold NaN
+        T alone[2 * Vecs * LANES] = {};
+        UNROLL for (int i = 0; i < Vecs * LANES; ++i) alone[i * PAIR<T>] = values[i * PAIR<T>];
+        multiply_pair(sums, weights + count - 1, width, Vecs * LANES,
+                      [&](int v) -> const T* { return alone + v * LANES * PAIR<T>; });
+      }
+    }
+    UNROLL for (int r = 0; r < Rows; ++r)
+      UNROLL for (int v = 0; v < Vecs; ++v)
+        store(to[r] + column + v * LANES, sums[r][v] * (1 / totals[r]), heads.size - column - v * LANES);
+  }
+
+  // Rows of a tile's queries for one key head, from number `first`. They are numbered by token, then by query head.
+  template <int Rows, class T> void attend(const AttentionTile& tile, i64 head, i64 first, const Context<T>* next) const {
+    const int32_t group = heads.queries / heads.keys;
+    const i64 size = heads.size, stride = round_up(size, 2 * LANES);
+    const Context<T> seen = context<T>(tile, head, first / group, (first + Rows - 1) / group);
+    const i64 width = round_up(seen.end - seen.begin, TILE_COLUMNS) + 2 * LANES;  // rows a power of two apart clash in L1
+
+    float* scores = own_scratch<float>(Rows * (2 * width + stride));
+    auto *weights = reinterpret_cast<Staged<T>*>(scores + Rows * width), *queries = weights + Rows * width;
+    float *to[Rows], totals[Rows];
+    int32_t tokens[Rows];
+    for (int32_t r = 0, number = first; r < Rows; ++r, ++number) {
+      const i64 row = tile.first_row + (tokens[r] = number / group), column = (head * group + number % group) * size;
+      stage(queries + r * stride, qkv + row * heads.qkv_width() + column, size, stride);
+      to[r] = out + row * heads.queries * size + column;
+    }
+    score<Rows>(scores, width, queries, stride, seen, first == 0);
+    for (int r = 0; r < Rows; ++r)
+      totals[r] = softmax(weights + r * width, scores + r * width, 1 / std::sqrt(float(size)),
+                          oldest(tile, tokens[r]) - seen.begin, past_newest(tile, tokens[r]) - seen.begin,
+                          round_up(seen.end - seen.begin, 2 * LANES));
+    for (i64 column = 0; column < size; column += TILE_COLUMNS, next = nullptr)
+      with_constant<TILE_VECS>(ceil_div(size - column, LANES), [&](auto vecs) {
+        mix<Rows, vecs.value>(to, totals, column, weights, width, seen, next);
+      });
+  }
+
+  // Neighbouring tasks share a key head, so that the tiles of a prompt find its keys and values in L2.
   template <class T> void run(Worker& worker) const {
-    worker.run(tile_count * heads.keys, [&](i64 task, i64) {
-      const AttentionTile& tile = tiles[task / heads.keys];
-      i64 queries = tile.rows * (heads.queries / heads.keys);
+    worker.run(tile_count * heads.keys, [&](i64 task, i64 next_task) {
+      const AttentionTile &tile = tiles[task % tile_count], &next_tile = tiles[next_task % tile_count];
+      const Context<T> next = context<T>(next_tile, next_task / tile_count, 0, 0);
+      const bool streaming = next_tile.first_page != tile.first_page || next_task / tile_count != task / tile_count;
+      const i64 queries = tile.rows * (heads.queries / heads.keys);
       for (i64 first = 0; first < queries; first += TILE_ROWS)
         with_constant<TILE_ROWS>(queries - first, [&](auto rows) {
-          attend<rows.value, T>(tile, task % heads.keys, first);
+          attend<rows.value, T>(tile, task / tile_count, first, streaming && first == 0 ? &next : nullptr);
         });
     });
   }

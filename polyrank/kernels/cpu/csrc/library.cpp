@@ -1,17 +1,20 @@
 // The C ABI: run a list of kernel calls on torch's worker threads. Compiled once for each instruction set.
-#include <new>
+#include <chrono>
 #include <string_view>
-#include <vector>
 
 #include "attention.h"
-#include "linear.h"
-#include "lora.h"
+#include "draw.h"
+#include "fused.h"
+#include "probes.h"
 #include "rowwise.h"
 
 namespace {
 
 // Mirrored in library.py. Every field of a call is eight bytes wide.
-enum Op : i64 { EMBED, GATHER, LINEAR, LORA, ADAPT_EMBEDDING, ADAPT_HEAD, ADD_NORM, GATE, ROTATE_AND_STORE, ATTENTION };
+enum Op : i64 {
+  EMBED, GATHER, LINEAR, ADAPTED_LINEAR, LORA, ADAPT_EMBEDDING, ADAPT_HEAD, ADD_NORM, GATE, ROTATE_AND_STORE, ATTENTION,
+  DRAW, PROBE_MEMORY, PROBE_ARITHMETIC
+};
 enum Type : i64 { FLOAT32, BFLOAT16, FLOAT16 };
 
 struct Call {
@@ -20,31 +23,46 @@ struct Call {
     Embed embed;
     Gather gather;
     Linear linear;
+    AdaptedLinear adapted_linear;
     Lora lora;
     AddNorm add_norm;
     Gate gate;
     RotateAndStore rotate_and_store;
     Attention attention;
-    i64 fields[23];
+    Draw draw;
+    MemoryProbe memory_probe;
+    ArithmeticProbe arithmetic_probe;
+    i64 fields[32];
   };
 };
-static_assert(sizeof(Call) == 24 * 8);
-constexpr int MOST_PHASES_PER_CALL = 2;
+static_assert(sizeof(Call) == 33 * 8);
+constexpr int MOST_PHASES_PER_CALL = 3;
 
 struct Job {
   const Call* calls;
   i64 count;
   Worker worker;
+  Plan& plan;
+  std::atomic<i64>* times;
 };
 
-template <class T> void work(i64, i64, void* context) {
+// The first thread to get there notes the time.
+void note(std::atomic<i64>& time) {
+  i64 unset = 0;
+  auto now = std::chrono::system_clock::now().time_since_epoch();
+  time.compare_exchange_strong(unset, std::chrono::duration_cast<std::chrono::nanoseconds>(now).count());
+}
+
+template <class T> void work(i64, i64, void* context) try {
   const Job& job = *static_cast<const Job*>(context);
   Worker worker = job.worker;
+  if (job.times) note(job.times[0]);
   for (const Call* call = job.calls; call < job.calls + job.count; ++call) {
     switch (call->op) {
       case EMBED: call->embed.run<T>(worker); break;
       case GATHER: call->gather.run<T>(worker); break;
       case LINEAR: call->linear.run<T>(worker); break;
+      case ADAPTED_LINEAR: call->adapted_linear.run<T>(worker, job.plan); break;
       case LORA: call->lora.run<T>(worker); break;
       case ADAPT_EMBEDDING: call->lora.adapt_embedding<T>(worker); break;
       case ADAPT_HEAD: call->lora.adapt_head<T>(worker); break;
@@ -52,11 +70,16 @@ template <class T> void work(i64, i64, void* context) {
       case GATE: call->gate.run<T>(worker); break;
       case ROTATE_AND_STORE: call->rotate_and_store.run<T>(worker); break;
       case ATTENTION: call->attention.run<T>(worker); break;
+      case DRAW: call->draw.run(worker); break;
+      case PROBE_MEMORY: call->memory_probe.run(worker); break;
+      case PROBE_ARITHMETIC: call->arithmetic_probe.run<T>(worker); break;
     }
+    if (job.times) note(job.times[1 + call - job.calls]);
   }
+} catch (const std::bad_alloc&) {
+  *static_cast<const Job*>(context)->worker.out_of_memory = true;
 }
 
-struct alignas(CACHE_LINE) Line { char bytes[CACHE_LINE]; };
 using ParallelFor = int32_t (*)(i64 begin, i64 end, i64 grain, void (*body)(i64, i64, void*), void* context);
 
 }  // namespace
@@ -64,6 +87,7 @@ using ParallelFor = int32_t (*)(i64 begin, i64 end, i64 grain, void (*body)(i64,
 extern "C" {
 
 i64 polyrank_panel() { return PANEL; }
+bool polyrank_multiplies_bfloat16() { return std::is_same_v<Staged<BFloat>, BFloat>; }
 
 // Ask the portable build only: the others may not get as far as answering.
 bool polyrank_supports(const char* instruction_set) {
@@ -79,17 +103,20 @@ bool polyrank_supports(const char* instruction_set) {
   return name == "portable";
 }
 
-// Returns 0 on success.
-int32_t polyrank_run(const void* list, i64 count, i64 type, ParallelFor parallel_for, i64 threads) try {
+// Returns 0 on success. `times` is null, or zeros to be filled with the start and each call's end, in Unix nanoseconds.
+int32_t polyrank_run(const void* list, i64 count, i64 type, ParallelFor parallel_for, i64 threads, void* times) try {
   auto* calls = static_cast<const Call*>(list);
   thread_local std::vector<Line> shared;
+  thread_local Plan plan;
   for (const Call* call = calls; call < calls + count; ++call)
-    if (call->op == LINEAR)
+    if (call->op == LINEAR || call->op == ADAPTED_LINEAR)
       shared.resize(std::max<size_t>(shared.size(), ceil_div(call->linear.scratch_bytes(), sizeof(Line))));
   std::vector<Phase> phases(count * MOST_PHASES_PER_CALL);
-  Job job{calls, count, {phases.data(), threads, reinterpret_cast<char*>(shared.data())}};
+  std::atomic<bool> out_of_memory{false};
+  Worker worker{phases.data(), threads, reinterpret_cast<char*>(shared.data()), &out_of_memory};
+  Job job{calls, count, worker, plan, static_cast<std::atomic<i64>*>(times)};
   auto body = type == FLOAT32 ? work<float> : type == BFLOAT16 ? work<BFloat> : work<Half>;
-  return parallel_for(0, threads, 1, body, &job);
+  return parallel_for(0, threads, 1, body, &job) || out_of_memory;
 } catch (const std::bad_alloc&) {
   return 1;
 }

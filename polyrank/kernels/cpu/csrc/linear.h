@@ -1,113 +1,119 @@
 // out = x Wᵀ + bias on packed weights.
 //
-// W is cut into panels of PANEL outputs. A panel is [depth][PANEL], or for bfloat16 [depth / 2][PANEL][2], so that it
-// is read once, front to back. x is first staged into blocks of up to BLOCK_ROWS rows, [depth / STRIP][rows][STRIP].
 // Each output is summed in the same order whatever the batch, so a row's result does not depend on its neighbours.
 #pragma once
 
+#include "panel.h"
 #include "team.h"
 
 namespace {
 
-constexpr int PANEL = 2 * LANES, STRIP = 32, BLOCK_ROWS = REGISTERS == 32 ? 12 : 6;
 constexpr i64 GROUP_BYTES = 256 << 10;  // staged rows that meet each panel in turn; they should stay in L2
 
-#ifdef __AVX512BF16__
-template <class T> using Staged = std::conditional_t<std::is_same_v<T, BFloat>, BFloat, float>;
-
-INLINE void stage(BFloat* to, const float* from, i64 count) {
-  auto pairs = _mm512_cvtne2ps_pbh(load(from + LANES, count - LANES), load(from, count));
-  std::memcpy(to, &pairs, sizeof pairs);
-}
-
-// Two steps of depth for every row.
-template <int Rows> INLINE void multiply_pair(Vec (&sums)[Rows][2], const BFloat* x, const BFloat* weights) {
-  __m512bh left = read<__m512bh>(weights), right = read<__m512bh>(weights + PANEL);
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    auto pair = (__m512bh)_mm512_set1_epi32(read<int32_t>(x + r * STRIP));
-    sums[r][0] = _mm512_dpbf16_ps(sums[r][0], left, pair);
-    sums[r][1] = _mm512_dpbf16_ps(sums[r][1], right, pair);
-  }
-}
-#else
-template <class T> using Staged = float;
-#endif
-
-INLINE void stage(float* to, const float* from, i64 count) {
-  UNROLL for (int i = 0; i < STRIP; i += LANES) store(to + i, load(from + i, count - i));
-}
-
-template <int Rows, class T> INLINE void multiply_pair(Vec (&sums)[Rows][2], const float* x, const T* weights) {
-  UNROLL for (int k = 0; k < 2; ++k) {
-    Vec row[2];
-    UNROLL for (int v = 0; v < 2; ++v) {
-      if constexpr (std::is_same_v<T, BFloat>) {
-        Words pairs = read<Words>(weights + v * PANEL);
-        row[v] = (Vec)(k ? pairs & 0xffff0000 : pairs << 16);
-      } else {
-        row[v] = load(weights + k * PANEL + v * LANES);
-      }
-    }
-    UNROLL for (int r = 0; r < Rows; ++r)
-      UNROLL for (int v = 0; v < 2; ++v) sums[r][v] += x[r * STRIP + k] * row[v];
-    __asm__ volatile("" ::: "memory");  // or the compiler loads both steps' operands at once, and spills
-  }
-}
+// What is done to a block of outputs while it is in L1. `expect` comes before its product, and `apply` after.
+struct NoEpilogue {
+  void expect(i64, i64) const {}
+  void apply(Block&, i64, i64) const {}
+};
 
 struct Linear {
   float* out;
   const float* x;
   const void* weight;
-  const float* bias;
-  i64 rows, outputs, inputs;
+  const float *bias, *scales;
+  const uint8_t* zeros;
+  i64 rows, outputs, inputs, group;
+  Format format;
 
   i64 depth() const { return round_up(inputs, STRIP); }
-  i64 scratch_bytes() const { return round_up(rows, BLOCK_ROWS) * depth() * sizeof(float); }
+  i64 blocks() const { return ceil_div(rows, BLOCK_ROWS); }
+  i64 first_row(i64 block) const { return block * rows / blocks(); }
+  i64 block_of(i64 row) const { return ((row + 1) * blocks() - 1) / rows; }
+  i64 scratch_bytes() const { return blocks() * BLOCK_ROWS * depth() * sizeof(float); }
 
-  // One block against one panel. Meanwhile this block's share of the next panel is fetched, `pace` bytes a step.
-  template <int Rows, class T>
-  __attribute__((noinline)) void multiply(i64 row, i64 column, const Staged<T>* block, const T* panel,
-                                          const char* ahead, i64 pace) const {
-    Vec sums[Rows][2] = {};
-    for (i64 strips = depth() / STRIP; strips--; block += Rows * STRIP) {
-      _Pragma("GCC unroll 2") for (int k = 0; k < STRIP; k += 2, panel += 2 * PANEL, ahead += pace) {
-        prefetch(ahead, 2 * PANEL * sizeof(T));
-        multiply_pair(sums, block + k, panel);
-      }
-    }
-    UNROLL for (int v = 0; v < 2; ++v) {
-      i64 at = column + v * LANES;
-      Vec offset = bias ? load(bias + at, outputs - at) : Vec{};
-      UNROLL for (int r = 0; r < Rows; ++r) store(out + (row + r) * outputs + at, sums[r][v] + offset, outputs - at);
+  template <class T> Staged<T>* staged(const Worker& worker, i64 block) const {
+    return reinterpret_cast<Staged<T>*>(worker.shared) + block * BLOCK_ROWS * depth();
+  }
+
+  template <class T> NOINLINE void stage_block(const Worker& worker, i64 block) const {
+    const i64 first = first_row(block), height = first_row(block + 1) - first;
+    for (i64 r = 0; r < height; ++r) {
+      Staged<T>* to = staged<T>(worker, block) + r * STRIP;
+      for (i64 k = 0; k < inputs; k += STRIP) stage(to + k * BLOCK_ROWS, x + (first + r) * inputs + k, inputs - k, STRIP);
     }
   }
 
-  template <class T> void run(Worker& worker) const {
-    auto* staged = reinterpret_cast<Staged<T>*>(worker.shared);
-    const i64 blocks = ceil_div(rows, BLOCK_ROWS), padded = depth();
-    auto first_row = [&](i64 block) { return block * rows / blocks; };
+  template <class Epilogue, class Product>
+  INLINE void compute(i64 block, i64 column, const Epilogue& epilogue, Product&& product) const {
+    const i64 row = first_row(block), height = first_row(block + 1) - row;
+    alignas(CACHE_LINE) Block sums;
+    epilogue.expect(block, column);
+    product(sums, height);
+    for (i64 at = 0; at < PANEL && bias; at += LANES) {
+      Vec offset = load(bias + column + at, outputs - column - at);
+      for (i64 r = 0; r < height; ++r) store(sums[r] + at, load(sums[r] + at) + offset);
+    }
+    epilogue.apply(sums, block, column);
+    for (i64 r = 0; r < height; ++r)
+      UNROLL for (int at = 0; at < PANEL; at += LANES)
+        store(out + (row + r) * outputs + column + at, load(sums[r] + at), outputs - column - at);
+  }
 
-    worker.run(blocks, [&](i64 block, i64) {
-      i64 row = first_row(block), height = first_row(block + 1) - row;
-      for (i64 r = 0; r < height; ++r)
-        for (i64 k = 0; k < padded; k += STRIP)
-          stage(staged + row * padded + k * height + r * STRIP, x + (row + r) * inputs + k, inputs - k);
-    });
-
-    const i64 panels = ceil_div(outputs, PANEL);
-    const i64 groups = ceil_div(blocks, std::max<i64>(8, GROUP_BYTES / (BLOCK_ROWS * padded * sizeof *staged)));
-    auto panel = [&](i64 task) { return static_cast<const T*>(weight) + task % panels * PANEL * padded; };
-    worker.run(groups * panels, [&](i64 task, i64 next) {
-      i64 first = task / panels * blocks / groups, last = (task / panels + 1) * blocks / groups;
-      i64 pace = ceil_div(2 * PANEL * sizeof(T), last - first);
-      for (i64 block = first; block < last; ++block) {
-        i64 row = first_row(block);
-        const char* ahead = reinterpret_cast<const char*>(panel(next)) + (block - first) * pace * padded / 2;
-        with_constant<BLOCK_ROWS>(first_row(block + 1) - row, [&](auto height) {
-          multiply<height.value>(row, task % panels * PANEL, staged + row * padded, panel(task), ahead, pace);
+  // Blocks `first` to `last` against a panel. Each fetches its share of the next panel, which has `bytes`.
+  template <class T, class W, class Epilogue>
+  NOINLINE void sweep(const Worker& worker, i64 first, i64 last, i64 column, const W* panel, const char* next, i64 bytes,
+             const Epilogue& epilogue) const {
+    const i64 steps = depth() / 2, pace = ceil_div(bytes, steps * (last - first));
+    for (i64 block = first; block < last; ++block, next += pace * steps)
+      compute(block, column, epilogue, [&](Block& sums, i64 height) {
+        with_constant<BLOCK_ROWS>(height, [&](auto constant) {
+          multiply<constant.value>(sums, staged<T>(worker, block), panel, depth(), next, pace);
         });
+      });
+  }
+
+  // For a few rows the panel is widened in registers, and for more into a buffer.
+  template <class T, Format Codes, class Epilogue>
+  void sweep_quantised(const Worker& worker, i64 first, i64 last, i64 panel, i64 next, const Epilogue& epilogue) const {
+    using Panel = QuantisedPanel<Staged<T>, Codes>;
+    const i64 bytes = depth() / 2 * Panel::STEP_BYTES, factors = ceil_div(depth(), group) * PANEL;
+    const auto* codes = static_cast<const uint8_t*>(weight);
+    const Panel own{codes + panel * bytes, scales + panel * factors, zeros + (zeros ? panel * factors : 0), group, depth()};
+    const char* ahead = reinterpret_cast<const char*>(codes + next * bytes);
+    prefetch(scales + next * factors, factors * sizeof(float));
+    if (zeros) prefetch(zeros + next * factors, factors);
+    if (rows <= FEW_ROWS)
+      return compute(0, panel * PANEL, epilogue, [&](Block& sums, i64 height) {
+        with_constant<FEW_ROWS>(height, [&](auto constant) {
+          own.template multiply<constant.value>(sums, staged<T>(worker, 0), ahead);
+        });
+      });
+    Staged<T>* wide = own_scratch<Staged<T>>(depth() * PANEL);
+    own.widen_into(wide);
+    sweep<T>(worker, first, last, panel * PANEL, wide, ahead, bytes, epilogue);
+  }
+
+  template <class T, class Epilogue> void multiply_panels(Worker& worker, const Epilogue& epilogue) const {
+    const i64 panels = ceil_div(outputs, PANEL), size = PANEL * depth();
+    const i64 groups = ceil_div(blocks(), std::max<i64>(8, GROUP_BYTES / (BLOCK_ROWS * depth() * sizeof(Staged<T>))));
+    worker.run(groups * panels, [&](i64 task, i64 next_task) {
+      const i64 first = task / panels * blocks() / groups, last = (task / panels + 1) * blocks() / groups;
+      const i64 panel = task % panels, next = next_task % panels;
+      const T* values = static_cast<const T*>(weight);
+      switch (format) {
+        case INT8: return sweep_quantised<T, INT8>(worker, first, last, panel, next, epilogue);
+        case FP8: return sweep_quantised<T, FP8>(worker, first, last, panel, next, epilogue);
+        case INT4: return sweep_quantised<T, INT4>(worker, first, last, panel, next, epilogue);
+        case PLAIN:
+          const char* ahead = reinterpret_cast<const char*>(values + next * size);
+          return sweep<T>(worker, first, last, panel * PANEL, values + panel * size, ahead, size * sizeof(T), epilogue);
       }
     });
+  }
+
+  template <class T> void run(Worker& worker) const {
+    worker.run(blocks(), [&](i64 block, i64) { stage_block<T>(worker, block); });
+    multiply_panels<T>(worker, NoEpilogue{});
   }
 };
 
@@ -120,13 +126,13 @@ struct Embed {
   double scale;
 
   template <class T> void run(Worker& worker) const {
-    constexpr int PAIR = std::is_same_v<T, BFloat> ? 2 : 1;
+    constexpr int P = PAIR<T>;
     worker.for_rows(rows, [&](i64 row) {
       i64 id = ids[row];
-      const T* first = static_cast<const T*>(weight) + id / PANEL * PANEL * round_up(width, STRIP) + id % PANEL * PAIR;
+      const T* first = static_cast<const T*>(weight) + id / PANEL * PANEL * round_up(width, STRIP) + id % PANEL * P;
       for (i64 k = 0; k < width; k += LANES) {
         T values[LANES];
-        for (int i = 0; i < LANES; ++i) values[i] = first[(k + i) / PAIR * PAIR * PANEL + i % PAIR];
+        for (int i = 0; i < LANES; ++i) values[i] = first[(k + i) / P * P * PANEL + i % P];
         store(out + row * width + k, load(values) * float(scale), width - k);
       }
     });

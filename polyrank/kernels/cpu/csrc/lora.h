@@ -1,7 +1,8 @@
-// SGMV. A task is one tile of rows and one slice of columns: it shrinks and expands each adapter of the tile's stack,
+// SGMV by itself. A task is one tile of rows and one slice of columns: it shrinks and expands each adapter of the tile's stack,
 // RANK_BLOCK ranks at a time, straight from the paged pool. The work follows the true rank.
 #pragma once
 
+#include "product.h"
 #include "team.h"
 
 namespace {
@@ -81,13 +82,14 @@ struct Lora {
     });
   }
 
-  // columns = (1 + gain) (columns + scale · bias) + shift
+  // columns = (1 + gain) (columns + scale · bias) + shift, for `width` of a slice's columns from `first`
   template <class T>
-  void finish(float* columns, i64 height, i64 width, i64 slot, const LoraEntry& entry, float scale) const {
+  void finish(float* columns, i64 stride, i64 height, i64 first, i64 width, i64 slot, const LoraEntry& entry,
+              float scale) const {
     for (i64 k = 0; k < width && (entry.bias || entry.gain || entry.shift); k += LANES) {
-      auto vector = [&](i64 offset) { return offset ? load(row<T>(slot, offset + k)) : Vec{}; };
+      auto vector = [&](i64 offset) { return offset ? load(row<T>(slot, offset + first + k)) : Vec{}; };
       Vec bias = scale * vector(entry.bias), gain = 1.f + vector(entry.gain), shift = vector(entry.shift);
-      for (float* at = columns + k; at < columns + height * outputs; at += outputs)
+      for (float* at = columns + k; at < columns + height * stride; at += stride)
         store(at, (load(at, width - k) + bias) * gain + shift, width - k);
     }
   }
@@ -116,7 +118,7 @@ struct Lora {
           });
       expand<T>(columns, tile.rows, width, low, slot, b, ranks);
     }
-    finish<T>(columns, tile.rows, width, slot, entry, scale);
+    finish<T>(columns, outputs, tile.rows, 0, width, slot, entry, scale);
   }
 
   template <class T> void run(Worker& worker) const {
@@ -150,7 +152,7 @@ struct Lora {
             }
           expand<T>(columns, height, outputs, low, slot, entry.b + first * padded, ranks);
         }
-        finish<T>(columns, height, outputs, slot, entry, scale);
+        finish<T>(columns, outputs, height, 0, outputs, slot, entry, scale);
       });
     });
   }

@@ -12,6 +12,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace {
@@ -73,9 +74,22 @@ INLINE Vec load(const Half* from) {
 #endif
 }
 
+#if defined(__AVX512F__)
+INLINE __mmask16 first_lanes(i64 count) { return (1 << std::max<i64>(count, 0)) - 1; }
+INLINE Vec load_masked(const float* from, i64 count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
+INLINE void store_masked(float* to, Vec value, i64 count) { _mm512_mask_storeu_ps(to, first_lanes(count), value); }
+#elif defined(__AVX2__)
+INLINE __m256i first_lanes(i64 count) { return (__m256i)(Ints{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count)); }
+INLINE Vec load_masked(const float* from, i64 count) { return _mm256_maskload_ps(from, first_lanes(count)); }
+INLINE void store_masked(float* to, Vec value, i64 count) { _mm256_maskstore_ps(to, first_lanes(count), value); }
+#endif
+
 // These two touch only the first `count` values, which may be fewer than a vector, or none.
 template <class T> INLINE Vec load(const T* from, i64 count) {
   if (__builtin_expect(count >= LANES, 1)) return load(from);
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<T, float>) return load_masked(from, count);
+#endif
   T padded[LANES] = {};
   for (i64 i = 0; i < count; ++i) padded[i] = from[i];
   return load(padded);
@@ -83,26 +97,52 @@ template <class T> INLINE Vec load(const T* from, i64 count) {
 
 INLINE void store(float* to, Vec value, i64 count) {
   if (__builtin_expect(count >= LANES, 1)) return store(to, value);
+#ifdef __AVX2__
+  store_masked(to, value, count);
+#else
   for (i64 i = 0; i < count; ++i) to[i] = value[i];
+#endif
 }
 
 // Round to nearest, ties to even.
-INLINE void narrow(float* to, float value) { *to = value; }
-
-INLINE void narrow(BFloat* to, float value) {
-  uint32_t bits = read<uint32_t>(&value);
-  to->bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+INLINE void store(BFloat* to, Vec value) {
+  Words bits = (Words)value, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  Shorts narrow = __builtin_convertvector(value != value ? Words{} + 0x7fc0 : rounded, Shorts);
+  std::memcpy(to, &narrow, sizeof narrow);
 }
 
-INLINE void narrow(Half* to, float value) {
-#ifdef __AVX2__
-  to->bits = _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
+INLINE void store(Half* to, Vec value) {
+#if defined(__AVX512F__)
+  auto narrow = _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  auto narrow = _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
 #else
-  uint32_t bits = read<uint32_t>(&value), sign = bits >> 16 & 0x8000, magnitude = bits & 0x7fffffff;
-  if (magnitude >= 0x47800000) to->bits = sign | (value != value ? 0x7e00 : 0x7c00);
-  else if (magnitude < 0x38800000) to->bits = sign | uint32_t(std::nearbyint(std::fabs(value) * 0x1p24f));
-  else to->bits = sign | (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  uint16_t narrow[LANES];
+  for (int i = 0; i < LANES; ++i) {
+    uint32_t bits = ((Words)value)[i], sign = bits >> 16 & 0x8000, magnitude = bits & 0x7fffffff;
+    if (magnitude >= 0x47800000) narrow[i] = sign | (value[i] != value[i] ? 0x7e00 : 0x7c00);
+    else if (magnitude < 0x38800000) narrow[i] = sign | uint32_t(std::nearbyint(std::fabs(value[i]) * 0x1p24f));
+    else narrow[i] = sign | (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  }
 #endif
+  std::memcpy(to, &narrow, sizeof narrow);
+}
+
+// The sums of neighbouring lanes: a's, then b's.
+template <int... Lane> INLINE Vec fold(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, 2 * Lane...) + __builtin_shufflevector(a, b, 2 * Lane + 1 ...);
+#else
+  return __builtin_shuffle(a, b, Ints{2 * Lane...}) + __builtin_shuffle(a, b, Ints{2 * Lane + 1 ...});
+#endif
+}
+
+// The sum of each of four vectors, in the first four lanes.
+INLINE Vec sums_of_four(const Vec (&each)[4]) {
+  constexpr auto lanes = std::make_integer_sequence<int, LANES>{};
+  Vec all = fold(fold(each[0], each[1], lanes), fold(each[2], each[3], lanes), lanes);
+  UNROLL for (int left = LANES / 4; left > 1; left /= 2) all = fold(all, all, lanes);
+  return all;
 }
 
 INLINE float sum(Vec value) {
@@ -112,6 +152,18 @@ INLINE float sum(Vec value) {
   UNROLL for (int width = LANES / 8; width; width /= 2)
     UNROLL for (int i = 0; i < width; ++i) parts[i] += parts[i + width];
   return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+INLINE Vec larger(Vec a, Vec b) { return b > a ? b : a; }
+
+INLINE float largest(Vec value) {
+#ifdef __AVX512F__
+  return _mm512_reduce_max_ps(value);
+#else
+  float peak = value[0];
+  for (int lane = 1; lane < LANES; ++lane) peak = std::max(peak, value[lane]);
+  return peak;
+#endif
 }
 
 // e^x = 2^n e^r with |r| <= ln(2) / 2. Exactly 0 below -87; saturates above 88; NaN stays NaN.
@@ -128,46 +180,25 @@ INLINE void prefetch(const void* from, i64 bytes) {
   for (i64 at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
 }
 
+// Fetches a range of memory a little at each of `steps` steps, so that it streams while something else is computed.
+struct Stream {
+  const char *at = nullptr, *end = nullptr;
+  i64 pace = 0;
+
+  Stream() = default;
+  Stream(const void* from, i64 bytes, i64 steps)
+      : at(static_cast<const char*>(from)), end(at + bytes), pace(ceil_div(bytes, steps * CACHE_LINE) * CACHE_LINE) {}
+
+  INLINE void step() {
+    for (const char* stop = std::min(at + pace, end); at < stop; at += CACHE_LINE) __builtin_prefetch(at, 0, 2);
+  }
+};
+
 // Calls `body` with `count` (1 to Most) as a compile-time constant, so that its accumulators stay in registers.
 template <int Most, class Body> INLINE void with_constant(i64 count, Body&& body) {
   if constexpr (Most > 1)
     if (count < Most) return with_constant<Most - 1>(count, body);
   body(std::integral_constant<int, Most>{});
-}
-
-// The register tile of attention and of the adapters' expansion.
-constexpr int TILE_ROWS = 6, TILE_VECS = REGISTERS / 8, TILE_COLUMNS = TILE_VECS * LANES;
-
-// sums[r][v] += the sum over k < depth of left[r * stride + k] * right(k, v).
-template <int Rows, int Vecs, class Right>
-INLINE void accumulate(Vec (&sums)[Rows][Vecs], const float* left, i64 stride, i64 depth, Right right) {
-  for (i64 k = 0; k < depth; ++k) {
-    Vec row[Vecs];
-    UNROLL for (int v = 0; v < Vecs; ++v) row[v] = right(k, v);
-    UNROLL for (int r = 0; r < Rows; ++r)
-      UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] += left[r * stride + k] * row[v];
-  }
-}
-
-// out[Rows, width] += left[Rows, depth] · right, whose rows are scattered and padded to whole vectors.
-template <int Rows, class T>
-void add_product(float* out, i64 out_stride, i64 width, const float* left, i64 left_stride, const T* const* right,
-                 i64 depth) {
-  i64 column = 0;
-  for (; column + TILE_COLUMNS <= width; column += TILE_COLUMNS) {
-    Vec sums[Rows][TILE_VECS];
-    UNROLL for (int r = 0; r < Rows; ++r)
-      UNROLL for (int v = 0; v < TILE_VECS; ++v) sums[r][v] = load(out + r * out_stride + column + v * LANES);
-    accumulate(sums, left, left_stride, depth, [&](i64 k, int v) { return load(right[k] + column + v * LANES); });
-    UNROLL for (int r = 0; r < Rows; ++r)
-      UNROLL for (int v = 0; v < TILE_VECS; ++v) store(out + r * out_stride + column + v * LANES, sums[r][v]);
-  }
-  for (; column < width; column += LANES) {
-    Vec sums[Rows][1];
-    UNROLL for (int r = 0; r < Rows; ++r) sums[r][0] = load(out + r * out_stride + column, width - column);
-    accumulate(sums, left, left_stride, depth, [&](i64 k, int) { return load(right[k] + column); });
-    UNROLL for (int r = 0; r < Rows; ++r) store(out + r * out_stride + column, sums[r][0], width - column);
-  }
 }
 
 }  // namespace

@@ -4,7 +4,9 @@
 #pragma once
 
 #include <atomic>
+#include <new>
 #include <thread>
+#include <vector>
 
 #include "simd.h"
 
@@ -12,12 +14,23 @@ namespace {
 
 struct alignas(CACHE_LINE) Phase {
   std::atomic<i64> claimed{0}, finished{0};
+  i64 tasks = 0;  // where only the phase before finds out how many there are
 };
+
+struct alignas(CACHE_LINE) Line { char bytes[CACHE_LINE]; };
+
+// Valid until this thread asks again.
+template <class T> T* own_scratch(i64 count) {
+  thread_local std::vector<Line> lines;
+  if (size_t wanted = ceil_div(count * sizeof(T), sizeof(Line)); lines.size() < wanted) lines.resize(2 * wanted);
+  return reinterpret_cast<T*>(lines.data());
+}
 
 struct Worker {
   Phase* phase;
   i64 threads;
   char* shared;  // scratch that all threads see
+  std::atomic<bool>* out_of_memory;
 
   // Calls task(index, next) for this thread's share of `count` tasks, then waits for the rest. `next` is the task
   // that the thread will run afterwards, for prefetching, or `index` again when that is not known.
@@ -33,6 +46,7 @@ struct Worker {
     }
     if (done) now.finished.fetch_add(done, std::memory_order_release);
     for (int spins = 0; now.finished.load(std::memory_order_acquire) < count; ++spins) {
+      if (out_of_memory->load(std::memory_order_relaxed)) throw std::bad_alloc();
       if (spins > 2000) std::this_thread::yield();
 #if defined(__x86_64__)
       __builtin_ia32_pause();

@@ -1,0 +1,60 @@
+"""Writes a Chrome trace of an engine's first steps."""
+
+import logging
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from polyrank import tracing
+from polyrank.errors import ConfigError
+from polyrank.kernels.interface import Kernels
+
+logger = logging.getLogger(__name__)
+
+
+class Trace:
+    """Once made, it is used on the engine's thread. Kernels that do not time themselves are left to torch's profiler."""
+
+    def __init__(self, path: str | Path, steps: int, kernels: Kernels) -> None:
+        try:
+            Path(path).write_text("")
+        except OSError as error:
+            raise ConfigError(f"--trace-file cannot be written: {error}") from error
+        self._path, self._steps_left, self._stack = Path(path), steps, ExitStack()
+        self._recording: tracing.Recording | None = None
+        self._writer: threading.Thread | None = None
+        activity = ProfilerActivity.CUDA if kernels.device.type == "cuda" else ProfilerActivity.CPU
+        self._profiler = None if kernels.times_itself else torch.profiler.profile(activities=[activity])
+
+    def start(self) -> None:
+        self._recording = self._stack.enter_context(tracing.record())
+        if self._profiler:
+            self._stack.enter_context(self._profiler)
+
+    def count_step(self) -> None:
+        self._steps_left -= 1
+        if not self._steps_left:
+            self._stop()
+
+    def close(self) -> None:
+        self._stop()
+        if self._writer:
+            self._writer.join()
+
+    def _stop(self) -> None:
+        if self._recording and not self._writer:
+            self._stack.close()
+            self._writer = threading.Thread(target=self._write, args=(self._recording,), name="polyrank-trace")
+            self._writer.start()
+
+    def _write(self, recording: tracing.Recording) -> None:
+        if self._profiler and self._profiler.profiler and (results := self._profiler.profiler.kineto_results):
+            for event in results.events():
+                track = f"{event.device_type().name} {event.device_resource_id()}"
+                recording.add(event.name(), "kernel", event.start_ns(), event.end_ns(), track)
+        with self._path.open("w") as file:
+            recording.write(file)
+        logger.info("The trace is in %s", self._path)

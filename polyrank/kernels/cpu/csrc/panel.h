@@ -1,0 +1,127 @@
+// One block of rows against one panel of a packed matrix.
+//
+// A matrix is cut into panels of PANEL outputs, each laid out as a right operand, so that it is read once, front to
+// back. The rows are staged in blocks, [depth / STRIP][BLOCK_ROWS][STRIP].
+#pragma once
+
+#include "product.h"
+
+namespace {
+
+constexpr int PANEL = 2 * LANES, STRIP = 32, BLOCK_ROWS = REGISTERS == 32 ? 12 : 6;
+constexpr int FEW_ROWS = REGISTERS / 8;  // that leave registers enough to widen a quantised panel on the way
+using Block = float[BLOCK_ROWS][PANEL];
+
+// Meanwhile `ahead` is fetched, `pace` bytes for every two steps of depth.
+template <int Rows, class Left, class T>
+NOINLINE void multiply(Block& out, const Left* block, const T* panel, i64 depth, const char* ahead,
+                                        i64 pace) {
+  Vec sums[Rows][2] = {};
+  for (i64 strips = depth / STRIP; strips--; block += BLOCK_ROWS * STRIP) {
+    _Pragma("GCC unroll 2") for (int k = 0; k < STRIP; k += 2, panel += 2 * PANEL, ahead += pace) {
+      prefetch(ahead, 2 * PANEL * sizeof(T));
+      multiply_pair(sums, block + k, STRIP, PANEL, [&](int v) { return panel + v * LANES * PAIR<T>; });
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; ++r)
+    UNROLL for (int v = 0; v < 2; ++v) store(out[r] + v * LANES, sums[r][v]);
+}
+
+enum Format : i64 { PLAIN, INT8, FP8, INT4 };  // mirrored in packing.py
+
+template <bool Signed> INLINE Ints load_bytes(const uint8_t* from) {
+#if defined(__AVX512F__)
+  return (Ints)(Signed ? _mm512_cvtepi8_epi32(read<__m128i>(from)) : _mm512_cvtepu8_epi32(read<__m128i>(from)));
+#elif defined(__AVX2__)
+  __m128i bytes = _mm_cvtsi64_si128(read<i64>(from));
+  return (Ints)(Signed ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#else
+  Ints values;
+  for (int i = 0; i < LANES; ++i) values[i] = Signed ? int8_t(from[i]) : from[i];
+  return values;
+#endif
+}
+
+// FP8 moved into place is a float16 of 1/256 its value, subnormal or not.
+INLINE Vec load_fp8_over_256(const uint8_t* from) {
+  Shorts bits;
+#if defined(__AVX512F__)
+  bits = (Shorts)_mm256_cvtepi8_epi16(read<__m128i>(from));
+#elif defined(__AVX2__)
+  bits = (Shorts)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<i64>(from)));
+#else
+  for (int i = 0; i < LANES; ++i) bits[i] = int8_t(from[i]);
+#endif
+  bits = bits << 7 & 0xbfff;
+  return load(reinterpret_cast<const Half*>(&bits));
+}
+
+// Its codes are in the order of a right operand of type Wide. With 4 bits, two steps of depth are PANEL bytes: their
+// first half in the low bits, and their second in the high.
+template <class Wide, Format Codes> struct QuantisedPanel {
+  static constexpr i64 STEP_BYTES = Codes == INT4 ? PANEL : 2 * PANEL;
+
+  const uint8_t* codes;
+  const float* scales;   // [groups][PANEL]
+  const uint8_t* zeros;  // likewise
+  i64 group, depth;
+
+  // Calls body(k, values) with steps k and k + 1 of depth, widened.
+  template <class Body> INLINE void widen(Body&& body) const {
+    const uint8_t* at = codes;
+    for (i64 first = 0; first < depth; first += group) {
+      float factors[2 * PANEL], offsets[2 * PANEL];
+      UNROLL for (int i = 0; i < 2 * PANEL; i += LANES) {
+        const i64 column = first / group * PANEL + (PAIR<Wide> == 2 ? i / PANEL * LANES : i % PANEL);
+        Vec scale = load(scales + column) * (Codes == FP8 ? 256.f : 1.f), offset{};
+        if constexpr (Codes == INT4) offset = -scale * __builtin_convertvector(load_bytes<false>(zeros + column), Vec);
+        store(factors + i, PAIR<Wide> == 2 ? doubled(scale, i / LANES % 2) : scale);
+        store(offsets + i, PAIR<Wide> == 2 ? doubled(offset, i / LANES % 2) : offset);
+      }
+      for (i64 k = first; k < std::min(depth, first + group); k += 2, at += STEP_BYTES) {
+        Vec values[4];
+        UNROLL for (int v = 0; v < 4; ++v) {
+          Vec factor = load(factors + v * LANES);
+          if constexpr (Codes == INT4) {
+            Ints both = load_bytes<false>(at + v % 2 * LANES);
+            values[v] = __builtin_convertvector(v < 2 ? both & 15 : both >> 4, Vec) * factor + load(offsets + v * LANES);
+          } else if constexpr (Codes == INT8) {
+            values[v] = __builtin_convertvector(load_bytes<true>(at + v * LANES), Vec) * factor;
+          } else {
+            values[v] = load_fp8_over_256(at + v * LANES) * factor;
+          }
+        }
+        Wide wide[2 * PANEL];
+        stage(wide, values[0], values[1]);
+        stage(wide + PANEL, values[2], values[3]);
+        body(k, wide);
+      }
+    }
+  }
+
+  // Each lane of one half, twice.
+  static INLINE Vec doubled(Vec values, int half) {
+    Vec twice;
+    UNROLL for (int i = 0; i < LANES; ++i) twice[i] = values[(half * LANES + i) / 2];
+    return twice;
+  }
+
+  NOINLINE void widen_into(Wide* panel) const {
+    widen([&](i64 k, const Wide* wide) __attribute__((always_inline)) {
+      std::memcpy(panel + k * PANEL, wide, 2 * PANEL * sizeof(Wide));
+    });
+  }
+
+  template <int Rows> NOINLINE void multiply(Block& out, const Wide* block, const char* ahead) const {
+    Vec sums[Rows][2] = {};
+    widen([&](uint64_t k, const Wide* wide) __attribute__((always_inline)) {
+      prefetch(ahead + k / 2 * STEP_BYTES, STEP_BYTES);
+      const Wide* left = block + k / STRIP * BLOCK_ROWS * STRIP + k % STRIP;
+      multiply_pair(sums, left, STRIP, PANEL, [&](int v) { return wide + v * LANES * PAIR<Wide>; });
+    });
+    UNROLL for (int r = 0; r < Rows; ++r)
+      UNROLL for (int v = 0; v < 2; ++v) store(out[r] + v * LANES, sums[r][v]);
+  }
+};
+
+}  // namespace

@@ -1,0 +1,31 @@
+"""Lays matrices out in the panels that csrc/panel.h reads."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from polyrank.kernels.interface import Quantised
+
+FORMATS = {torch.int8: 1, torch.float8_e4m3fn: 2, torch.uint8: 3}
+_STRIP = 32
+
+
+def panels(matrix: Tensor, panel: int, paired: bool) -> Tensor:
+    """[panels, inputs, panel, 1], or [panels, inputs / 2, panel, 2]."""
+    (outputs, inputs), pair = matrix.shape, 1 + paired
+    if inputs % _STRIP or outputs % panel:
+        matrix = functional.pad(matrix, (0, -inputs % _STRIP, 0, -outputs % panel))
+    return matrix.reshape(-1, panel, matrix.shape[1] // pair, pair).transpose(1, 2)
+
+
+def quantised_panels(weight: Quantised, panel: int, paired: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Codes, scales and zeros."""
+
+    def by_group(factors: Tensor) -> Tensor:
+        return functional.pad(factors, (0, 0, 0, -len(factors) % panel)).unflatten(0, (-1, panel)).transpose(1, 2)
+
+    codes = panels(weight.codes.view(torch.uint8), panel, paired)
+    if weight.zeros is None:
+        return codes.view(weight.codes.dtype), by_group(weight.scales), None
+    low, high = codes.reshape(-1, 2, panel).unbind(1)
+    return low | high << 4, by_group(weight.scales), by_group(weight.zeros)
