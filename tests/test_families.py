@@ -88,7 +88,7 @@ def edit(path, **changes):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"model_type": "custom", "architectures": None, "auto_map": {"AutoConfig": "code.Config"}}, "custom"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         (rope("proportional"), "proportional"),

@@ -31,7 +31,7 @@ class EngineConfig(BaseModel):
         "auto", description="type of the weights, adapters and KV; auto is the checkpoint's"
     )
     quantization: str | None = Field(
-        None, description="int8 quantises the decoder at load; a quantised checkpoint needs no flag"
+        None, description="int8 or fp8 quantises the decoder at load; a quantised checkpoint needs no flag"
     )
     kernels: Literal["auto", "cpu", "triton", "reference"] = Field("auto", description="kernel back end")
     enforce_eager: bool = Field(False, description="do not capture and replay decode steps")
@@ -92,7 +92,9 @@ class EngineConfig(BaseModel):
     def open_checkpoint(self) -> "Checkpoint":
         from polyrank.models.checkpoint import Checkpoint  # here, so that `--help` imports no torch
 
-        checkpoint = Checkpoint(self.model, self.revision, self.tokenizer, self.processor, self.processor_revision)
+        checkpoint = Checkpoint(
+            self.model, self.revision, self.tokenizer, self.processor, self.processor_revision, self.quantization
+        )
         checkpoint.configure_media(self.mm_processor_kwargs)
         return checkpoint
 

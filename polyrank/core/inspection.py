@@ -2,7 +2,6 @@
 
 import tempfile
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ from polyrank.lora.own_text import TextReader
 from polyrank.lora.reader import Reader
 from polyrank.lora.settings import read_settings
 from polyrank.lora.sources import CONFIG, Source, stage
-from polyrank.models.weights import Weights, open_shards
 from polyrank.sandbox import Sandbox
 
 _ANY_SIZE = 1 << 62
@@ -37,8 +35,7 @@ def inspect_adapter(source: Source, options: dict[str, Any]) -> dict[str, Any]:
         except ConfigError as error:
             raise ConfigError(f"The base model cannot be used; name another with --model. {error}") from error
         kernels = ReferenceKernels(torch.device("meta"), capacity.choose_dtype(config.dtype, checkpoint.dtype))
-        shapes = {name: partial(read().to, "meta") for name, read in open_shards(checkpoint.shards).items()}
-        with Weights(shapes, kernels, checkpoint.family.rename) as weights:
+        with checkpoint.weights(kernels) as weights:
             layout = checkpoint.load(weights, 2, config.max_added_tokens)[0].layout
         reader = Reader(layout, checkpoint.base(), config.max_lora_rank, sandbox)
         found = Intake(

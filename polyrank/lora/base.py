@@ -28,10 +28,16 @@ def fingerprint(readers: Readers) -> str:
 
 
 class Base:
-    """`open_files` maps the checkpoint anew. It is not kept mapped, since few adapters need it."""
+    """`open_files` maps the checkpoint anew. It is not kept mapped, since few adapters need it.
 
-    def __init__(self, name: str, open_files: Callable[[], Readers], tied: bool) -> None:
-        self.name, self.tied, self._open_files = name, tied, open_files
+    Adapters are read against what `served` makes of the files, which differs if the model is quantised. The fingerprint
+    is that of the files themselves, so that a state folder outlasts a change of --quantization.
+    """
+
+    def __init__(
+        self, name: str, open_files: Callable[[], Readers], served: Callable[[Readers], Readers], tied: bool
+    ) -> None:
+        self.name, self.tied, self._open_files, self._served = name, tied, open_files, served
         self.fingerprint = fingerprint(open_files())
         self._lock = threading.Lock()
         self._factors: LRUCache[object, tuple[Tensor, Tensor]]
@@ -40,7 +46,7 @@ class Base:
     def open(self) -> Readers:
         if fingerprint(readers := self._open_files()) != self.fingerprint:
             raise AdapterError("This adapter needs the base model's files, and they have changed since the start")
-        return readers
+        return self._served(readers)
 
     def principal_factors(self, module: str, weight: Callable[[], Tensor], rank: int) -> tuple[Tensor, Tensor]:
         """B and A of the best approximation of this rank. They are slow to find, and a training loop asks again."""
@@ -63,7 +69,7 @@ class BaseTensors:
         return self.base.open()
 
     def get(self, name: str) -> Tensor | None:
-        """As the checkpoint has it."""
+        """As the checkpoint has it, or widened if it is quantised."""
         return self._readers[name]() if name in self._readers else None
 
     def __getitem__(self, name: str) -> Tensor:

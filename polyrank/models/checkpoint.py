@@ -1,17 +1,19 @@
 """Opens a model by hub id or folder: its settings first, and its weights only once they are known to be of use."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from polyrank import hub
 from polyrank.errors import ConfigError, PolyrankError, RequestError
-from polyrank.kernels.interface import Kernels
-from polyrank.lora.base import Base
+from polyrank.kernels.interface import Kernels, Quantised
+from polyrank.lora.base import Base, Readers
 from polyrank.lora.changes import Changes
 from polyrank.lora.layout import Layout
 from polyrank.lora.own_text import SAMPLING_DEFAULTS, BaseText
@@ -19,9 +21,14 @@ from polyrank.models.decoder import Decoder
 from polyrank.models.dialect import check_decoder
 from polyrank.models.encoder import Encoder
 from polyrank.models.families import family_of
+from polyrank.models.quantisation import quantisation_of
 from polyrank.models.rope import check_rope, longest_sequence
+from polyrank.models.rounding import ROUNDINGS, rounded
+from polyrank.models.unpacking import SHAPE, Stored, gathered, widened
 from polyrank.models.weights import Weights, fetch_shards, open_shards
 from polyrank.multimodal.modality import Modality, share_settings
+
+logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
@@ -31,6 +38,10 @@ class Model:
     decoder: Decoder
     encoders: Mapping[str, Encoder]
     layout: Layout
+
+
+def _read_widened(read: Callable[[], Tensor | Quantised]) -> Tensor:
+    return widened(read())
 
 
 class Checkpoint:
@@ -44,9 +55,13 @@ class Checkpoint:
         tokenizer: str | None = None,
         processor: str | None = None,
         processor_revision: str | None = None,
+        quantization: str | None = None,
     ) -> None:
         self.source, self.revision = source, revision
-        self.family = family_of(hub.read_json(self.fetch(["config.json"]) / "config.json", ConfigError))
+        if source.lower().endswith(".gguf") or not (path := self.fetch(["config.json"]) / "config.json").exists():
+            raise ConfigError(f"{source} has no config.json. Polyrank reads transformers' checkpoints, not GGUF")
+        fields = hub.read_json(path, ConfigError)
+        self.family, self.quantisation = family_of(fields), quantisation_of(fields, quantization)
         self.folder = processor_folder = self.fetch(_SMALL_FILES)
         if processor or processor_revision:
             if not self.family.plugins:
@@ -143,12 +158,43 @@ class Checkpoint:
         """Downloads them."""
         return fetch_shards(self.source, self.folder, self.fetch)
 
+    def _stored(self, readers: Readers) -> Stored:
+        if not (quantisation := self.quantisation):
+            return readers
+        if not quantisation.at_load:
+            return gathered(readers, quantisation.schemes)
+
+        def quantised(name: str) -> Tensor | Quantised:
+            return rounded(each, *ROUNDINGS[quantisation.method]) if (each := readers[name]()).ndim == 2 else each
+
+        layers, rename = f"{self.family.decoder_path}.layers.", self.family.rename
+        chosen = [name for name in readers if rename(name).startswith(layers) and rename(name).endswith("_proj.weight")]
+        return {**readers, **{name: partial(quantised, name) for name in chosen}}
+
+    def served(self, readers: Readers) -> Readers:
+        """The shards' tensors with the values that the engine computes with: quantised matrices come widened."""
+        return {name: partial(_read_widened, read) for name, read in self._stored(readers).items()}
+
     def weights(self, kernels: Kernels) -> Weights:
-        return Weights(open_shards(self.shards), kernels, self.family.rename)
+        """On the meta device, only their shapes are worked out."""
+        readers = open_shards(self.shards)
+        if kernels.device.type == "meta":
+            readers |= {name: partial(read().to, "meta") for name, read in readers.items() if not name.endswith(SHAPE)}
+        elif quantisation := self.quantisation:
+            logger.info("The weights are quantised%s: %s", " at load" * quantisation.at_load, quantisation.method)
+            if quantisation.activations:
+                logger.info(
+                    "Activations and KV are not quantised; the checkpoint's scales and rules for them are unused"
+                )
+        return Weights(self._stored(readers), kernels, self.family.rename)
 
     def base(self) -> Base:
         shards, rename = self.shards, self.family.rename
-        return Base(self.source, lambda: {rename(key): read for key, read in open_shards(shards).items()}, self._tied)
+
+        def open_files() -> Readers:
+            return {rename(key): read for key, read in open_shards(shards).items()}
+
+        return Base(self.source, open_files, self.served, self._tied)
 
     def load(self, weights: Weights, length: int, added_tokens: int = 0) -> tuple[Model, dict[str, Changes]]:
         """Put the weights on their device, for sequences of up to `length` tokens. Also gives the checkpoint's own

@@ -1,8 +1,9 @@
 """A checkpoint's tensors, handed out by name and turned into layers."""
 
+import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -14,9 +15,12 @@ from tqdm import tqdm
 
 from polyrank import hub
 from polyrank.errors import ConfigError
-from polyrank.kernels.interface import Kernels, Norm
+from polyrank.kernels.interface import Kernels, Norm, Quantised, Weight
 from polyrank.lora.linear import AdaptedNorm, Linear
-from polyrank.lora.targets import Part, Target
+from polyrank.lora.targets import DECODER, Part, Target
+from polyrank.models.unpacking import Stored, widened
+
+logger = logging.getLogger(__name__)
 
 INDEX = "model.safetensors.index.json"
 
@@ -47,12 +51,11 @@ class Weights:
     `targets` collects the layers made, and `parameters` whatever else of a tower or projector an adapter may replace.
     """
 
-    def __init__(
-        self, readers: Mapping[str, Callable[[], Tensor]], kernels: Kernels, rename: Callable[[str], str]
-    ) -> None:
+    def __init__(self, readers: Stored, kernels: Kernels, rename: Callable[[str], str]) -> None:
         self.kernels = kernels
         self.targets: list[Target] = []
         self.parameters: dict[str, Part] = {}
+        self._mixed: list[str] = []
         self._left = {rename(name): read for name, read in readers.items()}
         if len(self._left) < len(readers):
             raise ConfigError(f"The checkpoint holds {Counter(map(rename, readers)).most_common()[0][0]} twice")
@@ -68,14 +71,17 @@ class Weights:
         return name in self._left
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """The result may map the file: copy what you keep."""
+        """The result may map the file: copy what you keep. A quantised matrix comes widened."""
+        return widened(self._take(name, shape))
+
+    def _take(self, name: str, shape: tuple[int, ...]) -> Tensor | Quantised:
         if name not in self._left:
             raise ConfigError(f"The checkpoint has no tensor {name}")
-        tensor = self._left.pop(name)()
-        if tensor.shape != shape:
-            raise ConfigError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
+        value = self._left.pop(name)()
+        if (found := (value.codes if isinstance(value, Quantised) else value).shape) != shape:
+            raise ConfigError(f"{name} has shape {tuple(found)}, but config.json implies {shape}")
         self._progress.update()
-        return tensor
+        return value
 
     def on_device(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.to(self.kernels.device, dtype, copy=True)
@@ -94,15 +100,33 @@ class Weights:
     ) -> Linear:
         """Fuses the modules, which read the same input. With a `patch` they are convolutions over `inputs` channels."""
         pairs = list(zip(modules, widths, strict=True))
-        weight = torch.cat([self.take(f"{module}.weight", width, inputs, *patch) for module, width in pairs]).flatten(1)
+        matrices = [self._take(f"{module}.weight", (width, inputs, *patch)) for module, width in pairs]
+        weight = self._pack(modules[0], matrices if part == DECODER else [widened(each) for each in matrices])
         bias = None
         if f"{modules[0]}.bias" in self:
             biases = [self.take(f"{module}.bias", width) for module, width in pairs]
             bias = self.on_device(torch.cat(biases), self.kernels.activation_dtype)
         first_target = len(self.targets)
         self.targets += [Target(module, part, inputs * math.prod(patch), width, patch) for module, width in pairs]
-        return Linear(self.kernels, self.kernels.pack(weight), bias, first_target, tuple(widths))
+        return Linear(self.kernels, weight, bias, first_target, tuple(widths))
+
+    def _pack(self, module: str, matrices: Sequence[Tensor | Quantised]) -> Weight:
+        """Scales belong to outputs, so those of fused matrices may differ. Their codes' type and groups may not."""
+        coded = [each for each in matrices if isinstance(each, Quantised)]
+        if len(coded) == len(matrices) and len({(each.codes.dtype, each.group) for each in coded}) == 1:
+            codes, scales = torch.cat([each.codes for each in coded]), torch.cat([each.scales for each in coded])
+            zeros = [each.zeros for each in coded if each.zeros is not None]
+            fused = Quantised(codes, scales, torch.cat(zeros) if zeros else None, coded[0].group)
+            return self.kernels.pack_quantised(fused)
+        if coded:
+            self._mixed.append(module)
+        return self.kernels.pack(torch.cat([widened(each) for each in matrices]).flatten(1))
 
     def finish(self) -> None:
         if unused := [name for name in self._left if not name.endswith((".inv_freq", ".position_ids"))]:
             raise ConfigError(f"The checkpoint holds tensors that its architecture does not use: {unused[:4]}")
+        if self._mixed:
+            logger.warning(
+                "%d fused layers are held unquantised because their parts are quantised differently, first that of %s",
+                *(len(self._mixed), self._mixed[0]),
+            )

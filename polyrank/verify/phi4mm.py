@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import peft
-import torch
 import transformers
 from torch import Tensor
 
@@ -20,16 +19,12 @@ from polyrank.verify.reference import Reference
 class Phi4Reference(Reference):
     def load(self) -> Any:
         checkpoint = self.checkpoint
-        self._readers = open_shards(checkpoint.shards)
+        self._readers = checkpoint.served(open_shards(checkpoint.shards))
         tensors = {checkpoint.family.rename(key): read() for key, read in self._readers.items() if ".lora_" not in key}
         config, processor = checkpoint.config, checkpoint.modalities["image"].processor
         config.vision_config.image_token_id = processor.image_token_id  # the published config has neither
         config.audio_config.audio_token_id = processor.audio_token_id
-        model, report = transformers.Phi4MultimodalForCausalLM.from_pretrained(
-            None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
-        )
-        if strays := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-            raise ConfigError(f"transformers' model and the checkpoint disagree on {strays[0]}")
+        model = self.filled(transformers.Phi4MultimodalForCausalLM, tensors)
         for layer in model.model.embed_tokens_extend.image_embed.img_processor.encoder.layers:
             layer.self_attn.is_causal = False  # a fault of transformers' port; the published code attends both ways
         return model

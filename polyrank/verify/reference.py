@@ -1,5 +1,6 @@
-"""transformers + PEFT in float32, on the same files as the engine."""
+"""transformers + PEFT in float32, on the same files as the engine. Quantised weights are widened for it."""
 
+import copy
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -18,6 +19,7 @@ from polyrank.errors import ConfigError
 from polyrank.lora.registration import Registration
 from polyrank.lora.sources import CONFIG, WEIGHTS
 from polyrank.models.checkpoint import Checkpoint
+from polyrank.models.weights import open_shards
 
 PREFIX = "base_model.model."
 
@@ -29,9 +31,29 @@ class Reference:
         self._adapted: Any = None
 
     def load(self) -> Any:
-        multimodal = bool(self.checkpoint.modalities)
+        checkpoint, multimodal = self.checkpoint, bool(self.checkpoint.modalities)
+        if checkpoint.quantisation:
+            kinds = (
+                transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+                if multimodal
+                else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            )
+            readers = checkpoint.served(open_shards(checkpoint.shards))
+            return self.filled(kinds[type(checkpoint.config)], {name: read() for name, read in readers.items()})
         loader = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-        return loader.from_pretrained(self.checkpoint.folder, dtype=torch.float32, trust_remote_code=False)
+        return loader.from_pretrained(checkpoint.folder, dtype=torch.float32, trust_remote_code=False)
+
+    def filled(self, kind: Any, tensors: dict[str, Tensor]) -> Any:
+        """A model of this class, from tensors that are not quantised, whatever the checkpoint is."""
+        config = copy.deepcopy(self.checkpoint.config)
+        for each in config, config.get_text_config():
+            vars(each).pop("quantization_config", None)
+        model, report = kind.from_pretrained(
+            None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
+        )
+        if strays := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
+            raise ConfigError(f"transformers' model and the checkpoint disagree on {strays[0]}")
+        return model
 
     def read_adapter(self, adapter: Registration) -> tuple[Any, dict[str, Tensor]]:
         folder = hub.fetch(adapter.source, adapter.revision, [CONFIG, WEIGHTS], ConfigError)

@@ -34,8 +34,6 @@ def family_of(fields: Mapping[str, Any]) -> Family:
             f"The architecture {', '.join(architectures) or kind} (model type {kind!r}) is not supported. "
             f"Polyrank serves generative models of these types: {', '.join(sorted(FAMILIES.keys() | outside.names))}"
         )
-    if quantisation := fields.get("quantization_config"):
-        raise ConfigError(f"Quantised checkpoints ({quantisation.get('quant_method')}) are not supported")
     if kind not in outside.names:
         return FAMILIES[kind]()
     try:
