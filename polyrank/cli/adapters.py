@@ -10,13 +10,8 @@ from polyrank.cli.flags import add_engine_flags, engine_options, positive
 from polyrank.cli.remote import add_remote, listing, show
 from polyrank.core.config import EngineConfig
 
-_CHECKED = {
-    "revision",
-    "dtype",
-    "quantization",
-    "max_lora_rank",
-    "max_added_tokens",
-}  # the engine's flags that bear on an adapter
+# The engine's flags that bear on an adapter.
+_CHECKED = {"revision", "dtype", "quantization", "max_lora_rank", "max_added_tokens"}
 
 
 def _on_adapter(arguments: argparse.Namespace, method: str, *path: str, **options: Any) -> None:
