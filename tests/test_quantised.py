@@ -101,7 +101,7 @@ def load(source, quantization=None):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_mixed_batch_equals_peft_on_the_dequantised_checkpoint(start, plain, quantised, name):
     oracle, adapters = quantised(name), ["lora", "dora", *(["pissa", "olora"] if name in ("int8", "awq") else [])]
-    base = check_batch(start(oracle, adapters, quantization=flag(name), kernels="reference"), oracle, adapters)[-1]
+    base = check_batch(start(oracle, adapters, quantization=flag(name)), oracle, adapters)[-1]
     values, places = reported(base.choices[0].tokens)
     unquantised = plain.logprobs(None, base.prompt_token_ids, base.choices[0].token_ids)
     assert (values - unquantised[places]).abs().max() > 2 * TOLERANCE
@@ -131,7 +131,7 @@ def test_parts_that_cannot_be_fused_and_the_tables_are_widened(start, plain, tmp
     assert {"lm_head.weight_packed", "model.embed_tokens.weight_packed"} < {*load_file(tmp_path / "model.safetensors")}
     oracle.folder, oracle.adapters, oracle.added = tmp_path, dict(oracle.adapters), dict(oracle.added)
     oracle.make_adapter("tables", use_dora=True, target_modules=["embed_tokens", "lm_head"])
-    check_batch(start(oracle, ["dora", "tables"], kernels="reference"), oracle, ["dora", "tables"])
+    check_batch(start(oracle, ["dora", "tables"]), oracle, ["dora", "tables"])
     assert "3 fused layers are held unquantised" in caplog.text
 
 
@@ -140,7 +140,7 @@ def test_fused_projections_and_a_tied_head(start, tmp_path, name):
     oracle = KindsOracle(tiny.text_model(tmp_path, "phi3", intermediate_size=96, tie_word_embeddings=True), tmp_path)
     oracle.make_adapter("dora", **KINDS["dora"])
     oracle = quantise(oracle, FORMATS[name][1], tmp_path / "quantised")
-    check_batch(start(oracle, quantization=flag(name), kernels="reference"), oracle, ["dora"])
+    check_batch(start(oracle, quantization=flag(name)), oracle, ["dora"])
 
 
 @pytest.mark.parametrize(
@@ -155,9 +155,9 @@ def test_a_multimodal_model_under_its_published_names(start, tmp_path, capsys, w
     old = {key.replace(".language_model", "").replace("model.visual", "visual"): each.clone() for key, each in tensors}
     save_file(old, file)
     messages = [{"role": "user", "content": [{"type": "image", "image": picture(1)}, {"type": "text", "text": "x"}]}]
-    engine = start(oracle, quantization=quantization, kernels="reference")
+    engine = start(oracle, quantization=quantization)
     oracle.check(engine.batch([greedy(messages, "dora", 4)])[0], "dora", oracle.inputs(messages)[1])
-    flags = ["--kv-cache-memory-bytes", "4000000", "--kernels", "reference"]
+    flags = ["--kv-cache-memory-bytes", "4000000"]
     main(["verify", oracle.source, *flags, *(["--quantization", quantization] if quantization else [])])
     assert "All 2 answers equal" in capsys.readouterr().out
 
@@ -171,7 +171,7 @@ def test_unused_scales_are_mentioned(quantised, caplog):
 
 
 def test_a_state_folder_outlasts_the_flag_but_not_another_checkpoint(start, plain, quantised, tmp_path):
-    options = {"state_dir": tmp_path, "kernels": "reference"}
+    options = {"state_dir": tmp_path}
     start(plain, ["lora", "dora"], **options).close()
     engine = start(oracle := quantised("int8"), [], quantization="int8", **options)
     assert engine.add_adapter("dora", oracle.adapters["dora"]).version == 2
@@ -186,9 +186,9 @@ def test_the_commands_take_a_quantised_base(start, quantised, capsys, name):
     oracle, flags = quantised(name), ["--dtype", "float32", *(["--quantization", name] if flag(name) else [])]
     adapter = str(oracle.adapters["dora"])
     main(["adapters", "check", adapter, "--model", oracle.source, *flags])
-    engine = start(oracle, ["dora"], quantization=flag(name), kernels="reference")
+    engine = start(oracle, ["dora"], quantization=flag(name))
     assert json.loads(capsys.readouterr().out)["digest"] == engine.adapter("dora").digest
-    main(["verify", oracle.source, adapter, "--kv-cache-memory-bytes", "4000000", "--kernels", "reference", *flags])
+    main(["verify", oracle.source, adapter, "--kv-cache-memory-bytes", "4000000", *flags])
     assert "All 2 answers equal" in capsys.readouterr().out
 
 
