@@ -151,16 +151,19 @@ def test_a_replay_sees_new_contents_but_no_python_state():
 
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_every_kernel_compiles_without_spilling(architecture):
-    from polyrank.kernels.triton import attention, rowwise, sgmv, tables
+    from polyrank.kernels.triton import attention, quantised, rowwise, sgmv, tables
 
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("support") / "compile_triton.py", str(architecture)]
     reports = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
-    members = {name: value for module in (attention, rowwise, sgmv, tables) for name, value in vars(module).items()}
+    modules = attention, quantised, rowwise, sgmv, tables
+    members = {name: value for module in modules for name, value in vars(module).items()}
     kernels = {name for name, value in members.items() if hasattr(value, "fn") and not name.startswith("_")}
     assert {report["kernel"] for report in reports} == kernels
     for report in reports:
         assert report["spilled"] == 0, report
         assert report["shared"] <= 99 << 10, report  # the least that any GPU of these generations has
-        multiplies = report["kernel"] in ("shrink", "expand", "attention", "adapt_embedding", "adapt_head")
+        streams = report["kernel"] in ("shrink", "attention", "multiply_codes")
+        assert report["copies_ahead"] or not streams, report
+        multiplies = streams or report["kernel"] in ("expand", "adapt_embedding", "adapt_head")
         assert report["tensor_cores"] == (multiplies and report["type"] != "fp32"), report  # no TF32

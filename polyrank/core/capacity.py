@@ -10,6 +10,7 @@ from polyrank.core.config import EngineConfig
 from polyrank.core.limits import Limits
 from polyrank.errors import ConfigError
 from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, ceil_div
+from polyrank.kernels.scratch import SCRATCH_BYTES
 from polyrank.lora.adapter import Adapter
 from polyrank.lora.layout import Layout
 from polyrank.models.checkpoint import Model
@@ -71,6 +72,7 @@ def _free_gpu_bytes(config: EngineConfig, decoder: Decoder, sequences: int, toke
     activations -= (tokens - sequences) * decoder.vocabulary * decoder.kernels.activation_dtype.itemsize
     sampler = sequences * decoder.vocabulary * 48  # a dozen float32 copies of the logits, when all is switched on
     scratch = decoder.kernels.lora_scratch_bytes(3 * tokens, MAX_STACK * rank)  # q, k and v
+    scratch += 2 * SCRATCH_BYTES  # graphs have memory of their own
     return min(free, allowed) - activations - sampler - scratch - _GIB  # graphs and libraries
 
 

@@ -64,7 +64,7 @@ class RecordingKernels(TritonKernels):
         with _disable_current_modes(), torch._C.DisableTorchFunction():  # the interpreter stands for the device
             return run()
 
-    def capture(self, calls):
+    def record(self, calls):
         try:
             with _NoHostTraffic(), _Tape() as self._tape:
                 calls()

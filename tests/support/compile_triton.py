@@ -14,10 +14,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from polyrank.kernels.interface import ENTRY, MAX_STACK, SILU, Heads, LoraRows, LoraTable, Norm, PagedRows
+from polyrank.kernels.interface import ENTRY, MAX_STACK, SILU, Heads, LoraRows, LoraTable, Norm, PagedRows, Quantised
 from polyrank.kernels.triton import TritonKernels
 
 TYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.int32: "i32", torch.int64: "i64"}
+TYPES[torch.uint8] = "u8"
 # Type, heads, hidden size, MLP size, rotating dimensions, and whether heads have norms.
 LAYERS = {
     "Qwen3-8B": (torch.bfloat16, Heads(32, 8, 128), 4096, 12288, 128, True),
@@ -27,7 +28,18 @@ LAYERS = {
 }
 
 
+# Type, codes, outputs, inputs, group, and the numbers of rows.
+QUANTISED = [
+    (torch.bfloat16, torch.int8, 28672, 4096, 4096, (64,)),
+    (torch.bfloat16, torch.float8_e4m3fn, 4096, 14336, 128, (64, 999)),
+    (torch.float16, torch.uint8, 6144, 4096, 128, (1, 64, 999)),
+    (torch.float32, torch.uint8, 576, 1536, 32, (64,)),
+]
+
+
 class Compiler(TritonKernels):
+    processors = 132
+
     def __init__(self, dtype, architecture):
         super().__init__(torch.device("meta"), dtype)
         self.target = GPUTarget("cuda", architecture, 32)
@@ -40,6 +52,9 @@ class Compiler(TritonKernels):
                 constants[name] = None
             elif isinstance(value, float):
                 signature[name] = "fp32"
+            elif isinstance(value, int):
+                assert kernel.params[index].do_not_specialize, f"some values of {name} would compile it again"
+                signature[name] = "i32"
             else:
                 signature[name] = f"*{TYPES[value.dtype]}"
                 aligned[index,] = [["tt.divisibility", 16]]  # as at a real launch; it changes the code
@@ -56,6 +71,7 @@ class Compiler(TritonKernels):
             "spilled": int(usage["STACK"]),
             "shared": compiled.metadata.shared,
             "tensor_cores": "mma" in compiled.asm["ptx"],
+            "copies_ahead": compiled.asm["ttgir"].count("async_copy_global_to_local"),
         }
         print(json.dumps(report))
 
@@ -80,7 +96,7 @@ def compile_layer(architecture, dtype, heads, hidden, inner, rotating, head_norm
     for arguments in (None, norm), (x, norm), (x, norm, norm), (x, by_row, by_row):
         kernels.add_norm(x, floats(rows, hidden), *arguments)
     for tile_rows in 1, kernels.attention_tile_rows(heads):
-        paged = PagedRows(ints(rows), ints(rows, 5), ints(999), tile_rows)
+        paged = PagedRows(ints(rows), ints(2, 5), ints(999), tile_rows)
         kernels.attention(tensor(rows, widths[0]), qkv, cache, paged, heads, 1 << 30)
     norms = [Norm(floats(heads.size), 1e-6)] * 2 * head_norms
     kernels.rotate_and_store(qkv, cache, paged, heads, floats(rows, rotating), norms)
@@ -90,6 +106,8 @@ def compile_layer(architecture, dtype, heads, hidden, inner, rotating, head_norm
         adapters = LoraRows(table, ints(rows, 6), floats(rows, MAX_STACK), kernels.lora_tile_rows(longest_run))
         kernels.lora(qkv, x, adapters, 0, widths)
         kernels.lora(x, tensor(rows, inner), adapters, 6, [hidden])
+        if longest_run == 1 and head_norms:
+            kernels.lora(tensor(rows, 2 * inner), x, adapters, 4, [inner, inner])
         if head_norms and heads.size > 128:  # once for each type is enough
             continue
         kernels.lora(floats(rows, hidden), None, adapters, 7, [hidden])
@@ -97,6 +115,19 @@ def compile_layer(architecture, dtype, heads, hidden, inner, rotating, head_norm
         kernels.adapt_head(tensor(rows, 152192), x, adapters, 9)
 
 
+def compile_quantised(architecture, dtype, codes, outputs, inputs, group, heights):
+    def tensor(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    kernels, groups = Compiler(dtype, architecture), (outputs, inputs // group)
+    zeros = tensor(*groups, dtype=codes) if codes == torch.uint8 else None
+    matrix = Quantised(tensor(outputs, inputs, dtype=codes), tensor(*groups, dtype=torch.float32), zeros, group)
+    for rows in heights:
+        kernels.linear(tensor(rows, outputs), tensor(rows, inputs), kernels.pack_quantised(matrix), tensor(outputs))
+
+
 if __name__ == "__main__":
     for layer in LAYERS.values():
         compile_layer(int(sys.argv[1]), *layer)
+    for matrix in QUANTISED:
+        compile_quantised(int(sys.argv[1]), *matrix)

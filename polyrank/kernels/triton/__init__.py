@@ -12,62 +12,82 @@ from torch import Tensor
 
 from polyrank.errors import ConfigError
 from polyrank.kernels.interface import (
-    MAX_STACK,
     Gate,
     Heads,
     Kernels,
     LoraRows,
     Norm,
     PagedRows,
+    Quantised,
     Weight,
     ceil_div,
     round_up,
 )
-from polyrank.kernels.triton import attention, rowwise, sgmv, tables
+from polyrank.kernels.scratch import SCRATCH_BYTES
+from polyrank.kernels.triton import attention, prefill, quantised, rowwise, sgmv, tables, tiling
+from polyrank.kernels.triton.tiling import CODE_COLUMNS, LEAST_TILE, power_of_two
 
-_LEAST_TILE = 16  # of a tensor core product, in any dimension
 _ROW_BLOCK = 1024
-_EXPAND_COLUMNS = 128
-_MOST_WORKERS = 8
 _TABLE_COLUMNS = 64
 _HEAD_WORKERS = 256
 
 
-def _power_of_two(value: int) -> int:
-    return 1 << (value - 1).bit_length()
-
-
-def _low_width(summed_rank: int, workers: int) -> int:
-    return round_up(summed_rank, _LEAST_TILE) + MAX_STACK * workers * _LEAST_TILE
+def _product(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None:
+    if bias is None:
+        torch.mm(x, matrix.T, out=out)
+    else:
+        torch.addmm(bias, x, matrix.T, out=out)
 
 
 class TritonKernels(Kernels):
     name = "triton"
     needs_warm_up = True
+    processors = 1  # streaming multiprocessors; the interpreter runs one program at a time
+    scratch_bytes = SCRATCH_BYTES
+    least_flash_rows = 512  # a shorter chunk would not repay its own launches
+    most_fused_rows = 256  # above this, quantised weights are widened once, for cuBLAS
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         if device.type == "cpu" and not triton.knobs.runtime.interpret:
             raise ConfigError("On a CPU the Triton kernels run only in the interpreter: set TRITON_INTERPRET=1")
         super().__init__(device, dtype, dtype)
-        self._graph_memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._has_flash = prefill.has_flash(device, dtype)
+        self._capturing = False
+        self._graph_memory = None
+        self._streams: Any = torch.cpu  # the same interface as torch.cuda's, with nothing behind it
+        self._side: Any = torch.cpu.Stream()
+        if device.type == "cuda":
+            self.processors = torch.cuda.get_device_properties(device).multi_processor_count
+            self._graph_memory = torch.cuda.graph_pool_handle()
+            self._streams, self._side = torch.cuda, torch.cuda.Stream(device, priority=-1)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: int) -> None:
         """Every launch passes through here, where tests record or compile it."""
         kernel[grid](*arguments, **constants)
 
+    def pack_quantised(self, weight: Quantised) -> Weight:
+        return quantised.pack(weight, tiling.code_depth(weight.codes.shape[1], weight.group, self.dtype), self.device)
+
     def lora_tile_rows(self, longest_run: int) -> int:
-        return _LEAST_TILE if longest_run <= 2 * _LEAST_TILE else 64
+        return LEAST_TILE if longest_run <= 2 * LEAST_TILE else 64
 
     def lora_scratch_bytes(self, rows: int, max_summed_rank: int) -> int:
-        return rows * _low_width(max_summed_rank, _MOST_WORKERS) * torch.float32.itemsize
+        return rows * tiling.low_width(max_summed_rank, tiling.MOST_WORKERS) * torch.float32.itemsize
 
     def attention_tile_rows(self, heads: Heads) -> int:
         return max(1, (64 if self.dtype.itemsize == 2 else 32) // heads.group)
 
     def bucket(self, rows: int) -> int:
-        return _power_of_two(rows) if rows <= 8 else round_up(rows, 8 if rows <= 64 else 16)
+        return power_of_two(rows) if rows <= 8 else round_up(rows, 8 if rows <= 64 else 16)
 
     def capture(self, calls: Callable[[], None]) -> Callable[[], None]:
+        self._capturing = True
+        try:
+            return self.record(calls)
+        finally:
+            self._capturing = False
+
+    def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         if self._graph_memory is None:
             return calls
         calls()  # compiles the kernels and lets cuBLAS allocate; neither may happen during capture
@@ -78,7 +98,7 @@ class TritonKernels(Kernels):
 
     def embed(self, out: Tensor, weight: Weight, ids: Tensor, scale: float = 1.0) -> None:
         rows, width = out.shape
-        block = min(_ROW_BLOCK, _power_of_two(width))
+        block = min(_ROW_BLOCK, power_of_two(width))
         grid = rows, ceil_div(width, block)
         self.launch(rowwise.gather, grid, out, weight.data, ids, float(scale), WIDTH=width, BLOCK=block)
 
@@ -86,10 +106,51 @@ class TritonKernels(Kernels):
         self.embed(out, Weight(source, *source.shape), index)
 
     def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
-        if bias is None:
-            torch.mm(x, weight.data.T, out=out)
+        if weight.scales is None:
+            _product(out, x, weight.data, bias)
+        elif len(x) <= self.most_fused_rows:
+            self._multiply_codes(out, x, weight, bias)
         else:
-            torch.addmm(bias, x, weight.data.T, out=out)
+            self._widen_and_multiply(out, x, weight, bias)
+
+    def _codes(self, weight: Weight) -> tuple[tuple[Tensor | None, ...], dict[str, int]]:
+        """The arguments and constants of every kernel that reads quantised weights."""
+        return (weight.data.view(torch.uint8), weight.scales, weight.zeros), {
+            "KIND": quantised.KINDS[weight.data.dtype],
+            "OUTPUTS": weight.outputs,
+            "INPUTS": weight.inputs,
+            "GROUP": weight.group,
+            "DEPTH": tiling.code_depth(weight.inputs, weight.group, self.dtype),
+            "COLUMNS": CODE_COLUMNS,
+        }
+
+    def _multiply_codes(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+        (codes, constants), rows, steps = self._codes(weight), len(x), len(weight.data)
+        splits = tiling.code_splits(weight.outputs, steps, self.processors)
+        height = LEAST_TILE if rows <= LEAST_TILE or self.dtype == torch.float32 else 64
+        parts = out if splits == 1 else torch.empty((splits, *out.shape), dtype=torch.float32, device=out.device)
+        self.launch(
+            quantised.multiply_codes,
+            (ceil_div(rows, height), ceil_div(weight.outputs, CODE_COLUMNS), splits),
+            *(parts, x, *codes, bias if splits == 1 else None, rows),
+            ROWS=height,
+            STEPS=ceil_div(steps, splits),
+            num_stages=4 if height == LEAST_TILE else 3,
+            **constants,
+        )
+        if splits > 1:
+            grid, sizes = (rows, ceil_div(weight.outputs, _ROW_BLOCK)), {"OUTPUTS": weight.outputs, "SPLITS": splits}
+            self.launch(quantised.add_splits, grid, out, parts, bias, **sizes, BLOCK=_ROW_BLOCK)
+
+    def _widen_and_multiply(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+        codes, constants = self._codes(weight)
+        height = max(1, self.scratch_bytes // (CODE_COLUMNS * weight.inputs * x.itemsize)) * CODE_COLUMNS
+        scratch = torch.empty((min(height, weight.outputs), weight.inputs), dtype=x.dtype, device=x.device)
+        for first in range(0, weight.outputs, height):
+            matrix, columns = scratch[: weight.outputs - first], slice(first, first + height)
+            grid = ceil_div(len(matrix), CODE_COLUMNS), len(weight.data)
+            self.launch(quantised.widen_codes, grid, matrix, *codes, first // CODE_COLUMNS, **constants)
+            _product(out[:, columns], x, matrix, None if bias is None else bias[columns])
 
     def _pool(self, rows: LoraRows, target: int) -> tuple[tuple[Tensor, ...], dict[str, int]]:
         """The arguments and constants of every kernel that reads adapters."""
@@ -105,24 +166,59 @@ class TritonKernels(Kernels):
             constants["maxnreg"] = 255  # left to itself, the assembler spills to stay within a smaller budget
         return (table.values, table.pages, table.entries[0, target:]), constants
 
-    def lora(self, out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
+    def _sgmv(
+        self, out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]
+    ) -> tuple[Callable[[], None], Callable[[], None]]:
+        """The launches of shrink and expand. Their scratch belongs to the current stream, and lives while they do."""
         tiles, slices, (pool, shared) = len(rows.tiles), len(widths), self._pool(rows, first_target)
-        workers = _MOST_WORKERS if rows.tile_rows <= _LEAST_TILE else 2  # tall tiles are many, and fill the device
-        shared |= {"SLICES": slices, "LOW_WIDTH": _low_width(rows.table.max_summed_rank, workers), "WORKERS": workers}
+        workers = tiling.shrink_workers(0 if x is None else x.shape[1], rows.tile_rows)
+        low_width = tiling.low_width(rows.table.max_summed_rank, workers)
+        shared |= {"SLICES": slices, "LOW_WIDTH": low_width, "WORKERS": workers}
         low = out  # never read, unless there is an x
         if x is not None:
-            low = torch.empty((len(x), slices, shared["LOW_WIDTH"]), dtype=torch.float32, device=x.device)
-            sizes = {"INPUTS": x.shape[1], "DEPTH": 16 if self.dtype == torch.float32 else 128}
-            self.launch(sgmv.shrink, (tiles, slices, workers), low, x, rows.tiles, *pool, **sizes, **shared)
-        self.launch(
-            sgmv.expand,
-            (tiles, sum(ceil_div(width, _EXPAND_COLUMNS) for width in widths)),
-            *(out, low, rows.tiles, rows.scales, *pool, rows.table.scales[0, first_target:]),
-            **{f"WIDTH_{part}": widths[part] if part < slices else 0 for part in range(3)},
-            COLUMNS=_EXPAND_COLUMNS,
-            num_warps=4 if rows.tile_rows <= _LEAST_TILE else 8,
-            **shared,
-        )
+            low = torch.empty((len(x), slices, low_width), dtype=torch.float32, device=x.device)
+
+        def shrink() -> None:
+            if x is not None:
+                sizes = {"INPUTS": x.shape[1], "DEPTH": tiling.shrink_depth(x.shape[1], rows.tile_rows, self.dtype)}
+                self.launch(sgmv.shrink, (tiles, slices, workers), low, x, rows.tiles, *pool, **sizes, **shared)
+
+        def expand() -> None:
+            columns = tiling.expand_columns(sum(widths), rows, self.dtype)
+            self.launch(
+                sgmv.expand,
+                (tiles, sum(ceil_div(width, columns) for width in widths)),
+                *(out, low, rows.tiles, rows.scales, *pool, rows.table.scales[0, first_target:]),
+                **{f"WIDTH_{part}": widths[part] if part < slices else 0 for part in range(3)},
+                COLUMNS=columns,
+                num_warps=4 if rows.tile_rows <= LEAST_TILE else 8,
+                **shared,
+            )
+
+        return shrink, expand
+
+    def lora(self, out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
+        for launch in self._sgmv(out, x, rows, first_target, widths):
+            launch()
+
+    def adapted_linear(
+        self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, rows: LoraRows, first_target: int,
+        widths: Sequence[int],
+    ) -> None:  # fmt: skip
+        """In a graph, shrink is a branch beside the base product. Outside one, forking would cost the host too much.
+
+        The side stream allocates nothing and is joined before anything is freed, so the allocator need not know of it.
+        """
+        if not self._capturing:
+            return super().adapted_linear(out, x, weight, bias, rows, first_target, widths)
+        shrink, expand = self._sgmv(out, x, rows, first_target, widths)
+        main = self._streams.current_stream(self.device)
+        self._side.wait_stream(main)
+        with self._streams.stream(self._side):
+            shrink()
+        self.linear(out, x, weight, bias)
+        main.wait_stream(self._side)
+        return expand()
 
     def adapt_embedding(
         self, out: Tensor, ids: Tensor, rows: LoraRows, target: int, vocabulary: int, scale: float
@@ -157,7 +253,7 @@ class TritonKernels(Kernels):
     ) -> None:
         rows, width = out.shape
         inner = (delta_norm.weight, delta_norm.eps) if delta_norm else (None, 0.0)
-        arguments, block = (out, residual, delta, norm.weight, norm.eps, *inner), _power_of_two(width)
+        arguments, block = (out, residual, delta, norm.weight, norm.eps, *inner), power_of_two(width)
         warps = min(8, ceil_div(block, 256))  # spare warps would read the residual again, while others update it
         sizes = {"WIDTH": width, "BLOCK": block, "WEIGHT_STRIDE": width * (norm.weight.ndim - 1)}
         self.launch(rowwise.add_norm, (rows,), *arguments, **sizes, num_warps=warps)
@@ -180,22 +276,43 @@ class TritonKernels(Kernels):
             SIZE=heads.size,
             HALF=rotation.shape[1] // 2,
             NORM_STRIDE=heads.size * (norms[0].weight.ndim - 1) if norms else 0,
-            BLOCK_HEADS=_power_of_two(heads.group + 1),
-            BLOCK_SIZE=_power_of_two(heads.size),
+            BLOCK_HEADS=power_of_two(heads.group + 1),
+            BLOCK_SIZE=power_of_two(heads.size),
         )
 
     def attention(self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int) -> None:
+        done = []
+        for span in rows.spans if self._has_flash else ():
+            if span[1] < self.least_flash_rows:
+                continue
+            if at_once := prefill.heads_at_once(span, heads, window, self.scratch_bytes):
+                for first in range(0, heads.keys, at_once):
+                    prefill.attend(out, qkv, cache, rows.pages, span, heads, slice(first, first + at_once))
+                done.append(span)
+        for tiles in prefill.tiles_outside(rows, done):
+            self._paged_attention(out, qkv, cache, rows, heads, window, tiles)
+
+    def _paged_attention(
+        self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int, tiles: range
+    ) -> None:
+        splits = tiling.key_splits(len(tiles) * heads.keys, self.processors)
+        records = len(tiles) * rows.tile_rows * heads.queries * splits if splits > 1 else 1
+        parts = torch.empty((records, heads.size + attention.RECORD_TAIL.value), dtype=torch.float32, device=out.device)
+        sizes = {"SIZE": heads.size, "BLOCK_SIZE": max(LEAST_TILE, power_of_two(heads.size))}
         self.launch(
             attention.attention,
-            (len(rows.tiles), heads.keys),
-            *(out, qkv, cache, rows.tiles, rows.pages, heads.size**-0.5),
+            (len(tiles), heads.keys, splits),
+            *(out, parts, qkv, cache, rows.tiles, rows.pages, heads.size**-0.5, tiles.start),
             WINDOW=window,
+            ROWS=rows.tile_rows,
             QUERIES=heads.queries,
             KEYS=heads.keys,
-            SIZE=heads.size,
-            BLOCK_QUERIES=max(_LEAST_TILE, _power_of_two(rows.tile_rows * heads.group)),
+            BLOCK_QUERIES=max(LEAST_TILE, power_of_two(rows.tile_rows * heads.group)),
             BLOCK_KEYS=16 if self.dtype == torch.float32 else 64 if rows.tile_rows == 1 else 32,  # or it spills
-            BLOCK_SIZE=max(_LEAST_TILE, _power_of_two(heads.size)),
             num_warps=4 if self.dtype.itemsize == 2 and heads.size <= 128 else 8,
-            num_stages=2,
+            num_stages=3,  # page numbers are fetched two blocks ahead, and keys and values one
+            **sizes,
         )
+        if splits > 1:
+            grid, arguments = (len(tiles), rows.tile_rows, heads.queries), (out, parts, rows.tiles, tiles.start, splits)
+            self.launch(attention.join_splits, grid, *arguments, BLOCK_SPLITS=tiling.MOST_KEY_SPLITS, **sizes)

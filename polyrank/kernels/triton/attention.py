@@ -7,6 +7,7 @@ from polyrank.kernels import interface
 
 PAGE = tl.constexpr(interface.PAGE_TOKENS)
 LOG2_E = tl.constexpr(1.4426950408889634)
+RECORD_TAIL = tl.constexpr(4)  # one value is used; the rest keep records aligned
 
 
 @triton.jit
@@ -63,15 +64,18 @@ def rotate_and_store(
     tl.store(key + PAGE * SIZE, value, mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_tile"])
 def attention(
     out: tl.tensor,
+    parts: tl.tensor,
     qkv: tl.tensor,
     cache: tl.tensor,
     tiles: tl.tensor,
     pages: tl.tensor,
     scale: float,
+    first_tile: int,
     WINDOW: tl.constexpr,
+    ROWS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -79,12 +83,15 @@ def attention(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Online softmax over blocks of keys. Grid: tiles, key heads.
+    """Online softmax over blocks of keys. Grid: tiles, key heads, splits.
 
     A block's rows are the tile's tokens times the query heads of one group, so each key is loaded once for all of
     them, and a decode tile of one token still uses the tensor cores.
+
+    The splits share the blocks that the tile really sees. If there are several, each leaves a record in `parts` for
+    every row and query head: its own result, then the base-2 logarithm of its weight.
     """
-    tile, head = tiles + tl.program_id(0) * 5, tl.program_id(1)
+    tile, head = tiles + (first_tile + tl.program_id(0)) * 5, tl.program_id(1)
     count, position = tl.load(tile + 1), tl.load(tile + 2)
     if count == 0:
         return
@@ -104,7 +111,10 @@ def attention(
     horizon = tl.load(tile + 4)
     end = tl.maximum(position + count, horizon)
     newest = tl.maximum(position + tokens, horizon - 1)[:, None]
-    for start in range(tl.maximum(position + 1 - WINDOW, 0) // BLOCK_KEYS * BLOCK_KEYS, end, BLOCK_KEYS):
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    oldest = tl.maximum(position + 1 - WINDOW, 0) // BLOCK_KEYS * BLOCK_KEYS
+    share = tl.cdiv(tl.cdiv(end - oldest, BLOCK_KEYS), splits) * BLOCK_KEYS
+    for start in range(oldest + split * share, tl.minimum(oldest + (split + 1) * share, end), BLOCK_KEYS):
         keys = start + tl.arange(0, BLOCK_KEYS)
         page = tl.load(pages + keys // PAGE, mask=keys < end, other=0).to(tl.int64)
         where = cache + (((page * KEYS + head) * 2 * PAGE + keys % PAGE) * SIZE)[:, None] + dims
@@ -119,5 +129,38 @@ def attention(
         total = total * fade + tl.sum(weights, axis=1)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
         peak = higher
-    mixed /= tl.where(tokens < count, total, 1.0)[:, None]
-    tl.store(out + rows * QUERIES * SIZE + columns, mixed.to(out.dtype.element_ty), mask=live)
+    total = tl.where(total > 0, total, 1.0)  # a row that saw nothing keeps its first peak, and so has no weight
+    mixed /= total[:, None]
+    if splits == 1:
+        tl.store(out + rows * QUERIES * SIZE + columns, mixed.to(out.dtype.element_ty), mask=live)
+    else:
+        query = (tl.program_id(0) * ROWS + tokens) * QUERIES + head * group + lanes % group
+        records = parts + (query * splits + split) * (SIZE + RECORD_TAIL)
+        tl.store(records[:, None] + dims, mixed, mask=live)
+        tl.store(records + SIZE, peak + tl.log2(total), mask=tokens < count)
+
+
+@triton.jit(do_not_specialize=["first_tile", "splits"])
+def join_splits(
+    out: tl.tensor,
+    parts: tl.tensor,
+    tiles: tl.tensor,
+    first_tile: int,
+    splits: int,
+    SIZE: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """The weighted mean of `attention`'s records, in a fixed order. Grid: tiles, rows of a tile, query heads."""
+    tile, token, head = tiles + (first_tile + tl.program_id(0)) * 5, tl.program_id(1), tl.program_id(2)
+    if token >= tl.load(tile + 1):
+        return
+    lanes, dims = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_SIZE)
+    query = (tl.program_id(0) * tl.num_programs(1) + token) * tl.num_programs(2) + head
+    records = parts + (query * splits + lanes) * (SIZE + RECORD_TAIL)
+    logs = tl.load(records + SIZE, lanes < splits, float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs))
+    results = tl.load(records[:, None] + dims[None, :], (lanes < splits)[:, None] & (dims < SIZE)[None, :], 0.0)
+    mixed = tl.sum(results * weights[:, None], axis=0) / tl.sum(weights)
+    where = out + ((tl.load(tile) + token).to(tl.int64) * tl.num_programs(2) + head) * SIZE + dims
+    tl.store(where, mixed.to(out.dtype.element_ty), dims < SIZE)

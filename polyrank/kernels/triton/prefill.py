@@ -1,0 +1,64 @@
+"""Long chunks of a prompt go through torch's FlashAttention, on a contiguous copy of their sequence's KV.
+
+cuDNN's attention is passed over: it builds a plan for each new pair of lengths, and a server's hardly ever repeat.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from polyrank.kernels.interface import PAGE_TOKENS, Heads, PagedRows, ceil_div
+
+Span = tuple[int, int, int, int]
+
+
+def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    return dtype.itemsize == 2 and (device.type != "cuda" or torch.backends.cuda.is_flash_attention_available())
+
+
+def heads_at_once(span: Span, heads: Heads, window: int, scratch_bytes: int) -> int:
+    """How many key heads' KV fits the scratch, or 0 if the span is not for FlashAttention."""
+    _, count, position, _ = span
+    if position + count > window or heads.size % 8 or heads.size > 256:
+        return 0
+    head_bytes = ceil_div(position + count, PAGE_TOKENS) * 2 * PAGE_TOKENS * heads.size * 2
+    return scratch_bytes // (2 * head_bytes)  # the pages, and the same by head
+
+
+def tiles_outside(rows: PagedRows, spans: list[Span]) -> Iterator[range]:
+    """The runs of tiles that belong to none of `spans`. Tiles are in the order of the spans, and full but for each
+    span's last."""
+    start = at = 0
+    for span in rows.spans if spans else ():
+        stop = at + ceil_div(span[1], rows.tile_rows)
+        if span in spans:
+            if start < at:
+                yield range(start, at)
+            start = stop
+        at = stop
+    if start < len(rows.tiles):
+        yield range(start, len(rows.tiles))
+
+
+def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Each is [1, heads, tokens, size], and the queries are the last tokens."""
+    if q.is_cpu:
+        seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+        return functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+    # What `causal_lower_right` dispatches to. Unlike the public function, it aligns the mask with the last key.
+    mixed: Tensor = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
+    return mixed
+
+
+def attend(out: Tensor, qkv: Tensor, cache: Tensor, pages: Tensor, span: Span, heads: Heads, keys: slice) -> None:
+    """One span's attention, for the query heads of the key heads `keys`."""
+    row, count, position, first_page = span
+    own = pages[first_page : first_page + ceil_div(position + count, PAGE_TOKENS)]
+    k, v = cache[own, keys].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, : position + count]
+    queries = slice(keys.start * heads.group, min(keys.stop, heads.keys) * heads.group)
+    q, mixed = (each[None, row : row + count].unflatten(2, (-1, heads.size))[:, :, queries] for each in (qkv, out))
+    mixed.copy_(causal(q.transpose(1, 2), k, v).transpose(1, 2))

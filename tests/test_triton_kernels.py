@@ -1,0 +1,268 @@
+"""What only the Triton back end does: split sums, FlashAttention, a forked shrink and its own quantised layout."""
+
+import contextlib
+import dataclasses
+import itertools
+import random
+
+import pytest
+import torch
+
+from polyrank.kernels.interface import PAGE_TOKENS, Heads, PagedRows, Quantised, ceil_div
+from polyrank.lora.changes import Changes
+from polyrank.lora.layout import Layout
+from polyrank.lora.targets import DECODER, Target
+from tests.test_kernels import (
+    applied,
+    assert_near,
+    exact,
+    ints,
+    noise,
+    pooled,
+    random_update,
+    teach_the_interpreter_bfloat16,
+)
+
+pytest.importorskip("triton")
+
+from polyrank.kernels.triton import TritonKernels, prefill
+from tests.support.capture import RecordingKernels
+
+NO_WINDOW = 1 << 30
+FP8 = torch.float8_e4m3fn
+
+
+@pytest.fixture
+def triton(monkeypatch):
+    """Makes kernels that keep their launches' grids, by name, in `grids`."""
+
+    def triton(dtype, **settings):
+        torch.manual_seed(0)
+        if torch.cuda.is_available():
+            kernels = TritonKernels(torch.device("cuda"), dtype)
+        else:
+            kernels = RecordingKernels(torch.device("cpu"), dtype)
+            if dtype == torch.bfloat16:
+                teach_the_interpreter_bfloat16(monkeypatch)
+        launch, kernels.grids = kernels.launch, {}
+
+        def noting(kernel, grid, *arguments, **constants):
+            kernels.grids.setdefault(kernel.__name__, []).append(grid)
+            launch(kernel, grid, *arguments, **constants)
+
+        for name, value in (settings | {"launch": noting}).items():
+            monkeypatch.setattr(kernels, name, value)
+        return kernels
+
+    return triton
+
+
+def random_quantised(kind, outputs, inputs, group):
+    groups = outputs, ceil_div(inputs, group)
+    codes = torch.randint(16 if kind == torch.uint8 else 256, (outputs, inputs), dtype=torch.uint8)
+    if kind == FP8:
+        codes[codes & 127 == 127] = 0  # NaN
+    zeros = torch.randint(16, groups, dtype=torch.uint8) if kind == torch.uint8 else None
+    return Quantised(codes.view(kind), (torch.rand(groups) + 0.1) / 64, zeros, group)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind", "inputs", "group"),
+    [
+        (torch.bfloat16, torch.int8, 1100, 1100),
+        (torch.float16, torch.int8, 300, 96),
+        (torch.bfloat16, FP8, 1100, 256),
+        (torch.float32, FP8, 275, 275),
+        (torch.float16, torch.uint8, 1061, 128),
+        (torch.bfloat16, torch.uint8, 1100, 1100),
+        (torch.float32, torch.uint8, 289, 64),
+    ],
+    ids=str,
+)
+def test_quantised_products(triton, dtype, kind, inputs, group):
+    """Whole, split, and widened in two passes."""
+    kernels, matrix = triton(dtype, most_fused_rows=70, scratch_bytes=1), random_quantised(kind, 75, inputs, group)
+    weight = kernels.pack_quantised(matrix)
+    for rows, kernels.processors, biased in (3, 1, True), (17, 9, True), (1, 9, False), (71, 1, True), (72, 1, False):
+        x, out, bias = noise(kernels, rows, inputs), noise(kernels, rows + 1, 75), noise(kernels, 75) * 9
+        guard = out[-1].clone()
+        kernels.linear(out[:rows], x, weight, bias if biased else None)
+        assert_near(out[:rows], exact(x) @ exact(matrix.widened()).T + biased * exact(bias), dtype)
+        assert torch.equal(out[-1], guard)
+    assert [grid[2] for grid in kernels.grids["multiply_codes"]] == [1, 2, 2]
+    assert len(kernels.grids["widen_codes"]) == 4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("kind", [torch.int8, FP8], ids=str)
+def test_every_code_is_decoded_exactly(triton, dtype, kind):
+    kernels, codes = triton(dtype), torch.arange(256).to(torch.uint8).view(kind).view(16, 16)
+    codes.view(torch.uint8)[codes.float().isnan()] = 0
+    x, out = torch.eye(16, dtype=dtype, device=kernels.device), noise(kernels, 16, 16)
+    kernels.linear(out, x, kernels.pack_quantised(Quantised(codes, torch.ones(16, 1), None, 16)), None)
+    assert torch.equal(exact(out), exact(codes).T)
+
+
+def test_four_bit_codes_take_half_a_byte(triton):
+    weight = triton(torch.float16).pack_quantised(random_quantised(torch.uint8, 10, 256, 128))
+    assert weight.nbytes == 10 * (256 // 2 + 2 * (4 + 1))
+
+
+def adapted_case(kernels, inputs, widths, rank):
+    """Three rows, of which the last two have an adapter. Returns its tiles, and what it makes of a base product."""
+    layout = Layout([Target(str(at), DECODER, inputs, width) for at, width in enumerate(widths)], kernels.dtype)
+    updates = [random_update(kernels, rank, inputs, width) for width in widths]
+    changes = Changes({str(at): each for at, each in enumerate(updates)})
+
+    def expected(base, x):
+        for update, columns in zip(updates, base[1:].split(widths, 1), strict=True):
+            columns.copy_(applied(update, 2.0, columns, exact(x)[1:]))
+        return base
+
+    return pooled(kernels, layout, [changes], [(1, 2, ((0, 2.0),))], 1), expected
+
+
+@pytest.mark.parametrize(("inputs", "widths", "rank"), [(4500, (40,), 5), (2100, (24, 9), 35), (48, (8000, 300), 3)])
+def test_lora_on_long_inputs_and_wide_outputs(triton, inputs, widths, rank):
+    kernels = triton(torch.float16)
+    rows, expected = adapted_case(kernels, inputs, widths, rank)
+    x, out = noise(kernels, 3, inputs), noise(kernels, 3, sum(widths))
+    wanted = expected(exact(out), x)
+    kernels.lora(out, x, dataclasses.replace(rows, tiles=rows.tiles[:1]), 0, widths)
+    assert_near(out, wanted, out.dtype)
+
+
+def test_a_captured_adapted_product_over_split_quantised_weights(triton):
+    kernels, matrix = triton(torch.float32, processors=9), random_quantised(torch.uint8, 48, 288, 32)
+    rows, expected = adapted_case(kernels, 288, (40, 8), 5)
+    x, out, weight = noise(kernels, 3, 288), noise(kernels, 3, 48), kernels.pack_quantised(matrix)
+    replay = kernels.capture(lambda: kernels.adapted_linear(out, x, weight, None, rows, 0, (40, 8)))
+    x.copy_(noise(kernels, 3, 288))
+    replay()
+    assert_near(out, expected(exact(x) @ exact(matrix.widened()).T, x), out.dtype)
+    assert "add_splits" in kernels.grids
+
+
+def test_shrink_is_forked_and_joined_only_in_a_capture(triton, monkeypatch):
+    kernels, log = triton(torch.float32), []
+
+    @dataclasses.dataclass
+    class Stream:
+        name: str
+
+        def wait_stream(self, other):
+            log.append(f"{self.name} waits for {other.name}")
+
+    class Streams:
+        current = Stream("main")
+
+        def current_stream(self, device):
+            return self.current
+
+        @contextlib.contextmanager
+        def stream(self, stream):
+            previous, self.current = self.current, stream
+            yield
+            self.current = previous
+
+    rows, streams = adapted_case(kernels, 32, (16,), 1)[0], Streams()
+    x, out, weight = noise(kernels, 3, 32), noise(kernels, 3, 16), kernels.pack(noise(kernels, 16, 32))
+    for name, value in {
+        "_streams": streams,
+        "_side": Stream("side"),
+        "record": lambda calls: calls(),
+        "linear": lambda *_: log.append(f"base on {streams.current.name}"),
+        "launch": lambda kernel, *_, **__: log.append(f"{kernel.__name__} on {streams.current.name}"),
+    }.items():
+        monkeypatch.setattr(kernels, name, value)
+    for way in kernels.capture, kernels.run:
+        way(lambda: kernels.adapted_linear(out, x, weight, None, rows, 0, (16,)))
+    assert log == [
+        *("side waits for main", "shrink on side", "base on main", "main waits for side", "expand on main"),
+        *("base on main", "shrink on main", "expand on main"),
+    ]
+
+
+def attention_case(kernels, heads, chunks, tile_rows, window, horizon=0):
+    """Chunks of (position, rows) on shuffled pages of a cache full of NaN, and their attention in float64."""
+    cache = torch.full((64, *kernels.kv_page_shape(heads)), torch.nan, dtype=kernels.dtype, device=kernels.device)
+    pages, spans, expected = random.Random(0).sample(range(64), 64), [], []
+    qkv = noise(kernels, sum(count for _, count in chunks), (heads.queries + 2 * heads.keys) * heads.size)
+    row = first_page = 0
+    for position, count in chunks:
+        kv, keys = noise(kernels, position + count, heads.keys, 2, heads.size), torch.arange(position + count)
+        cache[torch.tensor(pages)[first_page + keys // PAGE_TOKENS], :, :, keys % PAGE_TOKENS] = kv
+        k, v = exact(kv).repeat_interleave(heads.group, dim=1).unbind(2)
+        q = exact(qkv)[row : row + count].unflatten(1, (-1, heads.size))[:, : heads.queries]
+        distance = keys[position:, None] - keys
+        hidden = ((distance < 0) & (keys >= horizon)) | (distance >= window)
+        scores = torch.einsum("qhd,khd->hqk", q, k).masked_fill(hidden, -torch.inf) / heads.size**0.5
+        expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1))
+        spans.append((row, count, position, first_page))
+        row, first_page = row + count, first_page + ceil_div(position + count, PAGE_TOKENS)
+    tiles = [
+        (row + at, min(tile_rows, count - at), position + at, first_page, horizon)
+        for row, count, position, first_page in spans
+        for at in range(0, count, tile_rows)
+    ]
+    rows = PagedRows(None, ints(kernels, [*tiles, (0,) * 5]), ints(kernels, pages), tile_rows, spans)
+    return qkv, cache, rows, torch.cat(expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "window"),
+    [(torch.bfloat16, Heads(4, 2, 32), NO_WINDOW), (torch.float32, Heads(3, 1, 24), 37)],
+    ids=str,
+)
+def test_captured_split_attention_follows_the_real_lengths(triton, dtype, heads, window):
+    kernels = triton(dtype, processors=3 * heads.keys)
+    first, second = (
+        attention_case(kernels, heads, [(position, 1) for position in positions], 1, window)
+        for positions in ((5, 5, 5), (0, 270, 64))
+    )
+    qkv, cache, rows, _ = first
+    out = noise(kernels, 4, heads.queries * heads.size)
+    padding = out[3].clone()
+    replay = kernels.capture(lambda: kernels.attention(out, qkv, cache, rows, heads, window))
+    for old, new in (qkv, second[0]), (cache, second[1]), (rows.tiles, second[2].tiles):
+        old.copy_(new)
+    replay()
+    assert_near(out[:3], second[3], dtype)
+    assert torch.equal(out[3], padding)
+    assert kernels.grids["attention"][0] == (4, heads.keys, 3)
+
+
+@pytest.mark.parametrize(("window", "horizon"), [(NO_WINDOW, 0), (3, 0), (NO_WINDOW, 52)])
+def test_split_attention_of_tall_tiles(triton, window, horizon):
+    """Some rows of a tile see nothing in a split that others need."""
+    kernels, heads = triton(torch.float32, processors=3), Heads(2, 1, 16)
+    qkv, cache, rows, expected = attention_case(kernels, heads, [(30, 22)], 16, window, horizon)
+    out = noise(kernels, 22, 32)
+    kernels.attention(out, qkv, cache, rows, heads, window)
+    assert_near(out, expected, out.dtype)
+    assert kernels.grids["attention"] == [(3, 1, 4)]
+
+
+@pytest.mark.parametrize(
+    ("window", "scratch_bytes", "flash_calls", "paged_tiles"),
+    [(NO_WINDOW, 1 << 20, 2, [1, 3, 1]), (50, 1 << 20, 1, [1, 7]), (NO_WINDOW, 10240, 5, [1, 3, 1]), (99, 1, 0, [10])],
+    ids=["whole", "one passes the window", "by heads", "too long"],
+)
+def test_long_chunks_go_through_flash_attention(triton, monkeypatch, window, scratch_bytes, flash_calls, paged_tiles):
+    kernels, heads = triton(torch.float16, least_flash_rows=20, scratch_bytes=scratch_bytes), Heads(6, 3, 16)
+    calls, causal = itertools.count(), prefill.causal
+    monkeypatch.setattr(prefill, "causal", lambda *arguments: (next(calls), causal(*arguments))[1])
+    qkv, cache, rows, expected = attention_case(
+        kernels, heads, [(9, 1), (0, 21), (3, 19), (7, 1), (37, 35)], 16, window
+    )
+    out = noise(kernels, len(qkv), 96)
+    kernels.processors = 1
+    kernels.attention(out, qkv, cache, rows, heads, window)
+    assert_near(out, expected, out.dtype)
+    assert next(calls) == flash_calls
+    assert [grid[0] for grid in kernels.grids["attention"]] == paged_tiles
+
+
+def test_torch_accepts_the_call_of_flash_attention():
+    q, k = (torch.empty(1, *shape, 64, dtype=torch.bfloat16, device="meta") for shape in ((8, 20), (2, 50)))
+    assert prefill.causal(q, k, k).shape == q.shape
