@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from polyrank.bench.workloads import WORKLOADS, Workload
+from polyrank.cli.bench_gpu import add_bench_gpu
 from polyrank.cli.flags import count, positive
 from polyrank.core.config import EngineConfig
 
@@ -162,6 +163,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     _add_bench_serve(benches.add_parser("serve", help="put streaming load on any OpenAI-style server"))
     _add_bench_roofline(benches.add_parser("roofline", help="measure the CPU's limits, and each kernel against them"))
     _add_bench_host(benches.add_parser("host", help="measure the host's time for a step, with a stub for the model"))
+    add_bench_gpu(benches.add_parser("gpu", help="check and measure the GPU kernels, on random weights"), _show)
     _add_bench_pictures(benches.add_parser("pictures", help="time the first token for new and repeated pictures"))
     _add_bench_adapters(benches.add_parser("adapters", help="write seeded adapters, and print NAME=FOLDER for each"))
     _add_bench_registry(benches.add_parser("registry", help="measure thousands of adapters, in an engine of its own"))

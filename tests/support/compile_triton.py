@@ -106,7 +106,7 @@ def compile_layer(architecture, dtype, heads, hidden, inner, rotating, head_norm
         adapters = LoraRows(table, ints(rows, 6), floats(rows, MAX_STACK), kernels.lora_tile_rows(longest_run))
         kernels.lora(qkv, x, adapters, 0, widths)
         kernels.lora(x, tensor(rows, inner), adapters, 6, [hidden])
-        if longest_run == 1 and head_norms:
+        if longest_run == 1 and head_norms and heads.size == 128:
             kernels.lora(tensor(rows, 2 * inner), x, adapters, 4, [inner, inner])
         if head_norms and heads.size > 128:  # once for each type is enough
             continue

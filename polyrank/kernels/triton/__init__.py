@@ -181,7 +181,8 @@ class TritonKernels(Kernels):
         def shrink() -> None:
             if x is not None:
                 sizes = {"INPUTS": x.shape[1], "DEPTH": tiling.shrink_depth(x.shape[1], rows.tile_rows, self.dtype)}
-                self.launch(sgmv.shrink, (tiles, slices, workers), low, x, rows.tiles, *pool, **sizes, **shared)
+                constants = sizes | {"maxnreg": 128} | shared  # or the assembler spills to save a few registers
+                self.launch(sgmv.shrink, (tiles, slices, workers), low, x, rows.tiles, *pool, **constants)
 
         def expand() -> None:
             columns = tiling.expand_columns(sum(widths), rows, self.dtype)
@@ -192,6 +193,7 @@ class TritonKernels(Kernels):
                 **{f"WIDTH_{part}": widths[part] if part < slices else 0 for part in range(3)},
                 COLUMNS=columns,
                 num_warps=4 if rows.tile_rows <= LEAST_TILE else 8,
+                num_stages=1,  # its loop over blocks of ranks mostly runs once
                 **shared,
             )
 

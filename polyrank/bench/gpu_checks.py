@@ -1,0 +1,145 @@
+"""Checks each GPU kernel, and replays of captured steps, against the reference back end on one layer of a shape.
+
+An error is the largest difference over the largest value, in units of the type's epsilon.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polyrank.bench.gpu_plan import PROJECTIONS, Figures, Plan, random_quantised
+from polyrank.bench.rig import Rig
+from polyrank.core.graphs import DecodeGraphs
+from polyrank.core.step import Chunk, Step
+from polyrank.errors import PolyrankError
+from polyrank.kernels.interface import Kernels, Weight
+from polyrank.lora.changes import Changes, Update
+from polyrank.lora.slots import Load
+from polyrank.models.decoder import Decoder
+
+KERNELS = "embed gather linear lora adapt_embedding adapt_head add_norm gate rotate_and_store attention".split()
+KERNEL_ERROR, STEP_ERROR = 2, 4  # the most allowed; a step has a dozen roundings on the way
+_RANKS = 64, 16, 5  # the first slot's pages then go to an adapter on the tables and norms
+
+
+class Errors(dict[str, float]):
+    """The worst of each thing checked."""
+
+    def __init__(self, dtype: torch.dtype, allowed: float) -> None:
+        self._epsilon, self._allowed = torch.finfo(dtype).eps, allowed
+
+    def note(self, name: str, actual: Tensor, expected: Tensor) -> None:
+        error = (actual.float() - expected).abs().max() / expected.abs().max().clamp(min=1e-30) / self._epsilon
+        self[name] = max(self.get(name, 0), float(error.nan_to_num(torch.inf, torch.inf)))
+
+    def figures(self) -> Figures:
+        if failed := [f"{name} by {error:.3g}" for name, error in self.items() if error > self._allowed]:
+            raise PolyrankError(f"More than {self._allowed} epsilons from the reference: {', '.join(failed)}")
+        return ((f"{name}_error", error) for name, error in self.items())
+
+
+def _widened(argument: Any) -> Any:
+    if isinstance(argument, Weight):
+        return dataclasses.replace(argument, data=argument.data.float())
+    if isinstance(argument, Tensor) and argument.is_floating_point():
+        return argument.to(torch.float32, copy=True)
+    return argument
+
+
+@contextlib.contextmanager
+def _compared(kernels: Kernels, reference: Kernels, errors: Errors) -> Iterator[None]:
+    """Meanwhile, the reference repeats each call on copies of its arguments."""
+
+    def both(name: str, own: Callable[..., None], *arguments: object) -> None:
+        copies = [_widened(each) for each in arguments]
+        own(*arguments)
+        getattr(reference, name)(*copies)
+        for actual, expected in zip(arguments, copies, strict=True):
+            if isinstance(actual, Tensor) and actual is not expected:
+                errors.note(name, actual, expected)
+
+    vars(kernels).update({name: partial(both, name, getattr(kernels, name)) for name in KERNELS})
+    try:
+        yield
+    finally:
+        for name in KERNELS:
+            delattr(kernels, name)
+
+
+def _rig(plan: Plan, shape: str, kernels: Kernels) -> Rig:
+    model = plan.model(shape, kernels, num_hidden_layers=1)
+    rig, layout = Rig(model, plan.batch, 2 * plan.context, 2 * plan.context, _RANKS, eager=True), model.layout
+    hidden, noise = model.decoder.hidden, partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    tokens = torch.tensor(sorted({1, *rig.step([0], 0, 3).chunks[0].tokens}))
+    own: dict[str, Any] = {"tokens": tokens, "rows": noise(len(tokens), hidden) * hidden**-0.5}
+    updates = {target.module: Update(shift=noise(hidden) / 4) for target in layout.targets if target.kind == "norm"}
+    for table in layout.tables.values():
+        updates[table.module] = Update(noise(2, table.inputs), noise(table.outputs, 2), hidden**-0.5 / 4, **own)
+    packed = layout.pack(Changes(updates))
+    rig.pool.load(Load(packed, 0, tuple(range(len(packed.pages)))))
+    return rig
+
+
+def _chunks(rig: Rig, slots: Sequence[int | None], start: int, tokens: int = 1) -> list[Chunk]:
+    chunks = zip(slots, rig.step(slots, start, tokens).chunks, strict=True)
+    return [dataclasses.replace(chunk, extras=slot == 0) for slot, chunk in chunks]
+
+
+class _Replays:
+    def __init__(self, rig: Rig, rows: int) -> None:
+        self._work = rig.model.decoder.activations(rows, rows)
+        self._table = rig.kernels.empty((64 * rows + rig.runner.kv.shape[1],), torch.int32)
+        self._graphs = DecodeGraphs(rig.model.decoder, self._work, rig.runner.kv, self._table, rig.pool.table, rows)
+
+    def logits(self, chunks: Sequence[Chunk], filled: bool = True) -> Tensor:
+        """Unless `filled`, the step has the chunks' shape but is all padding."""
+        shape = self._graphs.shape(len(chunks), any(c.stack for c in chunks), any(c.extras for c in chunks))
+        table = torch.from_numpy(shape.fill(chunks if filled else []))
+        self._table[: len(table)].copy_(table)
+        self._graphs.replay(shape)
+        return self._work.logits[: len(chunks)]
+
+
+def check_shape(plan: Plan, shape: str) -> Figures:
+    kernels, reference = plan.kernels(), plan.kernels("reference")
+    rig, errors = _rig(plan, shape, kernels), Errors(plan.dtype, KERNEL_ERROR)
+    mixed = [(1, 2, None)[3 * row // plan.batch] for row in range(plan.batch)]
+    with _compared(kernels, reference, errors):
+        for chunks in (
+            _chunks(rig, [1], plan.context // 3, plan.context),  # FlashAttention, and tall tiles of adapters
+            _chunks(rig, [0], plan.context, 3),  # split attention, and the tables
+            _chunks(rig, mixed, plan.context),
+        ):
+            rig.runner.launch(Step(chunks=chunks))()
+    yield from errors.figures()
+
+    other, errors = _rig(plan, shape, reference), Errors(plan.dtype, STEP_ERROR)
+    other.runner.kv.copy_(rig.runner.kv)
+    replays, expected = _Replays(rig, plan.batch), _Replays(other, plan.batch)
+    batches: list[Sequence[int | None]] = [[None], mixed, (0, 1, None)[: plan.batch]]
+    for seed, slots in enumerate(batches, len(_RANKS)):
+        chunks = _chunks(rig, slots, plan.context + seed)
+        replays.logits(chunks, filled=False)
+        for each in rig, other:  # after the capture
+            each.load(1, seed)
+        errors.note("graph_replay", replays.logits(chunks), expected.logits(chunks))
+    yield from errors.figures()
+
+
+def check_format(plan: Plan, decoder: Decoder, form: str) -> Figures:
+    kernels, reference, errors = decoder.kernels, plan.kernels("reference"), Errors(plan.dtype, KERNEL_ERROR)
+    for name in PROJECTIONS:
+        matrix = random_quantised(getattr(decoder.layers[0], name).weight, form)
+        weight, plain = kernels.pack_quantised(matrix), reference.pack_quantised(matrix)
+        for rows in 1, plan.batch, plan.context:
+            x = torch.randn(rows, weight.inputs, dtype=plan.dtype, device=plan.device)
+            out, expected = (kernels.empty((rows, weight.outputs), dtype) for dtype in (plan.dtype, torch.float32))
+            kernels.linear(out, x, weight, None)
+            reference.linear(expected, x.float(), plain, None)
+            errors.note("linear", out, expected)
+    yield from errors.figures()

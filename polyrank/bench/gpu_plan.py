@@ -1,0 +1,104 @@
+"""The shapes, sizes and quantised formats of `polyrank bench gpu`."""
+
+import gc
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from polyrank.bench.rig import RandomWeights, random_model
+from polyrank.core.capacity import choose_device
+from polyrank.errors import ConfigError
+from polyrank.kernels import select_kernels
+from polyrank.kernels.interface import Kernels, Quantised, Weight, ceil_div
+from polyrank.models.checkpoint import Model
+
+Figures = Iterator[tuple[str, float]]
+
+_SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size".split()
+SHAPES: dict[str, dict[str, Any]] = {
+    "Llama-3.1-8B": dict(zip(_SIZES, (4096, 14336, 32, 32, 8, 128256), strict=True), model_type="llama"),
+    "Phi-4-multimodal": dict(
+        zip(_SIZES, (3072, 8192, 32, 24, 8, 200064), strict=True),
+        model_type="phi3",
+        partial_rotary_factor=0.75,
+        tie_word_embeddings=True,
+    ),
+}
+FORMATS = {"int8": (torch.int8, None), "FP8": (torch.float8_e4m3fn, None), "4-bit": (torch.uint8, 128)}  # and group
+PROJECTIONS = "qkv", "output", "gate_up", "down"  # of a layer
+
+
+@dataclass(frozen=True)
+class Plan:
+    device: torch.device
+    dtype: torch.dtype = torch.bfloat16
+    batch: int = 64
+    context: int = 512
+    adapters: int = 16
+    rank: int = 16
+    prompt: int = 2048  # a step of prefill has two
+    steps: int = 20  # of decode in one timing
+    rounds: int = 3  # timings in one median
+    side: int = 8192  # of the matrices that show the device's rates
+    untimed: tuple[str, ...] = ()  # shapes and formats that are only checked
+    sizes: Mapping[str, int | None] = field(default_factory=dict)  # in place of the shapes' own
+    thresholds: Mapping[str, int] = field(default_factory=dict)  # in place of the kernels' own
+
+    def kernels(self, name: str = "triton") -> Kernels:
+        gc.collect()  # frees the last part's memory, and its graphs, which must not be destroyed during a capture
+        kernels = select_kernels(name, self.device, self.dtype)
+        vars(kernels).update(self.thresholds)
+        return kernels
+
+    def model(self, shape: str, kernels: Kernels, **sizes: int) -> Model:
+        config = AutoConfig.for_model(**{**SHAPES[shape], **self.sizes, **sizes})
+        return random_model(config, RandomWeights(kernels), max(self.prompt, 2 * self.context))
+
+    def slots(self) -> list[int]:
+        """An adapter for each row of the batch. Rows that share one are neighbours, as the runner sorts them."""
+        return [row * self.adapters // self.batch for row in range(self.batch)]
+
+
+def full_plan(name: str) -> Plan:
+    if not torch.cuda.is_available() or (device := choose_device(name)).type != "cuda":
+        raise ConfigError("This benchmark needs an NVIDIA GPU. With --tiny, it checks its own code on the CPU")
+    torch.cuda.set_device(device)
+    return Plan(device)
+
+
+def tiny_plan() -> Plan:
+    """In float16, since the interpreter's bfloat16 is wrong. The thresholds let so little take every path."""
+    no_tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+    return Plan(
+        torch.device("cpu"),
+        torch.float16,
+        batch=2,
+        context=33,
+        adapters=1,
+        rank=4,
+        prompt=4,
+        steps=1,
+        rounds=1,
+        side=64,
+        untimed=("Phi-4-multimodal", "int8", "FP8"),
+        sizes=dict(zip(_SIZES, (32, 32, 1, 2, 1, 48), strict=True)) | no_tokens,
+        thresholds={"least_flash_rows": 33, "most_fused_rows": 32},
+    )
+
+
+def random_quantised(like: Weight, form: str) -> Quantised:
+    """Its products are about as large as their inputs."""
+    (kind, group), device = FORMATS[form], like.data.device
+    groups = like.outputs, ceil_div(like.inputs, group or like.inputs)
+    generator = torch.Generator(device).manual_seed(0)
+
+    def uniform(shape: tuple[int, int], low: float, high: float) -> torch.Tensor:
+        return torch.empty(shape, device=device).uniform_(low, high, generator=generator)
+
+    low, high = (0, 15.99) if kind == torch.uint8 else (-127, 127)
+    zeros = uniform(groups, 6, 10).to(kind) if kind == torch.uint8 else None
+    scales = uniform(groups, 2, 4) / ((high - low) * like.inputs**0.5)
+    return Quantised(uniform((like.outputs, like.inputs), low, high).to(kind), scales, zeros, group or like.inputs)
