@@ -1,12 +1,14 @@
-"""Seeded adapters with random, non-zero weights, for a text model's decoder."""
+"""Seeded adapters with random, non-zero weights, for a model's decoder."""
 
 import io
 import json
+import re
+from pathlib import Path
 from typing import IO, Any
 
 import safetensors.torch
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from polyrank.errors import ConfigError
 from polyrank.lora.sources import CONFIG, WEIGHTS
@@ -19,21 +21,32 @@ class RandomAdapters:
         try:
             with torch.device("meta"):
                 config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-                skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+                self._multimodal = config.get_text_config() is not config
+                loader = AutoModelForImageTextToText if self._multimodal else AutoModelForCausalLM
+                skeleton = loader.from_config(config, trust_remote_code=False)
         except (OSError, ValueError) as error:
-            raise ConfigError(f"{model} cannot be opened as a text model: {error}") from error
+            raise ConfigError(f"{model} cannot be opened as a model: {error}") from error
+        decoder = set(skeleton.get_decoder().modules()) - {skeleton.get_output_embeddings()}
         linears = ((name, each) for name, each in skeleton.named_modules() if isinstance(each, torch.nn.Linear))
-        self._model, self._linears = model, {name: each for name, each in linears if name != "lm_head"}
+        self._model, self._linears = model, {name: each for name, each in linears if each in decoder}
+        self._decoder = next(name for name, each in skeleton.named_modules() if each is skeleton.get_decoder())
+
+    def write(self, folder: Path, seed: int, rank: int, targets: tuple[str, ...] = ()) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, file in self.files(seed, rank, targets).items():
+            (folder / name).write_bytes(file.read())
 
     def files(self, seed: int, rank: int, targets: tuple[str, ...] = (), **more: Any) -> dict[str, IO[bytes]]:
-        """As PEFT saves them. By default, on every linear layer."""
+        """As PEFT saves them. By default, on every linear layer of the decoder."""
         targets = targets or tuple(sorted({name.rpartition(".")[2] for name in self._linears}))
         settings: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": self._model,
         }
-        settings |= {"r": rank, "lora_alpha": rank, "target_modules": targets, **more}
+        # A tower's projections have the same last names as the decoder's.
+        pattern = rf"{re.escape(self._decoder)}\..*\.({'|'.join(map(re.escape, targets))})"
+        settings |= {"r": rank, "lora_alpha": rank, "target_modules": pattern if self._multimodal else targets, **more}
         generator = torch.Generator().manual_seed(seed)
         tensors = {
             f"base_model.model.{name}.lora_{matrix}.weight": (

@@ -1,16 +1,14 @@
 """`polyrank bench pictures`: the time to the first token for a new picture, and for one that the server has seen."""
 
-import base64
-import io
-import secrets
+import random
 import statistics
 import time
 
-import httpx
-from PIL import Image
+from aiohttp import ClientSession
 from rich.table import Table
 
-from polyrank.bench.client import BenchError, Report, connected, served_models
+from polyrank.bench.client import Report, connected, post, served_models
+from polyrank.bench.workloads import new_picture
 
 _CASES = {
     "cold": "A new picture",
@@ -19,20 +17,11 @@ _CASES = {
 }
 
 
-def _new_picture(side: int) -> str:
-    file = io.BytesIO()
-    colours = Image.frombytes("RGB", (32, 32), secrets.token_bytes(3 * 32 * 32))
-    colours.resize((side, side), Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-async def _first_token(http: httpx.AsyncClient, model: str, url: str, question: str) -> float:
+async def _first_token(http: ClientSession, model: str, url: str, question: str) -> float:
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
     body = {"model": model, "messages": [{"role": "user", "content": content}], "max_tokens": 1, "temperature": 0}
     start = time.perf_counter()
-    response = await http.post("/v1/chat/completions", json=body)
-    if response.is_error:
-        raise BenchError(f"The server answered {response.status_code}: {response.text[:500]!r}")
+    await post(http, "v1/chat/completions", body)
     return 1000 * (time.perf_counter() - start)
 
 
@@ -44,8 +33,8 @@ async def measure(url: str, pictures: int, side: int, adapter: str | None, api_k
         if adapter:
             asks["other_adapter"] = adapter, "Is it a photograph?"
         rounds = [
-            {case: await _first_token(http, model, picture, question) for case, (model, question) in asks.items()}
-            for picture in map(_new_picture, [side] * (1 + pictures))
+            {case: await _first_token(http, model, picture.url, question) for case, (model, question) in asks.items()}
+            for picture in [new_picture(side, random.Random()) for _ in range(1 + pictures)]
         ]
     medians = {case: statistics.median(each[case] for each in rounds[1:]) for case in asks}
     return {"url": url, "pictures": pictures, "side": side, "first_token_ms": medians}

@@ -1,13 +1,12 @@
 """`polyrank bench serve`: measures a running server and reports on it."""
 
-import asyncio
 import dataclasses
 import secrets
 import statistics
 from collections.abc import Sequence
 
-import httpx
 import numpy as np
+from aiohttp import ClientSession
 from rich.table import Table
 from rich.text import Text
 
@@ -16,30 +15,34 @@ from polyrank.bench.client import BenchError, Report, Run, Selector
 from polyrank.bench.memory import MemoryWatch
 from polyrank.bench.workloads import Workload
 
-_PROBE = "Once upon a time"  # many continuations are about as likely, so that any adapter changes the choice
-_PROBE_TOKENS = 24
+PROBE = "Once upon a time"  # many continuations are about as likely, so that any adapter changes the choice
+PROBE_TOKENS = 24
+
+
+def by_number(base: Selector, index: int | None) -> Selector:
+    """For llama.cpp's server, which needs an explicit zero to switch its adapters off."""
+    return {**base, "lora": [{"id": index or 0, "scale": int(index is not None)}]}
 
 
 async def _selectors(
-    http: httpx.AsyncClient, workload: Workload, names: Sequence[str], by_index: bool
+    http: ClientSession, workload: Workload, names: Sequence[str], by_index: bool
 ) -> tuple[Selector, list[Selector]]:
     """How to ask for the base model, and for each adapter of the workload."""
     base_name, listed = await client.served_models(http)
     base: Selector = {"model": base_name}
-    if by_index:  # llama.cpp's server, which needs an explicit zero to switch its adapters off
-        adapters: list[Selector] = [{**base, "lora": [{"id": index, "scale": 1}]} for index in range(workload.adapters)]
-        return {**base, "lora": [{"id": 0, "scale": 0}]}, adapters
+    if by_index:
+        return by_number(base, None), [by_number(base, index) for index in range(workload.adapters)]
     names = names or listed
     if len(names) < workload.adapters:
         raise BenchError(f"The workload needs {workload.adapters} adapters, but there are {len(names)}")
     return base, [{"model": name} for name in names[: workload.adapters]]
 
 
-async def _check_adapters_act(http: httpx.AsyncClient, base: Selector, adapters: Sequence[Selector]) -> None:
+async def _check_adapters_act(http: ClientSession, base: Selector, adapters: Sequence[Selector]) -> None:
     """A server that ignored its adapters would look fast."""
-    plain = await client.complete(http, base, _PROBE, _PROBE_TOKENS)
+    plain = await client.complete(http, base, PROBE, PROBE_TOKENS)
     for adapter in adapters:
-        if (await client.complete(http, adapter, _PROBE, _PROBE_TOKENS)).text == plain.text:
+        if (await client.complete(http, adapter, PROBE, PROBE_TOKENS)).text == plain.text:
             raise BenchError(f"The adapter {dict(adapter)} gives the base model's answer")
 
 
@@ -47,7 +50,7 @@ def _milliseconds(seconds: Sequence[float]) -> dict[str, float] | None:
     return {f"p{share}": 1000 * float(np.percentile(seconds, share)) for share in (50, 90, 99)} if seconds else None
 
 
-def _summarise(runs: Sequence[Run]) -> Report:
+def summarise(runs: Sequence[Run]) -> Report:
     rates = [sum(timing.tokens for timing in run.timings) / run.seconds for run in runs]
     timings = [timing for run in runs for timing in run.timings]
     return {
@@ -55,6 +58,9 @@ def _summarise(runs: Sequence[Run]) -> Report:
         "output_tokens_per_second_by_run": rates,
         "first_token_ms": _milliseconds([timing.arrivals[0] - timing.sent for timing in timings]),
         "between_tokens_ms": _milliseconds([gap for timing in timings for gap in timing.gaps]),
+        "request_ms": _milliseconds([timing.arrivals[-1] - timing.sent for timing in timings]),
+        "prompt_tokens_per_request": statistics.mean(timing.prompt_tokens for timing in timings),
+        "client_cpu_us_per_token": 1e6 * sum(run.cpu_seconds for run in runs) / sum(each.tokens for each in timings),
     }
 
 
@@ -77,12 +83,9 @@ async def measure(
         # Prompts are new in each run, or a prefix cache would answer them.
         warm_up = dataclasses.replace(workload, requests=max(workload.concurrency, len(adapters)), output_tokens=4)
         await client.run(http, warm_up, adapters or [base], secrets.randbits(64))
-        watcher = asyncio.create_task(memory.watch())
-        try:
+        with memory.watching():
             runs = [await client.run(http, workload, adapters or [base], secrets.randbits(64)) for _ in range(repeats)]
-        finally:
-            watcher.cancel()
-    return {"url": url, "workload": dataclasses.asdict(workload), **_summarise(runs), "peak_memory_bytes": memory.peak}
+    return {"url": url, "workload": dataclasses.asdict(workload), **summarise(runs), "peak_memory_bytes": memory.peak}
 
 
 def table(report: Report) -> Table:
@@ -93,4 +96,5 @@ def table(report: Report) -> Table:
         result.add_row(label, ", ".join(f"{share} {value:.1f} ms" for share, value in (report[name] or {}).items()))
     peak = report["peak_memory_bytes"]
     result.add_row("Peak resident memory", f"{peak / 1e9:.2f} GB" if peak else "unknown: pass --pid")
+    result.add_row("This client's CPU time", f"{report['client_cpu_us_per_token']:.0f} µs a token")
     return result

@@ -1,9 +1,31 @@
 """Traffic for the load client."""
 
+import base64
+import io
 import random
 from dataclasses import dataclass
 
+from PIL import Image
+
 _TOKENS = range(200, 20000)  # ordinary tokens in every vocabulary in use
+_PICTURE_SIDE = 512
+
+QUESTION = "What is in this picture?"
+UNTILED = {"do_image_splitting": False}
+
+Prompt = str | list[int]
+
+
+@dataclass(frozen=True)
+class Picture:
+    url: str
+
+
+def new_picture(side: int, generator: random.Random) -> Picture:
+    file = io.BytesIO()
+    colours = Image.frombytes("RGB", (32, 32), generator.randbytes(3 * 32 * 32))
+    colours.resize((side, side), Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)
+    return Picture(f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}")
 
 
 @dataclass(frozen=True)
@@ -13,15 +35,25 @@ class Workload:
     adapters: int = 16  # taken in turn; 0 for the base model
     prompt_tokens: int = 128
     output_tokens: int = 64
+    pictures: int = 0  # if any, requests ask about these in place of sending prompt tokens
 
     def prompts(self, seed: int) -> list[list[int]]:
         """Token ids, so that every server computes the same amount."""
         generator = random.Random(seed)
         return [generator.choices(_TOKENS, k=self.prompt_tokens) for _ in range(self.requests)]
 
+    def inputs(self, seed: int) -> list[Prompt | Picture]:
+        """One for each request. Those that share a picture follow one another."""
+        if not self.pictures:
+            return [*self.prompts(seed)]
+        generator = random.Random(seed)
+        pictures = [new_picture(_PICTURE_SIDE, generator) for _ in range(self.pictures)]
+        return [pictures[index * self.pictures // self.requests] for index in range(self.requests)]
+
 
 WORKLOADS = {
     "mixed": Workload(),
     "base": Workload(adapters=0),
     "single": Workload(requests=4, concurrency=1, adapters=1),
+    "images": Workload(concurrency=8, adapters=8, output_tokens=16, pictures=4),
 }

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from polyrank.bench.workloads import WORKLOADS, Workload
 from polyrank.cli.bench_gpu import add_bench_gpu
-from polyrank.cli.flags import count, positive
 from polyrank.core.config import EngineConfig
+from polyrank.bench.workloads import WORKLOADS
+from polyrank.cli.bench_compare import add_bench_compare, add_workload_flags, workload_changes
+from polyrank.cli.flags import positive
 
 
 def _add_bench_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +35,7 @@ def _add_bench_serve(parser: argparse.ArgumentParser) -> None:
     _add_bench_flags(parser)
     add = parser.add_argument
     add("--workload", choices=WORKLOADS, default="mixed")
-    for field in dataclasses.fields(Workload):
-        kind = count if field.name == "adapters" else positive
-        add(f"--{field.name.replace('_', '-')}", type=kind, metavar="N", help="in place of the workload's")
+    add_workload_flags(parser)
     add("--adapter-names", nargs="+", default=[], metavar="NAME", help="default: those that /v1/models lists")
     add("--adapters-by-index", action="store_true", help="select adapters by number, as llama.cpp's server wants")
     add("--no-check-adapters", action="store_true", help="do not require each adapter to change a test answer")
@@ -47,8 +46,7 @@ def _add_bench_serve(parser: argparse.ArgumentParser) -> None:
 def _bench_serve(arguments: argparse.Namespace) -> None:
     from polyrank.bench.serve import measure, table
 
-    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Workload)}
-    changes = {name: value for name, value in given.items() if value is not None}
+    changes = workload_changes(arguments)
     if arguments.adapter_names:
         changes.setdefault("adapters", len(arguments.adapter_names))
     measurement = measure(
@@ -92,9 +90,7 @@ def _bench_adapters(arguments: argparse.Namespace) -> None:
 
     adapters = RandomAdapters(arguments.model)
     for index in range(arguments.count):
-        (folder := arguments.folder / f"a{index}").mkdir(parents=True, exist_ok=True)
-        for name, file in adapters.files(index, arguments.rank).items():
-            (folder / name).write_bytes(file.read())
+        adapters.write(folder := arguments.folder / f"a{index}", index, arguments.rank)
         print(f"{folder.name}={folder}")
 
 
@@ -164,6 +160,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     _add_bench_roofline(benches.add_parser("roofline", help="measure the CPU's limits, and each kernel against them"))
     _add_bench_host(benches.add_parser("host", help="measure the host's time for a step, with a stub for the model"))
     add_bench_gpu(benches.add_parser("gpu", help="check and measure the GPU kernels, on random weights"), _show)
+    add_bench_compare(benches.add_parser("compare", help="measure Polyrank and other servers in turn"))
     _add_bench_pictures(benches.add_parser("pictures", help="time the first token for new and repeated pictures"))
     _add_bench_adapters(benches.add_parser("adapters", help="write seeded adapters, and print NAME=FOLDER for each"))
     _add_bench_registry(benches.add_parser("registry", help="measure thousands of adapters, in an engine of its own"))
