@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -10,7 +11,7 @@ from matplotlib.figure import Figure
 from polyrank.bench.client import Report
 from polyrank.bench.compare import RATE
 
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "polyrank", "axes.spines.top": False, "axes.spines.right": False}
+_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "polyrank", "axes.spines.top": False, "axes.spines.right": False}
 
 
 def _colour(report: Report, peer: str) -> str:
