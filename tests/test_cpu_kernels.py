@@ -15,7 +15,14 @@ from polyrank.models.tower_attention import OwnAttention
 from tests.test_kernels import applied, assert_near, exact, noise, pooled, random_update
 
 STACK = (3, 0.5), (0, -1.0), (2, 1.0), (1, 2.0)
-RUNS = [(0, 1, ((0, 1.0),)), (1, 70, ((1, 1.0),)), (74, 2, ((2, 1.0),)), (76, 7, STACK), (83, 3, ((4, 1.0),)), (87, 1, STACK)]
+RUNS = [
+    (0, 1, ((0, 1.0),)),
+    (1, 70, ((1, 1.0),)),
+    (74, 2, ((2, 1.0),)),
+    (76, 7, STACK),
+    (83, 3, ((4, 1.0),)),
+    (87, 1, STACK),
+]
 
 
 @pytest.fixture(params=itertools.product(usable_instruction_sets(), ["float32", "bfloat16", "float16"]), ids="-".join)
@@ -45,7 +52,9 @@ def test_the_fused_product_mixes_ranks_vectors_and_stacks(kernels, inputs, width
             for update, columns in zip(adapters[slot], expected[first : first + count].split(widths, 1), strict=True):
                 columns.copy_(applied(update, factor, columns, exact(x)[first : first + count]))
     out = torch.zeros(89, sum(widths))
-    kernels.adapted_linear(out[:88], x, kernels.pack(weight), bias, pooled(kernels, layout, changes, RUNS, 99), 0, widths)
+    kernels.adapted_linear(
+        out[:88], x, kernels.pack(weight), bias, pooled(kernels, layout, changes, RUNS, 99), 0, widths
+    )
     assert_near(out[:88], expected, out.dtype)
     assert not out[88].any()
 
@@ -92,5 +101,7 @@ def test_a_tower_s_attention(kernels, shape, scale, monkeypatch):
     for options in {}, {"attn_mask": mask}, {"is_causal": True}:
         with OwnAttention(kernels):
             out = functional.scaled_dot_product_attention(q, k, v, scale=scale, **options)
-        assert_near(out, functional.scaled_dot_product_attention(*map(exact, (q, k, v)), scale=scale, **options), kernels.dtype)
+        assert_near(
+            out, functional.scaled_dot_product_attention(*map(exact, (q, k, v)), scale=scale, **options), kernels.dtype
+        )
     assert len(calls) == 1

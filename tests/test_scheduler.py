@@ -387,7 +387,7 @@ def test_pages_are_freed_only_when_the_last_step_on_them_commits():
     sequence = Sequence([1, 2, 3, 4], SamplingParams(), max_tokens=9)
     scheduler.add(sequence)
     first, second = scheduler.schedule(), scheduler.schedule()
-    assert second.chunks[0].tokens == [LAST_SAMPLED]
+    assert list(second.chunks[0].tokens) == [LAST_SAMPLED]
     scheduler.abort(sequence)
     assert scheduler.commit(first, {sequence.id: [Token(1)]}) == []
     assert scheduler.kv.available == ROOMY.kv_pages - 2

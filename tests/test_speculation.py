@@ -21,7 +21,9 @@ def test_the_guess_follows_the_last_of_the_longest_matches(seed):
     lookup, tokens = Lookup(Speculation(prompt_lookup_min=2, prompt_lookup_max=5)), []
     for _ in range(60):
         tokens += rng.choices([0, 0xD800, 1_200_000], k=rng.randint(1, 3))
-        ends = [at for size in range(2, 6) for at in range(size, len(tokens)) if tokens[at - size : at] == tokens[-size:]]
+        ends = [
+            at for size in range(2, 6) for at in range(size, len(tokens)) if tokens[at - size : at] == tokens[-size:]
+        ]
         assert lookup.guess(tokens, 3) == ((tokens[ends[-1] :] * 3)[:3] if ends else [])
 
 

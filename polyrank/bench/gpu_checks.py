@@ -14,6 +14,7 @@ from torch import Tensor
 
 from polyrank.bench.gpu_plan import PROJECTIONS, Figures, Plan, random_quantised
 from polyrank.bench.rig import Rig
+from polyrank.core.batch import Rows
 from polyrank.core.graphs import DecodeGraphs
 from polyrank.core.step import Chunk, Step
 from polyrank.errors import PolyrankError
@@ -87,7 +88,7 @@ def _rig(plan: Plan, shape: str, kernels: Kernels) -> Rig:
 
 def _chunks(rig: Rig, slots: Sequence[int | None], start: int, tokens: int = 1) -> list[Chunk]:
     chunks = zip(slots, rig.step(slots, start, tokens).chunks, strict=True)
-    return [dataclasses.replace(chunk, extras=slot == 0) for slot, chunk in chunks]
+    return [chunk._replace(extras=slot == 0) for slot, chunk in chunks]
 
 
 class _Replays:
@@ -99,7 +100,7 @@ class _Replays:
     def logits(self, chunks: Sequence[Chunk], filled: bool = True) -> Tensor:
         """Unless `filled`, the step has the chunks' shape but is all padding."""
         shape = self._graphs.shape(len(chunks), any(c.stack for c in chunks), any(c.extras for c in chunks))
-        table = torch.from_numpy(shape.fill(chunks if filled else []))
+        table = torch.from_numpy(shape.fill(Rows(chunks if filled else [])))
         self._table[: len(table)].copy_(table)
         self._graphs.replay(shape)
         return self._work.logits[: len(chunks)]

@@ -104,5 +104,6 @@ def measure(repeats: int, fraction: float = 1.0) -> Report:
     cases |= {f"ten times the {name}": {name: 10 * usual[name]} for name in ("adapters", "prompt", "queue")}
     runs = [{name: _run(**{"temperature": 0, **usual, **own}) for name, own in cases.items()} for _ in range(repeats)]
     return {
-        name: {figure: statistics.median(run[name][figure] for run in runs) for figure in runs[0][name]} for name in cases
+        name: {figure: statistics.median(run[name][figure] for run in runs) for figure in runs[0][name]}
+        for name in cases
     }

@@ -48,7 +48,7 @@ class RandomWeights(Weights):
         super().__init__({}, kernels, str)
         self._generator = torch.Generator(kernels.device).manual_seed(0)
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
         values = torch.empty(shape, dtype=self.kernels.dtype, device=self.kernels.device)
         spread = (3 / shape[-1]) ** 0.5
         return values.uniform_(-spread, spread, generator=self._generator) if len(shape) > 1 else values.fill_(1)

@@ -24,7 +24,7 @@ _READERS = ((1, 0), (1, 2048), (2, 0), (4, 0), (4, 1024), (8, 0))  # streams, an
 _KINDS = {"adapted_linear": "linear", "lora": "linear"}
 
 
-def _seconds(call: Callable[[], None]) -> float:
+def _seconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
@@ -48,7 +48,7 @@ def _profile(rig: Rig, step: Step, repeats: int) -> dict[str, float]:
     runs = []
     for _ in range(repeats):
         with tracing.record() as recording:
-            seconds = Counter({"step": round(1e9 * _seconds(lambda: rig.runner.launch(step)() and None))})
+            seconds = Counter({"step": round(1e9 * _seconds(lambda: rig.runner.launch(step)()))})
         for span in recording.spans:
             if span.category == "kernel":
                 seconds[_KINDS.get(span.name, span.name)] += span.end - span.start

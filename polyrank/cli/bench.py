@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from polyrank.cli.bench_gpu import add_bench_gpu
-from polyrank.core.config import EngineConfig
 from polyrank.bench.workloads import WORKLOADS
 from polyrank.cli.bench_compare import add_bench_compare, add_workload_flags, workload_changes
+from polyrank.cli.bench_gpu import add_bench_gpu
 from polyrank.cli.flags import positive
+from polyrank.core.config import EngineConfig
 
 
 def _add_bench_flags(parser: argparse.ArgumentParser) -> None:

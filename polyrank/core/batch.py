@@ -19,7 +19,6 @@ from polyrank.lora.pool import tile_tables
 from polyrank.lora.slots import Stack
 from polyrank.models.decoder import Batch, Extras
 
-
 Run = tuple[int, int, Stack]  # first row, rows, and their adapters
 
 

@@ -56,7 +56,9 @@ def step_size(config: EngineConfig, device: torch.device) -> tuple[int, int]:
 
 def steps_in_flight(config: EngineConfig, device: torch.device) -> int:
     if config.speculative_config and config.async_scheduling:
-        raise ConfigError("--speculative-config guesses from the last token, which --async-scheduling does not wait for")
+        raise ConfigError(
+            "--speculative-config guesses from the last token, which --async-scheduling does not wait for"
+        )
     if config.async_scheduling is None and not config.speculative_config:
         return 2 if device.type == "cuda" or torch.get_num_threads() > 2 else 1
     return 2 if config.async_scheduling else 1

@@ -192,7 +192,8 @@ class Scheduler:
             tenancy = sequence.tenancy
             assert tenancy
             tenancy.settled = tenancy.scheduled
-            if tenancy.scheduled < tenancy.steady_until and calm and not (sequence.finish or tenancy.yielding):
+            held = sequence.finish or tenancy.yielding or tenancy.guessing
+            if tenancy.scheduled < tenancy.steady_until and calm and not held:
                 steady.append(sequence)
             else:
                 others.append(sequence)

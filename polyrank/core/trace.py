@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 class Trace:
-    """Once made, it is used on the engine's thread. Kernels that do not time themselves are left to torch's profiler."""
+    """It is used on the engine's thread. Kernels that do not time themselves are left to torch's profiler."""
 
     def __init__(self, path: str | Path, steps: int, kernels: Kernels) -> None:
         try:

@@ -13,6 +13,8 @@ def checked_engine(oracle, adapters=None, depth=None, **options):
     defaults = {"dtype": "float32", "served_model_name": "base", "lora_memory_bytes": 8 << 20}
     if "kv_cache_memory_bytes" not in options:
         defaults |= {"kv_cache_memory_bytes": 2 << 20}
+    if depth:
+        defaults |= {"async_scheduling": depth > 1}
     engine = Engine(oracle.source, **defaults | options)
     loop, launch = engine._loop, engine._loop.runner.launch
     loop.depth = depth or loop.depth

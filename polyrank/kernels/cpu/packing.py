@@ -22,7 +22,8 @@ def quantised_panels(weight: Quantised, panel: int, paired: bool) -> tuple[Tenso
     """Codes, scales and zeros."""
 
     def by_group(factors: Tensor) -> Tensor:
-        return functional.pad(factors, (0, 0, 0, -len(factors) % panel)).unflatten(0, (-1, panel)).transpose(1, 2)
+        padded = functional.pad(factors, (0, 0, 0, -len(factors) % panel))
+        return padded.reshape(-1, panel, factors.shape[1]).transpose(1, 2)
 
     codes = panels(weight.codes.view(torch.uint8), panel, paired)
     if weight.zeros is None:
