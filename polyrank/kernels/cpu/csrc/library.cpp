@@ -53,11 +53,18 @@ void note(std::atomic<i64>& time) {
   time.compare_exchange_strong(unset, std::chrono::duration_cast<std::chrono::nanoseconds>(now).count());
 }
 
-template <class T> void work(i64, i64, void* context) try {
+bool is_product(const Call& call) { return call.op == LINEAR || call.op == ADAPTED_LINEAR; }
+
+template <class T> void work(i64 thread, i64, void* context) try {
   const Job& job = *static_cast<const Job*>(context);
   Worker worker = job.worker;
+  worker.thread = thread;
   if (job.times) note(job.times[0]);
-  for (const Call* call = job.calls; call < job.calls + job.count; ++call) {
+  for (const Call *call = job.calls, *end = call + job.count; call < end; ++call) {
+    if (is_product(*call)) {
+      const Call* next = std::find_if(call + 1, end, is_product);
+      worker.following = next < end ? next->linear.first_weights<T>(worker) : Stream();
+    }
     switch (call->op) {
       case EMBED: call->embed.run<T>(worker); break;
       case GATHER: call->gather.run<T>(worker); break;
@@ -109,11 +116,12 @@ int32_t polyrank_run(const void* list, i64 count, i64 type, ParallelFor parallel
   thread_local std::vector<Line> shared;
   thread_local Plan plan;
   for (const Call* call = calls; call < calls + count; ++call)
-    if (call->op == LINEAR || call->op == ADAPTED_LINEAR)
+    if (is_product(*call))
       shared.resize(std::max<size_t>(shared.size(), ceil_div(call->linear.scratch_bytes(), sizeof(Line))));
   std::vector<Phase> phases(count * MOST_PHASES_PER_CALL);
   std::atomic<bool> out_of_memory{false};
-  Worker worker{phases.data(), threads, reinterpret_cast<char*>(shared.data()), &out_of_memory};
+  std::vector<Cursor> cursors(threads);
+  Worker worker{phases.data(), cursors.data(), threads, reinterpret_cast<char*>(shared.data()), &out_of_memory};
   Job job{calls, count, worker, plan, static_cast<std::atomic<i64>*>(times)};
   auto body = type == FLOAT32 ? work<float> : type == BFLOAT16 ? work<BFloat> : work<Half>;
   return parallel_for(0, threads, 1, body, &job) || out_of_memory;

@@ -9,6 +9,7 @@
 namespace {
 
 constexpr i64 GROUP_BYTES = 256 << 10;  // staged rows that meet each panel in turn; they should stay in L2
+constexpr i64 UPCOMING_BYTES = 256 << 10, UPCOMING_PACE = 8 * CACHE_LINE;
 
 // What is done to a block of outputs while it is in L1. `expect` comes before its product, and `apply` after.
 struct NoEpilogue {
@@ -30,6 +31,24 @@ struct Linear {
   i64 first_row(i64 block) const { return block * rows / blocks(); }
   i64 block_of(i64 row) const { return ((row + 1) * blocks() - 1) / rows; }
   i64 scratch_bytes() const { return blocks() * BLOCK_ROWS * depth() * sizeof(float); }
+
+  i64 panels() const { return ceil_div(outputs, PANEL); }
+
+  template <class T> i64 panel_bytes() const {
+    return PANEL * depth() * (format == PLAIN ? 2 * sizeof(T) : format == INT4 ? 1 : 2) / 2;
+  }
+
+  // Of blocks. If there are several, each thread gets whole ones, and so the same rows as in the kernels around.
+  template <class T> i64 groups(const Worker& worker) const {
+    const i64 least = ceil_div(blocks(), std::max<i64>(8, GROUP_BYTES / (BLOCK_ROWS * depth() * sizeof(Staged<T>))));
+    return least < worker.threads ? least : std::min(blocks(), round_up(least, worker.threads));
+  }
+
+  template <class T> Stream first_weights(const Worker& worker) const {
+    const i64 panel = worker.first_task(groups<T>(worker) * panels(), worker.thread) % panels();
+    const i64 bytes = std::min(UPCOMING_BYTES, (panels() - panel) * panel_bytes<T>());
+    return Stream(static_cast<const char*>(weight) + panel * panel_bytes<T>(), bytes, ceil_div(bytes, UPCOMING_PACE));
+  }
 
   template <class T> Staged<T>* staged(const Worker& worker, i64 block) const {
     return reinterpret_cast<Staged<T>*>(worker.shared) + block * BLOCK_ROWS * depth();
@@ -74,12 +93,11 @@ struct Linear {
 
   // For a few rows the panel is widened in registers, and for more into a buffer.
   template <class T, Format Codes, class Epilogue>
-  void sweep_quantised(const Worker& worker, i64 first, i64 last, i64 panel, i64 next, const Epilogue& epilogue) const {
-    using Panel = QuantisedPanel<Staged<T>, Codes>;
-    const i64 bytes = depth() / 2 * Panel::STEP_BYTES, factors = ceil_div(depth(), group) * PANEL;
-    const auto* codes = static_cast<const uint8_t*>(weight);
-    const Panel own{codes + panel * bytes, scales + panel * factors, zeros + (zeros ? panel * factors : 0), group, depth()};
-    const char* ahead = reinterpret_cast<const char*>(codes + next * bytes);
+  void sweep_quantised(const Worker& worker, i64 first, i64 last, i64 panel, i64 next, const char* ahead,
+                       const Epilogue& epilogue) const {
+    const i64 bytes = panel_bytes<T>(), factors = ceil_div(depth(), group) * PANEL;
+    const QuantisedPanel<Staged<T>, Codes> own{static_cast<const uint8_t*>(weight) + panel * bytes, scales + panel * factors,
+                                               zeros + (zeros ? panel * factors : 0), group, depth()};
     prefetch(scales + next * factors, factors * sizeof(float));
     if (zeros) prefetch(zeros + next * factors, factors);
     if (rows <= FEW_ROWS)
@@ -94,19 +112,21 @@ struct Linear {
   }
 
   template <class T, class Epilogue> void multiply_panels(Worker& worker, const Epilogue& epilogue) const {
-    const i64 panels = ceil_div(outputs, PANEL), size = PANEL * depth();
-    const i64 groups = ceil_div(blocks(), std::max<i64>(8, GROUP_BYTES / (BLOCK_ROWS * depth() * sizeof(Staged<T>))));
-    worker.run(groups * panels, [&](i64 task, i64 next_task) {
-      const i64 first = task / panels * blocks() / groups, last = (task / panels + 1) * blocks() / groups;
-      const i64 panel = task % panels, next = next_task % panels;
-      const T* values = static_cast<const T*>(weight);
+    const i64 count = groups<T>(worker), bytes = panel_bytes<T>();
+    const char* values = static_cast<const char*>(weight);
+    worker.upcoming = worker.following;
+    worker.run(count * panels(), [&](i64 task, i64 next_task) {
+      const i64 first = task / panels() * blocks() / count, last = (task / panels() + 1) * blocks() / count;
+      const i64 panel = task % panels(), next = next_task % panels();
+      const char* ahead = values + next * bytes;
+      if (next_task == task && worker.upcoming.at < worker.upcoming.end) ahead = worker.upcoming.skip(bytes);
       switch (format) {
-        case INT8: return sweep_quantised<T, INT8>(worker, first, last, panel, next, epilogue);
-        case FP8: return sweep_quantised<T, FP8>(worker, first, last, panel, next, epilogue);
-        case INT4: return sweep_quantised<T, INT4>(worker, first, last, panel, next, epilogue);
+        case INT8: return sweep_quantised<T, INT8>(worker, first, last, panel, next, ahead, epilogue);
+        case FP8: return sweep_quantised<T, FP8>(worker, first, last, panel, next, ahead, epilogue);
+        case INT4: return sweep_quantised<T, INT4>(worker, first, last, panel, next, ahead, epilogue);
         case PLAIN:
-          const char* ahead = reinterpret_cast<const char*>(values + next * size);
-          return sweep<T>(worker, first, last, panel * PANEL, values + panel * size, ahead, size * sizeof(T), epilogue);
+          const T* own = reinterpret_cast<const T*>(values + panel * bytes);
+          return sweep<T>(worker, first, last, panel * PANEL, own, ahead, bytes, epilogue);
       }
     });
   }

@@ -46,11 +46,11 @@ struct Gate {
   double linear, cubic;
 
   template <class> void run(Worker& worker) const {
-    worker.for_rows(rows, [&](i64 row) {
+    worker.for_rows(rows, [*this, linear = float(linear), cubic = float(cubic)](i64 row) {
       const float* from = gate_up + 2 * row * width;
       for (i64 i = 0; i < width; i += LANES) {
         Vec x = load(from + i, width - i), up = load(from + width + i, width - i);
-        Vec logit = x * (float(linear) + float(cubic) * x * x);
+        Vec logit = x * (linear + cubic * x * x);
         store(out + row * width + i, x / (1.f + exponential(-logit)) * up, width - i);
       }
     });

@@ -189,6 +189,9 @@ struct Stream {
   Stream(const void* from, i64 bytes, i64 steps)
       : at(static_cast<const char*>(from)), end(at + bytes), pace(ceil_div(bytes, steps * CACHE_LINE) * CACHE_LINE) {}
 
+  // Leaves the next bytes for the caller to fetch.
+  const char* skip(i64 bytes) { return std::exchange(at, std::min(at + bytes, end)); }
+
   INLINE void step() {
     for (const char* stop = std::min(at + pace, end); at < stop; at += CACHE_LINE) __builtin_prefetch(at, 0, 2);
   }

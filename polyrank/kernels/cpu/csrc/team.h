@@ -1,6 +1,7 @@
 // How threads share a list of calls. Every thread walks the whole list, and each call is one or more phases of
-// independent tasks. A phase ends when its tasks are done, not when all threads have arrived, so a thread that the
-// operating system has put aside holds the others up only if it is in the middle of a task.
+// independent tasks. A thread has a run of each phase's tasks, so it knows what to fetch next and meets its own rows
+// again; when that is done, it takes from the others' runs. A phase ends when its tasks are done, not when all threads
+// have arrived, so a thread that the operating system has put aside holds the others up only if it is within a task.
 #pragma once
 
 #include <atomic>
@@ -13,8 +14,22 @@
 namespace {
 
 struct alignas(CACHE_LINE) Phase {
-  std::atomic<i64> claimed{0}, finished{0};
+  std::atomic<i64> finished{0};
   i64 tasks = 0;  // where only the phase before finds out how many there are
+};
+
+// How far one thread's run has been taken: the phase's number, then 32 bits of tasks. It only grows.
+struct alignas(CACHE_LINE) Cursor {
+  std::atomic<i64> value{0};
+
+  // The next of `length` tasks, or -1.
+  INLINE i64 take(i64 phase, i64 length) {
+    for (i64 seen = value.load(std::memory_order_relaxed);;) {
+      const i64 own = std::max(seen, phase << 32);
+      if (own >= (phase << 32) + length) return -1;
+      if (value.compare_exchange_weak(seen, own + 1, std::memory_order_relaxed)) return own - (phase << 32);
+    }
+  }
 };
 
 struct alignas(CACHE_LINE) Line { char bytes[CACHE_LINE]; };
@@ -28,24 +43,32 @@ template <class T> T* own_scratch(i64 count) {
 
 struct Worker {
   Phase* phase;
+  Cursor* cursors;
   i64 threads;
   char* shared;  // scratch that all threads see
   std::atomic<bool>* out_of_memory;
+  i64 thread = 0, phases = 0;
+  // The first weights of this thread's run in the next base product, which are fetched while it waits; and in the one
+  // after that.
+  Stream upcoming, following;
+
+  i64 first_task(i64 count, i64 owner) const { return ceil_div(owner * count, threads); }
 
   // Calls task(index, next) for this thread's share of `count` tasks, then waits for the rest. `next` is the task
-  // that the thread will run afterwards, for prefetching, or `index` again when that is not known.
+  // that the thread expects to run afterwards, for prefetching, or `index` again at the end of a run.
   template <class Task> void run(i64 count, Task&& task) {
     Phase& now = *phase++;
-    auto claim = [&] { return now.claimed.fetch_add(1, std::memory_order_relaxed); };
-    bool claim_ahead = count >= 4 * threads;
     i64 done = 0;
-    for (i64 index = claim(); index < count; ++done) {
-      i64 next = claim_ahead ? claim() : count;
-      task(index, next < count ? next : index);
-      index = claim_ahead ? next : claim();
+    ++phases;
+    for (i64 turn = 0; turn < threads; ++turn) {
+      const i64 owner = (thread + turn) % threads, first = first_task(count, owner);
+      const i64 length = first_task(count, owner + 1) - first;
+      for (i64 at; length && (at = cursors[owner].take(phases, length)) >= 0; ++done)
+        task(first + at, first + std::min(at + 1, length - 1));
     }
     if (done) now.finished.fetch_add(done, std::memory_order_release);
     for (int spins = 0; now.finished.load(std::memory_order_acquire) < count; ++spins) {
+      upcoming.step();
       if (out_of_memory->load(std::memory_order_relaxed)) throw std::bad_alloc();
       if (spins > 2000) std::this_thread::yield();
 #if defined(__x86_64__)
