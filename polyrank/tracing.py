@@ -1,10 +1,11 @@
 """Spans of time from any thread, for a Chrome trace. A process makes one recording at a time."""
 
+import itertools
 import json
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import IO, NamedTuple
 
@@ -21,11 +22,24 @@ class Span(NamedTuple):
 
 class Recording:
     def __init__(self) -> None:
-        self.spans: list[Span] = []
+        self._spans: list[Span] = []
+        self._series: list[tuple[Iterable[str], str, Iterable[int], str]] = []
+
+    @property
+    def spans(self) -> list[Span]:
+        return self._spans + [
+            Span(name, category, start, end, track)
+            for names, category, times, track in self._series
+            for name, (start, end) in zip(names, itertools.pairwise(times), strict=True)
+        ]
+
+    def add_series(self, names: Iterable[str], category: str, times: Iterable[int]) -> None:
+        """Spans that follow each other, with one more time than names. They cost nothing until they are read."""
+        self._series.append((names, category, times, threading.current_thread().name))
 
     def add(self, name: str, category: str, start: int, end: int, track: str | None = None) -> None:
         """By default, on this thread's track."""
-        self.spans.append(Span(name, category, start, end, track or threading.current_thread().name))
+        self._spans.append(Span(name, category, start, end, track or threading.current_thread().name))
 
     @contextmanager
     def span(self, name: str, category: str, track: str | None) -> Iterator[None]:

@@ -27,7 +27,7 @@ def make_sampler(request):
         batch = sampler.Sampler(kernels, seats, vocabulary, **options)
 
         def sample(logits, seats, draws):
-            sampling = batch.prepare(parcel := Parcel(), seats, draws)
+            sampling = batch.prepare(parcel := Parcel(), np.array(seats), dict(enumerate(draws)))
             parcel.send(cpu)
             return batch.sample(logits.clone(), sampling, parcel)()
 

@@ -18,6 +18,7 @@ from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.targets import DECODER, GATED, projector_of, tower_of
 from polyrank.multimodal.item import MediaData, MediaItem, Positions, Stage
 from polyrank.tenants.scope import Scope
+from tests.support.engines import Repeater
 
 PAGE, POISON = 4, 99
 TOWER, PROJECTOR = tower_of("image"), projector_of("image")
@@ -87,7 +88,7 @@ class Simulation:
         self.scheduler = Scheduler(limits)
         self.in_flight, self.sequences, self.answers, self.errors = deque(), {}, {}, set()
         self.kv, self.slots, self.adapter_pages, self.encoded, self.last = ({}, {}), {}, {}, {}, {}
-        self.computed, self.copying = 0, deque()
+        self.computed, self.copying, self.repeater = 0, deque(), Repeater()
 
     def add(self, tokens, max_tokens=4, adapter=None, **fields):
         plan = fields.pop("plan", AdapterPlan(((adapter, 1.0),) if adapter else ())).triggered_by(tokens)
@@ -104,12 +105,13 @@ class Simulation:
             self.copy(load := self.copying.popleft())
             self.scheduler.adapters.land(load.number)
         if step:
+            original, step = step, replace(step, chunks=self.repeater.chunks(step), repeats=[])
             assert (
                 sum(len(chunk.tokens) for chunk in step.chunks) <= self.limits.step_tokens + self.limits.longest_block
             )
             assert sum(bool(chunk.draw) for chunk in step.chunks) <= self.limits.sequences
             assert sum(len(each.pieces) for each in step.media if isinstance(each, Encode)) <= self.limits.step_pieces
-            self.in_flight.append((step, self.execute(pickle.loads(pickle.dumps(step)))))
+            self.in_flight.append((original, self.execute(pickle.loads(pickle.dumps(step)))))
         if self.in_flight and (not step or len(self.in_flight) >= self.depth):
             done, result = self.in_flight.popleft()
             if result is None:

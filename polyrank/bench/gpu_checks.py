@@ -14,8 +14,8 @@ from torch import Tensor
 
 from polyrank.bench.gpu_plan import PROJECTIONS, Figures, Plan, random_quantised
 from polyrank.bench.rig import Rig
-from polyrank.core.batch import Rows
 from polyrank.core.graphs import DecodeGraphs
+from polyrank.core.rows import Rows
 from polyrank.core.step import Chunk, Step
 from polyrank.errors import PolyrankError
 from polyrank.kernels.interface import Kernels, Weight

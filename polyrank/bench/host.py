@@ -49,14 +49,21 @@ class _Stub(ReferenceKernels):
 class _Timed(Runner):
     """Notes the processor time of the engine's thread at each launch. That covers its whole loop, and no waiting."""
 
-    launches: list[tuple[float, int, int]]  # time, chunks, tokens
+    launches: list[tuple[float, int]]  # time, sequences
 
     def overlap(self) -> None:
         """Two steps are in flight, but all is done on one thread, as it is for a GPU."""
 
     def launch(self, step: Step) -> Callable[[], StepResult]:
-        self.launches.append((time.thread_time(), len(step.chunks), len(step.chunks[-1].tokens) if step.chunks else 0))
+        self.launches.append((time.thread_time(), len(step.sequences)))
         return super().launch(step)
+
+
+class _Deaf(asyncio.SelectorEventLoop):
+    """It is woken as the front end's loop is, and drops its mail: reading that is not the engine's work."""
+
+    def call_soon_threadsafe(self, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        return super().call_soon_threadsafe(int)
 
 
 def _run(batch: int, adapters: int, prompt: int, queue: int, steps: int, temperature: float) -> dict[str, float]:
@@ -77,7 +84,7 @@ def _run(batch: int, adapters: int, prompt: int, queue: int, steps: int, tempera
         for number, plan in zip(range(batch + queue + (filling + steps) * batch // ANSWER), itertools.cycle(plans))
         for tokens in [generator.choices(range(1024), k=prompt)]
     ]
-    listener = asyncio.new_event_loop()  # never runs: the front end's work is not the engine's
+    listener = _Deaf()
     loop = EngineLoop(Scheduler(limits), runner, depth=2, stall_seconds=600)
     tune_interpreter()
     loop.submit(sequences, Mailbox(listener, asyncio.Queue()))
@@ -92,7 +99,7 @@ def _run(batch: int, adapters: int, prompt: int, queue: int, steps: int, tempera
     return {
         "median_ms": statistics.median(times),
         "mean_ms": statistics.mean(times),
-        "sequences_per_step": statistics.mean(chunks for _, chunks, _ in measured),
+        "sequences_per_step": statistics.mean(count for _, count in measured),
         "memory_mib": grown / 2**20,
     }
 

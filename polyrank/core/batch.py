@@ -1,9 +1,6 @@
-"""Turns a step's chunks into the one table of integers that is uploaded for it."""
+"""Turns a step's rows into the one table of integers that is uploaded for it."""
 
-import itertools
-from array import array
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,59 +10,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from polyrank.core.step import LAST_SAMPLED, NULL_PAGE, Chunk
-from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, LoraRows, LoraTable, PagedRows, ceil_div, round_up
-from polyrank.lora.pool import tile_tables
-from polyrank.lora.slots import Stack
+from polyrank.core.rows import Integers, Placed, Rows, cut
+from polyrank.core.step import LAST_SAMPLED, NULL_PAGE
+from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, LoraRows, LoraTable, PagedRows, round_up
 from polyrank.models.decoder import Batch, Extras
 
-Run = tuple[int, int, Stack]  # first row, rows, and their adapters
 
-
-class Rows:
-    """A step's chunks, ordered so that rows with the same adapters share tiles, and their fields by column."""
-
-    def __init__(self, chunks: Sequence[Chunk]) -> None:
-        groups: defaultdict[Stack, list[Chunk]] = defaultdict(list)
-        for chunk in chunks:
-            groups[chunk.stack].append(chunk)
-        self._groups = groups
-        self.chunks = list(itertools.chain.from_iterable(groups.values()))
-        columns: list[Sequence[Any]] = list(zip(*self.chunks, strict=True)) or [()] * len(Chunk._fields)
-        self.sequences, self.seats, self.starts, tokens, self.pages, self.rope_offsets, _, media, *rest = columns
-        self.draws, self.extras, self.media = rest[0], any(rest[1]), any(media)
-        self.tokens = list(itertools.chain.from_iterable(tokens))
-        self.decoding = len(self.tokens) == len(self.chunks) and not self.media
-        self.runs = self._runs(len if self.decoding else lambda group: sum(len(chunk.tokens) for chunk in group))
-
-    def _runs(self, rows_of: Callable[[list[Chunk]], int]) -> list[Run]:
-        counts = list(map(rows_of, self._groups.values()))
-        runs = zip(itertools.accumulate(counts, initial=0), counts, self._groups, strict=False)
-        return [run for run in runs if run[1] and run[2]]
-
-    def output_runs(self) -> list[Run]:
-        return self._runs(lambda group: sum(chunk.draw is not None for chunk in group))
-
-
-def _integers(values: Iterable[int]) -> NDArray[np.int32]:
-    return np.frombuffer(array("i", values), np.int32)
-
-
-def _first_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[int, Chunk]]:
-    return zip(itertools.accumulate((len(chunk.tokens) for chunk in chunks), initial=0), chunks, strict=False)
-
-
-def media_rows(chunks: Sequence[Chunk]) -> Iterator[tuple[bytes, int, list[int]]]:
+def media_rows(chunks: Placed) -> Iterator[tuple[bytes, int, list[int]]]:
     """For each item in the chunks: its key, the first of its embeddings that they need, and the rows for them."""
-    for row, chunk in _first_rows(chunks):
+    for row, chunk in chunks:
         for key, positions in chunk.media:
             rows = [row + position - chunk.start for position in positions.within(chunk.start, chunk.end)]
             yield key, positions.count_before(chunk.start), rows
 
 
-def grid_rotations(chunks: Sequence[Chunk]) -> Iterator[tuple[int, NDArray[np.int64]]]:
+def grid_rotations(chunks: Placed) -> Iterator[tuple[int, NDArray[np.int64]]]:
     """M-RoPE. For each picture in the chunks: its first row there, and its rows' time, line and column, [rows, 3]."""
-    for row, chunk in _first_rows(chunks):
+    for row, chunk in chunks:
         offset = chunk.rope_offset
         for _, positions in chunk.media:
             if positions.grid:
@@ -75,29 +36,39 @@ def grid_rotations(chunks: Sequence[Chunk]) -> Iterator[tuple[int, NDArray[np.in
                 offset -= positions.shift
 
 
-def _spans(chunks: Sequence[Chunk]) -> list[tuple[int, int, int, int]]:
-    if any(positions.blocks for chunk in chunks for _, positions in chunk.media):
+def _blocks(chunks: Placed) -> list[range]:
+    """The rows that attend to each other both ways."""
+    return [
+        range(row + block.start - chunk.start, row + block.stop - chunk.start)
+        for row, chunk in chunks
+        for _, positions in chunk.media
+        for block in positions.blocks
+        if chunk.start <= block.start < chunk.end
+    ]
+
+
+def _spans(rows: Rows) -> list[tuple[int, int, int, int]]:
+    if _blocks(rows.chunks):
         return []
-    first_pages = itertools.accumulate((len(chunk.pages) for chunk in chunks), initial=0)
-    return [
-        (row, len(chunk.tokens), chunk.start, first_page)
-        for (row, chunk), first_page in zip(_first_rows(chunks), first_pages, strict=False)
-    ]
+    columns = rows.first_rows, rows.counts, rows.starts, rows.first_pages
+    return list(zip(*(each.tolist() for each in columns), strict=True))
 
 
-def _attention_tiles(chunk: Chunk, height: int) -> list[tuple[int, int, int]]:
-    """(position, rows, horizon). No tile crosses the edge of a block that attends both ways."""
-    spans: list[tuple[int, int, int]] = []
-    at = chunk.start
-    for block in (block for _, positions in chunk.media for block in positions.blocks):
-        if chunk.start <= block.start < chunk.end:
-            spans += (at, block.start, 0), (block.start, block.stop, block.stop)
-            at = block.stop
-    return [
-        (position, min(height, stop - position), horizon)
-        for start, stop, horizon in (*spans, (at, chunk.end, 0))
-        for position in range(start, stop, height)
-    ]
+def _attention_tiles(rows: Rows, height: int) -> tuple[Integers | int, ...]:
+    """Their first rows, rows, positions, first pages and horizons. No tile crosses the edge of a block."""
+    if rows.decoding:
+        return rows.first_rows, rows.counts, rows.starts, rows.first_pages, 0
+    firsts, blocks = rows.first_rows, _blocks(rows.chunks)
+    if blocks:
+        firsts = np.union1d(firsts, [edge for block in blocks for edge in (block.start, block.stop)])
+    spans, offsets, counts = cut(np.append(firsts[1:], rows.tokens) - firsts, height)
+    tops = firsts[spans] + offsets
+    owners = rows.first_rows.searchsorted(tops, "right") - 1
+    shifts, horizons = (rows.starts - rows.first_rows)[owners], np.zeros_like(tops)
+    for block in blocks:
+        within = (block.start <= tops) & (tops < block.stop)
+        horizons[within] = block.stop + shifts[within]
+    return tops, counts, tops + shifts, rows.first_pages[owners], horizons
 
 
 @dataclass(frozen=True)
@@ -119,13 +90,13 @@ class Shape:
     @classmethod
     def fitting(cls, rows: Rows, attention_tile_rows: int, lora_tile_rows: int) -> "Shape":
         return cls(
-            rows=len(rows.tokens),
-            outputs=sum(draw is not None for draw in rows.draws),
-            attention_tiles=sum(len(_attention_tiles(chunk, attention_tile_rows)) for chunk in rows.chunks),
+            rows=rows.tokens,
+            outputs=int(rows.drawing.sum()),
+            attention_tiles=np.size(_attention_tiles(rows, attention_tile_rows)[0]),
             attention_tile_rows=attention_tile_rows,
-            lora_tiles=sum(ceil_div(count, lora_tile_rows) for _, count, _ in rows.runs),
+            lora_tiles=int((-(-rows.runs.counts // lora_tile_rows)).sum()),
             lora_tile_rows=lora_tile_rows,
-            head_tiles=len(rows.chunks) if rows.extras else 0,
+            head_tiles=len(rows.counts) if rows.extras else 0,
         )
 
     @cached_property
@@ -151,54 +122,49 @@ class Shape:
 
     def fill(self, rows: Rows) -> NDArray[np.int32]:
         """Tokens come first. One that is still on the device is written as `LAST_SAMPLED - seat`."""
-        chunks, tokens = rows.chunks, _integers(rows.tokens)
-        pages, page_counts = np.frombuffer(b"".join(rows.pages), np.int32), _integers(map(len, rows.pages))
-        first_pages = page_counts.cumsum() - page_counts
-        by_row = _integers(rows.starts), first_pages, _integers(rows.rope_offsets), _integers(rows.seats)
+        table, sections = np.zeros(self.size(len(rows.pages)), np.int32), self._sections
+        table[sections["slots"]] = NULL_PAGE * PAGE_TOKENS
+
+        def put(name: str, values: NDArray[Any]) -> None:
+            start = sections[name].start
+            table[start : start + len(values)] = values
+
+        by_row = rows.starts, rows.first_pages, rows.rope_offsets, rows.seats
         if rows.decoding:
-            positions, own_pages, rotations, seats = by_row
-            last_rows = np.arange(len(chunks))
-            tiles = np.stack([last_rows, np.ones_like(seats), positions, own_pages, np.zeros_like(seats)], axis=1)
+            positions, first_pages, rotations, seats = by_row
         else:
-            lengths = _integers(len(chunk.tokens) for chunk in chunks)
-            last_rows = lengths.cumsum() - 1
-            positions, own_pages, rotations, seats = (np.repeat(each, lengths) for each in by_row)
-            positions += np.arange(len(tokens)) - np.repeat(last_rows + 1 - lengths, lengths)
-            tiles = _integers(
-                field
-                for (row, chunk), first_page in zip(_first_rows(chunks), first_pages.tolist(), strict=True)
-                for position, count, horizon in _attention_tiles(chunk, self.attention_tile_rows)
-                for field in (row + position - chunk.start, count, position, first_page, horizon)
-            )
-        rotations = rotations + positions
-        for row, chunk in _first_rows(chunks) if rows.media else ():
+            positions, first_pages, rotations, seats = (each.repeat(rows.counts) for each in by_row)
+            positions += np.arange(rows.tokens) - rows.first_rows.repeat(rows.counts)
+        rotations, (pages, places) = rotations + positions, np.divmod(positions, PAGE_TOKENS)
+        put("tokens", LAST_SAMPLED - seats)
+        for row, chunk in rows.chunks:
+            if chunk.tokens[0] != LAST_SAMPLED:
+                table[row : row + len(chunk.tokens)] = chunk.tokens
             for _, item in chunk.media:
                 rotations[row + item.stop - chunk.start : row + len(chunk.tokens)] -= item.shift
-        lora_tiles, lora_scales = tile_tables(rows.runs, self.lora_tile_rows)
-        contents: dict[str, NDArray[Any]] = {
-            "tokens": np.where(tokens == LAST_SAMPLED, LAST_SAMPLED - seats, tokens),
-            "rotations": rotations,
-            "slots": pages[own_pages + positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS,
-            "outputs": last_rows if all(rows.draws) else last_rows[[draw is not None for draw in rows.draws]],
-            "attention_tiles": tiles.ravel(),
-            "lora_tiles": lora_tiles.ravel(),
-            "lora_scales": lora_scales.ravel().view(np.int32),
-            "pages": pages,
-        }
-        if self.head_tiles:
-            head_tiles, head_scales = tile_tables(rows.output_runs(), self.lora_tile_rows)
-            contents |= {"head_tiles": head_tiles.ravel(), "head_scales": head_scales.ravel().view(np.int32)}
-        table = np.zeros(self.size(len(pages)), np.int32)
-        table[self._sections["slots"]] = NULL_PAGE * PAGE_TOKENS
-        for name, values in contents.items():
-            table[self._sections[name]][: len(values)] = values
+        put("rotations", rotations)
+        put("slots", rows.pages[first_pages + pages] * PAGE_TOKENS + places)
+        put("outputs", rows.first_rows[rows.drawing] + rows.counts[rows.drawing] - 1)
+        put("pages", rows.pages)
+
+        fields = _attention_tiles(rows, self.attention_tile_rows)
+        tiles = table[sections["attention_tiles"]].reshape(-1, 5)[: np.size(fields[0])]
+        for column, values in enumerate(fields):
+            tiles[:, column] = values
+        for kind in ("lora",) * bool(self.lora_tiles) + ("head",) * bool(self.head_tiles):
+            runs = rows.runs if kind == "lora" else rows.output_runs()
+            owners, offsets, counts = cut(runs.counts, self.lora_tile_rows)
+            tiles, stacks = table[sections[f"{kind}_tiles"]].reshape(-1, 2 + MAX_STACK), runs.stacks[owners]
+            tiles = tiles[: len(owners)]
+            tiles[:, 0], tiles[:, 1], tiles[:, 2:] = runs.first_rows[owners] + offsets, counts, stacks[:, :MAX_STACK]
+            put(f"{kind}_scales", stacks[:, MAX_STACK:].ravel())
         return table
 
-    def view(self, table: Tensor, adapters: LoraTable, chunks: Sequence[Chunk] = ()) -> Batch:
-        """The batch that reads whatever `table`, on the device, holds when it runs; with `chunks`, only those."""
+    def view(self, table: Tensor, adapters: LoraTable, only: Rows | None = None) -> Batch:
+        """The batch that reads whatever `table`, on the device, holds when it runs; or `only` these rows."""
         part = {name: table[section] for name, section in self._sections.items()}
-        tiles = part["attention_tiles"].view(-1, 5)
-        paged = PagedRows(part["slots"], tiles, part["pages"], self.attention_tile_rows, _spans(chunks))
+        tiles, spans = part["attention_tiles"].view(-1, 5), _spans(only) if only else []
+        paged = PagedRows(part["slots"], tiles, part["pages"], self.attention_tile_rows, spans)
 
         def rows(kind: str) -> LoraRows:
             tiles, scales = part[f"{kind}_tiles"], part[f"{kind}_scales"].view(torch.float32)

@@ -1,13 +1,13 @@
 """Tower features and embeddings on the device, and their way into a step's rows."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from polyrank.core.batch import grid_rotations, media_rows
-from polyrank.core.step import Chunk, Drop, Encode, Order, Project, Supply
+from polyrank.core.rows import Placed
+from polyrank.core.step import Drop, Encode, Order, Project, Supply
 from polyrank.core.transfer import upload
 from polyrank.lora.pool import AdapterPool
 from polyrank.lora.slots import Stack
@@ -47,7 +47,7 @@ class Encodings:
     def _acting(self, stack: Stack, part: Part) -> Acting:
         return Acting(partial(self._pool.on_all_rows, stack), self._pool.parameters(stack, part))
 
-    def place(self, chunks: Sequence[Chunk], work: Activations) -> list[list[tuple[Tensor, Tensor]]]:
+    def place(self, chunks: Placed, work: Activations) -> list[list[tuple[Tensor, Tensor]]]:
         """Put media in place of tokens: by position, never by id, as a prompt may hold the placeholder's for its own
         reasons. Returns the rows and values to add to the residual after each of the first layers."""
         decoder = self._model.decoder

@@ -46,6 +46,7 @@ logger = logging.getLogger(__name__)
 def tune_interpreter() -> None:
     """For a process that is there to serve. Call it once the engine is up; it changes settings of the whole process."""
     gc.freeze()  # a full collection would otherwise walk all of torch and transformers, stalling every stream
+    gc.set_threshold(20_000)  # a large batch would set a collection off at every few steps, with nothing to collect
     sys.setswitchinterval(0.0003)  # a step takes the GIL several times, and would wait 5 ms each time for a busy thread
 
 

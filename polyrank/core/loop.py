@@ -185,7 +185,8 @@ class EngineLoop:
         mail: defaultdict[asyncio.AbstractEventLoop, list[tuple[Mailbox, Progress]]] = defaultdict(list)
         for progress in updates:
             if entry := self._open.pop(progress.sequence) if progress.finish else self._open.get(progress.sequence):
-                mail[entry[1].loop].append((entry[1], progress))
+                mailbox = entry[1]
+                mail[mailbox.loop].append((mailbox, progress))
         for loop, letters in mail.items():
             try:
                 loop.call_soon_threadsafe(_put_all, letters)

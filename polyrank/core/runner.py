@@ -10,12 +10,13 @@ from functools import partial
 import torch
 
 from polyrank import tracing
-from polyrank.core.batch import Rows, Shape
+from polyrank.core.batch import Shape
 from polyrank.core.encodings import Encodings
 from polyrank.core.graphs import DecodeGraphs
 from polyrank.core.limits import Limits
+from polyrank.core.rows import Rows, Seats
 from polyrank.core.sampler import Sampler, Sampling
-from polyrank.core.step import LAST_SAMPLED, Step, StepResult, Token
+from polyrank.core.step import Step, StepResult, Token
 from polyrank.core.transfer import Parcel, upload
 from polyrank.kernels.interface import ceil_div
 from polyrank.lora.pool import AdapterPool
@@ -58,6 +59,7 @@ class Runner:
         rows, pages = limits.step_tokens + limits.longest_block, limits.sequences * ceil_div(length, limits.page_tokens)
         self._work = self._decoder.activations(rows, limits.sequences)
         self._table = kernels.empty((Shape(rows, rows, rows, 1, rows, 1, rows).size(pages),), torch.int32)
+        self._seats = Seats(limits.sequences)
         self._sampler = Sampler(kernels, limits.sequences, self._decoder.vocabulary, processed_logprobs)
         self.on_copied: Callable[[int, Future[None]], None] = lambda number, copy: None  # for loads in the background
         self.encodings = Encodings(model, pool)
@@ -112,17 +114,17 @@ class Runner:
         return lambda: queued.result()()
 
     def _prepare(self, step: Step) -> _Prepared:
-        rows, parcel, kernels = Rows(step.chunks), Parcel(), self._kernels
-        if captured := bool(rows.decoding and rows.chunks and self.graphs):
+        rows, parcel, kernels = self._seats.rows(step), Parcel(), self._kernels
+        if captured := bool(rows.decoding and rows.tokens and self.graphs):
             assert self.graphs
-            shape = self.graphs.shape(len(rows.chunks), adapted=bool(rows.runs), extras=rows.extras)
+            shape = self.graphs.shape(rows.tokens, adapted=len(rows.runs.counts) > 0, extras=rows.extras)
         else:
             attention_tile_rows = 1 if rows.decoding else kernels.attention_tile_rows(self._decoder.heads)
-            longest_run = max((count for _, count, _ in rows.runs), default=1)
+            longest_run = int(rows.runs.counts.max(initial=1))
             shape = Shape.fitting(rows, attention_tile_rows, kernels.lora_tile_rows(longest_run))
         parcel["table"] = shape.fill(rows)
-        seats, draws = list(itertools.compress(rows.seats, rows.draws)), list(filter(None, rows.draws))
-        sampling = self._sampler.prepare(parcel, seats, draws) if draws else None
+        seats = rows.seats[rows.drawing]
+        sampling = self._sampler.prepare(parcel, seats, rows.draws) if len(seats) else None
         return _Prepared(step, rows, shape, captured, parcel, sampling)
 
     def _carry_out(self, prepared: _Prepared) -> Callable[[], StepResult]:
@@ -143,8 +145,8 @@ class Runner:
         if not sampling:
             return dict
         with tracing.span("sample", "sampler"):
-            wait = self._sampler.sample(self._work.logits[: len(sampling.draws)], sampling, parcel)
-        return lambda: _by_sequence(step, list(itertools.compress(rows.sequences, rows.draws)), wait())
+            wait = self._sampler.sample(self._work.logits[: len(sampling.tops)], sampling, parcel)
+        return lambda: _by_sequence(step, rows.sequences[rows.drawing].tolist(), wait())
 
     def _load(self, load: Load) -> None:
         if load.background:
@@ -153,17 +155,18 @@ class Runner:
             self._pool.load(load)
 
     def _forward(self, prepared: _Prepared) -> None:
-        shape, chunks = prepared.shape, prepared.rows.chunks
+        shape = prepared.shape
         prepared.parcel.send(self.device)
         table = prepared.parcel["table"]
         self._table[: len(table)].copy_(table)  # where the graphs read it
-        if LAST_SAMPLED in prepared.rows.tokens:
+        if prepared.rows.fed_back:
             self._sampler.feed(self._table[: shape.rows])
         if prepared.captured and self.graphs:
             return self.graphs.replay(shape)
-        batch, work = shape.view(self._table, self._pool.table, chunks), self._work.first(shape.rows, shape.outputs)
+        batch = shape.view(self._table, self._pool.table, prepared.rows)
+        work = self._work.first(shape.rows, shape.outputs)
         self._kernels.run(lambda: self._decoder.embed(batch, work))
-        later = self.encodings.place(chunks, work)[: len(self._decoder.layers)]
+        later = self.encodings.place(prepared.rows.chunks, work)[: len(self._decoder.layers)]
         for index, additions in enumerate(later):
             self._kernels.run(partial(self._decoder.layer, index, batch, work, self.kv))
             for rows, values in additions:

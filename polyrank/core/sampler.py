@@ -6,7 +6,7 @@ change it.
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -47,7 +47,7 @@ def _bare(token: int) -> tuple[Token, ...]:
 class Sampling:
     """What the host knows of a step's draws. The rest is in the step's parcel."""
 
-    draws: Sequence[Draw]
+    tops: NDArray[np.float64]  # the alternatives that each row wants
     reported: list[int]  # the rows that want log-probabilities
     most_top: int
     filters: tuple[int, bool, bool]  # see `Draws`
@@ -59,7 +59,7 @@ class Sampler:
     def __init__(self, kernels: Kernels, seats: int, vocabulary: int, processed_logprobs: bool = False) -> None:
         self._kernels, self._vocabulary, self._processed = kernels, vocabulary, processed_logprobs
         self._params: list[SamplingParams | None] = [None] * seats
-        self._seeds = [0] * seats
+        self._indices = np.zeros(seats, np.uint64)  # of the next draw
         self._settings = np.zeros((seats, _TOP + 1))
         self._streams = np.zeros(seats, np.uint64)
         self._last = torch.zeros(seats, dtype=torch.int32, device=kernels.device)
@@ -67,7 +67,7 @@ class Sampler:
 
     def _seat(self, seat: int, draw: Draw) -> None:
         params = self._params[seat] = draw.params
-        self._seeds[seat], self._streams[seat] = draw.seed, stream_of(draw.seed)
+        self._streams[seat] = stream_of(draw.seed)
         temperature, top_k = params.temperature or 0, params.top_k or 0
         self._settings[seat] = (
             *(temperature * (temperature >= _GREEDY_BELOW), top_k if 0 < top_k < self._vocabulary else 0),
@@ -76,48 +76,52 @@ class Sampler:
             *(bool(params.logit_bias), -1 if params.logprobs is None else params.logprobs),
         )
 
-    def prepare(self, parcel: Parcel, seats: Sequence[int], draws: Sequence[Draw]) -> Sampling:
-        """The host's part. It may run while the device is busy with an earlier step."""
-        known, seeds = self._params, self._seeds
-        for seat, draw in zip(seats, draws, strict=True):
-            if known[seat] is not draw.params or seeds[seat] != draw.seed:
-                self._seat(seat, draw)
-        places = parcel["seats"] = np.array(seats, np.int64)
-        settings = self._settings[places]
+    def prepare(self, parcel: Parcel, seats: NDArray[np.int64], draws: Mapping[int, Draw]) -> Sampling:
+        """The host's part, which may run while the device is busy. A row with no draw goes on from its seat's last."""
+        indices = self._indices[seats]
+        for row, draw in draws.items():
+            self._seat(seats[row], draw)
+            indices[row] = draw.index
+        self._indices[seats], parcel["seats"] = indices + np.uint64(1), seats
+        settings = self._settings.take(seats, axis=0)
         random = parcel["random"] = settings[:, _TEMPERATURE].nonzero()[0]
         filters = 0, False, False
         if len(random):
-            settings[:, _POINT] = uniform(self._streams[places], np.array([each.index for each in draws], np.uint64))
+            settings[:, _POINT] = uniform(self._streams[seats], indices)
             top_k, nucleus = settings[random, _TOP_K], settings[random, _TOP_P] < 1
             filters = int(top_k.max()), bool(nucleus.any()), bool((nucleus & (top_k == 0)).any())
         parcel["settings"] = settings[:, : _POINT + 1]
 
-        biased = {*settings[:, _BIASED].nonzero()[0].tolist(), *(row for row, each in enumerate(draws) if each.banned)}
-        if biased:
-            self._prepare_biases(parcel, sorted(biased), draws)
+        banned = {row: draw.banned for row, draw in draws.items() if draw.banned}
+        if biased := {*settings[:, _BIASED].nonzero()[0].tolist(), *banned}:
+            self._prepare_biases(parcel, {row: (seats[row], banned.get(row, ())) for row in sorted(biased)})
         if len(penalised := settings[:, _PENALISED].nonzero()[0]):
             parcel["penalised"], parcel["penalties"] = penalised, settings[penalised, _REPETITION:_PENALISED]
-            self._prepare_counts(parcel, [(seats[row], draws[row]) for row in penalised.tolist()])
+            self._prepare_counts(parcel, [(seats[row], draws.get(row)) for row in penalised.tolist()])
         if len(reported := (settings[:, _TOP] >= 0).nonzero()[0]):
             parcel["reported"] = reported
-        return Sampling(draws, reported.tolist(), min(self._vocabulary, int(settings[:, _TOP].max())), filters)
+        tops = settings[:, _TOP]
+        return Sampling(tops, reported.tolist(), min(self._vocabulary, int(tops[reported].max(initial=0))), filters)
 
-    def _prepare_biases(self, parcel: Parcel, rows: list[int], draws: Sequence[Draw]) -> None:
+    def _prepare_biases(self, parcel: Parcel, rows: Mapping[int, tuple[int, Sequence[int]]]) -> None:
+        """`rows` have their seats and their banned tokens."""
         places, amounts = [], []
-        for row in rows:
-            biases = draws[row].params.logit_bias | dict.fromkeys(draws[row].banned, -np.inf)
+        for row, (seat, banned) in rows.items():
+            params = self._params[seat]
+            assert params
+            biases = params.logit_bias | dict.fromkeys(banned, -np.inf)
             places += [row * self._vocabulary + token for token in biases]
             amounts += list(biases.values())
         parcel["biased"], parcel["biases"] = np.array(places, np.int64), np.array(amounts, np.float32)
 
-    def _prepare_counts(self, parcel: Parcel, draws: list[tuple[int, Draw]]) -> None:
+    def _prepare_counts(self, parcel: Parcel, draws: list[tuple[int, Draw | None]]) -> None:
         def flat(rows: list[tuple[int, Sequence[int]]]) -> NDArray[np.int64]:
             return np.concatenate([row * self._vocabulary + np.array(tokens, np.int64) for row, tokens in rows])
 
-        if fresh := [(seat, draw.history) for seat, draw in draws if draw.history]:
+        if fresh := [(seat, draw.history) for seat, draw in draws if draw and draw.history]:
             parcel["fresh"] = np.array([seat for seat, _ in fresh], np.int64)
             parcel["prompts"], parcel["answers"] = (flat([(seat, both[n]) for seat, both in fresh]) for n in (0, 1))
-        if guessed := [(row, draw.guessed) for row, (_, draw) in enumerate(draws) if draw.guessed]:
+        if guessed := [(row, draw.guessed) for row, (_, draw) in enumerate(draws) if draw and draw.guessed]:
             parcel["guessed"] = flat(guessed)
 
     def feed(self, tokens: Tensor) -> None:
@@ -154,7 +158,7 @@ class Sampler:
             for row, (own,), values, top in zip(sampling.reported, *report, strict=True):
                 alternatives = tuple(pair for pair in zip(top, values, strict=True) if pair[1] > -torch.inf)
                 if chosen[row]:
-                    chosen[row] = (Token(ids[row], own, alternatives[: sampling.draws[row].params.logprobs]),)
+                    chosen[row] = (Token(ids[row], own, alternatives[: int(sampling.tops[row])]),)
             return chosen
 
         return result

@@ -87,11 +87,17 @@ class Scheduler:
         steady, others = self._sort_running()
         self._preempt_those_due(others)
         ready, room = self._grow_running(others)
-        self._repeat(steady, draft)
-        prefilling = [sequence for sequence in ready if self._tenancy(sequence).scheduled < len(sequence.tokens) - 1]
+        prefilling = []
         for sequence in ready:
-            if self._tenancy(sequence).scheduled >= len(sequence.tokens) - 1:
+            tenancy = self._tenancy(sequence)
+            if tenancy.scheduled < tenancy.steady_until:
+                self._turn_page(tenancy, draft.step)
+                steady.append(sequence)
+            elif tenancy.scheduled < len(sequence.tokens) - 1:
+                prefilling.append(sequence)
+            else:
                 self._advance(sequence, draft, 1)
+        self._repeat(steady, draft)
         self._share_out(draft, prefilling, room)
         if self.limits.speculation:
             self._speculate(draft, self.limits.speculation)
@@ -105,7 +111,8 @@ class Scheduler:
         for chunk in step.chunks:
             if chunk.media:
                 self.encoded.release(running[chunk.sequence], chunk.end)
-        for number in sorted(step.sequences):
+        calm = not self._suspects
+        for number in step.sequences:
             sequence, tokens = running[number], result.get(number)
             tenancy = sequence.tenancy
             assert tenancy
@@ -114,17 +121,20 @@ class Scheduler:
                 tenancy.stale_steps -= 1
             elif tokens is None or sequence.finish:
                 pass
-            elif len(tokens) == 1 and not tenancy.guessing and not self._suspects:  # nearly always, so it is kept short
+            elif len(tokens) == 1 and calm and not tenancy.guessing:  # nearly always, so it is kept short
                 tenancy.draws -= 1
-                sequence.append(token := tokens[0].id)
-                tenancy.keys.append(token)
-                progress.append(Progress(number, tokens, sequence.finish, sequence.cached_tokens or 0))
+                tenancy.keys.append(token := tokens[0][0])
+                if tenancy.scheduled < tenancy.steady_until and token not in sequence.stop_tokens:
+                    sequence.tokens.append(token)
+                else:
+                    sequence.append(token)
+                progress.append(_new(Progress, (number, tokens, sequence.finish, sequence.cached_tokens, None)))
                 single += 1
             else:
                 progress.append(self._accept(sequence, tokens, step.guesses.get(number, [])))
             if sequence.finish and not tenancy.steps:
                 ended.append(sequence)
-        for sequence in ended:
+        for sequence in sorted(ended, key=operator.attrgetter("id")):
             self._vacate(sequence)
         self.counts.generated_tokens += single
         return progress
@@ -192,27 +202,27 @@ class Scheduler:
             tenancy = sequence.tenancy
             assert tenancy
             tenancy.settled = tenancy.scheduled
-            held = sequence.finish or tenancy.yielding or tenancy.guessing
-            if tenancy.scheduled < tenancy.steady_until and calm and not held:
+            if tenancy.scheduled < tenancy.paged_until and calm and not (sequence.finish or tenancy.yielding):
                 steady.append(sequence)
             else:
                 others.append(sequence)
         return steady, others
 
+    def _turn_page(self, tenancy: Tenancy, step: Step) -> None:
+        step.grown[tenancy.seat] = pages = tenancy.lease.pages[:]
+        tenancy.paged_until = min(tenancy.steady_until, len(pages) * self.limits.page_tokens)
+        self.kv.publish(tenancy.lease, tenancy.keys, min(tenancy.scheduled + 1, len(tenancy.keys)))
+
     def _repeat(self, steady: list[Sequence], draft: _Draft) -> None:
-        """What `_advance` would do for these. Most of a large batch passes here at every step, so it is kept short."""
-        chunks, repeated, shares = draft.step.chunks, draft.repeated, []
+        """In place of `_advance`. Most of a large batch passes here at every step, so it is kept short."""
+        seats, repeated, shares = draft.step.repeats, draft.repeated, []
         for sequence in steady:
             tenancy = sequence.tenancy
-            if not tenancy or tenancy.yielding or not tenancy.last_chunk:  # it has had to give way meanwhile
+            if not tenancy or tenancy.yielding:  # it has had to give way meanwhile
                 continue
-            number, seat, _, _, pages, rope_offset, stack, media, _, extras = tenancy.last_chunk
-            start = tenancy.scheduled
-            tokens = _FED_BACK if tenancy.draws else sequence.tokens[start:]
-            draw = Draw(sequence.params, sequence.seed, start + 1 - sequence.prompt_length, (), None)
-            chunks.append(_new(Chunk, (number, seat, start, tokens, pages, rope_offset, stack, media, draw, extras)))
-            repeated.append(number)
-            shares.append(sequence.scope.share)
+            seats.append(tenancy.seat)
+            repeated.append(sequence.id)
+            shares.append(tenancy.share)
             tenancy.scheduled += 1
             tenancy.draws += 1
             tenancy.steps += 1
@@ -252,7 +262,7 @@ class Scheduler:
     def _preempt_those_due(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             tenancy = self._tenancy(sequence)
-            if length := self._length(sequence):
+            if (tenancy.yielding or self._suspects or self.limits.rope_switch) and (length := self._length(sequence)):
                 cleared = bool(self._suspects) and sequence not in self._suspects
                 tenancy.yielding |= cleared or self._rope_offset(length) != tenancy.rope_offset
                 if tenancy.yielding and not tenancy.steps:
@@ -396,7 +406,8 @@ class Scheduler:
             (start, self.adapters.stack(plan), any(adapter.manifest.extras for adapter in plan.adapters))
             for start, plan in sequence.plan.phases()
         ]
-        sequence.tenancy = Tenancy(self._seats.pop(), lease, phases, self._rope_offset(len(keys)), keys, cached)
+        seat, rope_offset = self._seats.pop(), self._rope_offset(len(keys))
+        sequence.tenancy = Tenancy(seat, sequence.scope.share, lease, phases, rope_offset, keys, cached)
         self.running[sequence.id] = sequence
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
@@ -420,11 +431,11 @@ class Scheduler:
         pages, rope_offset = tenancy.lease.pages[:], tenancy.rope_offset - sequence.shift_before(start)
         chunk = Chunk(sequence.id, tenancy.seat, start, tokens, pages, rope_offset, stack, media, draw, extras)
         draft.step.chunks.append(chunk)
-        tenancy.last_chunk, tenancy.steady_until = chunk, 0
-        if draw and not draw.banned and end > sequence.prompt_length and not media:
+        tenancy.steady_until = 0
+        if draw and not (draw.banned or media or self.limits.speculation) and end > sequence.prompt_length:
             regime = self.limits.rope_switch if self.limits.rope_switch and not tenancy.rope_offset else math.inf
-            last = sequence.prompt_length + sequence.max_tokens - 1
-            tenancy.steady_until = int(min(len(pages) * self.limits.page_tokens, last, regime))
+            tenancy.steady_until = int(min(sequence.prompt_length + sequence.max_tokens - 1, regime))
+        tenancy.paged_until = min(tenancy.steady_until, len(pages) * self.limits.page_tokens)
         draft.step.sequences.add(sequence.id)
         self.waiting.charge(sequence.scope.share, end - start + (DRAW_COST - 1) * bool(draw))
         draft.tokens -= min(end - start, budget)
@@ -483,8 +494,7 @@ class Scheduler:
         if guesses or len(tokens) != 1:  # later steps were scheduled for exactly one
             tenancy.scheduled = len(sequence.tokens) + max(0, min(right, len(tokens) - 1))
             tenancy.stale_steps, tenancy.draws, tenancy.has_drawn, tenancy.guessing = tenancy.steps, 0, False, False
-            if sequence.params.penalised or not guesses:
-                tenancy.steady_until = 0
+            tenancy.steady_until = tenancy.paged_until = 0
         if not tokens:
             sequence.finish = "error"
             return Progress(sequence.id, [], "error", error="The model's output is not finite for this request")

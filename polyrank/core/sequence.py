@@ -5,12 +5,13 @@ import itertools
 from collections import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from polyrank.core.lookup import Lookup
 from polyrank.core.radix import Lease
 from polyrank.core.request import SamplingParams
-from polyrank.core.step import Chunk, Token
+from polyrank.core.step import Token
+from polyrank.fairness import Share
 from polyrank.lora.adapter import Packed
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.slots import Stack
@@ -37,6 +38,7 @@ class Tenancy:
     """What a sequence holds while it runs, and how far it has come. Preemption throws all of it away."""
 
     seat: int
+    share: Share
     lease: Lease
     phases: list[tuple[int, Stack, bool]]  # from a position on: the stack, and whether it has extras
     rope_offset: int
@@ -50,9 +52,9 @@ class Tenancy:
     has_drawn: bool = False
     guessing: bool = False  # it has guesses in flight, so where it goes on is not known
     lookup: Lookup | None = None
-    # Below this position, a step only repeats `last_chunk` one token further on: no new page, limit or ban comes up.
+    # Below this position a step only repeats the last: no limit or ban comes up. Below the next, no new page either.
     steady_until: int = 0
-    last_chunk: Chunk | None = None
+    paged_until: int = 0
 
 
 @dataclass(eq=False)
@@ -136,8 +138,7 @@ class Sequence:
             self.finish = "length"
 
 
-@dataclass(slots=True)
-class Progress:
+class Progress(NamedTuple):
     """What a commit tells the front end about one sequence. An error without a finish is the whole engine's."""
 
     sequence: int

@@ -99,12 +99,15 @@ Order = Drop | Encode | Project | Supply
 
 @dataclass
 class Step:
-    """A runner carries out steps in order, and the fields of a step in this order."""
+    """A runner carries out steps in order, and the fields of a step in this order; chunks and repeats together."""
 
     loads: list[Load] = field(default_factory=list)
     media: list[Order] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # KV pages, source and destination: all at once
     chunks: list[Chunk] = field(default_factory=list)
+    # Seats that go on where their last chunk or repeat ended: they compute the token that was drawn then, and draw.
+    repeats: list[int] = field(default_factory=list)
+    grown: dict[int, "array[int]"] = field(default_factory=dict)  # all the pages of those that have a new one
     sequences: set[int] = field(default_factory=set)  # all that the step does anything for
     guesses: dict[int, list[int]] = field(default_factory=dict)  # by sequence
 

@@ -23,9 +23,10 @@ _TWO_INTEGERS = struct.Struct("ii")
 
 
 @lru_cache(maxsize=4096)
-def _padded(stack: Stack) -> tuple[bytes, bytes]:
+def stack_bytes(stack: Stack) -> bytes:
+    """MAX_STACK slots as int32, then their factors as float32."""
     slots, factors = zip(*stack, *[(-1, 0.0)] * (MAX_STACK - len(stack)), strict=True)
-    return array("i", slots).tobytes(), array("f", factors).tobytes()
+    return array("i", slots).tobytes() + array("f", factors).tobytes()
 
 
 def tile_tables(
@@ -34,7 +35,8 @@ def tile_tables(
     """`LoraRows.tiles` and `.scales` for runs of (first row, rows, stack)."""
     tiles, scales = bytearray(), bytearray()
     for first, count, stack in runs:
-        slots, factors = _padded(stack)
+        both = stack_bytes(stack)
+        slots, factors = both[: 4 * MAX_STACK], both[4 * MAX_STACK :]
         while count > 0:
             tiles += _TWO_INTEGERS.pack(first, count if count < tile_rows else tile_rows) + slots
             scales += factors

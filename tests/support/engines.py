@@ -3,8 +3,10 @@
 import random
 import threading
 import time
+from dataclasses import replace
 
 from polyrank import Engine, Request, SamplingParams
+from polyrank.core.step import LAST_SAMPLED
 from tests.support.oracle import GREEDY
 
 
@@ -18,11 +20,11 @@ def checked_engine(oracle, adapters=None, depth=None, **options):
     engine = Engine(oracle.source, **defaults | options)
     loop, launch = engine._loop, engine._loop.runner.launch
     loop.depth = depth or loop.depth
-    engine.widest_mix = 0
+    engine.widest_mix, repeater = 0, Repeater()
 
     def checked_launch(step):
         loop.scheduler.check()
-        engine.widest_mix = max(engine.widest_mix, len({chunk.stack for chunk in step.chunks}))
+        engine.widest_mix = max(engine.widest_mix, len({chunk.stack for chunk in repeater.chunks(step)}))
         return launch(step)
 
     loop.runner.launch = checked_launch
@@ -91,10 +93,26 @@ class Gate:
         eventually(lambda: self.passed >= target)
 
     def _gated(self, step):
-        self.steps.append(len(step.chunks))
+        self.steps.append(len(step.chunks) + len(step.repeats))
         if not self._open:
             self._permits.acquire()
         try:
             return self._launch(step)
         finally:
             self.passed += 1
+
+
+class Repeater:
+    """Spells a step's repeats out as the chunks that they stand for. It must see every step."""
+
+    def __init__(self):
+        self._last = {}
+
+    def chunks(self, step):
+        chunks = list(step.chunks)
+        for last in map(self._last.get, step.repeats):
+            draw = replace(last.draw, index=last.draw.index + 1, history=None)
+            pages = step.grown.get(last.seat, last.pages)
+            chunks.append(last._replace(start=last.end, tokens=(LAST_SAMPLED,), pages=pages, draw=draw))
+        self._last |= {chunk.seat: chunk for chunk in chunks}
+        return chunks

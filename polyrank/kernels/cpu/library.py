@@ -3,7 +3,6 @@
 import ctypes
 import enum
 import importlib.util
-import itertools
 import os
 import struct
 from functools import cache
@@ -24,6 +23,7 @@ Op = enum.IntEnum(
     "DRAW PROBE_MEMORY PROBE_ARITHMETIC",
     start=0,
 )
+_NAMES = [op.name.lower() for op in Op]
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CALL_BYTES = 33 * 8
 
@@ -86,7 +86,7 @@ class CallList:
     def __init__(self, library: ctypes.CDLL, dtype: torch.dtype) -> None:
         self._library = library
         self._type = _TYPES.index(dtype)
-        self._ops: list[Op] = []
+        self._names: list[str] = []
         self._calls: list[bytes] = []
         self._fields: list[tuple[Field, ...]] = []  # keeps the addresses valid
 
@@ -96,7 +96,7 @@ class CallList:
         values: list[Any] = list(fields)
         for at in pointers:
             values[at] = 0 if values[at] is None else values[at].data_ptr()
-        self._ops.append(op)
+        self._names.append(_NAMES[op])
         self._calls.append(layout.pack(op, *values))
         self._fields.append(fields)
 
@@ -107,5 +107,4 @@ class CallList:
         if self._library.polyrank_run(*arguments):
             raise MemoryError("The CPU kernels could not get their scratch memory or their threads")
         if recording and times:
-            for op, (start, end) in zip(self._ops, itertools.pairwise(times), strict=True):
-                recording.add(op.name.lower(), "kernel", start, end)
+            recording.add_series(self._names, "kernel", times)

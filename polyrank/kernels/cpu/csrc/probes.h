@@ -34,23 +34,29 @@ struct ArithmeticProbe {
 
   i64 flops;
 
+  template <class T> NOINLINE static void task(const Staged<T>* operand, Vec* out) {
+    Vec sums[SUMS];
+    _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; ++i) sums[i] = splat(i);
+    for (i64 step = 0; step < TASK_STEPS; ++step) {
+      _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; ++i) {
+        if constexpr (std::is_same_v<Staged<T>, float>) sums[i] = sums[i] * load(operand) + load(operand + LANES);
+        else sums[i] = multiply_lanes(sums[i], operand, operand);
+      }
+    }
+    _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; ++i) *out += sums[i];
+  }
+
   template <class T> void run(Worker& worker) const {
     constexpr i64 step_flops = 2 * SUMS * sizeof(Vec) / sizeof(Staged<T>);
     worker.run(ceil_div(flops, TASK_STEPS * step_flops), [&](i64, i64) {
       float values[2 * LANES];
-      for (int i = 0; i < 2 * LANES; ++i) values[i] = (i % 7 - 3) / 7.f;
+      for (int i = 0; i < 2 * LANES; ++i) values[i] = (i % 7 - 3) / 8.f + 0.0625f;
       Staged<T> operand[2 * LANES];
       stage(operand, load(values), load(values + LANES));
       keep(operand);
-      Vec sums[SUMS] = {};
-      keep(sums);
-      for (i64 step = 0; step < TASK_STEPS; ++step) {
-        _Pragma("GCC unroll 24") for (Vec& each : sums) {
-          if constexpr (std::is_same_v<Staged<T>, float>) each = each * load(operand) + load(operand + LANES);
-          else each = multiply_lanes(each, operand, operand);
-        }
-      }
-      keep(sums);
+      Vec total{};
+      task<T>(operand, &total);
+      keep(total);
     });
   }
 };
