@@ -1,12 +1,15 @@
 """The cores and memory that this process may use. In a container, torch and psutil see the whole host's."""
 
+import ctypes
 import os
+import platform
 from pathlib import Path
 
 import psutil
 import torch
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def _settings(*names: str) -> list[list[str]]:
@@ -38,3 +41,11 @@ def free_bytes() -> int:
     used = psutil.Process().memory_info().rss
     limits = [int(limit) - used for (limit,) in _settings("memory.max") if limit.isdecimal()]
     return min([psutil.virtual_memory().available, *limits])
+
+
+def keep_freed_memory() -> None:
+    """A tower frees and allocates megabytes at every layer. glibc would hand them back to the system each time, and
+    the page faults then take a third of the tower's time on a CPU. This is a setting of the whole process."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting, size in (_M_MMAP_THRESHOLD, 32 << 20), (_M_TOP_PAD, 64 << 20), (_M_TRIM_THRESHOLD, 128 << 20):
+            ctypes.CDLL(None).mallopt(setting, size)

@@ -19,6 +19,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from polyrank.core.engine import Engine, tune_interpreter
+from polyrank.core.host_limits import keep_freed_memory
 from polyrank.errors import ConfigError, PolyrankError, UnavailableError
 from polyrank.server import adapters, inference, openapi, tenants, usage
 from polyrank.server.audit import Audit
@@ -125,6 +126,8 @@ def serve(
 ) -> None:
     """Until SIGINT or SIGTERM."""
     tune_interpreter()
+    if engine.modalities and engine.kernels.startswith("cpu"):
+        keep_freed_memory()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once drained; the engine must close
     listener.listen()
     logger.info("Serving on %s", url_of(listener))
