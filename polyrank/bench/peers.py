@@ -150,6 +150,7 @@ class Vllm(Peer):
             command += f"--max-cpu-loras {max(room.adapters, room.sequences)}".split()
         if materials.pictures:
             command += "--mm-processor-kwargs", json.dumps(UNTILED), "--limit-mm-per-prompt", '{"image": 1}'
+            command.append("--trust-request-mm-kwargs")
         environment = {
             "VLLM_NO_USAGE_STATS": "1",
             "DO_NOT_TRACK": "1",
