@@ -35,11 +35,11 @@ class ForbiddenError(RequestError):
 
 
 class LimitError(RequestError):
-    """A tenant is over a limit, or the server is full. `headers` say when to try again."""
+    """A tenant is over a limit, or the server is full. `headers` say when to try again, and `limit` names it."""
 
-    def __init__(self, message: str, headers: Mapping[str, str]) -> None:
+    def __init__(self, message: str, headers: Mapping[str, str], limit: str) -> None:
         super().__init__(message)
-        self.headers = headers
+        self.headers, self.limit = headers, limit
 
 
 class EngineError(PolyrankError):

@@ -24,6 +24,20 @@ class Share(NamedTuple):
 ANYONE = Share()
 
 
+@dataclass
+class Hits:
+    """What a cache was asked for, and how much of that it had: from the asker's tenant or group, or from another."""
+
+    lookups: int = 0
+    own: int = 0
+    cross_tenant: int = 0
+
+    def count(self, hit: bool, foreign: bool) -> None:
+        self.lookups += 1
+        self.own += hit and not foreign
+        self.cross_tenant += hit and foreign
+
+
 class FairQueues(Generic[Item]):
     """A queue for each tenant, and a counter of the service that it has had, divided by its weight.
 

@@ -144,15 +144,19 @@ def test_models(client):
         ("completions", {"logit_bias": dict.fromkeys(range(1025), 999)}, None),
         ("completions", {"stop_token_ids": [320]}, "stop_token_ids"),
         ("completions", {"stop": [""]}, "stop.0"),
-        ("completions", {"echo": True}, "echo"),
+        ("completions", {"suffix": "x"}, "suffix"),
         ("completions", {"temprature": 0}, "temprature"),
         ("completions", {"model": "A", "lora_path": "B"}, "lora_path"),
         ("chat/completions", {"messages": []}, "messages"),
         ("chat/completions", {"messages": [{"role": "user"}]}, "messages.0.content"),
         ("chat/completions", {"messages": [{"role": "wizard", "content": "x"}]}, "messages.0.role"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": []}]}]}, "messages.0.content.0"),
-        ("chat/completions", {"response_format": {"type": "json_object"}}, "response_format"),
-        ("chat/completions", {"tools": [{"type": "function"}]}, "tools"),
+        ("chat/completions", {"response_format": {"type": "json_schema"}}, "response_format"),
+        ("completions", {"guided_regex": "a", "response_format": {"type": "json_object"}}, None),
+        ("completions", {"structured_outputs": {"regex": "("}}, "structured_outputs"),
+        ("completions", {"structured_outputs": {}}, "structured_outputs"),
+        ("chat/completions", {"reasoning_effort": "low"}, "reasoning_effort"),
+        ("chat/completions", {"tools": [{"type": "function"}]}, "tools.0.function"),
         ("chat/completions", {"adapters": [{"name": "A", "weight": 2}]}, "adapters.0.weight"),
         ("chat/completions", {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
         ("chat/completions", {"top_logprobs": 2}, None),
@@ -191,7 +195,8 @@ def test_admin_routes(http, lm):
     assert [(each.status_code, each.json()["version"]) for each in (created, replaced)] == [(201, 1), (200, 2)]
     assert [put(lm.source).status_code, put(lm.adapters["A"], tenant="t").status_code] == [400, 404]
     history = [created.json() | {"current": False}, replaced.json()]
-    assert http.get("/admin/adapters/team/x").json() == replaced.json() | {"versions": history}
+    tier = http.get("/admin/adapters/B").json()["tier"]  # the same weights
+    assert http.get("/admin/adapters/team/x").json() == replaced.json() | {"versions": history, "tier": tier}
     assert replaced.json()["digest"] == http.get("/admin/adapters/B").json()["digest"] != created.json()["digest"]
     pages = [http.get("/admin/adapters", params={"limit": 3, "after": after}).json() for after in ("", "C")]
     assert [[each["name"] for each in page["data"]] for page in pages] == [["A", "B", "C"], ["D", "team/x"]]

@@ -43,7 +43,8 @@ def message(response):
 ACCESS = {
     "anybody": "/health /live",
     "tenants": """/v1/chat/completions /v1/completions /v1/models /v1/models/{name} /v1/usage /v1/usage/requests
-        /v1/adapters /v1/adapters/{name} /v1/adapters/{name}/rollback /openapi.json""",
+        /v1/adapters /v1/adapters/{name} /v1/adapters/{name}/rollback /openapi.json /tokenize /detokenize /version
+        /console""",
     "admin": """/admin/adapters /admin/adapters/{name} /admin/adapters/{name}/rollback /v1/load_lora_adapter
         /v1/unload_lora_adapter /load_lora_adapter /unload_lora_adapter /admin/tenants /admin/tenants/{id}
         /admin/tenants/{id}/keys /admin/tenants/{id}/keys/{key} /admin/usage /admin/usage/requests /admin/audit

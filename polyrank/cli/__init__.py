@@ -1,13 +1,14 @@
 """The `polyrank` command. Each command imports what it needs, so that `--help` is quick."""
 
 import argparse
-import logging
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from polyrank.cli.adapters import add_adapters
 from polyrank.cli.bench import add_bench
+from polyrank.cli.launch_lines import translate
+from polyrank.cli.logs import start_logging
 from polyrank.cli.serve import add_demo, add_serve
 from polyrank.cli.tenants import add_tenants
 from polyrank.cli.verify import add_verify
@@ -29,10 +30,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
-    arguments = build_parser().parse_args(argv, argparse.Namespace(argv=argv))
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("polyrank").setLevel(logging.INFO)
+    start_logging()
     try:
+        flags, notices = translate(argv[1:]) if argv[:1] == ["serve"] else (argv[1:], [])
+        argv[1:] = flags
+        arguments = build_parser().parse_args(argv, argparse.Namespace(argv=argv, notices=notices))
         arguments.run(arguments)
     except (PolyrankError, OSError) as error:
         sys.exit(f"polyrank: {error}")

@@ -33,9 +33,9 @@ def _add(arguments: argparse.Namespace) -> None:
 
 
 def _list(arguments: argparse.Namespace) -> None:
-    print("NAME\tVERSION\tRANK\tDIGEST\tSOURCE")
+    print("NAME\tVERSION\tRANK\tDIGEST\tSOURCE\tTIER")
     for each in listing(arguments, "adapters", "name", tenant=arguments.tenant):
-        print(each["name"], each["version"], each["rank"], each["digest"][:12], each["source"], sep="\t")
+        print(each["name"], each["version"], each["rank"], each["digest"][:12], each["source"], each["tier"], sep="\t")
 
 
 def _check(arguments: argparse.Namespace) -> None:

@@ -154,6 +154,20 @@ def _bench_host(arguments: argparse.Namespace) -> None:
     _show(arguments, measure(arguments.repeats, arguments.fraction), table)
 
 
+def _add_bench_structured(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_bench_structured)
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("--repeats", type=positive, default=15)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+
+
+def _bench_structured(arguments: argparse.Namespace) -> None:
+    from polyrank.bench.in_process import table
+    from polyrank.bench.structured import measure
+
+    _show(arguments, measure(arguments.model, arguments.repeats, tokens=64), table)
+
+
 def add_bench(parser: argparse.ArgumentParser) -> None:
     benches = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_bench_serve(benches.add_parser("serve", help="put streaming load on any OpenAI-style server"))
@@ -165,3 +179,4 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     _add_bench_adapters(benches.add_parser("adapters", help="write seeded adapters, and print NAME=FOLDER for each"))
     _add_bench_registry(benches.add_parser("registry", help="measure thousands of adapters, in an engine of its own"))
     _add_bench_tenants(benches.add_parser("tenants", help="measure fairness between tenants, in an engine of its own"))
+    _add_bench_structured(benches.add_parser("structured", help="measure what schemas cost the rest of the batch"))

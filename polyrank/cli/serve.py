@@ -3,22 +3,17 @@
 import argparse
 import logging
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 from polyrank.cli.config_file import read_config
 from polyrank.cli.flags import add_engine_flags, count, engine_options, json_value, positive
+from polyrank.cli.launch_lines import translate
+from polyrank.cli.logs import configure_logging
 from polyrank.errors import AdapterError, ConfigError
 from polyrank.tenants.settings import ConfiguredTenant
 
 logger = logging.getLogger(__name__)
-
-# vLLM needs these to switch on what is always on here.
-_ALWAYS_ON = ("--enable-lora", "--enable-prompt-tokens-details", "--enable-tower-connector-lora", "--enable-mm-embeds")
-# These permit requests that Polyrank refuses with a message of their own, or code that it never runs.
-_WITHOUT_EFFECT = {
-    "--trust-remote-code": "no code from a checkpoint is ever run",
-    "--enable-auto-tool-choice": "requests with tools are refused",
-}
 
 
 def _lora_module(text: str) -> tuple[str, str]:
@@ -42,6 +37,10 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
     add("--config", type=Path, metavar="FILE", help="YAML with these flags and with tenants; the command line wins")
     add("--host", default="127.0.0.1")
     add("--port", type=int, default=8000)
+    add("--metrics-port", type=int, metavar="PORT", help="also serve /metrics here, with no key")
+    add("--log-format", choices=("text", "json"), default="text")
+    add("--log-level", choices=("debug", "info", "warning", "error"), type=str.lower, default="info")
+    add("--enable-log-requests", action="store_true", help="log a line for each request, with no prompt or answer")
     add("--admin-key", default=os.environ.get("POLYRANK_ADMIN_KEY"), help="key for every route (POLYRANK_ADMIN_KEY)")
     add("--api-key", default=os.environ.get("POLYRANK_API_KEY"), help="key for inference (POLYRANK_API_KEY)")
     add("--gateway-key", default=os.environ.get("POLYRANK_GATEWAY_KEY"), help="key that names any tenant in a header")
@@ -52,22 +51,18 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
     add("--allow-unauthenticated", action="store_true", help="listen beyond loopback with no key")
     add("--lora-modules", nargs="+", action="extend", default=[], type=_lora_module, metavar="NAME=SOURCE")
     add_engine_flags(parser)
-    accepted = parser.add_argument_group("accepted so that vLLM launch lines work")
-    for flag in *_ALWAYS_ON, *_WITHOUT_EFFECT:
-        accepted.add_argument(flag, action="append_const", const=flag, dest="accepted", default=[])
 
 
 def _serve(arguments: argparse.Namespace) -> None:
-    from polyrank.core.engine import Engine
-    from polyrank.server.app import bind, serve
-    from polyrank.server.auth import Keys
-
     tenants: dict[str, ConfiguredTenant] = {}
+    notices = arguments.notices
     if arguments.config:
         model, flags, tenants = read_config(arguments.config)
-        command = arguments.argv[arguments.argv.index("serve") + 1 :]
-        arguments = arguments.parser.parse_args(command, arguments.parser.parse_args(flags))
+        flags, more = translate(flags)
+        notices = notices + more
+        arguments = arguments.parser.parse_args(arguments.argv[1:], arguments.parser.parse_args(flags))
         arguments.model = arguments.model or model
+    configure_logging(arguments.log_format, arguments.log_level, arguments.enable_log_requests)
     if not arguments.model:
         raise ConfigError("Name a model, on the command line or as `model` in the --config file")
     given = arguments.admin_key, arguments.api_key, arguments.gateway_key
@@ -75,14 +70,25 @@ def _serve(arguments: argparse.Namespace) -> None:
         raise ConfigError("The admin key, the API key and the gateway key must differ")
     if "" in given:  # most likely an unset shell variable
         raise ConfigError("A key is empty. Give it a value, or leave it out to run an open server")
-    for flag in sorted(_WITHOUT_EFFECT.keys() & arguments.accepted):
-        logger.warning("%s has no effect: %s", flag, _WITHOUT_EFFECT[flag])
+    for notice in notices:
+        logger.warning("%s", notice)
+    if arguments.metrics_port and arguments.metrics_port == arguments.port:
+        raise ConfigError("--metrics-port must differ from --port")
     if len(dict(arguments.lora_modules)) < len(arguments.lora_modules):
         raise ConfigError("--lora-modules gives one name twice")
-    keys = Keys(*given, any_host=arguments.allow_unauthenticated)
+    _run(arguments, tenants)
+
+
+def _run(arguments: argparse.Namespace, tenants: dict[str, ConfiguredTenant]) -> None:
+    from polyrank.core.engine import Engine
+    from polyrank.server.app import bind, serve
+    from polyrank.server.auth import Keys
+
+    keys = Keys(arguments.admin_key, arguments.api_key, arguments.gateway_key, any_host=arguments.allow_unauthenticated)
     unprotected = keys.open and not any(each.keys or each.key_hashes for each in tenants.values())
     listener = bind(arguments.host, arguments.port, loopback_only=unprotected and not arguments.allow_unauthenticated)
-    with listener, Engine(**engine_options(arguments)) as engine:
+    metrics = None if arguments.metrics_port is None else bind(arguments.host, arguments.metrics_port, False)
+    with listener, metrics or nullcontext(), Engine(**engine_options(arguments)) as engine:
         if arguments.config:
             engine.tenants.configure(tenants)
         for name, source in arguments.lora_modules:
@@ -90,7 +96,7 @@ def _serve(arguments: argparse.Namespace) -> None:
                 logger.info("Loaded adapter %s, of rank %d", name, engine.add_adapter(name, source, launch=True).rank)
             except AdapterError as error:
                 raise ConfigError(f"Adapter {name!r}: {error}") from error
-        serve(engine, keys, listener, arguments.max_queued_requests, arguments.drain_seconds)
+        serve(engine, keys, listener, arguments.max_queued_requests, arguments.drain_seconds, metrics)
 
 
 def add_demo(parser: argparse.ArgumentParser) -> None:

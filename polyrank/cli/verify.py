@@ -7,6 +7,10 @@ from pathlib import Path
 from polyrank.cli.flags import add_engine_flags, engine_options, positive
 from polyrank.core.config import EngineConfig
 
+# The reference would not follow these.
+_NOT_VERIFIED = """tokenizer chat_template served_model_name default_chat_template_kwargs tool_call_parser
+    reasoning_parser generation_config override_generation_config seed""".split()
+
 
 def add_verify(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_verify)
@@ -18,7 +22,7 @@ def add_verify(parser: argparse.ArgumentParser) -> None:
     add("--audio", type=Path, metavar="FILE", help="in place of a made-up sound")
     add("--max-tokens", type=positive, default=8, metavar="N")
     add("--tolerance", type=float, default=2e-3, help="in log-probabilities; the default suits float32, as used here")
-    add_engine_flags(parser, "tokenizer", "chat_template", "served_model_name")
+    add_engine_flags(parser, *_NOT_VERIFIED)
 
 
 def _verify(arguments: argparse.Namespace) -> None:

@@ -26,6 +26,18 @@ class EngineConfig(BaseModel):
     processor: str | None = Field(None, description="hub id or folder of another media processor")
     processor_revision: str | None = Field(None, description="revision of that processor, or of the model's own")
     chat_template: str | None = Field(None, description="another chat template, or a file that holds one")
+    default_chat_template_kwargs: dict[str, Any] = Field({}, description="default variables of the template, as JSON")
+    tool_call_parser: Literal["hermes", "llama3_json", "phi4_mini_json"] | None = Field(
+        None, description="hermes, llama3_json or phi4_mini_json (default: what the chat template uses)"
+    )
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1"] = Field(
+        "auto", description="whether <think> is read as reasoning; auto does if the chat template has it"
+    )
+    generation_config: str = Field(
+        "auto", description="where sampling defaults come from: auto (the model), vllm (nowhere) or a folder"
+    )
+    override_generation_config: dict[str, Any] = Field({}, description="sampling defaults over those, as JSON")
+    seed: int | None = Field(None, description="seeds the requests that have no seed, in order of arrival")
     device: str = Field("auto", description="cpu, cuda or cuda:N; auto takes a GPU if there is one")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="type of the weights, adapters and KV; auto is the checkpoint's"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from cachetools import LRUCache
 
+from polyrank.core.limits import Counts
 from polyrank.core.sequence import Sequence
 from polyrank.core.step import Drop, Encode, Order, Project, Supply
 from polyrank.fairness import FairEviction, Share
@@ -72,7 +73,8 @@ class EncoderCache:
     It takes the features last and needs nothing more to be done with them, so no two sequences wait for each other.
     """
 
-    def __init__(self, embeddings: int, feature_values: int) -> None:
+    def __init__(self, embeddings: int, feature_values: int, counts: Counts) -> None:
+        self._counts = counts
         self.embeddings, self.features = Tier(embeddings), Tier(feature_values)
         self._holds: dict[int, set[int]] = {}  # sequence: the numbers of its items
         self._feature_holds: dict[int, bytes] = {}
@@ -119,8 +121,12 @@ class EncoderCache:
         keys, public = sequence.own_media_keys[index], sequence.public_media_keys[index]
         if keys[1] not in self.embeddings and public in self._public and self._public[public][1] in self.embeddings:
             keys = self._public[public]
-        if not self.embeddings.hold(keys[1], sequence.media[index].positions.embeddings, sequence.scope.owner, orders):
+        item, known, foreign = sequence.media[index], keys[1] in self.embeddings, keys != sequence.own_media_keys[index]
+        if not self.embeddings.hold(keys[1], item.positions.embeddings, sequence.scope.owner, orders):
             return False
+        self._counts.embeddings.count(known, foreign)
+        if not known and item.data.stage is Stage.INPUTS:
+            self._counts.features.count(keys[0] in self.features, foreign)
         sequence.feature_keys[index], sequence.media_keys[index] = keys
         if public:
             self._public[public] = keys

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import copy
 import gc
 import logging
 import os
@@ -9,7 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, fields
-from typing import IO, Any, Self
+from typing import IO, Any, Literal, Self
 
 from anyio.from_thread import start_blocking_portal
 
@@ -26,10 +27,12 @@ from polyrank.core.request import Request, SamplingParams
 from polyrank.core.results import Result
 from polyrank.core.runner import Runner
 from polyrank.core.scheduler import Scheduler
+from polyrank.core.text import Codec
 from polyrank.core.trace import Trace
 from polyrank.errors import AdapterError, ConfigError, validating_request
-from polyrank.fairness import Share
+from polyrank.fairness import Hits, Share
 from polyrank.kernels import select_kernels
+from polyrank.lora.adapter import owned_digest
 from polyrank.lora.pool import AdapterPool
 from polyrank.lora.registration import Registration
 from polyrank.lora.registry import OPERATOR, AdapterRegistry, Allowance
@@ -66,6 +69,10 @@ class Stats(Counts):
     adapters_registered: int
     adapter_disk_bytes: int
     processor_runs: int
+    processor: Hits
+    steps_by_adapters: dict[int, int]  # by the distinct adapters or stacks in them
+    kv_pages: int
+    adapter_slots: int
     graph_captures: int
     graph_replays: int
 
@@ -95,7 +102,7 @@ class Engine:
         if unknown := sorted(config.default_mm_loras.keys() - self._modalities.keys()):
             raise ConfigError(f"--default-mm-loras names {unknown[0]!r}, which this model does not take")
         languages, self._prompts = (
-            Languages(checkpoint, config.chat_template, sandbox),
+            Languages(checkpoint, config, sandbox),
             PromptBuilder(config, checkpoint),
         )
         stack.callback(self._prompts.media.close)
@@ -119,7 +126,14 @@ class Engine:
         self.tenants = Directory(state, self._adapters.registry.remove_all)
         self.ledger = stack.enter_context(closing(Ledger(state)))
         self._preparation = Preparation(
-            checkpoint, languages, self._prompts, self._adapters, self._loop, self.tenants, self.max_model_len
+            checkpoint,
+            languages,
+            self._prompts,
+            self._adapters,
+            self._loop,
+            self.tenants,
+            self.max_model_len,
+            config.seed,
         )
         stack.callback(self._preparation.close)
         self.codec, self.kernels = languages.base.codec, kernels.name
@@ -233,6 +247,13 @@ class Engine:
         """The current versions, by name."""
         return self._registry.all(self._owner(tenant), after, limit)
 
+    def adapter_tier(self, adapter: Registration) -> Literal["device", "host", "disk"]:
+        """The fastest that holds it now."""
+        digest = owned_digest(adapter.digest, adapter.tenant or "")
+        if digest in self._loop.scheduler.adapters.residency.sizes:
+            return "device"
+        return "host" if digest in self._adapters.host.residency.sizes else "disk"
+
     @property
     def largest_upload(self) -> int:
         """The most bytes that an adapter's files may have together."""
@@ -264,6 +285,11 @@ class Engine:
         self._loop.check_alive()
         return await self._preparation.prepare(requests)
 
+    async def tokenize(self, request: Request) -> tuple[list[int], Codec]:
+        """A request's prompt, with its template and media, and the tokenizer of its adapter."""
+        self._loop.check_alive()
+        return await self._preparation.tokenize(request)
+
     @property
     def modalities(self) -> tuple[str, ...]:
         """The kinds of media that the model takes."""
@@ -277,7 +303,7 @@ class Engine:
         scheduler, graphs, host = self._loop.scheduler, self._loop.runner.graphs, self._adapters.host
         device, catalog = scheduler.adapters.residency, self._adapters.registry.catalog
         return Stats(
-            **vars(scheduler.counts),
+            **vars(copy.deepcopy(scheduler.counts)),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(host.waiting),
             kv_usage=1 - scheduler.kv.available / scheduler.kv.pages,
@@ -290,6 +316,10 @@ class Engine:
             adapters_registered=catalog.count(),
             adapter_disk_bytes=catalog.size,
             processor_runs=self._prompts.media.processor_runs,
+            processor=copy.copy(self._prompts.media.hits),
+            steps_by_adapters=dict(self._loop.runner.mixes),
+            kv_pages=scheduler.limits.kv_pages,
+            adapter_slots=scheduler.limits.adapter_slots,
             graph_captures=graphs.captures if graphs else 0,
             graph_replays=graphs.replays if graphs else 0,
         )

@@ -1,6 +1,7 @@
 """A checked request, and its answer as it arrives. This runs on the caller's event loop."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator
 from concurrent.futures import Future
@@ -13,9 +14,11 @@ from polyrank.core.request import SamplingParams
 from polyrank.core.results import Choice, Delta, Result
 from polyrank.core.sequence import Progress, Sequence
 from polyrank.core.text import Codec, TextStream
-from polyrank.errors import EngineError, UnavailableError
+from polyrank.errors import EngineError, RequestError, UnavailableError
 from polyrank.lora.host import HostLease, HostTier
 from polyrank.lora.registration import Registration
+from polyrank.structure.form import Form
+from polyrank.structure.reader import Reader
 
 _Value = TypeVar("_Value")
 
@@ -34,6 +37,8 @@ class Generation:
         codec: Codec,
         sequences: list[Sequence],
         adapters: tuple[Registration, ...],
+        form: Form,
+        prompt_only: bool,
     ) -> None:
         prompt, params = list(sequences[0].tokens), sequences[0].params
         self.result = Result(prompt, adapters, [Choice(index) for index in range(len(sequences))])
@@ -42,7 +47,12 @@ class Generation:
         self.codec, self._loop, self._host = codec, loop, host
         self._unsent = sequences
         self._open = {sequence.id: index for index, sequence in enumerate(sequences)}
-        self._texts = [TextStream(codec, prompt, params.stop, params.skip_special_tokens) for _ in sequences]
+        self._texts = [
+            TextStream(codec, prompt, params.stop, params.skip_special_tokens, form.markers) for _ in sequences
+        ]
+        self._readers = [Reader(form) for _ in sequences if form.markers]
+        self._constraints = [sequence.constraint for sequence in sequences]
+        self._report, self._form, self._prompt_only = sequences[0].report, form, prompt_only
 
     async def stream(self) -> AsyncGenerator[Delta, None]:
         """Closing or cancelling it frees the request."""
@@ -52,12 +62,16 @@ class Generation:
         lease = self._lease(self._unsent[0])
         try:
             await self._submit(lease, mailbox)
+            early: list[Progress] = []  # of other choices, before the first has the prompt's scores
             while self._open:
-                progress = await mailbox.queue.get()
-                if progress.sequence in self._open:
-                    with tracing.span("detokenise", "text"):
-                        delta = self._read(progress)
-                    yield delta
+                early.append(progress := await mailbox.queue.get())
+                if not progress.error and self._report.unscored(len(self.result.prompt_token_ids)) is not None:
+                    continue
+                while early:
+                    if (progress := early.pop(0)).sequence in self._open:
+                        with tracing.span("detokenise", "text"):
+                            delta = self._read(progress)
+                        yield delta
         finally:
             for number in self._open:
                 self._loop.abort(number)
@@ -84,10 +98,16 @@ class Generation:
 
     def _read(self, progress: Progress) -> Delta:
         if progress.error is not None:
+            if (
+                (constraint := self._constraints[self._open[progress.sequence]])
+                and progress.finish
+                and constraint.error
+            ):
+                raise RequestError(f"The grammar could not be followed: {constraint.error[:500]}", self._form.field)
             raise (EngineError if progress.finish else UnavailableError)(progress.error)
         delta = Delta(self._open[progress.sequence])
         text, before = self._texts[delta.index], len(self.result.choices[delta.index].tokens)
-        for count, token in enumerate(progress.tokens, 1):
+        for count, token in enumerate(() if self._prompt_only else progress.tokens, 1):
             delta.tokens.append(token)
             delta.offsets.append(text.length)
             if progress.finish != "stop" or count < len(progress.tokens):
@@ -97,9 +117,24 @@ class Generation:
                 break
         if progress.finish or text.stopped:
             delta.text += text.flush()
-            delta.finish_reason = "length" if progress.finish == "length" and not text.stopped else "stop"
+            cut_off = self._prompt_only or (progress.finish == "length" and not text.stopped)
+            delta.finish_reason = "length" if cut_off else "stop"
             del self._open[progress.sequence]
+        if self._readers:
+            self._part(delta)
         if delta.index == 0:
             self.result.cached_tokens = progress.cached_tokens
+        if not self.result.started:
+            self.result.started, self.result.prompt_logprobs = (
+                self._report.started or time.time(),
+                self._report.scores or [],
+            )
         self.result.add(delta)
         return delta
+
+    def _part(self, delta: Delta) -> None:
+        reader = self._readers[delta.index]
+        parts = reader.read(delta.text, last=bool(delta.finish_reason))
+        delta.text, delta.reasoning, delta.tool_calls = parts.text, parts.reasoning, parts.tool_calls
+        if delta.finish_reason == "stop" and reader.calls and not self._texts[delta.index].stopped:
+            delta.finish_reason = "tool_calls"

@@ -1,8 +1,9 @@
 """The sizes that a scheduler works within, and its totals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from polyrank.core.lookup import Speculation
+from polyrank.fairness import Hits
 
 
 @dataclass(frozen=True)
@@ -36,3 +37,6 @@ class Counts:
     generated_tokens: int = 0
     guessed_tokens: int = 0
     accepted_guesses: int = 0
+    kv: Hits = field(default_factory=Hits)  # in tokens
+    embeddings: Hits = field(default_factory=Hits)
+    features: Hits = field(default_factory=Hits)

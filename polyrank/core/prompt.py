@@ -118,11 +118,14 @@ class PromptBuilder:
         texts: list[str] = []
         parts: list[MediaPart] = []
         if request.messages is not None and request.prompt is None:
-            texts, parts = language.template.render(request.messages, request.chat_template_kwargs)
+            messages, variables = language.tools.conversation(request.messages, request.tool_use.tools)
+            variables = {**self._config.default_chat_template_kwargs, **request.chat_template_kwargs, **variables}
+            request = replace(request, messages=messages, chat_template_kwargs=variables)
+            texts, parts = language.template.render(messages, variables)
             self._check_counts(parts)
             tokens = self._encode(texts, parts, request, language, longest)
-        elif request.messages is not None or request.prompt is None or request.chat_template_kwargs:
-            raise RequestError("A request has either a prompt, or messages and their chat_template_kwargs")
+        elif request.messages is not None or request.prompt is None or request.chat_template_kwargs or request.tools:
+            raise RequestError("A request has either a prompt, or messages with their tools and chat_template_kwargs")
         elif isinstance(request.prompt, str):
             tokens = self._encode([request.prompt], parts, request, language, longest)
         else:
@@ -135,7 +138,7 @@ class PromptBuilder:
         first turn, by rendering it before a marker."""
         request, render, text = draft.request, draft.language.template.render, draft.texts[0] if draft.texts else ""
         leading = list(itertools.takewhile(lambda message: message.get("role") == "system", request.messages or ()))
-        variables = {**request.chat_template_kwargs, "add_generation_prompt": False}
+        variables = {**request.chat_template_kwargs, "add_generation_prompt": False, "continue_final_message": False}
         for more in ([], [{"role": "user", "content": _MARKER}]) if leading else ():
             with contextlib.suppress(RequestError):
                 (head, *after_media), _ = render([*leading, *more], variables)
@@ -164,9 +167,9 @@ class PromptBuilder:
         self._check_length(sum(map(len, texts)) // language.codec.longest_token, longest, request)
         started = not self._modalities or (language.start_token and texts[0].startswith(language.start_token))
         placeholders = [part.modality.placeholder for part in parts]
-        return language.codec.encode_around(
-            texts, placeholders, add_special_tokens=request.messages is None or not started
-        )
+        special = request.add_special_tokens
+        special = request.messages is None or not started if special is None else special
+        return language.codec.encode_around(texts, placeholders, add_special_tokens=special)
 
     @staticmethod
     def _check_length(at_least: int, longest: int, request: Request) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
 from polyrank.errors import validating_request
+from polyrank.structure.options import StructuredOutputs, ToolUse
 from polyrank.tenants.scope import DEFAULT_TENANT
 
 MAX_LOGPROBS = 20
@@ -34,6 +35,7 @@ class SamplingParams(BaseModel):
     stop_token_ids: list[NonNegativeInt] = Field([], max_length=1024, fail_fast=True)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputs | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -65,6 +67,7 @@ class Request:
     """Give either `prompt` (text or token ids) or `messages` (in OpenAI's form).
 
     `adapters` is a stack in place of `adapter`: each is a name, or `{"name": ..., "scale": ...}`.
+    `tools`, `tool_choice` and `parallel_tool_calls` are OpenAI's.
     """
 
     prompt: str | Sequence[int] | None = None
@@ -76,6 +79,17 @@ class Request:
     cache_salt: str | None = None
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    tools: Sequence[Any] = ()
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    add_special_tokens: bool | None = None  # by default, unless the chat template writes them
+    prompt_logprobs: bool = False  # report the prompt's tokens too, with `params.logprobs` alternatives
+    prompt_only: bool = False  # generate nothing
+
+    @property
+    def tool_use(self) -> ToolUse:
+        with validating_request():
+            return ToolUse.model_validate({name: getattr(self, name) for name in ToolUse.model_fields})
 
     @property
     def stack(self) -> list[Scaled]:

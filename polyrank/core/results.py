@@ -1,12 +1,13 @@
 """What a caller gets back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from polyrank.core.step import Token
 from polyrank.lora.registration import Registration
+from polyrank.structure.reader import ToolCall
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass
@@ -18,6 +19,8 @@ class Choice:
     tokens: list[Token] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)  # where each token starts in the whole answer's text
     finish_reason: FinishReason | None = None
+    reasoning: str = ""  # this and the calls are no part of `text`
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     @property
     def token_ids(self) -> list[int]:
@@ -34,6 +37,8 @@ class Result:
     adapters: tuple[Registration, ...]  # those that answered
     choices: list[Choice]
     cached_tokens: int = 0  # prompt tokens whose KV was reused
+    prompt_logprobs: list[Token] = field(default_factory=list)  # if asked for: of all the prompt's tokens but the first
+    started: float | None = None  # when it left the queue, as Unix time; known with the first delta
 
     @property
     def text(self) -> str:
@@ -48,4 +53,10 @@ class Result:
         choice.text += delta.text
         choice.tokens += delta.tokens
         choice.offsets += delta.offsets
+        choice.reasoning += delta.reasoning
+        for call in delta.tool_calls:
+            if call.id:
+                choice.tool_calls.append(replace(call))
+            else:
+                choice.tool_calls[call.index].arguments += call.arguments
         choice.finish_reason = delta.finish_reason

@@ -33,7 +33,7 @@ def _entries(chunks: Sequence[Chunk]) -> Integers:
     packed = b"".join(
         _HEAD.pack(sequence, seat, start, len(tokens), rope_offset, len(pages), draw is not None, extras, hash(stack))
         + stack_bytes(stack)
-        for sequence, seat, start, tokens, pages, rope_offset, stack, _, draw, extras in chunks
+        for sequence, seat, start, tokens, pages, rope_offset, stack, _, draw, extras, _, _ in chunks
     )
     return np.frombuffer(packed, np.int64).reshape(-1, _WIDTH)
 

@@ -1,7 +1,7 @@
 """Carries out the scheduler's steps on one device. It owns the memory and decides nothing."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from polyrank.core.encodings import Encodings
 from polyrank.core.graphs import DecodeGraphs
 from polyrank.core.limits import Limits
 from polyrank.core.rows import Rows, Seats
-from polyrank.core.sampler import Sampler, Sampling
-from polyrank.core.step import Step, StepResult, Token
+from polyrank.core.sampler import Sampler, Sampling, score
+from polyrank.core.step import Chunk, Scored, Step, StepResult, Token
 from polyrank.core.transfer import Parcel, upload
 from polyrank.kernels.interface import ceil_div
 from polyrank.lora.pool import AdapterPool
@@ -64,6 +64,7 @@ class Runner:
         self.on_copied: Callable[[int, Future[None]], None] = lambda number, copy: None  # for loads in the background
         self.encodings = Encodings(model, pool)
         self._queue: ThreadPoolExecutor | None = None
+        self.mixes: Counter[int] = Counter()  # steps, by the distinct adapters or stacks in them
         self.graphs = None
         if not eager:
             self.graphs = DecodeGraphs(self._decoder, self._work, self.kv, self._table, pool.table, limits.sequences)
@@ -123,6 +124,7 @@ class Runner:
             longest_run = int(rows.runs.counts.max(initial=1))
             shape = Shape.fitting(rows, attention_tile_rows, kernels.lora_tile_rows(longest_run))
         parcel["table"] = shape.fill(rows)
+        self.mixes[len(rows.runs.counts)] += bool(rows.tokens)
         seats = rows.seats[rows.drawing]
         sampling = self._sampler.prepare(parcel, seats, rows.draws) if len(seats) else None
         return _Prepared(step, rows, shape, captured, parcel, sampling)
@@ -142,11 +144,26 @@ class Runner:
         if prepared.shape.rows:
             with tracing.span("decode" if rows.decoding else "prefill", "runner"):
                 self._forward(prepared)
-        if not sampling:
-            return dict
-        with tracing.span("sample", "sampler"):
-            wait = self._sampler.sample(self._work.logits[: len(sampling.tops)], sampling, parcel)
-        return lambda: _by_sequence(step, rows.sequences[rows.drawing].tolist(), wait())
+        results = []
+        if sampling:
+            with tracing.span("sample", "sampler"):
+                wait = self._sampler.sample(self._work.logits[: len(sampling.tops)], sampling, parcel)
+            results.append(lambda: _by_sequence(step, rows.sequences[rows.drawing].tolist(), wait()))
+        results += [self._score(row, chunk) for row, chunk in rows.chunks if chunk.scored]
+        if len(results) == 1:
+            return results[0]
+        return lambda: {key: tokens for result in results for key, tokens in result().items()}
+
+    def _score(self, row: int, chunk: Chunk) -> Callable[[], StepResult]:
+        """The sampler is done with the logits' buffer, so the chunk's rows pass through that in turn."""
+        waits, height = [], len(self._work.logits)
+        for first in range(0, len(chunk.scored), height):
+            tokens = chunk.scored[first : first + height]
+            logits, states = self._work.logits[: len(tokens)], self._work.normed[row + first :][: len(tokens)]
+            adapters = self._pool.on_all_rows(chunk.stack, len(tokens)) if chunk.extras else None
+            self._kernels.run(partial(self._decoder.read_out, logits, states, adapters))
+            waits.append(score(logits, tokens, chunk.alternatives))
+        return lambda: {Scored(chunk.sequence): [token for wait in waits for token in wait()]}
 
     def _load(self, load: Load) -> None:
         if load.background:

@@ -1,14 +1,14 @@
 """Samples a batch on the device, each row by its own settings, without waiting for the result.
 
-The order is transformers': bias, penalties, temperature, top-k, top-p, min-p. A token is chosen by one uniform number
-that depends only on the sequence's seed and the token's index, so neither neighbours, preemption nor speculation can
-change it.
+The order is transformers': bias, penalties, grammar, temperature, top-k, top-p, min-p. A token is chosen by one uniform
+number that depends only on the sequence's seed and the token's index, so neither neighbours, preemption nor
+speculation can change it.
 """
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -17,13 +17,15 @@ from torch import Tensor
 
 from polyrank.core.request import SamplingParams
 from polyrank.core.step import LAST_SAMPLED, Draw, Token
-from polyrank.core.transfer import Parcel, download
+from polyrank.core.transfer import Parcel, download, upload
 from polyrank.kernels.drawing import Draws
-from polyrank.kernels.interface import Kernels
+from polyrank.kernels.interface import Kernels, ceil_div
+from polyrank.structure.constraint import Constraint
 
 _GREEDY_BELOW = 1e-5
 # The columns of a seat's settings. The first five are those of `Draws`.
-_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _POINT, _REPETITION, _FREQUENCY, _PRESENCE, _PENALISED, _BIASED, _TOP = range(11)
+_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _POINT = range(5)
+_REPETITION, _FREQUENCY, _PRESENCE, _PENALISED, _BIASED, _TOP, _CONSTRAINED = range(5, 12)
 
 
 def stream_of(seed: int) -> int:
@@ -43,6 +45,17 @@ def _bare(token: int) -> tuple[Token, ...]:
     return (Token(token),) if token >= 0 else ()
 
 
+def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> Callable[[], list[Token]]:
+    """The log-probabilities of given tokens, one for each row. The function returned waits for them."""
+    logprobs = logits.log_softmax(1, dtype=torch.float32)
+    own = logprobs.gather(1, upload(tokens, torch.int64, logits.device)[:, None])
+    wait = download([own, *logprobs.topk(min(alternatives, logits.shape[1]))])
+    return lambda: [
+        Token(token, logprob, tuple(zip(top, values, strict=True)))
+        for token, (logprob,), values, top in zip(tokens, *wait(), strict=True)
+    ]
+
+
 @dataclass(frozen=True)
 class Sampling:
     """What the host knows of a step's draws. The rest is in the step's parcel."""
@@ -51,6 +64,7 @@ class Sampling:
     reported: list[int]  # the rows that want log-probabilities
     most_top: int
     filters: tuple[int, bool, bool]  # see `Draws`
+    constrained: list[tuple[int, Constraint, int]]  # row, and the index of its token
 
 
 class Sampler:
@@ -59,21 +73,22 @@ class Sampler:
     def __init__(self, kernels: Kernels, seats: int, vocabulary: int, processed_logprobs: bool = False) -> None:
         self._kernels, self._vocabulary, self._processed = kernels, vocabulary, processed_logprobs
         self._params: list[SamplingParams | None] = [None] * seats
+        self._constraints: list[Constraint | None] = [None] * seats
         self._indices = np.zeros(seats, np.uint64)  # of the next draw
-        self._settings = np.zeros((seats, _TOP + 1))
+        self._settings = np.zeros((seats, _CONSTRAINED + 1))
         self._streams = np.zeros(seats, np.uint64)
         self._last = torch.zeros(seats, dtype=torch.int32, device=kernels.device)
         self._seen = kernels.empty((seats, vocabulary), torch.int32)  # twice the count in the answer, +1 if in prompt
 
     def _seat(self, seat: int, draw: Draw) -> None:
         params = self._params[seat] = draw.params
-        self._streams[seat] = stream_of(draw.seed)
+        self._streams[seat], self._constraints[seat] = stream_of(draw.seed), draw.constraint
         temperature, top_k = params.temperature or 0, params.top_k or 0
         self._settings[seat] = (
             *(temperature * (temperature >= _GREEDY_BELOW), top_k if 0 < top_k < self._vocabulary else 0),
             *(1 if params.top_p is None else params.top_p, params.min_p or 0, 0),
             *(params.repetition_penalty or 1, params.frequency_penalty, params.presence_penalty, params.penalised),
-            *(bool(params.logit_bias), -1 if params.logprobs is None else params.logprobs),
+            *(bool(params.logit_bias), -1 if params.logprobs is None else params.logprobs, draw.constraint is not None),
         )
 
     def prepare(self, parcel: Parcel, seats: NDArray[np.int64], draws: Mapping[int, Draw]) -> Sampling:
@@ -101,7 +116,12 @@ class Sampler:
         if len(reported := (settings[:, _TOP] >= 0).nonzero()[0]):
             parcel["reported"] = reported
         tops = settings[:, _TOP]
-        return Sampling(tops, reported.tolist(), min(self._vocabulary, int(tops[reported].max(initial=0))), filters)
+        most_top, constrained = min(self._vocabulary, int(tops[reported].max(initial=0))), []
+        if len(masked := settings[:, _CONSTRAINED].nonzero()[0]):
+            parcel["masked"] = masked
+            rows: list[int] = masked.tolist()
+            constrained = [(row, own, int(indices[row])) for row in rows if (own := self._constraints[seats[row]])]
+        return Sampling(tops, reported.tolist(), most_top, filters, constrained)
 
     def _prepare_biases(self, parcel: Parcel, rows: Mapping[int, tuple[int, Sequence[int]]]) -> None:
         """`rows` have their seats and their banned tokens."""
@@ -138,8 +158,9 @@ class Sampler:
             logits.view(-1).index_add_(0, parcel["biased"], parcel["biases"])
         if "penalised" in parcel:
             self._penalise(logits, parcel)
+        masks = (parcel["masked"], self._masks(sampling)) if sampling.constrained else None
         drawn = self._last.new_empty(len(logits))
-        self._kernels.draw(drawn, logits, Draws(parcel["settings"], parcel["random"], *sampling.filters))
+        self._kernels.draw(drawn, logits, Draws(parcel["settings"], parcel["random"], *sampling.filters, masks))
         if sampling.reported and self._processed:
             logits[parcel["random"]] = logits[parcel["random"]].log()
             logprobs = logits[parcel["reported"]].log_softmax(1)
@@ -151,6 +172,10 @@ class Sampler:
         if sampling.reported:
             tensors += [logprobs.gather(1, tokens[parcel["reported"], None].long()), *logprobs.topk(sampling.most_top)]
         wait = download(tensors)
+        if sampling.constrained:
+            wait = cache(wait)
+        for row, constraint, _ in sampling.constrained:
+            constraint.expect(partial(lambda row: wait()[0][row], row))
 
         def result() -> list[tuple[Token, ...]]:
             ids, *report = wait()
@@ -162,6 +187,14 @@ class Sampler:
             return chosen
 
         return result
+
+    def _masks(self, sampling: Sampling) -> Tensor:
+        """They need the last step's tokens. By now the device has this step's forward pass to get on with."""
+        words = max(ceil_div(self._vocabulary, 32), *(constraint.words for _, constraint, _ in sampling.constrained))
+        masks = np.zeros((len(sampling.constrained), words), np.int32)
+        for mask, (_, constraint, index) in zip(masks, sampling.constrained, strict=True):
+            constraint.fill(mask, index)
+        return upload(masks, torch.int32, self._kernels.device)
 
     def _penalise(self, logits: Tensor, parcel: Parcel) -> None:
         def count(seen: Tensor, places: Tensor) -> None:

@@ -9,6 +9,7 @@ import heapq
 import itertools
 import math
 import operator
+import time
 from collections import Counter, abc
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from polyrank.core.limits import Counts, Limits
 from polyrank.core.lookup import Lookup, Speculation
 from polyrank.core.radix import Lease, RadixCache
 from polyrank.core.sequence import Progress, Sequence, Tenancy
-from polyrank.core.step import LAST_SAMPLED, Chunk, Draw, Encode, Order, Project, Step, StepResult, Token
+from polyrank.core.step import LAST_SAMPLED, Chunk, Draw, Encode, Order, Project, Scored, Step, StepResult, Token
 from polyrank.fairness import FairQueues
 from polyrank.lora.slots import AdapterSlots, Stack
 from polyrank.lora.targets import Part
@@ -111,6 +112,8 @@ class Scheduler:
         for chunk in step.chunks:
             if chunk.media:
                 self.encoded.release(running[chunk.sequence], chunk.end)
+            if chunk.scored and (scores := running[chunk.sequence].report.scores) is not None:
+                scores += result[Scored(chunk.sequence)][len(scores) - chunk.start :]
         calm = not self._suspects
         for number in step.sequences:
             sequence, tokens = running[number], result.get(number)
@@ -176,7 +179,7 @@ class Scheduler:
         self._boundaries = Boundaries(self.kv)
         self.adapters = AdapterSlots(limits.adapter_slots, limits.adapter_pages)
         self.pin(self._pinned)
-        self.encoded = EncoderCache(limits.encoder_rows, limits.feature_values)
+        self.encoded = EncoderCache(limits.encoder_rows, limits.feature_values, self.counts)
         self._seats = list(reversed(range(limits.sequences)))
 
     @staticmethod
@@ -236,7 +239,8 @@ class Scheduler:
         spare = min(draft.tokens, self.limits.sequences - len(self.running))
         known = [chunk for chunk in step.chunks if chunk.draw and chunk.draw.index and chunk.tokens[0] != LAST_SAMPLED]
         for later, chunk in zip(reversed(range(len(known))), known, strict=True):
-            sequence = self.running[chunk.sequence]
+            if (sequence := self.running[chunk.sequence]).constraint:
+                continue
             tenancy, length = self._tenancy(sequence), chunk.end
             most = min(spare - spare * later // (later + 1), sequence.max_tokens - sequence.answer_length - 1)
             if self.limits.rope_switch and length <= self.limits.rope_switch:
@@ -251,7 +255,7 @@ class Scheduler:
                 continue
             tenancy.guessing, step.guesses[sequence.id] = True, guesses
             pages, rope_offset = tenancy.lease.pages[:], tenancy.rope_offset - sequence.shift_before(length)
-            first = chunk._replace(pages=pages, rope_offset=rope_offset, media=())
+            first = chunk._replace(pages=pages, rope_offset=rope_offset, media=(), scored=())
             for at, guess in enumerate(guesses):
                 draw = self._draw(sequence, guesses[: at + 1])
                 step.chunks.append(first._replace(start=length + at, tokens=[guess], draw=draw))
@@ -370,12 +374,14 @@ class Scheduler:
         """Unless the KV pool has no room for it, or its prefix is being computed."""
         length, owner = len(sequence.tokens), sequence.scope.owner
         keys = sequence.cache_keys(rope_offset := self._rope_offset(length))
-        own = self.kv.match(keys[:-1])  # the last token is always computed, for its logits
-        if self._being_computed(keys[:-1], own.tokens):
+        unscored = sequence.report.unscored(sequence.prompt_length)
+        reusable = keys[: -1 if unscored is None else unscored]  # the rest is computed, for its logits
+        own = self.kv.match(reusable)
+        if self._being_computed(reusable, own.tokens):
             return
         if block := sequence.block_around(own.tokens):
             own = self.kv.match(keys[: block.start])
-        shares = self.limits.prefix_caching and sequence.public_prefixes
+        shares = self.limits.prefix_caching and sequence.public_prefixes and unscored is None
         hit = self._boundaries.extend(own, sequence, keys, rope_offset, self.running.values()) if shares else own
         if not hit:
             return
@@ -389,6 +395,10 @@ class Scheduler:
             lease, copies = self.kv.lease(hit, length, owner)
             draft.step.copies += copies
             draft.admitted.append(sequence)
+            if sequence.cached_tokens is None:
+                self.counts.kv.lookups += length
+                self.counts.kv.own += own.tokens
+                self.counts.kv.cross_tenant += hit.tokens - own.tokens
             self._seat(sequence, draft.step, lease, keys, hit.tokens)
             self._advance(sequence, draft, draft.tokens)
 
@@ -410,7 +420,7 @@ class Scheduler:
         sequence.tenancy = Tenancy(seat, sequence.scope.share, lease, phases, rope_offset, keys, cached)
         self.running[sequence.id] = sequence
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = cached
+            sequence.cached_tokens, sequence.report.started = cached, time.time()
             self.counts.prompt_tokens += sequence.prompt_length
             self.counts.cached_tokens += cached
 
@@ -430,6 +440,9 @@ class Scheduler:
         draw = self._draw(sequence) if end == length else None
         pages, rope_offset = tenancy.lease.pages[:], tenancy.rope_offset - sequence.shift_before(start)
         chunk = Chunk(sequence.id, tenancy.seat, start, tokens, pages, rope_offset, stack, media, draw, extras)
+        if sequence.report.unscored(sequence.prompt_length) is not None:
+            scored = sequence.tokens[start + 1 : min(end + 1, sequence.prompt_length)]
+            chunk = chunk._replace(scored=scored, alternatives=sequence.params.logprobs or 0)
         draft.step.chunks.append(chunk)
         tenancy.steady_until = 0
         if draw and not (draw.banned or media or self.limits.speculation) and end > sequence.prompt_length:
@@ -437,7 +450,7 @@ class Scheduler:
             tenancy.steady_until = int(min(sequence.prompt_length + sequence.max_tokens - 1, regime))
         tenancy.paged_until = min(tenancy.steady_until, len(pages) * self.limits.page_tokens)
         draft.step.sequences.add(sequence.id)
-        self.waiting.charge(sequence.scope.share, end - start + (DRAW_COST - 1) * bool(draw))
+        self.waiting.charge(sequence.scope.share, end - start + (DRAW_COST - 1) * (bool(draw) + len(chunk.scored)))
         draft.tokens -= min(end - start, budget)
         draft.overdrawn |= end - start > budget
         tenancy.scheduled = end
@@ -480,7 +493,7 @@ class Scheduler:
         tenancy.draws += 1
         tenancy.has_drawn = True
         banned = tuple(sequence.stop_tokens) if index < params.min_tokens else ()
-        return Draw(params, sequence.seed, index, banned, history, guessed)
+        return Draw(params, sequence.seed, index, banned, history, guessed, sequence.constraint)
 
     def _accept(self, sequence: Sequence, tokens: abc.Sequence[Token], guesses: list[int]) -> Progress:
         """A token after a guess counts if the token before it was that guess. It was drawn as it would have been."""

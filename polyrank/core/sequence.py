@@ -5,7 +5,7 @@ import itertools
 from collections import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from polyrank.core.lookup import Lookup
 from polyrank.core.radix import Lease
@@ -18,6 +18,9 @@ from polyrank.lora.slots import Stack
 from polyrank.lora.targets import DECODER, GATED, projector_of, tower_of
 from polyrank.multimodal.item import MediaItem
 from polyrank.tenants.scope import Scope
+
+if TYPE_CHECKING:
+    from polyrank.structure.constraint import Constraint
 
 Finish = Literal["stop", "length", "abort", "error"]
 
@@ -57,6 +60,18 @@ class Tenancy:
     paged_until: int = 0
 
 
+@dataclass(slots=True)
+class Report:
+    """What the front end reads of a sequence once its first token has come. It holds neither adapters nor media."""
+
+    started: float | None = None  # Unix time of its first admission
+    scores: list[Token] | None = None  # if wanted: the prompt's tokens from the second on, as far as they are known
+
+    def unscored(self, prompt_length: int) -> int | None:
+        """The first position whose logits are still wanted for the scores."""
+        return None if self.scores is None or len(self.scores) >= prompt_length - 1 else len(self.scores)
+
+
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]  # the prompt, then the committed answer
@@ -68,6 +83,8 @@ class Sequence:
     media: tuple[MediaItem, ...] = ()
     scope: Scope = field(default_factory=Scope)
     boundaries: tuple[int, ...] = ()  # beside the ends of media, where a hit on another tenant's work may end
+    constraint: "Constraint | None" = None
+    report: Report = field(default_factory=Report)
 
     id: int = field(default_factory=_ids.__next__)
     weights: Mapping[str, Packed] = field(default_factory=dict)  # of its adapters, on the host

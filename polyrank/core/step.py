@@ -1,4 +1,4 @@
-"""The plain data that passes between the scheduler and a runner. All of it can be pickled."""
+"""The plain data that passes between the scheduler and a runner. All but a grammar's state can be pickled."""
 
 from array import array
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,8 @@ from polyrank.multimodal.item import Pieces, Positions
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from polyrank.structure.constraint import Constraint
 
 NULL_PAGE = 0  # belongs to no sequence; padding rows write to it
 LAST_SAMPLED = -1  # in place of a token that an uncommitted step samples: the runner has it, at the sequence's seat
@@ -34,6 +36,7 @@ class Draw:
     banned: Sequence[int]
     history: tuple[Sequence[int], Sequence[int]] | None  # prompt and answer, for penalties, when the seat is new
     guessed: Sequence[int] = ()  # the guesses that it follows, which penalties count too
+    constraint: "Constraint | None" = None
 
 
 class Chunk(NamedTuple):
@@ -49,6 +52,8 @@ class Chunk(NamedTuple):
     media: Sequence[tuple[bytes, Positions]]  # the embeddings that these tokens need
     draw: Draw | None
     extras: bool = False  # an adapter of the stack acts on the embedding, the head or a norm
+    scored: Sequence[int] = ()  # the tokens that follow its first ones, where their log-probabilities are wanted
+    alternatives: int = 0  # to report with each of those
 
     @property
     def end(self) -> int:
@@ -112,5 +117,10 @@ class Step:
     guesses: dict[int, list[int]] = field(default_factory=dict)  # by sequence
 
 
+class Scored(NamedTuple):
+    sequence: int
+
+
 # Tokens for each sequence that drew, one for each draw. They stop at the first whose logits were not finite.
-StepResult = Mapping[int, Sequence[Token]]
+# Also the tokens that each chunk scored.
+StepResult = Mapping[int | Scored, Sequence[Token]]

@@ -36,7 +36,19 @@ class Codec:
         self._encoder.no_padding()
         self._encoder.no_truncation()
         self.longest_token = max(map(len, self._decoder.get_vocab()))
+        added = self._decoder.get_added_tokens_decoder()
+        self._special = {number: token.content for number, token in added.items() if token.special}
         self._anchor = self.encode("a", add_special_tokens=False)
+
+    def describe(self) -> str:
+        return str(self._decoder.to_str())
+
+    def special_tokens(self, but: Collection[str]) -> frozenset[int]:
+        return frozenset(number for number, text in self._special.items() if text not in but)
+
+    def spelling(self, token: int) -> str | None:
+        """As the vocabulary has it."""
+        return self._decoder.id_to_token(token)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch form lets go of the GIL.
@@ -68,10 +80,21 @@ class Codec:
 
 
 class TextStream:
-    """An answer's text as its tokens arrive. It holds back half a character, and what may be the start of a stop."""
+    """An answer's text as its tokens arrive. It holds back half a character, and what may be the start of a stop.
 
-    def __init__(self, codec: Codec, prompt: Sequence[int], stops: Sequence[str], skip_special_tokens: bool) -> None:
-        self._codec, self._stops, self._skip = codec, stops, skip_special_tokens
+    `markers` are never skipped.
+    """
+
+    def __init__(
+        self,
+        codec: Codec,
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        skip_special_tokens: bool,
+        markers: Collection[str] = (),
+    ) -> None:
+        self._codec, self._stops, self._skip = codec, stops, skip_special_tokens and not markers
+        self._hidden = codec.special_tokens(markers) if skip_special_tokens and markers else None
         self._context = list(prompt[-_CONTEXT_TOKENS:])  # decoded with the new tokens, for the spaces between them
         if self._decode(self._context).endswith(_BROKEN):
             self._context = []
@@ -95,7 +118,8 @@ class TextStream:
         return self._release(self._pending_text(), may_stop=True) + self._held
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._codec.decode(tokens, self._skip)
+        shown = [token for token in tokens if token not in self._hidden] if self._hidden else tokens
+        return self._codec.decode(shown, self._skip)
 
     def _pending_text(self) -> str:
         before, after = self._decode(self._context), self._decode(self._context + self._pending)

@@ -19,6 +19,9 @@ class Draws:
     most_top_k: int
     top_p: bool  # some row has one
     top_p_alone: bool  # some row has one, and no top-k
+    masks: tuple[Tensor, Tensor] | None = (
+        None  # int64 rows, and for each an int32 row with a bit for each allowed token
+    )
 
 
 def _nucleus_floors(weights: Tensor, top_p: Tensor) -> Tensor:
@@ -53,6 +56,10 @@ def _sample(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
 
 
 def draw(tokens: Tensor, logits: Tensor, draws: Draws) -> None:
+    if draws.masks:
+        rows, words = draws.masks
+        allowed = (words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=words.device) & 1).flatten(1)
+        logits[rows] = logits[rows].masked_fill_(allowed[:, : logits.shape[1]] == 0, -torch.inf)
     peaks, chosen = logits.max(1)  # NaN, if there is one
     if len(draws.random):
         chosen[draws.random], logits[draws.random] = _sample(logits[draws.random], draws)

@@ -31,6 +31,10 @@ class Manifest(BaseModel):
     replaces: tuple[str, ...] = ()
 
 
+def owned_digest(digest: str, owner: str) -> str:
+    return digest + (owner and f"/{owner}")
+
+
 @dataclass(eq=False)
 class Adapter:
     """While anything holds this, its stored weights are kept.
@@ -45,7 +49,7 @@ class Adapter:
     parts: Mapping[Part, bytes] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.digest = self.manifest.digest + (self.owner and f"/{self.owner}")
+        self.digest = owned_digest(self.manifest.digest, self.owner)
         self.parts = {Part(kind, modality): bytes.fromhex(each) for kind, modality, each in self.manifest.parts}
 
 

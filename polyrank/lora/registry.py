@@ -121,7 +121,9 @@ class AdapterRegistry:
                     and (size := self.catalog.stored_after(entry)) > allowance.most_bytes
                 ):
                     raise LimitError(
-                        f"That makes {size:,} bytes of adapters; the limit is {allowance.most_bytes:,}", _LATER
+                        f"That makes {size:,} bytes of adapters; the limit is {allowance.most_bytes:,}",
+                        _LATER,
+                        "max_adapter_bytes",
                     )
                 if not (identity and (former := self.catalog.find(owner, name)) and former.launched == identity):
                     self._changed(collect=self.catalog.add(entry))
@@ -138,7 +140,7 @@ class AdapterRegistry:
         if (taken := self.catalog.find(owner, name)) and not replace:
             raise AdapterError(f"An adapter named {name!r} is already loaded")
         if not taken and most is not None and self.catalog.count(owner) >= most:
-            raise LimitError(f"The limit of {most:,} adapters is reached", _LATER)
+            raise LimitError(f"The limit of {most:,} adapters is reached", _LATER, "max_adapters")
 
     def _prepare(
         self, owner: str, name: str, source: Source, changes: Changes | None, scratch: Path

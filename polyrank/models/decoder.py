@@ -191,14 +191,17 @@ class Decoder:
         layer.mlp(batch, work)
 
     def forward(self, batch: Batch, work: Activations, kv: Tensor, first_layer: int = 0) -> None:
-        """Fills `work.logits`."""
+        """Fills `work.logits`, and leaves every row's last state in `work.normed`."""
         for index in range(first_layer, len(self.layers)):
             self.layer(index, batch, work, kv)
+        norms = batch.norms(work.norm_weights, self.norm, self.layers[-1].after_mlp)
+        self.kernels.add_norm(work.normed, work.residual, work.delta, *norms)
         if len(batch.outputs):
-            norms = batch.norms(work.norm_weights, self.norm, self.layers[-1].after_mlp)
-            self.kernels.add_norm(work.normed, work.residual, work.delta, *norms)
             self.kernels.gather(work.final, work.normed, batch.outputs)
-            self.head(work.logits, work.final, None)
-            if batch.extras:
-                self.kernels.adapt_head(work.logits, work.final, batch.extras.outputs, self.head.first_target)
-                self.head.adapt(work.logits, work.final, batch.extras.outputs)
+            self.read_out(work.logits, work.final, batch.extras.outputs if batch.extras else None)
+
+    def read_out(self, logits: Tensor, states: Tensor, adapters: LoraRows | None) -> None:
+        self.head(logits, states, None)
+        if adapters:
+            self.kernels.adapt_head(logits, states, adapters, self.head.first_target)
+            self.head.adapt(logits, states, adapters)

@@ -11,7 +11,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from polyrank.fairness import FairEviction, FairExecutor, Share
+from polyrank.fairness import FairEviction, FairExecutor, Hits, Share
 from polyrank.multimodal.fetch import Fetcher
 from polyrank.multimodal.inline import Base64
 from polyrank.multimodal.modality import Modality, Processed
@@ -44,7 +44,7 @@ class Requester:
 
 class MediaLoader:
     def __init__(self, fetcher: Fetcher, cache_bytes: int) -> None:
-        self.processor_runs = 0
+        self.processor_runs, self.hits = 0, Hits()
         self._fetcher, self._capacity, self._size = fetcher, cache_bytes, 0
         self._workers, self._hashers = FairExecutor(_WORKERS, "media"), FairExecutor(_WORKERS, "digest")
         self._lock = threading.Lock()
@@ -63,6 +63,7 @@ class MediaLoader:
         digest = await asyncio.wrap_future(self._hashers.submit(requester.share, _digest, *work))
         with self._lock:
             key = self._key(requester, digest)
+            self.hits.count(key in self._cache or key in self._running, key != requester.scope + digest)
             if key in self._cache:
                 processed, owner = self._cache[key]
                 self._idle.wake(key)

@@ -92,11 +92,16 @@ def _record(request: Request, registration: Registration, status: int = 200, **c
     return JSONResponse(vars(registration), status)
 
 
+def _described(request: Request, registration: Registration) -> dict[str, Any]:
+    return vars(registration) | {"tier": engine_of(request).adapter_tier(registration)}
+
+
 def list_adapters(request: Request) -> Response:
     page = read_query(request, OwnerPage if is_admin_route(request) else Page)
     owner = page.tenant if isinstance(page, OwnerPage) else caller_of(request).tenant.id
     found = engine_of(request).adapters(page.after, page.limit + 1, owner)
-    return JSONResponse({"data": [vars(each) for each in found[: page.limit]], "has_more": len(found) > page.limit})
+    data = [_described(request, each) for each in found[: page.limit]]
+    return JSONResponse({"data": data, "has_more": len(found) > page.limit})
 
 
 async def _put(request: Request, name: str, owner: str | None) -> Registration:
@@ -145,7 +150,7 @@ async def one_adapter(request: Request) -> Response:
     registration, versions = await run_in_threadpool(
         lambda: (engine.adapter(name, owner), engine.adapter_versions(name, owner))
     )
-    return JSONResponse(vars(registration) | {"versions": [vars(each) for each in versions]})
+    return JSONResponse(_described(request, registration) | {"versions": [vars(each) for each in versions]})
 
 
 async def roll_back(request: Request) -> Response:

@@ -8,9 +8,9 @@ import socket
 import sys
 import time
 import weakref
+from importlib.metadata import version
 
 import uvicorn
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -21,11 +21,14 @@ from starlette.routing import Route
 from polyrank.core.engine import Engine, tune_interpreter
 from polyrank.core.host_limits import keep_freed_memory
 from polyrank.errors import ConfigError, PolyrankError, UnavailableError
-from polyrank.server import adapters, inference, openapi, tenants, usage
+from polyrank.server import adapters, inference, openapi, tenants, tokens, usage
 from polyrank.server.audit import Audit
 from polyrank.server.auth import Keys, RequireKeys
+from polyrank.server.console import console
 from polyrank.server.http import engine_of, error_response
-from polyrank.server.metrics import registry_for
+from polyrank.server.metrics import MetricsPort, metrics, new_registry
+from polyrank.server.request_ids import RequestIds
+from polyrank.server.traffic import Traffic
 from polyrank.tenants.quotas import Quotas
 
 logger = logging.getLogger(__name__)
@@ -44,24 +47,33 @@ async def live(_: Request) -> Response:
     return JSONResponse({"status": "ok"})
 
 
-def metrics(request: Request) -> Response:
-    return Response(generate_latest(request.app.state.metrics), media_type=CONTENT_TYPE_LATEST)
+async def release(_: Request) -> Response:
+    return JSONResponse({"version": version("polyrank")})
 
 
 def schema(request: Request) -> Response:
     return JSONResponse(openapi.document(request.app.routes))
 
 
-def create_app(engine: Engine, keys: Keys, most_queued: int = MOST_QUEUED) -> Starlette:
-    own = [Route("/health", health), Route("/live", live), Route("/metrics", metrics), Route("/openapi.json", schema)]
+def create_app(
+    engine: Engine, keys: Keys, most_queued: int = MOST_QUEUED, metrics_port: int | None = None
+) -> Starlette:
+    own = {"/health": health, "/live": live, "/version": release, "/metrics": metrics, "/console": console}
+    routes = [*inference.ROUTES, *tokens.ROUTES, *adapters.ROUTES, *tenants.ROUTES, *usage.ROUTES]
     app = Starlette(
-        routes=[*inference.ROUTES, *adapters.ROUTES, *tenants.ROUTES, *usage.ROUTES, *own],
-        middleware=[Middleware(RequireKeys, keys), Middleware(Audit)],
+        routes=[*routes, *(Route(path, each) for path, each in own.items()), Route("/openapi.json", schema)],
+        middleware=[
+            Middleware(MetricsPort, metrics_port),
+            Middleware(RequestIds),
+            Middleware(RequireKeys, keys),
+            Middleware(Audit),
+        ],
         exception_handlers=dict.fromkeys((PolyrankError, HTTPException, ClientDisconnect, Exception), error_response),
     )
     app.state.engine, app.state.keys, app.state.quotas = engine, keys, Quotas(most_queued)
     app.state.uploading = weakref.WeakValueDictionary()  # a lock for each tenant
-    app.state.metrics = registry_for(engine)
+    app.state.metrics = new_registry()
+    app.state.traffic = Traffic(app.state.metrics)
     app.state.started = int(time.time())
     return app
 
@@ -112,9 +124,13 @@ class _Server(uvicorn.Server):
 
 
 def http_server(
-    engine: Engine, keys: Keys, most_queued: int = MOST_QUEUED, drain_seconds: int = DRAIN_SECONDS
+    engine: Engine,
+    keys: Keys,
+    most_queued: int = MOST_QUEUED,
+    drain_seconds: int = DRAIN_SECONDS,
+    metrics_port: int | None = None,
 ) -> uvicorn.Server:
-    return _Server(create_app(engine, keys, most_queued), drain_seconds)
+    return _Server(create_app(engine, keys, most_queued, metrics_port), drain_seconds)
 
 
 def serve(
@@ -123,12 +139,16 @@ def serve(
     listener: socket.socket,
     most_queued: int = MOST_QUEUED,
     drain_seconds: int = DRAIN_SECONDS,
+    metrics_listener: socket.socket | None = None,
 ) -> None:
     """Until SIGINT or SIGTERM."""
     tune_interpreter()
     if engine.modalities and engine.kernels.startswith("cpu"):
         keep_freed_memory()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once drained; the engine must close
-    listener.listen()
-    logger.info("Serving on %s", url_of(listener))
-    http_server(engine, keys, most_queued, drain_seconds).run([listener])
+    listeners = [listener, *([metrics_listener] if metrics_listener else [])]
+    for each in listeners:
+        each.listen()
+    logger.info("Serving on %s, with a console at %s/console", *[url_of(listener)] * 2)
+    metrics_port = metrics_listener.getsockname()[1] if metrics_listener else None
+    http_server(engine, keys, most_queued, drain_seconds, metrics_port).run(listeners)

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from polyrank.server.http import engine_of
 
-_INFERENCE = ("/v1/chat/completions", "/v1/completions")
+_INFERENCE = ("/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize")
 _MOST_PATH = 512
 
 

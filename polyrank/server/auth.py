@@ -11,13 +11,17 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from polyrank.errors import ForbiddenError, PolyrankError
+from polyrank.server import console
 from polyrank.server.http import Caller, engine_of, error_response
 from polyrank.tenants.scope import DEFAULT_TENANT
 
 TENANT_HEADER = "x-polyrank-tenant"
 PUBLIC = frozenset({"/health", "/live"})
 # Each with what lies below it.
-FOR_TENANTS = ("/v1/chat/completions", "/v1/completions", "/v1/models", "/v1/adapters", "/v1/usage", "/openapi.json")
+FOR_TENANTS = (
+    "/v1/chat/completions", "/v1/completions", "/v1/models", "/v1/adapters", "/v1/usage", "/openapi.json",
+    "/tokenize", "/detokenize", "/version", "/console",
+)  # fmt: skip
 
 
 def _matches(offered: bytes, key: str | None) -> bool:
@@ -71,6 +75,8 @@ class RequireKeys:
                 request.state.caller = await self._caller(request, scope["path"])
             except (HTTPException, PolyrankError) as error:
                 app = await error_response(request, error)
+                if scope["path"] == "/console" and app.status_code == 401:  # a browser cannot send a key until then
+                    app = console.page(401, app.headers["www-authenticate"])
         await app(scope, receive, send)
 
     def _identify(self, request: Request) -> tuple[str, str | None]:

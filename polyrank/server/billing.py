@@ -1,5 +1,6 @@
-"""One inference request's way through the quotas and into the ledger."""
+"""One inference request's way through the quotas and into the ledger and the metrics."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -7,8 +8,11 @@ from collections.abc import Sequence
 from starlette.requests import Request
 
 from polyrank.core.generation import Generation
+from polyrank.core.results import Delta
 from polyrank.errors import ForbiddenError, LimitError, PolyrankError
-from polyrank.server.http import caller_of, engine_of, quotas_of
+from polyrank.server.http import caller_of, count_refusal, engine_of, quotas_of, traffic_of
+
+logger = logging.getLogger("polyrank.requests")
 
 
 class Bill:
@@ -21,6 +25,8 @@ class Bill:
         self.error: Exception | None = None
         self._generations: Sequence[Generation] = ()
         self._named = 0
+        self._request, self._traffic = request, traffic_of(request)
+        self._last_tokens: dict[tuple[int, int], float] = {}  # when they came, by prompt and choice
 
     def reserve(self, generations: Sequence[Generation], named_adapters: int) -> None:
         """From here on, it is recorded whatever becomes of it."""
@@ -29,6 +35,20 @@ class Bill:
         )
         self.ticket.reserve(tokens, ((each.tenant, each.name) for each in generations[0].result.adapters))
         self._generations, self._named = generations, named_adapters
+
+    def note(self, prompt: int, delta: Delta) -> None:
+        now, ticket, result = time.time(), self.ticket, self._generations[prompt].result
+        if not self._last_tokens:
+            ticket.start()
+            queued, waited = (max(0.0, each - ticket.arrived) for each in (result.started or now, now))
+            self._traffic.started(ticket.tenant, result.adapters, queued, waited)
+        elif last := self._last_tokens.get((prompt, delta.index)):
+            self._traffic.continued(ticket.tenant, max(0.0, now - last), len(delta.tokens))
+        self._last_tokens[prompt, delta.index] = now
+
+    def refuse(self, error: Exception) -> None:
+        """Within a stream, where no handler sees it."""
+        count_refusal(self._request, error)
 
     def close(self) -> None:
         tokens, results = self._tokens(), [each.result for each in self._generations]
@@ -47,11 +67,18 @@ class Bill:
                 "media": dict(sum((each.media for each in self._generations), Counter())),
                 "outcome": self._outcome(),
             }
-            self._ledger.add_request(record | tokens)
+            self._ledger.add_request(record := record | tokens)
+            self._traffic.ended(record, adapters)
+            if logger.isEnabledFor(logging.DEBUG):
+                shown = {"request_id": self._request.state.request_id, **record}
+                line = (
+                    "%(id)s of %(tenant)s on %(adapter)r %(outcome)s: %(prompt_tokens)d + %(completion_tokens)d tokens"
+                )
+                logger.debug(line + " in %(seconds).3f s", record, extra={"request": shown})
 
     def _tokens(self) -> dict[str, int]:
         """A prompt is billed once its first token has been generated."""
-        results = [each.result for each in self._generations if each.result.completion_tokens]
+        results = [each.result for each in self._generations if each.result.started]
         return {
             "prompt_tokens": sum(len(each.prompt_token_ids) for each in results),
             "cached_tokens": sum(each.cached_tokens for each in results),

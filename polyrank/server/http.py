@@ -26,6 +26,7 @@ from polyrank.errors import (
     UnavailableError,
     validating_request,
 )
+from polyrank.server.traffic import Traffic
 from polyrank.tenants.quotas import Quotas, Ticket
 from polyrank.tenants.settings import Tenant
 
@@ -43,6 +44,15 @@ _STATUSES = {
     UnavailableError: 503,
 }
 _CODES = {429: "rate_limit_exceeded"}
+_REASONS = {
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    413: "too_large",
+    500: "server_error",
+    503: "unavailable",
+    507: "storage",
+}
 
 Body = TypeVar("Body", bound=BaseModel)
 Value = TypeVar("Value")
@@ -66,6 +76,11 @@ def is_admin_route(request: Request) -> bool:
 def quotas_of(request: Request) -> Quotas:
     quotas: Quotas = request.app.state.quotas
     return quotas
+
+
+def traffic_of(request: Request) -> Traffic:
+    traffic: Traffic = request.app.state.traffic
+    return traffic
 
 
 def read_query(request: Request, schema: type[Body]) -> Body:
@@ -124,7 +139,15 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-async def error_response(_: Request, error: Exception) -> Response:
+def count_refusal(request: Request, error: Exception) -> None:
+    if not isinstance(error, ClientDisconnect):
+        caller, status = getattr(request.state, "caller", None), describe_error(error)[0]
+        reason = error.limit if isinstance(error, LimitError) else _REASONS.get(status, "invalid_request")
+        traffic_of(request).refused(caller and caller.tenant.id, reason)
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    count_refusal(request, error)
     status, body = describe_error(error)
     return JSONResponse(body, status, error.headers if isinstance(error, (HTTPException, LimitError)) else None)
 

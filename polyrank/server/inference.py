@@ -37,7 +37,7 @@ async def _interleave(generations: Sequence[Generation], bill: Bill) -> AsyncGen
         try:
             async with aclosing(generations[prompt].stream()) as deltas:
                 async for delta in deltas:
-                    bill.ticket.start()
+                    bill.note(prompt, delta)
                     arrivals.put_nowait((prompt, delta))
             arrivals.put_nowait(None)
         except Exception as error:
@@ -75,6 +75,7 @@ async def _events(
         if usage:
             yield to_json(reply.usage_chunk())
     except PolyrankError as error:  # the status has been sent; clients raise on this event
+        bill.refuse(error)
         yield to_json(describe_error(error)[1])
     yield b"[DONE]"
 
@@ -82,6 +83,7 @@ async def _events(
 async def _prepare(request: Request, bill: Bill, schema: type[InferenceBody]) -> tuple[InferenceBody, list[Generation]]:
     engine = engine_of(request)
     body = await read_body(request, schema, media=schema is ChatBody and bool(engine.modalities))
+    request.state.request_id = request.state.request_id or body.request_id
     requests = [dataclasses.replace(each, tenant=bill.ticket.tenant) for each in body.requests(engine.name)]
     generations = await while_connected(request.receive, engine.prepare_all(requests))
     bill.reserve(generations, len(body.adapters) or int(requests[0].adapter not in (None, engine.name)))
@@ -98,7 +100,7 @@ async def _answer(request: Request, schema: type[InferenceBody], kind: type[Repl
     """The quotas come before the body is read."""
     with ExitStack() as stack:
         bill = stack.enter_context(closing(Bill(request)))
-        bill.ticket.id = f"{kind.id_prefix}-{bill.ticket.id}"
+        bill.ticket.id = request.state.own_id = f"{kind.id_prefix}-{bill.ticket.id}"
         stack.enter_context(tracing.span(request.scope["path"], "http", bill.ticket.id))
         with tracing.span("read and tokenise", "http", bill.ticket.id):
             body, generations = await unless_cancelled(bill.ticket, _prepare(request, bill, schema))
@@ -106,6 +108,7 @@ async def _answer(request: Request, schema: type[InferenceBody], kind: type[Repl
         reply = kind(
             body, body.model or engine_of(request).name, generations[0].codec, results, logprobs, bill.ticket.id
         )
+        await reply.prepare()
         if body.stream:
             events = _events(generations, bill, reply, body.stream_options.include_usage)
             return EventStream(events, bill.ticket.headers(), stack.pop_all().close)

@@ -1,13 +1,24 @@
-"""Prometheus metrics. They are read from the engine when scraped, so a step pays nothing for them."""
+"""`/metrics`. The engine's figures are read when it is scraped, so a step pays nothing for them."""
 
-from collections.abc import Iterator
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from polyrank.core.engine import Engine
+from polyrank.core.engine import Engine, Stats
+from polyrank.kernels.interface import PAGE_TOKENS
+from polyrank.server.http import engine_of, quotas_of
+from polyrank.server.traffic import MOST_ADAPTERS
 
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # which every Prometheus reads
+_MIXES = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256)
+_CACHES = {"kv": "kv", "embeddings": "embeddings", "tower": "features", "processor": "processor"}  # field of `Stats`
 # Field of `Stats`: name, help.
 _COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens admitted, cached ones included"),
@@ -40,24 +51,85 @@ _GAUGES = {
 _VLLM_NAMES = {"running": "num_requests_running", "waiting": "num_requests_waiting", "kv_usage": "kv_cache_usage_perc"}
 
 
-class _EngineCollector(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+def _gauge(name: str, text: str, value: float, **labels: str) -> Metric:
+    gauge = GaugeMetricFamily(name, text, labels=list(labels))
+    gauge.add_metric(list(labels.values()), value)
+    return gauge
+
+
+def _caches(stats: Stats) -> Iterator[Metric]:
+    asked = CounterMetricFamily("polyrank_cache_lookups", "Tokens for KV, and media items otherwise", labels=["cache"])
+    found = CounterMetricFamily("polyrank_cache_hits", "The lookups that a cache answered", labels=["cache", "source"])
+    for cache, field in _CACHES.items():
+        asked.add_metric([cache], (hits := getattr(stats, field)).lookups)
+        for source in "own", "cross_tenant":
+            found.add_metric([cache, source], getattr(hits, source))
+    yield from (asked, found)
+
+
+def _mixes(stats: Stats) -> Metric:
+    counts = stats.steps_by_adapters.items()
+    buckets = [(str(float(most)), sum(steps for mix, steps in counts if mix <= most)) for most in _MIXES]
+    buckets.append(("+Inf", sum(steps for _, steps in counts)))
+    total = sum(mix * steps for mix, steps in counts)
+    return HistogramMetricFamily("polyrank_batch_adapters", "Distinct adapters or stacks in a step", buckets, total)
+
+
+class _Snapshot(Collector):
+    def __init__(self, engine: Engine, running: Sequence[str], waiting: Sequence[str]) -> None:
+        self._engine, self._running, self._waiting = engine, running, waiting
 
     def collect(self) -> Iterator[Metric]:
-        stats = vars(self._engine.stats())
+        stats = self._engine.stats()
         for field, (name, text) in _COUNTERS.items():
-            yield CounterMetricFamily(f"polyrank_{name}", text, stats[field])
+            yield CounterMetricFamily(f"polyrank_{name}", text, getattr(stats, field))
         for field, (name, text) in _GAUGES.items():
-            yield GaugeMetricFamily(f"polyrank_{name}", text, stats[field])
-        for field, name in _VLLM_NAMES.items():  # gateways and autoscalers read these
-            gauge = GaugeMetricFamily(f"vllm:{name}", _GAUGES[field][1], labels=["model_name"])
-            gauge.add_metric([self._engine.name], stats[field])
-            yield gauge
+            yield GaugeMetricFamily(f"polyrank_{name}", text, getattr(stats, field))
+        yield GaugeMetricFamily("polyrank_healthy", "1 unless the engine has stopped or stalled", self._engine.healthy)
+        yield from (*_caches(stats), _mixes(stats), *self._for_gateways(stats))
+
+    def _for_gateways(self, stats: Stats) -> Iterator[Metric]:
+        for field, name in _VLLM_NAMES.items():
+            yield _gauge(f"vllm:{name}", _GAUGES[field][1], getattr(stats, field), model_name=self._engine.name)
+        yield _gauge(
+            "vllm:lora_requests_info",
+            "The adapters of open requests, at this time",
+            time.time(),
+            max_lora=str(stats.adapter_slots),
+            running_lora_adapters=",".join(self._running),
+            waiting_lora_adapters=",".join(self._waiting),
+        )
+        sizes = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(stats.kv_pages)}
+        yield _gauge("vllm:cache_config_info", "The KV pool", 1, **sizes)
 
 
-def registry_for(engine: Engine) -> CollectorRegistry:
-    registry = CollectorRegistry()
-    registry.register(_EngineCollector(engine))
-    ProcessCollector(registry=registry)
+def new_registry() -> CollectorRegistry:
+    disable_created_metrics()  # they would add a series to every one
+    ProcessCollector(registry=(registry := CollectorRegistry()))
     return registry
+
+
+def _adapters(request: Request, queued: bool) -> list[str]:
+    """A tenant's own is `name@tenant`."""
+    pairs = {each for ticket in quotas_of(request) if ticket.queued == queued for each in ticket.adapters}
+    return sorted(f"{name}@{owner}" if owner else name for owner, name in pairs)[:MOST_ADAPTERS]
+
+
+async def metrics(request: Request) -> Response:
+    snapshot = _Snapshot(engine_of(request), _adapters(request, queued=False), _adapters(request, queued=True))
+    text = await asyncio.to_thread(lambda: generate_latest(snapshot) + generate_latest(request.app.state.metrics))
+    return Response(text, media_type=_CONTENT_TYPE)
+
+
+class MetricsPort:
+    """What arrives at this port gets `/metrics` without a key, and nothing else."""
+
+    def __init__(self, app: ASGIApp, port: int | None) -> None:
+        self._app, self._port = app, port
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if self._port and scope["type"] != "lifespan" and scope["server"][1] == self._port:
+            wanted = scope["type"] == "http" and scope["path"] == "/metrics"
+            app = await metrics(Request(scope)) if wanted else Response("This port has only /metrics\n", 404)
+        await app(scope, receive, send)

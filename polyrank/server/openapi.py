@@ -15,6 +15,8 @@ from polyrank.tenants.settings import TenantSettings
 _BODIES: dict[str, type[BaseModel]] = {
     "POST /v1/chat/completions": schemas.ChatBody,
     "POST /v1/completions": schemas.CompletionBody,
+    "POST /tokenize": schemas.TokenizeBody,
+    "POST /detokenize": schemas.DetokenizeBody,
     "PUT /admin/adapters/{name}": adapters.PutBody,
     "PUT /v1/adapters/{name}": adapters.Place,
     "PATCH /admin/adapters/{name}": adapters.PatchBody,
@@ -35,6 +37,10 @@ _QUERIES: dict[str, type[BaseModel]] = {
     **dict.fromkeys(("/admin/usage/requests", "/v1/usage/requests"), usage.RecordsQuery),
 }
 
+_ERROR: dict[str, Any] = {"message": {"type": "string"}, "type": {"type": "string"}, "code": {"type": "string"}}
+_ERROR_BODY = {"properties": {"error": {"properties": _ERROR | {"param": {"type": ["string", "null"]}}}}}
+_FAILURE = {"description": "An error that names its cause", "content": {"application/json": {"schema": _ERROR_BODY}}}
+
 
 def document(routes: Iterable[Route]) -> dict[str, Any]:
     models = [(model, "validation") for model in dict.fromkeys(_BODIES.values())]
@@ -51,7 +57,7 @@ def document(routes: Iterable[Route]) -> dict[str, Any]:
         for method in sorted((route.methods or set()) - {"HEAD"}):
             operation: dict[str, Any] = {
                 "parameters": parameters,
-                "responses": {"default": {"description": "See the manual"}},
+                "responses": {"2XX": {"description": "Success"}, "default": _FAILURE},
             }
             if body := _BODIES.get(f"{method} {path}"):
                 operation["requestBody"] = {"content": {"application/json": {"schema": references[body, "validation"]}}}

@@ -4,12 +4,14 @@ import dataclasses
 import itertools
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from polyrank.core.request import MAX_LOGPROBS, Request, SamplingParams, Scaled
 from polyrank.errors import RequestError, validating_request
+from polyrank.structure.options import MOST_TOOLS, Tool, ToolChoice
 
 MOST_MESSAGES = 4096
+REQUEST_ID = r"^[!-~]{1,128}$"
 _MOST_CHOICES = 1024
 _MOST_KEYS = 1024  # of a JSON object; validation describes every bad one, which takes seconds for a million
 
@@ -22,13 +24,14 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "store": (False,),
     "suffix": ("",),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "tools": ([],),
-    "tool_calls": ([],),
-    "tool_choice": ("none", "auto"),
-    "parallel_tool_calls": (True, False),
     "annotations": ([],),
+    "priority": (0,),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "include_stop_str_in_output": (False,),
+    "spaces_between_special_tokens": (True,),
+    "include_obfuscation": (False,),
 }
 
 
@@ -56,60 +59,174 @@ class StreamOptions(Strict):
     continuous_usage_stats: bool = False
 
 
+class CalledFunction(Strict):
+    name: str
+    arguments: str | dict[str, Any] = ""
+    parsed_arguments: Any = Field(None, exclude=True)  # OpenAI's client adds it to a reply
+
+
+class EarlierCall(Strict):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int | None = Field(None, exclude=True)
+
+
 class Message(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[dict[str, Any]]
     name: str | None = None
+    tool_calls: Items[EarlierCall] = []
+    tool_call_id: str | None = None
+    reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
+    parsed: Any = None  # OpenAI's client adds it to a reply
+
+    @model_validator(mode="before")
+    @classmethod
+    def _an_answer_needs_no_content(cls, body: Any) -> Any:
+        silent = isinstance(body, dict) and body.get("role") == "assistant" and not body.get("content")
+        return {**body, "content": ""} if silent else body
 
     def for_template(self) -> dict[str, Any]:
+        optional = {"name": self.name, "tool_call_id": self.tool_call_id}
+        optional |= dict.fromkeys(("reasoning", "reasoning_content"), self.reasoning)
+        calls = {"tool_calls": [each.model_dump() for each in self.tool_calls]} if self.tool_calls else {}
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": self.content} | ({"name": self.name} if self.name else {})
+        return {"role": role, "content": self.content, **calls, **{key: each for key, each in optional.items() if each}}
 
 
-class InferenceBody(Strict, SamplingParams):
+class NamedSchema(Strict):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is always held to
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _schema_agrees(self) -> Self:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError("the field json_schema goes with the type json_schema, and with no other")
+        return self
+
+
+class Selecting(Strict):
     model: str | None = None
     lora_path: str | None = None  # SGLang's name for the adapter
     adapters: Items[Scaled] = []
+    add_special_tokens: bool | None = None
+
+    def request(self, base: str, **fields: Any) -> Request:
+        if self.lora_path and self.model not in (None, base, self.lora_path):
+            raise RequestError("With lora_path, model must be the base model's name", "lora_path")
+        adapter = self.lora_path or self.model
+        return Request(adapter=adapter, adapters=self.adapters, add_special_tokens=self.add_special_tokens, **fields)
+
+
+class Conversing(Strict):
+    tools: Items[Tool] = Field([], max_length=MOST_TOOLS)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    mm_processor_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def conversation(self, messages: list[Message]) -> dict[str, Any]:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError("continue_final_message leaves no place for add_generation_prompt")
+        variables = dict(self.chat_template_kwargs)
+        if self.continue_final_message or self.add_generation_prompt is False:
+            variables |= {"add_generation_prompt": False, "continue_final_message": self.continue_final_message}
+        return {
+            "messages": [message.for_template() for message in messages],
+            "tools": self.tools,
+            "mm_processor_kwargs": self.mm_processor_kwargs,
+            "chat_template_kwargs": variables,
+        }
+
+
+class TokenizeBody(Selecting, Conversing):
+    prompt: str | None = None
+    messages: Annotated[Items[Message], Field(max_length=MOST_MESSAGES)] | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Selecting):
+    tokens: Items[Annotated[StrictInt, Field(ge=0, lt=1 << 31)]]
+
+
+class InferenceBody(Selecting, SamplingParams):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     cache_salt: str | None = Field(None, max_length=1024)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    # vLLM's earlier names for the fields of structured_outputs.
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+    # These cannot change the answer.
+    request_id: str | None = Field(None, pattern=REQUEST_ID)
     user: str | None = None
     metadata: dict[str, Any] | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    service_tier: str | None = None
 
     def requests(self, base: str) -> list[Request]:
         raise NotImplementedError
 
-    def _adapter(self, base: str) -> str | None:
-        if self.lora_path and self.model not in (None, base, self.lora_path):
-            raise RequestError("With lora_path, model must be the base model's name", "lora_path")
-        return self.lora_path or self.model
+    def _structure(self) -> Any:
+        given: list[Any] = [self.structured_outputs] if self.structured_outputs else []
+        if schema := self.response_format.json_schema:
+            given.append({"json": schema.definition})
+        elif self.response_format.type == "json_object":
+            given.append({"json_object": True})
+        for kind in "json", "regex", "choice", "grammar":
+            given += [] if (value := getattr(self, f"guided_{kind}")) is None else [{kind: value}]
+        if len(given) > 1:
+            raise RequestError("Give only one of response_format, structured_outputs and the guided_ fields")
+        return given[0] if given else None
 
-    def _params(self, **changes: Any) -> SamplingParams:
+    def _request(self, base: str, changes: dict[str, Any], **fields: Any) -> Request:
+        own = {name: getattr(self, name) for name in SamplingParams.model_fields}
         with validating_request():
-            return SamplingParams(**{name: getattr(self, name) for name in SamplingParams.model_fields} | changes)
+            params = SamplingParams(**own | {"structured_outputs": self._structure()} | changes)
+        return self.request(base, params=params, cache_salt=self.cache_salt, **fields)
 
 
 class CompletionBody(InferenceBody):
     prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
+    echo: bool = False
+    max_tokens: int | None = Field(None, ge=0)
 
     def requests(self, base: str) -> list[Request]:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts: Any = self.prompt if several else [self.prompt]
         if len(prompts) * self.n > _MOST_CHOICES:
             raise RequestError(f"The prompts times n come to more than {_MOST_CHOICES} choices", "prompt")
-        params = self._params(max_tokens=self.max_tokens or max(16, self.min_tokens))  # OpenAI's default
-        first = Request(adapter=self._adapter(base), adapters=self.adapters, params=params, cache_salt=self.cache_salt)
+        if self.max_tokens == 0 and not self.echo:
+            raise RequestError("max_tokens may be 0 only with echo", "max_tokens")
+        first = self._request(
+            base,
+            {"max_tokens": self.max_tokens or max(16, self.min_tokens)},  # OpenAI's default
+            prompt_logprobs=self.echo and self.logprobs is not None,
+            prompt_only=self.max_tokens == 0,
+        )
         return [dataclasses.replace(first, prompt=each) for each in prompts]
 
 
-class ChatBody(InferenceBody):
+class ChatBody(InferenceBody, Conversing):
     messages: Items[Message] = Field(max_length=MOST_MESSAGES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    mm_processor_kwargs: dict[str, Any] = {}
-    chat_template_kwargs: dict[str, Any] = {}
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
     @model_validator(mode="after")
     def _logprobs_agree(self) -> Self:
@@ -118,17 +235,9 @@ class ChatBody(InferenceBody):
         return self
 
     def requests(self, base: str) -> list[Request]:
-        params = self._params(
-            logprobs=self.top_logprobs if self.logprobs else None,
-            max_tokens=min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None),
-        )
-        request = Request(
-            messages=[message.for_template() for message in self.messages],
-            adapter=self._adapter(base),
-            adapters=self.adapters,
-            params=params,
-            cache_salt=self.cache_salt,
-            mm_processor_kwargs=self.mm_processor_kwargs,
-            chat_template_kwargs=self.chat_template_kwargs,
-        )
-        return [request]
+        changes = {
+            "logprobs": self.top_logprobs if self.logprobs else None,
+            "max_tokens": min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None),
+        }
+        calls: dict[str, Any] = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
+        return [self._request(base, changes, **self.conversation(self.messages), **calls)]

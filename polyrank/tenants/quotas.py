@@ -47,8 +47,8 @@ class _Account:
                 headers[f"x-ratelimit-reset-{name}"] = f"{round(bucket.seconds_until(limit, limit), 3):g}s"
         return headers
 
-    def refusal(self, message: str, seconds: float = 1.0) -> LimitError:
-        return LimitError(message, {"retry-after": str(max(1, math.ceil(seconds))), **self.headers()})
+    def refusal(self, limit: str, message: str, seconds: float = 1.0) -> LimitError:
+        return LimitError(message, {"retry-after": str(max(1, math.ceil(seconds))), **self.headers()}, limit)
 
 
 class Ticket:
@@ -79,7 +79,8 @@ class Ticket:
             raise self.error
         account, limit = self._account, self._account.tenant.limits.tokens_per_minute
         if limit and (seconds := account.tokens.seconds_until(min(tokens, limit), limit)):
-            raise account.refusal(f"The limit of {limit:,} tokens a minute leaves no room for {tokens:,}", seconds)
+            message = f"The limit of {limit:,} tokens a minute leaves no room for {tokens:,}"
+            raise account.refusal("tokens_per_minute", message, seconds)
         self._reserved = tokens if limit else 0
         account.tokens.spent += self._reserved
 
@@ -126,13 +127,15 @@ class Quotas:
             (limits.max_queued, account.queued, "queued"),
         ):
             if limit and len(present) >= limit:
-                raise account.refusal(f"The limit of {limit:,} {what} requests is reached")
+                raise account.refusal(f"max_{what}", f"The limit of {limit:,} {what} requests is reached")
         for limit, bucket, what in (
             (limits.requests_per_minute, account.requests, "requests"),
             (limits.tokens_per_minute, account.tokens, "tokens"),
         ):
             if limit and (seconds := bucket.seconds_until(1, limit)):
-                raise account.refusal(f"The limit of {limit:,} {what} a minute is reached", seconds)
+                raise account.refusal(
+                    f"{what}_per_minute", f"The limit of {limit:,} {what} a minute is reached", seconds
+                )
         if self.queued >= self._most_queued:
             self._shed(account)
         account.requests.spent += bool(limits.requests_per_minute)
@@ -146,5 +149,5 @@ class Quotas:
         waiting = (each for each in self._accounts.values() if each.queued)
         heaviest = max(waiting, key=lambda each: len(each.queued) / each.tenant.weight)
         if len(heaviest.queued) / heaviest.tenant.weight <= (len(arriving.queued) + 1) / arriving.tenant.weight:
-            raise arriving.refusal("The server is full")
-        next(reversed(heaviest.queued)).cancel(heaviest.refusal("The server is full"))
+            raise arriving.refusal("server_full", "The server is full")
+        next(reversed(heaviest.queued)).cancel(heaviest.refusal("server_full", "The server is full"))

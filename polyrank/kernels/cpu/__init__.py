@@ -24,6 +24,7 @@ from polyrank.kernels.interface import (
     PagedRows,
     Quantised,
     Weight,
+    ceil_div,
     round_up,
 )
 
@@ -229,7 +230,12 @@ class CpuKernels(Kernels):
     def draw(self, tokens: Tensor, logits: Tensor, draws: Draws) -> None:
         rows, width = logits.shape
         tensors = _checked(tokens, rows, dtype=torch.int32), _checked(logits, rows, width)
-        self._call(Op.DRAW, *tensors, _checked(draws.settings, rows, 5, dtype=torch.float64), rows, width)
+        masks: tuple[Field, ...] = (None, None, 0, 0)
+        if draws.masks:
+            count, words = len(draws.masks[0]), max(draws.masks[1].shape[1], ceil_div(width, 32))
+            masked = _checked(draws.masks[0], count, dtype=torch.int64)
+            masks = masked, _checked(draws.masks[1], count, words, dtype=torch.int32), count, words
+        self._call(Op.DRAW, *tensors, _checked(draws.settings, rows, 5, dtype=torch.float64), rows, width, *masks)
 
     def probe_memory(self, memory: Tensor, streams: int, ahead: int) -> None:
         """Read these bytes as fast as possible. Each thread follows some `streams`, and fetches `ahead` bytes early."""

@@ -14,6 +14,16 @@ struct Draw {
   float* logits;
   const DrawSettings* settings;
   i64 rows, width;
+  const i64* masked;  // rows
+  const uint32_t* masks;
+  i64 mask_count, words;
+
+  void restrict_to(float* row, const uint32_t* mask) const {
+    Words lanes;
+    for (int lane = 0; lane < LANES; ++lane) lanes[lane] = 1 << lane;
+    for (i64 i = 0; i < width; i += LANES)
+      store(row + i, (lanes & mask[i / 32] >> i % 32) != 0 ? load(row + i, width - i) : splat(-INFINITY), width - i);
+  }
 
   // -1 unless the highest is finite and none is NaN.
   i64 argmax(const float* row) const {
@@ -93,6 +103,7 @@ struct Draw {
   }
 
   void run(Worker& worker) const {
+    worker.run(mask_count, [&](i64 at, i64) { restrict_to(logits + masked[at] * width, masks + at * words); });
     worker.run(rows, [&](i64 row, i64) {
       const i64 best = argmax(logits + row * width);
       tokens[row] = best >= 0 && settings[row].temperature ? sample(logits + row * width, best, settings[row]) : best;

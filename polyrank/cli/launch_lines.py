@@ -1,0 +1,158 @@
+"""Reads other servers' launch lines. A flag is honoured, ignored with a notice, or refused with its replacement."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from polyrank.errors import ConfigError
+
+_RENAMED = {
+    "-q": "--quantization",
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-O": "--compilation-config",
+    "-cc": "--compilation-config",
+    "--lora-extra-vocab-size": "--max-added-tokens",
+    "--kv-cache-memory": "--kv-cache-memory-bytes",
+    "--device-memory-utilization": "--gpu-memory-utilization",
+    "--max-num-queued-reqs": "--max-queued-requests",
+    "--shutdown-timeout": "--drain-seconds",
+}
+_DTYPES = {"half": "float16", "float": "float32"}
+_LENGTHS = "--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes"
+_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_ENVIRONMENT = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
+
+# vLLM needs these to ask for what is always so here.
+_ALWAYS = """--enable-lora --enable-prompt-tokens-details --enable-tower-connector-lora --enable-mm-embeds
+    --enable-auto-tool-choice --enable-chunked-prefill --enable-request-id-headers --trust-request-mm-kwargs
+    --disable-log-requests --no-enable-log-requests --disable-uvicorn-access-log --disable-fastapi-docs""".split()
+_IGNORED = {
+    "no code from a checkpoint is ever run": "--trust-remote-code --code-revision",
+    "KV is held in pages of 16 tokens, and is never swapped": "--swap-space --block-size --preemption-mode",
+    "prefill is always chunked; see --max-num-batched-tokens": """--no-enable-chunked-prefill --disable-chunked-mm-input
+        --long-prefill-token-threshold --num-scheduler-steps""",
+    "Polyrank has its own kernels and graphs; see --kernels and --enforce-eager": """--compilation-config
+        --optimization-level --attention-backend --max-seq-len-to-capture --cuda-graph-sizes --cudagraph-capture-sizes
+        --max-cudagraph-capture-size --disable-cascade-attn --specialize-active-lora --use-v2-block-manager""",
+    "it runs as one process on one device": """--distributed-executor-backend --disable-custom-all-reduce
+        --fully-sharded-loras --worker-use-ray --max-parallel-loading-workers --disable-frontend-multiprocessing
+        --api-server-count --mm-encoder-tp-mode""",
+    "grammars always go through llguidance": "--guided-decoding-backend",
+    "see --log-level, --enable-log-requests and /metrics": "--disable-log-stats --uvicorn-log-level --max-log-len",
+    "a request may ask for up to 20": "--max-logprobs",
+    "caches key on SHA-256; see --mm-processor-cache-gb": """--prefix-caching-hash-algo --mm-processor-cache-type
+        --disable-mm-preprocessor-cache""",
+    "the template is given the form of content that its model expects": "--chat-template-content-format",
+}
+_NOTICES = {flag: reason for reason, flags in _IGNORED.items() for flag in flags.split()}
+_SWITCHES = {
+    *_ALWAYS,
+    *(flag for flag in _NOTICES if flag.startswith(("--disable-", "--no-"))),
+    *"--trust-remote-code --specialize-active-lora --use-v2-block-manager".split(),
+    *"--fully-sharded-loras --worker-use-ray".split(),
+}
+_ONE_DEVICE = "A model runs on one device. --quantization int8 halves its weights"
+# The values that change nothing, and what to do in place of any other.
+_REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
+    "--tensor-parallel-size": (("1",), _ONE_DEVICE),
+    "--pipeline-parallel-size": (("1",), _ONE_DEVICE),
+    "--cpu-offload-gb": (("0",), _ONE_DEVICE),
+    "--data-parallel-size": (("1",), "Start a server for each device"),
+    "--kv-cache-dtype": (("auto",), "KV has the type of --dtype"),
+    "--lora-dtype": (("auto",), "Adapters have the type of --dtype"),
+    "--load-format": (("auto", "safetensors"), "Only safetensors are read; see --quantization"),
+    "--tokenizer-mode": (("auto", "hf"), "Give --tokenizer a folder that has a tokenizer.json"),
+    "--tokenizer-revision": ((), "Download that revision, and give --tokenizer its folder"),
+    "--task": (("auto", "generate"), "Polyrank only generates"),
+    "--runner": (("auto", "generate"), "Polyrank only generates"),
+    "--response-role": (("assistant",), "The role is always assistant"),
+    "--scheduling-policy": (("fcfs",), "Give tenants weights"),
+    "--num-gpu-blocks-override": ((), "Use --kv-cache-memory-bytes"),
+    "--structured-outputs-config": ((), "Use --reasoning-parser, and a request's disable_any_whitespace"),
+    "--enable-reasoning": ((), "--reasoning-parser is enough"),
+    "--lora-target-modules": ((), "Every module that an adapter has is applied"),
+    "--log-config-file": ((), "Use --log-format json"),
+    **dict.fromkeys(
+        ("--hf-overrides", "--rope-scaling", "--rope-theta", "--disable-sliding-window"),
+        ((), "Serve a copy of the model with that in its config.json"),
+    ),
+    **dict.fromkeys(
+        "--ssl-keyfile --ssl-certfile --ssl-ca-certs --allowed-origins --root-path --middleware --uds".split(),
+        ((), "Put a proxy in front for that"),
+    ),
+    **{
+        flag: ((), f"Use {ours}")
+        for ours, flags in {
+            "MODEL, the first argument": "--model-path --model-id",
+            "--lora-modules": "--lora-paths --lora-path --preloaded-adapter-ids",
+            "--max-model-len": "--context-length --max-total-tokens --max-input-length",
+            "--gpu-memory-utilization": "--mem-fraction-static --cuda-memory-fraction",
+            "--max-loras": "--max-loras-per-batch --max-active-adapters",
+            "--max-cpu-loras": "--max-loaded-loras",
+            "--max-num-seqs": "--max-running-requests",
+            "--max-num-batched-tokens": "--chunked-prefill-size --max-batch-prefill-tokens",
+            "--no-enable-prefix-caching": "--disable-radix-cache",
+            "--enforce-eager": "--disable-cuda-graph",
+            "--quantization": "--quantize",
+            "--speculative-config": "--speculative-model --num-speculative-tokens --spec-method",
+        }.items()
+        for flag in flags.split()
+    },
+}
+
+
+def _is_flag(word: str) -> bool:
+    return bool(re.match(r"--?[A-Za-z]", word))
+
+
+def _value(flag: str, value: str) -> str:
+    if flag in _LENGTHS and (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", value)):
+        return str(int(float(found[1]) * _UNITS[found[2]]))
+    if flag == "--limit-mm-per-prompt" and re.fullmatch(r"\w+=\d+(,\w+=\d+)*", value):
+        return json.dumps({name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", value)})
+    return _DTYPES.get(value, value) if flag == "--dtype" else value
+
+
+def _scalar(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def translate(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The words for our own parser, and the notices. Flags that stand for environment variables set those."""
+    rest, ours, notices = list(words), [], []
+    objects: dict[str, dict[str, Any]] = {}  # given key by key, as in --limit-mm-per-prompt.image 2
+    while rest:
+        if not _is_flag(word := rest.pop(0)):
+            ours.append(word)
+            continue
+        name, attached, value = re.sub(r"^-O(\d)$", r"-O=\1", word).partition("=")
+        name, _, key = name.partition(".")
+        flag = _RENAMED.get(name := name.replace("_", "-"), name)
+        takes_one = flag not in _SWITCHES and rest and not _is_flag(rest[0])
+        values = [value] if attached else [rest.pop(0)] if takes_one else []
+        while flag in _NOTICES and flag.endswith("-sizes") and rest and rest[0].isdecimal():
+            rest.pop(0)
+        if flag in _NOTICES:
+            notices.append(f"{flag} has no effect: {_NOTICES[flag]}")
+        elif flag in _REFUSED:
+            if not values or values[0] not in _REFUSED[flag][0]:
+                raise ConfigError(f"{' '.join([flag, *values])} is not supported. {_REFUSED[flag][1]}")
+        elif flag in _ENVIRONMENT:
+            if values:  # a bare --hf-token means the saved one
+                os.environ[_ENVIRONMENT[flag]] = values[0]
+        elif flag == "--served-model-name" and rest and not _is_flag(rest[0]) and ours and not _is_flag(ours[0]):
+            raise ConfigError("--served-model-name takes one name. A gateway can map others to it")
+        elif key and values:
+            objects.setdefault(flag, {})[key] = _scalar(values[0])
+        elif flag == "--model":
+            ours[:0] = values
+        elif flag not in _ALWAYS and (flag, *values) not in (("--max-model-len", "-1"), ("--max-model-len", "auto")):
+            ours += [f"{flag}={_value(flag, value)}"] if attached else [flag, *(_value(flag, each) for each in values)]
+    return ours + [f"{flag}={json.dumps(fields)}" for flag, fields in objects.items()], notices

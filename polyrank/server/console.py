@@ -1,0 +1,38 @@
+"""`/console`: one static page, which holds no data. It calls the other routes with the key that its user types."""
+
+import base64
+import hashlib
+from functools import cache
+from importlib.resources import files
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+_SCRIPTS = "common", "overview", "adapters", "tenants", "playground", "main"
+
+
+def _allowed(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+@cache
+def _assembled() -> tuple[str, str]:
+    """The page, and a policy under which it runs only its own script and reaches only this server."""
+    folder = files(__package__) / "page"
+    html, style, *scripts = (
+        (folder / name).read_text("utf-8") for name in ("index.html", "style.css", *(f"{each}.js" for each in _SCRIPTS))
+    )
+    script = "\n".join(scripts)
+    policy = f"default-src 'none'; script-src {_allowed(script)}; style-src {_allowed(style)}; connect-src 'self'; "
+    policy += "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    return html.replace("/* style */", style).replace("/* script */", script), policy
+
+
+def page(status: int = 200, challenge: str | None = None) -> Response:
+    html, policy = _assembled()
+    headers = {"content-security-policy": policy, "cache-control": "no-store", "referrer-policy": "no-referrer"}
+    return HTMLResponse(html, status, headers | ({"www-authenticate": challenge} if challenge else {}))
+
+
+async def console(_: Request) -> Response:
+    return page()

@@ -1,0 +1,30 @@
+"""Every response has `X-Request-Id`: the client's own, or else the completion's id, or else a new one."""
+
+import re
+import uuid
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from polyrank.server.schemas import REQUEST_ID
+
+HEADER = "x-request-id"
+
+
+class RequestIds:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        state, given = (request := Request(scope)).state, request.headers.get(HEADER, "")
+        state.request_id, state.own_id = given if re.fullmatch(REQUEST_ID, given) else None, None
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)[HEADER] = state.request_id or state.own_id or uuid.uuid4().hex
+            await send(message)
+
+        return await self._app(scope, receive, send_with_id)

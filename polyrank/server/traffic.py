@@ -1,0 +1,97 @@
+"""Metrics of requests, by tenant and by adapter, in a bounded number of series. For use on one event loop."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Summary
+from prometheus_client.metrics import MetricWrapperBase
+
+from polyrank.lora.registration import Registration
+
+MOST_TENANTS, MOST_ADAPTERS = 100, 200
+IDLE_SECONDS = 900  # after which a name gives its series up, if another needs them
+# No tenant's id starts with "@", and no adapter's name has one.
+OTHER, NOBODY, OPERATOR, BASE = "@other", "@none", "@operator", "@base"
+
+_SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+_KINDS = "prompt", "cached", "completion"
+
+Labels = tuple[str, ...]
+
+
+class _Names:
+    """Those that have series of their own. The rest share those of OTHER."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._used: OrderedDict[Labels, tuple[float, set[tuple[MetricWrapperBase, Labels]]]] = OrderedDict()
+
+    def series(self, metric: MetricWrapperBase, name: Labels, *more: str) -> Any:
+        now = time.monotonic()
+        if name not in self._used and len(self._used) >= self._most:
+            oldest, (used, series) = next(iter(self._used.items()))
+            if now - used < IDLE_SECONDS:
+                return metric.labels(*(OTHER for _ in name), *more)
+            del self._used[oldest]
+            for each, labels in series:
+                each.remove(*labels)
+        _, series = self._used.pop(name, (now, set()))
+        self._used[name] = now, series
+        series.add((metric, (*name, *more)))
+        return metric.labels(*name, *more)
+
+
+class Traffic:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def histogram(name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+            return Histogram(f"polyrank_{name}_seconds", text, ["tenant"], buckets=buckets, registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"polyrank_{name}", text, labels, registry=registry)
+
+        self._tenants, self._adapters, by_adapter = _Names(MOST_TENANTS), _Names(MOST_ADAPTERS), ("owner", "adapter")
+        self._queue = histogram("queue", "From a request's arrival until it joins the batch")
+        self._first_token = histogram("first_token", "From a request's arrival to its first token")
+        self._between_tokens = histogram("between_tokens", "Between the tokens of an answer", (0.0025, *_SECONDS[:12]))
+        self._whole = histogram("request", "From a completed request's arrival to its end")
+        self._requests = counter("tenant_requests", "Requests that were accepted and have ended", "tenant", "outcome")
+        self._tokens = counter("tenant_tokens", "Billed tokens; the cached are among the prompt's", "tenant", "kind")
+        self._refusals = counter("refusals", "Requests that were answered with an error", "tenant", "reason")
+        self._adapter_requests = counter("adapter_requests", "Requests that an adapter acted on", *by_adapter)
+        self._adapter_tokens = counter("adapter_tokens", "The billed tokens of those requests", *by_adapter, "kind")
+        self._adapter_first_token = Summary(
+            "polyrank_adapter_first_token_seconds", "Their time to the first token", by_adapter, registry=registry
+        )
+
+    def refused(self, tenant: str | None, reason: str) -> None:
+        self._tenants.series(self._refusals, (tenant or NOBODY,), reason).inc()
+
+    def started(self, tenant: str, adapters: Sequence[Registration], queued: float, first_token: float) -> None:
+        self._tenants.series(self._queue, (tenant,)).observe(queued)
+        self._tenants.series(self._first_token, (tenant,)).observe(first_token)
+        for name in _names_of(adapters):
+            self._adapters.series(self._adapter_first_token, name).observe(first_token)
+
+    def continued(self, tenant: str, seconds: float, tokens: int) -> None:
+        series = self._tenants.series(self._between_tokens, (tenant,))
+        for _ in range(tokens):
+            series.observe(seconds / tokens)
+
+    def ended(self, record: Mapping[str, Any], adapters: Sequence[Registration]) -> None:
+        """`record` is the ledger's."""
+        tenant = (record["tenant"],)
+        self._tenants.series(self._requests, tenant, record["outcome"]).inc()
+        if record["outcome"] == "completed":
+            self._tenants.series(self._whole, tenant).observe(record["seconds"])
+        for kind in _KINDS:
+            self._tenants.series(self._tokens, tenant, kind).inc(record[f"{kind}_tokens"])
+        for name in _names_of(adapters):
+            self._adapters.series(self._adapter_requests, name).inc()
+            for kind in _KINDS:
+                self._adapters.series(self._adapter_tokens, name, kind).inc(record[f"{kind}_tokens"])
+
+
+def _names_of(adapters: Sequence[Registration]) -> list[Labels]:
+    return [(each.tenant or OPERATOR, each.name) for each in adapters] or [(OPERATOR, BASE)]

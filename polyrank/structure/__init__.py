@@ -1,0 +1,1 @@
+"""The form of an answer: grammars, tool calls and reasoning."""

@@ -1,0 +1,85 @@
+"""What a request may say about the form of its answer."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MOST_GRAMMAR_CHARACTERS = 1 << 20
+MOST_TOOLS = 256
+
+_Source = Annotated[str, Field(max_length=MOST_GRAMMAR_CHARACTERS)]
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True)
+
+
+class StructuredOutputs(_Options):
+    """vLLM's fields. Exactly one of the first five is set."""
+
+    json_schema: dict[str, Any] | _Source | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: _Source | None = None
+    choice: Annotated[list[str], Field(min_length=1, max_length=1 << 16, fail_fast=True)] | None = None
+    grammar: _Source | None = None  # Lark or GBNF
+    disable_any_whitespace: bool = False
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        kinds = self.json_schema, self.json_object or None, self.regex, self.choice, self.grammar
+        if sum(kind is not None for kind in kinds) != 1:
+            raise ValueError("set exactly one of json, json_object, regex, choice and grammar")
+        return self
+
+
+class Named(_Options):
+    name: str = Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")
+
+
+class Function(Named):
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(_Options):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedTool(_Options):
+    type: Literal["function"] = "function"
+    function: Named
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedTool
+
+
+class ToolUse(_Options):
+    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    @model_validator(mode="after")
+    def _choice_is_possible(self) -> Self:
+        names = [tool.function.name for tool in self.tools]
+        if len(set(names)) < len(names):
+            raise ValueError("tools has two functions of one name")
+        if self.forced and not self.callable:
+            raise ValueError("tool_choice asks for a function that is not among the tools")
+        return self
+
+    @property
+    def forced(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def callable(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
+        if isinstance(self.tool_choice, NamedTool):
+            return [each for each in functions if each.name == self.tool_choice.function.name]
+        return functions
+
+    @property
+    def several(self) -> bool:
+        return self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool)
