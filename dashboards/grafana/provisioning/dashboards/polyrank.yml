@@ -1,0 +1,7 @@
+apiVersion: 1
+providers:
+  - name: Polyrank
+    folder: Polyrank
+    type: file
+    options:
+      path: /etc/grafana/boards
