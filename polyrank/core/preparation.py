@@ -139,8 +139,9 @@ class Preparation:
             )
             for index in range(params.n)
         ]
-        for each in sequences if constraint else ():
-            each.constraint = constraint and constraint.fresh()
+        if constraint:
+            for each in sequences:
+                each.constraint = constraint.fresh()
         if request.prompt_logprobs:
             sequences[0].report.scores = []
         host = self._adapters.host

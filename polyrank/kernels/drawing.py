@@ -19,9 +19,8 @@ class Draws:
     most_top_k: int
     top_p: bool  # some row has one
     top_p_alone: bool  # some row has one, and no top-k
-    masks: tuple[Tensor, Tensor] | None = (
-        None  # int64 rows, and for each an int32 row with a bit for each allowed token
-    )
+    # int64 rows, and for each an int32 row with a bit for each allowed token
+    masks: tuple[Tensor, Tensor] | None = None
 
 
 def _nucleus_floors(weights: Tensor, top_p: Tensor) -> Tensor:

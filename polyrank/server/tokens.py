@@ -1,7 +1,6 @@
 """vLLM's routes between text and tokens, under any adapter's tokenizer and template."""
 
 import asyncio
-import dataclasses
 from contextlib import closing
 
 from pydantic_core import to_json
@@ -30,11 +29,12 @@ async def detokenize(request: Request) -> Response:
     engine, tenant = engine_of(request), caller_of(request).tenant
     with closing(quotas_of(request).admit(tenant)):
         body = await read_body(request, DetokenizeBody)
-        _, codec = await engine.tokenize(dataclasses.replace(body.request(engine.name, prompt=[]), tenant=tenant.id))
+        _, codec = await engine.tokenize(body.request(engine.name, prompt=[], tenant=tenant.id))
 
         def decode() -> str:
-            for token in (each for each in set(body.tokens) if codec.spelling(each) is None):
-                raise RequestError(f"The tokenizer has no token {token}", "tokens")
+            for token in set(body.tokens):
+                if codec.spelling(token) is None:
+                    raise RequestError(f"The tokenizer has no token {token}", "tokens")
             return codec.decode(body.tokens)
 
         return Response(to_json({"prompt": await asyncio.to_thread(decode)}), media_type="application/json")

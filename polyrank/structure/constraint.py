@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from polyrank.errors import RequestError
+from polyrank.kernels.interface import ceil_div
 from polyrank.structure.form import Form
 from polyrank.structure.options import MOST_GRAMMAR_CHARACTERS
 
@@ -89,5 +90,5 @@ class Grammars:
             if matcher.is_error():
                 raise RequestError(f"The grammar cannot be followed: {matcher.get_error()[:500]}", form.field)
             with self._lock:
-                known = self._compiled[key] = Constraint(matcher, -(-tokenizer.vocab_size // 32))
+                known = self._compiled[key] = Constraint(matcher, ceil_div(tokenizer.vocab_size, 32))
         return known
