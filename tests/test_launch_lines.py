@@ -106,7 +106,7 @@ def test_a_flag_is_honoured_or_gets_a_notice(read, line, honoured, ignored):
 @pytest.mark.parametrize(
     ("flags", "remedy"),
     [
-        ("-tp 2", "one device"),
+        ("--tp-size 2", "--tensor-parallel-size"),
         ("--kv-cache-dtype fp8", "--dtype"),
         ("--load-format bitsandbytes", "safetensors"),
         ("--rope-scaling '{}'", "config.json"),

@@ -62,6 +62,15 @@ def test_cold_and_cached(start, case):
     assert case.check(engine) == [len(case.tokens) - 1] * 4
 
 
+@pytest.mark.parametrize(("stages", "parts"), [(2, 1), (1, 3), (2, 3)])
+def test_on_several_ranks(start, case, stages, parts):
+    if case.pixels is not None and stages * parts < 6:
+        pytest.skip("The tower is slow, so it runs only with both kinds of cut")
+    engine = start(case.oracle, pipeline_parallel_size=stages, tensor_parallel_size=parts, **OPTIONS)
+    assert case.check(engine) == [0] * 4
+    assert case.check(engine) == [len(case.tokens) - 1] * 4
+
+
 def test_chunked(start, case):
     case.check(start(case.oracle, max_num_batched_tokens=27, depth=2, **OPTIONS))
 

@@ -12,7 +12,8 @@ _RENAMED = {
     "-q": "--quantization",
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
+    "-dp": "--replicas",
+    "--data-parallel-size": "--replicas",
     "-O": "--compilation-config",
     "-cc": "--compilation-config",
     "--lora-extra-vocab-size": "--max-added-tokens",
@@ -38,7 +39,7 @@ _IGNORED = {
     "Polyrank has its own kernels and graphs; see --kernels and --enforce-eager": """--compilation-config
         --optimization-level --attention-backend --max-seq-len-to-capture --cuda-graph-sizes --cudagraph-capture-sizes
         --max-cudagraph-capture-size --disable-cascade-attn --specialize-active-lora --use-v2-block-manager""",
-    "it runs as one process on one device": """--distributed-executor-backend --disable-custom-all-reduce
+    "ranks are processes of its own, and adapters are always sharded": """--distributed-executor-backend --disable-custom-all-reduce
         --fully-sharded-loras --worker-use-ray --max-parallel-loading-workers --disable-frontend-multiprocessing
         --api-server-count --mm-encoder-tp-mode""",
     "grammars always go through llguidance": "--guided-decoding-backend",
@@ -55,13 +56,9 @@ _SWITCHES = {
     *"--trust-remote-code --specialize-active-lora --use-v2-block-manager".split(),
     *"--fully-sharded-loras --worker-use-ray".split(),
 }
-_ONE_DEVICE = "A model runs on one device. --quantization int8 halves its weights"
 # The values that change nothing, and what to do in place of any other.
 _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
-    "--tensor-parallel-size": (("1",), _ONE_DEVICE),
-    "--pipeline-parallel-size": (("1",), _ONE_DEVICE),
-    "--cpu-offload-gb": (("0",), _ONE_DEVICE),
-    "--data-parallel-size": (("1",), "Start a server for each device"),
+    "--cpu-offload-gb": (("0",), "Use more devices, or --quantization int8, which halves the weights"),
     "--kv-cache-dtype": (("auto",), "KV has the type of --dtype"),
     "--lora-dtype": (("auto",), "Adapters have the type of --dtype"),
     "--load-format": (("auto", "safetensors"), "Only safetensors are read; see --quantization"),
@@ -98,6 +95,9 @@ _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
             "--no-enable-prefix-caching": "--disable-radix-cache",
             "--enforce-eager": "--disable-cuda-graph",
             "--quantization": "--quantize",
+            "--tensor-parallel-size": "--tp --tp-size --num-shard",
+            "--pipeline-parallel-size": "--pp-size",
+            "--replicas": "--dp --dp-size",
             "--speculative-config": "--speculative-model --num-speculative-tokens --spec-method",
         }.items()
         for flag in flags.split()

@@ -37,6 +37,16 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", int(index or 0))
 
 
+def choose_devices(config: EngineConfig) -> list[torch.device]:
+    """One for each rank: consecutive GPUs from --device on."""
+    first = choose_device(config.device)
+    if first.type == "cpu":
+        return [first] * config.ranks
+    if first.index + config.ranks > (present := torch.cuda.device_count()):
+        raise ConfigError(f"The parallel sizes need {config.ranks} GPUs from {first} on, but torch sees {present}")
+    return [torch.device("cuda", first.index + rank) for rank in range(config.ranks)]
+
+
 def choose_dtype(name: str, checkpoint: torch.dtype) -> torch.dtype:
     if name == "auto":
         return checkpoint if checkpoint in (torch.bfloat16, torch.float16) else torch.float32
@@ -59,8 +69,10 @@ def steps_in_flight(config: EngineConfig, device: torch.device) -> int:
         raise ConfigError(
             "--speculative-config guesses from the last token, which --async-scheduling does not wait for"
         )
+    if config.pipeline_parallel_size > 1:
+        return config.pipeline_parallel_size
     if config.async_scheduling is None and not config.speculative_config:
-        return 2 if device.type == "cuda" or torch.get_num_threads() > 2 else 1
+        return 2 if device.type == "cuda" or torch.get_num_threads() > 2 * config.ranks else 1
     return 2 if config.async_scheduling else 1
 
 
@@ -71,8 +83,10 @@ def _free_gpu_bytes(config: EngineConfig, decoder: Decoder, sequences: int, toke
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device)
     activations = tokens * sum(buffer.nbytes for buffer in vars(decoder.activations(1, 1)).values())
-    activations -= (tokens - sequences) * decoder.vocabulary * decoder.kernels.activation_dtype.itemsize
+    activations -= (tokens - sequences) * decoder.activations(1, 1).logits.nbytes
     sampler = sequences * decoder.vocabulary * 48  # a dozen float32 copies of the logits, when all is switched on
+    if config.tensor_parallel_size > 1:  # the parts' logits, and the whole
+        sampler += 2 * sequences * decoder.vocabulary * decoder.kernels.activation_dtype.itemsize
     scratch = decoder.kernels.lora_scratch_bytes(3 * tokens, MAX_STACK * rank)  # q, k and v
     scratch += 2 * SCRATCH_BYTES  # graphs have memory of their own
     return min(free, allowed) - activations - sampler - scratch - _GIB  # graphs and libraries
@@ -81,9 +95,9 @@ def _free_gpu_bytes(config: EngineConfig, decoder: Decoder, sequences: int, toke
 def host_tier(config: EngineConfig, layout: Layout, limits: Limits) -> tuple[int, int]:
     """The most adapters and pages. Every running request's adapters are there, so by default it is no smaller than the
     device's pool, unless the host lacks the memory."""
-    free, pool = host_limits.free_bytes(), limits.adapter_pages * layout.page_bytes
+    free, pool = host_limits.free_bytes(), limits.adapter_pages * layout.page_bytes * layout.ranks
     size = config.lora_host_memory_bytes or min(free // 2, max(pool, min(free // 8, 16 * _GIB)))
-    return config.max_cpu_loras or size, size // (layout.page_size * layout.dtype.itemsize)
+    return config.max_cpu_loras or size, size // (layout.page_size * layout.dtype.itemsize * layout.ranks)
 
 
 def plan_capacity(
@@ -97,7 +111,7 @@ def plan_capacity(
     rank, pieces = max([config.max_lora_rank, *(each.manifest.rank for each in built_in)]), 32 if on_gpu else 1
     block = max((each.longest_block for each in modalities), default=0)
     for_media = 0
-    if not config.kv_cache_memory_bytes:
+    if model.encoders and not config.kv_cache_memory_bytes:
         for_media = profile.media_bytes(config, model, modalities, length, pieces, MAX_STACK * rank)
     if for_media:
         logger.info("%s MiB are set aside for media", f"{for_media >> 20:,}")
@@ -106,7 +120,7 @@ def plan_capacity(
         free = _free_gpu_bytes(config, decoder, sequences, tokens + block, rank) - for_media
         adapter_bytes = free // 5
     else:  # host pools cost memory only as they fill, and other programs need some too
-        free = host_limits.free_bytes() - for_media
+        free = host_limits.free_bytes() // config.ranks - for_media
         adapter_bytes = min(free // 4, max(2 * _GIB, layout.lora_pages(rank) * layout.page_bytes))
     built_in_bytes = sum(adapter.page_count for adapter in built_in) * layout.page_bytes
     adapter_bytes = config.lora_memory_bytes or adapter_bytes + built_in_bytes
@@ -145,5 +159,6 @@ def plan_capacity(
         adapter_rank=rank,
         step_load_pages=0 if on_gpu else _CPU_STEP_LOAD_BYTES // layout.page_bytes,
         speculation=config.speculative_config,
+        stages=config.pipeline_parallel_size,
     )
     return limits, length

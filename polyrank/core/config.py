@@ -39,6 +39,8 @@ class EngineConfig(BaseModel):
     override_generation_config: dict[str, Any] = Field({}, description="sampling defaults over those, as JSON")
     seed: int | None = Field(None, description="seeds the requests that have no seed, in order of arrival")
     device: str = Field("auto", description="cpu, cuda or cuda:N; auto takes a GPU if there is one")
+    tensor_parallel_size: int = Field(1, ge=1, le=256, description="devices that share each layer")
+    pipeline_parallel_size: int = Field(1, ge=1, le=256, description="stages that share out the layers")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="type of the weights, adapters and KV; auto is the checkpoint's"
     )
@@ -100,6 +102,11 @@ class EngineConfig(BaseModel):
             return cls(model=os.fspath(model), **options)
         except ValidationError as error:
             raise ConfigError(describe(error)[0]) from error
+
+    @property
+    def ranks(self) -> int:
+        """The devices, or on a CPU the processes, that hold one copy of the model."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     def open_checkpoint(self) -> "Checkpoint":
         from polyrank.models.checkpoint import Checkpoint  # here, so that `--help` imports no torch

@@ -59,8 +59,12 @@ class Encodings:
             later += [[] for _ in levels[len(later) :]]
             for additions, values in zip(later, levels, strict=False):
                 additions.append((rows, values))
-        for row, positions in grid_rotations(chunks):
-            assert decoder.rope.axes is not None
-            by_column = upload(positions, torch.int64, self._device)[:, decoder.rope.axes]
-            work.rotations[0, row : row + len(positions)] = decoder.rope.tables[0].gather(0, by_column)
         return later
+
+    def rotate(self, chunks: Placed, work: Activations) -> None:
+        """M-RoPE: a picture's rows take their rotations from their places in it."""
+        rope = self._model.decoder.rope
+        for row, positions in grid_rotations(chunks):
+            assert rope.axes is not None
+            by_column = upload(positions, torch.int64, self._device)[:, rope.axes]
+            work.rotations[0, row : row + len(positions)] = rope.tables[0].gather(0, by_column)

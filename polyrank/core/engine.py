@@ -16,6 +16,7 @@ from anyio.from_thread import start_blocking_portal
 
 from polyrank.core import capacity, host_limits
 from polyrank.core.adapters import Adapters
+from polyrank.core.assembly import assemble
 from polyrank.core.config import EngineConfig
 from polyrank.core.generation import Generation
 from polyrank.core.language import Languages
@@ -25,15 +26,12 @@ from polyrank.core.preparation import Preparation
 from polyrank.core.prompt import PromptBuilder
 from polyrank.core.request import Request, SamplingParams
 from polyrank.core.results import Result
-from polyrank.core.runner import Runner
 from polyrank.core.scheduler import Scheduler
 from polyrank.core.text import Codec
 from polyrank.core.trace import Trace
 from polyrank.errors import AdapterError, ConfigError, validating_request
 from polyrank.fairness import Hits, Share
-from polyrank.kernels import select_kernels
 from polyrank.lora.adapter import owned_digest
-from polyrank.lora.pool import AdapterPool
 from polyrank.lora.registration import Registration
 from polyrank.lora.registry import OPERATOR, AdapterRegistry, Allowance
 from polyrank.lora.sources import Source
@@ -92,7 +90,8 @@ class Engine:
         atexit.register(self.close)  # the interpreter must not exit in the middle of a step
 
     def _start(self, stack: ExitStack) -> None:
-        config, device = self.config, capacity.choose_device(self.config.device)
+        config, devices = self.config, capacity.choose_devices(self.config)
+        device = devices[0]
         capacity.step_size(config, device)  # to refuse bad sizes before anything downloads
         host_limits.fit_threads()
         depth = capacity.steps_in_flight(config, device)
@@ -107,16 +106,9 @@ class Engine:
         )
         stack.callback(self._prompts.media.close)
 
-        kernels = select_kernels(config.kernels, device, capacity.choose_dtype(config.dtype, checkpoint.dtype))
-        with checkpoint.weights(kernels) as weights:
-            loaded, built_in = checkpoint.load(weights, length, config.max_added_tokens)
-        layout = loaded.layout
-        built_in = {name: changes for name, changes in built_in.items() if name not in config.default_mm_loras}
-        sizes = [layout.adapter(layout.measure(changes)) for changes in built_in.values()]
-        limits, self.max_model_len = capacity.plan_capacity(config, loaded, self._modalities.values(), sizes, length)
-        pool = AdapterPool(kernels, layout, limits.adapter_slots, limits.adapter_pages, limits.adapter_rank)
-        processed = config.logprobs_mode == "processed_logprobs"
-        runner = Runner(loaded, pool, limits, self.max_model_len, config.enforce_eager, processed)
+        runner, kernels, layout, limits, self.max_model_len, built_in = assemble(
+            config, checkpoint, devices, length, stack
+        )
         trace = Trace(config.trace_file, config.trace_steps, kernels) if config.trace_file else None
         self._loop = EngineLoop(Scheduler(limits), runner, depth, config.stall_seconds, trace)
         stack.callback(self._loop.close)
@@ -139,7 +131,7 @@ class Engine:
         self.codec, self.kernels = languages.base.codec, kernels.name
         logger.info(
             "%s is loaded on %s in %s. Kernels: %s. KV pool: %s tokens. Adapter pool: %s MiB",
-            *(self.name, device, str(kernels.dtype).removeprefix("torch."), kernels.name),
+            *(self.name, ", ".join(map(str, devices)), str(kernels.dtype).removeprefix("torch."), kernels.name),
             *(f"{limits.kv_pages * limits.page_tokens:,}", f"{limits.adapter_pages * layout.page_bytes >> 20:,}"),
         )
 

@@ -23,6 +23,7 @@ class Limits:
     adapter_rank: int = 0  # the highest
     step_load_pages: int = 0  # of adapters that a step waits for; more are copied in the background
     speculation: Speculation | None = None
+    stages: int = 1  # of a pipeline, each of which works on another step
 
 
 @dataclass

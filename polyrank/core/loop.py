@@ -53,6 +53,7 @@ class EngineLoop:
         self._stopped: str | None = None
         self._watchdog = Watchdog(stall_seconds, self._fail_all)
         runner.on_copied = lambda number, copy: self._inbox.put(partial(self._land, number, copy))
+        runner.on_lost = self._die
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(ready,), name="polyrank-engine", daemon=True)
         self._thread.start()
@@ -91,6 +92,13 @@ class EngineLoop:
         with self._lock:
             self._stopped = self._stopped or reason
             self._inbox.put(lambda: None)
+
+    def _die(self, reason: str) -> None:
+        """The engine's thread may be waiting for the device, so the requests do not wait for that thread."""
+        if not self._stopped:
+            logger.error("%s", reason)
+            self._stop(reason)
+            self._fail_all(reason)
 
     def _run(self, ready: Future[None]) -> None:
         torch.set_grad_enabled(False)  # for this thread only

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +27,7 @@ _PAGES_PER_COPY = 1024  # of one layer each; bounds the memory in between
 
 
 @dataclass(frozen=True)
-class _Prepared:
+class Prepared:
     """All that the host works out for a step."""
 
     step: Step
@@ -48,6 +48,8 @@ def _by_sequence(step: Step, drawing: Sequence[int], tokens: list[tuple[Token, .
 
 
 class Runner:
+    draws = True
+
     def __init__(
         self, model: Model, pool: AdapterPool, limits: Limits, length: int, eager: bool, processed_logprobs: bool
     ) -> None:
@@ -58,10 +60,12 @@ class Runner:
         self.kv = kernels.empty((len(self._decoder.layers), 1 + limits.kv_pages, *page), kernels.dtype)
         rows, pages = limits.step_tokens + limits.longest_block, limits.sequences * ceil_div(length, limits.page_tokens)
         self._work = self._decoder.activations(rows, limits.sequences)
+        self._logits = self._work.logits  # of the whole vocabulary
         self._table = kernels.empty((Shape(rows, rows, rows, 1, rows, 1, rows).size(pages),), torch.int32)
         self._seats = Seats(limits.sequences)
         self._sampler = Sampler(kernels, limits.sequences, self._decoder.vocabulary, processed_logprobs)
         self.on_copied: Callable[[int, Future[None]], None] = lambda number, copy: None  # for loads in the background
+        self.on_lost: Callable[[str], None] = lambda reason: None  # from any thread, if no step can ever end again
         self.encodings = Encodings(model, pool)
         self._queue: ThreadPoolExecutor | None = None
         self.mixes: Counter[int] = Counter()  # steps, by the distinct adapters or stacks in them
@@ -85,7 +89,7 @@ class Runner:
     def _pad(self, shape: Shape, captured: bool) -> None:
         rows, parcel = Rows([]), Parcel()
         parcel["table"] = shape.fill(rows)
-        self._carry_out(_Prepared(Step(), rows, shape, captured, parcel))
+        self._carry_out(Prepared(Step(), rows, shape, captured, parcel))
 
     def overlap(self) -> None:
         """Let `launch` return before the step is done. A GPU does; on a CPU a thread stands in for its queue."""
@@ -114,7 +118,7 @@ class Runner:
         queued = self._queue.submit(self._carry_out, prepared)
         return lambda: queued.result()()
 
-    def _prepare(self, step: Step) -> _Prepared:
+    def _prepare(self, step: Step) -> Prepared:
         rows, parcel, kernels = self._seats.rows(step), Parcel(), self._kernels
         if captured := bool(rows.decoding and rows.tokens and self.graphs):
             assert self.graphs
@@ -126,11 +130,11 @@ class Runner:
         parcel["table"] = shape.fill(rows)
         self.mixes[len(rows.runs.counts)] += bool(rows.tokens)
         seats = rows.seats[rows.drawing]
-        sampling = self._sampler.prepare(parcel, seats, rows.draws) if len(seats) else None
-        return _Prepared(step, rows, shape, captured, parcel, sampling)
+        sampling = self._sampler.prepare(parcel, seats, rows.draws) if len(seats) and self.draws else None
+        return Prepared(step, rows, shape, captured, parcel, sampling)
 
-    def _carry_out(self, prepared: _Prepared) -> Callable[[], StepResult]:
-        step, rows, parcel, sampling = prepared.step, prepared.rows, prepared.parcel, prepared.sampling
+    def _carry_out(self, prepared: Prepared) -> Callable[[], StepResult]:
+        step, rows = prepared.step, prepared.rows
         for load in step.loads:
             with tracing.span("load adapter", "runner"):
                 self._load(load)
@@ -144,10 +148,15 @@ class Runner:
         if prepared.shape.rows:
             with tracing.span("decode" if rows.decoding else "prefill", "runner"):
                 self._forward(prepared)
+                self._hand_on(prepared)
+        return self._finish(prepared)
+
+    def _finish(self, prepared: Prepared) -> Callable[[], StepResult]:
+        step, rows, parcel, sampling = prepared.step, prepared.rows, prepared.parcel, prepared.sampling
         results = []
         if sampling:
             with tracing.span("sample", "sampler"):
-                wait = self._sampler.sample(self._work.logits[: len(sampling.tops)], sampling, parcel)
+                wait = self._sampler.sample(self._logits[: len(sampling.tops)], sampling, parcel)
             results.append(lambda: _by_sequence(step, rows.sequences[rows.drawing].tolist(), wait()))
         results += [self._score(row, chunk) for row, chunk in rows.chunks if chunk.scored]
         if len(results) == 1:
@@ -155,34 +164,51 @@ class Runner:
         return lambda: {key: tokens for result in results for key, tokens in result().items()}
 
     def _score(self, row: int, chunk: Chunk) -> Callable[[], StepResult]:
-        """The sampler is done with the logits' buffer, so the chunk's rows pass through that in turn."""
-        waits, height = [], len(self._work.logits)
+        waits = [score(self._logits[: len(each)], each, chunk.alternatives) for each in self._read_out(row, chunk)]
+        return lambda: {Scored(chunk.sequence): [token for wait in waits for token in wait()]}
+
+    def _read_out(self, row: int, chunk: Chunk) -> Iterator[Sequence[int]]:
+        """The sampler is done with the logits' buffer, so the chunk's scored rows pass through that in turn."""
+        height = len(self._work.logits)
         for first in range(0, len(chunk.scored), height):
             tokens = chunk.scored[first : first + height]
             logits, states = self._work.logits[: len(tokens)], self._work.normed[row + first :][: len(tokens)]
             adapters = self._pool.on_all_rows(chunk.stack, len(tokens)) if chunk.extras else None
             self._kernels.run(partial(self._decoder.read_out, logits, states, adapters))
-            waits.append(score(logits, tokens, chunk.alternatives))
-        return lambda: {Scored(chunk.sequence): [token for wait in waits for token in wait()]}
+            self._collect(len(tokens))
+            yield tokens
 
     def _load(self, load: Load) -> None:
         if load.background:
-            self._pool.load_in_background(load).add_done_callback(partial(self.on_copied, load.number))
+            self._pool.load_in_background(load).add_done_callback(partial(self._landed, load.number))
         else:
             self._pool.load(load)
 
-    def _forward(self, prepared: _Prepared) -> None:
+    def _landed(self, number: int, copy: Future[None]) -> None:
+        self.on_copied(number, copy)
+
+    def _take_in(self, prepared: Prepared) -> None:
+        if prepared.rows.fed_back:
+            self._sampler.feed(self._table[: prepared.shape.rows])
+
+    def _hand_on(self, prepared: Prepared) -> None:
+        """For a rank with a piece of the model: pass on what it has computed."""
+
+    def _collect(self, rows: int) -> None:
+        """For a rank with a part of the vocabulary: put the parts' logits together."""
+
+    def _forward(self, prepared: Prepared) -> None:
         shape = prepared.shape
         prepared.parcel.send(self.device)
         table = prepared.parcel["table"]
         self._table[: len(table)].copy_(table)  # where the graphs read it
-        if prepared.rows.fed_back:
-            self._sampler.feed(self._table[: shape.rows])
+        self._take_in(prepared)
         if prepared.captured and self.graphs:
             return self.graphs.replay(shape)
         batch = shape.view(self._table, self._pool.table, prepared.rows)
         work = self._work.first(shape.rows, shape.outputs)
         self._kernels.run(lambda: self._decoder.embed(batch, work))
+        self.encodings.rotate(prepared.rows.chunks, work)
         later = self.encodings.place(prepared.rows.chunks, work)[: len(self._decoder.layers)]
         for index, additions in enumerate(later):
             self._kernels.run(partial(self._decoder.layer, index, batch, work, self.kv))

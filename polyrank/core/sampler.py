@@ -144,6 +144,11 @@ class Sampler:
         if guessed := [(row, draw.guessed) for row, (_, draw) in enumerate(draws) if draw and draw.guessed]:
             parcel["guessed"] = flat(guessed)
 
+    def remember(self, seats: Sequence[int], tokens: Sequence[int]) -> None:
+        """The last tokens of these seats, which another rank has drawn."""
+        places, values = upload([seats, tokens], torch.int32, self._kernels.device)
+        self._last.index_copy_(0, places.long(), values)
+
     def feed(self, tokens: Tensor) -> None:
         """Put the sampled tokens in place of their stand-ins."""
         seats = (LAST_SAMPLED - tokens).clamp_(min=0)

@@ -86,6 +86,8 @@ class Scheduler:
         load_pages = self.limits.step_load_pages if self.running else self.limits.adapter_pages  # or nobody is delayed
         draft = _Draft(Step(), self.limits.step_tokens, self.limits.step_pieces, load_pages)
         steady, others = self._sort_running()
+        if self.limits.stages > 1:
+            steady, others = self._micro_batch(steady, others)
         self._preempt_those_due(others)
         ready, room = self._grow_running(others)
         prefilling = []
@@ -105,6 +107,8 @@ class Scheduler:
         for number in draft.step.sequences:
             self._tenancy(self.running[number]).steps += 1
         draft.step.sequences.update(draft.repeated)
+        if self.limits.stages > 1:
+            draft.step.known = [self.running[number].tokens[-1] for number in draft.repeated]
         return draft.step if draft.step.sequences or draft.step.loads else None
 
     def commit(self, step: Step, result: StepResult) -> list[Progress]:
@@ -210,6 +214,17 @@ class Scheduler:
             else:
                 others.append(sequence)
         return steady, others
+
+    def _micro_batch(self, steady: list[Sequence], others: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+        """In a pipeline, an answer can go on only when its last token has come out at the far end. So the answers take
+        turns, in as many groups as there are stages. A prompt's chunks follow each other without waiting."""
+        answers = [each for each in self.running.values() if not each.finish and self._is_answering(each)]
+        ready = (each for each in answers if not self._tenancy(each).draws)
+        resting = set(answers).difference(itertools.islice(ready, math.ceil(len(answers) / self.limits.stages)))
+        return [each for each in steady if each not in resting], [each for each in others if each not in resting]
+
+    def _is_answering(self, sequence: Sequence) -> bool:
+        return self._tenancy(sequence).scheduled >= len(sequence.tokens) - 1
 
     def _turn_page(self, tenancy: Tenancy, step: Step) -> None:
         step.grown[tenancy.seat] = pages = tenancy.lease.pages[:]

@@ -115,6 +115,7 @@ class Step:
     grown: dict[int, "array[int]"] = field(default_factory=dict)  # all the pages of those that have a new one
     sequences: set[int] = field(default_factory=set)  # all that the step does anything for
     guesses: dict[int, list[int]] = field(default_factory=dict)  # by sequence
+    known: list[int] = field(default_factory=list)  # in a pipeline, the token of each repeat: its first stage drew none
 
 
 class Scored(NamedTuple):

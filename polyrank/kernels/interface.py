@@ -46,6 +46,16 @@ class Quantised:
 
         return (self.codes.float() - (0 if self.zeros is None else spread(self.zeros))) * spread(self.scales)
 
+    def columns(self, kept: range) -> "Quantised | Tensor":
+        """A cut through a group makes smaller groups with the same scale, or if they would be too small, values."""
+        codes = self.codes[:, kept.start : kept.stop]
+        if self.scales.shape[1] == 1:
+            return Quantised(codes, self.scales, self.zeros, len(kept))
+        if (group := math.gcd(self.group, kept.start)) % GROUP_ALIGN:
+            return self.widened()[:, kept.start : kept.stop]
+        groups = [start // self.group for start in kept[::group]]
+        return Quantised(codes, self.scales[:, groups], None if self.zeros is None else self.zeros[:, groups], group)
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -201,6 +211,10 @@ class Kernels(ABC):
     def capture(self, calls: Callable[[], None]) -> Callable[[], None]:
         """Record such a function, to be replayed on the same buffers. Recording may run it."""
         return calls
+
+    def interject(self, collective: Callable[[], None]) -> None:
+        """Within such a function: communicate with other ranks, after the calls so far and before the next."""
+        collective()
 
     @abstractmethod
     def embed(self, out: Tensor, weight: Weight, ids: Tensor, scale: float = 1.0) -> None:

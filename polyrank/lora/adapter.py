@@ -29,6 +29,7 @@ class Manifest(BaseModel):
     adapts: tuple[str, ...] = ()
     alters: tuple[str, ...] = ()
     replaces: tuple[str, ...] = ()
+    outline: str = ""  # see `Changes.outline`
 
 
 def owned_digest(digest: str, owner: str) -> str:
@@ -59,3 +60,4 @@ class Packed:
     entries: "Tensor"
     scales: "Tensor"
     parameters: Mapping[str, tuple[Part, int, Any]]  # of towers and projectors: their part, offset and shape
+    others: tuple["Packed", ...] = ()  # of a model on several ranks: this is the first's shard, and these the others'

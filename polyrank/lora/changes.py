@@ -1,6 +1,8 @@
 """An adapter in normal form: what it does to each module, whichever PEFT variant trained it. This is what is stored."""
 
+import base64
 import json
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -32,12 +34,29 @@ class Update:
         return {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
 
 
+def read_outline(outline: str) -> tuple[dict[str, list[int]], dict[str, int]]:
+    updates, parameters = json.loads(zlib.decompress(base64.b64decode(outline)))
+    return updates, parameters
+
+
 @dataclass(frozen=True)
 class Changes:
     updates: Mapping[str, Update]  # by module
     parameters: Mapping[str, Tensor] = field(default_factory=dict)  # of towers and projectors, replaced whole
     trigger: tuple[int, ...] = ()
     vocabulary: int | None = None
+
+    def outline(self) -> str:
+        """Enough to size its shards without its file: each update's rank, vectors and own rows (-1 for none), and
+        each parameter's values."""
+
+        def sizes(update: Update) -> tuple[int, int, int]:
+            vectors = len(update.tensors.keys() & {"bias", "gain", "shift"})
+            return 0 if update.a is None else len(update.a), vectors, -1 if update.rows is None else len(update.rows)
+
+        updates = {module: sizes(update) for module, update in sorted(self.updates.items())}
+        text = json.dumps([updates, {name: each.numel() for name, each in sorted(self.parameters.items())}])
+        return base64.b64encode(zlib.compress(text.encode())).decode()
 
     def save(self, path: Path) -> None:
         tensors = {f"{name}:value": each for name, each in self.parameters.items()}

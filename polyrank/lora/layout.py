@@ -44,6 +44,8 @@ def _blocks(target: Target, update: Update) -> Iterator[_Block]:
 class Layout:
     """`rename` gives the present path of a module's former one. `parameters` are those of towers and projectors."""
 
+    ranks = 1
+
     def __init__(
         self,
         targets: Sequence[Target],
@@ -51,6 +53,7 @@ class Layout:
         rename: Callable[[str], str] = str,
         parameters: Mapping[str, Part] | None = None,
         added_tokens: int = 0,
+        least_overhang: int = _LEAST_OVERHANG,
     ) -> None:
         self.targets, self.dtype, self.rename = tuple(targets), dtype, rename
         self.parameters, self.added_tokens = parameters or {}, added_tokens
@@ -58,11 +61,13 @@ class Layout:
         self.tables: dict[str, Target] = {
             target.kind: target for target in targets if target.kind in ("embedding", "head")
         }
-        self.vocabulary = self.tables["head"].outputs if self.tables else 0
+        tables = self.tables.values()
+        sizes = ((each.outputs, each.inputs) if each.kind == "head" else (each.inputs, each.outputs) for each in tables)
+        self.vocabulary, self._hidden = next(sizes, (0, 0))
         self._wide = round_up(self.vocabulary + added_tokens, ROW_ALIGN)
         self._linears = [target for target in targets if target.kind == "linear"]
         widths = (width for target in self._linears for width in (target.inputs, target.outputs))
-        self.overhang = round_up(max(_LEAST_OVERHANG, *widths), ROW_ALIGN)
+        self.overhang = round_up(max(least_overhang, *widths), ROW_ALIGN)
         self.page_size = 1 << (32 * self.overhang - 1).bit_length()  # the overhang wastes 3% at most
         self.page_bytes = (self.page_size + self.overhang) * dtype.itemsize
 
@@ -79,9 +84,21 @@ class Layout:
         size = sum(3 * round_up(target.outputs, ROW_ALIGN) for target in self.targets)
         size += sum(2 * each.inputs * each.outputs for each in self._linears if each.part != DECODER)
         if self.tables:
-            hidden = round_up(self.tables["head"].inputs, ROW_ALIGN)
+            hidden = round_up(self._hidden, ROW_ALIGN)
             size += 2 * (self._wide * (hidden + rank + _MAP_ROWS + 2) + rank * hidden)
         return self.lora_pages(rank) + ceil_div(size, self.page_size)
+
+    def most_values(self, updates: Mapping[str, Sequence[int]], parameters: Mapping[str, int]) -> int:
+        """Of what an adapter with this outline has for these layers."""
+        size = ROW_ALIGN + sum(round_up(parameters.get(name, 0), ROW_ALIGN) for name in self.parameters)
+        for target in (each for each in self.targets if each.module in updates):
+            rank, vectors, rows = updates[target.module]
+            inputs = self._wide if target.kind == "embedding" else round_up(target.inputs, ROW_ALIGN)
+            outputs = self._wide if target.kind == "head" else round_up(target.outputs, ROW_ALIGN)
+            size += rank * (inputs + outputs) + vectors * outputs
+            if rows >= 0:
+                size += min(rows, self._wide) * round_up(self._hidden, ROW_ALIGN) + _MAP_ROWS * self._wide
+        return size
 
     def adapter(self, manifest: Manifest, owner: str = "") -> Adapter:
         return Adapter(manifest, ceil_div(manifest.values + manifest.wide_rows * self._wide, self.page_size), owner)
@@ -115,6 +132,7 @@ class Layout:
             digest=hashlib.sha256(repr((parts, changes.trigger)).encode()).hexdigest(),
             parts=parts,
             **self.measure(changes).model_dump(include={"rank", "values", "wide_rows"}),
+            outline=changes.outline(),
             trigger=changes.trigger,
             vocabulary=changes.vocabulary,
             extras=any(self.targets[self.numbers[module]].kind != "linear" for module in changes.updates),
@@ -156,7 +174,8 @@ class Layout:
             if update.tokens is not None:
                 entry["row_map"], offset = offset, offset + _MAP_ROWS * self._wide
                 row_map = values[entry["row_map"] : offset].view(torch.int32)
-                row_map[changes.vocabulary or self.vocabulary : self.vocabulary] = REMOVED
+                if changes.vocabulary is not None:
+                    row_map[changes.vocabulary : self.vocabulary] = REMOVED
                 row_map[update.tokens] = torch.arange(1, len(update.tokens) + 1, dtype=torch.int32)
             entries[number], scales[number] = [entry.get(name, 0) for name in ENTRY], update.scale
         parameters = {

@@ -3,7 +3,7 @@
 import math
 import struct
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polyrank.kernels.interface import ENTRY, MAX_STACK, Kernels, LoraRows, LoraTable, ceil_div
+from polyrank.lora.adapter import Packed
 from polyrank.lora.layout import Layout
 from polyrank.lora.slots import Load, Stack
 from polyrank.lora.targets import Part
@@ -72,16 +73,20 @@ class AdapterPool:
         table.scales[load.slot].copy_(packed.scales, non_blocking=True)
         self._parameters[load.slot] = packed.parameters
 
-    def load_in_background(self, load: Load) -> Future[None]:
-        """On another thread and stream, after the steps launched so far, which may still read the pages' last owner."""
+    def load_in_background(self, load: Load, receive: Callable[[], Packed] | None = None) -> Future[None]:
+        """On another thread and stream, after the steps launched so far, which may still read the pages' last owner.
+
+        `receive` waits for the weights, if they are yet to come from another process.
+        """
         launched = torch.cuda.current_stream().record_event() if self._stream else None
 
         def copy() -> None:
+            whole = load.of(receive()) if receive else load
             if self._stream is None or launched is None:
-                return self.load(load)
+                return self.load(whole)
             with torch.cuda.stream(self._stream):
                 self._stream.wait_event(launched)
-                self.load(load)
+                self.load(whole)
             return self._stream.synchronize()
 
         return self._copier.submit(copy)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from polyrank.fairness import Share
 from polyrank.lora.adapter import Packed
@@ -21,6 +21,10 @@ class Load:
     pages: tuple[int, ...]
     background: bool = False
     number: int = field(default_factory=itertools.count().__next__)
+
+    def of(self, shard: Packed) -> "Load":
+        """One rank's shard may need fewer pages than the largest."""
+        return replace(self, packed=shard, pages=self.pages[: len(shard.pages)])
 
 
 class AdapterSlots:

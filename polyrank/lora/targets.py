@@ -27,6 +27,16 @@ def projector_of(modality: str) -> Part:
     return Part("projector", modality)
 
 
+class Cut(NamedTuple):
+    """What one rank holds of a layer's inputs and outputs. None is all."""
+
+    inputs: range | None = None
+    outputs: tuple[range, ...] | None = None
+
+
+UNCUT = Cut()
+
+
 @dataclass(frozen=True)
 class Target:
     """A target's place in the model's list of them is its column in the device's slot table.
@@ -41,6 +51,14 @@ class Target:
     patch: tuple[int, ...] = ()  # for a convolution whose patches do not overlap, their size; `inputs` includes it
     kind: Literal["linear", "embedding", "head", "norm"] = "linear"
     factor: float = 1.0  # folded into a norm's weights
+    cut: Cut = UNCUT  # `inputs` and `outputs` are the sizes after it
+
+    @property
+    def tokens(self) -> range | None:
+        """Of an embedding or a head that is cut."""
+        if self.kind == "embedding":
+            return self.cut.inputs
+        return self.cut.outputs[0] if self.kind == "head" and self.cut.outputs else None
 
     @property
     def region(self) -> str:

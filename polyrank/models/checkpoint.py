@@ -13,6 +13,7 @@ from torch import Tensor
 from polyrank import hub
 from polyrank.errors import ConfigError, PolyrankError, RequestError
 from polyrank.kernels.interface import Kernels, Quantised
+from polyrank.kernels.reference import ReferenceKernels
 from polyrank.lora.base import Base, Readers
 from polyrank.lora.changes import Changes
 from polyrank.lora.layout import Layout
@@ -21,6 +22,7 @@ from polyrank.models.decoder import Decoder
 from polyrank.models.dialect import check_decoder
 from polyrank.models.encoder import Encoder
 from polyrank.models.families import family_of
+from polyrank.models.placement import WHOLE, Placement
 from polyrank.models.quantisation import quantisation_of
 from polyrank.models.rope import check_rope, longest_sequence
 from polyrank.models.rounding import ROUNDINGS, rounded
@@ -199,10 +201,38 @@ class Checkpoint:
     def load(self, weights: Weights, length: int, added_tokens: int = 0) -> tuple[Model, dict[str, Changes]]:
         """Put the weights on their device, for sequences of up to `length` tokens. Also gives the checkpoint's own
         adapters, by modality."""
-        family = self.family
-        decoder = Decoder(self._text, self._dialect, weights, family.decoder_path, self._tied, length, added_tokens)
-        encoders = {name: plugin.encoder(self.config, weights) for name, plugin in family.plugins.items()}
-        layout = Layout(weights.targets, weights.kernels.dtype, family.rename, weights.parameters, added_tokens)
-        built_in = family.built_in_adapters(weights, layout, self)
+        model = self.load_piece(weights, length, added_tokens, WHOLE)
+        return model, self._finish(weights, model.layout)
+
+    def check_placement(self, placement: Placement) -> None:
+        placement.check(self._text)
+
+    def load_piece(self, weights: Weights, length: int, added_tokens: int, placement: Placement) -> Model:
+        """Only what this rank holds is read. Each part of the first stage has the whole towers."""
+        family, plugins = self.family, self.family.plugins.items() if placement.first else ()
+        decoder = Decoder(
+            self._text, self._dialect, weights, family.decoder_path, self._tied, length, added_tokens, placement
+        )
+        encoders = {name: plugin.encoder(self.config, weights) for name, plugin in plugins}
+        deepest = max((encoder.levels - 1 for encoder in encoders.values()), default=0)
+        if deepest > len(decoder.layers) and not placement.last:
+            raise ConfigError(
+                f"The tower feeds the first {deepest} layers, but the first stage has only {len(decoder.layers)}. "
+                "Lower --pipeline-parallel-size"
+            )
+        spare_rows = decoder.table_rows - len(range(self.vocabulary)[decoder.tokens.start : decoder.tokens.stop])
+        layout = Layout(weights.targets, weights.kernels.dtype, family.rename, weights.parameters, spare_rows)
+        return Model(decoder, encoders, layout)
+
+    def survey(self, kernels: Kernels, added_tokens: int) -> tuple[Layout, dict[str, Changes]]:
+        """What `load` would say of adapters, with no layer's values read."""
+        with self.weights(ReferenceKernels(torch.device("meta"), kernels.dtype)) as shapes:
+            layout = self.load_piece(shapes, 2, added_tokens, WHOLE).layout
+        with Weights(self._stored(open_shards(self.shards)), kernels, self.family.rename) as rest:
+            rest.follow(shapes)
+            return layout, self._finish(rest, layout)
+
+    def _finish(self, weights: Weights, layout: Layout) -> dict[str, Changes]:
+        built_in = self.family.built_in_adapters(weights, layout, self)
         weights.finish()
-        return Model(decoder, encoders, layout), built_in
+        return built_in

@@ -1,15 +1,19 @@
 """The decoder of every family. Its forward pass is nothing but kernel calls on the caller's buffers."""
 
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from polyrank.kernels.interface import Heads, Kernels, LoraRows, Norm, PagedRows, Weight
+from polyrank.kernels.interface import ROW_ALIGN, Heads, Kernels, LoraRows, Norm, PagedRows, Weight, round_up
 from polyrank.lora.linear import AdaptedNorm, Linear
-from polyrank.lora.targets import DECODER, HEAD, Target
+from polyrank.lora.targets import DECODER, HEAD, UNCUT, Cut, Target
 from polyrank.models.dialect import Dialect, gate_of
+from polyrank.models.placement import WHOLE, Placement
 from polyrank.models.rope import build_rope
 from polyrank.models.weights import Weights
 
@@ -64,33 +68,47 @@ class Activations:
         return Activations(**{name: each[..., : heights.get(name, rows), :] for name, each in vars(self).items()})
 
 
-class Layer:
-    def __init__(self, config: Any, dialect: Dialect, heads: Heads, weights: Weights, path: str, index: int) -> None:
-        def linear(block: str, names: list[str], widths: list[int], inputs: int) -> Linear:
-            return weights.linear([f"{path}.{block}.{name}_proj" for name in names], widths, inputs, DECODER)
+def _heads_of(heads: Heads, placement: Placement) -> Heads:
+    return Heads(len(placement.columns(heads.queries, 1)), len(placement.columns(heads.keys, 1)), heads.size)
 
-        def fused(block: str, names: list[str], fused_name: str, widths: list[int]) -> Linear:
-            if dialect.fused:
-                names, widths = [fused_name], [sum(widths)]
-            return linear(block, names, widths, hidden)
+
+class Layer:
+    """`heads` are the whole model's."""
+
+    def __init__(
+        self, config: Any, dialect: Dialect, heads: Heads, weights: Weights, path: str, index: int,
+        placement: Placement = WHOLE,
+    ) -> None:  # fmt: skip
+        def linear(block: str, names: list[str], widths: list[int], inputs: int, cuts: list[Cut]) -> Linear:
+            modules = [f"{path}.{block}.{name}_proj" for name in names]
+            return weights.linear(modules, widths, inputs, DECODER, cuts=cuts if placement.parts > 1 else ())
+
+        def fused(block: str, names: list[str], fused_name: str, widths: list[int], kept: list[range]) -> Linear:
+            if not dialect.fused:
+                return linear(block, names, widths, hidden, [Cut(outputs=(each,)) for each in kept])
+            starts = itertools.accumulate(widths, initial=0)
+            runs = tuple(range(at + each.start, at + each.stop) for at, each in zip(starts, kept, strict=False))
+            return linear(block, [fused_name], [sum(widths)], hidden, [Cut(outputs=runs)])
 
         def norm(name: str, width: int = config.hidden_size, gain: float = 1.0) -> AdaptedNorm:
             return weights.norm(f"{path}.{name}", width, config.rms_norm_eps, dialect.norm_offset, DECODER, gain)
 
         hidden, inner = config.hidden_size, config.intermediate_size
         queries, keys = heads.queries * heads.size, heads.keys * heads.size
-        self.kernels, self.heads, self.gate = weights.kernels, heads, gate_of(config)
+        self.kernels, self.heads, self.gate = weights.kernels, _heads_of(heads, placement), gate_of(config)
+        own_queries, own_keys = (placement.columns(count, heads.size) for count in (heads.queries, heads.keys))
+        own_inner = placement.inner(inner)
         self.attention_norm = norm("input_layernorm")
-        self.qkv = fused("self_attn", ["q", "k", "v"], "qkv", [queries, keys, keys])
+        self.qkv = fused("self_attn", ["q", "k", "v"], "qkv", [queries, keys, keys], [own_queries, own_keys, own_keys])
         self.head_norms = []
         if dialect.head_norms:  # attention divides by sqrt(size), so any other factor goes into the queries' norm
             gain = (heads.size / config.query_pre_attn_scalar) ** 0.5 if dialect.scaled else 1.0
             self.head_norms = [norm("self_attn.q_norm", heads.size, gain), norm("self_attn.k_norm", heads.size)]
-        self.output = linear("self_attn", ["o"], [hidden], queries)
+        self.output = linear("self_attn", ["o"], [hidden], queries, [Cut(own_queries)])
         self.after_attention = norm("post_attention_layernorm") if dialect.sandwich else None
         self.mlp_norm = norm("pre_feedforward_layernorm" if dialect.sandwich else "post_attention_layernorm")
-        self.gate_up = fused("mlp", ["gate", "up"], "gate_up", [inner, inner])
-        self.down = linear("mlp", ["down"], [hidden], inner)
+        self.gate_up = fused("mlp", ["gate", "up"], "gate_up", [inner, inner], [own_inner, own_inner])
+        self.down = linear("mlp", ["down"], [hidden], inner, [Cut(own_inner)])
         self.after_mlp = norm("post_feedforward_layernorm") if dialect.sandwich else None
         kinds = getattr(config, "layer_types", None)
         slides = dialect.sliding and (not kinds or kinds[index] == "sliding_attention")
@@ -110,43 +128,68 @@ class Layer:
 
 
 class Decoder:
-    """Its tables have room for `added_tokens`, whose logits are -inf unless an adapter has rows for them."""
+    """Its tables have room for `added_tokens`, whose logits are -inf unless an adapter has rows for them.
+
+    It may be one rank's piece. Only the first stage then has the embedding, and only the last the head. If a stage has
+    several parts, each has the logits of its own `tokens`, and the caller supplies `add_up`.
+    """
 
     def __init__(
-        self, config: Any, dialect: Dialect, weights: Weights, path: str, tied: bool, length: int, added_tokens: int
-    ) -> None:
+        self, config: Any, dialect: Dialect, weights: Weights, path: str, tied: bool, length: int, added_tokens: int,
+        placement: Placement = WHOLE,
+    ) -> None:  # fmt: skip
         self.kernels: Kernels = weights.kernels
         self.hidden: int = config.hidden_size
         self.vocabulary: int = config.vocab_size + added_tokens
+        self.placement, self.tokens = placement, placement.tokens(self.vocabulary)
+        # A cut table ends with rows of zeros, the first of which stands for all the other parts' tokens.
+        self.table_rows = round_up(len(self.tokens) + 1, ROW_ALIGN) if placement.parts > 1 else self.vocabulary
+        self.add_up: Callable[[Tensor], None] | None = None
         head_size = getattr(config, "head_dim", None) or self.hidden // config.num_attention_heads
-        self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_size)
+        heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_size)
+        self.heads, self._numbers = _heads_of(heads, placement), placement.layers(config.num_hidden_layers)
         self.rope = build_rope(config, dialect, head_size, length, self.kernels.device)
         self.layers = [
-            Layer(config, dialect, self.heads, weights, f"{path}.layers.{index}", index)
-            for index in range(config.num_hidden_layers)
+            Layer(config, dialect, heads, weights, f"{path}.layers.{index}", index, placement)
+            for index in self._numbers
         ]
-        self.norm = weights.norm(f"{path}.norm", self.hidden, config.rms_norm_eps, dialect.norm_offset, HEAD)
+        if placement.last:
+            self.norm = weights.norm(f"{path}.norm", self.hidden, config.rms_norm_eps, dialect.norm_offset, HEAD)
         self._load_tables(weights, f"{path}.embed_tokens", tied, config.vocab_size)
         # Rounded to the weights' type, as transformers rounds it.
         self._embedding_scale = float(torch.tensor(self.hidden**0.5).to(self.kernels.dtype)) if dialect.scaled else 1.0
 
     def _load_tables(self, weights: Weights, path: str, tied: bool, tokens: int) -> None:
-        def pack(table: Tensor) -> Weight:
-            return self.kernels.pack(torch.nn.functional.pad(table, (0, 0, 0, self.vocabulary - tokens)))
+        def take(name: str) -> Tensor:
+            return weights.take(name, tokens, self.hidden)[self.tokens.start : self.tokens.stop]
 
-        head = embedding = weights.take(f"{path}.weight", tokens, self.hidden)
+        def pack(table: Tensor) -> Weight:
+            return self.kernels.pack(torch.nn.functional.pad(table, (0, 0, 0, self.table_rows - len(table))))
+
+        embedding, cut = None, self.placement.parts > 1
+        if self.placement.first:
+            self.embedding = pack(embedding := take(f"{path}.weight"))
+            target = Target(
+                path, DECODER, len(embedding), self.hidden, kind="embedding", cut=Cut(self.tokens) if cut else UNCUT
+            )
+            self._embedding_target = weights.add_target(target)
+        if not self.placement.last:
+            return
         if not tied or "lm_head.weight" in weights:
-            head = weights.take("lm_head.weight", tokens, self.hidden)
-        self.embedding = pack(embedding)
-        self._embedding_target = weights.add_target(Target(path, DECODER, tokens, self.hidden, kind="embedding"))
-        shared = head is embedding or (not head.is_meta and torch.equal(head, embedding))
-        bias = torch.where(torch.arange(self.vocabulary) < tokens, 0, -torch.inf)
+            head = take("lm_head.weight")
+        else:
+            head = take(f"{path}.weight") if embedding is None else embedding
+        shared = head is embedding or (embedding is not None and not head.is_meta and torch.equal(head, embedding))
+        bias = torch.where(torch.arange(self.table_rows) < len(head), 0, -torch.inf)
+        target = Target(
+            "lm_head", HEAD, self.hidden, len(head), kind="head", cut=Cut(None, (self.tokens,)) if cut else UNCUT
+        )
         self.head = Linear(
             self.kernels,
             self.embedding if shared else pack(head),
-            weights.on_device(bias, self.kernels.activation_dtype) if self.vocabulary > tokens else None,
-            weights.add_target(Target("lm_head", HEAD, self.hidden, tokens, kind="head")),
-            (self.vocabulary,),
+            weights.on_device(bias, self.kernels.activation_dtype) if self.table_rows > len(head) else None,
+            weights.add_target(target),
+            (self.table_rows,),
         )
 
     def activations(self, rows: int, outputs: int) -> Activations:
@@ -166,15 +209,23 @@ class Decoder:
             gated=buffer(rows, layer.down.weight.inputs),
             delta=buffer(rows, self.hidden),
             final=buffer(outputs, self.hidden),
-            logits=buffer(outputs, self.vocabulary),
+            logits=buffer(outputs, self.table_rows if self.placement.last else 0),
         )
 
+    def localise(self, tokens: Tensor) -> None:
+        """Turn token ids, in place, into rows of this part's embedding. This is not among the kernel calls."""
+        if self.placement.parts > 1:
+            tokens -= self.tokens.start
+            tokens.masked_fill_((tokens < 0) | (tokens >= len(self.tokens)), len(self.tokens))
+
     def embed(self, batch: Batch, work: Activations) -> None:
-        """Fills `work.residual` and `work.rotations`, where the caller may then put those of media."""
-        self.kernels.embed(work.residual, self.embedding, batch.tokens, self._embedding_scale)
-        if batch.extras:
-            own = batch.extras.rows, self._embedding_target, self.vocabulary, self._embedding_scale
-            self.kernels.adapt_embedding(work.residual, batch.tokens, *own)
+        """Fills `work.rotations` and, on the first stage, `work.residual`. The caller may then put media there."""
+        if self.placement.first:
+            self.kernels.embed(work.residual, self.embedding, batch.tokens, self._embedding_scale)
+            if batch.extras:
+                own = batch.extras.rows, self._embedding_target, self.table_rows, self._embedding_scale
+                self.kernels.adapt_embedding(work.residual, batch.tokens, *own)
+            self._add_up(work.residual)
         for rotation, table in zip(work.rotations, self.rope.tables, strict=True):
             self.kernels.gather(rotation, table, batch.rotations)
 
@@ -185,18 +236,27 @@ class Decoder:
         self.kernels.add_norm(
             work.normed, work.residual, delta, *batch.norms(work.norm_weights, layer.attention_norm, after)
         )
-        layer.attend(batch, work, kv[index], work.rotations[self.rope.table_of_layer[index]])
+        layer.attend(batch, work, kv[index], work.rotations[self.rope.table_of_layer[self._numbers[index]]])
+        self._add_up(work.delta)
         norms = batch.norms(work.norm_weights, layer.mlp_norm, layer.after_attention)
         self.kernels.add_norm(work.normed, work.residual, work.delta, *norms)
         layer.mlp(batch, work)
+        self._add_up(work.delta)
+
+    def _add_up(self, partial_sums: Tensor) -> None:
+        if self.add_up:
+            self.kernels.interject(partial(self.add_up, partial_sums))
 
     def forward(self, batch: Batch, work: Activations, kv: Tensor, first_layer: int = 0) -> None:
-        """Fills `work.logits`, and leaves every row's last state in `work.normed`."""
+        """Fills `work.logits`, and leaves every row's last state in `work.normed`. A stage before the last leaves
+        all that the next one needs in `work.residual`."""
         for index in range(first_layer, len(self.layers)):
             self.layer(index, batch, work, kv)
-        norms = batch.norms(work.norm_weights, self.norm, self.layers[-1].after_mlp)
+        last = self.placement.last
+        norm = self.norm if last else self.layers[-1].mlp_norm  # any will do where only the sum is wanted
+        norms = batch.norms(work.norm_weights, norm, self.layers[-1].after_mlp)
         self.kernels.add_norm(work.normed, work.residual, work.delta, *norms)
-        if len(batch.outputs):
+        if last and len(batch.outputs):
             self.kernels.gather(work.final, work.normed, batch.outputs)
             self.read_out(work.logits, work.final, batch.extras.outputs if batch.extras else None)
 

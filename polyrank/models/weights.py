@@ -1,7 +1,6 @@
 """A checkpoint's tensors, handed out by name and turned into layers."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +16,8 @@ from polyrank import hub
 from polyrank.errors import ConfigError
 from polyrank.kernels.interface import Kernels, Norm, Quantised, Weight
 from polyrank.lora.linear import AdaptedNorm, Linear
-from polyrank.lora.targets import DECODER, Part, Target
+from polyrank.lora.sharding import rows_of
+from polyrank.lora.targets import DECODER, UNCUT, Cut, Part, Target
 from polyrank.models.unpacking import Stored, widened
 
 logger = logging.getLogger(__name__)
@@ -45,6 +45,17 @@ def open_shards(paths: Sequence[Path]) -> dict[str, Callable[[], Tensor]]:
     return {name: partial(shard.get_tensor, name) for shard in shards for name in shard.keys()}  # noqa: SIM118
 
 
+def _kept(matrix: Tensor | Quantised, cut: Cut) -> Tensor | Quantised:
+    inputs, outputs = cut
+    if not isinstance(matrix, Quantised):
+        matrix = rows_of(matrix, outputs) if outputs else matrix
+        return matrix[:, inputs.start : inputs.stop] if inputs else matrix
+    if outputs:
+        zeros = None if matrix.zeros is None else rows_of(matrix.zeros, outputs)
+        matrix = Quantised(rows_of(matrix.codes, outputs), rows_of(matrix.scales, outputs), zeros, matrix.group)
+    return matrix.columns(inputs) if inputs else matrix
+
+
 class Weights:
     """Each tensor must be taken exactly once, by its name after `rename`.
 
@@ -69,6 +80,10 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
+
+    def follow(self, other: "Weights") -> None:
+        """Go on as if what `other` has taken of the same checkpoint had been taken here."""
+        self.targets, self._left = other.targets, {name: self._left[name] for name in other._left}
 
     def take(self, name: str, *shape: int) -> Tensor:
         """The result may map the file: copy what you keep. A quantised matrix comes widened."""
@@ -96,19 +111,31 @@ class Weights:
         return AdaptedNorm(self.kernels, Norm(weight, eps), target)
 
     def linear(
-        self, modules: Sequence[str], widths: Sequence[int], inputs: int, part: Part, patch: tuple[int, ...] = ()
-    ) -> Linear:
-        """Fuses the modules, which read the same input. With a `patch` they are convolutions over `inputs` channels."""
-        pairs = list(zip(modules, widths, strict=True))
-        matrices = [self._take(f"{module}.weight", (width, inputs, *patch)) for module, width in pairs]
+        self, modules: Sequence[str], widths: Sequence[int], inputs: int, part: Part, patch: tuple[int, ...] = (),
+        cuts: Sequence[Cut] = (),
+    ) -> Linear:  # fmt: skip
+        """Fuses the modules, which read the same input. With a `patch` they are convolutions over `inputs` channels.
+
+        With `cuts`, only that much of each is kept. Of the ranks that share out the inputs, the first has the bias.
+        """
+        layers = list(zip(modules, widths, cuts or [UNCUT] * len(modules), strict=True))
+        matrices = [
+            _kept(self._take(f"{module}.weight", (width, inputs, *patch)), cut) for module, width, cut in layers
+        ]
         weight = self._pack(modules[0], matrices if part == DECODER else [widened(each) for each in matrices])
-        bias = None
-        if f"{modules[0]}.bias" in self:
-            biases = [self.take(f"{module}.bias", width) for module, width in pairs]
+        bias, kept_inputs = None, layers[0][2].inputs
+        if f"{modules[0]}.bias" in self and not (kept_inputs and kept_inputs.start):
+            biases = [
+                rows_of(self.take(f"{name}.bias", width), cut.outputs or [range(width)]) for name, width, cut in layers
+            ]
             bias = self.on_device(torch.cat(biases), self.kernels.activation_dtype)
         first_target = len(self.targets)
-        self.targets += [Target(module, part, inputs * math.prod(patch), width, patch) for module, width in pairs]
-        return Linear(self.kernels, weight, bias, first_target, tuple(widths))
+        for module, width, cut in layers:
+            outputs = sum(map(len, cut.outputs)) if cut.outputs else width
+            self.targets.append(Target(module, part, weight.inputs, outputs, patch, cut=cut))
+        return Linear(
+            self.kernels, weight, bias, first_target, tuple(each.outputs for each in self.targets[first_target:])
+        )
 
     def _pack(self, module: str, matrices: Sequence[Tensor | Quantised]) -> Weight:
         """Scales belong to outputs, so those of fused matrices may differ. Their codes' type and groups may not."""

@@ -70,6 +70,7 @@ class CpuKernels(Kernels):
         self._library = library.load(instruction_set)
         self._panel: int = self._library.polyrank_panel()
         self._recording: CallList | None = None
+        self._earlier: list[Callable[[], None]] = []  # of the same capture: lists, and the collectives that split them
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -108,12 +109,25 @@ class CpuKernels(Kernels):
         self.capture(calls)()
 
     def capture(self, calls: Callable[[], None]) -> Callable[[], None]:
-        self._recording = recording = CallList(self._library, self.dtype)
+        self._recording = CallList(self._library, self.dtype)
         try:
             calls()
+            stretches: list[Callable[[], None]] = [*self._earlier, self._recording]
         finally:
-            self._recording = None
-        return recording
+            self._recording, self._earlier = None, []
+
+        def replay() -> None:
+            for stretch in stretches:
+                stretch()
+
+        return replay if len(stretches) > 1 else stretches[0]
+
+    def interject(self, collective: Callable[[], None]) -> None:
+        if self._recording is None:
+            return collective()
+        self._earlier += [self._recording, collective]
+        self._recording = CallList(self._library, self.dtype)
+        return None
 
     def _call(self, op: Op, *fields: Field) -> None:
         if self._recording is None:

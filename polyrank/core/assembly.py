@@ -1,0 +1,130 @@
+"""Loads a model onto one device or several, sizes their pools, and builds the runner for the engine's thread."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from polyrank.core import capacity
+from polyrank.core.config import EngineConfig
+from polyrank.core.limits import Limits
+from polyrank.core.links import Links
+from polyrank.core.ranks import Leader, RankRunner
+from polyrank.core.runner import Runner
+from polyrank.core.workers import Workers
+from polyrank.kernels import select_kernels
+from polyrank.kernels.interface import Kernels
+from polyrank.lora.adapter import Adapter
+from polyrank.lora.changes import Changes
+from polyrank.lora.layout import Layout
+from polyrank.lora.pool import AdapterPool
+from polyrank.lora.sharding import ShardedLayout
+from polyrank.models.checkpoint import Checkpoint
+from polyrank.models.placement import Placement
+
+_Runner = TypeVar("_Runner", bound=RankRunner)
+_SIZES = "kv_pages", "adapter_pages", "adapter_slots"
+
+
+class Assembly(NamedTuple):
+    runner: Runner
+    kernels: Kernels
+    layout: Layout
+    limits: Limits
+    length: int
+    built_in: dict[str, Changes]  # the checkpoint's adapters, by modality, unless others are given in their place
+
+
+def _kernels(config: EngineConfig, checkpoint: Checkpoint, device: torch.device) -> Kernels:
+    return select_kernels(config.kernels, device, capacity.choose_dtype(config.dtype, checkpoint.dtype))
+
+
+def _wanted(
+    config: EngineConfig, layout: Layout, built_in: Mapping[str, Changes]
+) -> tuple[dict[str, Changes], list[Adapter]]:
+    wanted = {name: changes for name, changes in built_in.items() if name not in config.default_mm_loras}
+    return wanted, [layout.adapter(layout.measure(changes)) for changes in wanted.values()]
+
+
+def _pool(kernels: Kernels, layout: Layout, limits: Limits) -> AdapterPool:
+    return AdapterPool(kernels, layout, limits.adapter_slots, limits.adapter_pages, limits.adapter_rank)
+
+
+def _runner_options(config: EngineConfig) -> tuple[bool, bool]:
+    return config.enforce_eager, config.logprobs_mode == "processed_logprobs"
+
+
+class Piece:
+    """One rank's start, in three steps. Between them, the ranks agree on what is common to all."""
+
+    def __init__(
+        self, config: EngineConfig, checkpoint: Checkpoint, placement: Placement, device: torch.device, length: int
+    ) -> None:
+        self._config, self._placement, self._length = config, placement, length
+        self._modalities = checkpoint.modalities.values()
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        self.kernels = _kernels(config, checkpoint, device)
+        with checkpoint.weights(self.kernels) as weights:
+            self.model = checkpoint.load_piece(weights, length, config.max_added_tokens, placement)
+
+    def plan(self, layout: ShardedLayout, built_in: Sequence[Adapter]) -> tuple[Limits, int]:
+        self.model = dataclasses.replace(self.model, layout=layout.shards[self._placement.rank])
+        model = dataclasses.replace(self.model, layout=layout)
+        return capacity.plan_capacity(self._config, model, self._modalities, built_in, self._length)
+
+    def runner(self, kind: type[_Runner], limits: Limits, length: int, meeting: str) -> _Runner:
+        links = Links(self._placement, self.kernels.device, meeting)
+        pool = _pool(self.kernels, self.model.layout, limits)
+        return kind(self.model, pool, limits, length, *_runner_options(self._config), links)
+
+
+def assemble(
+    config: EngineConfig, checkpoint: Checkpoint, devices: Sequence[torch.device], length: int, stack: ExitStack
+) -> Assembly:
+    """Whatever must be closed is put on `stack`."""
+    if len(devices) > 1:
+        return _assemble_ranks(config, checkpoint, devices, length, stack)
+    with checkpoint.weights(kernels := _kernels(config, checkpoint, devices[0])) as weights:
+        model, built_in = checkpoint.load(weights, length, config.max_added_tokens)
+    built_in, sizes = _wanted(config, model.layout, built_in)
+    limits, length = capacity.plan_capacity(config, model, checkpoint.modalities.values(), sizes, length)
+    runner = Runner(model, _pool(kernels, model.layout, limits), limits, length, *_runner_options(config))
+    return Assembly(runner, kernels, model.layout, limits, length, built_in)
+
+
+def _assemble_ranks(
+    config: EngineConfig, checkpoint: Checkpoint, devices: Sequence[torch.device], length: int, stack: ExitStack
+) -> Assembly:
+    own, *others = (
+        Placement(rank, config.pipeline_parallel_size, config.tensor_parallel_size) for rank in range(len(devices))
+    )
+    checkpoint.check_placement(own)
+    _ = checkpoint.shards  # downloaded once, for all
+    workers = stack.enter_context(closing(Workers(others)))
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(threads := max(1, torch.get_num_threads() // own.ranks))
+    loading = [
+        worker.ask((config, worker.placement, device, length, threads))
+        for worker, device in zip(workers.all, devices[1:], strict=True)
+    ]
+    piece = Piece(config, checkpoint, own, devices[0], length)
+    whole, built_in = checkpoint.survey(piece.kernels, config.max_added_tokens)
+    layout = ShardedLayout(whole, [piece.model.layout, *(each.result() for each in loading)])
+
+    built_in, sizes = _wanted(config, layout, built_in)
+    planning = workers.ask((layout, sizes))
+    plans = [piece.plan(layout, sizes), *(each.result() for each in planning)]
+    least = {name: min(getattr(limits, name) for limits, _ in plans) for name in _SIZES}
+    limits, length = dataclasses.replace(plans[0][0], **least), min(length for _, length in plans)
+
+    meeting = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="polyrank-")), "ranks")
+    for worker in workers.all:
+        worker.tell((limits, length, meeting))
+    runner = piece.runner(Leader, limits, length, meeting)
+    runner.lead(workers)
+    return Assembly(runner, piece.kernels, layout, limits, length, built_in)
