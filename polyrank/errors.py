@@ -54,6 +54,10 @@ class StorageError(PolyrankError):
     """The state folder is full, or damaged."""
 
 
+class UnreachableError(UnavailableError, StorageError):
+    """The shared state cannot be reached for now."""
+
+
 def describe(error: ValidationError) -> tuple[str, str | None]:
     """The most specific complaint in a validation error, and the field that it is about."""
     worst = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))

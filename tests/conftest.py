@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import tiny, tiny_media  # noqa: E402
 from tests.support.engines import checked_engine  # noqa: E402
 from tests.support.oracle import MediaOracle, Oracle  # noqa: E402
+from tests.support.stores import postgres, s3  # noqa: E402, F401
 from tests.support.tiny_phi4 import Phi4Oracle  # noqa: E402
 
 DECODER = r"^model\.(language_model\.|text_model\.)?layers\."

@@ -10,6 +10,7 @@ from polyrank.errors import ConfigError, EngineError, UnavailableError
 from tests.support import tiny
 from tests.support.engines import checked_engine, eventually, greedy, random_prompt, together
 from tests.support.kinds import KINDS, MORE_KINDS, TRIGGER, KindsOracle
+from tests.support.media import stack_for
 from tests.support.oracle import TOLERANCE, Oracle
 from tests.support.pictures import picture, says
 
@@ -157,8 +158,7 @@ def test_families(start, families, name, stages, parts):
     messages, names = says("Look: ", picture(0), " What is it?"), ["whole", "decoder", None]
     inputs = oracle.inputs(messages)[1]
     for result, adapter in zip(together(engine, [greedy(messages, each) for each in names]), names, strict=True):
-        stack = tuple(filter(None, ["vision" * (name == "phi4mm"), adapter]))
-        oracle.check(result, stack, inputs)
+        oracle.check(result, stack_for(oracle, messages, adapter), inputs)
 
 
 def test_a_tower_that_fails_on_another_rank_costs_only_its_request(start, vlm):

@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -16,7 +14,7 @@ from safetensors.torch import load_file
 
 from polyrank import AdapterError, ConfigError, NotFoundError
 from polyrank.cli import main
-from tests.support.engines import checked_engine, eventually, greedy
+from tests.support.engines import checked_engine, greedy
 from tests.support.kinds import KINDS, KindsOracle
 from tests.support.serving import serving
 
@@ -90,43 +88,6 @@ def test_a_subfolder_of_a_hub_repository_or_a_folder(engine, lm, tmp_path, monke
         assert engine.add_adapter("x", source, revision, subfolder="runs/7").digest == engine.adapter("B").digest
     with pytest.raises(AdapterError, match="within the source"):
         engine.add_adapter("x", tmp_path / "runs", subfolder="../runs/7")
-
-
-@pytest.fixture
-def s3(tmp_path, monkeypatch):
-    """rclone's S3 server, on a folder of buckets."""
-    if not shutil.which("rclone"):
-        pytest.skip("rclone is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    settings = {"ACCESS_KEY_ID": "tester", "SECRET_ACCESS_KEY": "a-test-secret", "ENDPOINT_URL": f"http://{address}"}
-    for name, value in (settings | {"DEFAULT_REGION": "us-east-1", "EC2_METADATA_DISABLED": "true"}).items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    (tmp_path / "bucket").mkdir()
-    command = [
-        "rclone",
-        "serve",
-        "s3",
-        tmp_path,
-        "--addr",
-        address,
-        "--auth-key",
-        "tester,a-test-secret",
-        "--dir-cache-time",
-        "0",
-    ]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
-
-        def listening():
-            with socket.socket() as probe:
-                return not probe.connect_ex(("127.0.0.1", int(address.split(":")[1])))
-
-        try:
-            eventually(listening)
-            yield tmp_path / "bucket"
-        finally:
-            server.kill()
 
 
 def test_s3(s3, engine, lm, monkeypatch):

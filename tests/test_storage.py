@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+import filelock
 import psutil
 import pytest
 import sqlalchemy
@@ -153,7 +154,8 @@ def test_a_folder_of_another_model_format_or_process_is_refused(start, lm, tmp_p
     tuned = shutil.copytree(lm.source, tmp_path / "tuned")
     shard = min(tuned.glob("*.safetensors"))
     save_file({name: each * 1.01 for name, each in load_file(shard).items()}, shard)
-    with start(lm, ["A"], state_dir=state), pytest.raises(ConfigError, match="Another process"):
+    start(lm, ["A"], state_dir=state).close()
+    with filelock.FileLock(state / "polyrank.lock"), pytest.raises(ConfigError, match="Another process"):  # as format 1
         start(lm, state_dir=state)
     with pytest.raises(ConfigError, match=f"made for another base model, {lm.source}"):
         start(Oracle(tuned, None), state_dir=state)

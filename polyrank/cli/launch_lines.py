@@ -39,9 +39,9 @@ _IGNORED = {
     "Polyrank has its own kernels and graphs; see --kernels and --enforce-eager": """--compilation-config
         --optimization-level --attention-backend --max-seq-len-to-capture --cuda-graph-sizes --cudagraph-capture-sizes
         --max-cudagraph-capture-size --disable-cascade-attn --specialize-active-lora --use-v2-block-manager""",
-    "ranks are processes of its own, and adapters are always sharded": """--distributed-executor-backend --disable-custom-all-reduce
-        --fully-sharded-loras --worker-use-ray --max-parallel-loading-workers --disable-frontend-multiprocessing
-        --api-server-count --mm-encoder-tp-mode""",
+    "it starts its own ranks, and always shards adapters": """--distributed-executor-backend
+        --disable-custom-all-reduce --fully-sharded-loras --worker-use-ray --max-parallel-loading-workers
+        --disable-frontend-multiprocessing --api-server-count --mm-encoder-tp-mode""",
     "grammars always go through llguidance": "--guided-decoding-backend",
     "see --log-level, --enable-log-requests and /metrics": "--disable-log-stats --uvicorn-log-level --max-log-len",
     "a request may ask for up to 20": "--max-logprobs",

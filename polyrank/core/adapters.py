@@ -26,6 +26,7 @@ from polyrank.lora.sources import Source
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.sandbox import Sandbox
 from polyrank.store.catalog import Catalog
+from polyrank.store.members import Members
 from polyrank.store.state import State
 
 Choice = tuple[tuple[str, float], ...]  # selectors with their scales
@@ -49,6 +50,7 @@ class Adapters:
         layout: Layout,
         loop: EngineLoop,
         state: State,
+        members: Members,
         sandbox: Sandbox,
         stack: ExitStack,
     ) -> None:
@@ -66,7 +68,7 @@ class Adapters:
         )
         catalog = Catalog(state, config.lora_disk_bytes, config.max_lora_versions)
         self.registry: AdapterRegistry = AdapterRegistry(
-            self._name, intake, state, catalog, Tiers(self.host.offer, self._evict, self._pin)
+            self._name, intake, state, members, catalog, Tiers(self.host.offer, self._evict, self._pin)
         )
         stack.callback(self.registry.close)
         stack.callback(self.host.close)

@@ -75,7 +75,11 @@ class EngineConfig(BaseModel):
     max_added_tokens: int = Field(256, ge=0, le=1 << 20, description="most tokens that an adapter may add")
     lora_host_memory_bytes: int | None = Field(None, ge=1, description="size of the adapter cache on the host")
     max_cpu_loras: int | None = Field(None, ge=1, description="most adapters on the host at once (default: what fits)")
-    state_dir: str | Path | None = Field(None, description="folder in which adapters outlive the process")
+    state_dir: str | Path | None = Field(
+        None, description="folder for adapters, tenants and usage; processes may share it"
+    )
+    database_url: str | None = Field(None, repr=False, description="postgresql://... in its place, for several hosts")
+    storage_url: str | None = Field(None, description="with that, where adapters go: s3://... or a shared folder")
     lora_disk_bytes: int | None = Field(None, ge=1, description="most bytes of stored adapters (default: no limit)")
     max_upload_bytes: int | None = Field(
         None, ge=1, description="largest upload or weights file (default: what the rank allows)"

@@ -37,9 +37,12 @@ from polyrank.lora.registry import OPERATOR, AdapterRegistry, Allowance
 from polyrank.lora.sources import Source
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.sandbox import Sandbox
+from polyrank.store import journal
 from polyrank.store.ledger import Ledger
+from polyrank.store.members import Members
 from polyrank.store.state import State
 from polyrank.tenants.directory import Directory
+from polyrank.tenants.settings import Tenant
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +98,8 @@ class Engine:
         capacity.step_size(config, device)  # to refuse bad sizes before anything downloads
         host_limits.fit_threads()
         depth = capacity.steps_in_flight(config, device)
-        state, sandbox = stack.enter_context(closing(State(config.state_dir))), stack.enter_context(closing(Sandbox()))
+        state = stack.enter_context(closing(State(config.state_dir, config.database_url, config.storage_url)))
+        self.members, sandbox = stack.enter_context(closing(Members(state))), stack.enter_context(closing(Sandbox()))
         checkpoint = config.open_checkpoint()
         self._modalities, length = checkpoint.modalities, _longest(config, checkpoint)
         if unknown := sorted(config.default_mm_loras.keys() - self._modalities.keys()):
@@ -113,9 +117,10 @@ class Engine:
         self._loop = EngineLoop(Scheduler(limits), runner, depth, config.stall_seconds, trace)
         stack.callback(self._loop.close)
 
-        self._adapters = Adapters(config, checkpoint, layout, self._loop, state, sandbox, stack)
+        self._adapters = Adapters(config, checkpoint, layout, self._loop, state, self.members, sandbox, stack)
         self._adapters.launch(built_in)
         self.tenants = Directory(state, self._adapters.registry.remove_all)
+        self.members.follow(journal.TENANT, self.tenants.refresh)
         self.ledger = stack.enter_context(closing(Ledger(state)))
         self._preparation = Preparation(
             checkpoint,
@@ -202,12 +207,21 @@ class Engine:
     def _allowance(self, tenant: str | None) -> Allowance:
         if tenant is None:
             return OPERATOR
-        found = self.tenants.get(tenant)
+        found = self._tenant(tenant)
         limits = found.limits.max_adapters, found.limits.max_adapter_bytes
-        return Allowance(Share(tenant, found.weight), *limits, lambda: self.tenants.get(found.id))
+        return Allowance(Share(tenant, found.weight), *limits, lambda: self._tenant(found.id))
 
     def _owner(self, tenant: str | None) -> str:
-        return "" if tenant is None else self.tenants.get(tenant).id
+        return "" if tenant is None else self._tenant(tenant).id
+
+    def _tenant(self, tenant: str) -> Tenant:
+        self._refresh()
+        return self.tenants.get(tenant)
+
+    def _refresh(self) -> None:
+        self._loop.check_alive()
+        if self.tenants.shared:
+            self.tenants.refresh()
 
     def remove_adapter(self, name: str, tenant: str | None = None) -> Registration:
         """With all its versions. Returns at once; the weights go when the last request that uses them ends."""
@@ -239,6 +253,10 @@ class Engine:
         """The current versions, by name."""
         return self._registry.all(self._owner(tenant), after, limit)
 
+    def suspended_adapters(self) -> list[tuple[str | None, str]]:
+        """Their tenants, or None for the operator's, and their names."""
+        return [(each.owner or None, each.name) for each in self._adapters.registry.catalog.suspended()]
+
     def adapter_tier(self, adapter: Registration) -> Literal["device", "host", "disk"]:
         """The fastest that holds it now."""
         digest = owned_digest(adapter.digest, adapter.tenant or "")
@@ -265,6 +283,7 @@ class Engine:
         async def run() -> list[Result]:
             return await asyncio.gather(*(each.complete() for each in await self.prepare_all(requests)))
 
+        self._refresh()
         with start_blocking_portal() as portal:  # a loop of its own, so that this works in a notebook too
             return portal.call(run)
 

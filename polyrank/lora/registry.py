@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import logging
+import math
 import os
 import queue
 import sys
@@ -20,7 +21,9 @@ from polyrank.lora.intake import Candidate, Intake
 from polyrank.lora.own_text import OwnText
 from polyrank.lora.registration import MAX_NAME, Level, Registration, Selection, check_name, is_name
 from polyrank.lora.sources import Source
+from polyrank.store import journal
 from polyrank.store.catalog import Catalog, Entry, Record
+from polyrank.store.members import Members
 from polyrank.store.state import State, writing
 
 logger = logging.getLogger(__name__)
@@ -65,16 +68,20 @@ OPERATOR = Allowance()
 
 
 class AdapterRegistry:
-    """Safe to use from any thread. Content is deleted once no version names it and no request holds it.
+    """Safe to use from any thread. Content is deleted once no version names it and no request holds it, in any
+    of the processes that share the state.
 
     Each owner has names of its own. The operator's, which every tenant may use, have the empty owner.
     """
 
-    def __init__(self, base_name: str, intake: Intake, state: State, catalog: Catalog, tiers: Tiers) -> None:
-        self.intake, self.catalog = intake, catalog
+    def __init__(
+        self, base_name: str, intake: Intake, state: State, members: Members, catalog: Catalog, tiers: Tiers
+    ) -> None:
+        self.intake, self.catalog, self._members = intake, catalog, members
         self._base_name, self._blobs, self._tiers, self._layout = base_name, state.blobs, tiers, intake.reader.layout
         self._readers = FairExecutor(_AT_ONCE, "register", _yield_to_serving)
-        self._changing = threading.RLock()
+        self._changing = state.database.exclusive
+        self._looking = threading.Lock()  # so that an older look at the catalog is not acted on after a newer
         self._resolving = threading.Lock()  # between finding a version and holding its content, nothing is collected
         self._held: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
         self._selections: weakref.WeakSet[Selection] = weakref.WeakSet()
@@ -82,9 +89,12 @@ class AdapterRegistry:
         self._chores: queue.SimpleQueue[bool] = queue.SimpleQueue()  # it takes no lock, so a finalizer may use it
         self._collector = threading.Thread(target=self._collect_when_asked, name="polyrank-collector", daemon=True)
         self._collector.start()
+        self._said: tuple[object, ...] = ()
         self._changed(collect=True)
+        members.follow(journal.ADAPTERS, self._follow)
 
     def close(self) -> None:
+        self._members.unfollow(journal.ADAPTERS, self._follow)
         self._readers.close(wait=True)
         self._chores.put(False)
         self._collector.join()
@@ -115,19 +125,11 @@ class AdapterRegistry:
             details = {**entry.details, "created": int(time.time()), "notices": notices}
             entry = dataclasses.replace(entry, details=details, modality=modality, pinned=pinned, launched=identity)
             with self._changing:
-                self.check_free(name, replace, allowance)
-                if (
-                    allowance.most_bytes is not None
-                    and (size := self.catalog.stored_after(entry)) > allowance.most_bytes
-                ):
-                    raise LimitError(
-                        f"That makes {size:,} bytes of adapters; the limit is {allowance.most_bytes:,}",
-                        _LATER,
-                        "max_adapter_bytes",
-                    )
-                if not (identity and (former := self.catalog.find(owner, name)) and former.launched == identity):
-                    self._changed(collect=self.catalog.add(entry))
-                    self._tiers.offer(self._layout.adapter(candidate.adapter.manifest, owner), candidate.packed)
+                try:
+                    self._store(candidate, entry, replace, allowance)
+                except BaseException:
+                    self.catalog.discard(entry)
+                    raise
                 registration = self.get(name, owner)
         for notice in notices:
             logger.warning("Adapter %r: %r", name, notice)
@@ -156,7 +158,22 @@ class AdapterRegistry:
         details = {"source": source.location, "revision": source.revision, "subfolder": source.subfolder}
         shown = {"digest": manifest.digest, "rank": manifest.rank, "size": size, **details}
         digest = self._layout.adapter(manifest, owner).digest
-        return candidate, Entry(owner, name, digest, manifest.model_dump(), weights, tokenizer, text, shown)
+        entry = Entry(owner, name, digest, manifest.model_dump(), weights, tokenizer, text, shown)
+        for file in entry.files:
+            self._blobs.stage(file)
+        return candidate, entry
+
+    def _store(self, candidate: Candidate, entry: Entry, replace: bool, allowance: Allowance) -> None:
+        self.check_free(entry.name, replace, allowance)
+        if (most := allowance.most_bytes) is not None and (size := self.catalog.stored_after(entry)) > most:
+            raise LimitError(
+                f"That makes {size:,} bytes of adapters; the limit is {most:,}", _LATER, "max_adapter_bytes"
+            )
+        former = self.catalog.find(entry.owner, entry.name)
+        if entry.launched and former and former.launched == entry.launched:
+            return self.catalog.discard(entry)
+        self._changed(collect=self.catalog.add(entry))
+        return self._tiers.offer(self._layout.adapter(candidate.adapter.manifest, entry.owner), candidate.packed)
 
     def remove(self, name: str, owner: str) -> Registration:
         with self._changing:
@@ -166,9 +183,7 @@ class AdapterRegistry:
 
     def remove_all(self, owner: str) -> None:
         with self._changing:
-            for record in (records := self.catalog.page(owner, "", None)):
-                self.catalog.remove(record)
-            self._changed(collect=bool(records))
+            self._changed(collect=self.catalog.remove_all(owner))
 
     def roll_back(self, name: str, version: int | None, owner: str) -> Registration:
         """Make that version the current one again: by default, the one before the current."""
@@ -214,14 +229,16 @@ class AdapterRegistry:
         """From the disk."""
         blob = self.catalog.content(adapter.digest).blob
         try:
-            return self._layout.pack(Changes.load(self._blobs.verified(blob)))
+            with self._blobs.opened(blob) as path:
+                return self._layout.pack(Changes.load(path))
         except (StorageError, OSError):
             if self.catalog.content(adapter.digest).blob == blob:
                 raise
         return self.read(adapter)  # the same values were stored again meanwhile, as another file
 
     def read_tokenizer(self, digest: str) -> str:
-        return self._blobs.verified(digest).read_text("utf-8")
+        with self._blobs.opened(digest) as path:
+            return path.read_text("utf-8")
 
     def _find(self, selector: str, *owners: str, versioned: bool = True) -> Record:
         name, at, version = selector.partition("@") if versioned else (selector, "", "")
@@ -243,30 +260,56 @@ class AdapterRegistry:
         return Level(_registration(record), adapter, record.text and OwnText(**record.text), scale)
 
     def _changed(self, collect: bool = False) -> None:
-        self._tiers.pin(self.catalog.pinned())
+        with self._looking:
+            self._tiers.pin(self.catalog.pinned())
         if collect:
             self._collect()
 
+    def _follow(self) -> bool:
+        """After a change in any process. Returns whether orphans are left, for which another may yet give way."""
+        if not self._members.together:
+            return False
+        self._changed()
+        return self._sweep()
+
     def _collect(self) -> None:
         """A failure loses nothing, and the next change tries again."""
-        with self._changing:
-            unnamed = self.catalog.unnamed()
-            with self._resolving:  # no request can find these any more, so those not held now never will be
-                held = {digest: adapter for digest in unnamed if (adapter := self._held.get(digest))}
-                selections = list(self._selections)
-            for holder in {*held.values(), *selections}.difference(self._awaited):
-                self._awaited.add(holder)
-                weakref.finalize(holder, self._chores.put, True)
-            texts = (level.text for selection in selections for level in selection.named)
-            try:
-                self.catalog.collect(
-                    gone := set(unnamed) - held.keys(), {text.tokenizer for text in texts if text and text.tokenizer}
-                )
-            except (StorageError, OSError) as error:
-                logger.warning("Unused adapters could not be deleted: %s", error)
-                return
-            for digest in gone:
+        try:
+            with self._changing:
+                self.catalog.find_orphans()
+                self._sweep()
+        except (StorageError, OSError) as error:
+            logger.warning("Unused adapters could not be deleted: %s", error)
+
+    def _sweep(self) -> bool:
+        """An orphan goes once each live process has looked at it and found that none of its requests holds it."""
+        with self._looking:
+            if not (orphans := self.catalog.orphans()):
+                return False
+            held, others = self._holding(orphans), self._members.others("seen", "held")
+            for digest in orphans.keys() - held:
                 self._tiers.evict(digest)
+            if others and self._said != (said := (max(orphans.values()), held)):
+                self._members.say(seen=said[0], held=sorted(held))
+                self._said = said
+        horizon, held = (
+            min((each.seen for each in others), default=math.inf),
+            held.union(*(each.held for each in others)),
+        )
+        if unheld := {digest: since for digest, since in orphans.items() if since <= horizon and digest not in held}:
+            with self._changing:
+                self.catalog.collect(unheld)
+        return len(unheld) < len(orphans)
+
+    def _holding(self, orphans: Collection[str]) -> set[str]:
+        with self._resolving:  # no request can find these any more, so those not held now never will be
+            held = {digest: adapter for digest in orphans if (adapter := self._held.get(digest))}
+            selections = list(self._selections)
+        for holder in {*held.values(), *selections}.difference(self._awaited):
+            self._awaited.add(holder)
+            weakref.finalize(holder, self._chores.put, True)
+        texts = (level.text for selection in selections for level in selection.named)
+        return {*held, *(text.tokenizer for text in texts if text and text.tokenizer and text.tokenizer in orphans)}
 
     def _collect_when_asked(self) -> None:
         while self._chores.get():

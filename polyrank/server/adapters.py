@@ -125,6 +125,7 @@ async def _put(request: Request, name: str, owner: str | None) -> Registration:
 async def _put_as_tenant(request: Request, name: str, owner: str) -> Registration:
     """It counts as a request, and a tenant's go one at a time, which bounds the disk and the threads that they take."""
     with closing(quotas_of(request).admit(caller_of(request).tenant)) as ticket:
+        await ticket.confirm()
         async with request.app.state.uploading.setdefault(owner, asyncio.Lock()):
             ticket.start()
             return await _put(request, name, owner)

@@ -26,10 +26,11 @@ from polyrank.server.audit import Audit
 from polyrank.server.auth import Keys, RequireKeys
 from polyrank.server.console import console
 from polyrank.server.http import engine_of, error_response
-from polyrank.server.metrics import MetricsPort, metrics, new_registry
+from polyrank.server.metrics import MetricsPort, metrics, new_registry, own_metrics
+from polyrank.server.peers import Peers, Report
 from polyrank.server.request_ids import RequestIds
 from polyrank.server.traffic import Traffic
-from polyrank.tenants.quotas import Quotas
+from polyrank.tenants.shared_quotas import SharedQuotas
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,11 @@ def schema(request: Request) -> Response:
 def create_app(
     engine: Engine, keys: Keys, most_queued: int = MOST_QUEUED, metrics_port: int | None = None
 ) -> Starlette:
+    async def report() -> Report:
+        return {"metrics": (await own_metrics(app)).decode(), "requests": usage.open_requests(quotas)}
+
+    quotas = SharedQuotas(most_queued, engine.members)
+    peers = Peers(engine, quotas, report)
     own = {"/health": health, "/live": live, "/version": release, "/metrics": metrics, "/console": console}
     routes = [*inference.ROUTES, *tokens.ROUTES, *adapters.ROUTES, *tenants.ROUTES, *usage.ROUTES]
     app = Starlette(
@@ -69,8 +75,9 @@ def create_app(
             Middleware(Audit),
         ],
         exception_handlers=dict.fromkeys((PolyrankError, HTTPException, ClientDisconnect, Exception), error_response),
+        lifespan=peers.following,
     )
-    app.state.engine, app.state.keys, app.state.quotas = engine, keys, Quotas(most_queued)
+    app.state.engine, app.state.keys, app.state.quotas, app.state.peers = engine, keys, quotas, peers
     app.state.uploading = weakref.WeakValueDictionary()  # a lock for each tenant
     app.state.metrics = new_registry()
     app.state.traffic = Traffic(app.state.metrics)

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from polyrank.errors import ForbiddenError, PolyrankError
 from polyrank.server import console
 from polyrank.server.http import Caller, engine_of, error_response
+from polyrank.tenants.directory import Directory
 from polyrank.tenants.scope import DEFAULT_TENANT
 
 TENANT_HEADER = "x-polyrank-tenant"
@@ -63,6 +64,42 @@ def _refuse_web_pages(request: Request, any_host: bool) -> None:
         raise HTTPException(403, "A server with no key takes no requests from web pages")
 
 
+def _identify(request: Request, keys: Keys, tenants: Directory) -> tuple[str, str | None]:
+    """The key's role or id, and its tenant, unless it may act for any."""
+    if keys.open and not tenants.has_keys:
+        _refuse_web_pages(request, keys.any_host)
+        return "admin", None
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    offered = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+    for role, known in ("admin", keys.admin), ("gateway", keys.gateway), ("api", keys.api):
+        if _matches(offered, known):
+            return role, DEFAULT_TENANT if role == "api" else None
+    if found := tenants.authenticate(offered):
+        return found.id, found.tenant
+    raise HTTPException(401, "Send a valid key as `Authorization: Bearer KEY`", {"www-authenticate": "Bearer"})
+
+
+async def authorise(request: Request, keys: Keys, tenants: Directory) -> Caller:
+    if tenants.shared:  # a key that another process has just revoked must not pass
+        await run_in_threadpool(tenants.refresh)
+    path, (key, own) = request.scope["path"], _identify(request, keys, tenants)
+    if not any(path == each or path.startswith(f"{each}/") for each in FOR_TENANTS):
+        if key != "admin":
+            raise HTTPException(403, "This route needs the admin key (--admin-key)")
+        return Caller(key, tenants.get(DEFAULT_TENANT))
+    named = request.headers.getlist(TENANT_HEADER)
+    if len(named) > 1 or (key == "gateway" and not named):
+        raise HTTPException(400, f"Name exactly one tenant in the header {TENANT_HEADER}")
+    if own and named not in ([], [own]):
+        raise HTTPException(403, f"Only the gateway's key and the admin's may name a tenant in {TENANT_HEADER}")
+    name = own or (named[0] if named else DEFAULT_TENANT)
+    if not (tenant := tenants.find(name)):
+        tenant = await run_in_threadpool(tenants.get_or_create, name) if key == "gateway" else tenants.get(name)
+    if tenant.suspended:
+        raise ForbiddenError(f"The tenant {tenant.id!r} is suspended")
+    return Caller(key, tenant)
+
+
 class RequireKeys:
     def __init__(self, app: ASGIApp, keys: Keys) -> None:
         self._app, self._keys = app, keys
@@ -72,42 +109,9 @@ class RequireKeys:
         if scope["type"] == "http" and scope["path"] not in PUBLIC:
             request = Request(scope)
             try:
-                request.state.caller = await self._caller(request, scope["path"])
+                request.state.caller = await authorise(request, self._keys, engine_of(request).tenants)
             except (HTTPException, PolyrankError) as error:
                 app = await error_response(request, error)
                 if scope["path"] == "/console" and app.status_code == 401:  # a browser cannot send a key until then
                     app = console.page(401, app.headers["www-authenticate"])
         await app(scope, receive, send)
-
-    def _identify(self, request: Request) -> tuple[str, str | None]:
-        """The key's role or id, and its tenant, unless it may act for any."""
-        keys, tenants = self._keys, engine_of(request).tenants
-        if keys.open and not tenants.has_keys:
-            _refuse_web_pages(request, keys.any_host)
-            return "admin", None
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        offered = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        for role, known in ("admin", keys.admin), ("gateway", keys.gateway), ("api", keys.api):
-            if _matches(offered, known):
-                return role, DEFAULT_TENANT if role == "api" else None
-        if found := tenants.authenticate(offered):
-            return found.id, found.tenant
-        raise HTTPException(401, "Send a valid key as `Authorization: Bearer KEY`", {"www-authenticate": "Bearer"})
-
-    async def _caller(self, request: Request, path: str) -> Caller:
-        tenants, (key, own) = engine_of(request).tenants, self._identify(request)
-        if not any(path == each or path.startswith(f"{each}/") for each in FOR_TENANTS):
-            if key != "admin":
-                raise HTTPException(403, "This route needs the admin key (--admin-key)")
-            return Caller(key, tenants.get(DEFAULT_TENANT))
-        named = request.headers.getlist(TENANT_HEADER)
-        if len(named) > 1 or (key == "gateway" and not named):
-            raise HTTPException(400, f"Name exactly one tenant in the header {TENANT_HEADER}")
-        if own and named not in ([], [own]):
-            raise HTTPException(403, f"Only the gateway's key and the admin's may name a tenant in {TENANT_HEADER}")
-        name = own or (named[0] if named else DEFAULT_TENANT)
-        if not (tenant := tenants.find(name)):
-            tenant = await run_in_threadpool(tenants.get_or_create, name) if key == "gateway" else tenants.get(name)
-        if tenant.suspended:
-            raise ForbiddenError(f"The tenant {tenant.id!r} is suspended")
-        return Caller(key, tenant)

@@ -1,5 +1,6 @@
 """One inference request's way through the quotas and into the ledger and the metrics."""
 
+import asyncio
 import logging
 import time
 from collections import Counter
@@ -14,9 +15,11 @@ from polyrank.server.http import caller_of, count_refusal, engine_of, quotas_of,
 
 logger = logging.getLogger("polyrank.requests")
 
+ON_START = "polyrank.on_start"  # in the ASGI scope: a function to call at the first token
+
 
 class Bill:
-    """Making one admits the request, or raises. It must be closed."""
+    """Making one admits the request, or raises. It must be closed. Its ticket must be confirmed."""
 
     def __init__(self, request: Request) -> None:
         self._caller, self._ledger = caller_of(request), engine_of(request).ledger
@@ -24,22 +27,24 @@ class Bill:
         self.ticket.progress = self._tokens
         self.error: Exception | None = None
         self._generations: Sequence[Generation] = ()
-        self._named = 0
+        self._named, self._closed = 0, False
         self._request, self._traffic = request, traffic_of(request)
         self._last_tokens: dict[tuple[int, int], float] = {}  # when they came, by prompt and choice
 
-    def reserve(self, generations: Sequence[Generation], named_adapters: int) -> None:
+    async def reserve(self, generations: Sequence[Generation], named_adapters: int) -> None:
         """From here on, it is recorded whatever becomes of it."""
         tokens = sum(
             len(each.result.prompt_token_ids) + each.params.n * (each.params.max_tokens or 0) for each in generations
         )
         self.ticket.reserve(tokens, ((each.tenant, each.name) for each in generations[0].result.adapters))
+        await self.ticket.confirm()
         self._generations, self._named = generations, named_adapters
 
     def note(self, prompt: int, delta: Delta) -> None:
         now, ticket, result = time.time(), self.ticket, self._generations[prompt].result
         if not self._last_tokens:
             ticket.start()
+            self._request.scope.get(ON_START, int)()
             queued, waited = (max(0.0, each - ticket.arrived) for each in (result.started or now, now))
             self._traffic.started(ticket.tenant, result.adapters, queued, waited)
         elif last := self._last_tokens.get((prompt, delta.index)):
@@ -50,7 +55,16 @@ class Bill:
         """Within a stream, where no handler sees it."""
         count_refusal(self._request, error)
 
+    async def settle(self) -> None:
+        """Before an answer ends. The client's next request may go to another process, and this one may die."""
+        if engine_of(self._request).members.together:
+            self.close()
+            await asyncio.gather(asyncio.to_thread(self._ledger.flush), self.ticket.confirm())
+
     def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
         tokens, results = self._tokens(), [each.result for each in self._generations]
         # A prompt counts against the rate even if it is dropped half computed.
         self.ticket.close(sum(len(each.prompt_token_ids) for each in results) + tokens["completion_tokens"])

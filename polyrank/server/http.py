@@ -40,8 +40,8 @@ _STATUSES = {
     ForbiddenError: 403,
     LimitError: 429,
     RequestError: 400,
-    StorageError: 507,
     UnavailableError: 503,
+    StorageError: 507,
 }
 _CODES = {429: "rate_limit_exceeded"}
 _REASONS = {

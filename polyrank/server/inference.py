@@ -77,16 +77,18 @@ async def _events(
     except PolyrankError as error:  # the status has been sent; clients raise on this event
         bill.refuse(error)
         yield to_json(describe_error(error)[1])
+    await bill.settle()
     yield b"[DONE]"
 
 
 async def _prepare(request: Request, bill: Bill, schema: type[InferenceBody]) -> tuple[InferenceBody, list[Generation]]:
     engine = engine_of(request)
+    await bill.ticket.confirm()
     body = await read_body(request, schema, media=schema is ChatBody and bool(engine.modalities))
     request.state.request_id = request.state.request_id or body.request_id
     requests = [dataclasses.replace(each, tenant=bill.ticket.tenant) for each in body.requests(engine.name)]
     generations = await while_connected(request.receive, engine.prepare_all(requests))
-    bill.reserve(generations, len(body.adapters) or int(requests[0].adapter not in (None, engine.name)))
+    await bill.reserve(generations, len(body.adapters) or int(requests[0].adapter not in (None, engine.name)))
     return body, generations
 
 
@@ -113,6 +115,7 @@ async def _answer(request: Request, schema: type[InferenceBody], kind: type[Repl
             events = _events(generations, bill, reply, body.stream_options.include_usage)
             return EventStream(events, bill.ticket.headers(), stack.pop_all().close)
         await while_connected(request.receive, _drain(generations, bill))
+        await bill.settle()
     whole = await asyncio.to_thread(reply.whole) if logprobs else reply.whole()
     return Response(to_json(whole), media_type="application/json", headers=bill.ticket.headers())
 

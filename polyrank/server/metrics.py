@@ -2,21 +2,24 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
+from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from polyrank.core.engine import Engine, Stats
 from polyrank.kernels.interface import PAGE_TOKENS
-from polyrank.server.http import engine_of, quotas_of
+from polyrank.server.http import engine_of
 from polyrank.server.traffic import MOST_ADAPTERS
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # which every Prometheus reads
+ONLY_METRICS = Response("This port has only /metrics\n", 404)
 _MIXES = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256)
 _CACHES = {"kv": "kv", "embeddings": "embeddings", "tower": "features", "processor": "processor"}  # field of `Stats`
 # Field of `Stats`: name, help.
@@ -109,20 +112,43 @@ def new_registry() -> CollectorRegistry:
     return registry
 
 
-def _adapters(request: Request, queued: bool) -> list[str]:
+def _adapters(app: Starlette, queued: bool) -> list[str]:
     """A tenant's own is `name@tenant`."""
-    pairs = {each for ticket in quotas_of(request) if ticket.queued == queued for each in ticket.adapters}
+    pairs = {each for ticket in app.state.quotas if ticket.queued == queued for each in ticket.adapters}
     return sorted(f"{name}@{owner}" if owner else name for owner, name in pairs)[:MOST_ADAPTERS]
 
 
+async def own_metrics(app: Starlette) -> bytes:
+    snapshot = _Snapshot(app.state.engine, _adapters(app, queued=False), _adapters(app, queued=True))
+    return await asyncio.to_thread(lambda: generate_latest(snapshot) + generate_latest(app.state.metrics))
+
+
+class _Merged(Collector):
+    """Each series gets the label `replica`. Sums would seem to fall whenever a replica restarts."""
+
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self._texts = texts
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for replica, text in self._texts.items():
+            for family in text_string_to_metric_families(text):
+                samples, family.samples = family.samples, []
+                merged = families.setdefault(family.name, family)
+                merged.samples += [each._replace(labels=each.labels | {"replica": replica}) for each in samples]
+        yield from families.values()
+
+
 async def metrics(request: Request) -> Response:
-    snapshot = _Snapshot(engine_of(request), _adapters(request, queued=False), _adapters(request, queued=True))
-    text = await asyncio.to_thread(lambda: generate_latest(snapshot) + generate_latest(request.app.state.metrics))
-    return Response(text, media_type=_CONTENT_TYPE)
+    """Of all the servers on this state."""
+    if not engine_of(request).members.together:
+        return Response(await own_metrics(request.app), media_type=_CONTENT_TYPE)
+    texts = {replica: each["metrics"] for replica, each in (await request.app.state.peers.reports()).items()}
+    return Response(await asyncio.to_thread(generate_latest, _Merged(texts)), media_type=_CONTENT_TYPE)
 
 
 class MetricsPort:
-    """What arrives at this port gets `/metrics` without a key, and nothing else."""
+    """What arrives at this port gets this process's `/metrics` without a key, and nothing else."""
 
     def __init__(self, app: ASGIApp, port: int | None) -> None:
         self._app, self._port = app, port
@@ -131,5 +157,5 @@ class MetricsPort:
         app = self._app
         if self._port and scope["type"] != "lifespan" and scope["server"][1] == self._port:
             wanted = scope["type"] == "http" and scope["path"] == "/metrics"
-            app = await metrics(Request(scope)) if wanted else Response("This port has only /metrics\n", 404)
+            app = Response(await own_metrics(scope["app"]), media_type=_CONTENT_TYPE) if wanted else ONLY_METRICS
         await app(scope, receive, send)

@@ -17,6 +17,7 @@ from polyrank.server.http import caller_of, engine_of, is_admin_route, quotas_of
 from polyrank.server.schemas import Strict
 from polyrank.store import schema
 from polyrank.store.ledger import Period
+from polyrank.tenants.quotas import Quotas
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _USAGE = ("tenant", "adapter", "requests", "prompt_tokens", "cached_tokens", "completion_tokens")
@@ -98,8 +99,8 @@ def actions(request: Request) -> Response:
     return _answer(query, rows, schema.audit.c.keys(), query.limit)
 
 
-async def running(request: Request) -> Response:
-    data = [
+def open_requests(quotas: Quotas) -> list[dict[str, Any]]:
+    return [
         {
             "id": ticket.id,
             "tenant": ticket.tenant,
@@ -108,9 +109,16 @@ async def running(request: Request) -> Response:
             "seconds": round(time.time() - ticket.arrived, 3),
             **ticket.progress(),
         }
-        for ticket in sorted(quotas_of(request), key=lambda each: each.arrived)
+        for ticket in sorted(quotas, key=lambda each: each.arrived)
     ]
-    return JSONResponse({"data": data})
+
+
+async def running(request: Request) -> Response:
+    if not engine_of(request).members.together:
+        return JSONResponse({"data": open_requests(quotas_of(request))})
+    reports = await request.app.state.peers.reports()
+    data = [each | {"replica": replica} for replica, report in reports.items() for each in report["requests"]]
+    return JSONResponse({"data": sorted(data, key=lambda each: -each["seconds"])})
 
 
 ROUTES = [

@@ -1,14 +1,18 @@
 """Files named by the SHA-256 of their bytes. One appears whole or not at all."""
 
+import fcntl
 import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from polyrank.errors import StorageError
+
+MARK = "polyrank.id"  # beside files whose database is elsewhere, and in that database
 
 
 @dataclass(frozen=True)
@@ -25,43 +29,80 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def damaged(digest: str) -> StorageError:
+    return StorageError(f"The stored file {digest} is missing or damaged. Register the adapter again")
+
+
+def checked(path: Path) -> Path:
+    if not path.is_file() or _digest(path) != path.name:
+        raise damaged(path.name)
+    return path
+
+
+@contextmanager
+def _descriptor(path: Path | str, lock: int = 0) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if lock:
+            fcntl.flock(descriptor, lock)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 class Blobs:
+    """The caller keeps `put` apart from `delete` and `keep_only`, in all processes."""
+
     def __init__(self, root: Path, durable: bool) -> None:
         self._folder, self._scratch, self._durable = root / "blobs", root / "scratch", durable
-        shutil.rmtree(self._scratch, ignore_errors=True)
         for folder in self._folder, self._scratch:
             folder.mkdir(exist_ok=True)
+        with _descriptor(self._scratch, fcntl.LOCK_EX):
+            for folder in self._scratch.iterdir():
+                with suppress(OSError), _descriptor(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    shutil.rmtree(folder, ignore_errors=True)
         self._sync(root)
 
-    def scratch(self) -> tempfile.TemporaryDirectory[str]:
-        """If the process dies, the next one removes it."""
-        return tempfile.TemporaryDirectory(dir=self._scratch)
+    @contextmanager
+    def scratch(self) -> Iterator[str]:
+        """It is locked while in use. So if the process dies, the next one to start can tell, and removes it."""
+        with ExitStack() as stack:
+            with _descriptor(self._scratch, fcntl.LOCK_SH):
+                folder = stack.enter_context(tempfile.TemporaryDirectory(dir=self._scratch))
+                stack.enter_context(_descriptor(folder, fcntl.LOCK_EX))
+            yield folder
 
     def prepare(self, path: Path) -> Blob:
         self._sync(path)
         return Blob(path, _digest(path), path.stat().st_size)
 
+    def stage(self, blob: Blob) -> None:
+        """Whatever is slow about `put`, so that it can be done without a lock."""
+
     def put(self, blob: Blob) -> None:
         blob.path.replace(self._folder / blob.digest)
         self._sync(self._folder)
 
-    def verified(self, digest: str) -> Path:
-        path = self._folder / digest
-        if not path.is_file() or _digest(path) != digest:
-            raise StorageError(f"The stored file {digest} is missing or damaged. Register the adapter again")
-        return path
+    @contextmanager
+    def opened(self, digest: str) -> Iterator[Path]:
+        """A file on this host, whose bytes have been checked."""
+        yield checked(self._folder / digest)
 
     def delete(self, digest: str) -> None:
         (self._folder / digest).unlink(missing_ok=True)
 
+    def names(self) -> Iterable[str]:
+        return os.listdir(self._folder)
+
     def keep_only(self, digests: Collection[str]) -> None:
-        for name in set(os.listdir(self._folder)).difference(digests):
+        for name in set(self.names()).difference(digests):
             self.delete(name)
 
     def _sync(self, path: Path) -> None:
         if self._durable:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            self._flush(path)
+
+    @staticmethod
+    def _flush(path: Path) -> None:
+        with _descriptor(path) as descriptor:
+            os.fsync(descriptor)

@@ -6,15 +6,17 @@ a file without a row, and the next start deletes it.
 
 import math
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, exists, func, insert, select, update
+from sqlalchemy import BigInteger, Connection, Row, bindparam, cast, delete, exists, func, insert, select, update
 
 from polyrank.errors import StorageError
+from polyrank.store import journal
 from polyrank.store.blobs import Blob
-from polyrank.store.schema import blobs, contents, names, versions
+from polyrank.store.schema import blobs, contents, names, orphans, versions
 from polyrank.store.state import State, writing
 
 Record = Row[Any]  # a version, with its name's columns
@@ -27,6 +29,8 @@ _BY_NAME = _VERSIONS.where(
     versions.c.version == func.coalesce(bindparam("number"), names.c.current),
 )
 _MODAL = _CURRENT.where(names.c.modality.is_not(None)).order_by(names.c.precedence)
+_UNNAMED = ~exists().where(versions.c.content == contents.c.digest)
+_UNUSED = ~exists().where(contents.c.blob == blobs.c.digest), ~exists().where(versions.c.tokenizer == blobs.c.digest)
 
 
 @dataclass(frozen=True)
@@ -45,15 +49,23 @@ class Entry:
     pinned: bool | None = None
     launched: str | None = None
 
+    @property
+    def files(self) -> list[Blob]:
+        return [self.weights, *filter(None, [self.tokenizer])]
+
 
 class Catalog:
-    """Reading is safe from any thread. The caller keeps `add` and `collect` apart."""
+    """Reading is safe from any thread. For a change, the caller holds the database's `exclusive`."""
 
     def __init__(self, state: State, most_bytes: int | None, most_versions: int) -> None:
         self._database, self._blobs = state.database, state.blobs
         self._most_bytes, self._most_versions = most_bytes, most_versions
-        self.size = 0
-        self._tidy()
+        with self._database.exclusive:
+            self._blobs.keep_only({digest for (digest,) in self._all(select(blobs.c.digest))})
+
+    @property
+    def size(self) -> int:
+        return int(self._all(select(func.sum(blobs.c.size)))[0][0] or 0)
 
     def find(self, owner: str, name: str, version: int | None = None) -> Record | None:
         with self._database.read() as connection:
@@ -69,7 +81,7 @@ class Catalog:
 
     def stored_after(self, entry: Entry) -> int:
         """The bytes that its owner would have with it, counted as if no file were stored only once."""
-        size = versions.c.details["size"].as_integer()
+        size = cast(versions.c.details["size"].as_string(), BigInteger)
         outdated = (names.c.name == entry.name) & (versions.c.version <= names.c.latest + 1 - self._most_versions)
         query = select(func.sum(size)).join_from(names, versions).where(names.c.owner == entry.owner)
         return int((self._all(query.where(~outdated | versions.c.kept))[0][0] or 0) + entry.details["size"])
@@ -81,6 +93,10 @@ class Catalog:
     def pinned(self) -> frozenset[str]:
         return frozenset(each.content for each in self._all(_CURRENT.where(names.c.pinned.is_(True))))
 
+    def suspended(self) -> Sequence[Row[Any]]:
+        """Owners and names."""
+        return self._all(select(names.c.owner, names.c.name).where(names.c.suspended))
+
     def count(self, owner: str | None = None) -> int:
         query = select(func.count()).select_from(names)
         return int(self._all(query if owner is None else query.where(names.c.owner == owner))[0][0])
@@ -90,51 +106,55 @@ class Catalog:
 
     def add(self, entry: Entry) -> bool:
         """Returns whether older versions were dropped. Known content is stored again, to mend a damaged file."""
-        files = [entry.weights, *filter(None, [entry.tokenizer])]
-        try:
-            with writing(), self._database.write() as connection:
-                added = self._add_blobs(connection, files, entry.owner)
-                old = connection.scalar(select(contents.c.blob).where(contents.c.digest == entry.digest))
-                if old is None:
-                    row = {"digest": entry.digest, "blob": entry.weights.digest, "manifest": entry.manifest}
-                    connection.execute(insert(contents), row)
-                else:
-                    connection.execute(
-                        update(contents).where(contents.c.digest == entry.digest).values(blob=entry.weights.digest)
-                    )
-                dropped = self._add_version(connection, entry)
-        except BaseException:
-            self._tidy()
-            raise
-        self.size += added
+        digests = [entry.digest, *(each.digest for each in entry.files)]
+        with self._changing() as connection:
+            self._add_blobs(connection, entry.files, entry.owner)
+            connection.execute(delete(orphans).where(orphans.c.digest.in_(digests)))
+            old = connection.scalar(select(contents.c.blob).where(contents.c.digest == entry.digest))
+            if old is None:
+                row = {"digest": entry.digest, "blob": entry.weights.digest, "manifest": entry.manifest}
+                connection.execute(insert(contents), row)
+            else:
+                connection.execute(
+                    update(contents).where(contents.c.digest == entry.digest).values(blob=entry.weights.digest)
+                )
+            dropped = self._add_version(connection, entry)
         return dropped or old not in (None, entry.weights.digest)
 
-    def _add_blobs(self, connection: Connection, files: Sequence[Blob], owner: str) -> int:
+    def discard(self, entry: Entry) -> None:
+        """After it was refused: delete its files, unless something else has them."""
+        with suppress(StorageError, OSError):  # the next start does it
+            for each in entry.files:
+                if not self._all(select(blobs).where(blobs.c.digest == each.digest)):
+                    self._blobs.delete(each.digest)
+
+    def _add_blobs(self, connection: Connection, files: Sequence[Blob], owner: str) -> None:
         known = set(
             connection.scalars(select(blobs.c.digest).where(blobs.c.digest.in_([each.digest for each in files])))
         )
         new = [{"digest": each.digest, "size": each.size} for each in files if each.digest not in known]
         added = sum(each.size for each in files if each.digest not in known)
+        size = self.size if self._most_bytes else 0
         # A tenant must not learn whether its file was already here, nor what the others store.
-        if owner and self.size + sum(each.size for each in files) > (self._most_bytes or math.inf):
+        if owner and size + sum(each.size for each in files) > (self._most_bytes or math.inf):
             raise StorageError("The server has no room for more adapters")
-        if new and self._most_bytes is not None and self.size + added > self._most_bytes:
+        if new and self._most_bytes is not None and size + added > self._most_bytes:
             raise StorageError(
-                f"The adapter needs {added:,} bytes, but {self.size:,} of {self._most_bytes:,} are in use "
+                f"The adapter needs {added:,} bytes, but {size:,} of {self._most_bytes:,} are in use "
                 "(--lora-disk-bytes). Delete adapters, or lower --max-lora-versions"
             )
         for each in files:
             self._blobs.put(each)
         if new:
             connection.execute(insert(blobs), new)
-        return added
 
     def _add_version(self, connection: Connection, entry: Entry) -> bool:
         name = connection.execute(select(names).where(names.c.owner == entry.owner, names.c.name == entry.name)).first()
         number = name.latest + 1 if name else 1
         given = {"modality": entry.modality, "pinned": entry.pinned, "launched": entry.launched}
         values: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-        values |= {"current": number, "latest": number, "precedence": time.time_ns()}
+        rivals = connection.scalar(select(func.max(names.c.precedence)).where(names.c.modality.is_not(None))) or 0
+        values |= {"current": number, "latest": number, "precedence": max(time.time_ns(), rivals + 1)}  # clocks differ
         if name:
             connection.execute(update(names).where(names.c.id == name.id).values(values))
         key = (
@@ -154,7 +174,7 @@ class Catalog:
 
     def change(self, record: Record, name: Mapping[str, Any], version: Mapping[str, Any]) -> None:
         """Set columns of its name and of its version."""
-        with writing(), self._database.write() as connection:
+        with self._changing() as connection:
             if name:
                 connection.execute(update(names).where(names.c.id == record.id).values(**name))
             if version:
@@ -163,34 +183,54 @@ class Catalog:
 
     def remove(self, record: Record) -> None:
         """Its name, with every version."""
-        with writing(), self._database.write() as connection:
+        with self._changing() as connection:
             connection.execute(delete(versions).where(versions.c.name_id == record.id))
             connection.execute(delete(names).where(names.c.id == record.id))
 
-    def unnamed(self) -> list[str]:
-        """The contents that no version refers to."""
-        query = select(contents.c.digest).where(~exists().where(versions.c.content == contents.c.digest))
-        return [digest for (digest,) in self._all(query)]
+    def remove_all(self, owner: str) -> bool:
+        """Returns whether it had any."""
+        if not self.count(owner):
+            return False
+        with self._changing() as connection:
+            own = select(names.c.id).where(names.c.owner == owner)
+            connection.execute(delete(versions).where(versions.c.name_id.in_(own)))
+            connection.execute(delete(names).where(names.c.owner == owner))
+        return True
 
-    def collect(self, digests: Collection[str], spared_blobs: Collection[str]) -> None:
-        """Delete these contents, and then the files that nothing refers to."""
-        unused = (
-            ~exists().where(contents.c.blob == blobs.c.digest),
-            ~exists().where(versions.c.tokenizer == blobs.c.digest),
-        )
+    def find_orphans(self) -> None:
+        """Note the contents and files that nothing refers to any more."""
+        known = select(orphans.c.digest)
+        found = select(contents.c.digest).where(_UNNAMED, contents.c.digest.not_in(known))
+        if new := self._all(found.union(select(blobs.c.digest).where(*_UNUSED, blobs.c.digest.not_in(known)))):
+            with writing(), self._database.write() as connection:
+                number = journal.record(self._database, connection, journal.ADAPTERS)
+                connection.execute(insert(orphans), [{"digest": digest, "since": number} for (digest,) in new])
+
+    def orphans(self) -> dict[str, int]:
+        """Each with the number of the change that made it one."""
+        return {each.digest: each.since for each in self._all(select(orphans))}
+
+    def collect(self, unheld: Mapping[str, int]) -> None:
+        """Delete these orphans, with their files, unless they have had a name again meanwhile."""
+        gone: list[str] = []
         with writing(), self._database.write() as connection:
-            for digest in digests:
-                connection.execute(delete(contents).where(contents.c.digest == digest))
-            deletion = delete(blobs).where(*unused, blobs.c.digest.not_in(spared_blobs))
-            gone = connection.execute(deletion.returning(blobs.c.digest, blobs.c.size)).all()
-        for digest, size in gone:
+            for digest, since in unheld.items():
+                if connection.execute(
+                    delete(orphans).where(orphans.c.digest == digest, orphans.c.since == since)
+                ).rowcount:
+                    blob = connection.scalar(
+                        delete(contents).where(contents.c.digest == digest).returning(contents.c.blob)
+                    )
+                    unused = delete(blobs).where(blobs.c.digest == (blob or digest), *_UNUSED)
+                    gone += connection.scalars(unused.returning(blobs.c.digest))
+        for digest in gone:
             self._blobs.delete(digest)
-            self.size -= size
 
-    def _tidy(self) -> None:
-        sizes = {each.digest: each.size for each in self._all(select(blobs))}
-        self._blobs.keep_only(sizes)
-        self.size = sum(sizes.values())
+    @contextmanager
+    def _changing(self) -> Iterator[Connection]:
+        with writing(), self._database.write() as connection:
+            yield connection
+            journal.record(self._database, connection, journal.ADAPTERS)
 
     def _all(self, query: Any) -> Sequence[Row[Any]]:
         with self._database.read() as connection:

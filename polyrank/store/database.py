@@ -1,56 +1,164 @@
-"""Opens the database, and brings it to this release's format."""
+"""Opens the database, and brings it to this release's format. All that differs in SQLite and PostgreSQL is here."""
 
+import hashlib
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
 import sqlalchemy
 from alembic import command
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, event
+from sqlalchemy import ColumnElement, Connection, Double, Engine, event, func, select
 
-from polyrank.errors import ConfigError
+from polyrank.errors import ConfigError, UnreachableError
 
 _MIGRATING = threading.Lock()  # Alembic keeps its context in a global
+_PATIENCE = 60  # seconds, for another process's lock
+_CONNECTING = {"connect_timeout": "10", "tcp_user_timeout": "30000", "keepalives_idle": "10"}
 
 
-class Database:
-    """With `durable`, a committed transaction survives the loss of power."""
+class Mutex:
+    """Between threads and between processes. A thread that has it may take it again."""
 
-    def __init__(self, path: Path, durable: bool) -> None:
-        self._engine = sqlalchemy.create_engine(sqlalchemy.URL.create("sqlite", database=str(path)), max_overflow=-1)
-        self._writing = threading.Lock()
+    def __init__(self, between_processes: Callable[[], AbstractContextManager[object]]) -> None:
+        self._between_processes, self._lock = between_processes, threading.RLock()
+        self._held: list[ExitStack] = []
 
-        @event.listens_for(self._engine, "connect")
-        def configure(connection: Any, _: object) -> None:
-            connection.isolation_level = None  # the driver's own transactions leave out changes of the schema
-            for pragma in "journal_mode=WAL", f"synchronous={'FULL' if durable else 'OFF'}", "foreign_keys=ON":
-                connection.execute(f"PRAGMA {pragma}")
+    def __enter__(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(self._lock)
+            if not self._held:
+                stack.enter_context(self._between_processes())
+            self._held.append(stack.pop_all())
 
-        event.listen(self._engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    def __exit__(self, *_: object) -> None:
+        self._held.pop().close()
+
+
+class Database(ABC):
+    """`exclusive` is for changes that take several transactions, or that touch files too."""
+
+    now: ColumnElement[float]  # Unix time by the database's clock, as the hosts' clocks may differ
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.exclusive = engine, Mutex(self._excluding)
 
     def migrate(self) -> None:
         config = Config()
         config.set_main_option("script_location", f"{__package__}:migrations")
-        with _MIGRATING, self.write() as connection:
+        with self.exclusive, _MIGRATING, self.write() as connection:
             known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
             if (found := MigrationContext.configure(connection).get_current_revision()) not in (None, *known):
-                raise ConfigError(f"The state folder has format {found}, from a later release; this one has {known[0]}")
+                raise ConfigError(f"The state has format {found}, from a later release; this one has {known[0]}")
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
 
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @abstractmethod
     def read(self) -> Connection:
         """It waits for no writer."""
+
+    @abstractmethod
+    def write(self, durable: bool = True) -> AbstractContextManager[Connection]:
+        """A transaction. Once it is committed, a `durable` one survives the loss of power."""
+
+    @abstractmethod
+    def serialise(self, connection: Connection, name: str) -> None:
+        """Transactions that ask for the same name run one after the other from here on."""
+
+    @abstractmethod
+    def _excluding(self) -> AbstractContextManager[object]: ...
+
+
+class Sqlite(Database):
+    """Without `durable`, no transaction is."""
+
+    now = (func.julianday("now", type_=Double) - 2440587.5) * 86400
+
+    def __init__(self, path: Path, durable: bool) -> None:
+        url = sqlalchemy.URL.create("sqlite", database=str(path))
+        super().__init__(sqlalchemy.create_engine(url, max_overflow=-1, connect_args={"timeout": _PATIENCE}))
+        self._writing, self._durable, self._lock_file = threading.Lock(), durable, path.with_name("changes.lock")
+
+        @event.listens_for(self._engine, "connect")
+        def configure(connection: Any, _: object) -> None:
+            connection.isolation_level = None  # the driver's own transactions leave out changes of the schema
+            for pragma in "journal_mode=WAL", "foreign_keys=ON":
+                connection.execute(f"PRAGMA {pragma}")
+
+    def read(self) -> Connection:
         return self._engine.connect()
 
     @contextmanager
-    def write(self) -> Iterator[Connection]:
+    def write(self, durable: bool = True) -> Iterator[Connection]:
+        level = "OFF" if not self._durable else "FULL" if durable else "NORMAL"
         with self._writing, self._engine.begin() as connection:
+            connection.exec_driver_sql(f"PRAGMA synchronous={level}")
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
-    def close(self) -> None:
-        self._engine.dispose()
+    def serialise(self, connection: Connection, name: str) -> None:
+        """There is only ever one writer."""
+
+    @contextmanager
+    def _excluding(self) -> Iterator[None]:
+        try:
+            held = filelock.FileLock(self._lock_file).acquire(_PATIENCE, poll_interval=0.002)
+        except filelock.Timeout as error:
+            raise UnreachableError(f"Another process has kept the state locked for {_PATIENCE} s") from error
+        with held:
+            yield
+
+
+class Postgres(Database):
+    now = sqlalchemy.cast(func.extract("epoch", func.clock_timestamp()), Double)
+
+    def __init__(self, location: str) -> None:
+        try:
+            url = sqlalchemy.make_url(location)
+        except (sqlalchemy.exc.ArgumentError, ValueError):
+            url = None  # the error would quote the password
+        if not url or url.get_backend_name() not in ("postgresql", "postgres"):
+            raise ConfigError("--database-url has the form postgresql://USER@HOST/NAME. For SQLite, use --state-dir")
+        url = url.set(drivername="postgresql+psycopg", query={**_CONNECTING, **url.query})
+        try:
+            super().__init__(sqlalchemy.create_engine(url, max_overflow=-1, pool_pre_ping=True))
+        except ImportError as error:
+            raise ConfigError("--database-url needs another package: install polyrank[postgres]") from error
+        self._reading = self._engine.execution_options(isolation_level="AUTOCOMMIT")
+
+        @event.listens_for(self._engine, "handle_error")
+        def translate(context: Any) -> None:
+            lost = context.is_disconnect or isinstance(context.sqlalchemy_exception, sqlalchemy.exc.OperationalError)
+            if lost and not context.is_pre_ping:
+                raise UnreachableError("The database is not available") from context.original_exception
+
+    def read(self) -> Connection:
+        return self._reading.connect()
+
+    @contextmanager
+    def write(self, durable: bool = True, idle_seconds: int = _PATIENCE // 2) -> Iterator[Connection]:
+        """The server ends a transaction that stays idle, so a process that freezes does not keep its locks."""
+        settings = {"lock_timeout": f"{_PATIENCE}s", "idle_in_transaction_session_timeout": f"{idle_seconds}s"}
+        settings |= {} if durable else {"synchronous_commit": "off"}
+        with self._engine.begin() as connection:
+            connection.execute(select(*(func.set_config(name, value, True) for name, value in settings.items())))
+            yield connection
+
+    def serialise(self, connection: Connection, name: str) -> None:
+        number = int.from_bytes(hashlib.sha256(f"polyrank {name}".encode()).digest()[:8], signed=True)
+        connection.execute(select(func.pg_advisory_xact_lock(sqlalchemy.literal(number, sqlalchemy.BigInteger))))
+
+    @contextmanager
+    def _excluding(self) -> Iterator[None]:
+        with self.write(idle_seconds=10 * _PATIENCE) as connection:
+            self.serialise(connection, "exclusive")
+            yield

@@ -37,7 +37,8 @@ class Period:
 
 
 class Ledger:
-    """Safe to use from any thread. Requests are written in batches, so a crash loses the last `FLUSH_SECONDS`."""
+    """Safe to use from any thread. Requests are written in batches, so a crash loses the last `FLUSH_SECONDS`,
+    except what the caller has flushed."""
 
     def __init__(self, state: State) -> None:
         self._database = state.database
@@ -69,6 +70,7 @@ class Ledger:
                 return
             try:
                 with writing(), self._database.write() as connection:
+                    self._database.serialise(connection, "ledger")  # or a reader's cursor could pass a record by
                     for table in requests, audit:
                         if rows := [row for each, row in batch if each is table]:
                             connection.execute(insert(table), rows)
@@ -93,7 +95,10 @@ class Ledger:
 
     def actions(self, period: Period, after: int, limit: int) -> list[Row]:
         return self._rows(
-            select(audit).where(*period.conditions(audit), audit.c.id > after).order_by(audit.c.id).limit(limit)
+            select(audit)
+            .where(*period.conditions(audit), audit.c.id > min(after, 2**31 - 1))
+            .order_by(audit.c.id)
+            .limit(limit)
         )
 
     def _rows(self, query: Any) -> list[Row]:

@@ -1,5 +1,8 @@
 """The tables as they are today. A change here needs a migration."""
 
+from typing import Any
+
+import sqlalchemy
 from sqlalchemy import (
     JSON,
     BigInteger,
@@ -9,10 +12,20 @@ from sqlalchemy import (
     ForeignKey,
     Integer,
     MetaData,
-    String,
     Table,
+    TypeDecorator,
     UniqueConstraint,
 )
+
+
+class String(TypeDecorator[str]):
+    """PostgreSQL refuses a NUL in text, and a path or a query may have one."""
+
+    impl, cache_ok = sqlalchemy.String, True
+
+    def process_bind_param(self, value: str | None, dialect: Any) -> str | None:
+        return value and value.replace("\0", "\N{REPLACEMENT CHARACTER}")
+
 
 metadata = MetaData()
 
@@ -105,4 +118,47 @@ audit = Table(
     Column("tenant", String),
     Column("status", Integer, nullable=False),
     Column("details", JSON),
+)
+
+# The rest is what processes that share the state tell each other.
+changes = Table(
+    "changes",
+    metadata,
+    Column("kind", String, primary_key=True),
+    Column("name", String, primary_key=True),
+    Column("number", BigInteger, nullable=False, index=True),
+)
+
+# Contents and files that nothing names, since the change of that number. A request may still hold them.
+orphans = Table(
+    "orphans", metadata, Column("digest", String, primary_key=True), Column("since", BigInteger, nullable=False)
+)
+
+members = Table(
+    "members",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("beat", Double, nullable=False),
+    Column("seen", BigInteger, nullable=False),  # of the orphans up to this change,
+    Column("held", JSON, nullable=False),  # its requests hold these
+    Column("reported", BigInteger),  # the last call for reports that it answered; null unless it is a server
+    Column("report", JSON),
+)
+
+buckets = Table(
+    "buckets",
+    metadata,
+    Column("tenant", String, primary_key=True),
+    Column("requests", Double, nullable=False),
+    Column("tokens", Double, nullable=False),
+    Column("time", Double, nullable=False),  # at which that much was spent
+)
+
+tickets = Table(
+    "tickets",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("member", String, nullable=False),
+    Column("tenant", String, nullable=False, index=True),
+    Column("queued", Boolean, nullable=False),
 )

@@ -1,20 +1,23 @@
-"""The state folder: one process's, for one base model."""
+"""The state of one base model: a folder with SQLite, or PostgreSQL with shared storage. Processes may share either."""
 
+import fcntl
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import IO
 
-import filelock
 from safetensors import SafetensorError
-from sqlalchemy import insert, select
+from sqlalchemy import delete, insert, select
 from sqlalchemy.exc import DatabaseError, IntegrityError
 
 from polyrank.errors import ConfigError, StorageError
 from polyrank.store import schema
-from polyrank.store.blobs import Blobs
-from polyrank.store.database import Database
+from polyrank.store.blobs import MARK, Blobs
+from polyrank.store.database import Database, Postgres, Sqlite
+from polyrank.store.remote_blobs import RemoteBlobs
 
 _DATABASE, _LOCK = "polyrank.sqlite", "polyrank.lock"
 
@@ -27,49 +30,90 @@ def writing() -> Iterator[None]:
         raise
     except (OSError, SafetensorError, DatabaseError) as error:
         cause = getattr(error, "orig", None) or getattr(error, "strerror", None) or error
-        raise StorageError(f"The state folder cannot be written; is its disk full? {cause}") from error
+        raise StorageError(f"The state cannot be written; is its disk full? {cause}") from error
+
+
+def _locks(file: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 class State:
-    """Without a `folder`, it is a temporary one that ends with `close`."""
+    """With neither a `folder` nor the URLs, it is a temporary one that ends with `close`."""
 
-    def __init__(self, folder: str | Path | None) -> None:
+    database: Database
+    blobs: Blobs
+
+    def __init__(
+        self, folder: str | Path | None, database_url: str | None = None, storage_url: str | None = None
+    ) -> None:
+        if bool(database_url) != bool(storage_url) or (folder and database_url):
+            raise ConfigError("Give either --state-dir, or both --database-url and --storage-url")
+        self.shared, self.remote = bool(folder or database_url), bool(database_url)
         with ExitStack() as stack:
             try:
-                self._open(folder, stack)
-            except filelock.Timeout as error:
-                raise ConfigError(f"Another process is using the state folder {folder}") from error
-            except (OSError, DatabaseError) as error:
-                raise ConfigError(f"The state folder cannot be opened: {getattr(error, 'orig', error)}") from error
+                self.folder = Path(folder or tempfile.mkdtemp(prefix="polyrank-")).expanduser()
+                if not folder:
+                    stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
+                if database_url and storage_url:
+                    self._connect(database_url, storage_url, stack)
+                else:
+                    self._open(stack)
+            except (OSError, DatabaseError, StorageError) as error:
+                raise ConfigError(f"The state cannot be opened: {error.__cause__ or error}") from error
             self.close = stack.pop_all().close
 
-    def _open(self, folder: str | Path | None, stack: ExitStack) -> None:
-        self.folder = Path(folder or tempfile.mkdtemp(prefix="polyrank-")).expanduser()
-        if not folder:
-            stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    def _open(self, stack: ExitStack) -> None:
+        folder = self.folder
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if (folder / MARK).exists():
+            raise ConfigError(f"{folder} is the --storage-url of a database. Give that, or use another folder")
         # Whatever the database does not know of is deleted from these two.
-        if not (self.folder / _DATABASE).exists() and any(self.folder.glob("blobs/*")) | any(
-            self.folder.glob("scratch/*")
-        ):
+        if any(folder.glob("blobs/*")) | any(folder.glob("scratch/*")) and not (folder / _DATABASE).exists():
             raise ConfigError(
                 f"{folder} has files in blobs or scratch, but no {_DATABASE}. Restore it, or use another folder"
             )
-        stack.enter_context(filelock.FileLock(self.folder / _LOCK, timeout=0, thread_local=False))
-        self.database = Database(self.folder / _DATABASE, durable=bool(folder))
-        stack.callback(self.database.close)
+        self.database = stack.enter_context(closing(Sqlite(folder / _DATABASE, durable=self.shared)))
+        presence = stack.enter_context((folder / _LOCK).open("a"))
+        with self.database.exclusive:
+            alone = _locks(presence, fcntl.LOCK_EX)
+            if not _locks(presence, fcntl.LOCK_SH):
+                raise ConfigError(f"Another process is using the state folder {folder}, and cannot share it")
+            self.database.migrate()
+            if alone:  # so nobody need wait for the heartbeat of a process that was killed
+                with self.database.write() as connection:
+                    connection.execute(delete(schema.members))
+        self.blobs = Blobs(folder, durable=self.shared)
+
+    def _connect(self, database_url: str, storage_url: str, stack: ExitStack) -> None:
+        """Files that the database does not know are deleted, so the two must be sure that they belong together."""
+        self.database = stack.enter_context(closing(Postgres(database_url)))
+        self.blobs = blobs = RemoteBlobs(self.folder, storage_url)
         self.database.migrate()
-        self.blobs = Blobs(self.folder, durable=bool(folder))
+        with self.database.exclusive, self.database.write() as connection:
+            mark = connection.scalar(select(schema.facts.c.value).where(schema.facts.c.key == MARK))
+            found = blobs.read_mark()
+            if mark is None and found is None and not list(blobs.names()):
+                connection.execute(insert(schema.facts), {"key": MARK, "value": (mark := secrets.token_hex(16))})
+                blobs.write_mark(mark)
+            elif mark is None or mark != found:
+                raise ConfigError(
+                    f"--storage-url does not belong to this database: its {MARK} is missing or another's. "
+                    "A new database needs empty storage, and every host must reach the same"
+                )
 
     def claim(self, model: str, fingerprint: str) -> None:
-        """A folder belongs to the first model that uses it: its adapters are stored as changes to that one."""
-        with writing(), self.database.write() as connection:
+        """A state belongs to the first model that uses it: its adapters are stored as changes to that one."""
+        with writing(), self.database.exclusive, self.database.write() as connection:
             facts = {each.key: each.value for each in connection.execute(select(schema.facts))}
-            if not facts:
+            if "fingerprint" not in facts:
                 rows = [{"key": "model", "value": model}, {"key": "fingerprint", "value": fingerprint}]
                 connection.execute(insert(schema.facts), rows)
             elif facts["fingerprint"] != fingerprint:
                 raise ConfigError(
-                    f"The state folder was made for another base model, {facts['model']}, or another revision of it. "
-                    "Give this one its own --state-dir"
+                    f"The state was made for another base model, {facts['model']}, or another revision of it. "
+                    "Give this one its own --state-dir or database"
                 )

@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import sqlalchemy
@@ -23,7 +24,7 @@ def register_until(step, model, state, adapter):
     )
 
     def count(*_, **__):
-        if next(steps) == step:
+        if threading.current_thread().name != "polyrank-members" and next(steps) == step:
             os.kill(os.getpid(), signal.SIGKILL)
 
     def on_audit(event, arguments):
