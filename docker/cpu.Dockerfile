@@ -4,7 +4,7 @@ RUN python -m venv /opt/venv \
     && /opt/venv/bin/pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu torch torchvision
 COPY . /source
 # An install succeeds even if the kernels fail to compile, so that is checked.
-RUN /opt/venv/bin/pip install --no-cache-dir "/source[s3]" \
+RUN /opt/venv/bin/pip install --no-cache-dir "/source[postgres,ray,s3]" \
     && /opt/venv/bin/python -c "from polyrank.kernels.cpu import usable_instruction_sets as built; assert built()"
 
 FROM python:3.12-slim-bookworm

@@ -3,7 +3,7 @@
 # when it first runs, so the image keeps its C compiler.
 FROM python:3.12-bookworm
 COPY . /source
-RUN pip install --no-cache-dir "/source[s3]" && useradd --uid 1000 --create-home --home-dir /data polyrank
+RUN pip install --no-cache-dir "/source[postgres,ray,s3]" && useradd --uid 1000 --create-home --home-dir /data polyrank
 USER 1000
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 VOLUME /data

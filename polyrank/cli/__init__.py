@@ -28,13 +28,16 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    argv = list(words)
+    argv[1:], notices = translate(argv[1:]) if argv[:1] == ["serve"] else (argv[1:], [])
+    return build_parser().parse_args(argv, argparse.Namespace(argv=argv, notices=notices))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    argv = list(sys.argv[1:] if argv is None else argv)
     start_logging()
     try:
-        flags, notices = translate(argv[1:]) if argv[:1] == ["serve"] else (argv[1:], [])
-        argv[1:] = flags
-        arguments = build_parser().parse_args(argv, argparse.Namespace(argv=argv, notices=notices))
+        arguments = parse(sys.argv[1:] if argv is None else argv)
         arguments.run(arguments)
     except (PolyrankError, OSError) as error:
         sys.exit(f"polyrank: {error}")

@@ -26,3 +26,9 @@ def configure_logging(form: str, level: str, requests: bool) -> None:
         formatter = JsonFormatter(_FIELDS, rename_fields={"levelname": "level", "name": "logger"}, timestamp="time")
         for handler in logging.getLogger().handlers:
             handler.setFormatter(formatter)
+
+
+def start_logging_elsewhere(form: str, level: str, requests: bool) -> None:
+    """In a process that Ray has started."""
+    start_logging()
+    configure_logging(form, level, requests)

@@ -4,16 +4,26 @@ import argparse
 import logging
 import os
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from polyrank.cli.config_file import read_config
 from polyrank.cli.flags import add_engine_flags, count, engine_options, json_value, positive
 from polyrank.cli.launch_lines import translate
-from polyrank.cli.logs import configure_logging
-from polyrank.errors import AdapterError, ConfigError
+from polyrank.cli.logs import configure_logging, start_logging_elsewhere
+from polyrank.cli.replicas import add_replica_flags, check_replica_flags, prepare_for_ray, wants_ray
+from polyrank.core.config import EngineConfig
+from polyrank.errors import ConfigError
 from polyrank.tenants.settings import ConfiguredTenant
 
+if TYPE_CHECKING:
+    from polyrank.cluster.settings import Settings
+    from polyrank.server.auth import Keys
+
 logger = logging.getLogger(__name__)
+
+Tenants = dict[str, ConfiguredTenant]
 
 
 def _lora_module(text: str) -> tuple[str, str]:
@@ -50,11 +60,13 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
     )
     add("--allow-unauthenticated", action="store_true", help="listen beyond loopback with no key")
     add("--lora-modules", nargs="+", action="extend", default=[], type=_lora_module, metavar="NAME=SOURCE")
+    add_replica_flags(parser)
     add_engine_flags(parser)
 
 
-def _serve(arguments: argparse.Namespace) -> None:
-    tenants: dict[str, ConfiguredTenant] = {}
+def completed(arguments: argparse.Namespace, on_ray: bool = False) -> tuple[argparse.Namespace, Tenants]:
+    """With the --config file's flags and tenants, and checked."""
+    tenants: Tenants = {}
     notices = arguments.notices
     if arguments.config:
         model, flags, tenants = read_config(arguments.config)
@@ -76,27 +88,65 @@ def _serve(arguments: argparse.Namespace) -> None:
         raise ConfigError("--metrics-port must differ from --port")
     if len(dict(arguments.lora_modules)) < len(arguments.lora_modules):
         raise ConfigError("--lora-modules gives one name twice")
-    _run(arguments, tenants)
+    check_replica_flags(arguments, on_ray or wants_ray(arguments))
+    return arguments, tenants
 
 
-def _run(arguments: argparse.Namespace, tenants: dict[str, ConfiguredTenant]) -> None:
-    from polyrank.core.engine import Engine
-    from polyrank.server.app import bind, serve
+def keys_of(arguments: argparse.Namespace, tenants: Tenants) -> tuple["Keys", bool]:
+    """And whether the server must keep to loopback."""
     from polyrank.server.auth import Keys
 
     keys = Keys(arguments.admin_key, arguments.api_key, arguments.gateway_key, any_host=arguments.allow_unauthenticated)
     unprotected = keys.open and not any(each.keys or each.key_hashes for each in tenants.values())
-    listener = bind(arguments.host, arguments.port, loopback_only=unprotected and not arguments.allow_unauthenticated)
+    return keys, unprotected and not arguments.allow_unauthenticated
+
+
+def cluster_settings(arguments: argparse.Namespace, tenants: Tenants) -> "Settings":
+    from polyrank.cluster.settings import Settings
+
+    options, logs = (
+        engine_options(arguments),
+        (arguments.log_format, arguments.log_level, arguments.enable_log_requests),
+    )
+    return Settings(
+        engine=EngineConfig.checked(options.pop("model"), options),
+        keys=keys_of(arguments, tenants)[0],
+        most_queued=arguments.max_queued_requests,
+        drain_seconds=arguments.drain_seconds,
+        start_logging=partial(start_logging_elsewhere, *logs),
+        tenants=tenants if arguments.config else None,
+        lora_modules=arguments.lora_modules,
+        replicas=arguments.replicas,
+        max_replicas=arguments.max_replicas,
+        autoscaling=arguments.autoscaling_config or {},
+        replica_cpus=arguments.replica_cpus,
+        routing=arguments.routing or "affinity",
+    )
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    _run(*completed(arguments))
+
+
+def _run(arguments: argparse.Namespace, tenants: Tenants) -> None:
+    if wants_ray(arguments):
+        prepare_for_ray(own_cluster=not arguments.ray_address)
+    from polyrank.core.engine import Engine
+    from polyrank.server.app import bind, launch_adapters, serve
+
+    keys, loopback_only = keys_of(arguments, tenants)
+    listener = bind(arguments.host, arguments.port, loopback_only)
     metrics = None if arguments.metrics_port is None else bind(arguments.host, arguments.metrics_port, False)
-    with listener, metrics or nullcontext(), Engine(**engine_options(arguments)) as engine:
-        if arguments.config:
-            engine.tenants.configure(tenants)
-        for name, source in arguments.lora_modules:
-            try:
-                logger.info("Loaded adapter %s, of rank %d", name, engine.add_adapter(name, source, launch=True).rank)
-            except AdapterError as error:
-                raise ConfigError(f"Adapter {name!r}: {error}") from error
-        serve(engine, keys, listener, arguments.max_queued_requests, arguments.drain_seconds, metrics)
+    with listener, metrics or nullcontext():
+        if wants_ray(arguments):
+            from polyrank.cluster import deploy
+
+            return deploy.run(cluster_settings(arguments, tenants), arguments.ray_address, listener, metrics)
+        with Engine(**engine_options(arguments)) as engine:
+            if arguments.config:
+                engine.tenants.configure(tenants)
+            launch_adapters(engine, arguments.lora_modules)
+            return serve(engine, keys, listener, arguments.max_queued_requests, arguments.drain_seconds, metrics)
 
 
 def add_demo(parser: argparse.ArgumentParser) -> None:

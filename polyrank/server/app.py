@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 import weakref
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 import uvicorn
@@ -17,10 +18,11 @@ from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from polyrank.core.engine import Engine, tune_interpreter
 from polyrank.core.host_limits import keep_freed_memory
-from polyrank.errors import ConfigError, PolyrankError, UnavailableError
+from polyrank.errors import AdapterError, ConfigError, PolyrankError, UnavailableError
 from polyrank.server import adapters, inference, openapi, tenants, tokens, usage
 from polyrank.server.audit import Audit
 from polyrank.server.auth import Keys, RequireKeys
@@ -107,10 +109,14 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
 
 
-class _Server(uvicorn.Server):
+def port_of(listener: socket.socket) -> int:
+    return int(listener.getsockname()[1])
+
+
+class Server(uvicorn.Server):
     """At a signal it stops listening. Requests that outlast the deadline end with an error, not a cut connection."""
 
-    def __init__(self, app: Starlette, drain_seconds: int) -> None:
+    def __init__(self, app: ASGIApp, drain_seconds: int, cancel_all: Callable[[], None]) -> None:
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -119,15 +125,11 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=drain_seconds + _LAST_WORDS_SECONDS,
         )
         super().__init__(config)
-        self._quotas, self._drain_seconds = app.state.quotas, drain_seconds
+        self._cancel_all, self._drain_seconds = cancel_all, drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(self._drain_seconds, self._cancel_all)
         await super().shutdown(sockets)
-
-    def _cancel_all(self) -> None:
-        for ticket in self._quotas:
-            ticket.cancel(UnavailableError("The server is shutting down"))
 
 
 def http_server(
@@ -137,7 +139,26 @@ def http_server(
     drain_seconds: int = DRAIN_SECONDS,
     metrics_port: int | None = None,
 ) -> uvicorn.Server:
-    return _Server(create_app(engine, keys, most_queued, metrics_port), drain_seconds)
+    def cancel_all() -> None:
+        for ticket in app.state.quotas:
+            ticket.cancel(UnavailableError("The server is shutting down"))
+
+    return Server(app := create_app(engine, keys, most_queued, metrics_port), drain_seconds, cancel_all)
+
+
+def launch_adapters(engine: Engine, adapters: Sequence[tuple[str, str]]) -> None:
+    """Those of --lora-modules."""
+    for name, source in adapters:
+        try:
+            logger.info("Loaded adapter %s, of rank %d", name, engine.add_adapter(name, source, launch=True).rank)
+        except AdapterError as error:
+            raise ConfigError(f"Adapter {name!r}: {error}") from error
+
+
+def tune_process(engine: Engine) -> None:
+    tune_interpreter()
+    if engine.modalities and engine.kernels.startswith("cpu"):
+        keep_freed_memory()
 
 
 def serve(
@@ -149,13 +170,17 @@ def serve(
     metrics_listener: socket.socket | None = None,
 ) -> None:
     """Until SIGINT or SIGTERM."""
-    tune_interpreter()
-    if engine.modalities and engine.kernels.startswith("cpu"):
-        keep_freed_memory()
+    tune_process(engine)
+    metrics_port = port_of(metrics_listener) if metrics_listener else None
+    run_until_signalled(http_server(engine, keys, most_queued, drain_seconds, metrics_port), listener, metrics_listener)
+
+
+def run_until_signalled(
+    server: uvicorn.Server, listener: socket.socket, metrics_listener: socket.socket | None
+) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once drained; the engine must close
     listeners = [listener, *([metrics_listener] if metrics_listener else [])]
     for each in listeners:
         each.listen()
     logger.info("Serving on %s, with a console at %s/console", *[url_of(listener)] * 2)
-    metrics_port = metrics_listener.getsockname()[1] if metrics_listener else None
-    http_server(engine, keys, most_queued, drain_seconds, metrics_port).run(listeners)
+    server.run(listeners)

@@ -19,6 +19,7 @@ from polyrank.server.http import engine_of
 from polyrank.server.traffic import MOST_ADAPTERS
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # which every Prometheus reads
+SCRAPED = "polyrank.scraped"  # in the ASGI scope: the request came to the metrics port of a gateway
 ONLY_METRICS = Response("This port has only /metrics\n", 404)
 _MIXES = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256)
 _CACHES = {"kv": "kv", "embeddings": "embeddings", "tower": "features", "processor": "processor"}  # field of `Stats`
@@ -155,7 +156,9 @@ class MetricsPort:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if self._port and scope["type"] != "lifespan" and scope["server"][1] == self._port:
+        if scope.get(SCRAPED):
+            app = await metrics(Request(scope))
+        elif self._port and scope["type"] != "lifespan" and scope["server"][1] == self._port:
             wanted = scope["type"] == "http" and scope["path"] == "/metrics"
             app = Response(await own_metrics(scope["app"]), media_type=_CONTENT_TYPE) if wanted else ONLY_METRICS
         await app(scope, receive, send)

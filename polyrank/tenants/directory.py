@@ -47,7 +47,7 @@ class Key:
 class Directory:
     """Safe to use from any thread. `purge` deletes what else a tenant owns."""
 
-    def __init__(self, state: State, purge: Callable[[str], None]) -> None:
+    def __init__(self, state: State, purge: Callable[[str], object]) -> None:
         self._database, self._purge, self._lock = state.database, purge, threading.Lock()
         self._tenants: dict[str, Tenant] = {}
         self._keys: dict[str, Key] = {}  # by hash

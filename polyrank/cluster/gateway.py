@@ -1,0 +1,191 @@
+"""The one address of all replicas. It finds out who asks for what, has Ray route that, and passes the answer back.
+
+Every answer is a replica's, refusals too, except when no replica can give one.
+"""
+
+import asyncio
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
+from typing import Any
+
+import anyio
+import ray
+from pydantic_core import from_json, to_json
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from polyrank.cluster import affinity
+from polyrank.cluster.policy import Hint
+from polyrank.cluster.replica import ACCEPTED, ELSEWHERE, GENERATING, STARTED, Facts
+from polyrank.cluster.settings import Settings
+from polyrank.errors import PolyrankError, UnavailableError
+from polyrank.kernels.interface import MAX_STACK
+from polyrank.lora.registration import is_name
+from polyrank.server.auth import PUBLIC, authorise
+from polyrank.server.http import (
+    MAX_BRACKETS,
+    MAX_COMMAS,
+    MAX_MEDIA_BODY_BYTES,
+    describe_error,
+    is_upload,
+    while_connected,
+)
+from polyrank.server.metrics import ONLY_METRICS, SCRAPED
+from polyrank.store.catalog import Catalog
+from polyrank.store.state import State
+from polyrank.tenants.directory import Directory
+
+ATTEMPTS = 3  # if it is the request that kills replicas, it must not get them all
+WAIT_SECONDS, HEALTH_SECONDS = 60.0, 3.0  # for a replica to take a request
+_PART_BYTES = 4 << 20  # a longer body goes through Ray's object store, which spills to disk
+_LONG_BODIES = 4  # that one tenant may be sending at once
+_SCOPE = "type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "headers", "server"
+
+
+class _Answer:
+    """How far one has come."""
+
+    def __init__(self, send: Send) -> None:
+        self._send, self.started = send, False
+        self._head: Message | None = None
+        self.ended = False
+
+    async def pass_on(self, message: Message) -> None:
+        self.started = True
+        if message["type"] == "http.response.start":
+            self._head = message
+        elif message["type"] == "http.response.body":
+            self.ended = not message.get("more_body")
+        if message["type"] != STARTED:
+            await self._send(message)
+
+    async def fail(self, error: Exception, scope: Scope, receive: Receive) -> None:
+        status, body = describe_error(error)
+        if not self._head:
+            await JSONResponse(body, status, {"retry-after": "1"})(scope, receive, self._send)
+        elif not self.ended and (b"content-type", b"text/event-stream") in self._head["headers"]:
+            await self._send({"type": "http.response.body", "body": b"data: %s\n\ndata: [DONE]\n\n" % to_json(body)})
+
+
+class Gateway:
+    """An ASGI application. `replicas` is the handle of their deployment."""
+
+    def __init__(self, settings: Settings, replicas: Any, facts: Facts, metrics_port: int | None = None) -> None:
+        self._keys, self._facts, self._metrics_port, config = settings.keys, facts, metrics_port, settings.engine
+        self._replicas = replicas.options(stream=True)
+        self._relays: set[anyio.CancelScope] = set()
+        self._long_bodies: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
+        with ExitStack() as stack:
+            state = stack.enter_context(closing(State(config.state_dir, config.database_url, config.storage_url)))
+            self._catalog = catalog = Catalog(state, config.lora_disk_bytes, config.max_lora_versions)
+            self._tenants = Directory(state, catalog.remove_all)
+            if settings.tenants is not None:
+                self._tenants.configure(settings.tenants)
+            self.close = stack.pop_all().close
+
+    def cancel_all(self) -> None:
+        for relay in self._relays:
+            relay.cancel()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return None
+        sent = {name: scope[name] for name in _SCOPE if name in scope}
+        if self._metrics_port and scope["server"][1] == self._metrics_port:
+            if scope["path"] != "/metrics":
+                return await ONLY_METRICS(scope, receive, send)
+            sent[SCRAPED] = True
+        elif scope["path"] == "/live":
+            return await JSONResponse({"status": "ok"})(scope, receive, send)
+        answer = _Answer(send)
+        try:
+            with anyio.CancelScope() as relay, suppress(ClientDisconnect):
+                self._relays.add(relay)
+                hint, body = await self._read(Request(scope, receive))
+                await while_connected(receive, self._relay(hint, sent, body, answer))
+            if relay.cancelled_caught:
+                raise UnavailableError("The server is shutting down")
+        except PolyrankError as error:
+            await answer.fail(error, scope, receive)
+        finally:
+            self._relays.discard(relay)
+
+    async def _read(self, request: Request) -> tuple[Hint, list[Any] | None]:
+        """A body that a replica will refuse unread is not read here either."""
+        most = MAX_MEDIA_BODY_BYTES + is_upload(request) * self._facts.largest_upload
+        if (path := request.scope["path"]) in PUBLIC or int(request.headers.get("content-length", 0)) > most:
+            return Hint(), None
+        try:
+            tenant = (await authorise(request, self._keys, self._tenants)).tenant.id
+        except (HTTPException, PolyrankError):
+            return Hint(), None
+        routed, parts, rest, size = path in GENERATING and not is_upload(request), list[Any](), bytearray(), 0
+        whole = bytearray()
+        async with AsyncExitStack() as turn:
+            async for data in request.stream():
+                rest += data
+                whole += data if routed else b""
+                if (size := size + len(data)) > most:
+                    return Hint(), [*parts, bytes(rest)]
+                if len(rest) >= _PART_BYTES:
+                    if not parts:
+                        await turn.enter_async_context(
+                            self._long_bodies.setdefault(tenant, asyncio.Semaphore(_LONG_BODIES))
+                        )
+                    parts.append(await asyncio.to_thread(ray.put, bytes(rest)))
+                    rest.clear()
+            keys = await asyncio.to_thread(self._keys_of, whole, tenant) if routed else ()
+        return Hint(keys), [*parts, bytes(rest)]
+
+    def _keys_of(self, text: bytearray, tenant: str) -> tuple[bytes, ...]:
+        if text.count(b"[") + text.count(b"{") > MAX_BRACKETS or text.count(b",") > MAX_COMMAS:
+            return ()
+        with suppress(ValueError, PolyrankError):
+            if isinstance(body := from_json(text), dict):
+                names = [each.removeprefix(f"{self._facts.name}:") for each in affinity.adapter_names(body)[:MAX_STACK]]
+                found = [record for name in names if (record := self._find(name, tenant))]
+                scope = self._tenants.scope(tenant, salt if isinstance(salt := body.get("cache_salt"), str) else None)
+                scope = dataclasses.replace(scope, own_adapter=any(each.owner for each in found))
+                return affinity.keys_of(body, scope, [each.content for each in found])
+        return ()
+
+    def _find(self, selector: str, tenant: str) -> Any:
+        name, _, version = selector.partition("@")
+        if name == self._facts.name or not is_name(name) or len(version) > 9:
+            return None
+        number = int(version) if version else None
+        return self._catalog.find(tenant, name, number) or self._catalog.find("", name, number)
+
+    async def _relay(self, hint: Hint, scope: Scope, body: Sequence[Any] | None, answer: _Answer) -> None:
+        repeatable, deaths = scope["method"] in ("GET", "HEAD") or scope["path"] in GENERATING, 0
+        while deaths < ATTEMPTS:
+            replies, tried = self._replicas.http.remote(hint, scope, body), ""
+            try:
+                async with asyncio.timeout(HEALTH_SECONDS if scope["path"] == "/health" else WAIT_SECONDS) as waiting:
+                    async for batch in replies:
+                        waiting.reschedule(None)
+                        for message in batch:
+                            if message["type"] == ACCEPTED:
+                                tried = message["replica"]
+                            elif message["type"] != ELSEWHERE:
+                                await answer.pass_on(message)
+            except TimeoutError as error:
+                raise UnavailableError("No replica is available") from error
+            except (RayError, RayServeException) as error:
+                if not repeatable:
+                    raise UnavailableError("The replica died. The change may or may not have been made") from error
+                if answer.started:
+                    raise UnavailableError("The replica that was answering this request has died") from error
+            finally:
+                if not answer.ended:
+                    replies.cancel()
+            if answer.started:
+                return
+            hint, deaths = hint._replace(avoid=hint.avoid | {tried}), deaths + 1
+        raise UnavailableError(f"{ATTEMPTS} replicas in turn died before they could start this request")

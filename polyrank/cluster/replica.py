@@ -1,0 +1,116 @@
+"""One replica: an engine with the whole server in front of it, which takes its requests from Ray and not a port."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack
+from typing import Any, NamedTuple
+
+from ray import serve
+from starlette.types import Message, Scope
+
+from polyrank.cluster.policy import Hint
+from polyrank.cluster.settings import Settings
+from polyrank.core.engine import Engine
+from polyrank.errors import UnavailableError
+from polyrank.server.app import create_app, launch_adapters, tune_process
+from polyrank.server.billing import ON_START
+
+logger = logging.getLogger(__name__)
+
+# Messages beside ASGI's. The first names the replica. Until STARTED nothing was generated, so nothing is lost by
+# sending the request to another one, which ELSEWHERE asks for.
+ACCEPTED, STARTED, ELSEWHERE = "polyrank.accepted", "polyrank.started", "polyrank.elsewhere"
+GENERATING = "/v1/chat/completions", "/v1/completions"
+
+
+class Facts(NamedTuple):
+    name: str
+    largest_upload: int
+
+
+class _Exchange:
+    """Both ends of one request's ASGI connection. An answer is held back until its first token."""
+
+    def __init__(self, body: Sequence[Any] | None, holding: bool) -> None:
+        self._body = None if body is None else list(body) or [b""]
+        self.outbox: asyncio.Queue[Message | None] = asyncio.Queue()
+        self.held: list[Message] | None = [] if holding else None
+        self.gone = asyncio.Event()
+
+    async def receive(self) -> Message:
+        if self._body:
+            part = self._body.pop(0)
+            return {
+                "type": "http.request",
+                "body": part if isinstance(part, bytes) else await part,
+                "more_body": bool(self._body),
+            }
+        if self._body is not None:
+            await self.gone.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(self, message: Message) -> None:
+        self.outbox.put_nowait(message) if self.held is None else self.held.append(message)
+
+    def start(self) -> None:
+        held, self.held = self.held or [], None
+        for message in {"type": STARTED}, *held:
+            self.outbox.put_nowait(message)
+
+
+class Replica:
+    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
+        settings.start_logging()
+        self._stack, self._tasks = AsyncExitStack(), set[asyncio.Task[None]]()
+        options = settings.engine.model_dump(exclude_unset=True)
+        self._engine = engine = self._stack.enter_context(await asyncio.to_thread(Engine, **options))
+        engine.members.together = True
+        self._app = create_app(engine, settings.keys, settings.most_queued)
+        await self._stack.enter_async_context(self._app.state.peers.following())
+        self._name = serve.get_replica_context().replica_id.unique_id
+        tune_process(engine)
+
+    async def __del__(self) -> None:
+        """Ray Serve awaits it once the replica has drained."""
+        await self._stack.aclose()
+
+    async def check_health(self) -> None:
+        if not self._engine.healthy:
+            raise UnavailableError("The engine has stopped or stalled")
+
+    async def launch(self, _: Hint, adapters: Sequence[tuple[str, str]]) -> Facts:
+        """On one replica, once. If each did it at its start, a new one would bring deleted adapters back."""
+        await asyncio.to_thread(launch_adapters, self._engine, adapters)
+        return Facts(self._engine.name, self._engine.largest_upload)
+
+    async def http(self, _: Hint, scope: Scope, body: Sequence[Any] | None) -> AsyncIterator[list[Message]]:
+        """The body's parts are bytes or references to them. It is None if the gateway would not read it."""
+        yield [{"type": ACCEPTED, "replica": self._name}]
+        exchange = _Exchange(body, holding=scope["path"] in GENERATING)
+        self._tasks.add(task := asyncio.create_task(self._answer(scope, exchange)))
+        task.add_done_callback(self._tasks.discard)
+        try:
+            while True:
+                batch = [
+                    await exchange.outbox.get(),
+                    *(exchange.outbox.get_nowait() for _ in range(exchange.outbox.qsize())),
+                ]
+                if messages := [each for each in batch if each]:
+                    yield messages
+                if batch[-1] is None:
+                    return
+        finally:
+            exchange.gone.set()
+
+    async def _answer(self, scope: Scope, exchange: _Exchange) -> None:
+        try:
+            if healthy := self._engine.healthy:
+                await self._app({**scope, ON_START: exchange.start}, exchange.receive, exchange.send)
+        except Exception:  # its 500 has been sent
+            logger.exception("A request failed")
+        if healthy and (exchange.held is None or self._engine.healthy):
+            exchange.start()
+        else:
+            exchange.outbox.put_nowait({"type": ELSEWHERE})
+        exchange.outbox.put_nowait(None)
