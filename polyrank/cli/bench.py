@@ -12,6 +12,7 @@ from typing import Any
 from polyrank.bench.workloads import WORKLOADS
 from polyrank.cli.bench_compare import add_bench_compare, add_workload_flags, workload_changes
 from polyrank.cli.bench_gpu import add_bench_gpu
+from polyrank.cli.bench_replicas import add_bench_replicas
 from polyrank.cli.flags import positive
 from polyrank.core.config import EngineConfig
 
@@ -180,3 +181,5 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     _add_bench_registry(benches.add_parser("registry", help="measure thousands of adapters, in an engine of its own"))
     _add_bench_tenants(benches.add_parser("tenants", help="measure fairness between tenants, in an engine of its own"))
     _add_bench_structured(benches.add_parser("structured", help="measure what schemas cost the rest of the batch"))
+    add_bench_replicas(benches.add_parser("replicas", help="compare routing policies on real replicas"), real=True)
+    add_bench_replicas(benches.add_parser("capacity", help="simulate many replicas, from timed steps"), real=False)
