@@ -4,9 +4,11 @@ import asyncio
 import signal
 
 import pytest
+import torch
 
 from polyrank import Engine, Request, SamplingParams
 from polyrank.errors import ConfigError, EngineError, UnavailableError
+from polyrank.lora.layout import Layout
 from tests.support import tiny
 from tests.support.engines import checked_engine, eventually, greedy, random_prompt, together
 from tests.support.kinds import KINDS, MORE_KINDS, TRIGGER, KindsOracle
@@ -18,7 +20,8 @@ SIZES = {"2 stages": (2, 1), "2 parts": (1, 2), "both": (2, 2)}
 
 
 def sized(stages, parts):
-    return {"pipeline_parallel_size": stages, "tensor_parallel_size": parts}
+    device = "cuda" if torch.cuda.device_count() >= stages * parts else "cpu"
+    return {"pipeline_parallel_size": stages, "tensor_parallel_size": parts, "device": device}
 
 
 def workers_of(engine):
@@ -82,6 +85,17 @@ def test_a_rank_holds_only_its_piece(engine):
     assert (len(decoder.layers), len(runner.kv), decoder.heads.keys) == (2 // stages, 2 // stages, 2 // parts)
     assert decoder.layers[0].qkv.weight.outputs == 128 // parts
     assert hasattr(decoder, "embedding") == (stages == 1)
+
+
+def test_an_adapter_takes_the_room_of_its_largest_shard(engine, kinds):
+    registry, layout = engine._registry, engine._adapters._layout
+    for name in kinds.adapters:
+        (level,) = registry.resolve([(name, 1.0)], "", False).named
+        packed = registry.read(level.adapter)
+        largest = max(len(each.pages) for each in (packed, *packed.others))
+        assert largest <= level.adapter.page_count <= largest + 3 * bool(level.adapter.manifest.replaces)
+        if name == "dora":
+            assert level.adapter.page_count < Layout.adapter(layout, level.adapter.manifest).page_count
 
 
 def test_adapters_add_no_collective(engine):
@@ -192,6 +206,16 @@ def test_copied_kv_heads_speculation_and_loads_in_the_background(start, tmp_path
     assert engine.stats().guessed_tokens > 0
     engine.close()
     assert all(process.poll() is not None for process in workers_of(engine))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="It needs two GPUs, or none for Triton's interpreter")
+def test_on_the_triton_kernels(start, kinds):
+    names = ["dora", "added-tokens", "tables-added"]
+    engine = start(
+        kinds, names, kernels="triton", max_num_seqs=4, enforce_eager=not torch.cuda.is_available(), **sized(1, 2)
+    )
+    for result, name in zip(together(engine, [greedy([40, 300, 50], name, 2) for name in names]), names, strict=True):
+        kinds.check(result, name)
 
 
 def test_sizes_that_do_not_fit_are_refused_with_those_that_do(lm):

@@ -15,7 +15,9 @@ from polyrank import ConfigError, Engine
 from polyrank.cli import main
 from polyrank.core.config import EngineConfig
 from polyrank.kernels import select_kernels
+from polyrank.kernels.interface import Quantised
 from polyrank.models.rounding import ROUNDINGS, rounded
+from polyrank.models.unpacking import widened
 from tests.support import tiny, tiny_media
 from tests.support.engines import greedy, random_prompt, together
 from tests.support.kinds import KINDS, KindsOracle
@@ -105,6 +107,24 @@ def test_a_mixed_batch_equals_peft_on_the_dequantised_checkpoint(start, plain, q
     values, places = reported(base.choices[0].tokens)
     unquantised = plain.logprobs(None, base.prompt_token_ids, base.choices[0].token_ids)
     assert (values - unquantised[places]).abs().max() > 2 * TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["awq", "float-ragged-blocks"])
+def test_in_tensor_parts(start, quantised, name):
+    """The second is cut within its groups."""
+    oracle = quantised(name)
+    engine = start(oracle, ["lora", "dora"], tensor_parallel_size=2, device="cpu")
+    check_batch(engine, oracle, ["lora", "dora"])
+    assert engine._loop.runner._model.decoder.layers[0].down.weight.scales is not None
+
+
+@pytest.mark.parametrize("group", [32, 64, 96, 200])
+def test_any_columns_of_a_quantised_matrix_keep_their_values(group):
+    generator, groups = torch.Generator().manual_seed(group), -(-200 // group)
+    codes, zeros = (torch.randint(16, (3, n), generator=generator, dtype=torch.uint8) for n in (200, groups))
+    matrix = Quantised(codes, torch.rand(3, groups, generator=generator), zeros, group)
+    for start, stop in (0, 96), (96, 200), (64, 160), (16, 48), (192, 200):
+        assert torch.equal(widened(matrix.columns(range(start, stop))), matrix.widened()[:, start:stop])
 
 
 @pytest.mark.parametrize("name", FORMATS)

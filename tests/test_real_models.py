@@ -66,7 +66,7 @@ def test_cold_and_cached(start, case):
 def test_on_several_ranks(start, case, stages, parts):
     if case.pixels is not None and stages * parts < 6:
         pytest.skip("The tower is slow, so it runs only with both kinds of cut")
-    engine = start(case.oracle, pipeline_parallel_size=stages, tensor_parallel_size=parts, **OPTIONS)
+    engine = start(case.oracle, pipeline_parallel_size=stages, tensor_parallel_size=parts, device="cpu", **OPTIONS)
     assert case.check(engine) == [0] * 4
     assert case.check(engine) == [len(case.tokens) - 1] * 4
 

@@ -104,6 +104,9 @@ class Simulation:
         if self.copying and (not step or self.scheduler._clock % 3 == 0):
             self.copy(load := self.copying.popleft())
             self.scheduler.adapters.land(load.number)
+        if step and self.limits.stages > 1:  # its first stage cannot know what the last is about to draw
+            self.last = dict(zip(step.repeats, step.known, strict=True))
+            assert not any(LAST_SAMPLED in chunk.tokens for chunk in step.chunks)
         if step:
             original, step = step, replace(step, chunks=self.repeater.chunks(step), repeats=[])
             assert (
@@ -247,7 +250,7 @@ def add_random_sequence(simulation, rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(260))
+@pytest.mark.parametrize("seed", range(340))
 def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
     monkeypatch.setattr("polyrank.core.yielding.GRACE", 4)
     monkeypatch.setattr("polyrank.core.yielding.TIME_SLICE", 12)
@@ -269,7 +272,10 @@ def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
         step_load_pages=rng.choice([0, 2, 99]),
         speculation=Speculation(prompt_lookup_min=1) if seed % 3 == 1 else None,
     )
-    simulation = Simulation(limits, depth=rng.randint(1, 3), speculation=rng if seed % 3 == 0 else None)
+    depth = rng.randint(1, 3)
+    if seed >= 260:  # a pipeline
+        limits = replace(limits, stages=(depth := depth + 1))
+    simulation = Simulation(limits, depth, speculation=rng if seed % 3 == 0 else None)
     simulation.scheduler.pin(rng.sample("0123", rng.choice([0, 0, 1, 3])))
     for _ in range(30):
         add_random_sequence(simulation, rng)

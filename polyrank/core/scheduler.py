@@ -86,10 +86,11 @@ class Scheduler:
         load_pages = self.limits.step_load_pages if self.running else self.limits.adapter_pages  # or nobody is delayed
         draft = _Draft(Step(), self.limits.step_tokens, self.limits.step_pieces, load_pages)
         steady, others = self._sort_running()
-        if self.limits.stages > 1:
-            steady, others = self._micro_batch(steady, others)
         self._preempt_those_due(others)
         ready, room = self._grow_running(others)
+        if self.limits.stages > 1:
+            resting = self._resting([*steady, *ready])
+            steady, ready = ([each for each in group if each not in resting] for group in (steady, ready))
         prefilling = []
         for sequence in ready:
             tenancy = self._tenancy(sequence)
@@ -215,16 +216,16 @@ class Scheduler:
                 others.append(sequence)
         return steady, others
 
-    def _micro_batch(self, steady: list[Sequence], others: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+    def _resting(self, able: list[Sequence]) -> set[Sequence]:
         """In a pipeline, an answer can go on only when its last token has come out at the far end. So the answers take
         turns, in as many groups as there are stages. A prompt's chunks follow each other without waiting."""
-        answers = [each for each in self.running.values() if not each.finish and self._is_answering(each)]
-        ready = (each for each in answers if not self._tenancy(each).draws)
-        resting = set(answers).difference(itertools.islice(ready, math.ceil(len(answers) / self.limits.stages)))
-        return [each for each in steady if each not in resting], [each for each in others if each not in resting]
-
-    def _is_answering(self, sequence: Sequence) -> bool:
-        return self._tenancy(sequence).scheduled >= len(sequence.tokens) - 1
+        answers = {
+            each: tenancy
+            for each in able
+            if (tenancy := each.tenancy) and not tenancy.yielding and tenancy.scheduled >= len(each.tokens) - 1
+        }
+        ready = (each for each, tenancy in answers.items() if not tenancy.draws)
+        return set(answers).difference(itertools.islice(ready, math.ceil(len(answers) / self.limits.stages)))
 
     def _turn_page(self, tenancy: Tenancy, step: Step) -> None:
         step.grown[tenancy.seat] = pages = tenancy.lease.pages[:]
