@@ -135,3 +135,9 @@ def test_the_playground_asks_several_adapters_about_one_picture(visit, start, vl
         with saying(engine, MARKUP):
             page.get_by_role("button", name="Send").click()
             expect(page.locator(".answer")).to_have_text([MARKUP])
+
+
+def test_the_overview_covers_every_replica(visit, start, lm, tmp_path):
+    engines = [start(lm, [name], state_dir=tmp_path) for name in "AB"]
+    with serving(engines[0]) as http, serving(engines[1]):
+        expect(visit(http).locator("#figures")).to_contain_text("Adapters registered2On the host2")

@@ -25,7 +25,13 @@ from tests.support.serving import launched
 from tests.support.tenants import ADMIN, ASK, Client, tenant
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "kubernetes"
-SMALL = ["--dtype=float32", "--kv-cache-memory-bytes=8000000", "--served-model-name=base", "--admin-key=boss"]
+SMALL = [
+    "--device=cpu",
+    "--dtype=float32",
+    "--kv-cache-memory-bytes=8000000",
+    "--served-model-name=base",
+    "--admin-key=boss",
+]
 LONG = ASK | {"max_tokens": 500, "n": 4}
 
 
@@ -237,7 +243,7 @@ def test_the_ray_service_example_runs_behind_ray_s_proxy(lm, tmp_path, postgres)
         yaml.safe_load((EXAMPLES / "ray-service.yaml").read_text())["spec"]["serveConfigV2"]
     )["applications"]
     application["args"]["flags"][0] = lm.source
-    application["args"]["flags"] += [*SMALL, "--device=cpu", "--replicas=1", "--replica-cpus=1"]
+    application["args"]["flags"] += [*SMALL, "--replicas=1", "--replica-cpus=1"]
     application["args"]["flags"] += [f"--database-url={postgres.new_database()}", f"--storage-url={tmp_path}/files"]
     with (
         ray_head(tmp_path / "head") as head,

@@ -217,6 +217,6 @@ def test_format_1_opens_whole_even_on_several_ranks(start, lm, tmp_path):
         del manifest["outline"]
         database.execute("UPDATE contents SET manifest = ?", [json.dumps(manifest)])
         database.execute("UPDATE alembic_version SET version_num = '1'")
-    engine = start(lm, [], state_dir=tmp_path, tensor_parallel_size=2)
+    engine = start(lm, [], state_dir=tmp_path, tensor_parallel_size=2, device="cpu")
     lm.check(engine.batch([greedy(PROMPT, "A")])[0], "A")
     assert engine.tenants.get(engine.tenants.authenticate(secret.encode()).tenant).weight == 3

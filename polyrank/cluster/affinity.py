@@ -53,7 +53,7 @@ def _parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[tuple[bytes, bool]
 def keys_of(body: Mapping[str, Any], scope: Scope, adapters: Sequence[str]) -> tuple[bytes, ...]:
     """From general to particular. `adapters` are the digests of those that it names."""
     root, own = " ".join(adapters).encode(), scope.key
-    public = own if scope.public_key is None else b"public"
+    public = scope.public_key or own
     keys = [_digest(b"adapter", root)] if adapters else []
     messages = body.get("messages")
     if not (isinstance(messages, list) and all(isinstance(each, dict) for each in messages)):

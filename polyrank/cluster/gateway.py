@@ -24,7 +24,7 @@ from polyrank.cluster import affinity
 from polyrank.cluster.policy import Hint
 from polyrank.cluster.replica import ACCEPTED, ELSEWHERE, GENERATING, STARTED, Facts
 from polyrank.cluster.settings import Settings
-from polyrank.errors import PolyrankError, UnavailableError
+from polyrank.errors import PolyrankError, RequestError, UnavailableError
 from polyrank.kernels.interface import MAX_STACK
 from polyrank.lora.registration import is_name
 from polyrank.server.auth import PUBLIC, authorise
@@ -107,7 +107,7 @@ class Gateway:
         try:
             with anyio.CancelScope() as relay, suppress(ClientDisconnect):
                 self._relays.add(relay)
-                hint, body = await self._read(Request(scope, receive))
+                hint, body = (Hint(), None) if SCRAPED in sent else await self._read(Request(scope, receive))
                 await while_connected(receive, self._relay(hint, sent, body, answer))
             if relay.cancelled_caught:
                 raise UnavailableError("The server is shutting down")
@@ -123,7 +123,7 @@ class Gateway:
             return Hint(), None
         try:
             tenant = (await authorise(request, self._keys, self._tenants)).tenant.id
-        except (HTTPException, PolyrankError):
+        except (HTTPException, RequestError):
             return Hint(), None
         routed, parts, rest, size = path in GENERATING and not is_upload(request), list[Any](), bytearray(), 0
         whole = bytearray()

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import closing
 from typing import Any
 
 from pydantic import Field
@@ -124,11 +123,15 @@ async def _put(request: Request, name: str, owner: str | None) -> Registration:
 
 async def _put_as_tenant(request: Request, name: str, owner: str) -> Registration:
     """It counts as a request, and a tenant's go one at a time, which bounds the disk and the threads that they take."""
-    with closing(quotas_of(request).admit(caller_of(request).tenant)) as ticket:
+    ticket = quotas_of(request).admit(caller_of(request).tenant)
+    try:
         await ticket.confirm()
         async with request.app.state.uploading.setdefault(owner, asyncio.Lock()):
             ticket.start()
             return await _put(request, name, owner)
+    finally:
+        ticket.close()
+        await ticket.confirm()
 
 
 async def one_adapter(request: Request) -> Response:

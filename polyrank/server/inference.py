@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import ExitStack, aclosing, closing, suppress
 
 from pydantic_core import to_json
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -100,8 +101,17 @@ async def _drain(generations: Sequence[Generation], bill: Bill) -> None:
 
 async def _answer(request: Request, schema: type[InferenceBody], kind: type[Reply]) -> Response:
     """The quotas come before the body is read."""
+    bill = Bill(request)
+    try:
+        return await _answer_under(bill, request, schema, kind)
+    except (PolyrankError, HTTPException):
+        await bill.settle()
+        raise
+
+
+async def _answer_under(bill: Bill, request: Request, schema: type[InferenceBody], kind: type[Reply]) -> Response:
     with ExitStack() as stack:
-        bill = stack.enter_context(closing(Bill(request)))
+        stack.enter_context(closing(bill))
         bill.ticket.id = request.state.own_id = f"{kind.id_prefix}-{bill.ticket.id}"
         stack.enter_context(tracing.span(request.scope["path"], "http", bill.ticket.id))
         with tracing.span("read and tokenise", "http", bill.ticket.id):

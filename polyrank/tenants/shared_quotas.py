@@ -123,13 +123,16 @@ class SharedQuotas(Quotas):
         with writing(), database.write(durable=False) as connection:
             database.serialise(connection, f"tenant {name}")
             self._delete_unsettled(connection)
-            query = select(buckets.c.requests, buckets.c.tokens, database.now - buckets.c.time)
+            query = select(buckets.c.requests, buckets.c.tokens, buckets.c.time)
             row = connection.execute(query.where(buckets.c.tenant == name)).first()
-            requests, tokens, age = row or (0.0, 0.0, 0.0)
-            then = time.monotonic() - max(0.0, age)
+            ahead = connection.execute(select(database.now)).scalar_one() - time.monotonic()  # of this host's clock
+            requests, tokens, stored = row or (0.0, 0.0, ahead)
+            then = min(stored - ahead, time.monotonic())
             (account := Account(tenant, Bucket(requests, then), Bucket(tokens, then))).refill()
             yield connection, account
-            values = {"requests": account.requests.spent, "tokens": account.tokens.spent, "time": database.now}
+            account.refill()
+            values = {"requests": account.requests.spent, "tokens": account.tokens.spent}
+            values["time"] = account.tokens.at + ahead
             change = update(buckets).where(buckets.c.tenant == name) if row else insert(buckets).values(tenant=name)
             connection.execute(change.values(values))
         self.unsettled.clear()

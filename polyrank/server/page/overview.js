@@ -31,9 +31,16 @@ const FIGURES = {
   Engine: (now) => (now.healthy ? "healthy" : "stopped"),
 };
 
+function overReplicas(name, values) {
+  if (name === "healthy") return Math.min(...values);
+  return /_ratio$|_registered$/.test(name) ? Math.max(...values) : values.reduce((sum, value) => sum + value);
+}
+
 async function sampleMetrics() {
-  const text = await (await call("metrics")).text();
-  const pairs = [...text.matchAll(/^polyrank_(\w+(?:\{cache=.*\})?) (\S+)$/gm)].map(([, name, value]) => [name, +value]);
+  const text = (await (await call("metrics")).text()).replace(/\{replica="[^"]*"\}|,replica="[^"]*"/g, "");
+  const series = {};
+  for (const [, name, value] of text.matchAll(/^polyrank_(\w+(?:\{cache=.*\})?) (\S+)$/gm)) (series[name] ??= []).push(+value);
+  const pairs = Object.entries(series).map(([name, values]) => [name, overReplicas(name, values)]);
   samples.push({ ...Object.fromEntries(pairs), time: performance.now() / 1000 });
   samples.splice(0, samples.length - POINTS);
 }
