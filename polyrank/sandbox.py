@@ -90,7 +90,7 @@ def _serve() -> None:
         try:
             reply = json.dumps([function(*arguments), None])
         except MemoryError:
-            return
+            os._exit(1)  # at once: the timer could end an orderly exit, and be taken for the cause
         except Exception as error:
             reply = json.dumps([None, str(error)[:1000] or type(error).__name__])
         signal.setitimer(signal.ITIMER_PROF, 0)

@@ -130,6 +130,12 @@ def test_a_worker_has_no_secrets_and_writes_no_file(tmp_path, monkeypatch):
     assert not psutil.pid_exists(worker)
 
 
+def test_a_worker_out_of_memory_is_not_blamed_for_the_time_it_takes_to_end():
+    program = "import atexit; atexit.register(exec, 'while True: pass', {}); bytearray(3 << 30)"
+    with pytest.raises(SandboxError, match="2 GiB"):
+        Sandbox().call(exec, program, seconds=1)
+
+
 def with_a_pattern(lm, folder):
     tokenizer = tokenizer_with(lm.source)
     tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex("(a+)+b"), "isolated")
