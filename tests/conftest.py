@@ -19,6 +19,12 @@ from tests.support.tiny_phi4 import Phi4Oracle  # noqa: E402
 DECODER = r"^model\.(language_model\.|text_model\.)?layers\."
 TOWER = r"vision_tower|vision_model|visual\.blocks|img_processor|audio_embed\.encoder"
 PROJECTOR = r"projector|connector|merger|img_projection|_proj_for_"
+LONGEST = {"test_install", "test_parallel", "test_real_models", "test_replicas", "test_robustness", "test_triton"}
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
 
 
 @pytest.fixture(scope="session")
