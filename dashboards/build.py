@@ -93,6 +93,7 @@ def overview() -> list[Panel]:
                 "all": rate("batch_adapters_count"),
                 "graph replays": rate("graph_replays_total"),
                 "preemptions": rate("preemptions_total"),
+                "failed": rate("failed_steps_total"),
             },
         ),
     ]

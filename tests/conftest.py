@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.failures"]
 
 from tests.support import tiny, tiny_media  # noqa: E402
 from tests.support.engines import checked_engine  # noqa: E402

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from polyrank import EngineError, NotFoundError, Request, RequestError, SamplingParams
 from polyrank.lora.reader import Reader
 from tests.support.engines import Gate, eventually, greedy, is_idle, random_prompt, together
+from tests.support.failures import ENGINE_DIED, STEP_FAILED
 
 PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4
 
@@ -185,13 +186,16 @@ def test_memory_returns_after_200_cycles(start, lm):
     eventually(lambda: is_idle(engine) and engine.stats().adapter_pool_usage == 0)
 
 
+@pytest.mark.expects_failure(STEP_FAILED)
 @pytest.mark.parametrize("depth", [1, 2])
 def test_a_request_that_breaks_a_step_fails_alone(start, lm, depth):
     engine = start(lm, depth=depth, max_num_batched_tokens=16)
     launch = engine._loop.runner.launch
+    raised = []
 
     def fragile(step):
         if any(len(chunk.tokens) > 1 and 13 in chunk.tokens for chunk in step.chunks):
+            raised.append(step)
             raise MemoryError("no room")
         return launch(step)
 
@@ -208,6 +212,7 @@ def test_a_request_that_breaks_a_step_fails_alone(start, lm, depth):
     lm.check(first, "A")
     lm.check(last, None)
     assert engine.healthy
+    assert engine.stats().failed_steps == len(raised) > 0
 
 
 def test_an_adapter_that_overflows_fails_alone(start, lm, tmp_path, background):
@@ -223,7 +228,7 @@ def test_an_adapter_that_overflows_fails_alone(start, lm, tmp_path, background):
     check_together(engine, lm, [(random_prompt(3, seed), "B", 20) for seed in range(6)])  # on pages full of NaN
 
 
-@pytest.mark.parametrize("how", ["closed", "died"])
+@pytest.mark.parametrize("how", ["closed", pytest.param("died", marks=pytest.mark.expects_failure(ENGINE_DIED))])
 def test_a_stopped_engine_answers_what_was_waiting(start, lm, background, how):
     engine = start(lm)
     with Gate(engine) as gate:

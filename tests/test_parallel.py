@@ -11,6 +11,7 @@ from polyrank.errors import ConfigError, EngineError, UnavailableError
 from polyrank.lora.layout import Layout
 from tests.support import tiny
 from tests.support.engines import checked_engine, eventually, greedy, random_prompt, together
+from tests.support.failures import STEP_FAILED
 from tests.support.kinds import KINDS, MORE_KINDS, TRIGGER, KindsOracle
 from tests.support.media import stack_for
 from tests.support.oracle import TOLERANCE, Oracle
@@ -175,6 +176,7 @@ def test_families(start, families, name, stages, parts):
         oracle.check(result, stack_for(oracle, messages, adapter), inputs)
 
 
+@pytest.mark.expects_failure(STEP_FAILED)
 def test_a_tower_that_fails_on_another_rank_costs_only_its_request(start, vlm):
     engine = start(vlm, ["A"], **sized(2, 1))
     good, bad = (says(picture(seed), "?") for seed in (1, 2))

@@ -18,6 +18,7 @@ from polyrank.multimodal.pictures import as_seen
 from polyrank.server import http as http_module
 from polyrank.server.app import bind
 from tests.support.engines import Gate, checked_engine, eventually, is_idle
+from tests.support.failures import STEP_FAILED
 from tests.support.oracle import TOLERANCE
 from tests.support.pictures import encoded, picture, says
 from tests.support.serving import serving
@@ -273,6 +274,7 @@ def test_a_disconnect_frees_the_request(start, lm, stream, stage, steps, request
         assert engine.stats().generated_tokens <= max(1, steps - 10)
 
 
+@pytest.mark.expects_failure(STEP_FAILED)
 def test_a_failure_is_an_error_and_a_dead_engine_is_unhealthy(start, lm):
     engine = start(lm)
     engine._loop.runner.launch = None
@@ -282,6 +284,7 @@ def test_a_failure_is_an_error_and_a_dead_engine_is_unhealthy(start, lm):
         with pytest.raises(openai.APIError, match="failed on this request"):
             list(client.completions.create(model="A", prompt="x", stream=True))
         assert http.get("/health").status_code == 200
+        assert "\npolyrank_failed_steps_total 2.0\n" in http.get("/metrics").text
         engine.close()
         assert [http.get(path).status_code for path in ("/health", "/live")] == [503, 200]
 

@@ -15,6 +15,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Over 1% of requests fail on {{ $labels.instance }}"
+      - alert: PolyrankStepsFail
+        expr: increase(polyrank_failed_steps_total[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Steps fail on {{ $labels.instance }}, and each empties its caches; its log has the cause"
       - alert: PolyrankSlowFirstToken
         expr: histogram_quantile(0.95, sum by (instance, le) (rate(polyrank_first_token_seconds_bucket[5m]))) > 5
         for: 10m

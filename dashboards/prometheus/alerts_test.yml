@@ -36,6 +36,16 @@ tests:
             exp_annotations: {summary: "Over 1% of requests fail on a"}
   - interval: 1m
     input_series:
+      - {series: 'polyrank_failed_steps_total{instance="a"}', values: 0x25 1x5}
+    alert_rule_test:
+      - {alertname: PolyrankStepsFail, eval_time: 14m, exp_alerts: []}
+      - alertname: PolyrankStepsFail
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations: {summary: "Steps fail on a, and each empties its caches; its log has the cause"}
+  - interval: 1m
+    input_series:
       - {series: 'polyrank_first_token_seconds_bucket{instance="a", le="5.0"}', values: 0+100x14 1450+50x15}
       - {series: 'polyrank_first_token_seconds_bucket{instance="a", le="10.0"}', values: 0+100x30}
       - {series: 'polyrank_first_token_seconds_bucket{instance="a", le="+Inf"}', values: 0+100x30}

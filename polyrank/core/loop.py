@@ -181,6 +181,7 @@ class EngineLoop:
         return True
 
     def _recover(self, step: Step, error: Exception) -> None:
+        self.scheduler.counts.failed_steps += 1
         if not step.sequences:  # it only loaded adapters, so there is no request to blame
             raise error
         logger.error("A step of %d sequences failed", len(step.sequences), exc_info=error)

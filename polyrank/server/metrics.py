@@ -30,6 +30,7 @@ _COUNTERS = {
     "generated_tokens": ("generated_tokens", "Tokens generated"),
     "guessed_tokens": ("guessed_tokens", "Tokens guessed by prompt lookup"),
     "accepted_guesses": ("accepted_guesses", "Guessed tokens that were right"),
+    "failed_steps": ("failed_steps", "Steps that raised, whose sequences were tried again one at a time"),
     "preemptions": ("preemptions", "Running sequences sent back to the queue"),
     "adapter_loads": ("adapter_loads", "Adapters copied to the device"),
     "adapter_evictions": ("adapter_evictions", "Adapters that gave up their room on the device"),

@@ -11,6 +11,7 @@ import httpx
 from polyrank.server.app import bind, http_server, url_of
 from polyrank.server.auth import Keys
 from tests.support.engines import eventually
+from tests.support.failures import collect_from_log
 
 
 @contextlib.contextmanager
@@ -52,3 +53,4 @@ def launched(command, log, **options):
         finally:
             process.send_signal(signal.SIGINT)
             process.wait(60)
+            collect_from_log(log.read_text())
