@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from polyrank.core.request import Request, SamplingParams
     from polyrank.core.results import Choice, Delta, Result
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AdapterError",
     "Choice",

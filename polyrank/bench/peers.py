@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from polyrank import __version__
 from polyrank.bench.client import BenchError
 from polyrank.bench.materials import Materials, written_whole
 from polyrank.bench.process import Process
@@ -104,7 +105,7 @@ class Peer(ABC):
 
 
 class Polyrank(Peer):
-    name, version = OURS, version("polyrank")
+    name, version = OURS, __version__
 
     def _kind(self, adapters: Sequence[str]) -> Hashable:
         return None

@@ -3,8 +3,8 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
+from polyrank import __version__
 from polyrank.cli.adapters import add_adapters
 from polyrank.cli.bench import add_bench
 from polyrank.cli.launch_lines import translate
@@ -17,7 +17,7 @@ from polyrank.errors import PolyrankError
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="polyrank", description="Serve many LoRA fine-tunes of one model.")
-    parser.add_argument("--version", action="version", version=version("polyrank"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     add_serve(commands.add_parser("serve", help="serve a model and its adapters", allow_abbrev=False))
     add_demo(commands.add_parser("demo", help="serve SmolVLM with three example adapters, and show a mixed batch"))
@@ -41,5 +41,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         arguments.run(arguments)
     except (PolyrankError, OSError) as error:
         sys.exit(f"polyrank: {error}")
+    except ModuleNotFoundError as error:
+        sys.exit(f"polyrank: This command needs a package that is not installed: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,16 +1,20 @@
-"""From a sound file or an array of samples to one channel at the model's rate."""
+"""From a sound file or an array of samples to one channel at the model's rate.
+
+The audio libraries are imported where they are used, so a model without audio runs without them.
+"""
 
 import io
 import re
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
-import av
 import numpy as np
-import soundfile
-import soxr
 from numpy.typing import NDArray
 
 from polyrank.errors import RequestError
+
+if TYPE_CHECKING:
+    import soundfile
 
 MAX_SECONDS = 1800
 MAX_SAMPLES = MAX_SECONDS * 48_000 * 2  # over all channels: bounds the time to decode a small file of silence
@@ -30,6 +34,8 @@ Samples = NDArray[np.float32]
 
 def _mono(blocks: Iterable[Samples], rate: int, wanted_rate: int) -> Samples:
     """Blocks are [frames, channels]. Only the result is ever whole in memory."""
+    import soxr
+
     if rate not in RATES:
         raise RequestError(f"its rate is {rate} Hz; the limits are {RATES[0]:,} and {RATES[-1]:,}")
     resampler = soxr.ResampleStream(rate, wanted_rate, 1) if rate != wanted_rate else None
@@ -46,7 +52,7 @@ def _mono(blocks: Iterable[Samples], rate: int, wanted_rate: int) -> Samples:
     return np.concatenate(parts)
 
 
-def _blocks(file: soundfile.SoundFile) -> Iterator[Samples]:
+def _blocks(file: "soundfile.SoundFile") -> Iterator[Samples]:
     while len(block := file.read(_BLOCK_SAMPLES // file.channels, "float32", always_2d=True)):
         yield block
     claimed = _SHORT_WAV.search(file.extra_info)
@@ -56,6 +62,8 @@ def _blocks(file: soundfile.SoundFile) -> Iterator[Samples]:
 
 def _mp3_blocks(content: bytes, rate: int) -> Iterator[Samples]:
     """Not with libsndfile: where a file does not state its length, that guesses one and silently stops there."""
+    import av
+
     with av.open(io.BytesIO(content), "r", format="mp3", metadata_errors="ignore") as file:
         stream, frames = file.streams.audio[0], 0
         for frame in file.decode(stream):
@@ -69,6 +77,9 @@ def _mp3_blocks(content: bytes, rate: int) -> Iterator[Samples]:
 
 
 def decode(content: bytes, rate: int) -> Samples:
+    import av
+    import soundfile
+
     try:
         with soundfile.SoundFile(io.BytesIO(content)) as file:
             if file.format == "MP3":

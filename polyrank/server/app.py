@@ -9,7 +9,6 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 
 import uvicorn
 from starlette.applications import Starlette
@@ -20,6 +19,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from polyrank import __version__
 from polyrank.core.engine import Engine, tune_interpreter
 from polyrank.core.host_limits import keep_freed_memory
 from polyrank.errors import AdapterError, ConfigError, PolyrankError, UnavailableError
@@ -51,7 +51,7 @@ async def live(_: Request) -> Response:
 
 
 async def release(_: Request) -> Response:
-    return JSONResponse({"version": version("polyrank")})
+    return JSONResponse({"version": __version__})
 
 
 def schema(request: Request) -> Response:

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable
-from importlib.metadata import version
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.routing import Route
 
+from polyrank import __version__
 from polyrank.server import adapters, schemas, tenants, usage
 from polyrank.tenants.settings import TenantSettings
 
@@ -64,7 +64,7 @@ def document(routes: Iterable[Route]) -> dict[str, Any]:
             paths.setdefault(path, {})[method.lower()] = operation
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Polyrank", "version": version("polyrank")},
+        "info": {"title": "Polyrank", "version": __version__},
         "paths": paths,
         "components": {
             "schemas": components["$defs"],

@@ -10,13 +10,10 @@ from typing import Any
 
 import filelock
 import sqlalchemy
-from alembic import command
-from alembic.config import Config
-from alembic.migration import MigrationContext
-from alembic.script import ScriptDirectory
 from sqlalchemy import ColumnElement, Connection, Double, Engine, event, func, select
 
 from polyrank.errors import ConfigError, UnreachableError
+from polyrank.store import schema
 
 _MIGRATING = threading.Lock()  # Alembic keeps its context in a global
 _PATIENCE = 60  # seconds, for another process's lock
@@ -49,7 +46,17 @@ class Database(ABC):
     def __init__(self, engine: Engine) -> None:
         self._engine, self.exclusive = engine, Mutex(self._excluding)
 
+    def create_tables(self) -> None:
+        """Makes today's tables, with no record of their format. For a new database that is never opened again."""
+        with self.write() as connection:
+            schema.metadata.create_all(connection, checkfirst=False)
+
     def migrate(self) -> None:
+        from alembic import command
+        from alembic.config import Config
+        from alembic.migration import MigrationContext
+        from alembic.script import ScriptDirectory
+
         config = Config()
         config.set_main_option("script_location", f"{__package__}:migrations")
         with self.exclusive, _MIGRATING, self.write() as connection:

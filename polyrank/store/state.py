@@ -82,7 +82,10 @@ class State:
             alone = _locks(presence, fcntl.LOCK_EX)
             if not _locks(presence, fcntl.LOCK_SH):
                 raise ConfigError(f"Another process is using the state folder {folder}, and cannot share it")
-            self.database.migrate()
+            if self.shared:
+                self.database.migrate()
+            else:
+                self.database.create_tables()
             if alone:  # so nobody need wait for the heartbeat of a process that was killed
                 with self.database.write() as connection:
                     connection.execute(delete(schema.members))

@@ -1,11 +1,11 @@
-"""Which tokens a grammar allows next, from llguidance."""
+"""Which tokens a grammar allows next, from llguidance, which is imported at the first grammar."""
 
 import threading
 from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
 
 import numpy as np
 from cachetools import LRUCache
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from polyrank.errors import RequestError
@@ -13,15 +13,16 @@ from polyrank.kernels.interface import ceil_div
 from polyrank.structure.form import Form
 from polyrank.structure.options import MOST_GRAMMAR_CHARACTERS
 
-# llguidance's own bounds on the work for one token come to about 15 ms, for which the whole batch would wait.
-_LIMITS = LLParserLimits(verbose_errors=False)
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
 _COMPILED = 64
 
 
 class Constraint:
     """One sequence's place in its grammar. Only the sampler uses it, and `error` may be read once that has failed."""
 
-    def __init__(self, matcher: LLMatcher, words: int) -> None:
+    def __init__(self, matcher: "LLMatcher", words: int) -> None:
         self._start, self.words = matcher, words
         self._matcher: LLMatcher | None = None
         self._drawn: list[Callable[[], int] | int] = []
@@ -63,7 +64,9 @@ class Grammars:
         self._tokenizer: LLTokenizer | None = None
         self._compiled: LRUCache[tuple[bytes, str], Constraint] = LRUCache(_COMPILED)
 
-    def _open(self, field: str) -> LLTokenizer:
+    def _open(self, field: str) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
         with self._lock:
             try:
                 self._tokenizer = self._tokenizer or LLTokenizer(self._describe(), eos_token=self._end_tokens)
@@ -73,6 +76,8 @@ class Grammars:
 
     def constraint(self, form: Form, scope: bytes) -> Constraint:
         """Grammars are kept by `scope`, or the time to compile would tell one tenant of another's."""
+        from llguidance import LLMatcher, LLParserLimits
+
         tokenizer = self._open(form.field)
 
         def special(text: str) -> int | None:
@@ -85,7 +90,9 @@ class Grammars:
         with self._lock:
             known = self._compiled.get(key)
         if not known:
-            matcher = LLMatcher(tokenizer, key[1], log_level=0, limits=_LIMITS)
+            # llguidance's own bounds on the work for one token come to about 15 ms, for which the batch would wait.
+            limits = LLParserLimits(verbose_errors=False)
+            matcher = LLMatcher(tokenizer, key[1], log_level=0, limits=limits)
             matcher.compute_bitmask()  # builds the lexer's first states here, off the engine's thread
             if matcher.is_error():
                 raise RequestError(f"The grammar cannot be followed: {matcher.get_error()[:500]}", form.field)

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from llguidance import LLMatcher, grammar_from, regex_to_lark
-
 from polyrank.errors import RequestError
 from polyrank.structure.options import Function, StructuredOutputs, ToolUse
 from polyrank.structure.tools import HERMES, ToolFormat
@@ -34,12 +32,16 @@ def _literal(text: str) -> str:
 
 def _of_schema(schema: dict[str, Any] | str, options: Any) -> dict[str, Any]:
     """A schema's own `x-guidance` could switch its checks off, so it is overridden."""
+    from llguidance import LLMatcher
+
     settings: Any = {"lenient": False, "coerce_one_of": False, **options}
     (grammar,) = json.loads(LLMatcher.grammar_from_json_schema(schema, overrides=settings))["grammars"]
     return dict(grammar)
 
 
 def _of_outputs(outputs: StructuredOutputs) -> dict[str, Any]:
+    from llguidance import grammar_from, regex_to_lark
+
     if outputs.regex is not None:
         return {"lark_grammar": f"start: /{regex_to_lark(outputs.regex, use_ascii='dw')}/"}
     if outputs.choice:

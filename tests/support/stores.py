@@ -9,7 +9,6 @@ import socket
 import subprocess
 import tempfile
 
-import psycopg
 import pytest
 
 from tests.support.engines import eventually
@@ -38,6 +37,8 @@ class Postgres:
         self._process.wait(60)
 
     def new_database(self):
+        import psycopg
+
         with psycopg.connect(host=self._folder, user="tester", dbname="postgres", autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {(name := f'store{next(self._numbers)}')}")
         return f"postgresql://tester@/{name}?host={self._folder}"
