@@ -18,28 +18,10 @@ from polyrank.lora.layout import Layout
 from polyrank.lora.pool import AdapterPool, tile_tables
 from polyrank.lora.slots import Load
 from polyrank.lora.targets import DECODER, HEAD, Target
+from tests.support.interpreter import teach_the_interpreter_bfloat16
 
 CPU = torch.device("cpu")
 BACK_ENDS = ["reference", *usable_instruction_sets(), *["triton"] * bool(importlib.util.find_spec("triton"))]
-
-
-def teach_the_interpreter_bfloat16(monkeypatch):
-    """It keeps bfloat16 as 16-bit integers, multiplies those, and truncates where a GPU rounds."""
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    dot, truncate = InterpreterBuilder.create_dot, InterpreterBuilder.create_fp_trunc
-
-    def widened(handle):
-        return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-
-    def rounding(self, source, kind):
-        if kind.scalar != tl.bfloat16:
-            return truncate(self, source, kind)
-        return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
-
-    monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda s, a, b, *rest: dot(s, widened(a), widened(b), *rest))
-    monkeypatch.setattr(InterpreterBuilder, "create_fp_trunc", rounding)
 
 
 @pytest.fixture(params=itertools.product(BACK_ENDS, ["float32", "bfloat16", "float16"]), ids="-".join)
@@ -49,7 +31,7 @@ def kernels(request, monkeypatch):
     if name == "triton" and torch.cuda.is_available():
         return select_kernels(name, torch.device("cuda"), dtype)
     if name == "triton" and dtype == torch.bfloat16:
-        teach_the_interpreter_bfloat16(monkeypatch)
+        teach_the_interpreter_bfloat16(monkeypatch.setattr)
     return select_kernels(name, CPU, dtype) if name in ("reference", "triton") else CpuKernels(dtype, name)
 
 

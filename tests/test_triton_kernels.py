@@ -12,6 +12,7 @@ from polyrank.kernels.interface import PAGE_TOKENS, Heads, PagedRows, Quantised,
 from polyrank.lora.changes import Changes
 from polyrank.lora.layout import Layout
 from polyrank.lora.targets import DECODER, Target
+from tests.support.interpreter import teach_the_interpreter_bfloat16
 from tests.test_kernels import (
     applied,
     assert_near,
@@ -20,7 +21,6 @@ from tests.test_kernels import (
     noise,
     pooled,
     random_update,
-    teach_the_interpreter_bfloat16,
 )
 
 pytest.importorskip("triton")
@@ -43,7 +43,7 @@ def triton(monkeypatch):
         else:
             kernels = RecordingKernels(torch.device("cpu"), dtype)
             if dtype == torch.bfloat16:
-                teach_the_interpreter_bfloat16(monkeypatch)
+                teach_the_interpreter_bfloat16(monkeypatch.setattr)
         launch, kernels.grids = kernels.launch, {}
 
         def noting(kernel, grid, *arguments, **constants):
