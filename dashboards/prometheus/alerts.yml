@@ -20,6 +20,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Steps fail on {{ $labels.instance }}, and each empties its caches; its log has the cause"
+      - alert: PolyrankRunsWithoutGraphs
+        expr: polyrank_graph_fallback == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "A CUDA graph failed the self-check on {{ $labels.instance }}, so it decodes slowly"
       - alert: PolyrankSlowFirstToken
         expr: histogram_quantile(0.95, sum by (instance, le) (rate(polyrank_first_token_seconds_bucket[5m]))) > 5
         for: 10m

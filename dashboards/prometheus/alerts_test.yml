@@ -46,6 +46,16 @@ tests:
             exp_annotations: {summary: "Steps fail on a, and each empties its caches; its log has the cause"}
   - interval: 1m
     input_series:
+      - {series: 'polyrank_graph_fallback{instance="a"}', values: 0x14 1x15}
+    alert_rule_test:
+      - {alertname: PolyrankRunsWithoutGraphs, eval_time: 14m, exp_alerts: []}
+      - alertname: PolyrankRunsWithoutGraphs
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations: {summary: "A CUDA graph failed the self-check on a, so it decodes slowly"}
+  - interval: 1m
+    input_series:
       - {series: 'polyrank_first_token_seconds_bucket{instance="a", le="5.0"}', values: 0+100x14 1450+50x15}
       - {series: 'polyrank_first_token_seconds_bucket{instance="a", le="10.0"}', values: 0+100x30}
       - {series: 'polyrank_first_token_seconds_bucket{instance="a", le="+Inf"}', values: 0+100x30}

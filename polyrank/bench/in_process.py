@@ -1,10 +1,10 @@
 """What the benchmarks that start an engine of their own share."""
 
 import secrets
+from collections.abc import Mapping
 
 from rich.table import Table
 
-from polyrank.bench.client import Report
 from polyrank.bench.workloads import Workload
 from polyrank.core.request import Request, SamplingParams
 
@@ -17,7 +17,7 @@ def fresh_request(prompt_tokens: int, output_tokens: int, adapter: str | None = 
     )
 
 
-def table(report: Report) -> Table:
+def table(report: Mapping[str, Mapping[str, float]]) -> Table:
     result = Table(show_header=False)
     for part, figures in report.items():
         for name, value in figures.items():

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from polyrank.core.batch import Shape
 from polyrank.core.limits import Limits
 from polyrank.core.request import SamplingParams
+from polyrank.core.rows import Rows
 from polyrank.core.runner import Runner
 from polyrank.core.step import NULL_PAGE, Chunk, Draw, Step
 from polyrank.kernels.interface import PAGE_TOKENS, Kernels, ceil_div
@@ -21,7 +23,7 @@ from polyrank.lora.pool import AdapterPool
 from polyrank.lora.slots import Load
 from polyrank.lora.targets import Target
 from polyrank.models.checkpoint import Model
-from polyrank.models.decoder import Decoder
+from polyrank.models.decoder import Batch, Decoder
 from polyrank.models.dialect import DIALECTS
 from polyrank.models.weights import Weights
 
@@ -79,16 +81,27 @@ def random_model(config: Any, weights: Weights, length: int) -> Model:
 
 
 class Rig:
-    """There is an adapter in slot n for each of `ranks`. Sequences have pages of their own for `length` tokens."""
+    """There is an adapter in slot n for each of `ranks`.
+
+    Sequences have pages of their own for `length` tokens, unless the pool is given a size in `kv_tokens`.
+    """
 
     def __init__(
-        self, model: Model, sequences: int, length: int, step_tokens: int, ranks: Sequence[int], eager: bool = False
+        self,
+        model: Model,
+        sequences: int,
+        length: int,
+        step_tokens: int,
+        ranks: Sequence[int],
+        eager: bool = False,
+        kv_tokens: int | None = None,
     ) -> None:
         self.model, self.kernels, self.ranks = model, model.decoder.kernels, ranks
         self._sequence_pages = ceil_div(length, PAGE_TOKENS)
         self._adapter_pages = [model.layout.lora_pages(rank) for rank in ranks]
         slots, pages = max(1, len(ranks)), max(1, sum(self._adapter_pages))
-        limits = Limits(sequences, step_tokens, 1, sequences * self._sequence_pages, PAGE_TOKENS, slots, pages, 1, 1)
+        kv_pages = sequences * self._sequence_pages if kv_tokens is None else kv_tokens // PAGE_TOKENS + sequences
+        limits = Limits(sequences, step_tokens, 1, kv_pages, PAGE_TOKENS, slots, pages, 1, 1)
         self.pool = AdapterPool(self.kernels, model.layout, slots, pages, max(ranks, default=1))
         self.runner = Runner(model, self.pool, limits, length, eager, processed_logprobs=False)
         generator = torch.Generator(self.kernels.device).manual_seed(0)
@@ -97,20 +110,37 @@ class Rig:
         for slot in range(len(ranks)):
             self.load(slot, seed=slot)
 
-    def load(self, slot: int, seed: int) -> None:
+    def adapter(self, slot: int, seed: int) -> Load:
         layout, first = self.model.layout, sum(self._adapter_pages[:slot])
         packed = layout.pack(random_changes(layout.targets, self.ranks[slot], seed))
-        self.pool.load(Load(packed, slot, tuple(range(first, first + len(packed.pages)))))
+        return Load(packed, slot, tuple(range(first, first + len(packed.pages))))
+
+    def load(self, slot: int, seed: int) -> None:
+        self.pool.load(self.adapter(slot, seed))
 
     def step(self, slots: Sequence[int | None], start: int, tokens: int = 1) -> Step:
         """A sequence for each of `slots` (None is the base model) computes `tokens` more after `start`, and draws."""
-        generator, chunks = random.Random(0), []
-        for seat, slot in enumerate(slots):
-            first = NULL_PAGE + 1 + seat * self._sequence_pages
-            pages = array("i", range(first, first + ceil_div(start + tokens, PAGE_TOKENS)))
+        return self.uneven_step([(slot, start, tokens) for slot in slots], least_pages=self._sequence_pages)
+
+    def uneven_step(self, sequences: Sequence[tuple[int | None, int, int]], least_pages: int = 0) -> Step:
+        """The same, with a slot, a start and a number of tokens for each sequence."""
+        generator = random.Random(0)
+        chunks = []
+        first_page = NULL_PAGE + 1
+        for seat, (slot, start, tokens) in enumerate(sequences):
+            pages = array("i", range(first_page, first_page + ceil_div(start + tokens, PAGE_TOKENS)))
+            assert pages[-1] < self.runner.kv.shape[1], "The step does not fit the KV pool"
+            first_page += max(least_pages, len(pages))
             ids = generator.choices(range(self.model.decoder.vocabulary), k=tokens)
             chunks.append(Chunk(seat, seat, start, ids, pages, 0, () if slot is None else ((slot, 1.0),), (), _GREEDY))
-        return Step(chunks=chunks, sequences=set(range(len(slots))))
+        return Step(chunks=chunks, sequences=set(range(len(sequences))))
+
+    def batch(self, step: Step, lora_tile_rows: int) -> Batch:
+        """The device's view of a step, for calling single kernels."""
+        rows = Rows(step.chunks)
+        attention_tile_rows = 1 if rows.decoding else self.kernels.attention_tile_rows(self.model.decoder.heads)
+        shape = Shape.fitting(rows, attention_tile_rows, lora_tile_rows)
+        return shape.view(torch.from_numpy(shape.fill(rows)).to(self.kernels.device), self.pool.table)
 
     def seconds(self, step: Step, repeats: int) -> float:
         """The mean of steps run as the engine runs them: each is launched before the last is waited for."""

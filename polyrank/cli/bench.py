@@ -174,7 +174,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     _add_bench_serve(benches.add_parser("serve", help="put streaming load on any OpenAI-style server"))
     _add_bench_roofline(benches.add_parser("roofline", help="measure the CPU's limits, and each kernel against them"))
     _add_bench_host(benches.add_parser("host", help="measure the host's time for a step, with a stub for the model"))
-    add_bench_gpu(benches.add_parser("gpu", help="check and measure the GPU kernels, on random weights"), _show)
+    add_bench_gpu(benches.add_parser("gpu", help="check, tune and measure the GPU back end, on random weights"))
     add_bench_compare(benches.add_parser("compare", help="measure Polyrank and other servers in turn"))
     _add_bench_pictures(benches.add_parser("pictures", help="time the first token for new and repeated pictures"))
     _add_bench_adapters(benches.add_parser("adapters", help="write seeded adapters, and print NAME=FOLDER for each"))

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from polyrank.core import capacity
+from polyrank.core import capacity, self_check
 from polyrank.core.config import EngineConfig
 from polyrank.core.limits import Limits
 from polyrank.core.links import Links
@@ -17,13 +17,14 @@ from polyrank.core.ranks import Leader, RankRunner
 from polyrank.core.runner import Runner
 from polyrank.core.workers import Workers
 from polyrank.kernels import select_kernels
+from polyrank.kernels.cuda import engine_memory
 from polyrank.kernels.interface import Kernels
 from polyrank.lora.adapter import Adapter
 from polyrank.lora.changes import Changes
 from polyrank.lora.layout import Layout
 from polyrank.lora.pool import AdapterPool
 from polyrank.lora.sharding import ShardedLayout
-from polyrank.models.checkpoint import Checkpoint
+from polyrank.models.checkpoint import Checkpoint, Model
 from polyrank.models.placement import Placement
 
 _Runner = TypeVar("_Runner", bound=RankRunner)
@@ -54,8 +55,22 @@ def _pool(kernels: Kernels, layout: Layout, limits: Limits) -> AdapterPool:
     return AdapterPool(kernels, layout, limits.adapter_slots, limits.adapter_pages, limits.adapter_rank)
 
 
-def _runner_options(config: EngineConfig) -> tuple[bool, bool]:
-    return config.enforce_eager, config.logprobs_mode == "processed_logprobs"
+def _checks_itself(config: EngineConfig, kernels: Kernels) -> bool:
+    return config.self_check and kernels.device.type == "cuda" and kernels.name == "triton"
+
+
+def _check_kernels(config: EngineConfig, model: Model, limits: Limits, length: int) -> None:
+    if _checks_itself(config, model.decoder.kernels):
+        self_check.check_kernels(model, limits, length)
+        torch.cuda.empty_cache()  # or its scratch would count against the pools
+
+
+def _runner_options(config: EngineConfig, kernels: Kernels) -> dict[str, bool]:
+    return {
+        "eager": config.enforce_eager,
+        "processed_logprobs": config.logprobs_mode == "processed_logprobs",
+        "check_graphs": _checks_itself(config, kernels),
+    }
 
 
 class Piece:
@@ -75,25 +90,37 @@ class Piece:
     def plan(self, layout: ShardedLayout, built_in: Sequence[Adapter]) -> tuple[Limits, int]:
         self.model = dataclasses.replace(self.model, layout=layout.shards[self._placement.rank])
         model = dataclasses.replace(self.model, layout=layout)
-        return capacity.plan_capacity(self._config, model, self._modalities, built_in, self._length)
+        limits, length = capacity.plan_capacity(self._config, model, self._modalities, built_in, self._length)
+        _check_kernels(self._config, self.model, limits, length)
+        return limits, length
 
     def runner(self, kind: type[_Runner], limits: Limits, length: int, meeting: str) -> _Runner:
         links = Links(self._placement, self.kernels.device, meeting)
         pool = _pool(self.kernels, self.model.layout, limits)
-        return kind(self.model, pool, limits, length, *_runner_options(self._config), links)
+        return kind(self.model, pool, limits, length, links, **_runner_options(self._config, self.kernels))
 
 
 def assemble(
     config: EngineConfig, checkpoint: Checkpoint, devices: Sequence[torch.device], length: int, stack: ExitStack
 ) -> Assembly:
     """Whatever must be closed is put on `stack`."""
-    if len(devices) > 1:
-        return _assemble_ranks(config, checkpoint, devices, length, stack)
-    with checkpoint.weights(kernels := _kernels(config, checkpoint, devices[0])) as weights:
+    with ExitStack() as while_loading:
+        if devices[0].type == "cuda":
+            while_loading.enter_context(torch.cuda.device(devices[0]))  # Triton launches on the current device
+            stack.enter_context(engine_memory())
+        if len(devices) > 1:
+            return _assemble_ranks(config, checkpoint, devices, length, stack)
+        return _assemble_alone(config, checkpoint, devices[0], length)
+
+
+def _assemble_alone(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, length: int) -> Assembly:
+    kernels = _kernels(config, checkpoint, device)
+    with checkpoint.weights(kernels) as weights:
         model, built_in = checkpoint.load(weights, length, config.max_added_tokens)
     built_in, sizes = _wanted(config, model.layout, built_in)
     limits, length = capacity.plan_capacity(config, model, checkpoint.modalities.values(), sizes, length)
-    runner = Runner(model, _pool(kernels, model.layout, limits), limits, length, *_runner_options(config))
+    _check_kernels(config, model, limits, length)
+    runner = Runner(model, _pool(kernels, model.layout, limits), limits, length, **_runner_options(config, kernels))
     return Assembly(runner, kernels, model.layout, limits, length, built_in)
 
 

@@ -49,6 +49,7 @@ class EngineConfig(BaseModel):
     )
     kernels: Literal["auto", "cpu", "triton", "reference"] = Field("auto", description="kernel back end")
     enforce_eager: bool = Field(False, description="do not capture and replay decode steps")
+    self_check: bool = Field(True, description="on a GPU, compare kernels and a graph with the reference at start")
     async_scheduling: bool | None = Field(
         None, description="prepare a step while the last one runs (default: on a GPU, and with over two CPU threads)"
     )

@@ -76,6 +76,7 @@ class Stats(Counts):
     adapter_slots: int
     graph_captures: int
     graph_replays: int
+    graph_fallback: bool = False  # the self-check found a bad graph, so decode steps run eagerly
 
 
 class Engine:
@@ -147,7 +148,7 @@ class Engine:
         self.close()
 
     def close(self) -> None:
-        """Stop the engine. Requests still running end with an `EngineError`."""
+        """Stop the engine and free its device memory. Requests still running end with an `EngineError`."""
         atexit.unregister(self.close)
         self._loop.close()
         self._resources.close()
@@ -333,6 +334,7 @@ class Engine:
             adapter_slots=scheduler.limits.adapter_slots,
             graph_captures=graphs.captures if graphs else 0,
             graph_replays=graphs.replays if graphs else 0,
+            graph_fallback=graphs.fell_back if graphs else False,
         )
 
 

@@ -9,7 +9,7 @@ import threading
 from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -77,12 +77,17 @@ def main(orders: _Orders, freight: Connection) -> None:
         orders.answer(runner.encodings.error)
 
 
-if __name__ == "__main__":
+def run(orders: int, freight: int) -> NoReturn:
+    """The whole life of the process, given the file descriptors of its two pipes."""
     logging.basicConfig(format=f"%(asctime)s %(levelname)s Process {os.getpid()}: %(message)s", datefmt="%H:%M:%S")
     try:
-        main(_Orders(Connection(int(sys.argv[1]))), Connection(int(sys.argv[2]), writable=False))
+        main(_Orders(Connection(orders)), Connection(freight, writable=False))
     except PolyrankError:  # the engine reports it
         pass
     except Exception:
         logging.exception("The rank has failed")
     os._exit(1)
+
+
+if __name__ == "__main__":
+    run(int(sys.argv[1]), int(sys.argv[2]))

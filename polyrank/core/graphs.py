@@ -10,7 +10,7 @@ from torch import Tensor
 
 from polyrank.core.batch import Shape
 from polyrank.kernels.interface import LoraTable
-from polyrank.models.decoder import Activations, Batch, Decoder
+from polyrank.models.decoder import Activations, Decoder
 
 
 class DecodeGraphs:
@@ -21,11 +21,9 @@ class DecodeGraphs:
         self._most_rows = most_rows
         self._graphs: dict[Shape, Callable[[], None]] = {}
         self._shapes: dict[Shape, Shape] = {}  # one of each, since a shape keeps its sections once it has found them
+        self.captures = 0
         self.replays = 0
-
-    @property
-    def captures(self) -> int:
-        return len(self._graphs)
+        self.fell_back = False
 
     def shape(self, rows: int, adapted: bool, extras: bool) -> Shape:
         kernels = self._decoder.kernels
@@ -40,13 +38,36 @@ class DecodeGraphs:
 
     def replay(self, shape: Shape) -> None:
         """Run the step that the table now holds, capturing its graph if this is the first of its shape."""
+        if self.fell_back:
+            self.run_eagerly(shape)
+            return
         if shape not in self._graphs:
-            batch = shape.view(self._table, self._adapters)
-            work = self._work.first(shape.rows, shape.outputs)
-            self._graphs[shape] = self._decoder.kernels.capture(lambda: self._step(batch, work))
+            self._graphs[shape] = self._decoder.kernels.capture(self._step(shape))
+            self.captures += 1
         self._graphs[shape]()
         self.replays += 1
 
-    def _step(self, batch: Batch, work: Activations) -> None:
-        self._decoder.embed(batch, work)
-        self._decoder.forward(batch, work, self._kv)
+    def run_eagerly(self, shape: Shape) -> None:
+        """Run the step that the table now holds, launching each kernel from the host."""
+        self._decoder.kernels.run(self._step(shape))
+
+    def fall_back(self) -> None:
+        """Run every step eagerly from now on. Steps keep their padded shapes, which other pipeline stages expect."""
+        self.fell_back = True
+        self._graphs.clear()
+
+    def close(self) -> None:
+        """Let go of the graphs and of the buffers that they use. The counts remain."""
+        del self._graphs, self._decoder, self._work, self._kv, self._table, self._adapters
+
+    def _step(self, shape: Shape) -> Callable[[], None]:
+        batch = shape.view(self._table, self._adapters)
+        work = self._work.first(shape.rows, shape.outputs)
+        decoder = self._decoder
+        kv = self._kv
+
+        def calls() -> None:
+            decoder.embed(batch, work)
+            decoder.forward(batch, work, kv)
+
+        return calls

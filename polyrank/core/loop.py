@@ -116,11 +116,15 @@ class EngineLoop:
             self._stop(f"The engine has died: {error!r}")
             if not ready.done():
                 self._watchdog.close()
-                ready.set_exception(error)
+                try:
+                    self.runner.close()
+                finally:
+                    ready.set_exception(error)
                 return
             logger.exception("The engine has died")
             log_stacks("The other threads at that time")
         self._fail_all(self._stopped or "")
+        self._in_flight.clear()
         self.runner.close()
         if self._trace:
             self._trace.close()

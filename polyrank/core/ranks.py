@@ -64,13 +64,17 @@ class RankRunner(Runner):
     encodings: _Encodings
 
     def __init__(
-        self, model: Model, pool: AdapterPool, limits: Limits, length: int, eager: bool, processed: bool, links: Links
+        self, model: Model, pool: AdapterPool, limits: Limits, length: int, links: Links, **options: bool
     ) -> None:
-        super().__init__(model, pool, limits, length, eager, processed)
+        super().__init__(model, pool, limits, length, **options)
         self._links, self._placement, self.encodings = links, model.decoder.placement, _Encodings(model, pool)
         if self._placement.parts > 1:
             model.decoder.add_up = links.add_up
         self._gathered: Sequence[Tensor] = ()
+
+    def close(self) -> None:
+        super().close()
+        del self._gathered
 
     def _take_in(self, prepared: Prepared) -> None:
         tokens, placement = self._table[: prepared.shape.rows], self._placement

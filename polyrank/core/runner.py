@@ -1,6 +1,7 @@
 """Carries out the scheduler's steps on one device. It owns the memory and decides nothing."""
 
 import itertools
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +11,7 @@ from functools import partial
 import torch
 
 from polyrank import tracing
+from polyrank.core import self_check
 from polyrank.core.batch import Shape
 from polyrank.core.encodings import Encodings
 from polyrank.core.graphs import DecodeGraphs
@@ -22,6 +24,8 @@ from polyrank.kernels.interface import ceil_div
 from polyrank.lora.pool import AdapterPool
 from polyrank.lora.slots import Load
 from polyrank.models.checkpoint import Model
+
+logger = logging.getLogger(__name__)
 
 _PAGES_PER_COPY = 1024  # of one layer each; bounds the memory in between
 
@@ -51,8 +55,16 @@ class Runner:
     draws = True
 
     def __init__(
-        self, model: Model, pool: AdapterPool, limits: Limits, length: int, eager: bool, processed_logprobs: bool
+        self,
+        model: Model,
+        pool: AdapterPool,
+        limits: Limits,
+        length: int,
+        eager: bool,
+        processed_logprobs: bool,
+        check_graphs: bool = False,
     ) -> None:
+        self._graph_check_rows = min(3, limits.sequences, length) if check_graphs else 0
         self._model, self._pool, self._decoder = model, pool, model.decoder
         self._kernels = kernels = model.decoder.kernels
         self.device = kernels.device
@@ -83,8 +95,22 @@ class Runner:
         for attention_rows, extras in itertools.product((1, kernels.attention_tile_rows(self._decoder.heads)), (0, 1)):
             for longest_run in 1, len(self._work.residual):
                 self._pad(Shape(1, 1, 1, attention_rows, 1, kernels.lora_tile_rows(longest_run), extras), False)
-        for shape in self.graphs.shapes() if self.graphs else ():
-            self._pad(shape, captured=True)
+        for linear in self._model.linears():
+            kernels.warm_up_linear(linear.weight, linear.bias, self._pool.table, linear.first_target, linear.widths)
+        if self.graphs:
+            for shape in self.graphs.shapes():
+                self._pad(shape, captured=True)
+            if self._graph_check_rows:
+                self._check_graphs(self.graphs)
+
+    def _check_graphs(self, graphs: DecodeGraphs) -> None:
+        buffers = self._work, self.kv, self._table, self._pool.table
+        if not self_check.graphs_are_right(graphs, self._model, *buffers, self._graph_check_rows):
+            logger.warning(
+                "A replayed CUDA graph gives wrong results on %s, so decode steps will run eagerly, which is slower",
+                torch.cuda.get_device_name(self.device),
+            )
+            graphs.fall_back()
 
     def _pad(self, shape: Shape, captured: bool) -> None:
         rows, parcel = Rows([]), Parcel()
@@ -97,8 +123,14 @@ class Runner:
             self._queue = ThreadPoolExecutor(1, "polyrank-kernels", torch.set_grad_enabled, (False,))
 
     def close(self) -> None:
+        """Let go of all the device's memory now, however long the engine that owns this runner is kept."""
         if self._queue:
             self._queue.shutdown()
+        self._pool.close()
+        if self.graphs:
+            self.graphs.close()
+        del self._model, self._decoder, self._pool, self.encodings, self._sampler
+        del self.kv, self._work, self._logits, self._table
 
     def reset(self) -> None:
         """After a failed step. Raises if the device itself is lost."""

@@ -36,6 +36,17 @@ def post(pipe: Connection, value: object) -> None:
     pipe.send_bytes(buffer.getbuffer())
 
 
+def start_rank(orders: int, freight: int) -> subprocess.Popen[bytes]:
+    """Starts `follower.run` in a new process, which inherits these two file descriptors."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "polyrank.core.follower", str(orders), str(freight)],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TQDM_DISABLE": "1"},
+        stdin=subprocess.DEVNULL,
+        pass_fds=(orders, freight),
+        start_new_session=True,  # Ctrl-C is for the engine, which lets its requests finish first
+    )
+
+
 class Worker:
     """Each order has a number. Those that are asked are answered with it, and with a value or an exception."""
 
@@ -43,14 +54,7 @@ class Worker:
         self.placement = placement
         (self.pipe, orders), (freight, self._freight) = Pipe(), Pipe(duplex=False)
         with orders, freight:
-            ends = orders.fileno(), freight.fileno()
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "polyrank.core.follower", *map(str, ends)],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TQDM_DISABLE": "1"},
-                stdin=subprocess.DEVNULL,
-                pass_fds=ends,
-                start_new_session=True,  # Ctrl-C is for the engine, which lets its requests finish first
-            )
+            self.process = start_rank(orders.fileno(), freight.fileno())
         self._shipping = ThreadPoolExecutor(1, "polyrank-freight")
         self._numbers = itertools.count()
         self._asked: dict[int, Future[Any]] = {}

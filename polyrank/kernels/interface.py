@@ -204,6 +204,12 @@ class Kernels(ABC):
         """The size at which a decode step of `rows` rows is captured."""
         return rows
 
+    def warm_up_linear(
+        self, weight: Weight, bias: Tensor | None, table: LoraTable, first_target: int, widths: Sequence[int]
+    ) -> None:
+        """Compile whatever `adapted_linear` needs for this layer, on any number of rows."""
+        return
+
     def run(self, calls: Callable[[], None]) -> None:
         """Run a function that does nothing but call these kernels."""
         calls()

@@ -1,5 +1,6 @@
 """The kernels in plain torch and float32: the definition that the other back ends are tested against."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -23,6 +24,18 @@ from polyrank.kernels.interface import (
     Weight,
     round_up,
 )
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest difference, over the largest expected value.
+
+    It is infinite for a NaN, and if only zeros are expected: a device that computes nothing must not pass for right.
+    """
+    difference = float((actual.float() - expected).abs().max())
+    largest = float(expected.abs().max())
+    if not (largest > 0 and math.isfinite(difference)):
+        return math.inf
+    return difference / largest
 
 
 def _normalise(x: Tensor, norm: Norm) -> Tensor:

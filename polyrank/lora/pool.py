@@ -48,17 +48,25 @@ def tile_tables(
     )
 
 
+def empty_table(
+    kernels: Kernels, layout: Layout, slots: int, pages: int, max_rank: int, stored_pages: int | None = None
+) -> LoraTable:
+    """The buffers of a pool of `pages`. With fewer `stored_pages` it is smaller, but compiles the same kernels."""
+    targets = len(layout.targets)
+    return LoraTable(
+        values=kernels.empty((stored_pages or pages, layout.page_size + layout.overhang), layout.dtype),
+        page_size=layout.page_size,
+        pages=kernels.empty((slots, min(pages, layout.most_pages(max_rank))), torch.int32),
+        entries=kernels.empty((slots, targets, len(ENTRY)), torch.int64),
+        scales=kernels.empty((slots, targets), torch.float32),
+        max_summed_rank=MAX_STACK * max_rank,
+    )
+
+
 class AdapterPool:
     def __init__(self, kernels: Kernels, layout: Layout, slots: int, pages: int, max_rank: int) -> None:
-        self._kernels, targets = kernels, len(layout.targets)
-        self.table = LoraTable(
-            values=kernels.empty((pages, layout.page_size + layout.overhang), layout.dtype),
-            page_size=layout.page_size,
-            pages=kernels.empty((slots, min(pages, layout.most_pages(max_rank))), torch.int32),
-            entries=kernels.empty((slots, targets, len(ENTRY)), torch.int64),
-            scales=kernels.empty((slots, targets), torch.float32),
-            max_summed_rank=MAX_STACK * max_rank,
-        )
+        self._kernels = kernels
+        self.table = empty_table(kernels, layout, slots, pages, max_rank)
         self._parameters: dict[int, Mapping[str, tuple[Part, int, Any]]] = {}  # by slot
         self._copier = ThreadPoolExecutor(1, thread_name_prefix="polyrank-copy")
         self._stream = torch.cuda.Stream(kernels.device) if kernels.device.type == "cuda" else None
@@ -78,12 +86,13 @@ class AdapterPool:
 
         `receive` waits for the weights, if they are yet to come from another process.
         """
-        launched = torch.cuda.current_stream().record_event() if self._stream else None
+        launched = torch.cuda.current_stream(self._kernels.device).record_event() if self._stream else None
 
         def copy() -> None:
             whole = load.of(receive()) if receive else load
             if self._stream is None or launched is None:
                 return self.load(whole)
+            torch.cuda.set_device(self._stream.device)  # a new thread is on GPU 0, and would open a context there
             with torch.cuda.stream(self._stream):
                 self._stream.wait_event(launched)
                 self.load(whole)
@@ -93,6 +102,9 @@ class AdapterPool:
 
     def wait_for_copies(self) -> None:
         self._copier.submit(int).result()
+
+    def close(self) -> None:
+        self._copier.shutdown(cancel_futures=True)
 
     def parameters(self, stack: Stack, part: Part) -> dict[str, Tensor]:
         """Those of a tower or a projector that the stack replaces."""

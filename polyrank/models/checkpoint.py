@@ -1,7 +1,7 @@
 """Opens a model by hub id or folder: its settings first, and its weights only once they are known to be of use."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from polyrank.kernels.reference import ReferenceKernels
 from polyrank.lora.base import Base, Readers
 from polyrank.lora.changes import Changes
 from polyrank.lora.layout import Layout
+from polyrank.lora.linear import Linear
 from polyrank.lora.own_text import SAMPLING_DEFAULTS, BaseText
 from polyrank.models.decoder import Decoder
 from polyrank.models.dialect import check_decoder
@@ -40,6 +41,13 @@ class Model:
     decoder: Decoder
     encoders: Mapping[str, Encoder]
     layout: Layout
+
+    def linears(self) -> Iterator[Linear]:
+        """The linear layers of the decoder's layers, and of the towers and projectors."""
+        for layer in self.decoder.layers:
+            yield from (layer.qkv, layer.output, layer.gate_up, layer.down)
+        for encoder in self.encoders.values():
+            yield from encoder.linears
 
 
 def _read_widened(read: Callable[[], Tensor | Quantised]) -> Tensor:

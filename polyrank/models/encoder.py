@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, ClassVar
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from polyrank.kernels.interface import LoraRows
 from polyrank.lora.linear import Linear
 from polyrank.lora.targets import Part, projector_of, tower_of
-from polyrank.models.tower_attention import OwnAttention
+from polyrank.models.tower_attention import tower_attention
 from polyrank.models.weights import Weights
 from polyrank.multimodal.item import Pieces
 
@@ -80,6 +80,7 @@ class Encoder(ABC):
         self._kernels = weights.kernels
         self._acting = Acting()
         self._parameters: dict[str, Tensor] = {}  # all but those of linear layers
+        self.linears: list[Linear] = []
 
     def adopt(self, build: Callable[[], Any], weights: Weights, path: str, projector: tuple[str, ...] = ()) -> Any:
         """Build a module and fill it from the tensors under `path`.
@@ -98,6 +99,7 @@ class Encoder(ABC):
                 outputs, inputs = child.weight.shape[:2]
                 linear = weights.linear([f"{path}.{name}"], [outputs], inputs, part_of(name), patch)
                 weights.parameters[key := f"{path}.{name}.weight"] = part_of(name)
+                self.linears.append(linear)
                 ours = linear, key, self._acting
                 module.set_submodule(name, _AdaptedPatches(*ours, patch) if patch else _AdaptedLinear(*ours))
         rest = {
@@ -118,11 +120,11 @@ class Encoder(ABC):
         return self.on_device(torch.stack([piece[name] for piece in pieces]))
 
     def run_tower(self, pieces: Pieces, acting: Acting) -> Tensor:
-        with self._under(acting), OwnAttention(self._kernels) if self._kernels.attends_for_towers else nullcontext():
+        with self._under(acting), tower_attention(self._kernels):
             return self.tower(pieces)
 
     def run_projector(self, features: Tensor, geometry: tuple[int, ...], variant: str, acting: Acting) -> Tensor:
-        with self._under(acting):
+        with self._under(acting), tower_attention(self._kernels):
             return self.project(features, geometry, variant).flatten(0, -2)
 
     @contextmanager

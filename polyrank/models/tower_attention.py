@@ -1,13 +1,18 @@
-"""Runs the attention inside transformers' towers on our kernels, whatever the family."""
+"""Chooses the kernels for the attention inside transformers' towers, whatever the family."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from polyrank.kernels.interface import PAGE_TOKENS, Heads, Kernels, PagedRows, ceil_div
+
+# cuDNN's attention builds a plan for each new shape, which stalls every stream, and images hardly ever repeat one.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attend_both_ways(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
@@ -47,3 +52,12 @@ class OwnAttention(TorchFunctionMode):
             if plain and shape == args[1].shape == args[2].shape and len(shape) == 4 and shape[3] % 2 == 0:
                 return attend_both_ways(self._kernels, args[0], args[1], args[2], kwargs.get("scale"))
         return func(*args, **kwargs)
+
+
+def tower_attention(kernels: Kernels) -> AbstractContextManager[object]:
+    """The context in which a tower or a projector runs."""
+    if kernels.attends_for_towers:
+        return OwnAttention(kernels)
+    if kernels.device.type == "cuda":
+        return sdpa_kernel(_WITHOUT_CUDNN)
+    return nullcontext()

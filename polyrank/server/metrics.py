@@ -50,6 +50,7 @@ _GAUGES = {
     "adapter_pool_usage": ("adapter_pool_usage_ratio", "Share of the adapter pool in use"),
     "adapters_on_host": ("adapters_on_host", "Adapters in the host's cache"),
     "adapter_host_usage": ("adapter_host_usage_ratio", "Share of that cache in use"),
+    "graph_fallback": ("graph_fallback", "1 if the self-check found a bad graph, so that decode steps run eagerly"),
     "adapters_registered": ("adapters_registered", "Names of adapters"),
     "adapter_disk_bytes": ("adapter_disk_bytes", "Bytes of stored adapters"),
 }

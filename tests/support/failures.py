@@ -13,7 +13,9 @@ import pytest
 
 STEP_FAILED = r"A step of \d+ sequences failed"
 ENGINE_DIED = r"The engine has died"
-_WATCHED = re.compile(f"{STEP_FAILED}|{ENGINE_DIED}")
+RANK_DIED = r"Rank .* has died"
+BAD_GRAPH = r"A replayed CUDA graph gives wrong results"
+_WATCHED = re.compile(f"{STEP_FAILED}|{ENGINE_DIED}|{RANK_DIED}|{BAD_GRAPH}")
 
 _unreported = []
 
@@ -31,7 +33,7 @@ def collect_from_log(text):
 
 
 def _take_unexpected(item):
-    """Returns the failures since the last call that the test does not expect, and whether there were any that it does."""
+    """Returns the new failures that the test does not expect, and whether there were any that it does."""
     failures = _unreported.copy()
     del _unreported[: len(failures)]
     marker = item.get_closest_marker("expects_failure")

@@ -11,11 +11,14 @@ import triton
 from torch import Tensor
 
 from polyrank.errors import ConfigError
+from polyrank.kernels.cuda import GraphRecorder
 from polyrank.kernels.interface import (
+    MAX_STACK,
     Gate,
     Heads,
     Kernels,
     LoraRows,
+    LoraTable,
     Norm,
     PagedRows,
     Quantised,
@@ -25,7 +28,8 @@ from polyrank.kernels.interface import (
 )
 from polyrank.kernels.scratch import SCRATCH_BYTES
 from polyrank.kernels.triton import attention, prefill, quantised, rowwise, sgmv, tables, tiling
-from polyrank.kernels.triton.tiling import CODE_COLUMNS, LEAST_TILE, power_of_two
+from polyrank.kernels.triton.tile_tables import find_table
+from polyrank.kernels.triton.tiling import CODE_COLUMNS, LEAST_TILE, TALL_TILE, Tiling, power_of_two
 
 _ROW_BLOCK = 1024
 _TABLE_COLUMNS = 64
@@ -53,12 +57,15 @@ class TritonKernels(Kernels):
         super().__init__(device, dtype, dtype)
         self._has_flash = prefill.has_flash(device, dtype)
         self._capturing = False
-        self._graph_memory = None
+        self._recorder: GraphRecorder | None = None
+        self._warm: set[tuple[object, ...]] = set()  # the kinds of linear layer that have been compiled
+        self.tiling = Tiling(dtype, {})
         self._streams: Any = torch.cpu  # the same interface as torch.cuda's, with nothing behind it
         self._side: Any = torch.cpu.Stream()
         if device.type == "cuda":
             self.processors = torch.cuda.get_device_properties(device).multi_processor_count
-            self._graph_memory = torch.cuda.graph_pool_handle()
+            self.tiling = Tiling(dtype, find_table(torch.cuda.get_device_name(device)))
+            self._recorder = GraphRecorder(device)
             self._streams, self._side = torch.cuda, torch.cuda.Stream(device, priority=-1)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: int) -> None:
@@ -69,7 +76,7 @@ class TritonKernels(Kernels):
         return quantised.pack(weight, tiling.code_depth(weight.codes.shape[1], weight.group, self.dtype), self.device)
 
     def lora_tile_rows(self, longest_run: int) -> int:
-        return LEAST_TILE if longest_run <= 2 * LEAST_TILE else 64
+        return LEAST_TILE if longest_run <= 2 * LEAST_TILE else TALL_TILE
 
     def lora_scratch_bytes(self, rows: int, max_summed_rank: int) -> int:
         return rows * tiling.low_width(max_summed_rank, tiling.MOST_WORKERS) * torch.float32.itemsize
@@ -88,13 +95,23 @@ class TritonKernels(Kernels):
             self._capturing = False
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
-        if self._graph_memory is None:
-            return calls
-        calls()  # compiles the kernels and lets cuBLAS allocate; neither may happen during capture
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_memory, capture_error_mode="thread_local"):
-            calls()
-        return graph.replay
+        return self._recorder.record(calls) if self._recorder else calls
+
+    def warm_up_linear(
+        self, weight: Weight, bias: Tensor | None, table: LoraTable, first_target: int, widths: Sequence[int]
+    ) -> None:
+        kind = weight.inputs, weight.data.dtype, weight.group, bias is None, *widths
+        if self.device.type != "cuda" or kind in self._warm:
+            return
+        self._warm.add(kind)
+        x = torch.zeros(self.most_fused_rows + 1, weight.inputs, dtype=self.dtype, device=self.device)
+        out = x.new_empty(len(x), weight.outputs)
+        for rows in 1, LEAST_TILE + 1, len(x):
+            self.linear(out[:rows], x[:rows], weight, bias)
+        empty_tile = torch.zeros(1, 2 + MAX_STACK, dtype=torch.int32, device=self.device)
+        factors = torch.zeros(1, MAX_STACK, device=self.device)
+        for tile_rows in LEAST_TILE, TALL_TILE:
+            self.lora(out[:1], x[:1], LoraRows(table, empty_tile, factors, tile_rows), first_target, widths)
 
     def embed(self, out: Tensor, weight: Weight, ids: Tensor, scale: float = 1.0) -> None:
         rows, width = out.shape
@@ -126,8 +143,9 @@ class TritonKernels(Kernels):
 
     def _multiply_codes(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
         (codes, constants), rows, steps = self._codes(weight), len(x), len(weight.data)
-        splits = tiling.code_splits(weight.outputs, steps, self.processors)
-        height = LEAST_TILE if rows <= LEAST_TILE or self.dtype == torch.float32 else 64
+        height = LEAST_TILE if rows <= LEAST_TILE or self.dtype == torch.float32 else TALL_TILE
+        choice = self.tiling.quantised(weight.data.dtype, height)
+        splits = tiling.code_splits(weight.outputs, steps, choice.resident * self.processors)
         parts = out if splits == 1 else torch.empty((splits, *out.shape), dtype=torch.float32, device=out.device)
         self.launch(
             quantised.multiply_codes,
@@ -135,7 +153,8 @@ class TritonKernels(Kernels):
             *(parts, x, *codes, bias if splits == 1 else None, rows),
             ROWS=height,
             STEPS=ceil_div(steps, splits),
-            num_stages=4 if height == LEAST_TILE else 3,
+            num_warps=choice.warps,
+            num_stages=choice.stages,
             **constants,
         )
         if splits > 1:
@@ -171,7 +190,8 @@ class TritonKernels(Kernels):
     ) -> tuple[Callable[[], None], Callable[[], None]]:
         """The launches of shrink and expand. Their scratch belongs to the current stream, and lives while they do."""
         tiles, slices, (pool, shared) = len(rows.tiles), len(widths), self._pool(rows, first_target)
-        workers = tiling.shrink_workers(0 if x is None else x.shape[1], rows.tile_rows)
+        shrinking = self.tiling.shrink(1 if x is None else x.shape[1], rows.tile_rows)
+        workers = shrinking.workers
         low_width = tiling.low_width(rows.table.max_summed_rank, workers)
         shared |= {"SLICES": slices, "LOW_WIDTH": low_width, "WORKERS": workers}
         low = out  # never read, unless there is an x
@@ -180,19 +200,26 @@ class TritonKernels(Kernels):
 
         def shrink() -> None:
             if x is not None:
-                sizes = {"INPUTS": x.shape[1], "DEPTH": tiling.shrink_depth(x.shape[1], rows.tile_rows, self.dtype)}
-                constants = sizes | {"maxnreg": 128} | shared  # or the assembler spills to save a few registers
+                constants = {
+                    "INPUTS": x.shape[1],
+                    "DEPTH": shrinking.depth,
+                    "num_warps": shrinking.warps,
+                    "num_stages": shrinking.stages,
+                    "maxnreg": 128,  # or the assembler spills to save a few registers
+                    **shared,
+                }
                 self.launch(sgmv.shrink, (tiles, slices, workers), low, x, rows.tiles, *pool, **constants)
 
         def expand() -> None:
-            columns = tiling.expand_columns(sum(widths), rows, self.dtype)
+            overhang = rows.table.values.shape[1] - rows.table.page_size
+            columns, warps = self.tiling.expand(sum(widths), rows.tile_rows, overhang)
             self.launch(
                 sgmv.expand,
                 (tiles, sum(ceil_div(width, columns) for width in widths)),
                 *(out, low, rows.tiles, rows.scales, *pool, rows.table.scales[0, first_target:]),
                 **{f"WIDTH_{part}": widths[part] if part < slices else 0 for part in range(3)},
                 COLUMNS=columns,
-                num_warps=4 if rows.tile_rows <= LEAST_TILE else 8,
+                num_warps=warps,
                 num_stages=1,  # its loop over blocks of ranks mostly runs once
                 **shared,
             )
@@ -297,7 +324,9 @@ class TritonKernels(Kernels):
     def _paged_attention(
         self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int, tiles: range
     ) -> None:
-        splits = tiling.key_splits(len(tiles) * heads.keys, self.processors)
+        block_queries = max(LEAST_TILE, power_of_two(rows.tile_rows * heads.group))
+        choice = self.tiling.attention(heads.size, block_queries, rows.tile_rows == 1)
+        splits = tiling.key_splits(len(tiles) * heads.keys, choice.resident * self.processors)
         records = len(tiles) * rows.tile_rows * heads.queries * splits if splits > 1 else 1
         parts = torch.empty((records, heads.size + attention.RECORD_TAIL.value), dtype=torch.float32, device=out.device)
         sizes = {"SIZE": heads.size, "BLOCK_SIZE": max(LEAST_TILE, power_of_two(heads.size))}
@@ -309,10 +338,10 @@ class TritonKernels(Kernels):
             ROWS=rows.tile_rows,
             QUERIES=heads.queries,
             KEYS=heads.keys,
-            BLOCK_QUERIES=max(LEAST_TILE, power_of_two(rows.tile_rows * heads.group)),
-            BLOCK_KEYS=16 if self.dtype == torch.float32 else 64 if rows.tile_rows == 1 else 32,  # or it spills
-            num_warps=4 if self.dtype.itemsize == 2 and heads.size <= 128 else 8,
-            num_stages=3,  # page numbers are fetched two blocks ahead, and keys and values one
+            BLOCK_QUERIES=block_queries,
+            BLOCK_KEYS=choice.keys,
+            num_warps=choice.warps,
+            num_stages=choice.stages,
             **sizes,
         )
         if splits > 1:

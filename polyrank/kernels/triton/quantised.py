@@ -31,6 +31,18 @@ def pack(weight: Quantised, depth: int, device: torch.device) -> Weight:
     return Weight(data, outputs, inputs, laid_out(weight.scales.T), zeros, weight.group)
 
 
+def unpack(weight: Weight, outputs: slice) -> Quantised:
+    """The inverse of `pack`, for some of the outputs."""
+    assert weight.scales is not None
+    codes = weight.data.view(torch.uint8)[:, outputs]
+    zeros = None
+    if weight.zeros is not None:
+        codes = torch.cat([codes & 15, codes >> 4], dim=2)
+        zeros = weight.zeros.T[outputs]
+    codes = codes.transpose(0, 1).flatten(1)[:, : weight.inputs]
+    return Quantised(codes.view(weight.data.dtype), weight.scales.T[outputs], zeros, weight.group)
+
+
 @triton.jit
 def _biased(codes: tl.tensor) -> tl.tensor:
     """2²³ + codes in float32, without the slow conversion from integers."""

@@ -104,7 +104,7 @@ def shrink(
             first_piece += blocks * splits
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["scales"])  # it starts at the first target's
 def expand(
     out: tl.tensor,
     low: tl.tensor,

@@ -44,7 +44,7 @@ def _mapped(
     return tl.load(values.to(tl.pointer_type(tl.int32)) + at // unit, live, KEPT)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["scales"])
 def adapt_embedding(
     out: tl.tensor,
     ids: tl.tensor,

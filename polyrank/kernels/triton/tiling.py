@@ -1,36 +1,121 @@
 """How each kernel's work is cut up, for a shape.
 
+The defaults come from the hardware's sizes. A GPU model's tuned table, if there is one, takes their place for 16-bit
+types. Nothing is tuned at run time: that would lengthen start-up, and change the order of sums from run to run.
+
 A sum is split only when its outputs are too few to fill the device. The splits of products depend on the weight and
 not on the batch, so they compile once.
 """
 
 import math
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from polyrank.kernels.interface import GROUP_ALIGN, MAX_STACK, LoraRows, ceil_div, round_up
+from polyrank.kernels.interface import GROUP_ALIGN, MAX_STACK, ceil_div, round_up
 
 LEAST_TILE = 16  # of a tensor core product, in any dimension
+TALL_TILE = 64  # rows, where many share their adapters or their weights
 MOST_WORKERS = 16
 MOST_KEY_SPLITS = 32
 CODE_COLUMNS = 64  # the least that Hopper's tensor cores take from registers
 _WORKER_INPUTS = 512
-_RESIDENT = 4  # attention programs that a processor runs at once, to hide the memory's latency
+
+TileTable = Mapping[str, Mapping[str, int]]  # tuned choices, by a key that starts with the kernel's name
+
+
+class ShrinkTiles(NamedTuple):
+    workers: int  # programs for each tile and slice
+    depth: int  # inputs in one step of the sum
+    warps: int
+    stages: int
+
+
+class ExpandTiles(NamedTuple):
+    columns: int
+    warps: int
+
+
+class AttentionTiles(NamedTuple):
+    keys: int  # in one step of the online softmax
+    warps: int
+    stages: int
+    resident: int  # programs that a multiprocessor should run at once, to hide the memory's latency
+
+
+class QuantisedTiles(NamedTuple):
+    warps: int
+    stages: int
+    resident: int
+
+
+Tiles = TypeVar("Tiles", ShrinkTiles, ExpandTiles, AttentionTiles, QuantisedTiles)
+
+# What tuning tries, and all that a table may hold.
+CHOICES: Mapping[str, Mapping[str, tuple[int, ...]]] = {
+    "shrink": {"workers": (2, 4, 8, MOST_WORKERS), "depth": (64, 128, 256), "warps": (2, 4, 8), "stages": (2, 3, 4)},
+    "expand": {"columns": (64, 128, 256), "warps": (2, 4, 8)},
+    "attention": {"keys": (32, 64, 128), "warps": (2, 4, 8), "stages": (2, 3, 4), "resident": (2, 3, 4, 6, 8)},
+    "quantised": {"warps": (4, 8), "stages": (2, 3, 4, 5), "resident": (1, 2, 4)},
+}
 
 
 def power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length()
 
 
-def shrink_workers(inputs: int, tile_rows: int) -> int:
-    most = MOST_WORKERS if tile_rows <= LEAST_TILE else 4  # tall tiles are many, and fill the device
-    return min(most, power_of_two(max(2, ceil_div(inputs, _WORKER_INPUTS))))
+class Tiling:
+    """The choices for one type of weights. Widths in keys are rounded up, so that a table serves many models."""
 
+    def __init__(self, dtype: torch.dtype, table: TileTable) -> None:
+        self._float32 = dtype == torch.float32
+        self._table = {} if self._float32 else table
+        self.used: dict[str, dict[str, int]] = {}  # what has been asked for so far, as a table
+        # An eager step asks several hundred times.
+        self.shrink = cache(self._shrink)
+        self.expand = cache(self._expand)
+        self.attention = cache(self._attention)
+        self.quantised = cache(self._quantised)
 
-def shrink_depth(inputs: int, tile_rows: int, dtype: torch.dtype) -> int:
-    if dtype == torch.float32:
-        return 16
-    return 256 if tile_rows <= LEAST_TILE and inputs >= 4 * _WORKER_INPUTS else 128
+    def _tuned(self, key: str, default: Tiles) -> Tiles:
+        tiles = default._replace(**self._table.get(key, {}))
+        self.used[key] = tiles._asdict()
+        return tiles
+
+    def _shrink(self, inputs: int, tile_rows: int) -> ShrinkTiles:
+        short = tile_rows <= LEAST_TILE
+        most_workers = MOST_WORKERS if short else 4  # tall tiles are many, and fill the device
+        workers = min(most_workers, power_of_two(max(2, ceil_div(inputs, _WORKER_INPUTS))))
+        depth = 256 if short and inputs >= 4 * _WORKER_INPUTS else 128
+        default = ShrinkTiles(workers, depth=16 if self._float32 else depth, warps=4, stages=3)
+        return self._tuned(f"shrink inputs={power_of_two(inputs)} rows={tile_rows}", default)
+
+    def _expand(self, outputs: int, tile_rows: int, overhang: int) -> ExpandTiles:
+        """`overhang` is how many columns one look-up in the adapter pool may read."""
+        short = tile_rows <= LEAST_TILE
+        # A short tile's time goes on looking its adapters up, so wide outputs take fewer, wider programs.
+        wide = short and outputs >= 8192 and not self._float32
+        default = ExpandTiles(columns=256 if wide else 128, warps=4 if short else 8)
+        tiles = self._tuned(f"expand outputs={power_of_two(outputs)} rows={tile_rows}", default)
+        return tiles if tiles.columns <= overhang else tiles._replace(columns=128)
+
+    def _attention(self, head_size: int, block_queries: int, decoding: bool) -> AttentionTiles:
+        keys = 64 if decoding else 32  # or it spills
+        default = AttentionTiles(
+            keys=16 if self._float32 else keys,
+            warps=8 if self._float32 or head_size > 128 else 4,
+            stages=3,  # page numbers are fetched two blocks ahead, and keys and values one
+            resident=4,
+        )
+        phase = "decode" if decoding else "prefill"
+        return self._tuned(f"attention {phase} head={power_of_two(head_size)} queries={block_queries}", default)
+
+    def _quantised(self, codes: torch.dtype, tile_rows: int) -> QuantisedTiles:
+        # The parts of a split sum are written out, so two programs for each multiprocessor will do.
+        default = QuantisedTiles(warps=4, stages=4 if tile_rows == LEAST_TILE else 3, resident=2)
+        return self._tuned(f"quantised {str(codes).removeprefix('torch.')} rows={tile_rows}", default)
 
 
 def low_width(summed_rank: int, workers: int) -> int:
@@ -38,16 +123,9 @@ def low_width(summed_rank: int, workers: int) -> int:
     return round_up(summed_rank, LEAST_TILE) + MAX_STACK * workers * LEAST_TILE
 
 
-def expand_columns(outputs: int, rows: LoraRows, dtype: torch.dtype) -> int:
-    """A short tile's time goes on looking its adapters up, so wide outputs take fewer, wider programs."""
-    overhang = rows.table.values.shape[1] - rows.table.page_size  # what one look-up may read
-    wide = rows.tile_rows <= LEAST_TILE and outputs >= 8192 and overhang >= 256 and dtype != torch.float32
-    return 256 if wide else 128
-
-
-def key_splits(programs: int, processors: int) -> int:
+def key_splits(programs: int, wanted_programs: int) -> int:
     """Into how many parts attention cuts each sequence, when it would have `programs` without."""
-    return max(1, min(MOST_KEY_SPLITS, _RESIDENT * processors // programs))
+    return max(1, min(MOST_KEY_SPLITS, wanted_programs // programs))
 
 
 def code_depth(inputs: int, group: int, dtype: torch.dtype) -> int:
@@ -56,6 +134,6 @@ def code_depth(inputs: int, group: int, dtype: torch.dtype) -> int:
     return most if group >= inputs else math.gcd(most, group)
 
 
-def code_splits(outputs: int, steps: int, processors: int) -> int:
-    """Each part has steps enough to fill the pipeline of loads. Parts are written out, so two a processor will do."""
-    return max(1, min(8, steps // 4, 2 * processors // ceil_div(outputs, CODE_COLUMNS)))
+def code_splits(outputs: int, steps: int, wanted_programs: int) -> int:
+    """Into how many parts a quantised product cuts its sum. Each has steps enough to fill the pipeline of loads."""
+    return max(1, min(8, steps // 4, wanted_programs // ceil_div(outputs, CODE_COLUMNS)))

@@ -27,6 +27,20 @@ class Qwen3Encoder(Qwen2Encoder):
     def build(self, config: Any) -> Any:
         return transformers.Qwen3VLVisionModel(config)
 
+    def lookups(self, grid: Tensor) -> dict[str, Tensor]:
+        from transformers.vision_utils import get_vision_interpolation_indices_and_weights
+
+        indices, weights = get_vision_interpolation_indices_and_weights(
+            grid,
+            num_grid_per_side=self.visual.num_grid_per_side,
+            mode=self.visual.interpolation_mode,
+            align_corners=self.visual.interpolation_align_corners,
+            spatial_merge_size=self.visual.spatial_merge_size,
+        )
+        indices = self.on_device(indices)
+        weights = weights.to(indices.device, non_blocking=True)  # they stay float32, as in transformers
+        return super().lookups(grid) | {"interp_indices": indices, "interp_weights": weights}
+
     def tower(self, pieces: Pieces) -> Tensor:
         output = self.see(pieces)
         return torch.cat([output.last_hidden_state, *output.deepstack_features], dim=1)

@@ -113,7 +113,16 @@ class Qwen2Encoder(Encoder):
 
     def see(self, pieces: Pieces) -> Any:
         (piece,) = pieces
-        return self.visual(self.on_device(piece["pixels"]), grid_thw=self.on_device(piece["grid"]))
+        return self.visual(self.on_device(piece["pixels"]), grid_thw=piece["grid"], **self.lookups(piece["grid"]))
+
+    def lookups(self, grid: Tensor) -> dict[str, Tensor]:
+        """What the tower's forward pass would work out from the grid and needs on the device.
+
+        The grid itself stays on the host. Each layer reads lengths that come from it, and would wait for the device.
+        """
+        from transformers.vision_utils import get_vision_position_ids
+
+        return {"position_ids": self.on_device(get_vision_position_ids(grid, self.visual.spatial_merge_size))}
 
     def tower(self, pieces: Pieces) -> Tensor:
         features: Tensor = self.see(pieces).last_hidden_state
@@ -130,12 +139,21 @@ class Qwen25Encoder(Qwen2Encoder):
 
         return Qwen2_5_VisionTransformerPretrainedModel(config)
 
-    def project(self, features: Tensor, geometry: tuple[int, ...], variant: str) -> Tensor:
-        """The features come window by window, as in transformers' `last_hidden_state`."""
+    def _windows(self, grid: Tensor) -> tuple[Tensor, Tensor]:
+        """The order that groups merged patches by window, and where each window ends."""
         from transformers.vision_utils import get_vision_window_index
 
         sizes = self.visual.spatial_merge_size, self.visual.window_size, self.visual.patch_size
-        order, _ = get_vision_window_index(torch.tensor([geometry]), *sizes)
+        order, ends = get_vision_window_index(grid, *sizes)
+        return order, ends
+
+    def lookups(self, grid: Tensor) -> dict[str, Tensor]:
+        order, ends = self._windows(grid)
+        return super().lookups(grid) | {"window_index": self.on_device(order), "cu_window_seqlens": ends}
+
+    def project(self, features: Tensor, geometry: tuple[int, ...], variant: str) -> Tensor:
+        """The features come window by window, as in transformers' `last_hidden_state`."""
+        order, _ = self._windows(torch.tensor([geometry]))
         return super().project(features, geometry, variant)[self.on_device(order.argsort())]
 
 

@@ -3,73 +3,40 @@
 An error is the largest difference over the largest value, in units of the type's epsilon.
 """
 
-import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from polyrank.bench.gpu_plan import PROJECTIONS, Figures, Plan, random_quantised
+from polyrank.bench.gpu.parts import Figures
+from polyrank.bench.gpu.plan import LLAMA, PROJECTIONS, Plan, random_quantised
 from polyrank.bench.rig import Rig
 from polyrank.core.graphs import DecodeGraphs
 from polyrank.core.rows import Rows
 from polyrank.core.step import Chunk, Step
 from polyrank.errors import PolyrankError
-from polyrank.kernels.interface import Kernels, Weight
+from polyrank.kernels.interface import Kernels
+from polyrank.kernels.reference import relative_error
+from polyrank.kernels.triton.comparison import compared
 from polyrank.lora.changes import Changes, Update
 from polyrank.lora.slots import Load
-from polyrank.models.decoder import Decoder
 
-KERNELS = "embed gather linear lora adapt_embedding adapt_head add_norm gate rotate_and_store attention".split()
-KERNEL_ERROR, STEP_ERROR = 2, 4  # the most allowed; a step has a dozen roundings on the way
+KERNEL_ERROR = 2  # the most allowed
+# A step has a dozen roundings on the way. In the comparison with gather and bmm, both sides round.
+_ALLOWED = {"graph_replay": 4, "gather_and_bmm": 2 * KERNEL_ERROR}
 _RANKS = 64, 16, 5  # the first slot's pages then go to an adapter on the tables and norms
 
 
-class Errors(dict[str, float]):
-    """The worst of each thing checked."""
-
-    def __init__(self, dtype: torch.dtype, allowed: float) -> None:
-        self._epsilon, self._allowed = torch.finfo(dtype).eps, allowed
-
-    def note(self, name: str, actual: Tensor, expected: Tensor) -> None:
-        error = (actual.float() - expected).abs().max() / expected.abs().max().clamp(min=1e-30) / self._epsilon
-        self[name] = max(self.get(name, 0), float(error.nan_to_num(torch.inf, torch.inf)))
-
-    def figures(self) -> Figures:
-        if failed := [f"{name} by {error:.3g}" for name, error in self.items() if error > self._allowed]:
-            raise PolyrankError(f"More than {self._allowed} epsilons from the reference: {', '.join(failed)}")
-        return ((f"{name}_error", error) for name, error in self.items())
-
-
-def _widened(argument: Any) -> Any:
-    if isinstance(argument, Weight):
-        return dataclasses.replace(argument, data=argument.data.float())
-    if isinstance(argument, Tensor) and argument.is_floating_point():
-        return argument.to(torch.float32, copy=True)
-    return argument
-
-
-@contextlib.contextmanager
-def _compared(kernels: Kernels, reference: Kernels, errors: Errors) -> Iterator[None]:
-    """Meanwhile, the reference repeats each call on copies of its arguments."""
-
-    def both(name: str, own: Callable[..., None], *arguments: object) -> None:
-        copies = [_widened(each) for each in arguments]
-        own(*arguments)
-        getattr(reference, name)(*copies)
-        for actual, expected in zip(arguments, copies, strict=True):
-            if isinstance(actual, Tensor) and actual is not expected:
-                errors.note(name, actual, expected)
-
-    vars(kernels).update({name: partial(both, name, getattr(kernels, name)) for name in KERNELS})
-    try:
-        yield
-    finally:
-        for name in KERNELS:
-            delattr(kernels, name)
+def error_figures(plan: Plan, errors: Mapping[str, float]) -> Figures:
+    """Gives relative errors in epsilons, and then raises if any is more than is allowed."""
+    epsilons = {name: error / torch.finfo(plan.dtype).eps for name, error in errors.items()}
+    yield from ((f"{name}_error", error) for name, error in epsilons.items() if math.isfinite(error))
+    failed = [f"{name} by {error:.3g}" for name, error in epsilons.items() if error > _ALLOWED.get(name, KERNEL_ERROR)]
+    if failed:
+        raise PolyrankError(f"Too many epsilons from the reference: {', '.join(failed)}")
 
 
 def _rig(plan: Plan, shape: str, kernels: Kernels) -> Rig:
@@ -108,18 +75,18 @@ class _Replays:
 
 def check_shape(plan: Plan, shape: str) -> Figures:
     kernels, reference = plan.kernels(), plan.kernels("reference")
-    rig, errors = _rig(plan, shape, kernels), Errors(plan.dtype, KERNEL_ERROR)
+    rig = _rig(plan, shape, kernels)
     mixed = [(1, 2, None)[3 * row // plan.batch] for row in range(plan.batch)]
-    with _compared(kernels, reference, errors):
+    with compared(kernels) as errors:
         for chunks in (
             _chunks(rig, [1], plan.context // 3, plan.context),  # FlashAttention, and tall tiles of adapters
             _chunks(rig, [0], plan.context, 3),  # split attention, and the tables
             _chunks(rig, mixed, plan.context),
         ):
             rig.runner.launch(Step(chunks=chunks))()
-    yield from errors.figures()
 
-    other, errors = _rig(plan, shape, reference), Errors(plan.dtype, STEP_ERROR)
+    other = _rig(plan, shape, reference)
+    worst = 0.0
     other.runner.kv.copy_(rig.runner.kv)
     replays, expected = _Replays(rig, plan.batch), _Replays(other, plan.batch)
     batches: list[Sequence[int | None]] = [[None], mixed, (0, 1, None)[: plan.batch]]
@@ -128,19 +95,22 @@ def check_shape(plan: Plan, shape: str) -> Figures:
         replays.logits(chunks, filled=False)
         for each in rig, other:  # after the capture
             each.load(1, seed)
-        errors.note("graph_replay", replays.logits(chunks), expected.logits(chunks))
-    yield from errors.figures()
+        worst = max(worst, relative_error(replays.logits(chunks), expected.logits(chunks)))
+    yield from error_figures(plan, errors | {"graph_replay": worst})
 
 
-def check_format(plan: Plan, decoder: Decoder, form: str) -> Figures:
-    kernels, reference, errors = decoder.kernels, plan.kernels("reference"), Errors(plan.dtype, KERNEL_ERROR)
+def check_format(plan: Plan, form: str) -> Figures:
+    kernels = plan.kernels()
+    reference = plan.kernels("reference")
+    (layer,) = plan.model(LLAMA, kernels, num_hidden_layers=1).decoder.layers
+    worst = 0.0
     for name in PROJECTIONS:
-        matrix = random_quantised(getattr(decoder.layers[0], name).weight, form)
+        matrix = random_quantised(getattr(layer, name).weight, form)
         weight, plain = kernels.pack_quantised(matrix), reference.pack_quantised(matrix)
         for rows in 1, plan.batch, plan.context:
             x = torch.randn(rows, weight.inputs, dtype=plan.dtype, device=plan.device)
             out, expected = (kernels.empty((rows, weight.outputs), dtype) for dtype in (plan.dtype, torch.float32))
             kernels.linear(out, x, weight, None)
             reference.linear(expected, x.float(), plain, None)
-            errors.note("linear", out, expected)
-    yield from errors.figures()
+            worst = max(worst, relative_error(out, expected))
+    yield from error_figures(plan, {"linear": worst})

@@ -1,8 +1,9 @@
 """The shapes, sizes and quantised formats of `polyrank bench gpu`."""
 
-import gc
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,11 +16,10 @@ from polyrank.kernels import select_kernels
 from polyrank.kernels.interface import Kernels, Quantised, Weight, ceil_div
 from polyrank.models.checkpoint import Model
 
-Figures = Iterator[tuple[str, float]]
-
+LLAMA = "Llama-3.1-8B"
 _SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size".split()
 SHAPES: dict[str, dict[str, Any]] = {
-    "Llama-3.1-8B": dict(zip(_SIZES, (4096, 14336, 32, 32, 8, 128256), strict=True), model_type="llama"),
+    LLAMA: dict(zip(_SIZES, (4096, 14336, 32, 32, 8, 128256), strict=True), model_type="llama"),
     "Phi-4-multimodal": dict(
         zip(_SIZES, (3072, 8192, 32, 24, 8, 200064), strict=True),
         model_type="phi3",
@@ -29,6 +29,12 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 FORMATS = {"int8": (torch.int8, None), "FP8": (torch.float8_e4m3fn, None), "4-bit": (torch.uint8, 128)}  # and group
 PROJECTIONS = "qkv", "output", "gate_up", "down"  # of a layer
+_NO_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+
+
+def _engine_sizes(*sizes: int) -> dict[str, Any]:
+    """Of the model that whole engines are checked on. Its vocabulary is the bytes, and some special tokens."""
+    return dict(zip(_SIZES, (*sizes, 320), strict=True), max_position_embeddings=2048) | _NO_TOKENS
 
 
 @dataclass(frozen=True)
@@ -43,35 +49,49 @@ class Plan:
     steps: int = 20  # of decode in one timing
     rounds: int = 3  # timings in one median
     side: int = 8192  # of the matrices that show the device's rates
+    large_batch: int = 256
+    long_context: int = 32768
+    arriving_tokens: int = 128  # of a prompt that joins a decoding batch
+    image_patches: int = 72  # along each side: about 1,000 pixels
+    answer_tokens: int = 16  # in the checks of whole engines
     untimed: tuple[str, ...] = ()  # shapes and formats that are only checked
     sizes: Mapping[str, int | None] = field(default_factory=dict)  # in place of the shapes' own
+    tower_sizes: Mapping[str, Any] = field(default_factory=dict)
     thresholds: Mapping[str, int] = field(default_factory=dict)  # in place of the kernels' own
+    engine_sizes: Mapping[str, Any] = field(default_factory=lambda: _engine_sizes(512, 1408, 2, 4, 2))
+    engine_options: Mapping[str, Any] = field(default_factory=dict)
+    tiles_folder: Path = Path("tuned")
+
+    @property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU (interpreter)"
 
     def kernels(self, name: str = "triton") -> Kernels:
-        gc.collect()  # frees the last part's memory, and its graphs, which must not be destroyed during a capture
         kernels = select_kernels(name, self.device, self.dtype)
         vars(kernels).update(self.thresholds)
         return kernels
 
+    def config(self, shape: str, **sizes: int) -> Any:
+        return AutoConfig.for_model(**{**SHAPES[shape], **self.sizes, **sizes})
+
     def model(self, shape: str, kernels: Kernels, **sizes: int) -> Model:
-        config = AutoConfig.for_model(**{**SHAPES[shape], **self.sizes, **sizes})
-        return random_model(config, RandomWeights(kernels), max(self.prompt, 2 * self.context))
+        length = max(self.prompt, 8 * self.context, self.long_context)
+        return random_model(self.config(shape, **sizes), RandomWeights(kernels), length)
 
-    def slots(self) -> list[int]:
+    def slots(self, batch: int | None = None) -> list[int]:
         """An adapter for each row of the batch. Rows that share one are neighbours, as the runner sorts them."""
-        return [row * self.adapters // self.batch for row in range(self.batch)]
+        batch = batch or self.batch
+        return [row * self.adapters // batch for row in range(batch)]
 
 
-def full_plan(name: str) -> Plan:
+def gpu_plan(name: str, small: bool = False) -> Plan:
     if not torch.cuda.is_available() or (device := choose_device(name)).type != "cuda":
         raise ConfigError("This benchmark needs an NVIDIA GPU. With --tiny, it checks its own code on the CPU")
-    torch.cuda.set_device(device)
-    return Plan(device)
+    return dataclasses.replace(tiny_plan(), device=device, dtype=torch.bfloat16) if small else Plan(device)
 
 
 def tiny_plan() -> Plan:
     """In float16, since the interpreter's bfloat16 is wrong. The thresholds let so little take every path."""
-    no_tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
     return Plan(
         torch.device("cpu"),
         torch.float16,
@@ -83,8 +103,16 @@ def tiny_plan() -> Plan:
         steps=1,
         rounds=1,
         side=64,
+        large_batch=3,
+        long_context=99,
+        arriving_tokens=3,
+        image_patches=2,
+        answer_tokens=3,
         untimed=("Phi-4-multimodal", "int8", "FP8"),
-        sizes=dict(zip(_SIZES, (32, 32, 1, 2, 1, 48), strict=True)) | no_tokens,
+        sizes=dict(zip(_SIZES, (32, 32, 1, 2, 1, 48), strict=True)) | _NO_TOKENS,
+        tower_sizes={"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32},
+        engine_sizes=_engine_sizes(32, 32, 1, 2, 1),
+        engine_options={"max_num_seqs": 2, "max_num_batched_tokens": 48, "max_model_len": 128, "max_added_tokens": 0},
         thresholds={"least_flash_rows": 33, "most_fused_rows": 32},
     )
 

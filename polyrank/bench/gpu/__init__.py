@@ -1,0 +1,1 @@
+"""`polyrank bench gpu`: checks, tuning and figures for the GPU back end, on random weights."""

@@ -1,0 +1,38 @@
+"""Medians of timings that take turns, so that a change of clock speed falls on all."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from polyrank.bench.gpu.plan import Plan
+from polyrank.bench.rig import Rig
+from polyrank.core.step import Step
+
+
+def medians(plan: Plan, *timings: Callable[[], float]) -> list[float]:
+    rounds = [[timing() for timing in timings] for _ in range(plan.rounds)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def seconds_until_done(plan: Plan, call: Callable[[], object], repeats: int = 1) -> float:
+    """The mean time of a call, with the work that it leaves to the device."""
+    device_module = torch.get_device_module(plan.device)
+    device_module.synchronize(plan.device)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    device_module.synchronize(plan.device)
+    return (time.perf_counter() - start) / repeats
+
+
+def call_seconds(plan: Plan, *calls: Callable[[], object]) -> list[float]:
+    for call in calls:
+        call()
+    return medians(plan, *(partial(seconds_until_done, plan, call, plan.steps) for call in calls))
+
+
+def step_seconds(plan: Plan, rig: Rig, repeats: int, *steps: Step) -> list[float]:
+    return medians(plan, *(partial(rig.seconds, step, repeats) for step in steps))

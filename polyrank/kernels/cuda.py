@@ -1,0 +1,64 @@
+"""What CUDA keeps for a whole process, and engines therefore share: graph captures and cached memory."""
+
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+# Held during a capture, and while memory goes back to the driver, which would invalidate another thread's capture.
+_lock = threading.RLock()
+_engines = 0
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A garbage collection could destroy old graphs, which CUDA forbids on a thread that is capturing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class GraphRecorder:
+    """Captures CUDA graphs that share one pool of scratch memory, and so must not run at the same time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)  # torch's own would be on whichever device captured first
+
+    def record(self, calls: Callable[[], None]) -> Callable[[], None]:
+        calls()  # compiles the kernels and creates cuBLAS's handle; neither may happen during capture
+        graph = torch.cuda.CUDAGraph()
+        capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        with _lock, _collector_paused(), capturing:
+            calls()
+        return graph.replay
+
+
+def release_cached_memory() -> None:
+    """Gives the driver all the device memory that torch holds and nothing uses."""
+    with _lock:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+@contextmanager
+def engine_memory() -> Iterator[None]:
+    """Surrounds an engine's life. At its end, whatever the engine has let go of returns to the driver."""
+    global _engines
+    with _lock:
+        _engines += 1
+    try:
+        release_cached_memory()  # of an engine that failed to start, and whose exception kept it until now
+        yield
+    finally:
+        with _lock:
+            _engines -= 1
+            if not _engines:  # torch can only drop them all, and another engine's graphs would still use theirs
+                torch._C._cuda_clearCublasWorkspaces()
+            release_cached_memory()

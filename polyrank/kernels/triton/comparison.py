@@ -1,0 +1,66 @@
+"""Repeats the Triton back end's calls on the reference back end, and keeps each kernel's worst error."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from polyrank.kernels.interface import Kernels, Weight
+from polyrank.kernels.reference import ReferenceKernels, relative_error
+from polyrank.kernels.triton import quantised
+
+KERNELS = "embed gather linear lora adapt_embedding adapt_head add_norm gate rotate_and_store attention".split()
+_BLOCK_VALUES = 1 << 25  # of a weight that are in float32 at once
+
+
+class _Reference(ReferenceKernels):
+    """Reads weights as the Triton back end has packed them."""
+
+    def embed(self, out: Tensor, weight: Weight, ids: Tensor, scale: float = 1.0) -> None:
+        torch.mul(weight.data[ids].float(), scale, out=out)
+
+    def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+        height = max(1, _BLOCK_VALUES // weight.inputs)
+        for first in range(0, weight.outputs, height):
+            block = slice(first, first + height)
+            matrix = weight.data[block].float() if weight.scales is None else quantised.unpack(weight, block).widened()
+            out[:, block] = functional.linear(x, matrix, None if bias is None else bias[block])
+
+
+def _float32_copy(argument: Any) -> Any:
+    if isinstance(argument, Tensor) and argument.is_floating_point():
+        return argument.to(torch.float32, copy=True)
+    return argument
+
+
+@contextmanager
+def compared(kernels: Kernels) -> Iterator[dict[str, float]]:
+    """Within the block, the reference repeats each call on copies of its arguments. Gives the errors, by kernel."""
+    reference = _Reference(kernels.device, kernels.dtype)
+    errors: dict[str, float] = {}
+    called = set()
+
+    def call_both(name: str, own: Callable[..., None], *arguments: Any) -> None:
+        copies = [_float32_copy(argument) for argument in arguments]
+        own(*arguments)
+        with sdpa_kernel(SDPBackend.MATH):
+            getattr(reference, name)(*copies)
+        called.add(name)
+        for actual, expected in zip(arguments, copies, strict=True):  # a residual or a cache is written too
+            if actual is not expected and (actual.any() or expected.any()):
+                errors[name] = max(errors.get(name, 0), relative_error(actual, expected))
+
+    for name in KERNELS:
+        setattr(kernels, name, partial(call_both, name, getattr(kernels, name)))
+    try:
+        yield errors
+    finally:
+        for name in KERNELS:
+            delattr(kernels, name)
+    errors.update(dict.fromkeys(called - errors.keys(), math.inf))  # zeros that equal zeros show nothing

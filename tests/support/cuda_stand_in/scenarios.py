@@ -1,0 +1,218 @@
+"""What test_cuda_path.py does on the stand-in. Each function returns what it saw, and the tests judge that."""
+
+import contextlib
+import gc
+import logging.handlers
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from polyrank import ConfigError, Engine, Request, SamplingParams
+from polyrank.kernels.cuda import GraphRecorder
+from polyrank.kernels.triton import TritonKernels
+from tests.support.cuda_stand_in import counts
+from tests.support.engines import Gate, eventually, greedy, random_prompt, together
+from tests.support.pictures import picture, says
+
+DEVICE = "cuda:1"  # so that whatever assumes the first GPU shows
+
+
+@contextlib.contextmanager
+def _without_the_collector():
+    """A server freezes its objects, so `close` cannot count on a garbage collection."""
+    with mock.patch("gc.collect"):
+        gc.disable()
+        try:
+            yield
+        finally:
+            gc.enable()
+
+
+def _plain(prompt, adapter, max_tokens):
+    return Request(prompt=prompt, adapter=adapter, params=SamplingParams(max_tokens=max_tokens, temperature=0))
+
+
+def _varied_requests(seed):
+    """Every kind of step: short and long prompts, images, a tower's adapter, and all the sampler's settings."""
+    sampled = {"temperature": 1, "top_p": 0.9, "top_k": 9, "frequency_penalty": 1, "logit_bias": {5: 1}, "logprobs": 2}
+    prompts = [random_prompt(length, seed) for length in (1, 20, 90, 700)]
+    requests = [_plain(prompt, name, 3) for prompt in prompts for name in (None, "decoder")]
+    requests.append(Request(prompt=prompts[1], params=SamplingParams(max_tokens=3, **sampled), prompt_logprobs=True))
+    for index, size in enumerate([(56, 56), (200, 120)]):
+        requests.append(greedy(says(picture(2 * seed + index, size), "What is it?"), "whole", 3))
+    return requests
+
+
+def _load_in_the_background(engine, adapter):
+    """An adapter is copied on another thread only while some request is running."""
+    with ThreadPoolExecutor() as users:
+        with Gate(engine) as gate:
+            running = users.submit(engine.batch, [_plain([1], None, 9)])
+            eventually(lambda: gate.steps)
+            loading = users.submit(engine.batch, [_plain([1], adapter, 1)])
+            eventually(engine._loop._inbox.qsize)
+        running.result()
+        loading.result()
+
+
+def _serve(engine, seen):
+    with counts.during() as seen["background load"]:
+        _load_in_the_background(engine, "decoder")
+    with counts.during() as seen["varied"]:
+        for request in _varied_requests(seed=1):
+            engine.batch([request])
+        together(engine, _varied_requests(seed=2))
+    for steps in 1, 11:
+        requests = [_plain(random_prompt(9, 10 * steps + row), "decoder", steps) for row in range(5)]
+        with counts.during() as seen[f"{steps} steps"]:
+            together(engine, requests)
+    widest = SamplingParams(max_tokens=3, temperature=1, top_p=0.9, frequency_penalty=1, logprobs=5, n=128)
+    together(engine, [Request(prompt=random_prompt(2000, seed), params=widest) for seed in (3, 4)])
+
+
+def two_engines(model, adapters):
+    """Starts a bfloat16 engine at its default sizes, serves, and closes it. Then the same with int8 and no graphs."""
+    seen = {}
+    options = {"device": DEVICE, "dtype": "bfloat16", "self_check": False}  # nothing is computed here
+    with _without_the_collector():
+        with counts.during() as seen["start"]:
+            engine = Engine(model, **options)
+        for name, folder in adapters.items():
+            engine.add_adapter(name, folder)
+        _serve(engine, seen)
+        seen["stats"] = engine.stats()
+        seen["before close"] = counts.now()
+        engine.close()
+        seen["after close"] = counts.now()
+
+    with Engine(model, quantization="int8", enforce_eager=True, **options) as second:
+        with counts.during() as seen["quantised"]:
+            for length in 1, 40, 300:
+                second.batch([_plain(random_prompt(length, length), None, 2)])
+        seen["second stats"] = second.stats()
+    seen["contexts"] = counts.devices_with_a_context()
+    seen["end"] = counts.now()
+    return seen
+
+
+def attention_operations(model):
+    """The names of the attention operations that a tower runs, where torch is told to prefer cuDNN's."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    from polyrank import EngineConfig
+    from polyrank.models.encoder import Acting
+
+    names = set()
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if "attention" in operation.name():
+                names.add(operation.name())
+                assert "cudnn" not in operation.name(), "The stand-in has no cuDNN"
+            return operation(*args, **kwargs or {})
+
+    checkpoint = EngineConfig(model=model).open_checkpoint()
+    with torch.cuda.device(DEVICE), checkpoint.weights(TritonKernels(torch.device(DEVICE), torch.bfloat16)) as weights:
+        encoder = checkpoint.load(weights, 64)[0].encoders["image"]
+        pieces = checkpoint.modalities["image"].dummy(64).data.pieces
+        preferred = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+        with sdpa_kernel(preferred, set_priority=True), Noting():
+            encoder.run_tower(pieces, Acting())
+    return names
+
+
+def tiles_in_use(folder):
+    with mock.patch.dict("os.environ", POLYRANK_TILES_DIR=str(folder)), torch.cuda.device(DEVICE):
+        return TritonKernels(torch.device(DEVICE), torch.bfloat16).tiling.shrink(4000, 16)._asdict()
+
+
+def collection_during_a_capture():
+    """An old graph becomes garbage just before a capture, which then allocates enough to start a collection."""
+    with torch.cuda.device(DEVICE), counts.during() as change:
+        values = torch.zeros(4, device=DEVICE)
+        cycle = [GraphRecorder(values.device).record(values.neg_)]
+        cycle.append(cycle)
+        kept = [cycle]
+        del cycle
+
+        def calls():
+            values.neg_()
+            if torch.cuda.is_current_stream_capturing():
+                kept.clear()
+                kept.extend([] for _ in range(300_000))
+
+        GraphRecorder(values.device).record(calls)
+    return change, gc.isenabled()
+
+
+def start_where_nothing_is_computed(model):
+    try:
+        Engine(model, device=DEVICE, dtype="bfloat16").close()
+    except ConfigError as error:
+        return str(error)
+    return None
+
+
+def wait_during_a_capture():
+    """It leaves torch unable to capture again."""
+    with torch.cuda.device(DEVICE), counts.during() as change, contextlib.suppress(RuntimeError):
+        values = torch.zeros(1, device=DEVICE)
+        GraphRecorder(values.device).record(values.item)
+    return change
+
+
+# The rest need values.
+
+_SMALL = {"device": DEVICE, "max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 32, "max_added_tokens": 2}
+
+
+def _off_by_a_tenth(kernel):
+    def wrong(kernels, out, *arguments):
+        kernel(kernels, out, *arguments)
+        out.mul_(1.1)
+
+    return wrong
+
+
+def start_with_wrong_kernels(model, names, options):
+    """Returns the error, or None if the engine starts."""
+    message = None
+    with contextlib.ExitStack() as patches:
+        for name in names:
+            patches.enter_context(mock.patch.object(TritonKernels, name, _off_by_a_tenth(getattr(TritonKernels, name))))
+        try:
+            Engine(model, **_SMALL, **options).close()
+        except ConfigError as error:
+            message = str(error)
+    return message
+
+
+def serve_with_graphs(model, adapter, fault):
+    """A `fault` stands for the ways in which a graph goes wrong: it does nothing, or it has frozen its inputs."""
+    record = GraphRecorder.record
+
+    def record_nothing(recorder, calls):
+        return lambda: None
+
+    def lose_the_adapters(kernels, out, x, weight, bias, rows, *rest):
+        if torch.cuda.is_current_stream_capturing():
+            rows = replace(rows, tiles=torch.zeros_like(rows.tiles))
+        adapted_linear(kernels, out, x, weight, bias, rows, *rest)
+
+    adapted_linear = TritonKernels.adapted_linear
+    warnings = logging.handlers.BufferingHandler(capacity=99)
+    logging.getLogger("polyrank").addHandler(warnings)
+    with (
+        mock.patch.object(GraphRecorder, "record", record_nothing if fault == "empty" else record),
+        mock.patch.object(TritonKernels, "adapted_linear", lose_the_adapters if fault == "frozen" else adapted_linear),
+        Engine(model, **_SMALL) as engine,
+    ):
+        engine.add_adapter("A", adapter)
+        before = engine.stats().graph_replays
+        results = together(engine, [greedy([7, 8, 9], name, 3) for name in ("A", None)])
+        stats = engine.stats()
+    logging.getLogger("polyrank").removeHandler(warnings)
+    return results, stats, stats.graph_replays - before, [record.getMessage() for record in warnings.buffer]
