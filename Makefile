@@ -5,9 +5,9 @@ WORKERS ?= 2
 THREADS ?= 1
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install install-serving gpu-kit
 
-demo: install
+demo: install-serving
 	$(BIN)/polyrank demo --port $(PORT)
 
 test: install
@@ -19,10 +19,24 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-install: $(VENV)/installed
+gpu-kit:
+	$(PYTHON) scripts/gpu_kit.py pack
 
-# Installing compiles the CPU kernels, so it is repeated when they change.
-$(VENV)/installed: pyproject.toml setup.py $(wildcard polyrank/kernels/cpu/csrc/*)
+# The kernels compile while the dependencies download.
+install:
+	@$(MAKE) --no-print-directory --jobs 2 $(VENV)/has-package $(VENV)/has-dev-dependencies
+
+install-serving:
+	@$(MAKE) --no-print-directory --jobs 2 $(VENV)/has-package $(VENV)/has-serving-dependencies
+
+$(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable '.[dev]'
+
+# Installing the package compiles the CPU kernels, so it is repeated when they change.
+$(VENV)/has-package: pyproject.toml setup.py $(wildcard polyrank/kernels/cpu/csrc/*) | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install --no-deps --editable .
+	touch $@
+
+$(VENV)/has-%-dependencies: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(BIN)/python scripts/install.py $*
 	touch $@

@@ -22,7 +22,11 @@ if platform.machine() == "x86_64":
 
 
 class BuildApart(build_ext):
-    """Each library gets a build folder of its own, since their object files have the same name."""
+    """Compiles the libraries side by side. Each gets a build folder, since their object files have the same name."""
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or len(INSTRUCTION_SETS)  # an editable install ignores setup()'s `options`
 
     def build_extension(self, extension: Extension) -> None:
         apart = copy.copy(self)
@@ -43,5 +47,5 @@ setup(
         )
         for name, flags in INSTRUCTION_SETS.items()
     ],
-    options={"build_ext": {"parallel": len(INSTRUCTION_SETS)}, "bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )
