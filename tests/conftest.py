@@ -11,8 +11,12 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.failures"]
 
+from polyrank.core.engine import tune_interpreter  # noqa: E402
 from tests.support import tiny, tiny_media  # noqa: E402
+from tests.support.cuda_stand_in.build import Unavailable, build  # noqa: E402
 from tests.support.engines import checked_engine  # noqa: E402
+from tests.support.forked_ranks import ForkedRank  # noqa: E402
+from tests.support.interpreter import set_up_the_interpreter  # noqa: E402
 from tests.support.oracle import MediaOracle, Oracle  # noqa: E402
 from tests.support.stores import postgres, s3  # noqa: E402, F401
 from tests.support.tiny_phi4 import Phi4Oracle  # noqa: E402
@@ -20,12 +24,30 @@ from tests.support.tiny_phi4 import Phi4Oracle  # noqa: E402
 DECODER = r"^model\.(language_model\.|text_model\.)?layers\."
 TOWER = r"vision_tower|vision_model|visual\.blocks|img_processor|audio_embed\.encoder"
 PROJECTOR = r"projector|connector|merger|img_projection|_proj_for_"
-LONGEST = {"test_install", "test_parallel", "test_real_models", "test_replicas", "test_robustness", "test_triton"}
+LONGEST = "real_models replicas triton cuda_path scripts robustness storage install parallel kernels".split()
+
+
+def pytest_configure():
+    set_up_the_interpreter()
+
+
+def pytest_collection_finish():
+    """As in a server. Or each full collection would walk all that has been imported, and threads would wait long."""
+    tune_interpreter()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ranks_from_a_fork_server():
+    with pytest.MonkeyPatch.context() as patch:
+        if not torch.cuda.is_available():
+            patch.setattr("polyrank.core.workers.start_rank", ForkedRank)
+        yield
 
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that the workers end together."""
-    items.sort(key=lambda item: item.path.stem not in LONGEST)
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 @pytest.fixture(scope="session")
@@ -84,3 +106,12 @@ def start():
     yield start
     for engine in engines:
         engine.close()
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """The stand-in CUDA driver's library."""
+    try:
+        return build(tmp_path_factory.mktemp("stand-in"))
+    except Unavailable as error:
+        pytest.skip(str(error))

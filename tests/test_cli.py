@@ -20,13 +20,16 @@ from tests.support.engines import eventually
 from tests.support.serving import launched, serving
 
 POLYRANK = [sys.executable, "-m", "polyrank"]
+NOT_FOR_PLAIN_SERVING = "av soundfile soxr llguidance alembic psycopg peft aiohttp matplotlib ray".split()
 
 
-def test_a_vllm_launch_line_serves(lm, tmp_path):
+def test_a_vllm_launch_line_serves_without_the_libraries_that_it_does_not_use(lm, tmp_path):
     modules = [f"a={lm.adapters['A']}", json.dumps({"name": "b", "path": str(lm.adapters["B"])})]
     flags = "--served-model-name base --dtype float32 --max-model-len 99 --max-num-seqs 4 --enable-lora --max-loras 2"
     flags += " --max-lora-rank 16 --no-enable-prefix-caching --enforce-eager --trust-remote-code --chat-template {{7}}"
-    command = [*POLYRANK, "serve", lm.source, *flags.split(), "--lora-modules", *modules]
+    hide = f"import sys; sys.modules.update(dict.fromkeys({NOT_FOR_PLAIN_SERVING}))"
+    command = [sys.executable, "-c", f"{hide}; import polyrank.__main__"]
+    command += ["serve", lm.source, *flags.split(), "--lora-modules", *modules]
     with launched(command, tmp_path / "log", env=os.environ | {"POLYRANK_API_KEY": "k"}) as http:
         assert http.get("/v1/models").status_code == 401
         http.headers["authorization"] = "Bearer k"

@@ -5,6 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.engines import eventually
 from tests.support.pictures import encoded, picture, says
 from tests.support.scripted import saying
 from tests.support.serving import serving
@@ -81,9 +82,8 @@ def test_an_operator_uploads_rolls_back_and_watches(visit, start, lm, tmp_path):
         for _ in range(2):
             client.ask(model=MARKUP, prompt=[9] * 21).raise_for_status()
         expect(page.locator("#plots")).to_contain_text("KV 48%")
-        assert (
-            len({point.split(",")[1] for point in page.locator("polyline").first.get_attribute("points").split()}) > 1
-        )
+        line = page.locator("polyline").first
+        eventually(lambda: len({point.split(",")[1] for point in line.get_attribute("points").split()}) > 1)
         page.get_by_role("link", name="Usage").click()
         expect(page.locator("#tenant-rows")).to_contain_text("max concurrent 7")
         expect(page.locator("#usage-rows td")).to_have_text(["acme", MARKUP, "2", "42", "20", "8"])

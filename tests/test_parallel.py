@@ -11,7 +11,7 @@ from polyrank.errors import ConfigError, EngineError, UnavailableError
 from polyrank.lora.layout import Layout
 from tests.support import tiny
 from tests.support.engines import checked_engine, eventually, greedy, random_prompt, together
-from tests.support.failures import STEP_FAILED
+from tests.support.failures import ENGINE_DIED, RANK_DIED, STEP_FAILED
 from tests.support.kinds import KINDS, MORE_KINDS, TRIGGER, KindsOracle
 from tests.support.media import stack_for
 from tests.support.oracle import TOLERANCE, Oracle
@@ -127,6 +127,7 @@ def test_each_stage_has_a_micro_batch_in_flight(engine):
     assert all(first.sequences.isdisjoint(second.sequences) for first, second in halves)
 
 
+@pytest.mark.expects_failure(f"{RANK_DIED}|{STEP_FAILED}|{ENGINE_DIED}")
 def test_the_death_of_a_rank_ends_every_request_with_its_cause(engine):
     """It comes last, as the engine does not outlive it."""
 
@@ -148,6 +149,7 @@ def test_the_death_of_a_rank_ends_every_request_with_its_cause(engine):
     assert not engine.healthy
     eventually(lambda: all(process.poll() is not None for process in workers_of(engine)))
     assert workers_of(engine)[-1].returncode == -signal.SIGKILL
+    engine.close()  # so that all that it has to log comes within this test
 
 
 @pytest.mark.parametrize("sizes", SIZES)

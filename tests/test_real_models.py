@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from polyrank import Engine
 from polyrank.demo import MODEL as VLM
@@ -18,6 +19,15 @@ QUESTION = "Here is a question that is long enough to fill several pages of the 
 PAGE_BYTES = 30 * 3 * 2 * 16 * 64 * 4  # of both models, in float32
 ADAPTERS = ["rank-4", "rank-16", "rank-64", None]
 OPTIONS = {"lora_memory_bytes": 1 << 28, "kv_cache_memory_bytes": 1 << 27}
+
+
+class WideProducts(TorchFunctionMode):
+    """torch's 16-bit products sum in float32 and round once. So does this, many times faster on most CPUs."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is not torch.nn.functional.linear:
+            return function(*args, **kwargs or {})
+        return function(*(None if each is None else each.float() for each in args)).to(args[0].dtype)
 
 
 class Case:
@@ -93,7 +103,8 @@ def test_16_bit_error_is_no_worse_than_transformers(start, case, dtype):
         question = name, case.tokens, result.choices[0].token_ids, case.pixels
         truth = case.oracle.logprobs(*question)[places]
         ours.append((values - truth).abs())
-        theirs.append((narrow.logprobs(*question)[places] - truth).abs())
+        with WideProducts():
+            theirs.append((narrow.logprobs(*question)[places] - truth).abs())
     ours, theirs = torch.cat(ours), torch.cat(theirs)
     print(f"mean {ours.mean():.4f} against {theirs.mean():.4f}; largest {ours.max():.4f} against {theirs.max():.4f}")
     assert ours.mean() <= theirs.mean()

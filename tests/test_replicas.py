@@ -20,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from polyrank.cli import main, parse
 from tests.support.engines import eventually, random_prompt
+from tests.support.failures import RANK_DIED
 from tests.support.oracle import TOLERANCE
 from tests.support.serving import launched
 from tests.support.tenants import ADMIN, ASK, Client, tenant
@@ -33,6 +34,14 @@ SMALL = [
     "--admin-key=boss",
 ]
 LONG = ASK | {"max_tokens": 500, "n": 4}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def replicas_at_normal_priority():
+    """Ray lowers its workers' priority, so a replica would hardly start beside a test's own load."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_worker_niceness", "0")
+        yield
 
 
 def free_port():
@@ -167,7 +176,7 @@ def test_killing_a_replica_under_load_loses_nothing_and_leaves_nothing_hanging(h
     assert {each["name"] for each in beta.get("/v1/adapters?limit=1000").json()["data"]} >= set(registered)
     assert {each["id"] for each in beta.get("/v1/usage/requests?limit=10000").json()["data"]} >= set(answered)
     http.delete("/admin/adapters/D", headers=ADMIN).raise_for_status()
-    eventually(lambda: len(healthy(http)) == 2, 180)
+    eventually(lambda: len(healthy(http)) == 2, 180, pause=0.5)
     assert survivor in healthy(http)
     assert beta.ask(model="D").status_code == 404  # the new replica has not brought it back
     check(lm, beta, registered[-1], "B")
@@ -205,6 +214,13 @@ def ray_head(log):
         yield head
 
 
+def replica_processes(head):
+    """With those that are still starting."""
+    processes = psutil.Process(head.pid).children(recursive=True)
+    return [each for each in processes if each.as_dict(["name"])["name"].startswith("ray::ServeRepl")]
+
+
+@pytest.mark.expects_failure(RANK_DIED)
 def test_on_a_running_cluster_it_scales_up_and_replaces_a_replica_that_lost_a_rank(lm, tmp_path):
     scaling = {"target_ongoing_requests": 2, "upscale_delay_s": 0, "look_back_period_s": 2, "metrics_interval_s": 0.5}
     flags = (
@@ -220,20 +236,24 @@ def test_on_a_running_cluster_it_scales_up_and_replaces_a_replica_that_lost_a_ra
     ):
         admin, (first,), stop = Client(http, "boss"), healthy(http), threading.Event()
 
+        scaling_up = threading.Event()
+
         def ask():
-            while not stop.is_set():
-                admin.ask(max_tokens=100).raise_for_status()
+            while not stop.wait(3 if scaling_up.is_set() else 0):  # then the new replica needs the processor
+                admin.ask(max_tokens=10 if scaling_up.is_set() else 100).raise_for_status()
 
         users = [pool.submit(ask) for _ in range(6)]
         try:
-            eventually(lambda: len(healthy(http)) == 2, 240)
+            eventually(lambda: len(replica_processes(head)) >= 2, 120, pause=0.5)
+            scaling_up.set()
+            eventually(lambda: len(healthy(http)) == 2, 240, pause=0.5)
         finally:
             stop.set()
         for user in users:
             user.result()
         (rank,) = (each for each in psutil.Process(first).children() if "polyrank.core.follower" in each.cmdline())
         rank.kill()
-        eventually(lambda: first not in healthy(http))
+        eventually(lambda: first not in healthy(http), pause=0.5)
         assert [admin.ask(prompt=random_prompt(40, seed)).status_code for seed in range(8)] == [200] * 8
         eventually(lambda: not psutil.pid_exists(first), 120)
 

@@ -43,11 +43,11 @@ def greedy(prompt, adapter=None, max_tokens=8, **fields):
     return Request(**content, adapter=adapter, params=SamplingParams(max_tokens=max_tokens, **GREEDY), **fields)
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=60, pause=0.002):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "The condition never held"
-        time.sleep(0.002)
+        time.sleep(pause)
 
 
 def together(engine, requests):

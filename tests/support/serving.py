@@ -47,7 +47,7 @@ def launched(command, log, **options):
             return False
 
         try:
-            eventually(ready, seconds=400)
+            eventually(ready, seconds=400, pause=0.1)
             client.process = process
             yield client
         finally:

@@ -1,0 +1,54 @@
+"""Starts an engine's other ranks from a fork server, which imports torch and transformers once for all of them.
+
+A rank runs the same code over the same pipes as in production, where each is a new interpreter. Servers that tests
+launch as processes still start theirs that way, and so do engines on a GPU, since CUDA does not survive a fork.
+"""
+
+import multiprocessing.connection
+import threading
+from multiprocessing.reduction import DupFd
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.rank_imports"])
+
+
+class _Descriptor:
+    """Arrives in the child as the number of its own copy of a file descriptor."""
+
+    def __init__(self, number):
+        self._number = number
+
+    def __reduce__(self):
+        return _detach, (DupFd(self._number),)
+
+
+def _detach(duplicate):
+    return duplicate.detach()
+
+
+def _run_rank(*descriptors):
+    from polyrank.core import follower
+
+    follower.run(*descriptors)
+
+
+class ForkedRank:
+    """Has what `Worker` and the tests use of a `subprocess.Popen`."""
+
+    def __init__(self, *descriptors):
+        self._process = _context.Process(target=_run_rank, args=[_Descriptor(number) for number in descriptors])
+        self._process.start()
+        self._lock = threading.Lock()  # only one thread may read the exit status
+        self.kill = self._process.kill
+
+    @property
+    def returncode(self):
+        with self._lock:
+            return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def wait(self):
+        multiprocessing.connection.wait([self._process.sentinel])
+        return self.returncode
