@@ -65,6 +65,10 @@ def test_the_host_waits_only_for_a_step_s_results(seen):
     assert seen["background load"]["syncs"] == 1  # on the thread that copies adapters
 
 
+def test_a_background_load_waits_for_the_steps_that_may_read_its_pages(seen):
+    assert seen["background load"]["stream_waits"] == 1
+
+
 def test_nothing_compiles_after_the_start(seen):
     assert seen["start"]["modules_loaded"] > 0
     assert seen["before close"]["modules_loaded"] == seen["start"]["modules_loaded"]
@@ -117,13 +121,10 @@ def test_no_garbage_collection_interrupts_a_capture(counting):
     assert (change["violations"], collector_is_on) == (0, True)
 
 
-def test_the_self_check_does_not_pass_a_device_that_computes_nothing(counting, qwen):
-    assert "wrong results on Stand-in H100" in counting("start_where_nothing_is_computed", qwen.source)
-
-
-def test_the_stand_in_notices_a_wait_during_a_capture(counting):
-    """It is the last to use this process."""
-    assert counting("wait_during_a_capture")["violations"] > 0
+def test_the_self_check_compiles_nothing_more_and_fails_a_device_that_computes_nothing(counting, qwen, seen):
+    message, compiled = counting("start_where_nothing_is_computed", qwen.source)
+    assert "wrong results on Stand-in H100" in message
+    assert compiled == 0
 
 
 EVERY_KERNEL = ["embed", "gather", "add_norm", "linear", "lora", "rotate_and_store", "attention", "gate"]
@@ -144,11 +145,11 @@ def test_the_self_check_can_be_switched_off(computing, one_layer):
     assert computing("start_with_wrong_kernels", one_layer.source, ["gate"], options) is None
 
 
-@pytest.mark.parametrize("fault", [None, "empty", "frozen"])
+@pytest.mark.parametrize("fault", ["empty", "frozen", "refused", None])
 def test_a_bad_graph_falls_back_to_eager_steps_with_a_warning(computing, one_layer, fault):
-    results, stats, replays, warnings = computing("serve_with_graphs", one_layer.source, one_layer.adapters["A"], fault)
-    for result, name in zip(results, ["A", None], strict=True):
+    seen = computing("serve_with_graphs", one_layer.source, one_layer.adapters["A"], fault)
+    for result, name in zip(seen["results"], ["A", None], strict=True):
         one_layer.check(result, name)
-    warned = any(re.match(f"{BAD_GRAPH} on Stand-in H100", text) for text in warnings)
-    assert (stats.graph_fallback, warned, replays) == ((True, True, 0) if fault else (False, False, 2))
-    assert stats.failed_steps == 0
+    warned = any(re.match(f"{BAD_GRAPH} on Stand-in H100", text) for text in seen["warnings"])
+    assert (seen["stats"].graph_fallback, warned, seen["replays"]) == ((True, True, 0) if fault else (False, False, 2))
+    assert (seen["stats"].failed_steps, seen["bytes after close"]) == (0, 0)

@@ -4,19 +4,33 @@ A graph reads the step's table and the adapter pool from fixed addresses, so it 
 loaded later. Each bucket has three: without SGMV, with it on the linear layers, and on embedding, norms and head too.
 """
 
+import logging
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from polyrank.core.batch import Shape
 from polyrank.kernels.interface import LoraTable
 from polyrank.models.decoder import Activations, Decoder
 
+logger = logging.getLogger(__name__)
+
 
 class DecodeGraphs:
+    """The captured steps. With `may_fall_back`, a capture that fails leads to eager steps, and not to an error."""
+
     def __init__(
-        self, decoder: Decoder, work: Activations, kv: Tensor, table: Tensor, adapters: LoraTable, most_rows: int
+        self,
+        decoder: Decoder,
+        work: Activations,
+        kv: Tensor,
+        table: Tensor,
+        adapters: LoraTable,
+        most_rows: int,
+        may_fall_back: bool = False,
     ) -> None:
+        self._may_fall_back = may_fall_back
         self._decoder, self._work, self._kv, self._table, self._adapters = decoder, work, kv, table, adapters
         self._most_rows = most_rows
         self._graphs: dict[Shape, Callable[[], None]] = {}
@@ -38,21 +52,32 @@ class DecodeGraphs:
 
     def replay(self, shape: Shape) -> None:
         """Run the step that the table now holds, capturing its graph if this is the first of its shape."""
+        if shape not in self._graphs and not self.fell_back:
+            self._capture(shape)
         if self.fell_back:
             self.run_eagerly(shape)
-            return
-        if shape not in self._graphs:
+        else:
+            self._graphs[shape]()
+            self.replays += 1
+
+    def _capture(self, shape: Shape) -> None:
+        try:
             self._graphs[shape] = self._decoder.kernels.capture(self._step(shape))
             self.captures += 1
-        self._graphs[shape]()
-        self.replays += 1
+        except RuntimeError as error:
+            # Tensor-parallel ranks would lose step. If the fault is not the capture's, the eager step raises it again.
+            if not self._may_fall_back or self._decoder.add_up:
+                raise
+            self.fall_back(f"it cannot be captured: {error.__context__ or error}")
 
     def run_eagerly(self, shape: Shape) -> None:
         """Run the step that the table now holds, launching each kernel from the host."""
         self._decoder.kernels.run(self._step(shape))
 
-    def fall_back(self) -> None:
+    def fall_back(self, reason: str) -> None:
         """Run every step eagerly from now on. Steps keep their padded shapes, which other pipeline stages expect."""
+        gpu = torch.cuda.get_device_name(self._decoder.kernels.device)
+        logger.warning("A CUDA graph has failed the self-check on %s, so steps will run eagerly: %s", gpu, reason)
         self.fell_back = True
         self._graphs.clear()
 

@@ -1,7 +1,6 @@
 """Carries out the scheduler's steps on one device. It owns the memory and decides nothing."""
 
 import itertools
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,8 +23,6 @@ from polyrank.kernels.interface import ceil_div
 from polyrank.lora.pool import AdapterPool
 from polyrank.lora.slots import Load
 from polyrank.models.checkpoint import Model
-
-logger = logging.getLogger(__name__)
 
 _PAGES_PER_COPY = 1024  # of one layer each; bounds the memory in between
 
@@ -83,7 +80,15 @@ class Runner:
         self.mixes: Counter[int] = Counter()  # steps, by the distinct adapters or stacks in them
         self.graphs = None
         if not eager:
-            self.graphs = DecodeGraphs(self._decoder, self._work, self.kv, self._table, pool.table, limits.sequences)
+            self.graphs = DecodeGraphs(
+                self._decoder,
+                self._work,
+                self.kv,
+                self._table,
+                pool.table,
+                limits.sequences,
+                may_fall_back=check_graphs,
+            )
 
     def warm_up(self) -> None:
         """On the engine's thread: compile the kernels and capture every graph, on steps that are all padding."""
@@ -100,17 +105,10 @@ class Runner:
         if self.graphs:
             for shape in self.graphs.shapes():
                 self._pad(shape, captured=True)
-            if self._graph_check_rows:
-                self._check_graphs(self.graphs)
-
-    def _check_graphs(self, graphs: DecodeGraphs) -> None:
-        buffers = self._work, self.kv, self._table, self._pool.table
-        if not self_check.graphs_are_right(graphs, self._model, *buffers, self._graph_check_rows):
-            logger.warning(
-                "A replayed CUDA graph gives wrong results on %s, so decode steps will run eagerly, which is slower",
-                torch.cuda.get_device_name(self.device),
-            )
-            graphs.fall_back()
+            if self._graph_check_rows and not self.graphs.fell_back:
+                buffers = self._work, self.kv, self._table, self._pool.table
+                if not self_check.graphs_are_right(self.graphs, self._model, *buffers, self._graph_check_rows):
+                    self.graphs.fall_back("its replay gives wrong results")
 
     def _pad(self, shape: Shape, captured: bool) -> None:
         rows, parcel = Rows([]), Parcel()

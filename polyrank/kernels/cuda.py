@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -35,9 +35,22 @@ class GraphRecorder:
         calls()  # compiles the kernels and creates cuBLAS's handle; neither may happen during capture
         graph = torch.cuda.CUDAGraph()
         capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
-        with _lock, _collector_paused(), capturing:
-            calls()
+        own_stream = torch.cuda.current_stream()
+        with _lock, _collector_paused():
+            try:
+                with capturing:
+                    calls()
+            except RuntimeError:
+                self._abandon_capture(own_stream)
+                raise
         return graph.replay
+
+    def _abandon_capture(self, own_stream: torch.cuda.Stream) -> None:
+        """After CUDA has refused a capture, torch stays on its stream and goes on allocating from its pool."""
+        torch.cuda.set_stream(own_stream)
+        with suppress(RuntimeError):  # unless the capture did end, and the error came from the calls
+            torch._C._cuda_endAllocateToPool(self._stream.device_index, self._pool)
+            torch._C._cuda_releasePool(self._stream.device_index, self._pool)
 
 
 def release_cached_memory() -> None:

@@ -14,7 +14,7 @@ import pytest
 STEP_FAILED = r"A step of \d+ sequences failed"
 ENGINE_DIED = r"The engine has died"
 RANK_DIED = r"Rank .* has died"
-BAD_GRAPH = r"A replayed CUDA graph gives wrong results"
+BAD_GRAPH = r"A CUDA graph has failed the self-check"
 _WATCHED = re.compile(f"{STEP_FAILED}|{ENGINE_DIED}|{RANK_DIED}|{BAD_GRAPH}")
 
 _unreported = []

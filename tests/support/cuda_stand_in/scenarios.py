@@ -149,19 +149,14 @@ def collection_during_a_capture():
 
 
 def start_where_nothing_is_computed(model):
-    try:
-        Engine(model, device=DEVICE, dtype="bfloat16").close()
-    except ConfigError as error:
-        return str(error)
-    return None
-
-
-def wait_during_a_capture():
-    """It leaves torch unable to capture again."""
-    with torch.cuda.device(DEVICE), counts.during() as change, contextlib.suppress(RuntimeError):
-        values = torch.zeros(1, device=DEVICE)
-        GraphRecorder(values.device).record(values.item)
-    return change
+    """Returns the error, and how many kernels the self-check has compiled."""
+    message = None
+    with counts.during() as change:
+        try:
+            Engine(model, device=DEVICE, dtype="bfloat16").close()
+        except ConfigError as error:
+            message = str(error)
+    return message, change["modules_loaded"]
 
 
 # The rest need values.
@@ -191,15 +186,17 @@ def start_with_wrong_kernels(model, names, options):
 
 
 def serve_with_graphs(model, adapter, fault):
-    """A `fault` stands for the ways in which a graph goes wrong: it does nothing, or it has frozen its inputs."""
+    """A `fault` is a way in which a graph goes wrong: it is empty, has frozen an input, or CUDA refuses a call."""
     record = GraphRecorder.record
 
     def record_nothing(recorder, calls):
         return lambda: None
 
-    def lose_the_adapters(kernels, out, x, weight, bias, rows, *rest):
-        if torch.cuda.is_current_stream_capturing():
+    def faulty_in_a_capture(kernels, out, x, weight, bias, rows, *rest):
+        if torch.cuda.is_current_stream_capturing() and fault == "frozen":
             rows = replace(rows, tiles=torch.zeros_like(rows.tiles))
+        if torch.cuda.is_current_stream_capturing() and fault == "refused":
+            torch.cuda.current_stream().synchronize()
         adapted_linear(kernels, out, x, weight, bias, rows, *rest)
 
     adapted_linear = TritonKernels.adapted_linear
@@ -207,7 +204,7 @@ def serve_with_graphs(model, adapter, fault):
     logging.getLogger("polyrank").addHandler(warnings)
     with (
         mock.patch.object(GraphRecorder, "record", record_nothing if fault == "empty" else record),
-        mock.patch.object(TritonKernels, "adapted_linear", lose_the_adapters if fault == "frozen" else adapted_linear),
+        mock.patch.object(TritonKernels, "adapted_linear", faulty_in_a_capture),
         Engine(model, **_SMALL) as engine,
     ):
         engine.add_adapter("A", adapter)
@@ -215,4 +212,10 @@ def serve_with_graphs(model, adapter, fault):
         results = together(engine, [greedy([7, 8, 9], name, 3) for name in ("A", None)])
         stats = engine.stats()
     logging.getLogger("polyrank").removeHandler(warnings)
-    return results, stats, stats.graph_replays - before, [record.getMessage() for record in warnings.buffer]
+    return {
+        "results": results,
+        "stats": stats,
+        "replays": stats.graph_replays - before,
+        "warnings": [warning.getMessage() for warning in warnings.buffer],
+        "bytes after close": counts.now()["used_bytes"],
+    }

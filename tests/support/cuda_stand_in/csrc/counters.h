@@ -16,6 +16,7 @@ inline Counter graph_launches;
 inline Counter live_graphs;          // instantiated, and not yet destroyed
 inline Counter syncs;                // the host waited for a stream or a device
 inline Counter event_syncs;          // the host waited for an event
+inline Counter stream_waits;         // a stream waited for an event, outside any capture
 inline Counter pinned_uploads;
 inline Counter pageable_uploads;
 inline Counter pinned_downloads;
@@ -37,7 +38,7 @@ inline const NamedCounter COUNTERS[] = {
     NAMED(torch_launches), NAMED(triton_launches), NAMED(cublas_launches), NAMED(graph_launches), NAMED(live_graphs),
     NAMED(syncs), NAMED(event_syncs), NAMED(pinned_uploads), NAMED(pageable_uploads), NAMED(pinned_downloads),
     NAMED(pageable_downloads), NAMED(device_copies), NAMED(allocations), NAMED(used_bytes), NAMED(peak_bytes),
-    NAMED(modules_loaded), NAMED(violations),
+    NAMED(modules_loaded), NAMED(stream_waits), NAMED(violations),
 };
 
 // Counts a violation, and returns its error.

@@ -142,6 +142,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event_handle, u
     Stream* stream = stream_of(handle);
     Event* event = reinterpret_cast<Event*>(event_handle);
     if (!event->capture) {
+        stream_waits++;
         return stream->capture ? invalidate(stream->capture, "a capture that waits for other work") : cudaSuccess;
     }
     if (stream->capture) {
