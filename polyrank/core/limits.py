@@ -38,7 +38,7 @@ class Counts:
     generated_tokens: int = 0
     guessed_tokens: int = 0
     accepted_guesses: int = 0
-    failed_steps: int = 0  # each emptied the caches, and its sequences were tried again one at a time
     kv: Hits = field(default_factory=Hits)  # in tokens
     embeddings: Hits = field(default_factory=Hits)
     features: Hits = field(default_factory=Hits)
+    failed_steps: int = 0  # each emptied the caches, and its sequences were tried again one at a time
