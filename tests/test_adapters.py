@@ -15,8 +15,8 @@ from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file, save_file
 
 from polyrank import AdapterError, NotFoundError
-from polyrank.lora import patterns
-from polyrank.lora.settings import INERT, REFUSED, Settings
+from polyrank.lora.peft import patterns
+from polyrank.lora.peft.settings import INERT, REFUSED, Settings
 from tests.support.engines import checked_engine, greedy, random_prompt, together
 from tests.support.oracle import Oracle
 
@@ -105,7 +105,7 @@ def test_modules_are_chosen_as_peft_chooses_them(seed):
 
 
 def test_a_pattern_that_would_never_end_is_refused(engine, folder, monkeypatch):
-    monkeypatch.setattr("polyrank.lora.settings._PATTERN_SECONDS", 0.3)
+    monkeypatch.setattr("polyrank.lora.peft.settings._PATTERN_SECONDS", 0.3)
     edit(folder, rank_pattern={"((.*)*)*!": 8})
     with pytest.raises(AdapterError, match=r"more than the limit of 0\.3 s"):
         engine.add_adapter("x", folder)

@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 from polyrank import RequestError
-from polyrank.multimodal import clips
+from polyrank.multimodal import audio_decoding
 from tests.support.engines import checked_engine, greedy
 from tests.support.media import ROOMY
 from tests.support.pictures import clip, recorded, says
@@ -61,16 +61,16 @@ def http(engine):
 def test_any_format_rate_and_channels_give_the_same_sound(kind, subtype, rate, error, channels):
     """`error` is what the format itself loses."""
     samples = tone(rate) if channels == 1 else np.stack([1.5 * tone(rate), 0.5 * tone(rate)], axis=1)
-    heard = clips.decode(recorded(samples, rate, kind, subtype), 16000)
+    heard = audio_decoding.decode(recorded(samples, rate, kind, subtype), 16000)
     assert len(heard) == 48000
     assert np.sqrt(np.mean((heard - tone(16000)) ** 2)) < error
-    assert np.abs(clips.convert(samples, rate, 16000) - tone(16000)).max() < 1e-4
+    assert np.abs(audio_decoding.convert(samples, rate, 16000) - tone(16000)).max() < 1e-4
 
 
 def test_a_wav_that_was_written_to_a_pipe():
     at = WAV.index(b"data") + 4
     piped = WAV[:4] + b"\xff" * 4 + WAV[8:at] + b"\xff" * 4 + WAV[at + 4 :]
-    assert np.array_equal(clips.decode(piped, 16000), SAMPLES)
+    assert np.array_equal(audio_decoding.decode(piped, 16000), SAMPLES)
 
 
 @pytest.mark.parametrize("mode", ["CONSTANT", "VARIABLE"])
@@ -84,15 +84,15 @@ def test_an_mp3_without_a_length_header(mode, quiet_first):
     content = file.getvalue()
     headless = content[content.index(content[:2], content.index(b"LAME") + 36) :]
     assert b"Xing" not in headless[:99]
-    assert len(clips.decode(headless, 16000)) == pytest.approx(4 * 16000, rel=0.03)
+    assert len(audio_decoding.decode(headless, 16000)) == pytest.approx(4 * 16000, rel=0.03)
 
 
 def test_an_mp3_with_tags_and_one_that_was_joined_from_two():
     content = recorded(tone(44100), 44100, "MP3")
     title = b"TIT2\0\0\0\6\0\0\0caf\xe9!"
     tagged = b"ID3\3\0\0\0\1\0\0" + title.ljust(1 << 14, b"\0") + content + b"TAG" + b"caf\xe9".ljust(125, b"\0")
-    assert np.array_equal(clips.decode(tagged, 16000), clips.decode(content, 16000))
-    assert len(clips.decode(content * 2, 16000)) == pytest.approx(2 * 48000, rel=0.03)
+    assert np.array_equal(audio_decoding.decode(tagged, 16000), audio_decoding.decode(content, 16000))
+    assert len(audio_decoding.decode(content * 2, 16000)) == pytest.approx(2 * 48000, rel=0.03)
 
 
 def test_every_kind_of_part_gives_the_oracle_s_answer(engine, families):

@@ -9,14 +9,14 @@ import psutil
 import pytest
 import safetensors.torch
 
-from polyrank.bench.client import BenchError
-from polyrank.bench.compare import RATE, Comparison, Limits, cases
-from polyrank.bench.compare_report import markdown, ratios
-from polyrank.bench.materials import Materials
-from polyrank.bench.peers import Peer, Started
-from polyrank.bench.process import Process
-from polyrank.bench.static_batch import StaticBatches
-from polyrank.bench.workloads import Workload
+from polyrank.bench.compare.comparison import RATE, Comparison, Limits, cases
+from polyrank.bench.compare.fixtures import Materials
+from polyrank.bench.compare.peers import Peer, Started
+from polyrank.bench.compare.report import markdown, ratios
+from polyrank.bench.compare.static_batch import StaticBatches
+from polyrank.bench.serving.client import BenchError
+from polyrank.bench.serving.process import Process
+from polyrank.bench.serving.workloads import Workload
 from polyrank.cli import main
 from tests.support.engines import eventually, greedy
 from tests.support.serving import serving
@@ -27,7 +27,7 @@ FLAGS = [word for name, value in SIZES.items() for word in (f"--{name.replace('_
 
 @pytest.fixture(autouse=True)
 def small_vocabulary(monkeypatch):
-    monkeypatch.setattr("polyrank.bench.workloads._TOKENS", range(32, 256))
+    monkeypatch.setattr("polyrank.bench.serving.workloads._TOKENS", range(32, 256))
 
 
 def with_adapters(engine, materials, *names):

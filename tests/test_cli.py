@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from polyrank import Engine
-from polyrank.bench.workloads import Workload
+from polyrank.bench.serving.workloads import Workload
 from polyrank.cli import build_parser, main
 from polyrank.core.config import EngineConfig
 from polyrank.demo import MODEL
@@ -73,7 +73,7 @@ def test_help_is_quick_and_every_flag_is_documented(capsys):
 @pytest.fixture
 def bench(start, lm, tmp_path, monkeypatch, capsys):
     """A server with three adapters that `bench adapters` wrote, and a way to measure it."""
-    monkeypatch.setattr("polyrank.bench.workloads._TOKENS", range(256))
+    monkeypatch.setattr("polyrank.bench.serving.workloads._TOKENS", range(256))
     main(["bench", "adapters", lm.source, str(tmp_path), "--count", "3", "--rank", "4"])
     engine = start(lm, [])
     for line in capsys.readouterr().out.splitlines():
@@ -136,7 +136,7 @@ def test_bench_pictures_sends_new_pictures_and_repeats_each(start, vlm, tmp_path
 
 
 def test_bench_registry_at_a_small_scale(lm, tmp_path, monkeypatch):
-    monkeypatch.setattr("polyrank.bench.workloads._TOKENS", range(20, 256))
+    monkeypatch.setattr("polyrank.bench.serving.workloads._TOKENS", range(20, 256))
     main(["bench", "registry", lm.source, "--fraction", "0.02", "--repeats", "1", "--json", str(tmp_path / "out")])
     report = json.loads((tmp_path / "out").read_text())
     assert list(report) == ["many", "start", "gaps", "activated"]
@@ -145,7 +145,7 @@ def test_bench_registry_at_a_small_scale(lm, tmp_path, monkeypatch):
 
 
 def test_bench_tenants_at_a_small_scale(lm, tmp_path, monkeypatch):
-    monkeypatch.setattr("polyrank.bench.workloads._TOKENS", range(20, 256))
+    monkeypatch.setattr("polyrank.bench.serving.workloads._TOKENS", range(20, 256))
     main(["bench", "tenants", lm.source, "--seconds", "0.6", "--repeats", "1", "--json", str(tmp_path / "out")])
     report = json.loads((tmp_path / "out").read_text())
     assert list(report) == ["flood", "weights", "system"]

@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from polyrank.kernels.cpu import CpuKernels, usable_instruction_sets
 from polyrank.kernels.interface import Quantised
-from polyrank.lora.changes import Changes
 from polyrank.lora.layout import Layout
 from polyrank.lora.targets import DECODER, Target
+from polyrank.lora.weights import Changes
 from polyrank.models.tower_attention import OwnAttention
 from tests.test_kernels import applied, assert_near, exact, noise, pooled, random_update
 

@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from polyrank import EngineError, NotFoundError, Request, RequestError, SamplingParams
-from polyrank.lora.reader import Reader
+from polyrank.lora.peft.reader import Reader
 from tests.support.engines import Gate, eventually, greedy, is_idle, random_prompt, together
 from tests.support.failures import ENGINE_DIED, STEP_FAILED
 

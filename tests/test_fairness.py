@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from polyrank.core.yielding import TIME_SLICE
+from polyrank.core.scheduler.victims import TIME_SLICE
 from polyrank.fairness import FairEviction, FairExecutor, Share
-from polyrank.lora.host import HostTier
+from polyrank.lora.memory.host import HostTier
 from polyrank.tenants.scope import Scope
 from tests.support.engines import eventually
 from tests.support.pictures import picture, says
@@ -55,7 +55,7 @@ def test_a_light_tenant_starts_soon_whatever_a_flood_holds(limits, flood, bound,
 
 
 def test_one_seat_is_shared_in_slices_of_time(monkeypatch):
-    monkeypatch.setattr("polyrank.core.yielding.TIME_SLICE", 40)
+    monkeypatch.setattr("polyrank.core.scheduler.victims.TIME_SLICE", 40)
     simulation = Simulation(replace(ROOMY, sequences=1))
     long = simulation.add([1], 90, scope=FLOOD)
     simulation.turn()

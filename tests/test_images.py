@@ -9,8 +9,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from polyrank import RequestError
+from polyrank.multimodal.image_decoding import as_seen
 from polyrank.multimodal.inline import Base64
-from polyrank.multimodal.pictures import as_seen
 from tests.support.engines import checked_engine, eventually, greedy, is_idle, together
 from tests.support.pictures import encoded, picture, says
 
@@ -79,7 +79,7 @@ def test_pictures_that_arrive_together_are_decoded_once(start, vlm, monkeypatch)
     digest = Base64.digest
     monkeypatch.setattr(Base64, "digest", lambda self: (digest(self), arrived.append(1))[0])
     monkeypatch.setattr(
-        "polyrank.multimodal.pictures.as_seen", lambda data: (decoded.append(1), release.wait(), as_seen(data))[2]
+        "polyrank.multimodal.image_decoding.as_seen", lambda data: (decoded.append(1), release.wait(), as_seen(data))[2]
     )
     with ThreadPoolExecutor(4) as pool:
         answers = [pool.submit(engine.chat, says(encoded(X)), max_tokens=1) for _ in range(4)]

@@ -13,11 +13,11 @@ from polyrank.errors import ConfigError
 from polyrank.kernels import select_kernels
 from polyrank.kernels.cpu import CpuKernels, usable_instruction_sets
 from polyrank.kernels.interface import ENTRY, GELU_TANH, PAGE_TOKENS, SILU, Heads, LoraRows, Norm, PagedRows
-from polyrank.lora.changes import Changes, Update
 from polyrank.lora.layout import Layout
-from polyrank.lora.pool import AdapterPool, tile_tables
-from polyrank.lora.slots import Load
+from polyrank.lora.memory.pool import AdapterPool, tile_tables
+from polyrank.lora.memory.slots import Load
 from polyrank.lora.targets import DECODER, HEAD, Target
+from polyrank.lora.weights import Changes, Update
 from tests.support.interpreter import teach_the_interpreter_bfloat16
 
 CPU = torch.device("cpu")

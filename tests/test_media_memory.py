@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from polyrank import ConfigError, Engine, Precomputer
-from polyrank.core import capacity, profile
+from polyrank.core.worker import media_profile, memory_plan
 from polyrank.multimodal.image import ImageModality
 from tests.support.engines import greedy, together
 from tests.support.media import FAMILIES, ROOMY
@@ -87,12 +87,14 @@ def test_the_profile_covers_the_largest_media(start, families, name):
     engine = start(oracle, ["whole"], **options, **ROOMY)
     runner, peaks = engine._loop.runner, []
     length = min(engine.max_model_len, 4096)
-    reserved = profile.media_bytes(engine.config, runner._model, engine._modalities.values(), length, 1, 64)
+    reserved = media_profile.media_bytes(engine.config, runner._model, engine._modalities.values(), length, 1, 64)
     carry_out = runner.encodings.carry_out
 
     def measured(order):
         kept = [*runner.encodings.embeddings.values(), *chain(*runner.encodings.features.values())]
-        peaks.append(sum(each.nbytes for each in kept) + profile.peak_bytes(runner.device, lambda: carry_out(order)))
+        peaks.append(
+            sum(each.nbytes for each in kept) + media_profile.peak_bytes(runner.device, lambda: carry_out(order))
+        )
 
     runner.encodings.carry_out = measured
     for item, settings in LARGEST[name]:
@@ -102,7 +104,7 @@ def test_the_profile_covers_the_largest_media(start, families, name):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it sets the host's free memory")
 def test_the_kv_pool_gives_way_to_media(vlm, monkeypatch):
-    monkeypatch.setattr(capacity.host_limits, "free_bytes", lambda: 64 << 20)
+    monkeypatch.setattr(memory_plan.host_limits, "free_bytes", lambda: 64 << 20)
 
     def kv_bytes(**options):
         with Engine(vlm.source, tower_cache_gb=2**-6, **options) as engine:

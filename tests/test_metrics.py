@@ -23,7 +23,7 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
-from polyrank.server import traffic
+from polyrank.server import request_metrics
 from tests.support.engines import Gate, eventually
 from tests.support.pictures import encoded, picture, says
 from tests.support.serving import serving
@@ -131,7 +131,7 @@ def test_gateways_see_the_adapters_of_open_requests(start, lm):
 
 
 def test_ten_thousand_adapters_make_a_bounded_number_of_series(start, lm, monkeypatch):
-    adapter, counted = start(lm, ["A"]).adapter("A"), traffic.Traffic(registry := CollectorRegistry())
+    adapter, counted = start(lm, ["A"]).adapter("A"), request_metrics.Traffic(registry := CollectorRegistry())
 
     def serve(number):
         own = [replace(adapter, name=f"a{number}", tenant=f"t{number % 1000}")]
@@ -149,7 +149,7 @@ def test_ten_thousand_adapters_make_a_bounded_number_of_series(start, lm, monkey
     for number in range(10_000):
         serve(number)
     assert len(requests()) == 201 and (requests()["a0"], requests()["@other"]) == (1, 9800)
-    monkeypatch.setattr(traffic, "IDLE_SECONDS", 0)
+    monkeypatch.setattr(request_metrics, "IDLE_SECONDS", 0)
     serve(5000)
     assert len(requests()) == 201 and "a5000" in requests() and "a0" not in requests()
 

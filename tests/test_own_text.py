@@ -107,7 +107,7 @@ ONLY_LATER = "{% if messages[0].content != 'Hi' %}BODY{% endif %}"
     ],
 )
 def test_a_template_runs_under_limits_and_fails_alone(engine, lm, folder, monkeypatch, body, cause):
-    monkeypatch.setattr("polyrank.core.language.TEMPLATE_SECONDS", 0.3)
+    monkeypatch.setattr("polyrank.core.frontend.text_profile.TEMPLATE_SECONDS", 0.3)
     (folder / "chat_template.jinja").write_text(ONLY_LATER.replace("BODY", body) + "ok")
     engine.add_adapter("x", folder)
     with ThreadPoolExecutor() as pool:

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from polyrank import ConfigError
-from polyrank.bench.rig import Work
-from polyrank.bench.roofline import open_rig
+from polyrank.bench.kernels.roofline import open_rig
+from polyrank.bench.synthetic_model import Work
 from polyrank.cli import main
-from polyrank.core import host_limits
 from polyrank.core.config import EngineConfig
+from polyrank.core.worker import host_limits
 from tests.support.serving import serving
 
 

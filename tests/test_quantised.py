@@ -16,8 +16,8 @@ from polyrank.cli import main
 from polyrank.core.config import EngineConfig
 from polyrank.kernels import select_kernels
 from polyrank.kernels.interface import Quantised
+from polyrank.models.quantization.unpacking import widened
 from polyrank.models.rounding import ROUNDINGS, rounded
-from polyrank.models.unpacking import widened
 from tests.support import tiny, tiny_media
 from tests.support.engines import greedy, random_prompt, together
 from tests.support.kinds import KINDS, KindsOracle

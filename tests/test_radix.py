@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from polyrank.core.radix import RadixCache
+from polyrank.core.kv_cache.radix import RadixCache
 
 SIZE = 3
 

@@ -251,7 +251,11 @@ def test_on_a_running_cluster_it_scales_up_and_replaces_a_replica_that_lost_a_ra
             stop.set()
         for user in users:
             user.result()
-        (rank,) = (each for each in psutil.Process(first).children() if "polyrank.core.follower" in each.cmdline())
+        (rank,) = (
+            each
+            for each in psutil.Process(first).children()
+            if "polyrank.core.distributed.worker_main" in each.cmdline()
+        )
         rank.kill()
         eventually(lambda: first not in healthy(http), pause=0.5)
         assert [admin.ask(prompt=random_prompt(40, seed)).status_code for seed in range(8)] == [200] * 8
@@ -300,7 +304,6 @@ def test_flags_that_would_do_nothing_are_refused(flags, message):
 
 
 def test_a_single_server_needs_no_ray():
-    program = (
-        "import sys, polyrank.cli.serve, polyrank.server.app, polyrank.bench.simulator; assert 'ray' not in sys.modules"
-    )
+    modules = "polyrank.cli.serve, polyrank.server.app, polyrank.bench.cluster.simulator"
+    program = f"import sys, {modules}; assert 'ray' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from polyrank.bench.simulator import simulate
-from polyrank.bench.step_costs import TERMS, StepCosts
-from polyrank.bench.zipf import Fleet
+from polyrank.bench.cluster.simulator import simulate
+from polyrank.bench.cluster.step_costs import TERMS, StepCosts
+from polyrank.bench.cluster.zipf import Fleet
 from polyrank.cli import main
 from polyrank.cluster.affinity import adapter_names, keys_of
 from polyrank.cluster.policy import Affinity

@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from polyrank import SamplingParams
-from polyrank.core import sampler
-from polyrank.core.step import Draw
-from polyrank.core.transfer import Parcel
+from polyrank.core.scheduler.output import Draw
+from polyrank.core.worker import sampler
+from polyrank.core.worker.staging import Parcel
 from polyrank.kernels.cpu import CpuKernels, usable_instruction_sets
 from polyrank.kernels.reference import ReferenceKernels
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from polyrank.core.limits import Limits
-from polyrank.core.lookup import Speculation
 from polyrank.core.request import SamplingParams
-from polyrank.core.scheduler import ADAPTER_PATIENCE, Scheduler
-from polyrank.core.sequence import Sequence
-from polyrank.core.step import LAST_SAMPLED, Drop, Encode, Project, Supply, Token
+from polyrank.core.scheduler.config import Limits
+from polyrank.core.scheduler.ngram_proposer import Speculation
+from polyrank.core.scheduler.output import LAST_SAMPLED, Drop, Encode, Project, Supply, Token
+from polyrank.core.scheduler.scheduler import ADAPTER_PATIENCE, Scheduler
+from polyrank.core.scheduler.sequence import Sequence
 from polyrank.lora.adapter import Adapter, Manifest
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.targets import DECODER, GATED, projector_of, tower_of
@@ -252,8 +252,8 @@ def add_random_sequence(simulation, rng):
 
 @pytest.mark.parametrize("seed", range(340))
 def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
-    monkeypatch.setattr("polyrank.core.yielding.GRACE", 4)
-    monkeypatch.setattr("polyrank.core.yielding.TIME_SLICE", 12)
+    monkeypatch.setattr("polyrank.core.scheduler.victims.GRACE", 4)
+    monkeypatch.setattr("polyrank.core.scheduler.victims.TIME_SLICE", 12)
     rng = random.Random(seed)
     seats = rng.choice([1, 3, 8])
     limits = Limits(

@@ -14,7 +14,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from polyrank import ConfigError
-from polyrank.multimodal.pictures import as_seen
+from polyrank.multimodal.image_decoding import as_seen
 from polyrank.server import http as http_module
 from polyrank.server.app import bind
 from tests.support.engines import Gate, checked_engine, eventually, is_idle
@@ -331,7 +331,7 @@ def test_streams_and_health_go_on_while_a_large_photo_is_decoded(start, vlm, mon
     """vllm#9238"""
     decoding, release = threading.Event(), threading.Event()
     monkeypatch.setattr(
-        "polyrank.multimodal.pictures.as_seen", lambda data: (decoding.set(), release.wait(60), as_seen(data))[2]
+        "polyrank.multimodal.image_decoding.as_seen", lambda data: (decoding.set(), release.wait(60), as_seen(data))[2]
     )
     body = {"messages": says(encoded(picture(1, (4000, 3000)), "JPEG")), "max_tokens": 1}
     with serving(start(vlm)) as http, openai_client(http) as client, ThreadPoolExecutor() as pool:

@@ -6,7 +6,7 @@ import pytest
 
 from polyrank import ConfigError, Request, SamplingParams
 from polyrank.cli import build_parser
-from polyrank.core.lookup import Lookup, Speculation
+from polyrank.core.scheduler.ngram_proposer import Lookup, Speculation
 from tests.support.engines import greedy, random_prompt, together
 from tests.support.oracle import reported
 from tests.support.pictures import picture, says

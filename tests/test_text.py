@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from polyrank.core.text import Codec, TextStream
+from polyrank.core.frontend.tokenizer import Codec, TextStream
 from tests.support import tiny
 
 

@@ -20,9 +20,9 @@ from hypothesis.stateful import (
 
 from polyrank import AdapterError, EngineError, NotFoundError
 from polyrank.lora.adapter import Adapter, Manifest
-from polyrank.lora.host import PATIENCE, HostTier
-from polyrank.lora.pool import AdapterPool
-from polyrank.lora.registry import AdapterRegistry
+from polyrank.lora.memory.host import PATIENCE, HostTier
+from polyrank.lora.memory.pool import AdapterPool
+from polyrank.lora.registry.registry import AdapterRegistry
 from tests.support.engines import Gate, checked_engine, eventually, greedy, is_idle, random_prompt
 
 
@@ -46,7 +46,7 @@ def test_a_batch_with_more_adapters_than_the_host_holds(start, lm):
 )
 def test_a_slow_copy_delays_only_its_own_request(start, lm, monkeypatch, owner, method):
     """sglang#8162"""
-    monkeypatch.setattr("polyrank.core.capacity._CPU_STEP_LOAD_BYTES", 0)
+    monkeypatch.setattr("polyrank.core.worker.memory_plan._CPU_STEP_LOAD_BYTES", 0)
     engine, copying, release, copy = (
         start(lm, max_cpu_loras=2),
         threading.Event(),
@@ -107,7 +107,9 @@ NAMES = st.sampled_from("xyz")
 
 def test_any_interleaving_gives_right_answers_and_balanced_books(lm, monkeypatch):
     """The engine checks the scheduler's books at every step."""
-    monkeypatch.setattr("polyrank.core.capacity._CPU_STEP_LOAD_BYTES", 40000)  # only B is copied within a step
+    monkeypatch.setattr(
+        "polyrank.core.worker.memory_plan._CPU_STEP_LOAD_BYTES", 40000
+    )  # only B is copied within a step
     limits = {
         "max_loras": 2,
         "max_cpu_loras": 2,

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from polyrank import ConfigError, EngineConfig
-from polyrank.core.capacity import plan_capacity
+from polyrank.core.worker.memory_plan import plan_capacity
 from tests.support import tiny
 from tests.support.engines import greedy, random_prompt, together
 from tests.support.kinds import KindsOracle, check_kinds

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from polyrank.kernels.interface import PAGE_TOKENS, Heads, PagedRows, Quantised, ceil_div
-from polyrank.lora.changes import Changes
 from polyrank.lora.layout import Layout
 from polyrank.lora.targets import DECODER, Target
+from polyrank.lora.weights import Changes
 from tests.support.interpreter import teach_the_interpreter_bfloat16
 from tests.test_kernels import (
     applied,

@@ -8,8 +8,8 @@ import rich.console
 from safetensors.torch import load_file, save_file
 
 from polyrank.cli import main
-from polyrank.core.text import Codec
-from polyrank.lora.settings import Settings
+from polyrank.core.frontend.tokenizer import Codec
+from polyrank.lora.peft.settings import Settings
 from tests.support import tiny
 from tests.support.media import FAMILIES
 from tests.support.pictures import clip, encoded, picture, recorded

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from polyrank.errors import ConfigError
-from polyrank.lora.sources import CONFIG, WEIGHTS
+from polyrank.lora.peft.sources import CONFIG, WEIGHTS
 
 _SPREAD = 0.1  # enough to change a greedy answer
 

@@ -19,7 +19,7 @@ def _on_adapter(arguments: argparse.Namespace, method: str, *path: str, **option
 
 
 def _add(arguments: argparse.Namespace) -> None:
-    from polyrank.lora.sources import Source, list_files
+    from polyrank.lora.peft.sources import Source, list_files
 
     options = {name: value for name in ("modality", "pinned") if (value := getattr(arguments, name)) is not None}
     place = {"source": arguments.source, "revision": arguments.revision, "subfolder": arguments.subfolder}
@@ -39,15 +39,15 @@ def _list(arguments: argparse.Namespace) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    from polyrank.core.inspection import inspect_adapter
-    from polyrank.lora.sources import Source
+    from polyrank.core.frontend.adapter_inspection import inspect_adapter
+    from polyrank.lora.peft.sources import Source
 
     source = Source(arguments.source, arguments.adapter_revision, arguments.subfolder)
     print(json.dumps(inspect_adapter(source, engine_options(arguments)), indent=2))
 
 
 def _convert(arguments: argparse.Namespace) -> None:
-    from polyrank.lora.unpickle import convert
+    from polyrank.lora.peft.unpickle import convert
 
     convert(arguments.folder, arguments.new_folder)
     print(f"Wrote {arguments.new_folder}")

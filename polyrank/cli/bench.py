@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from polyrank.bench.workloads import WORKLOADS
+from polyrank.bench.serving.workloads import WORKLOADS
 from polyrank.cli.bench_compare import add_bench_compare, add_workload_flags, workload_changes
 from polyrank.cli.bench_gpu import add_bench_gpu
 from polyrank.cli.bench_replicas import add_bench_replicas
@@ -45,7 +45,7 @@ def _add_bench_serve(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench_serve(arguments: argparse.Namespace) -> None:
-    from polyrank.bench.serve import measure, table
+    from polyrank.bench.serving.serve import measure, table
 
     changes = workload_changes(arguments)
     if arguments.adapter_names:
@@ -72,7 +72,7 @@ def _add_bench_pictures(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench_pictures(arguments: argparse.Namespace) -> None:
-    from polyrank.bench.pictures import measure, table
+    from polyrank.bench.serving.images import measure, table
 
     measurement = measure(arguments.url, arguments.pictures, arguments.side, arguments.adapter, arguments.api_key)
     _show(arguments, asyncio.run(measurement), table)
@@ -105,8 +105,8 @@ def _add_bench_registry(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench_registry(arguments: argparse.Namespace) -> None:
-    from polyrank.bench.in_process import table
-    from polyrank.bench.registry import measure
+    from polyrank.bench.engine.in_process import table
+    from polyrank.bench.engine.registry import measure
 
     _show(arguments, measure(arguments.model, arguments.only, arguments.fraction, arguments.repeats), table)
 
@@ -120,8 +120,8 @@ def _add_bench_tenants(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench_tenants(arguments: argparse.Namespace) -> None:
-    from polyrank.bench.in_process import table
-    from polyrank.bench.tenants import measure
+    from polyrank.bench.engine.in_process import table
+    from polyrank.bench.engine.tenants import measure
 
     _show(arguments, measure(arguments.model, arguments.seconds, arguments.repeats), table)
 
@@ -135,7 +135,7 @@ def _add_bench_roofline(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench_roofline(arguments: argparse.Namespace) -> None:
-    from polyrank.bench.roofline import measure, table
+    from polyrank.bench.kernels.roofline import measure, table
 
     config = EngineConfig.checked(arguments.model, {"dtype": arguments.dtype, "quantization": arguments.quantization})
     _show(arguments, measure(config, arguments.repeats, arguments.fraction), table)
@@ -149,8 +149,8 @@ def _add_bench_host(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench_host(arguments: argparse.Namespace) -> None:
-    from polyrank.bench.host import measure
-    from polyrank.bench.in_process import table
+    from polyrank.bench.engine.host import measure
+    from polyrank.bench.engine.in_process import table
 
     _show(arguments, measure(arguments.repeats, arguments.fraction), table)
 
@@ -163,8 +163,8 @@ def _add_bench_structured(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench_structured(arguments: argparse.Namespace) -> None:
-    from polyrank.bench.in_process import table
-    from polyrank.bench.structured import measure
+    from polyrank.bench.engine.in_process import table
+    from polyrank.bench.serving.structured import measure
 
     _show(arguments, measure(arguments.model, arguments.repeats, tokens=64), table)
 

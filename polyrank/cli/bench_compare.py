@@ -11,12 +11,12 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from polyrank.bench.workloads import WORKLOADS, Workload
+from polyrank.bench.serving.workloads import WORKLOADS, Workload
 from polyrank.cli.flags import count, positive
 from polyrank.errors import ConfigError
 
 if TYPE_CHECKING:
-    from polyrank.bench.peers import Peer
+    from polyrank.bench.compare.peers import Peer
 
 _WORKLOADS = [*WORKLOADS, "ranks"]
 _DTYPES = "bfloat16", "float16", "float32"
@@ -86,7 +86,7 @@ def add_bench_compare(parser: argparse.ArgumentParser) -> None:
 
 
 def _peers(arguments: argparse.Namespace) -> list["Peer"]:
-    from polyrank.bench.peers import OURS, LlamaCpp, Peft, Polyrank, Started, Vllm
+    from polyrank.bench.compare.peers import OURS, LlamaCpp, Peft, Polyrank, Started, Vllm
 
     dtypes = dict(arguments.dtype)
     if unknown := set(dtypes.values()) - set(_DTYPES):
@@ -119,15 +119,16 @@ def _peers(arguments: argparse.Namespace) -> list["Peer"]:
 def _compare(arguments: argparse.Namespace) -> None:
     if not importlib.util.find_spec("matplotlib"):
         raise ConfigError("The plots need matplotlib. Install Polyrank with its `bench` extra")
-    from polyrank.bench import compare, compare_report, plots
-    from polyrank.bench.materials import Materials
+    from polyrank.bench.compare import plots, report
+    from polyrank.bench.compare.comparison import RATE, Comparison, Limits, cases_of
+    from polyrank.bench.compare.fixtures import Materials
 
     changes = workload_changes(arguments)
     if changes.get("adapters") == 0:
         raise ConfigError("--adapters must be positive here; the `base` workload has none")
     if arguments.drop_below > 1:
         raise ConfigError("--drop-below is a share, of at most 1")
-    if not (cases := compare.cases(arguments.workloads, arguments.load_sweep, arguments.adapter_sweep, changes)):
+    if not (cases := cases_of(arguments.workloads, arguments.load_sweep, arguments.adapter_sweep, changes)):
         raise ConfigError("There is nothing to run: no workload and no sweep is chosen")
     peers, folder = _peers(arguments), arguments.folder
     work = (arguments.work_dir or folder / "work").absolute()
@@ -136,8 +137,8 @@ def _compare(arguments: argparse.Namespace) -> None:
         for case in cases
     }
     models = {pictures: Materials(source, work, pictures) for pictures, source in sources.items()}
-    limits = compare.Limits(**{each.name: getattr(arguments, each.name) for each in dataclasses.fields(compare.Limits)})
-    comparison = compare.Comparison(peers, models, cases, limits, functools.partial(compare_report.save, folder))
+    limits = Limits(**{each.name: getattr(arguments, each.name) for each in dataclasses.fields(Limits)})
+    comparison = Comparison(peers, models, cases, limits, functools.partial(report.save, folder))
     comparison.report["models"] = list(sources.values())
     if arguments.prepare:
         comparison.prepare(_MOST_PREPARED)
@@ -149,12 +150,12 @@ def _compare(arguments: argparse.Namespace) -> None:
         comparison.run()
     finally:
         signal.signal(signal.SIGTERM, previous)
-        print(compare_report.markdown(comparison.report))
+        print(report.markdown(comparison.report))
         plots.draw(folder, comparison.report)
     failed = [
         f"{name}: {cell['failure']}"
         for name, case in comparison.report["workloads"].items()
-        if compare.RATE not in (cell := case["servers"][peers[0].name])
+        if RATE not in (cell := case["servers"][peers[0].name])
     ]
     if failed:
         raise ConfigError(f"Polyrank itself was not measured on {failed[0]}")

@@ -32,10 +32,10 @@ def _bench_gpu(arguments: argparse.Namespace) -> None:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
     import rich
 
+    from polyrank.bench.engine.in_process import table
     from polyrank.bench.gpu import plan as plans
     from polyrank.bench.gpu import stages
     from polyrank.bench.gpu.parts import run_parts
-    from polyrank.bench.in_process import table
 
     plan = plans.tiny_plan() if arguments.tiny else plans.gpu_plan(arguments.device, arguments.small)
     parts = list(stages.STAGES[arguments.stage](dataclasses.replace(plan, tiles_folder=arguments.tiles_dir)))

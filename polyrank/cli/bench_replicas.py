@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from polyrank.bench.zipf import Fleet
+from polyrank.bench.cluster.zipf import Fleet
 from polyrank.cli.flags import count, positive
 from polyrank.core.config import EngineConfig
 from polyrank.errors import ConfigError
@@ -52,8 +52,8 @@ def _bench(arguments: argparse.Namespace) -> None:
     import torch
     from pydantic import TypeAdapter
 
-    from polyrank.bench import replicas, step_costs
-    from polyrank.bench.simulator import simulate
+    from polyrank.bench.cluster import replicas, step_costs
+    from polyrank.bench.cluster.simulator import simulate
 
     fleet = Fleet(**{name: getattr(arguments, name) for name in vars(REAL)})
     if bool(arguments.model) == bool(arguments.costs):

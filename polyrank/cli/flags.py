@@ -6,7 +6,7 @@ import typing
 from typing import Any
 
 from polyrank.core.config import EngineConfig
-from polyrank.core.lookup import Speculation
+from polyrank.core.scheduler.ngram_proposer import Speculation
 
 
 def positive(text: str) -> int:

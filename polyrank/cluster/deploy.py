@@ -25,7 +25,7 @@ from polyrank.cluster.policy import Hint
 from polyrank.cluster.replica import Replica
 from polyrank.cluster.router import Router
 from polyrank.cluster.settings import Settings
-from polyrank.core import capacity, host_limits
+from polyrank.core.worker import host_limits, memory_plan
 from polyrank.errors import ConfigError, PolyrankError, describe
 from polyrank.server.app import Server, port_of, run_until_signalled
 
@@ -40,7 +40,7 @@ def _scaling(settings: Settings, on_gpu: bool) -> dict[str, Any]:
     """Ray aims at a number of open requests for each replica: by default, a full batch with nobody in the queue."""
     if not settings.max_replicas:
         return {"num_replicas": settings.replicas}
-    batch = capacity.step_size(settings.engine, torch.device("cuda" if on_gpu else "cpu"))[0]
+    batch = memory_plan.step_size(settings.engine, torch.device("cuda" if on_gpu else "cpu"))[0]
     if unknown := settings.autoscaling.keys() - (
         AutoscalingConfig.model_fields.keys() - {"min_replicas", "max_replicas"}
     ):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
-from polyrank.core.lookup import Speculation
+from polyrank.core.scheduler.ngram_proposer import Speculation
 from polyrank.errors import ConfigError, describe
 
 if TYPE_CHECKING:

@@ -14,27 +14,27 @@ from typing import IO, Any, Literal, Self
 
 from anyio.from_thread import start_blocking_portal
 
-from polyrank.core import capacity, host_limits
-from polyrank.core.adapters import Adapters
-from polyrank.core.assembly import assemble
 from polyrank.core.config import EngineConfig
+from polyrank.core.distributed.startup import assemble
+from polyrank.core.frontend.adapters import Adapters
+from polyrank.core.frontend.input_processor import Preparation
+from polyrank.core.frontend.prompt import PromptBuilder
+from polyrank.core.frontend.text_profile import Languages
+from polyrank.core.frontend.tokenizer import Codec
 from polyrank.core.generation import Generation
-from polyrank.core.language import Languages
-from polyrank.core.limits import Counts
-from polyrank.core.loop import EngineLoop
-from polyrank.core.preparation import Preparation
-from polyrank.core.prompt import PromptBuilder
 from polyrank.core.request import Request, SamplingParams
 from polyrank.core.results import Result
-from polyrank.core.scheduler import Scheduler
-from polyrank.core.text import Codec
-from polyrank.core.trace import Trace
+from polyrank.core.scheduler.config import Counts
+from polyrank.core.scheduler.loop import EngineLoop
+from polyrank.core.scheduler.scheduler import Scheduler
+from polyrank.core.worker import host_limits, memory_plan
+from polyrank.core.worker.trace import Trace
 from polyrank.errors import AdapterError, ConfigError, validating_request
 from polyrank.fairness import Hits, Share
 from polyrank.lora.adapter import owned_digest
+from polyrank.lora.peft.sources import Source
 from polyrank.lora.registration import Registration
-from polyrank.lora.registry import OPERATOR, AdapterRegistry, Allowance
-from polyrank.lora.sources import Source
+from polyrank.lora.registry.registry import OPERATOR, AdapterRegistry, Allowance
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.sandbox import Sandbox
 from polyrank.store import journal
@@ -94,11 +94,11 @@ class Engine:
         atexit.register(self.close)  # the interpreter must not exit in the middle of a step
 
     def _start(self, stack: ExitStack) -> None:
-        config, devices = self.config, capacity.choose_devices(self.config)
+        config, devices = self.config, memory_plan.choose_devices(self.config)
         device = devices[0]
-        capacity.step_size(config, device)  # to refuse bad sizes before anything downloads
+        memory_plan.step_size(config, device)  # to refuse bad sizes before anything downloads
         host_limits.fit_threads()
-        depth = capacity.steps_in_flight(config, device)
+        depth = memory_plan.steps_in_flight(config, device)
         state = stack.enter_context(closing(State(config.state_dir, config.database_url, config.storage_url)))
         self.members, sandbox = stack.enter_context(closing(Members(state))), stack.enter_context(closing(Sandbox()))
         checkpoint = config.open_checkpoint()

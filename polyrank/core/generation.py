@@ -9,13 +9,13 @@ from contextlib import aclosing
 from typing import TypeVar
 
 from polyrank import tracing
-from polyrank.core.loop import EngineLoop, Mailbox
+from polyrank.core.frontend.tokenizer import Codec, TextStream
 from polyrank.core.request import SamplingParams
 from polyrank.core.results import Choice, Delta, Result
-from polyrank.core.sequence import Progress, Sequence
-from polyrank.core.text import Codec, TextStream
+from polyrank.core.scheduler.loop import EngineLoop, Mailbox
+from polyrank.core.scheduler.sequence import Progress, Sequence
 from polyrank.errors import EngineError, RequestError, UnavailableError
-from polyrank.lora.host import HostLease, HostTier
+from polyrank.lora.memory.host import HostLease, HostTier
 from polyrank.lora.registration import Registration
 from polyrank.structure.form import Form
 from polyrank.structure.reader import Reader

@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from polyrank.core import capacity
 from polyrank.core.config import EngineConfig
+from polyrank.core.worker import memory_plan
 from polyrank.errors import ConfigError
 from polyrank.kernels import select_kernels
 from polyrank.models.encoder import Acting, Encoder
@@ -51,8 +51,8 @@ class Precomputer:
     @cached_property
     def _encoder(self) -> Encoder:
         config, checkpoint = self._config, self._checkpoint
-        dtype = capacity.choose_dtype(config.dtype, checkpoint.dtype)
-        kernels = select_kernels(config.kernels, capacity.choose_device(config.device), dtype)
+        dtype = memory_plan.choose_dtype(config.dtype, checkpoint.dtype)
+        kernels = select_kernels(config.kernels, memory_plan.choose_device(config.device), dtype)
         with checkpoint.weights(kernels) as weights:
             return checkpoint.family.plugins["image"].encoder(checkpoint.config, weights)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from polyrank.core.step import Token
+from polyrank.core.scheduler.output import Token
 from polyrank.lora.registration import Registration
 from polyrank.structure.reader import ToolCall
 

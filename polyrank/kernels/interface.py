@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from polyrank.kernels import drawing
+from polyrank.kernels import sampling
 
 PAGE_TOKENS = 16  # tokens in a KV page
 MAX_STACK = 4  # adapters that may act on one row
@@ -287,9 +287,9 @@ class Kernels(ABC):
         Slots past the end of a sequence may hold anything, NaN included.
         """
 
-    def draw(self, tokens: Tensor, logits: Tensor, draws: drawing.Draws) -> None:
+    def draw(self, tokens: Tensor, logits: Tensor, draws: sampling.Draws) -> None:
         """An int32 token for each row of float32 logits, or -1 if the row has a NaN or no finite peak.
 
         A row with a temperature is left holding the weights that it was drawn by.
         """
-        drawing.draw(tokens, logits, draws)
+        sampling.draw(tokens, logits, draws)

@@ -13,8 +13,8 @@ from torch import Tensor
 from polyrank.errors import AdapterError
 from polyrank.kernels.interface import ENTRY, REMOVED, ROW_ALIGN, ceil_div, round_up
 from polyrank.lora.adapter import Adapter, Manifest, Packed
-from polyrank.lora.changes import Changes, Update
 from polyrank.lora.targets import DECODER, GATED, HEAD, Part, Target
+from polyrank.lora.weights import Changes, Update
 
 _LEAST_OVERHANG = 128  # kernels read this many columns of a wide row for one look-up
 _MAP_ROWS = 2  # an int32 takes two 16-bit values

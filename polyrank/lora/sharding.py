@@ -13,9 +13,9 @@ from torch import Tensor
 
 from polyrank.kernels.interface import ceil_div
 from polyrank.lora.adapter import Adapter, Manifest, Packed
-from polyrank.lora.changes import Changes, Update, read_outline
 from polyrank.lora.layout import Layout
 from polyrank.lora.targets import Target
+from polyrank.lora.weights import Changes, Update, read_outline
 
 
 def rows_of(tensor: Tensor, runs: Sequence[range]) -> Tensor:

@@ -14,20 +14,20 @@ from polyrank import hub
 from polyrank.errors import ConfigError, PolyrankError, RequestError
 from polyrank.kernels.interface import Kernels, Quantised
 from polyrank.kernels.reference import ReferenceKernels
-from polyrank.lora.base import Base, Readers
-from polyrank.lora.changes import Changes
+from polyrank.layers.linear import Linear
 from polyrank.lora.layout import Layout
-from polyrank.lora.linear import Linear
 from polyrank.lora.own_text import SAMPLING_DEFAULTS, BaseText
+from polyrank.lora.peft.base import Base, Readers
+from polyrank.lora.weights import Changes
 from polyrank.models.decoder import Decoder
 from polyrank.models.dialect import check_decoder
 from polyrank.models.encoder import Encoder
 from polyrank.models.families import family_of
 from polyrank.models.placement import WHOLE, Placement
-from polyrank.models.quantisation import quantisation_of
+from polyrank.models.quantization.config import quantisation_of
+from polyrank.models.quantization.unpacking import SHAPE, Stored, gathered, widened
 from polyrank.models.rope import check_rope, longest_sequence
 from polyrank.models.rounding import ROUNDINGS, rounded
-from polyrank.models.unpacking import SHAPE, Stored, gathered, widened
 from polyrank.models.weights import Weights, fetch_shards, open_shards
 from polyrank.multimodal.modality import Modality, share_settings
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from polyrank.kernels.interface import ROW_ALIGN, Heads, Kernels, LoraRows, Norm, PagedRows, Weight, round_up
-from polyrank.lora.linear import AdaptedNorm, Linear
+from polyrank.layers.linear import AdaptedNorm, Linear
 from polyrank.lora.targets import DECODER, HEAD, UNCUT, Cut, Target
 from polyrank.models.dialect import Dialect, gate_of
 from polyrank.models.placement import WHOLE, Placement

@@ -13,7 +13,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from polyrank.kernels.interface import LoraRows
-from polyrank.lora.linear import Linear
+from polyrank.layers.linear import Linear
 from polyrank.lora.targets import Part, projector_of, tower_of
 from polyrank.models.tower_attention import tower_attention
 from polyrank.models.weights import Weights

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Protocol
 
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
-from polyrank.lora.base import Base
-from polyrank.lora.changes import Changes
 from polyrank.lora.layout import Layout
+from polyrank.lora.peft.base import Base
+from polyrank.lora.weights import Changes
 from polyrank.models.dialect import DIALECTS, Dialect
 from polyrank.models.encoder import Encoder
 from polyrank.models.weights import Weights

@@ -15,10 +15,10 @@ from tqdm import tqdm
 from polyrank import hub
 from polyrank.errors import ConfigError
 from polyrank.kernels.interface import Kernels, Norm, Quantised, Weight
-from polyrank.lora.linear import AdaptedNorm, Linear
+from polyrank.layers.linear import AdaptedNorm, Linear
 from polyrank.lora.sharding import rows_of
 from polyrank.lora.targets import DECODER, UNCUT, Cut, Part, Target
-from polyrank.models.unpacking import Stored, widened
+from polyrank.models.quantization.unpacking import Stored, widened
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from polyrank.errors import RequestError
-from polyrank.multimodal import arrays, clips
-from polyrank.multimodal.clips import Samples
+from polyrank.multimodal import arrays, audio_decoding
+from polyrank.multimodal.audio_decoding import Samples
 from polyrank.multimodal.inline import Base64
 from polyrank.multimodal.modality import Modality, Processed
 
@@ -39,8 +39,8 @@ class AudioModality(Modality):
 
     def process(self, kind: str, content: Any, settings: Mapping[str, Any]) -> Processed:
         if isinstance(content, bytes):
-            return self.process_clip(clips.decode(content, self.rate), settings)
-        return self.process_clip(clips.convert(content[0], content[1], self.rate), settings)
+            return self.process_clip(audio_decoding.decode(content, self.rate), settings)
+        return self.process_clip(audio_decoding.convert(content[0], content[1], self.rate), settings)
 
     @abstractmethod
     def process_clip(self, samples: Samples, settings: Mapping[str, Any]) -> Processed:

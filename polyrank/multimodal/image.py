@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from polyrank.errors import RequestError
-from polyrank.multimodal import arrays, pictures
+from polyrank.multimodal import arrays, image_decoding
 from polyrank.multimodal.arrays import Arrays
 from polyrank.multimodal.inline import Base64
 from polyrank.multimodal.item import MediaData, Pieces, Positions, Stage
@@ -63,7 +63,7 @@ class ImageModality(Modality):
         return source
 
     def fingerprint(self, content: Image.Image | Mapping[str, Any]) -> bytes:
-        return pictures.fingerprint(content) if isinstance(content, Image.Image) else arrays.fingerprint(content)
+        return image_decoding.fingerprint(content) if isinstance(content, Image.Image) else arrays.fingerprint(content)
 
     def process(self, kind: str, content: Any, settings: Mapping[str, Any]) -> Processed:
         if kind not in self.precomputed:
@@ -73,7 +73,7 @@ class ImageModality(Modality):
         return self.accept(kind, {name: arrays.as_tensor(each).clone() for name, each in content.items()})
 
     def pixels(self, content: bytes | Image.Image, settings: Mapping[str, Any]) -> Mapping[str, Any]:
-        image = pictures.as_seen(content)
+        image = image_decoding.as_seen(content)
         try:
             return self.preprocess(image, settings)
         except ValueError as error:

@@ -21,9 +21,8 @@ from starlette.types import ASGIApp
 
 from polyrank import __version__
 from polyrank.core.engine import Engine, tune_interpreter
-from polyrank.core.host_limits import keep_freed_memory
+from polyrank.core.worker.host_limits import keep_freed_memory
 from polyrank.errors import AdapterError, ConfigError, PolyrankError, UnavailableError
-from polyrank.server import adapters, inference, openapi, tenants, tokens, usage
 from polyrank.server.audit import Audit
 from polyrank.server.auth import Keys, RequireKeys
 from polyrank.server.console import console
@@ -31,7 +30,9 @@ from polyrank.server.http import engine_of, error_response
 from polyrank.server.metrics import MetricsPort, metrics, new_registry, own_metrics
 from polyrank.server.peers import Peers, Report
 from polyrank.server.request_ids import RequestIds
-from polyrank.server.traffic import Traffic
+from polyrank.server.request_metrics import Traffic
+from polyrank.server.routes import adapters, openapi, tenants, tokenize, usage
+from polyrank.server.routes.openai import inference
 from polyrank.tenants.shared_quotas import SharedQuotas
 
 logger = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def create_app(
     quotas = SharedQuotas(most_queued, engine.members)
     peers = Peers(engine, quotas, report)
     own = {"/health": health, "/live": live, "/version": release, "/metrics": metrics, "/console": console}
-    routes = [*inference.ROUTES, *tokens.ROUTES, *adapters.ROUTES, *tenants.ROUTES, *usage.ROUTES]
+    routes = [*inference.ROUTES, *tokenize.ROUTES, *adapters.ROUTES, *tenants.ROUTES, *usage.ROUTES]
     app = Starlette(
         routes=[*routes, *(Route(path, each) for path, each in own.items()), Route("/openapi.json", schema)],
         middleware=[

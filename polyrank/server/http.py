@@ -26,7 +26,7 @@ from polyrank.errors import (
     UnavailableError,
     validating_request,
 )
-from polyrank.server.traffic import Traffic
+from polyrank.server.request_metrics import Traffic
 from polyrank.tenants.quotas import Quotas, Ticket
 from polyrank.tenants.settings import Tenant
 

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from polyrank.core.engine import Engine, Stats
 from polyrank.kernels.interface import PAGE_TOKENS
 from polyrank.server.http import engine_of
-from polyrank.server.traffic import MOST_ADAPTERS
+from polyrank.server.request_metrics import MOST_ADAPTERS
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # which every Prometheus reads
 SCRAPED = "polyrank.scraped"  # in the ASGI scope: the request came to the metrics port of a gateway

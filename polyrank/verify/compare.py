@@ -13,15 +13,15 @@ from PIL import Image
 from rich.table import Table
 from rich.text import Text
 
-from polyrank.core import capacity
 from polyrank.core.config import EngineConfig
 from polyrank.core.engine import Engine
 from polyrank.core.request import Request, SamplingParams
 from polyrank.core.results import Result
+from polyrank.core.worker import memory_plan
 from polyrank.errors import AdapterError, ConfigError, RequestError
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.models.families.phi4mm import NativePhi4
-from polyrank.multimodal import clips, pictures
+from polyrank.multimodal import audio_decoding, image_decoding
 from polyrank.multimodal.audio import AudioModality
 from polyrank.verify.phi4mm import Phi4Reference
 from polyrank.verify.reference import Reference
@@ -52,11 +52,17 @@ def _media(checkpoint: Checkpoint, files: Mapping[str, Path]) -> dict[str, Any]:
         if (name := "image") in checkpoint.modalities:
             fractal = Image.effect_mandelbrot((256, 256), (-2, -1.3, 0.6, 1.3), 30)
             drawn = Image.merge("RGB", [fractal, Image.linear_gradient("L"), Image.radial_gradient("L")])
-            media[name] = pictures.as_seen(files[name].read_bytes()) if name in files else drawn.resize((400, 300))
+            media[name] = (
+                image_decoding.as_seen(files[name].read_bytes()) if name in files else drawn.resize((400, 300))
+            )
         if isinstance(audio := checkpoint.modalities.get(name := "audio"), AudioModality):
             seconds = np.arange(2 * audio.rate) / audio.rate
             chirp = np.sin(2000 * seconds**2) / 2 + np.random.default_rng(0).normal(0, 0.01, len(seconds))
-            samples = clips.decode(files[name].read_bytes(), audio.rate) if name in files else chirp.astype(np.float32)
+            samples = (
+                audio_decoding.decode(files[name].read_bytes(), audio.rate)
+                if name in files
+                else chirp.astype(np.float32)
+            )
             media[name] = samples, audio.rate
     except RequestError as error:
         raise ConfigError(f"{files[name]} cannot be used: {error}") from error
@@ -111,7 +117,7 @@ def verify(
 
     logger.info("Running transformers + PEFT")
     kind = Phi4Reference if isinstance(checkpoint.family, NativePhi4) else Reference
-    reference, findings = kind(checkpoint, capacity.choose_device(config.device)), []
+    reference, findings = kind(checkpoint, memory_plan.choose_device(config.device)), []
     settings = checkpoint.modalities["image"].defaults if config.mm_processor_kwargs and "image" in media else {}
     for kinds in mixes:
         inputs = reference.inputs(prompt, {kind: media[kind] for kind in kinds}, settings)

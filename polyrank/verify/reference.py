@@ -16,8 +16,8 @@ from torch import Tensor
 
 from polyrank import hub
 from polyrank.errors import ConfigError
+from polyrank.lora.peft.sources import CONFIG, WEIGHTS
 from polyrank.lora.registration import Registration
-from polyrank.lora.sources import CONFIG, WEIGHTS
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.models.weights import open_shards
 

@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 from polyrank import Engine, Request, SamplingParams
-from polyrank.core.step import LAST_SAMPLED
+from polyrank.core.scheduler.output import LAST_SAMPLED
 from tests.support.oracle import GREEDY
 
 

@@ -27,9 +27,9 @@ def _detach(duplicate):
 
 
 def _run_rank(*descriptors):
-    from polyrank.core import follower
+    from polyrank.core.distributed import worker_main
 
-    follower.run(*descriptors)
+    worker_main.run(*descriptors)
 
 
 class ForkedRank:

@@ -5,7 +5,7 @@ import os
 
 os.environ["TQDM_DISABLE"] = "1"
 
-import polyrank.core.follower  # noqa: F401
+import polyrank.core.distributed.worker_main  # noqa: F401
 from tests.support.interpreter import set_up_the_interpreter
 
 set_up_the_interpreter()

@@ -15,12 +15,12 @@ from polyrank.bench.gpu.kernel_checks import error_figures
 from polyrank.bench.gpu.parts import Figures
 from polyrank.bench.gpu.plan import LLAMA, PROJECTIONS, Plan, random_quantised
 from polyrank.bench.gpu.timing import call_seconds, medians, step_seconds
-from polyrank.bench.rig import Rig, Work, random_changes
+from polyrank.bench.synthetic_model import Rig, Work, random_changes
 from polyrank.core.request import SamplingParams
-from polyrank.core.step import Draw, Step
+from polyrank.core.scheduler.output import Draw, Step
 from polyrank.kernels.interface import LoraRows
 from polyrank.kernels.reference import relative_error
-from polyrank.lora.pool import tile_tables
+from polyrank.lora.memory.pool import tile_tables
 from polyrank.models.checkpoint import Model
 
 _TOP_P = Draw(SamplingParams(temperature=0.7, top_p=0.9), seed=0, index=0, banned=(), history=None)

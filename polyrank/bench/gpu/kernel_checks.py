@@ -13,16 +13,16 @@ from torch import Tensor
 
 from polyrank.bench.gpu.parts import Figures
 from polyrank.bench.gpu.plan import LLAMA, PROJECTIONS, Plan, random_quantised
-from polyrank.bench.rig import Rig
-from polyrank.core.graphs import DecodeGraphs
-from polyrank.core.rows import Rows
-from polyrank.core.step import Chunk, Step
+from polyrank.bench.synthetic_model import Rig
+from polyrank.core.scheduler.output import Chunk, Step
+from polyrank.core.worker.graphs import DecodeGraphs
+from polyrank.core.worker.input_batch import Rows
 from polyrank.errors import PolyrankError
 from polyrank.kernels.interface import Kernels
 from polyrank.kernels.reference import relative_error
 from polyrank.kernels.triton.comparison import compared
-from polyrank.lora.changes import Changes, Update
-from polyrank.lora.slots import Load
+from polyrank.lora.memory.slots import Load
+from polyrank.lora.weights import Changes, Update
 
 KERNEL_ERROR = 2  # the most allowed
 # A step has a dozen roundings on the way. In the comparison with gather and bmm, both sides round.

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from polyrank.bench.rig import RandomWeights, random_model
-from polyrank.core.capacity import choose_device
+from polyrank.bench.synthetic_model import RandomWeights, random_model
+from polyrank.core.worker.memory_plan import choose_device
 from polyrank.errors import ConfigError
 from polyrank.kernels import select_kernels
 from polyrank.kernels.interface import Kernels, Quantised, Weight, ceil_div

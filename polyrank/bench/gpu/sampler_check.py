@@ -9,9 +9,9 @@ from torch import Tensor
 from polyrank.bench.gpu.parts import Figures
 from polyrank.bench.gpu.plan import LLAMA, Plan
 from polyrank.core.request import SamplingParams
-from polyrank.core.sampler import Sampler
-from polyrank.core.step import Draw, Token
-from polyrank.core.transfer import Parcel
+from polyrank.core.scheduler.output import Draw, Token
+from polyrank.core.worker.sampler import Sampler
+from polyrank.core.worker.staging import Parcel
 from polyrank.errors import PolyrankError
 from polyrank.kernels.interface import Kernels
 from polyrank.kernels.reference import ReferenceKernels

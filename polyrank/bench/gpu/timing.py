@@ -8,8 +8,8 @@ from functools import partial
 import torch
 
 from polyrank.bench.gpu.plan import Plan
-from polyrank.bench.rig import Rig
-from polyrank.core.step import Step
+from polyrank.bench.synthetic_model import Rig
+from polyrank.core.scheduler.output import Step
 
 
 def medians(plan: Plan, *timings: Callable[[], float]) -> list[float]:

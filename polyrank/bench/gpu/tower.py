@@ -10,10 +10,10 @@ from transformers import AutoConfig
 from polyrank.bench.gpu.parts import Figures
 from polyrank.bench.gpu.plan import Plan
 from polyrank.bench.gpu.timing import medians, seconds_until_done
-from polyrank.bench.rig import RandomWeights, random_changes
+from polyrank.bench.synthetic_model import RandomWeights, random_changes
 from polyrank.lora.layout import Layout
-from polyrank.lora.pool import AdapterPool
-from polyrank.lora.slots import Load
+from polyrank.lora.memory.pool import AdapterPool
+from polyrank.lora.memory.slots import Load
 from polyrank.models.encoder import Acting
 from polyrank.models.families.qwen_vl import Qwen25Encoder
 

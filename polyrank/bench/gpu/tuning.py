@@ -15,7 +15,7 @@ from polyrank.bench.gpu.kernel_checks import KERNEL_ERROR
 from polyrank.bench.gpu.parts import Figures
 from polyrank.bench.gpu.plan import LLAMA, Plan, random_quantised
 from polyrank.bench.gpu.timing import call_seconds
-from polyrank.bench.rig import Rig
+from polyrank.bench.synthetic_model import Rig
 from polyrank.errors import PolyrankError
 from polyrank.kernels.interface import Kernels
 from polyrank.kernels.reference import relative_error

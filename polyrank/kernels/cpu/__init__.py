@@ -11,7 +11,6 @@ from torch import Tensor
 from polyrank.errors import ConfigError
 from polyrank.kernels.cpu import library, packing
 from polyrank.kernels.cpu.library import CallList, Field, Op, best_instruction_set, usable_instruction_sets
-from polyrank.kernels.drawing import Draws
 from polyrank.kernels.interface import (
     GROUP_ALIGN,
     MAX_STACK,
@@ -27,6 +26,7 @@ from polyrank.kernels.interface import (
     ceil_div,
     round_up,
 )
+from polyrank.kernels.sampling import Draws
 
 __all__ = ["CpuKernels", "best_instruction_set", "usable_instruction_sets"]
 

@@ -14,8 +14,8 @@ from polyrank.models.family import Family, Plugin
 from polyrank.models.weights import Weights
 from polyrank.multimodal.arrays import Arrays
 from polyrank.multimodal.image import Form, ImageModality
+from polyrank.multimodal.image_decoding import MAX_PIXELS
 from polyrank.multimodal.item import Pieces, Positions, Stage
-from polyrank.multimodal.pictures import MAX_PIXELS
 
 
 def _feature_layers(config: Any) -> list[int]:

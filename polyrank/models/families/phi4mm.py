@@ -14,10 +14,10 @@ import transformers
 
 from polyrank import hub
 from polyrank.errors import ConfigError
-from polyrank.lora.changes import Changes, Update
 from polyrank.lora.layout import Layout
-from polyrank.lora.reader import Reader
-from polyrank.lora.sources import CONFIG, WEIGHTS
+from polyrank.lora.peft.reader import Reader
+from polyrank.lora.peft.sources import CONFIG, WEIGHTS
+from polyrank.lora.weights import Changes, Update
 from polyrank.models.dialect import DIALECTS, Dialect
 from polyrank.models.families.phi4mm_audio import Phi4Audio, Phi4AudioEncoder
 from polyrank.models.families.phi4mm_images import Phi4ImageEncoder, Phi4Images

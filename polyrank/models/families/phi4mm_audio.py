@@ -17,7 +17,7 @@ from polyrank.kernels.interface import ceil_div
 from polyrank.models.encoder import Encoder
 from polyrank.models.weights import Weights
 from polyrank.multimodal.audio import AudioModality
-from polyrank.multimodal.clips import MAX_SECONDS, Samples
+from polyrank.multimodal.audio_decoding import MAX_SECONDS, Samples
 from polyrank.multimodal.item import MediaData, Pieces, Positions, Stage
 from polyrank.multimodal.modality import Processed
 

@@ -1,0 +1,1 @@
+"""Benchmarks of routing between replicas, real and simulated."""

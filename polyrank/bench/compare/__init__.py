@@ -1,0 +1,1 @@
+"""`polyrank bench compare`: Polyrank beside other servers."""

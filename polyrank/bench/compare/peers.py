@@ -1,0 +1,253 @@
+"""How each side of a comparison is started, and with which settings."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from polyrank import __version__
+from polyrank.bench.compare.fixtures import Materials, written_whole
+from polyrank.bench.compare.servers import HttpServer, PipedServer, Server
+from polyrank.bench.serving.client import BenchError
+from polyrank.bench.serving.process import Process
+from polyrank.bench.serving.workloads import UNTILED
+from polyrank.errors import ConfigError
+
+OURS = "polyrank"
+
+
+@dataclass(frozen=True)
+class Room:
+    """The most that any workload of the run needs. Peers are given no more, as that slows some of them."""
+
+    sequences: int
+    tokens: int  # in a sequence
+    adapters: int
+
+
+def cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def _fastest_dtype(otherwise: str) -> str:
+    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else otherwise
+
+
+def _output(*command: object) -> str:
+    try:
+        done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise ConfigError(f"{command[0]} cannot be run: {error.strerror}") from error
+    text = (done.stdout + done.stderr).strip()
+    if done.returncode:
+        raise ConfigError(f"{command[0]} failed: {text.splitlines()[-1] if text else done.returncode}")
+    return text
+
+
+class Peer(ABC):
+    """Starts servers when they are first needed, and keeps them until `close`. `flags` follow its own."""
+
+    name: str
+    version = "unknown"
+
+    def __init__(self, dtype: str | None = None, flags: Sequence[str] = ()) -> None:
+        self._dtype, self._flags = dtype, flags
+        self._servers: dict[Hashable, Server | BenchError] = {}
+
+    def prepare(self, materials: Materials, adapters: Sequence[str]) -> None:  # noqa: B027
+        """Makes any files of its own that a server with these adapters needs."""
+
+    def _kind(self, adapters: Sequence[str]) -> Hashable:
+        """Workloads of one kind share a server. A peer's plain model has its own, which pays nothing for LoRA."""
+        return bool(adapters)
+
+    @abstractmethod
+    def _start(self, materials: Materials, adapters: Sequence[str], room: Room) -> Server: ...
+
+    def _log(self, materials: Materials) -> Path:
+        return materials.folder / "logs" / f"{self.name}-{len(self._servers)}.log"
+
+    def _serve(self, materials: Materials, *command: object, loads: bool = True, **environment: str) -> Server:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = *command, "--host", "127.0.0.1", "--port", port, *self._flags
+        process = Process(command, self._log(materials), environment)
+        return HttpServer(materials, f"http://127.0.0.1:{port}", process, loads)
+
+    def server(self, materials: Materials, adapters: Sequence[str], room: Room) -> Server:
+        """One that failed to start is not tried again."""
+        if (key := (materials, self._kind(adapters))) not in self._servers:
+            try:
+                self.prepare(materials, adapters)
+                self._servers[key] = server = self._start(materials, adapters, room)
+                with server.awake():
+                    server.wait_until_ready()
+            except BenchError as error:
+                if isinstance(failed := self._servers.get(key), Server):
+                    failed.close()
+                self._servers[key] = error
+        if isinstance(found := self._servers[key], BenchError):
+            raise found
+        return found
+
+    def close(self) -> None:
+        while self._servers:
+            if isinstance(server := self._servers.popitem()[1], Server):
+                server.close()
+
+
+class Polyrank(Peer):
+    name, version = OURS, __version__
+
+    def _kind(self, adapters: Sequence[str]) -> Hashable:
+        return None
+
+    def _start(self, materials: Materials, adapters: Sequence[str], room: Room) -> Server:
+        flags = "--device", "cpu", "--dtype", self._dtype or "auto", "--served-model-name", "base"
+        return self._serve(materials, sys.executable, "-m", "polyrank", "serve", materials.model, *flags)
+
+
+class Started(Peer):
+    """The user's own. `urls` are by whether the model takes pictures."""
+
+    def __init__(self, name: str, urls: Mapping[bool, str]) -> None:
+        super().__init__()
+        self.name, self._urls = name, urls
+
+    def _kind(self, adapters: Sequence[str]) -> Hashable:
+        return None
+
+    def _start(self, materials: Materials, adapters: Sequence[str], room: Room) -> Server:
+        if materials.pictures not in self._urls:
+            raise BenchError(
+                f"No {'--image-peer' if materials.pictures else '--peer'} gives its address for this model"
+            )
+        return HttpServer(materials, self._urls[materials.pictures])
+
+
+class Vllm(Peer):
+    name = "vllm"
+
+    def __init__(self, python: Path, dtype: str | None, flags: Sequence[str]) -> None:
+        super().__init__(dtype or _fastest_dtype("float32"), flags)
+        self._python = python.absolute()
+        found = "import importlib.metadata as m; print(m.version(m.packages_distributions()['vllm'][0]))"
+        self.version = _output(self._python, "-c", found)
+
+    def _start(self, materials: Materials, adapters: Sequence[str], room: Room) -> Server:
+        command = [self._python, "-m", "vllm.entrypoints.openai.api_server", "--model", materials.model]
+        command += f"--served-model-name base --dtype {self._dtype} --disable-uvicorn-access-log".split()
+        command += f"--max-model-len {room.tokens} --max-num-seqs {room.sequences}".split()
+        if adapters:
+            command += f"--enable-lora --max-lora-rank 16 --max-loras {room.sequences}".split()
+            command += f"--max-cpu-loras {max(room.adapters, room.sequences)}".split()
+        if materials.pictures:
+            command += "--mm-processor-kwargs", json.dumps(UNTILED), "--limit-mm-per-prompt", '{"image": 1}'
+            command.append("--trust-request-mm-kwargs")
+        environment = {
+            "VLLM_NO_USAGE_STATS": "1",
+            "DO_NOT_TRACK": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+            "VLLM_CPU_KVCACHE_SPACE": "1",
+            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores())),
+        }
+        if (openmp := self._python.parents[1] / "lib" / "libiomp5.so").is_file():
+            environment["LD_PRELOAD"] = str(openmp)
+        return self._serve(materials, *command, loads=True, **environment)
+
+
+# Runs a script once for each list of arguments, so that torch is imported only once.
+_REPEAT = """
+import json, os, runpy, sys
+script, calls = sys.argv[1], json.load(open(sys.argv[2]))
+sys.path.insert(0, os.path.dirname(script))
+for arguments, draft, final in calls:
+    sys.argv = [script, *arguments, "--outfile", draft]
+    runpy.run_path(script, run_name="__main__")
+    os.replace(draft, final)
+"""
+
+
+class LlamaCpp(Peer):
+    """The checkout's own scripts, run by `python`, convert every file."""
+
+    name = "llama.cpp"
+
+    def __init__(
+        self, checkout: Path, binary: Path | None, python: Path | None, dtype: str | None, flags: Sequence[str]
+    ) -> None:
+        super().__init__(dtype or _fastest_dtype("float16"), flags)
+        self._checkout, self._python = checkout.absolute(), python or sys.executable
+        if not (checkout / "convert_hf_to_gguf.py").is_file():
+            raise ConfigError(f"{checkout} is not a checkout of llama.cpp: it has no convert_hf_to_gguf.py")
+        self._binary = (binary or checkout / "build" / "bin" / "llama-server").absolute()
+        self.version = " ".join(_output(self._binary, "--version").splitlines()[-2:]).removeprefix("version: ")
+        self._type = str(self._dtype).replace("float", "f")
+
+    def _kind(self, adapters: Sequence[str]) -> Hashable:
+        return tuple(adapters)  # it takes adapters only as it starts
+
+    def _file(self, materials: Materials, name: str) -> Path:
+        return materials.folder / f"gguf-{self._type}" / f"{name}.gguf"
+
+    def _convert(self, materials: Materials, script: str, wanted: Mapping[str, Sequence[object]]) -> None:
+        calls = [
+            ([*map(str, arguments), "--outtype", self._type], str(file.with_suffix(".draft")), str(file))
+            for name, arguments in wanted.items()
+            if not (file := self._file(materials, name)).exists()
+        ]
+        if calls:
+            self._file(materials, "base").parent.mkdir(exist_ok=True)
+            (listing := materials.folder / "conversions.json").write_text(json.dumps(calls))
+            log = materials.folder / "logs" / f"{script}.log"
+            Process([self._python, "-c", _REPEAT, self._checkout / script, listing], log).finish()
+
+    def _smallest_tiling(self, materials: Materials) -> Path:
+        """The model, set to one tile a picture. llama.cpp takes that from the projector's file alone."""
+        if not (folder := materials.folder / "one-tile").exists():
+            with written_whole(folder) as draft:
+                draft.mkdir()
+                for file in materials.model.iterdir():
+                    if file.name != "preprocessor_config.json":
+                        (draft / file.name).symlink_to(file)
+                        continue
+                    settings = json.loads(file.read_text())
+                    size = {"size": settings["max_image_size"]} if "max_image_size" in settings else {}
+                    (draft / file.name).write_text(json.dumps(settings | size))
+        return folder
+
+    def prepare(self, materials: Materials, adapters: Sequence[str]) -> None:
+        projector = {"mmproj": [self._smallest_tiling(materials), "--mmproj"]} if materials.pictures else {}
+        self._convert(materials, "convert_hf_to_gguf.py", {"base": [materials.model], **projector})
+        wanted = {name: [materials.adapter(name), "--base", materials.model] for name in adapters}
+        self._convert(materials, "convert_lora_to_gguf.py", wanted)
+
+    def _start(self, materials: Materials, adapters: Sequence[str], room: Room) -> Server:
+        command: list[object] = [self._binary, "-m", self._file(materials, "base"), "--offline", "-t", len(cores())]
+        command += "-np", room.sequences, "-c", room.sequences * room.tokens
+        if materials.pictures:
+            command += "--mmproj", self._file(materials, "mmproj")
+        if adapters:
+            files = ",".join(str(self._file(materials, name)) for name in adapters)
+            command += "--lora", files, "--lora-init-without-apply"
+        return self._serve(materials, *command, loads=False)
+
+
+class Peft(Peer):
+    name, version = "peft", f"{version('peft')}, with transformers {version('transformers')}"
+
+    def _start(self, materials: Materials, adapters: Sequence[str], room: Room) -> Server:
+        kind, dtype = "pictures" if materials.pictures else "text", self._dtype or _fastest_dtype("float32")
+        command = sys.executable, "-m", "polyrank.bench.compare.static_batch", materials.model, dtype, kind
+        process = Process(command, self._log(materials), piped=True)
+        return PipedServer(materials, process, process.line)

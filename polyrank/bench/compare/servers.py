@@ -1,0 +1,154 @@
+"""What a comparison measures: a server over HTTP, or transformers behind a pipe."""
+
+import asyncio
+import contextlib
+import itertools
+import pickle
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+from aiohttp import ClientError, ClientSession
+
+from polyrank.bench.compare.fixtures import Materials
+from polyrank.bench.serving import client
+from polyrank.bench.serving.client import BenchError, Run, Selector
+from polyrank.bench.serving.memory import MemoryWatch, resident_bytes
+from polyrank.bench.serving.process import Process
+from polyrank.bench.serving.serve import PROBE, PROBE_TOKENS, by_number
+from polyrank.bench.serving.workloads import Picture, Prompt, Workload
+
+Job = tuple[Prompt | Picture, str | None]  # with the adapter's name
+Measured = tuple[Run, int | None]  # with the peak of resident bytes
+
+_START_SECONDS = 900
+_MOST_PROBED = 16
+_SHORT_PROBE_TOKENS = 6
+
+
+class Server(ABC):
+    """All methods but `close` are for use while it is `awake`."""
+
+    def __init__(self, materials: Materials, process: Process | None, settings: str) -> None:
+        self.materials, self.process, self.settings = materials, process, settings
+        self._loaded: set[str] = set()
+
+    def awake(self) -> contextlib.AbstractContextManager[None]:
+        return self.process.awake() if self.process else contextlib.nullcontext()
+
+    def close(self) -> None:
+        if self.process:
+            self.process.close()
+
+    @abstractmethod
+    def wait_until_ready(self) -> None: ...
+
+    @abstractmethod
+    def _load(self, adapters: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def _send(self, jobs: Sequence[Job], tokens: int, concurrency: int) -> Measured: ...
+
+    def provide(self, adapters: Sequence[str]) -> None:
+        """Loads those that are new, and makes sure that they act: all of them, or an even sample of many."""
+        if not (new := [name for name in adapters if name not in self._loaded]):
+            return
+        self._load(new)
+        alike = new[:: -(-len(new) // _MOST_PROBED)]
+        for tokens in _SHORT_PROBE_TOKENS, PROBE_TOKENS:
+            run, _ = self._send([(PROBE, name) for name in (None, *alike)], tokens, _MOST_PROBED + 1)
+            plain, *answers = (timing.text for timing in run.timings)
+            if not (alike := [name for name, answer in zip(alike, answers, strict=True) if answer == plain]):
+                self._loaded.update(new)
+                return
+        raise BenchError(f"The adapter {alike[0]} gives the base model's answer")
+
+    def run(self, workload: Workload, adapters: Sequence[str], seed: int) -> Measured:
+        choices: Sequence[str | None] = adapters or [None]
+        jobs = list(zip(workload.inputs(seed), itertools.cycle(choices)))
+        return self._send(jobs, workload.output_tokens, workload.concurrency)
+
+
+class HttpServer(Server):
+    """`loads` says that it may be sent adapters. Otherwise it must have them already, under the same names."""
+
+    def __init__(self, materials: Materials, url: str, process: Process | None = None, loads: bool = False) -> None:
+        super().__init__(materials, process, process.line if process else f"started by the user, at {url}")
+        self._url, self._loads = url, loads
+        self._selectors: dict[str | None, Selector] = {}
+
+    def wait_until_ready(self) -> None:
+        asyncio.run(self._wait())
+
+    async def _wait(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        async with client.connected(self._url, None) as http:
+            while self.process:
+                with contextlib.suppress(ClientError):
+                    async with http.get("health") as response:
+                        if response.ok:
+                            break
+                if self.process.child.poll() is not None:
+                    raise self.process.failure()
+                if time.monotonic() > deadline:
+                    raise BenchError(f"It did not start within {_START_SECONDS} s")
+                await asyncio.sleep(0.2)
+            await self._list(http)
+
+    async def _list(self, http: ClientSession) -> None:
+        base, adapters = await client.served_models(http)
+        self._selectors = {None: {"model": base}, **{name: {"model": name} for name in adapters}}
+        async with http.get("lora-adapters") as response:  # llama.cpp's, which go by the names of their files
+            for each in await response.json() if response.ok else ():
+                self._selectors[None] = by_number({"model": base}, None)
+                self._selectors[Path(each["path"]).stem] = by_number({"model": base}, each["id"])
+
+    def _load(self, adapters: Sequence[str]) -> None:
+        async def load() -> None:
+            async with client.connected(self._url, None) as http:
+                for name in missing:
+                    body = {"lora_name": name, "lora_path": str(self.materials.adapter(name))}
+                    await client.post(http, "v1/load_lora_adapter", body)
+                    self._selectors[name] = {"model": name}
+
+        if (missing := [name for name in adapters if name not in self._selectors]) and not self._loads:
+            raise BenchError(f"It lists no adapter named {missing[0]}")
+        asyncio.run(load())
+
+    def _send(self, jobs: Sequence[Job], tokens: int, concurrency: int) -> Measured:
+        async def send() -> Measured:
+            async with client.connected(self._url, None) as http:
+                memory = MemoryWatch(http, self.process.child.pid if self.process else None)
+                with memory.watching():
+                    selected = [(prompt, self._selectors[name]) for prompt, name in jobs]
+                    return await client.send_all(http, selected, tokens, concurrency), memory.peak
+
+        return asyncio.run(send())
+
+
+class PipedServer(Server):
+    """The other end is `polyrank.bench.compare.static_batch`."""
+
+    process: Process
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        child = self.process.child
+        assert child.stdin and child.stdout
+        try:
+            pickle.dump((method, arguments), child.stdin)
+            child.stdin.flush()
+            return pickle.load(child.stdout)
+        except (EOFError, BrokenPipeError):
+            raise self.process.failure() from None
+
+    def wait_until_ready(self) -> None:
+        self._call("load", {})
+
+    def _load(self, adapters: Sequence[str]) -> None:
+        self._call("load", {name: self.materials.adapter(name) for name in adapters})
+
+    def _send(self, jobs: Sequence[Job], tokens: int, concurrency: int) -> Measured:
+        return self._call("run", jobs, tokens, concurrency), resident_bytes(psutil.Process(self.process.child.pid))

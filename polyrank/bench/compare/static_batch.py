@@ -1,0 +1,90 @@
+"""transformers + PEFT with no server: one `generate` call a batch. A program that takes pickled calls."""
+
+import base64
+import contextlib
+import io
+import os
+import pickle
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from PIL import Image
+
+from polyrank.bench.compare.servers import Job
+from polyrank.bench.serving.client import BenchError, Run, Timing
+from polyrank.bench.serving.workloads import QUESTION, UNTILED, Picture
+
+
+class _Clock(list[float]):
+    """A streamer. It is given the prompt, and then each step's tokens."""
+
+    def put(self, _: object) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+class StaticBatches:
+    def __init__(self, folder: str, dtype: str, pictures: bool) -> None:
+        loader = transformers.AutoModelForImageTextToText if pictures else transformers.AutoModelForCausalLM
+        self._model = loader.from_pretrained(folder, dtype=dtype, trust_remote_code=False).eval()
+        self._model.generation_config.eos_token_id = None
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if pictures:
+            self._processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+
+    def load(self, adapters: Mapping[str, Path]) -> None:
+        for name, folder in adapters.items():
+            if isinstance(self._model, peft.PeftModel):
+                self._model.load_adapter(folder, name, autocast_adapter_dtype=False)
+            else:
+                self._model = peft.PeftModel.from_pretrained(self._model, folder, name, autocast_adapter_dtype=False)
+
+    def _inputs(self, jobs: Sequence[Job]) -> Mapping[str, Any]:
+        """All of one kind and length."""
+        if urls := [prompt.url for prompt, _ in jobs if isinstance(prompt, Picture)]:
+            content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
+            text = self._processor.apply_chat_template(
+                [{"role": "user", "content": content}], add_generation_prompt=True
+            )
+            images = [[Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))] for url in urls]
+            return dict(self._processor(text=[text] * len(urls), images=images, return_tensors="pt", **UNTILED))
+        ids = torch.tensor([self._tokenizer.encode(each) if isinstance(each, str) else each for each, _ in jobs])
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+    def _batch(self, jobs: Sequence[Job], tokens: int) -> list[Timing]:
+        sent, clock, inputs = time.perf_counter(), _Clock(), dict(self._inputs(jobs))
+        if isinstance(self._model, peft.PeftModel):
+            inputs["adapter_names"] = [name or "__base__" for _, name in jobs]
+        with torch.inference_mode():
+            output = self._model.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=clock)
+        length = inputs["input_ids"].shape[1]
+        if (made := output.shape[1] - length) != tokens:
+            raise BenchError(f"A batch that asked for {tokens} tokens got {made}")
+        return [Timing(sent, clock[1:], self._tokenizer.decode(row[length:]), made, length) for row in output]
+
+    def run(self, jobs: Sequence[Job], tokens: int, size: int) -> Run:
+        start = time.perf_counter()
+        timings = [each for at in range(0, len(jobs), size) for each in self._batch(jobs[at : at + size], tokens)]
+        return Run(time.perf_counter() - start, timings)
+
+
+def main(folder: str, dtype: str, kind: str) -> None:
+    with os.fdopen(os.dup(1), "wb") as replies, contextlib.suppress(EOFError):
+        os.dup2(2, 1)  # whatever a library prints must not reach the pipe
+        batches = StaticBatches(folder, dtype, kind == "pictures")
+        while True:
+            method, arguments = pickle.load(sys.stdin.buffer)
+            pickle.dump(getattr(batches, method)(*arguments), replies)
+            replies.flush()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Benchmarks of an engine in this process, without HTTP."""

@@ -1,0 +1,116 @@
+"""`polyrank bench host`: the host's time for a step, with the real scheduler, runner and sampler but a stub model."""
+
+import asyncio
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from transformers import LlamaConfig
+
+from polyrank.bench.serving.client import Report
+from polyrank.bench.synthetic_model import RandomWeights, random_changes, random_model
+from polyrank.core.engine import tune_interpreter
+from polyrank.core.request import SamplingParams
+from polyrank.core.scheduler.config import Limits
+from polyrank.core.scheduler.loop import EngineLoop, Mailbox
+from polyrank.core.scheduler.output import Step, StepResult
+from polyrank.core.scheduler.scheduler import Scheduler
+from polyrank.core.scheduler.sequence import Sequence
+from polyrank.core.worker.model_runner import Runner
+from polyrank.kernels.interface import PAGE_TOKENS, ceil_div
+from polyrank.kernels.reference import ReferenceKernels
+from polyrank.kernels.sampling import Draws
+from polyrank.lora.memory.pool import AdapterPool
+from polyrank.lora.plan import AdapterPlan
+
+BATCH, ADAPTERS, PROMPT, ANSWER, QUEUE = 256, 64, 128, 512, 256
+_TINY: dict[str, Any] = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+class _Stub(ReferenceKernels):
+    """A device that takes no time."""
+
+    def run(self, calls: Callable[[], None]) -> None:
+        pass
+
+    def capture(self, calls: Callable[[], None]) -> Callable[[], None]:
+        return lambda: None
+
+    def draw(self, tokens: Tensor, logits: Tensor, draws: Draws) -> None:
+        tokens.fill_(1)
+
+
+class _Timed(Runner):
+    """Notes the processor time of the engine's thread at each launch. That covers its whole loop, and no waiting."""
+
+    launches: list[tuple[float, int]]  # time, sequences
+
+    def overlap(self) -> None:
+        """Two steps are in flight, but all is done on one thread, as it is for a GPU."""
+
+    def launch(self, step: Step) -> Callable[[], StepResult]:
+        self.launches.append((time.thread_time(), len(step.sequences)))
+        return super().launch(step)
+
+
+class _Deaf(asyncio.SelectorEventLoop):
+    """It is woken as the front end's loop is, and drops its mail: reading that is not the engine's work."""
+
+    def call_soon_threadsafe(self, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        return super().call_soon_threadsafe(int)
+
+
+def _run(batch: int, adapters: int, prompt: int, queue: int, steps: int, temperature: float) -> dict[str, float]:
+    """Answers have 1 to 2 · ANSWER tokens, so about every other step ends one and admits another."""
+    before, length, generator = psutil.Process().memory_info().rss, prompt + 2 * ANSWER, random.Random(0)
+    kernels = _Stub(torch.device("cpu"), torch.float32)
+    model = random_model(LlamaConfig(vocab_size=1024, **_TINY), RandomWeights(kernels), length)
+    changes = [random_changes(model.layout.targets, 1, seed) for seed in range(adapters)]
+    plans = [AdapterPlan(((model.layout.adapter(model.layout.describe(each)), 1.0),)) for each in changes]
+    weights = {plan.adapters[0].digest: model.layout.pack(each) for plan, each in zip(plans, changes, strict=True)}
+    pages = batch * ceil_div(length, PAGE_TOKENS)
+    limits = Limits(batch, 4096, 1, pages, PAGE_TOKENS, adapters, adapters, 1, 1, step_load_pages=adapters)
+    runner = _Timed(model, AdapterPool(kernels, model.layout, adapters, adapters, 1), limits, length, False, False)
+    runner.launches, params = [], SamplingParams(temperature=temperature)
+    filling = ceil_div(batch * prompt, limits.step_tokens - batch) + ANSWER // 8
+    sequences = [
+        Sequence(tokens, params, generator.randint(1, 2 * ANSWER), seed=number, plan=plan, weights=weights)
+        for number, plan in zip(range(batch + queue + (filling + steps) * batch // ANSWER), itertools.cycle(plans))
+        for tokens in [generator.choices(range(1024), k=prompt)]
+    ]
+    listener = _Deaf()
+    loop = EngineLoop(Scheduler(limits), runner, depth=2, stall_seconds=600)
+    tune_interpreter()
+    loop.submit(sequences, Mailbox(listener, asyncio.Queue()))
+    while len(runner.launches) <= filling + steps:
+        loop.check_alive()
+        time.sleep(0.05)
+    loop.close()
+    grown = psutil.Process().memory_info().rss - before
+    listener.close()
+    measured = runner.launches[filling : filling + steps + 1]
+    times = [1000 * (later[0] - earlier[0]) for earlier, later in itertools.pairwise(measured)]
+    return {
+        "median_ms": statistics.median(times),
+        "mean_ms": statistics.mean(times),
+        "sequences_per_step": statistics.mean(count for _, count in measured),
+        "memory_mib": grown / 2**20,
+    }
+
+
+def measure(repeats: int, fraction: float = 1.0) -> Report:
+    usual = {"batch": BATCH, "adapters": ADAPTERS, "prompt": PROMPT, "queue": QUEUE, "steps": 500}
+    usual = {name: max(2, round(value * fraction)) for name, value in usual.items()}
+    cases: dict[str, dict[str, Any]] = {"greedy": {}, "sampled": {"temperature": 1}}
+    cases |= {f"ten times the {name}": {name: 10 * usual[name]} for name in ("adapters", "prompt", "queue")}
+    runs = [{name: _run(**{"temperature": 0, **usual, **own}) for name, own in cases.items()} for _ in range(repeats)]
+    return {
+        name: {figure: statistics.median(run[name][figure] for run in runs) for figure in runs[0][name]}
+        for name in cases
+    }

@@ -1,0 +1,130 @@
+"""`polyrank bench roofline`: what this processor can do, and how much of that each kernel and each step reaches."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from rich.table import Table
+
+from polyrank import tracing
+from polyrank.bench.serving.client import BenchError, Report
+from polyrank.bench.synthetic_model import Rig, Work
+from polyrank.core.config import EngineConfig
+from polyrank.core.scheduler.output import Step
+from polyrank.core.worker import host_limits, memory_plan
+from polyrank.kernels import select_kernels
+from polyrank.kernels.cpu import CpuKernels
+
+BATCH, PROMPT, CONTEXT, RANK = 16, 128, 160, 16  # the `mixed` workload, halfway through an answer
+_PROBE_BYTES, _PROBE_FLOPS = 1 << 30, 10**10
+_READERS = ((1, 0), (1, 2048), (2, 0), (4, 0), (4, 1024), (8, 0))  # streams, and bytes fetched ahead
+_KINDS = {"adapted_linear": "linear", "lora": "linear"}
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+class Probes:
+    def __init__(self, kernels: CpuKernels, fraction: float) -> None:
+        self._kernels, self._flops = kernels, int(_PROBE_FLOPS * fraction)
+        self._memory = kernels.empty((max(1, int(fraction * _PROBE_BYTES) >> 21) << 21,), torch.uint8).fill_(1)
+
+    def rates(self) -> Work:
+        """Each is the best of several tries, the bandwidth also of several ways to read."""
+        reading = min(_seconds(partial(self._kernels.probe_memory, self._memory, *each)) for each in _READERS)
+        multiplying = min(_seconds(partial(self._kernels.probe_arithmetic, self._flops)) for _ in range(3))
+        return Work(len(self._memory) / reading, self._flops / multiplying)
+
+
+def _profile(rig: Rig, step: Step, repeats: int) -> dict[str, float]:
+    """Median seconds: of the whole step from launch to tokens, and of each kind of kernel in it."""
+    rig.runner.launch(step)()
+    runs = []
+    for _ in range(repeats):
+        with tracing.record() as recording:
+            seconds = Counter({"step": round(1e9 * _seconds(lambda: rig.runner.launch(step)()))})
+        for span in recording.spans:
+            if span.category == "kernel":
+                seconds[_KINDS.get(span.name, span.name)] += span.end - span.start
+        runs.append(seconds + Counter({"host": 2 * seconds["step"] - seconds.total()}))
+    return {kind: statistics.median(run[kind] for run in runs) / 1e9 for kind in runs[0]}
+
+
+def _limits(work: Mapping[str, Work], rates: Work) -> dict[str, float]:
+    products = work["linear"] + work["adapters"]
+    parts = {"step": products + work["attention"], "linear": products, "attention": work["attention"]}
+    return {kind: each.seconds(rates) for kind, each in parts.items()}
+
+
+def open_rig(config: EngineConfig, length: int, ranks: list[int]) -> Rig:
+    host_limits.fit_threads()
+    checkpoint = config.open_checkpoint()
+    kernels = select_kernels("cpu", torch.device("cpu"), memory_plan.choose_dtype(config.dtype, checkpoint.dtype))
+    with checkpoint.weights(kernels) as weights:
+        model, _ = checkpoint.load(weights, length)
+    if model.encoders:
+        raise BenchError("This benchmark takes a text model")
+    return Rig(model, BATCH, length, 4 * PROMPT, ranks)
+
+
+def measure(config: EngineConfig, rounds: int, fraction: float = 1.0) -> Report:
+    """The probes run again in each round, beside the steps, and every figure is the median of the rounds."""
+    rig = open_rig(config, CONTEXT + 1, [RANK] * BATCH + [8] * BATCH + [256])
+    assert isinstance(rig.kernels, CpuKernels)
+    low = list(range(BATCH, 2 * BATCH))
+    steps = {
+        "decode": rig.step([None] * BATCH, CONTEXT),
+        "decode, adapters": rig.step(range(BATCH), CONTEXT),
+        "decode, rank 8": rig.step(low, CONTEXT),
+        "decode, rank 8 and one of 256": rig.step([*low[1:], 2 * BATCH], CONTEXT),
+        "decode, one row": rig.step([0], CONTEXT),
+        "prefill": rig.step([None] * 4, 0, PROMPT),
+        "prefill, adapters": rig.step(range(4), 0, PROMPT),
+    }
+    probes, work = Probes(rig.kernels, fraction), {name: rig.work(step) for name, step in steps.items()}
+    rates, times = [], []
+    for _ in range(rounds):
+        rates.append(probes.rates())
+        repeats = {name: max(1, round(fraction * (5 if "prefill" in name else 30))) for name in steps}
+        times.append({name: _profile(rig, step, repeats[name]) for name, step in steps.items()})
+
+    def figures(name: str, kind: str) -> dict[str, float]:
+        found = {"ms": 1000 * statistics.median(each[name].get(kind, 0) for each in times)}
+        if kind in (limits := [_limits(work[name], each) for each in rates])[0]:
+            shares = (limit[kind] / each[name][kind] for limit, each in zip(limits, times, strict=True))
+            found["share_of_limit"] = statistics.median(shares)
+        return found
+
+    even, uneven = "decode, rank 8", "decode, rank 8 and one of 256"
+    predicted = (_limits(work[uneven], each)["step"] / _limits(work[even], each)["step"] for each in rates)
+    return {
+        "kernels": rig.kernels.name,
+        "threads": torch.get_num_threads(),
+        "bytes_per_second": statistics.median(each.bytes for each in rates),
+        "flops": statistics.median(each.flops for each in rates),
+        "steps": {name: {kind: figures(name, kind) for kind in times[0][name]} for name in steps},
+        "high_rank_cost": statistics.median(each[uneven]["step"] / each[even]["step"] for each in times),
+        "high_rank_cost_predicted": statistics.median(predicted),
+    }
+
+
+def table(report: Report) -> Table:
+    machine = f"{report['bytes_per_second'] / 1e9:.1f} GB/s and {report['flops'] / 1e9:.0f} GFLOP/s"
+    cost, predicted = report["high_rank_cost"], report["high_rank_cost_predicted"]
+    result = Table(
+        *("Step", "Part", "Time", "Share of its limit"),
+        title=f"{report['kernels']}, {report['threads']} threads: {machine}",
+        caption=f"The adapter of rank 256 makes a step {cost:.2f} times as long; its work predicts {predicted:.2f}",
+    )
+    for name, parts in report["steps"].items():
+        for kind, each in sorted(parts.items(), key=lambda part: -part[1]["ms"]):
+            share = f"{each['share_of_limit']:.0%}" if "share_of_limit" in each else ""
+            result.add_row(name if kind == "step" else "", kind.replace("_", " "), f"{each['ms']:.2f} ms", share)
+        result.add_section()
+    return result

@@ -1,0 +1,71 @@
+"""A program that the benchmark starts, and that has the processor only in its turn."""
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from polyrank.bench.serving.client import BenchError
+
+
+class Process:
+    """Its process group is its own, so that signals reach its children too. With `piped`, only errors go to `log`."""
+
+    def __init__(
+        self, command: Sequence[object], log: Path, environment: Mapping[str, str] = {}, piped: bool = False
+    ) -> None:
+        words, self._log = [*map(str, command)], log
+        self.line = shlex.join([*(f"{name}={value}" for name, value in environment.items()), *words])
+        inherited = {
+            name: value for name, value in os.environ.items() if not re.fullmatch(r"\w+_(API|ADMIN|GATEWAY)_KEY", name)
+        }
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("w") as output:
+            self.child = subprocess.Popen(
+                words,
+                stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
+                stdout=subprocess.PIPE if piped else output,
+                stderr=output,
+                env=inherited | dict(environment),
+                process_group=0,
+            )
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.child.pid, number)
+
+    @contextlib.contextmanager
+    def awake(self) -> Iterator[None]:
+        """Outside this block it is suspended, since some servers spin while they wait."""
+        self._signal(signal.SIGCONT)
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGSTOP)
+
+    def failure(self) -> BenchError:
+        """Once it has ended. The first error is the cause; later ones tend to say that a worker failed."""
+        status, lines = self.child.wait(), self._log.read_text(errors="replace").strip().splitlines()
+        errors = (found[0] for line in lines if (found := re.search(r"\b\w*(Error|Exception|error): .*", line)))
+        cause = next(errors, lines[-1] if lines else "no output")
+        return BenchError(f"It ended with status {status}: {cause[:300]} (see {self._log})")
+
+    def finish(self) -> None:
+        try:
+            if self.child.wait():
+                raise self.failure()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._signal(signal.SIGTERM)
+        self._signal(signal.SIGCONT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.child.wait(10)
+        self._signal(signal.SIGKILL)
+        with contextlib.suppress(BrokenPipeError), self.child:  # closes the pipes
+            pass

@@ -1,0 +1,146 @@
+"""The processes of the ranks beyond the first, and the engine's orders to them.
+
+Orders are pickles, so they go over inherited pipes that no other process can reach. A worker ends when its pipe does.
+"""
+
+import io
+import itertools
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
+
+from torch import Tensor
+
+from polyrank.errors import UnavailableError
+from polyrank.models.placement import Placement
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """torch would send all the memory that a tensor is a view of: the whole picture, with each of its tiles."""
+        if isinstance(value, Tensor) and value.untyped_storage().nbytes() > value.nbytes:
+            return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return NotImplemented
+
+
+def post(pipe: Connection, value: object) -> None:
+    """Not `pipe.send`, which would move tensors to shared memory; a container has little of that."""
+    _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    pipe.send_bytes(buffer.getbuffer())
+
+
+def start_rank(orders: int, freight: int) -> subprocess.Popen[bytes]:
+    """Starts `follower.run` in a new process, which inherits these two file descriptors."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "polyrank.core.distributed.worker_main", str(orders), str(freight)],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TQDM_DISABLE": "1"},
+        stdin=subprocess.DEVNULL,
+        pass_fds=(orders, freight),
+        start_new_session=True,  # Ctrl-C is for the engine, which lets its requests finish first
+    )
+
+
+class Worker:
+    """Each order has a number. Those that are asked are answered with it, and with a value or an exception."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        (self.pipe, orders), (freight, self._freight) = Pipe(), Pipe(duplex=False)
+        with orders, freight:
+            self.process = start_rank(orders.fileno(), freight.fileno())
+        self._shipping = ThreadPoolExecutor(1, "polyrank-freight")
+        self._numbers = itertools.count()
+        self._asked: dict[int, Future[Any]] = {}
+        self._lock, self._lost = threading.Lock(), ""
+
+    def tell(self, order: object, number: int | None = None) -> None:
+        with suppress(OSError):  # `Workers` learns of its death too, and knows the cause
+            post(self.pipe, (number, order))
+
+    def expect(self) -> tuple[int, Future[Any]]:
+        number, answer = next(self._numbers), Future[Any]()
+        with self._lock:
+            if self._lost:
+                raise UnavailableError(self._lost)
+            self._asked[number] = answer
+        return number, answer
+
+    def ask(self, order: object) -> Future[Any]:
+        number, answer = self.expect()
+        self.tell(order, number)
+        return answer
+
+    def ship(self, value: object) -> None:
+        """Something large, on a pipe and a thread of its own, so that no step waits for it."""
+        self._shipping.submit(post, self._freight, value)
+
+    def read_answer(self) -> None:
+        number, value = self.pipe.recv()
+        with self._lock:
+            answer = self._asked.pop(number, None)
+        if answer:
+            answer.set_exception(value) if isinstance(value, Exception) else answer.set_result(value)
+
+    def end(self, reason: str) -> None:
+        self.process.kill()
+        with self._lock:
+            self._lost, asked, self._asked = reason, self._asked, {}
+        for answer in asked.values():
+            answer.set_exception(UnavailableError(reason))
+
+    def close(self) -> None:
+        self.process.wait()
+        self._shipping.shutdown()
+        self.pipe.close()
+        self._freight.close()
+
+
+class Workers:
+    """Ranks cannot go on without each other, so the end of one is the end of all. `on_lost` is then told why."""
+
+    def __init__(self, placements: Sequence[Placement]) -> None:
+        self.all = [Worker(each) for each in placements]
+        self.lost = ""
+        self.on_lost: Callable[[str], None] = lambda reason: None
+        self._lock = threading.Lock()
+        self._listener = threading.Thread(target=self._listen, name="polyrank-ranks", daemon=True)
+        self._listener.start()
+
+    def ask(self, order: object) -> list[Future[Any]]:
+        return [worker.ask(order) for worker in self.all]
+
+    def end(self, reason: str) -> None:
+        with self._lock:
+            if self.lost:
+                return
+            self.lost = reason
+        self.on_lost(reason)
+        for worker in self.all:
+            worker.end(reason)
+
+    def fail(self, error: Exception) -> None:
+        """The engine's own rank has failed. If that is for want of another, the other's death is the reason."""
+        self._listener.join(1)
+        self.end(f"The engine has died: {error!r}")
+
+    def close(self) -> None:
+        self.end("The engine was closed")
+        self._listener.join()
+        for worker in self.all:
+            worker.close()
+
+    def _listen(self) -> None:
+        while True:
+            ready = wait([worker.pipe for worker in self.all])
+            for worker in (each for each in self.all if each.pipe in ready):
+                try:
+                    worker.read_answer()
+                except (EOFError, OSError):
+                    return self.end(f"{worker.placement} has died, with the status {worker.process.wait()}")

@@ -1,0 +1,148 @@
+"""The engine's adapters: the registry, the tiers of memory above it, and how a request chooses among them."""
+
+import asyncio
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from functools import partial
+
+from polyrank.core.config import EngineConfig
+from polyrank.core.request import Request, SamplingParams
+from polyrank.core.scheduler.loop import EngineLoop
+from polyrank.core.worker import memory_plan
+from polyrank.errors import AdapterError, ConfigError, NotFoundError, RequestError, validating_request
+from polyrank.kernels.interface import MAX_STACK
+from polyrank.lora.adapter import Adapter
+from polyrank.lora.layout import Layout
+from polyrank.lora.memory.host import HostTier
+from polyrank.lora.own_text import OwnText, TextReader
+from polyrank.lora.peft.intake import Intake
+from polyrank.lora.peft.reader import Reader
+from polyrank.lora.peft.sources import Source
+from polyrank.lora.plan import AdapterPlan
+from polyrank.lora.registration import Selection
+from polyrank.lora.registry.lazy import LazyFolder
+from polyrank.lora.registry.registry import AdapterRegistry, Tiers
+from polyrank.lora.weights import Changes
+from polyrank.models.checkpoint import Checkpoint
+from polyrank.sandbox import Sandbox
+from polyrank.store.catalog import Catalog
+from polyrank.store.members import Members
+from polyrank.store.state import State
+
+Choice = tuple[tuple[str, float], ...]  # selectors with their scales
+
+
+def check_defaults(text: OwnText | None) -> None:
+    try:
+        with validating_request():
+            SamplingParams.model_validate(text.defaults if text else {})
+    except RequestError as error:
+        raise AdapterError(f"The adapter's generation_config.json has a bad {error}") from error
+
+
+class Adapters:
+    """Whatever must be closed is put on `stack`."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        layout: Layout,
+        loop: EngineLoop,
+        state: State,
+        members: Members,
+        sandbox: Sandbox,
+        stack: ExitStack,
+    ) -> None:
+        self._config, self._layout, self._loop, self._modalities = config, layout, loop, checkpoint.modalities
+        self._name = config.served_model_name or config.model
+        base = checkpoint.base()
+        state.claim(config.model, base.fingerprint)
+        host_limits = memory_plan.host_tier(config, layout, loop.scheduler.limits)
+        self.host = HostTier(*host_limits, lambda adapter: self.registry.read(adapter))
+        intake = Intake(
+            Reader(layout, base, config.max_lora_rank, sandbox),
+            TextReader(checkpoint.text, sandbox),
+            self._check,
+            config.max_upload_bytes,
+        )
+        catalog = Catalog(state, config.lora_disk_bytes, config.max_lora_versions)
+        self.registry: AdapterRegistry = AdapterRegistry(
+            self._name, intake, state, members, catalog, Tiers(self.host.offer, self._evict, self._pin)
+        )
+        stack.callback(self.registry.close)
+        stack.callback(self.host.close)
+        self._lazy = LazyFolder(config.lora_dir) if config.lora_dir else None
+        if self._lazy:
+            stack.callback(self._lazy.close)
+
+    def launch(self, built_in: Mapping[str, Changes]) -> None:
+        """Register the modalities' adapters, each under its modality's name."""
+        config = self._config
+        sources = {name: Source(str(source)) for name, source in config.default_mm_loras.items()}
+        for name, source in (dict.fromkeys(built_in, Source(config.model, config.revision)) | sources).items():
+            try:
+                self.registry.register(name, source, changes=built_in.get(name), modality=name, launch=True)
+            except AdapterError as error:
+                raise ConfigError(f"The {name} adapter: {error}") from error
+
+    def choice(self, request: Request) -> Choice:
+        def selector(name: str) -> str:
+            return name.removeprefix(f"{self._name}:")
+
+        alone = request.adapter not in (None, self._name)
+        if alone and request.adapters:
+            raise RequestError("With adapters, model must be the base model's name", "adapters")
+        if len(request.adapters) > MAX_STACK:
+            raise RequestError(f"A stack has at most {MAX_STACK} adapters", "adapters")
+        stack = tuple((selector(each.name), each.scale) for each in request.stack)
+        if len(dict(stack)) < len(stack):
+            raise RequestError("adapters names one adapter twice", "adapters")
+        return ((selector(request.adapter or ""), 1.0),) if alone else stack
+
+    async def select(self, choice: Choice, tenant: str) -> Selection:
+        if not choice and not self._modalities:
+            return Selection((), {})
+        resolve = partial(self.registry.resolve, choice, tenant, bool(self._modalities))
+        try:
+            return await asyncio.to_thread(resolve)
+        except NotFoundError:
+            if not self._lazy:
+                raise
+        for name, _ in choice:
+            await asyncio.shield(asyncio.wrap_future(self._lazy.register(name.partition("@")[0], self.registry)))
+        return await asyncio.to_thread(resolve)
+
+    def check_room(self, plan: AdapterPlan) -> None:
+        """A stack that could never be in a tier at once would wait for ever. Stored adapters may date from a launch
+        with higher limits."""
+        layout, limits, host, count = self._layout, self._loop.scheduler.limits, self.host.residency, len(plan.stack)
+        for most, flag in (MAX_STACK, ""), (limits.adapter_slots, " (--max-loras)"), (host.count, " (--max-cpu-loras)"):
+            if count > most:
+                raise AdapterError(f"{count} adapters act on this request, but only {most} can at once{flag}")
+        pages = sum(adapter.page_count for adapter in plan.adapters)
+        for most, flag in (limits.adapter_pages, "--lora-memory-bytes"), (host.pages, "--lora-host-memory-bytes"):
+            if pages > most:
+                needed, room = pages * layout.page_bytes, most * layout.page_bytes
+                raise AdapterError(
+                    f"{needed:,} bytes of adapters must be in memory at once, but {flag} leaves {room:,}"
+                )
+        for manifest in (adapter.manifest for adapter in plan.adapters):
+            if (
+                manifest.rank > limits.adapter_rank
+                or (manifest.vocabulary or 0) > layout.vocabulary + layout.added_tokens
+            ):
+                raise AdapterError("A stored adapter is above this launch's --max-lora-rank or --max-added-tokens")
+
+    def _check(self, adapter: Adapter, text: OwnText | None) -> None:
+        self.check_room(AdapterPlan(((adapter, 1.0),)))
+        check_defaults(text)
+
+    def _evict(self, digest: str) -> None:
+        self.host.evict(digest)
+        self._loop.evict_adapter(digest)
+
+    def _pin(self, digests: Collection[str]) -> None:
+        if digests != self.host.residency.pinned:
+            self.host.pin(digests)
+            self._loop.pin_adapters(digests)

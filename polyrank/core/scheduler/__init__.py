@@ -1,0 +1,1 @@
+"""Continuous batching: decides what each step computes. It handles no tensors."""

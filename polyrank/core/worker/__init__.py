@@ -1,0 +1,1 @@
+"""Executes the scheduler's output on one device."""

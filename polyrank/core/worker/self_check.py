@@ -1,0 +1,145 @@
+"""The checks that an engine makes as it starts on a GPU: of one layer's kernels, and of one replayed graph.
+
+They use the model's own weights and the pools' own sizes, so they test the compiled kernels that will serve.
+"""
+
+import logging
+import random
+from array import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from polyrank.core.kv_cache.radix import NULL_PAGE
+from polyrank.core.request import SamplingParams
+from polyrank.core.scheduler.config import Limits
+from polyrank.core.scheduler.output import Chunk, Draw
+from polyrank.core.worker.batch_descriptor import Shape
+from polyrank.core.worker.graphs import DecodeGraphs
+from polyrank.core.worker.input_batch import Rows
+from polyrank.errors import ConfigError
+from polyrank.kernels.interface import ENTRY, PAGE_TOKENS, ROW_ALIGN, LoraTable, ceil_div
+from polyrank.kernels.reference import relative_error
+from polyrank.lora.layout import Layout
+from polyrank.lora.memory.pool import empty_table
+from polyrank.models.checkpoint import Model
+from polyrank.models.decoder import Activations, Decoder
+
+logger = logging.getLogger(__name__)
+
+# Errors are shares of a result's largest value. A wrong kernel's is near 1, so the bounds leave room for any rounding.
+_KERNEL_EPSILONS = 4
+_LEAST_KERNEL_BOUND = 4e-3  # a program may have allowed TF32, which the reference's float32 products then use
+_GRAPH_BOUND = 1 / 16
+_LONG_CHUNK = 512  # tokens that reach FlashAttention, tall tiles, and dequantised weights
+_ADAPTER_RANK = 12
+_ADAPTER_SPREAD = 1 / 8
+_ADAPTER_STACK = ((0, 1.0),)
+_DRAW = Draw(SamplingParams(), 0, 0, (), None)
+
+
+def _fill_with_noise(tensor: Tensor, spread: float = 1) -> Tensor:
+    generator = torch.Generator(tensor.device).manual_seed(0)
+    return tensor.uniform_(-spread, spread, generator=generator)
+
+
+def _write_test_adapter(table: LoraTable, layout: Layout) -> None:
+    """Puts a random LoRA on every linear layer into slot 0. All its rows lie in page 0, so it fits any pool."""
+    _fill_with_noise(table.values[0], _ADAPTER_SPREAD)
+    table.pages[0] = 0
+    rank = min(_ADAPTER_RANK, table.max_summed_rank)
+    entries = torch.zeros(table.entries.shape[1:], dtype=torch.int64)
+    scales = torch.zeros(len(entries))
+    for number, target in enumerate(layout.targets):
+        if target.kind == "linear":
+            entries[number, ENTRY.index("rank")] = rank
+            entries[number, ENTRY.index("a")] = ROW_ALIGN
+            entries[number, ENTRY.index("b")] = ROW_ALIGN + table.page_size // 2
+            scales[number] = _ADAPTER_SPREAD**-2 * (rank * target.inputs) ** -0.5  # adds a third of the input's size
+    table.entries[0] = entries
+    table.scales[0] = scales
+
+
+def _chunk(layout: Layout, start: int, length: int, adapted: bool) -> Chunk:
+    """Random tokens of one sequence, which has the first pages of the cache."""
+    tokens = random.Random(start).choices(range(max(1, layout.vocabulary)), k=length)
+    pages = array("i", range(NULL_PAGE + 1, NULL_PAGE + 1 + ceil_div(start + length, PAGE_TOKENS)))
+    stack = _ADAPTER_STACK if adapted else ()
+    return Chunk(
+        sequence=0, seat=0, start=start, tokens=tokens, pages=pages, rope_offset=0, stack=stack, media=(), draw=_DRAW
+    )
+
+
+def _run_first_layer(decoder: Decoder, chunks: Sequence[Chunk], adapters: LoraTable, kv: Tensor) -> None:
+    kernels = decoder.kernels
+    rows = Rows(chunks)
+    attention_tile_rows = 1 if rows.decoding else kernels.attention_tile_rows(decoder.heads)
+    shape = Shape.fitting(rows, attention_tile_rows, kernels.lora_tile_rows(rows.tokens))
+    batch = shape.view(torch.from_numpy(shape.fill(rows)).to(kernels.device), adapters, rows)
+    work = decoder.activations(shape.rows, 1)
+    _fill_with_noise(work.residual)  # a later pipeline stage has no embedding to fill it
+    decoder.embed(batch, work)
+    decoder.layer(0, batch, work, kv)
+
+
+def check_kernels(model: Model, limits: Limits, length: int) -> None:
+    """Raises if a kernel of the first layer differs from the reference. It runs before the pools take the memory."""
+    from polyrank.kernels.triton.comparison import compared
+
+    decoder = model.decoder
+    kernels = decoder.kernels
+    adapters = empty_table(kernels, model.layout, 1, limits.adapter_pages, limits.adapter_rank, stored_pages=1)
+    _write_test_adapter(adapters, model.layout)
+    longest = min(_LONG_CHUNK, max(2, limits.step_tokens), length)
+    kv_shape = 1, 1 + ceil_div(longest, PAGE_TOKENS), *kernels.kv_page_shape(decoder.heads)
+    kv = _fill_with_noise(kernels.empty(kv_shape, kernels.dtype))
+    short = min(5, longest)
+    steps = (
+        [_chunk(model.layout, 0, longest, adapted=True)],
+        [_chunk(model.layout, longest - short, short, adapted=True)],
+        [_chunk(model.layout, longest - 1, 1, adapted=True), _chunk(model.layout, 0, 1, adapted=False)],
+    )
+    with compared(kernels) as errors:
+        for chunks in steps:
+            _run_first_layer(decoder, chunks, adapters, kv)
+
+    bound = max(_LEAST_KERNEL_BOUND, _KERNEL_EPSILONS * torch.finfo(kernels.dtype).eps)
+    wrong = [f"{name} by {error:.2g}" for name, error in errors.items() if error > bound]
+    if wrong:
+        raise ConfigError(
+            f"The self-check has found wrong results on {torch.cuda.get_device_name(kernels.device)}. These kernels "
+            f"differ from the reference by more than {bound:.2g} of their largest value: {', '.join(wrong)}. "
+            "Please report this. --kernels reference avoids them, slowly"
+        )
+    logger.info("The self-check of the kernels has passed")
+
+
+def graphs_are_right(
+    graphs: DecodeGraphs, model: Model, work: Activations, kv: Tensor, table: Tensor, adapters: LoraTable, rows: int
+) -> bool:
+    """Whether a graph, which was captured on padding, gives what its checked kernels give eagerly on a real step.
+
+    It overwrites one page of each pool, so no request may have run yet.
+    """
+    decoder = model.decoder
+    _write_test_adapter(adapters, model.layout)
+    chunks = [_chunk(model.layout, start, 1, adapted=start < 2) for start in range(rows)]
+    shape = graphs.shape(rows, adapted=True, extras=False)
+    filled = torch.from_numpy(shape.fill(Rows(chunks)))
+    table[: len(filled)].copy_(filled)
+    result = (work.logits if decoder.placement.last else work.residual)[:rows]
+
+    results = []
+    for run in graphs.run_eagerly, graphs.replay:
+        kv[:, NULL_PAGE + 1] = 0
+        result.zero_()
+        _fill_with_noise(work.residual[: shape.rows])
+        run(shape)
+        results.append(result.float().nan_to_num(0, 0, 0))  # tokens that only adapters add have -inf
+    expected, replayed = results
+
+    faults = expected.new_tensor([relative_error(replayed, expected) > _GRAPH_BOUND])
+    if decoder.add_up:  # a collective must be captured on all of its ranks, or on none
+        decoder.add_up(faults)
+    return not faults.item()

@@ -1,0 +1,1 @@
+"""The adapters that are in host memory and in device memory."""

@@ -1,0 +1,129 @@
+"""The adapters' device memory. Its buffers are allocated once and rewritten in place, so captured steps stay valid."""
+
+import math
+import struct
+from array import array
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from polyrank.kernels.interface import ENTRY, MAX_STACK, Kernels, LoraRows, LoraTable, ceil_div
+from polyrank.lora.adapter import Packed
+from polyrank.lora.layout import Layout
+from polyrank.lora.memory.slots import Load, Stack
+from polyrank.lora.targets import Part
+
+_PAGES_PER_COPY = 64  # bounds the staging memory on the device
+_TWO_INTEGERS = struct.Struct("ii")
+
+
+@lru_cache(maxsize=4096)
+def stack_bytes(stack: Stack) -> bytes:
+    """MAX_STACK slots as int32, then their factors as float32."""
+    slots, factors = zip(*stack, *[(-1, 0.0)] * (MAX_STACK - len(stack)), strict=True)
+    return array("i", slots).tobytes() + array("f", factors).tobytes()
+
+
+def tile_tables(
+    runs: Iterable[tuple[int, int, Stack]], tile_rows: int
+) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """`LoraRows.tiles` and `.scales` for runs of (first row, rows, stack)."""
+    tiles, scales = bytearray(), bytearray()
+    for first, count, stack in runs:
+        both = stack_bytes(stack)
+        slots, factors = both[: 4 * MAX_STACK], both[4 * MAX_STACK :]
+        while count > 0:
+            tiles += _TWO_INTEGERS.pack(first, count if count < tile_rows else tile_rows) + slots
+            scales += factors
+            first, count = first + tile_rows, count - tile_rows
+    return (
+        np.frombuffer(tiles, np.int32).reshape(-1, 2 + MAX_STACK),
+        np.frombuffer(scales, np.float32).reshape(-1, MAX_STACK),
+    )
+
+
+def empty_table(
+    kernels: Kernels, layout: Layout, slots: int, pages: int, max_rank: int, stored_pages: int | None = None
+) -> LoraTable:
+    """The buffers of a pool of `pages`. With fewer `stored_pages` it is smaller, but compiles the same kernels."""
+    targets = len(layout.targets)
+    return LoraTable(
+        values=kernels.empty((stored_pages or pages, layout.page_size + layout.overhang), layout.dtype),
+        page_size=layout.page_size,
+        pages=kernels.empty((slots, min(pages, layout.most_pages(max_rank))), torch.int32),
+        entries=kernels.empty((slots, targets, len(ENTRY)), torch.int64),
+        scales=kernels.empty((slots, targets), torch.float32),
+        max_summed_rank=MAX_STACK * max_rank,
+    )
+
+
+class AdapterPool:
+    def __init__(self, kernels: Kernels, layout: Layout, slots: int, pages: int, max_rank: int) -> None:
+        self._kernels = kernels
+        self.table = empty_table(kernels, layout, slots, pages, max_rank)
+        self._parameters: dict[int, Mapping[str, tuple[Part, int, Any]]] = {}  # by slot
+        self._copier = ThreadPoolExecutor(1, thread_name_prefix="polyrank-copy")
+        self._stream = torch.cuda.Stream(kernels.device) if kernels.device.type == "cuda" else None
+
+    def load(self, load: Load) -> None:
+        table, packed, device = self.table, load.packed, self._kernels.device
+        pages = torch.tensor(load.pages).to(device, non_blocking=True)
+        for places, values in zip(pages.split(_PAGES_PER_COPY), packed.pages.split(_PAGES_PER_COPY), strict=True):
+            table.values.index_copy_(0, places, values.to(device, non_blocking=True))
+        table.pages[load.slot, : len(pages)] = pages
+        table.entries[load.slot].copy_(packed.entries, non_blocking=True)
+        table.scales[load.slot].copy_(packed.scales, non_blocking=True)
+        self._parameters[load.slot] = packed.parameters
+
+    def load_in_background(self, load: Load, receive: Callable[[], Packed] | None = None) -> Future[None]:
+        """On another thread and stream, after the steps launched so far, which may still read the pages' last owner.
+
+        `receive` waits for the weights, if they are yet to come from another process.
+        """
+        launched = torch.cuda.current_stream(self._kernels.device).record_event() if self._stream else None
+
+        def copy() -> None:
+            whole = load.of(receive()) if receive else load
+            if self._stream is None or launched is None:
+                return self.load(whole)
+            torch.cuda.set_device(self._stream.device)  # a new thread is on GPU 0, and would open a context there
+            with torch.cuda.stream(self._stream):
+                self._stream.wait_event(launched)
+                self.load(whole)
+            return self._stream.synchronize()
+
+        return self._copier.submit(copy)
+
+    def wait_for_copies(self) -> None:
+        self._copier.submit(int).result()
+
+    def close(self) -> None:
+        self._copier.shutdown(cancel_futures=True)
+
+    def parameters(self, stack: Stack, part: Part) -> dict[str, Tensor]:
+        """Those of a tower or a projector that the stack replaces."""
+        table, found = self.table, {}
+        for slot, _ in stack:
+            for name, (owner, offset, shape) in self._parameters[slot].items():
+                if owner == part:
+                    first, start = divmod(offset, table.page_size)
+                    stop = start + math.prod(shape)
+                    pages = table.pages[slot, first : first + ceil_div(stop, table.page_size)]
+                    found[name] = table.values[pages, : table.page_size].flatten()[start:stop].view(shape)
+        return found
+
+    def on_all_rows(self, stack: Stack, rows: int) -> LoraRows | None:
+        if not stack:
+            return None
+        tile_rows = self._kernels.lora_tile_rows(rows)
+        tiles, scales = (
+            torch.from_numpy(each).to(self._kernels.device, non_blocking=True)
+            for each in tile_tables([(0, rows, stack)], tile_rows)
+        )
+        return LoraRows(self.table, tiles, scales, tile_rows)

@@ -1,0 +1,188 @@
+"""Reads a PEFT folder into normal form. Every tensor in it is served, or the adapter is refused."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from polyrank.errors import AdapterError
+from polyrank.lora.layout import Layout
+from polyrank.lora.peft.base import Base, BaseTensors
+from polyrank.lora.peft.saved import Saved, SavedModule
+from polyrank.lora.peft.settings import MERGE, Settings, read_settings
+from polyrank.lora.peft.sources import CONFIG, WEIGHTS
+from polyrank.lora.peft.tables import base_table, read_tables
+from polyrank.lora.targets import DECODER, Target
+from polyrank.lora.weights import Changes, Update
+from polyrank.sandbox import Sandbox
+
+
+@dataclass(frozen=True)
+class Reader:
+    layout: Layout
+    base: Base
+    max_rank: int
+    sandbox: Sandbox
+
+    def read(self, folder: Path) -> tuple[Changes, list[str]]:
+        """And notices. The result maps the weights' file, so that must be a copy that no trainer overwrites."""
+        settings, notices = read_settings(folder / CONFIG), []
+        try:
+            tensors = load_file(folder / WEIGHTS)
+        except (SafetensorError, OSError) as error:
+            raise AdapterError(f"{WEIGHTS} cannot be read; is it truncated? {error}") from error
+        if not tensors:
+            raise AdapterError(f"{WEIGHTS} holds no tensors. With DeepSpeed or FSDP, gather the weights before saving")
+        trained_on = settings.base_model_name_or_path or self.base.name
+        if Path(trained_on).name.lower() not in self.base.name.lower().split("/"):
+            notices.append(f"It was trained on {trained_on[:200]!r}. Its shapes fit, but is that the same model?")
+        return _Reading(self, settings, Saved(tensors, self.layout)).changes(), notices
+
+
+class _Reading:
+    def __init__(self, reader: Reader, settings: Settings, saved: Saved) -> None:
+        self._reader, self._settings, self._saved = reader, settings, saved
+        self._layout, self._base = reader.layout, BaseTensors(reader.base)
+        self._check_copies()
+        self._vocabulary, self._tables = read_tables(saved, settings, self._layout, self._base)
+        self._parameters: dict[str, Tensor] = {}
+
+    def changes(self) -> Changes:
+        layout, modules = self._layout, self._saved.modules
+        adapted = [
+            each for name, each in modules.items() if layout.target(name) and ("lora_A" in each or "lora_B" in each)
+        ]
+        scales = self._settings.ranks_and_scales([each.path for each in adapted], self._reader.sandbox)
+        for name, module in modules.items():
+            self._read_parameters(name, module)
+        updates = {}
+        for target in layout.targets:
+            module = modules.get(target.module, SavedModule(target.module))
+            if (update := self._update(target, module, scales.get(module.path))).tensors:
+                updates[target.module] = update
+        self._saved.finish()
+        trigger = tuple(self._settings.alora_invocation_tokens or ())
+        if trigger:
+            self._check_activated(updates, trigger)
+        vocabulary = None if self._vocabulary == layout.vocabulary else self._vocabulary
+        return Changes(updates, self._parameters, trigger, vocabulary)
+
+    def _check_copies(self) -> None:
+        """A module that was trained but not saved would silently be the base's."""
+        owners = [*self._layout.numbers, *(name.rpartition(".")[0] for name in self._layout.parameters)]
+        held = [
+            name
+            for name, module in self._saved.modules.items()
+            if any(not role.startswith("lora_") for role in module.tensors)
+        ]
+        for copied in self._settings.modules_to_save or ():
+            if any(f".{copied}." in f".{each}." for each in owners) and not any(
+                f"{copied}." in f"{each}." for each in held
+            ):
+                raise AdapterError(f"modules_to_save lists {copied}, but the adapter has no weights for it")
+
+    def _read_parameters(self, name: str, module: SavedModule) -> None:
+        for role in [role for role in module.tensors if f"{name}.{role}" in self._layout.parameters]:
+            original = self._base[f"{name}.{role}"]
+            own = module.take(role, *original.shape)
+            if not torch.equal(own.float(), original.float()):
+                self._parameters[f"{name}.{role}"] = own
+
+    def _weight(self, target: Target) -> Tensor:
+        """[outputs, inputs] in float32, beneath the LoRA."""
+        if target.kind == "linear":
+            name = f"{target.module}.weight"
+            return self._parameters.get(name, self._base[name]).float().flatten(1)
+        matrix = base_table(target.kind, self._layout, self._base)[: self._vocabulary].float()
+        matrix = self._tables[target.kind].over(matrix, self._vocabulary) if target.kind in self._tables else matrix
+        return matrix.T if target.kind == "embedding" else matrix
+
+    def _update(self, target: Target, module: SavedModule, rank_and_scale: tuple[int, float] | None) -> Update:
+        if target.kind == "norm":
+            if "weight" not in module:
+                return Update()
+            shift = module.take("weight", target.outputs).float() - self._base[f"{target.module}.weight"].float()
+            return Update(shift=shift * target.factor if shift.any() else None)
+        if "weight" in module and not torch.equal(module.take("weight", None, None).float(), self._weight(target)):
+            raise AdapterError(f"The adapter replaces {module.path}, a linear layer of the decoder, whole. {MERGE}")
+        update = Update()
+        if rank_and_scale:
+            update = self._lora(target, module, *rank_and_scale)
+        if own := self._tables.get(target.kind):
+            update = replace(update, tokens=own.tokens, rows=own.rows)
+        bias = self._base.get(f"{target.module}.bias")
+        if bias is not None and ("bias" in module or update.gain is not None):
+            wanted = module.take("bias", target.outputs) if "bias" in module else bias
+            shift = wanted.float() - bias.float() - (0 if update.gain is None else update.gain * bias)  # DoRA spares it
+            update = replace(update, shift=shift if shift.any() else None)
+        return update
+
+    def _lora(self, target: Target, module: SavedModule, rank: int, scale: float) -> Update:
+        settings, weight = self._settings, cache(lambda: self._weight(target))
+        converted = settings.init_lora_weights in ("pissa", "olora") and target.kind != "embedding"
+        if rank * (1 + converted) > self._reader.max_rank:
+            raise AdapterError(
+                f"{module.path} has rank {rank}{', twice that once converted' * converted}, above the limit of "
+                f"{self._reader.max_rank} (--max-lora-rank)"
+            )
+        inputs = self._vocabulary if target.kind == "embedding" else target.inputs
+        outputs = self._vocabulary if target.kind == "head" else target.outputs
+        a, b = self._matrix(module, "A", rank, inputs), self._matrix(module, "B", outputs, rank)
+        if converted:
+            left, right = self._removed_from_base(target, weight, rank, scale)
+            a, b = torch.cat([a.float(), right]), torch.cat([b.float(), -left], dim=1)
+        bias = module.take("lora_B.bias", outputs) if settings.lora_bias and target.kind != "embedding" else None
+        gain = None
+        if settings.use_dora:
+            norms = torch.addmm(weight(), b.float(), a.float(), alpha=scale).norm(dim=1)
+            magnitudes = module.take("lora_magnitude_vector", *(1, outputs) if target.patch else (outputs,))
+            gain = magnitudes.flatten().float() / norms - 1  # near 0, where 16 bits are precise
+        return Update(a, b, scale, bias, gain)
+
+    def _matrix(self, module: SavedModule, letter: str, rows: int, columns: int) -> Tensor:
+        """A block-diagonal one is saved with its blocks on top of each other."""
+        blocks = self._settings.use_bdlora
+        names = blocks and (blocks.target_modules_bd_a if letter == "A" else blocks.target_modules_bd_b)
+        if not blocks or not any(name in module.path for name in names or ()):
+            return module.take(f"lora_{letter}", rows, columns)
+        if rows % blocks.nblocks or columns % blocks.nblocks:
+            raise AdapterError(f"use_bdlora has {blocks.nblocks} blocks, which do not divide {module.path}")
+        matrix: Tensor = torch.block_diag(
+            *module.take(f"lora_{letter}", rows, columns // blocks.nblocks).chunk(blocks.nblocks)
+        )
+        return matrix
+
+    def _removed_from_base(
+        self, target: Target, weight: Callable[[], Tensor], rank: int, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """B and A such that PiSSA or OLoRA took scale · B A out of the weights before training."""
+        start = self._settings.init_lora_weights
+        if target.kind != "linear" or target.patch or f"{target.module}.weight" in self._parameters or scale <= 0:
+            raise AdapterError(
+                f"init_lora_weights is {start!r}, which cannot be undone on {target.module}. Convert the adapter with "
+                "PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)"
+            )
+        if start == "pissa":
+            left, right = self._reader.base.principal_factors(target.module, weight, rank)
+            return left / scale, right
+        basis = torch.linalg.qr(weight()[:, :rank]).Q  # the first columns of a QR depend on no later ones
+        return basis, basis.T @ weight()
+
+    def _check_activated(self, updates: dict[str, Update], trigger: tuple[int, ...]) -> None:
+        if max(trigger) >= self._vocabulary:
+            raise AdapterError(
+                f"alora_invocation_tokens has token {max(trigger)}, outside the {self._vocabulary} tokens"
+            )
+        for name, update in updates.items():
+            target = self._layout.targets[self._layout.numbers[name]]
+            on_tokens = target.kind == "head" or (target.part, target.kind) == (DECODER, "linear")
+            if update.gain is not None or (update.a is not None and not on_tokens):
+                raise AdapterError(
+                    f"alora_invocation_tokens is set, but an activated LoRA has no meaning with DoRA or on {name}. "
+                    "Train a plain one on the decoder's linear layers only"
+                )

@@ -1,0 +1,109 @@
+"""An adapter's own embedding and head, reduced to the rows in which they differ from the base's.
+
+PEFT saves them whole when it trained a copy, when they are LoRA targets, and when the vocabulary was resized.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from polyrank.errors import AdapterError
+from polyrank.lora.layout import Layout
+from polyrank.lora.peft.base import BaseTensors
+from polyrank.lora.peft.saved import Saved, SavedModule
+from polyrank.lora.peft.settings import Settings
+
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class OwnRows:
+    tokens: Tensor
+    rows: Tensor
+
+    def then(self, later: "OwnRows") -> "OwnRows":
+        kept = ~torch.isin(self.tokens, later.tokens)
+        tokens, order = torch.cat([self.tokens[kept], later.tokens]).sort()
+        return OwnRows(tokens, torch.cat([self.rows[kept], later.rows])[order])
+
+    def over(self, base: Tensor, vocabulary: int) -> Tensor:
+        """The whole matrix, in float32."""
+        matrix = torch.nn.functional.pad(base.float(), (0, 0, 0, vocabulary - len(base)))
+        return matrix.index_copy(0, self.tokens, self.rows.float())
+
+
+def base_table(kind: str, layout: Layout, base: BaseTensors) -> Tensor:
+    own = base.get(f"{layout.tables[kind].module}.weight")
+    return base[f"{layout.tables['embedding'].module}.weight"] if own is None else own
+
+
+def _differing(matrix: Tensor, base: Tensor) -> OwnRows:
+    shared = min(len(matrix), len(base))
+    pairs = zip(matrix[:shared].split(_ROWS_AT_ONCE), base[:shared].split(_ROWS_AT_ONCE), strict=True)
+    differs = [(ours.float() != theirs.float()).any(1) for ours, theirs in pairs]
+    tokens = torch.cat([*differs, torch.ones(len(matrix) - shared, dtype=torch.bool)]).nonzero()[:, 0]
+    return OwnRows(tokens, matrix[tokens])
+
+
+def _trained_tokens(settings: Settings, module: SavedModule, hidden: int) -> OwnRows | None:
+    if "trainable_tokens_delta" not in module:
+        return None
+    indices = settings.trainable_token_indices
+    if isinstance(indices, dict):  # a tied head is saved with the embedding's, under its own name
+        indices = next((each for name, each in indices.items() if module.path.endswith(name)), None) or next(
+            iter(indices.values()), None
+        )
+    if not indices or len(set(indices)) < len(indices) or max(indices) >= 1 << 31:
+        raise AdapterError(
+            f"{module.path} has trained tokens, but trainable_token_indices does not list them once each"
+        )
+    return OwnRows(torch.tensor(indices), module.take("trainable_tokens_delta", len(indices), hidden))
+
+
+def read_tables(saved: Saved, settings: Settings, layout: Layout, base: BaseTensors) -> tuple[int, dict[str, OwnRows]]:
+    """The adapter's vocabulary, and its own rows by kind of table."""
+    hidden = layout.tables["head"].inputs
+    modules = {kind: saved.modules.get(each.module, SavedModule(each.module)) for kind, each in layout.tables.items()}
+    whole, originals = (
+        {kind: each.take(role, None, hidden) for kind, each in modules.items() if role in each}
+        for role in ("weight", "original_module")
+    )
+    trained = {kind: rows for kind, each in modules.items() if (rows := _trained_tokens(settings, each, hidden))}
+    if settings.trainable_token_indices and not trained:
+        raise AdapterError("trainable_token_indices is set, but the adapter has no trainable_tokens_delta")
+    if base.base.tied:  # what was not a copy was one matrix for both
+        shared = [
+            *(each for kind, each in whole.items() if not settings.saves(modules[kind].path)),
+            *originals.values(),
+        ]
+        whole = dict.fromkeys(modules if shared else (), shared[0] if shared else torch.empty(0)) | whole
+        if "embedding" in trained:
+            trained.setdefault("head", trained["embedding"])
+
+    sizes = {len(each) for each in whole.values()}
+    for kind, role, dimension in ("embedding", "lora_A", -1), ("head", "lora_B", 0):
+        sizes |= {modules[kind].tensors[role][1].shape[dimension]} if role in modules[kind] else set()
+    if len(sizes) > 1 or 0 in sizes:
+        raise AdapterError(f"The adapter's embedding and head disagree on the vocabulary: {sorted(sizes)} tokens")
+    highest = max((int(each.tokens.max()) + 1 for each in trained.values()), default=0)
+    vocabulary = sizes.pop() if sizes else max(layout.vocabulary, highest)
+    if highest > vocabulary:
+        raise AdapterError(
+            f"trainable_token_indices has token {highest - 1}, outside the adapter's {vocabulary} tokens"
+        )
+
+    tables = {}
+    for kind in modules:
+        own = OwnRows(torch.zeros(0, dtype=torch.int64), torch.zeros(0, hidden))
+        own = _differing(whole[kind], base_table(kind, layout, base)) if kind in whole else own
+        own = own.then(trained[kind]) if kind in trained else own
+        if (own.tokens >= layout.vocabulary).sum() < vocabulary - layout.vocabulary:
+            raise AdapterError(
+                f"The adapter has {vocabulary} tokens to the base model's {layout.vocabulary}, but its {kind} lacks "
+                "rows for them. Was it trained on another base model? If not, save it with save_embedding_layers=True "
+                f"and {layout.tables[kind].module} in modules_to_save"
+            )
+        if len(own.tokens) or (kind == "head" and vocabulary < layout.vocabulary):
+            tables[kind] = own
+    return vocabulary, tables

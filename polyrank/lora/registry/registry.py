@@ -1,0 +1,316 @@
+"""Names for adapters. A name points at stored content; a request resolves it once and keeps what it found."""
+
+import dataclasses
+import hashlib
+import logging
+import math
+import os
+import queue
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+from polyrank.errors import AdapterError, LimitError, NotFoundError, StorageError
+from polyrank.fairness import ANYONE, FairExecutor, Share
+from polyrank.lora.adapter import Adapter, Manifest, Packed
+from polyrank.lora.own_text import OwnText
+from polyrank.lora.peft.intake import Candidate, Intake
+from polyrank.lora.peft.sources import Source
+from polyrank.lora.registration import MAX_NAME, Level, Registration, Selection, check_name, is_name
+from polyrank.lora.weights import Changes
+from polyrank.store import journal
+from polyrank.store.catalog import Catalog, Entry, Record
+from polyrank.store.members import Members
+from polyrank.store.state import State, writing
+
+logger = logging.getLogger(__name__)
+
+_AT_ONCE = 4  # registrations, each of which holds its adapter in memory outside every budget
+_LATER = {"retry-after": "60"}  # though only deleting an adapter helps
+_ONLY_BY_NAME = "Its own tokenizer, template and generation settings apply only to requests that name it"
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiers:
+    """What the registry tells the memory above the disk."""
+
+    offer: Callable[[Adapter, Packed], None]
+    evict: Callable[[str], None]
+    pin: Callable[[Collection[str]], None]
+
+
+def _yield_to_serving() -> None:
+    """On a CPU, a thread that takes a core from the kernels stalls every stream. Only Linux has a priority for each."""
+    if sys.platform == "linux":
+        os.nice(10)
+
+
+def _registration(record: Record) -> Registration:
+    details = record.details | {"notices": tuple(record.details["notices"])}
+    state = {name: getattr(record, name) for name in ("name", "version", "modality", "pinned", "kept", "suspended")}
+    return Registration(**details, **state, current=record.version == record.current, tenant=record.owner or None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Allowance:
+    """Of one owner. `check` raises if it no longer exists."""
+
+    share: Share = ANYONE
+    most_names: int | None = None
+    most_bytes: int | None = None
+    check: Callable[[], object] = lambda: None
+
+
+OPERATOR = Allowance()
+
+
+class AdapterRegistry:
+    """Safe to use from any thread. Content is deleted once no version names it and no request holds it, in any
+    of the processes that share the state.
+
+    Each owner has names of its own. The operator's, which every tenant may use, have the empty owner.
+    """
+
+    def __init__(
+        self, base_name: str, intake: Intake, state: State, members: Members, catalog: Catalog, tiers: Tiers
+    ) -> None:
+        self.intake, self.catalog, self._members = intake, catalog, members
+        self._base_name, self._blobs, self._tiers, self._layout = base_name, state.blobs, tiers, intake.reader.layout
+        self._readers = FairExecutor(_AT_ONCE, "register", _yield_to_serving)
+        self._changing = state.database.exclusive
+        self._looking = threading.Lock()  # so that an older look at the catalog is not acted on after a newer
+        self._resolving = threading.Lock()  # between finding a version and holding its content, nothing is collected
+        self._held: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
+        self._selections: weakref.WeakSet[Selection] = weakref.WeakSet()
+        self._awaited: weakref.WeakSet[object] = weakref.WeakSet()
+        self._chores: queue.SimpleQueue[bool] = queue.SimpleQueue()  # it takes no lock, so a finalizer may use it
+        self._collector = threading.Thread(target=self._collect_when_asked, name="polyrank-collector", daemon=True)
+        self._collector.start()
+        self._said: tuple[object, ...] = ()
+        self._changed(collect=True)
+        members.follow(journal.ADAPTERS, self._follow)
+
+    def close(self) -> None:
+        self._members.unfollow(journal.ADAPTERS, self._follow)
+        self._readers.close(wait=True)
+        self._chores.put(False)
+        self._collector.join()
+
+    def register(
+        self,
+        name: str,
+        source: Source,
+        *,
+        changes: Changes | None = None,
+        replace: bool = True,
+        modality: str | None = None,
+        pinned: bool | None = None,
+        launch: bool = False,
+        allowance: Allowance = OPERATOR,
+    ) -> Registration:
+        """Read an adapter, or take its `changes`, and then point `name` at it. On failure the name is as it was.
+
+        At a `launch`, nothing happens if the last launch gave the same: later replacements outlast a restart.
+        """
+        owner = allowance.share.name
+        self.check_free(name, replace, allowance)
+        with writing(), self._blobs.scratch() as scratch:
+            job = self._readers.submit(allowance.share, self._prepare, owner, name, source, changes, Path(scratch))
+            candidate, entry = job.result()
+            identity = hashlib.sha256(f"{entry.digest} {candidate.text!r}".encode()).hexdigest() if launch else None
+            notices = candidate.notices + (_ONLY_BY_NAME,) * bool(modality and candidate.text)
+            details = {**entry.details, "created": int(time.time()), "notices": notices}
+            entry = dataclasses.replace(entry, details=details, modality=modality, pinned=pinned, launched=identity)
+            with self._changing:
+                try:
+                    self._store(candidate, entry, replace, allowance)
+                except BaseException:
+                    self.catalog.discard(entry)
+                    raise
+                registration = self.get(name, owner)
+        for notice in notices:
+            logger.warning("Adapter %r: %r", name, notice)
+        return registration
+
+    def check_free(self, name: str, replace: bool, allowance: Allowance) -> None:
+        check_name(name, self._base_name)
+        allowance.check()
+        owner, most = allowance.share.name, allowance.most_names
+        if (taken := self.catalog.find(owner, name)) and not replace:
+            raise AdapterError(f"An adapter named {name!r} is already loaded")
+        if not taken and most is not None and self.catalog.count(owner) >= most:
+            raise LimitError(f"The limit of {most:,} adapters is reached", _LATER, "max_adapters")
+
+    def _prepare(
+        self, owner: str, name: str, source: Source, changes: Changes | None, scratch: Path
+    ) -> tuple[Candidate, Entry]:
+        candidate = self.intake.adopt(changes) if changes else self.intake.examine(source, scratch)
+        candidate.changes.save(scratch / "changes")
+        manifest, weights, tokenizer = candidate.adapter.manifest, self._blobs.prepare(scratch / "changes"), None
+        if candidate.tokenizer:
+            (scratch / "tokenizer").write_bytes(candidate.tokenizer)
+            tokenizer = self._blobs.prepare(scratch / "tokenizer")
+        text = candidate.text.model_dump() if candidate.text else None
+        size = weights.size + len(candidate.tokenizer or "") + len((candidate.text and candidate.text.template) or "")
+        details = {"source": source.location, "revision": source.revision, "subfolder": source.subfolder}
+        shown = {"digest": manifest.digest, "rank": manifest.rank, "size": size, **details}
+        digest = self._layout.adapter(manifest, owner).digest
+        entry = Entry(owner, name, digest, manifest.model_dump(), weights, tokenizer, text, shown)
+        for file in entry.files:
+            self._blobs.stage(file)
+        return candidate, entry
+
+    def _store(self, candidate: Candidate, entry: Entry, replace: bool, allowance: Allowance) -> None:
+        self.check_free(entry.name, replace, allowance)
+        if (most := allowance.most_bytes) is not None and (size := self.catalog.stored_after(entry)) > most:
+            raise LimitError(
+                f"That makes {size:,} bytes of adapters; the limit is {most:,}", _LATER, "max_adapter_bytes"
+            )
+        former = self.catalog.find(entry.owner, entry.name)
+        if entry.launched and former and former.launched == entry.launched:
+            return self.catalog.discard(entry)
+        self._changed(collect=self.catalog.add(entry))
+        return self._tiers.offer(self._layout.adapter(candidate.adapter.manifest, entry.owner), candidate.packed)
+
+    def remove(self, name: str, owner: str) -> Registration:
+        with self._changing:
+            self.catalog.remove(record := self._find(name, owner, versioned=False))
+            self._changed(collect=True)
+        return _registration(record)
+
+    def remove_all(self, owner: str) -> None:
+        with self._changing:
+            self._changed(collect=self.catalog.remove_all(owner))
+
+    def roll_back(self, name: str, version: int | None, owner: str) -> Registration:
+        """Make that version the current one again: by default, the one before the current."""
+        with self._changing:
+            current = self._find(name, owner, versioned=False).version
+            earlier = [each.version for each in self.catalog.history(owner, name) if each.version < current]
+            if version is None and not earlier:
+                raise AdapterError(f"No version of {name!r} before {current} is stored (--max-lora-versions)")
+            record = self._find(f"{name}@{earlier[-1] if version is None else version}", owner)
+            self.catalog.change(record, {"current": record.version}, {})
+            self._changed()
+            return self.get(name, owner)
+
+    def update(self, selector: str, owner: str, kept: bool | None, **of_name: bool | None) -> Registration:
+        with self._changing:
+            of_name = {key: value for key, value in of_name.items() if value is not None}
+            self.catalog.change(self._find(selector, owner), of_name, {} if kept is None else {"kept": kept})
+            self._changed()
+            return self.get(selector, owner)
+
+    def get(self, selector: str, owner: str) -> Registration:
+        """By `name` or `name@version`."""
+        return _registration(self._find(selector, owner))
+
+    def history(self, name: str, owner: str) -> list[Registration]:
+        return [_registration(each) for each in self.catalog.history(owner, self._find(name, owner).name)]
+
+    def all(self, owner: str, after: str, limit: int | None) -> list[Registration]:
+        return [_registration(each) for each in self.catalog.page(owner, after, limit)]
+
+    def resolve(self, stack: Sequence[tuple[str, float]], tenant: str, modal: bool) -> Selection:
+        """Each is `adapter` or `adapter@version`, with its scale: the tenant's own, or else the operator's. With
+        `modal`, the modalities' adapters too."""
+        with self._resolving:
+            named = tuple(self._level(self._find(selector, tenant, ""), scale) for selector, scale in stack)
+            newest = {each.modality: each for each in (self.catalog.modal() if modal else ())}
+            selection = Selection(named, {name: self._level(each, 1.0) for name, each in newest.items()})
+            if any(level.text and level.text.tokenizer for level in named):
+                self._selections.add(selection)
+        return selection
+
+    def read(self, adapter: Adapter) -> Packed:
+        """From the disk."""
+        blob = self.catalog.content(adapter.digest).blob
+        try:
+            with self._blobs.opened(blob) as path:
+                return self._layout.pack(Changes.load(path))
+        except (StorageError, OSError):
+            if self.catalog.content(adapter.digest).blob == blob:
+                raise
+        return self.read(adapter)  # the same values were stored again meanwhile, as another file
+
+    def read_tokenizer(self, digest: str) -> str:
+        with self._blobs.opened(digest) as path:
+            return path.read_text("utf-8")
+
+    def _find(self, selector: str, *owners: str, versioned: bool = True) -> Record:
+        name, at, version = selector.partition("@") if versioned else (selector, "", "")
+        found = (self.catalog.find(owner, name) for owner in owners if is_name(name))
+        if not (current := next(filter(None, found), None)):
+            raise NotFoundError(f"No model or adapter is named {selector[:MAX_NAME]!r}", "model")
+        if not at:
+            return current
+        number = version.isascii() and version.isdecimal() and len(version) < 10
+        if not (record := number and self.catalog.find(current.owner, name, int(version))):
+            stored = ", ".join(str(each.version) for each in self.catalog.history(current.owner, name))
+            raise NotFoundError(f"{name!r} has no version {version[:20]!r}; these are stored: {stored}", "model")
+        return record
+
+    def _level(self, record: Record, scale: float) -> Level:
+        if (adapter := self._held.get(record.content)) is None:
+            manifest = Manifest.model_validate(self.catalog.content(record.content).manifest)
+            adapter = self._held[record.content] = self._layout.adapter(manifest, record.owner)
+        return Level(_registration(record), adapter, record.text and OwnText(**record.text), scale)
+
+    def _changed(self, collect: bool = False) -> None:
+        with self._looking:
+            self._tiers.pin(self.catalog.pinned())
+        if collect:
+            self._collect()
+
+    def _follow(self) -> bool:
+        """After a change in any process. Returns whether orphans are left, for which another may yet give way."""
+        if not self._members.together:
+            return False
+        self._changed()
+        return self._sweep()
+
+    def _collect(self) -> None:
+        """A failure loses nothing, and the next change tries again."""
+        try:
+            with self._changing:
+                self.catalog.find_orphans()
+                self._sweep()
+        except (StorageError, OSError) as error:
+            logger.warning("Unused adapters could not be deleted: %s", error)
+
+    def _sweep(self) -> bool:
+        """An orphan goes once each live process has looked at it and found that none of its requests holds it."""
+        with self._looking:
+            if not (orphans := self.catalog.orphans()):
+                return False
+            held, others = self._holding(orphans), self._members.others("seen", "held")
+            for digest in orphans.keys() - held:
+                self._tiers.evict(digest)
+            if others and self._said != (said := (max(orphans.values()), held)):
+                self._members.say(seen=said[0], held=sorted(held))
+                self._said = said
+        horizon, held = (
+            min((each.seen for each in others), default=math.inf),
+            held.union(*(each.held for each in others)),
+        )
+        if unheld := {digest: since for digest, since in orphans.items() if since <= horizon and digest not in held}:
+            with self._changing:
+                self.catalog.collect(unheld)
+        return len(unheld) < len(orphans)
+
+    def _holding(self, orphans: Collection[str]) -> set[str]:
+        with self._resolving:  # no request can find these any more, so those not held now never will be
+            held = {digest: adapter for digest in orphans if (adapter := self._held.get(digest))}
+            selections = list(self._selections)
+        for holder in {*held.values(), *selections}.difference(self._awaited):
+            self._awaited.add(holder)
+            weakref.finalize(holder, self._chores.put, True)
+        texts = (level.text for selection in selections for level in selection.named)
+        return {*held, *(text.tokenizer for text in texts if text and text.tokenizer and text.tokenizer in orphans)}
+
+    def _collect_when_asked(self) -> None:
+        while self._chores.get():
+            self._collect()

@@ -1,0 +1,1 @@
+"""The HTTP routes, with one module or folder for each wire protocol."""

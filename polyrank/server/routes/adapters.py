@@ -1,0 +1,215 @@
+"""The routes that load and unload adapters: the operator's, a tenant's, vLLM's and SGLang's."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pydantic import Field
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from polyrank.errors import RequestError, validating_request
+from polyrank.lora.registration import MAX_NAME, Registration
+from polyrank.server import audit
+from polyrank.server.http import (
+    caller_of,
+    describe_error,
+    engine_of,
+    is_admin_route,
+    is_upload,
+    quotas_of,
+    read_body,
+    read_query,
+)
+from polyrank.server.routes.uploads import read_upload
+from polyrank.server.schemas import Page, Strict
+
+Action = Callable[[Request], Awaitable[str]]
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+class Owner(Strict):
+    tenant: str | None = None
+
+
+class OwnerPage(Owner, Page):
+    pass
+
+
+class Options(Owner):
+    """Only the operator has them."""
+
+    modality: str | None = None
+    pinned: bool | None = None
+
+
+class Place(Strict):
+    source: str = Field(min_length=1, max_length=4096)
+    revision: str | None = None
+    subfolder: str | None = None
+
+
+class PutBody(Place, Options):
+    pass
+
+
+class KeptBody(Strict):
+    kept: bool | None = None
+
+
+class PatchBody(KeptBody):
+    pinned: bool | None = None
+    suspended: bool | None = None
+
+
+class RollbackBody(Strict):
+    version: int | None = None
+
+
+class UnloadBody(Strict):
+    lora_name: str
+
+
+class LoadBody(UnloadBody):
+    lora_path: str = Field(min_length=1, max_length=4096)
+    load_inplace: bool = False
+    pinned: bool | None = None
+
+
+def _owner(request: Request) -> str | None:
+    if is_admin_route(request):
+        return read_query(request, Owner).tenant
+    read_query(request, Strict)
+    return caller_of(request).tenant.id
+
+
+def _record(request: Request, registration: Registration, status: int = 200, **changes: object) -> Response:
+    shown = {name: getattr(registration, name) for name in ("name", "version", "digest")}
+    audit.note(request, registration.tenant, **shown, **changes)
+    return JSONResponse(vars(registration), status)
+
+
+def _described(request: Request, registration: Registration) -> dict[str, Any]:
+    return vars(registration) | {"tier": engine_of(request).adapter_tier(registration)}
+
+
+def list_adapters(request: Request) -> Response:
+    page = read_query(request, OwnerPage if is_admin_route(request) else Page)
+    owner = page.tenant if isinstance(page, OwnerPage) else caller_of(request).tenant.id
+    found = engine_of(request).adapters(page.after, page.limit + 1, owner)
+    data = [_described(request, each) for each in found[: page.limit]]
+    return JSONResponse({"data": data, "has_more": len(found) > page.limit})
+
+
+async def _put(request: Request, name: str, owner: str | None) -> Registration:
+    engine, admin = engine_of(request), is_admin_route(request)
+
+    async def add(fields: dict[str, Any], *files: Any) -> Registration:
+        if owner and fields.get("tenant") not in (None, owner):
+            raise RequestError("The query and the body name different tenants", "tenant")
+        fields["tenant"] = owner or fields.get("tenant")
+        return await run_in_threadpool(engine.add_adapter, name, *files, **fields, public=not admin)
+
+    if not is_upload(request):
+        return await add(dict(await read_body(request, PutBody if admin else Place)))
+    await run_in_threadpool(engine.check_adapter_name, name, owner)
+    async with read_upload(request, engine.largest_upload) as (files, fields):
+        with validating_request():
+            options = (Options if admin else Strict).model_validate(fields)
+        return await add(dict(options), files)
+
+
+async def _put_as_tenant(request: Request, name: str, owner: str) -> Registration:
+    """It counts as a request, and a tenant's go one at a time, which bounds the disk and the threads that they take."""
+    ticket = quotas_of(request).admit(caller_of(request).tenant)
+    try:
+        await ticket.confirm()
+        async with request.app.state.uploading.setdefault(owner, asyncio.Lock()):
+            ticket.start()
+            return await _put(request, name, owner)
+    finally:
+        ticket.close()
+        await ticket.confirm()
+
+
+async def one_adapter(request: Request) -> Response:
+    engine, name, owner = engine_of(request), request.path_params["name"], _owner(request)
+    if request.method == "PUT":
+        registration = await (
+            _put(request, name, owner) if is_admin_route(request) else _put_as_tenant(request, name, owner or "")
+        )
+        return _record(request, registration, 201 if registration.version == 1 else 200)
+    if request.method == "DELETE":
+        return _record(request, await run_in_threadpool(engine.remove_adapter, name, owner))
+    if request.method == "PATCH":
+        changes = (await read_body(request, PatchBody if is_admin_route(request) else KeptBody)).model_dump(
+            exclude_none=True
+        )
+        registration = await run_in_threadpool(engine.update_adapter, name, tenant=owner, **changes)
+        for ticket in quotas_of(request) if registration.suspended else ():
+            ticket.suspend_adapters([(owner, registration.name)])
+        return _record(request, registration, **changes)
+    registration, versions = await run_in_threadpool(
+        lambda: (engine.adapter(name, owner), engine.adapter_versions(name, owner))
+    )
+    return JSONResponse(_described(request, registration) | {"versions": [vars(each) for each in versions]})
+
+
+async def roll_back(request: Request) -> Response:
+    body, name = await read_body(request, RollbackBody), request.path_params["name"]
+    return _record(
+        request, await run_in_threadpool(engine_of(request).roll_back_adapter, name, body.version, _owner(request))
+    )
+
+
+async def _load(request: Request) -> str:
+    body, add = await read_body(request, LoadBody), engine_of(request).add_adapter
+    audit.note(request, None, name=body.lora_name[:MAX_NAME])
+    await run_in_threadpool(add, body.lora_name, body.lora_path, replace=body.load_inplace, pinned=body.pinned)
+    return f"Success: LoRA adapter '{body.lora_name}' added successfully."
+
+
+async def _unload(request: Request) -> str:
+    body = await read_body(request, UnloadBody)
+    audit.note(request, None, name=body.lora_name[:MAX_NAME])
+    await run_in_threadpool(engine_of(request).remove_adapter, body.lora_name)
+    return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
+
+
+def _as_vllm(action: Action) -> Endpoint:
+    async def endpoint(request: Request) -> Response:
+        return PlainTextResponse(await action(request), headers={"x-content-type-options": "nosniff"})
+
+    return endpoint
+
+
+def _as_sglang(action: Action) -> Endpoint:
+    async def endpoint(request: Request) -> Response:
+        status, message = 200, ""
+        try:
+            await action(request)
+        except RequestError as error:
+            status, message = describe_error(error)[0], str(error)
+        loaded = {each.name: each.source for each in await run_in_threadpool(engine_of(request).adapters)}
+        return JSONResponse({"success": not message, "error_message": message, "loaded_adapters": loaded}, status)
+
+    return endpoint
+
+
+ROUTES = [
+    *(
+        route
+        for prefix in ("/admin/adapters", "/v1/adapters")
+        for route in (
+            Route(prefix, list_adapters),
+            Route(prefix + "/{name:path}/rollback", roll_back, methods=["POST"]),
+            Route(prefix + "/{name:path}", one_adapter, methods=["GET", "PUT", "PATCH", "DELETE"]),
+        )
+    ),
+    Route("/v1/load_lora_adapter", _as_vllm(_load), methods=["POST"]),
+    Route("/v1/unload_lora_adapter", _as_vllm(_unload), methods=["POST"]),
+    Route("/load_lora_adapter", _as_sglang(_load), methods=["POST"]),
+    Route("/unload_lora_adapter", _as_sglang(_unload), methods=["POST"]),
+]

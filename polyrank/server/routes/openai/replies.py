@@ -1,0 +1,188 @@
+"""The bodies of inference responses, whole and streamed, in OpenAI's form."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from polyrank.core.frontend.tokenizer import Codec, TextStream
+from polyrank.core.results import Choice, Result
+from polyrank.core.scheduler.output import Token
+from polyrank.server.schemas import ChatBody, CompletionBody, InferenceBody
+from polyrank.structure.reader import ToolCall
+
+Json = dict[str, Any]
+
+_LEAST_LOGPROB = -9999.0  # JSON has no -inf; this is what OpenAI sends for it
+
+
+def _spelling(raw: bytes) -> str:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def _finite(logprob: float | None) -> float:
+    return max(logprob or 0.0, _LEAST_LOGPROB)
+
+
+def _call(call: ToolCall, streamed: bool) -> Json:
+    function = {"name": call.name, "arguments": call.arguments} if call.id else {"arguments": call.arguments}
+    head = {"id": call.id, "type": "function"} if call.id else {}
+    return ({"index": call.index} if streamed else {}) | head | {"function": function}
+
+
+class Reply(ABC):
+    """One response. It covers a result for each prompt; their choices are numbered one prompt after another."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(
+        self, body: InferenceBody, model: str, codec: Codec, results: Sequence[Result], logprobs: bool, identity: str
+    ):
+        self._body, self._codec, self._results, self._logprobs = body, codec, results, logprobs
+        self._started: set[int] = set()
+        adapters = [{"name": each.name, "version": each.version, "digest": each.digest} for each in results[0].adapters]
+        self._head = {"id": identity, "created": int(time.time()), "model": model, "adapters": adapters}
+
+    async def prepare(self) -> None:  # noqa: B027
+        """Does what would be too slow for the event loop."""
+
+    def whole(self) -> Json:
+        choices = [
+            self._choice(prompt, choice, streamed=False)
+            for prompt, result in enumerate(self._results)
+            for choice in result.choices
+        ]
+        return self._envelope(self.whole_object, choices, first=True) | {"usage": self._usage()}
+
+    def chunk(self, prompt: int, delta: Choice) -> Json:
+        first, options = not self._started, self._body.stream_options
+        chunk = self._envelope(self.chunk_object, [self._choice(prompt, delta, streamed=True)], first)
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return chunk
+
+    def usage_chunk(self) -> Json:
+        return self._envelope(self.chunk_object, [], first=False) | {"usage": self._usage()}
+
+    def _envelope(self, kind: str, choices: list[Json], first: bool) -> Json:
+        return {**self._head, "object": kind, "choices": choices}
+
+    def _choice(self, prompt: int, choice: Choice, streamed: bool) -> Json:
+        index = prompt * self._body.n + choice.index
+        first = index not in self._started
+        self._started.add(index)
+        shown = self._shown(prompt, choice, first)
+        return {
+            "index": index,
+            **self._content(self._results[prompt], shown, streamed, first),
+            "logprobs": self._token_logprobs(shown) if self._logprobs else None,
+            "finish_reason": choice.finish_reason,
+            **({"token_ids": choice.token_ids} if self._body.return_token_ids else {}),
+        }
+
+    def _shown(self, prompt: int, choice: Choice, first: bool) -> Choice:
+        return choice
+
+    def _usage(self) -> Json:
+        prompt = sum(len(result.prompt_token_ids) for result in self._results)
+        completion = sum(result.completion_tokens for result in self._results)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in self._results)},
+        }
+
+    @abstractmethod
+    def _content(self, result: Result, choice: Choice, streamed: bool, first: bool) -> Json: ...
+
+    @abstractmethod
+    def _token_logprobs(self, choice: Choice) -> Json: ...
+
+
+class CompletionReply(Reply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    _body: CompletionBody
+    _echoes: Sequence[Choice] = ()
+
+    async def prepare(self) -> None:
+        if self._body.echo:
+            self._echoes = await asyncio.to_thread(lambda: list(map(self._echo, range(len(self._results)))))
+
+    def _echo(self, prompt: int) -> Choice:
+        """A text comes back as it was sent, without the start token that the tokenizer may have added."""
+        given, tokens = self._body.prompt, self._results[prompt].prompt_token_ids
+        sent = given if isinstance(given, str) else given[prompt]
+        skip = isinstance(sent, str) and self._codec.decode(tokens) != sent
+        stream, echo = TextStream(self._codec, (), (), skip), Choice(0)
+        for token in tokens:
+            echo.offsets.append(stream.length)
+            echo.text += stream.push(token, may_stop=False)
+        echo.text = sent if isinstance(sent, str) else echo.text + stream.flush()
+        return echo
+
+    def _shown(self, prompt: int, choice: Choice, first: bool) -> Choice:
+        if not self._echoes:
+            return choice
+        echo, result = self._echoes[prompt], self._results[prompt]
+        offsets = [len(echo.text) + offset for offset in choice.offsets]
+        if not first:
+            return replace(choice, offsets=offsets)
+        tokens = [Token(result.prompt_token_ids[0]), *result.prompt_logprobs, *choice.tokens]
+        return replace(choice, text=echo.text + choice.text, tokens=tokens, offsets=echo.offsets + offsets)
+
+    def _content(self, result: Result, choice: Choice, streamed: bool, first: bool) -> Json:
+        ids = {"prompt_token_ids": result.prompt_token_ids} if first and self._body.return_token_ids else {}
+        return {"text": choice.text, **ids}
+
+    def _token_logprobs(self, choice: Choice) -> Json:
+        def spell(token: int) -> str:
+            return _spelling(self._codec.token_bytes(token))
+
+        return {
+            "tokens": [spell(token.id) for token in choice.tokens],
+            "token_logprobs": [None if token.logprob is None else _finite(token.logprob) for token in choice.tokens],
+            "top_logprobs": [
+                {spell(other): _finite(logprob) for other, logprob in (*token.top, (token.id, token.logprob))}
+                if token.logprob is not None  # nothing comes before a prompt's first token
+                else None
+                for token in choice.tokens
+            ],
+            "text_offset": choice.offsets,
+        }
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _body: ChatBody
+
+    def _envelope(self, kind: str, choices: list[Json], first: bool) -> Json:
+        ids = {"prompt_token_ids": self._results[0].prompt_token_ids} if first and self._body.return_token_ids else {}
+        return super()._envelope(kind, choices, first) | ids
+
+    def _content(self, result: Result, choice: Choice, streamed: bool, first: bool) -> Json:
+        message: Json = {"role": "assistant"} if first else {}
+        message["content"] = choice.text or (None if choice.tool_calls else "")
+        if choice.reasoning and self._body.include_reasoning:
+            message["reasoning"] = choice.reasoning
+        if choice.tool_calls:
+            message["tool_calls"] = [_call(each, streamed) for each in choice.tool_calls]
+        return {"delta" if streamed else "message": message}
+
+    def _token_logprobs(self, choice: Choice) -> Json:
+        def entry(token: int, logprob: float | None) -> Json:
+            raw = self._codec.token_bytes(token)
+            return {"token": _spelling(raw), "logprob": _finite(logprob), "bytes": list(raw)}
+
+        content = [
+            entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top]}
+            for token in choice.tokens
+        ]
+        return {"content": content}

@@ -1,0 +1,47 @@
+"""An adapter's folder as a multipart body. Its parts go to nameless temporary files as they arrive."""
+
+import io
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import PurePosixPath
+from typing import IO
+
+from python_multipart.exceptions import FormParserError
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import Request
+
+from polyrank.errors import RequestError
+from polyrank.lora.peft.sources import SMALL_FILES
+from polyrank.server.http import limited_stream
+from polyrank.store.state import writing
+
+_MOST_PARTS = 64
+
+
+@asynccontextmanager
+async def read_upload(request: Request, most_bytes: int) -> AsyncIterator[tuple[dict[str, IO[bytes]], dict[str, str]]]:
+    """Files and other fields. A part is the file that it is named after, or else the one that its filename says."""
+    stream = limited_stream(request, most_bytes)
+    try:
+        with writing():
+            form = await MultiPartParser(request.headers, stream, max_files=_MOST_PARTS, max_fields=_MOST_PARTS).parse()
+    except (MultiPartException, FormParserError) as error:
+        raise RequestError(f"The upload cannot be read: {error}") from error
+    try:
+        files: dict[str, IO[bytes]] = {}
+        fields: dict[str, str] = {}
+        for name, part in form.multi_items():
+            if isinstance(part, UploadFile) and "." not in name:
+                name = PurePosixPath(part.filename or name).name
+            if name in files or name in fields:
+                raise RequestError(f"The upload has two parts for {name[:80]}")
+            if isinstance(part, UploadFile):
+                files[name] = part.file
+            elif name in SMALL_FILES:
+                files[name] = io.BytesIO(part.encode())
+            else:
+                fields[name] = part
+        yield files, fields
+    finally:
+        await form.close()
