@@ -1,0 +1,5 @@
+"""Released import paths. The definitions are in `polyrank.core.frontend.tokenizer`."""
+
+from polyrank.core.frontend.tokenizer import Codec
+
+__all__ = ["Codec"]
