@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -17,6 +16,7 @@ from polyrank.cli import build_parser, main
 from polyrank.core.config import EngineConfig
 from polyrank.demo import MODEL
 from tests.support.engines import eventually
+from tests.support.paths import ROOT
 from tests.support.serving import launched, serving
 
 POLYRANK = [sys.executable, "-m", "polyrank"]
@@ -64,7 +64,7 @@ def test_help_is_quick_and_every_flag_is_documented(capsys):
     subprocess.run([sys.executable, "-c", check], check=True)
     with pytest.raises(SystemExit):
         build_parser().parse_args(["serve", "--help"])
-    manual, text = (Path(__file__).parents[1] / "docs" / "serving.md").read_text(), capsys.readouterr().out
+    manual, text = (ROOT / "docs" / "serving.md").read_text(), capsys.readouterr().out
     for flag in (name.replace("_", "-") for name in EngineConfig.model_fields.keys() - {"model"}):
         assert flag in text
         assert flag in manual
@@ -153,7 +153,7 @@ def test_bench_tenants_at_a_small_scale(lm, tmp_path, monkeypatch):
 
 
 def run_examples(page):
-    manual, names = (Path(__file__).parents[1] / "docs" / page).read_text(), {}
+    manual, names = (ROOT / "docs" / page).read_text(), {}
     exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
     return names
 

@@ -10,7 +10,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 import httpx
 import psutil
@@ -22,10 +21,11 @@ from polyrank.cli import main, parse
 from tests.support.engines import eventually, random_prompt
 from tests.support.failures import RANK_DIED
 from tests.support.oracle import TOLERANCE
+from tests.support.paths import ROOT, SUPPORT
 from tests.support.serving import launched
 from tests.support.tenants import ADMIN, ASK, Client, tenant
 
-EXAMPLES = Path(__file__).parents[1] / "examples" / "kubernetes"
+EXAMPLES = ROOT / "examples" / "kubernetes"
 SMALL = [
     "--device=cpu",
     "--dtype=float32",
@@ -204,7 +204,7 @@ def test_started_requests_get_an_error_and_queued_ones_go_elsewhere(http):
 def ray_head(log):
     environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    command, pipes = [sys.executable, "-P", Path(__file__).with_name("support") / "ray_head.py"], subprocess.PIPE
+    command, pipes = [sys.executable, "-P", SUPPORT / "ray_head.py"], subprocess.PIPE
     with (
         log.open("w") as errors,
         subprocess.Popen(command, env=environment, stdin=pipes, stdout=pipes, stderr=errors, text=True) as head,

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from polyrank.cli import main
 from polyrank.core.frontend.tokenizer import Codec
 from polyrank.lora.peft.settings import Settings
+from tests.models.test_families import LONGROPE
 from tests.support import tiny
 from tests.support.media import FAMILIES
 from tests.support.pictures import clip, encoded, picture, recorded
-from tests.test_families import LONGROPE
 
 
 @pytest.fixture

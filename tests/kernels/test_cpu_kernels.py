@@ -12,7 +12,7 @@ from polyrank.lora.layout import Layout
 from polyrank.lora.targets import DECODER, Target
 from polyrank.lora.weights import Changes
 from polyrank.models.tower_attention import OwnAttention
-from tests.test_kernels import applied, assert_near, exact, noise, pooled, random_update
+from tests.kernels.test_kernels import applied, assert_near, exact, noise, pooled, random_update
 
 STACK = (3, 0.5), (0, -1.0), (2, 1.0), (1, 2.0)
 RUNS = [

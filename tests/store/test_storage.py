@@ -9,7 +9,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import filelock
 import psutil
@@ -27,6 +26,7 @@ from tests.support.engines import Gate, eventually, greedy, is_idle, random_prom
 from tests.support.kinds import KINDS, KindsOracle, check_kinds
 from tests.support.media import ROOMY
 from tests.support.oracle import Oracle
+from tests.support.paths import SUPPORT
 from tests.support.pictures import picture, says
 from tests.support.serving import serving
 
@@ -71,7 +71,7 @@ def test_every_kind_survives_a_restart_without_its_source(start, lm, tmp_path, s
 def test_a_kill_at_any_step_of_a_registration_loses_and_leaves_nothing(start, lm, tmp_path, state):
     with start(lm, ["C"], state_dir=state) as engine:
         engine.add_adapter("x", lm.adapters["A"])
-    script, out = Path(__file__).with_name("support") / "killed_registration.py", tmp_path / "out"
+    script, out = SUPPORT / "killed_registration.py", tmp_path / "out"
     subprocess.run([sys.executable, script, lm.source, state, lm.adapters["B"], out], check=True, capture_output=True)
     versions = []
     for step in range(len(os.listdir(out)) - 1):

@@ -12,8 +12,7 @@ from polyrank.kernels.interface import PAGE_TOKENS, Heads, PagedRows, Quantised,
 from polyrank.lora.layout import Layout
 from polyrank.lora.targets import DECODER, Target
 from polyrank.lora.weights import Changes
-from tests.support.interpreter import teach_the_interpreter_bfloat16
-from tests.test_kernels import (
+from tests.kernels.test_kernels import (
     applied,
     assert_near,
     exact,
@@ -22,6 +21,7 @@ from tests.test_kernels import (
     pooled,
     random_update,
 )
+from tests.support.interpreter import teach_the_interpreter_bfloat16
 
 pytest.importorskip("triton")
 

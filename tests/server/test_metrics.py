@@ -12,7 +12,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import httpx
 import pytest
@@ -25,11 +24,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from polyrank.server import request_metrics
 from tests.support.engines import Gate, eventually
+from tests.support.paths import ROOT
 from tests.support.pictures import encoded, picture, says
 from tests.support.serving import serving
 from tests.support.tenants import ADMIN, tenant
 
-DASHBOARDS = Path(__file__).parents[1] / "dashboards"
+DASHBOARDS = ROOT / "dashboards"
 BOARDS = sorted((DASHBOARDS / "grafana" / "boards").iterdir())
 needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
 

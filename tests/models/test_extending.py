@@ -5,7 +5,6 @@ import json
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -16,6 +15,7 @@ from polyrank import ConfigError, Engine, RequestError
 from tests.support import tiny
 from tests.support.engines import greedy, random_prompt
 from tests.support.oracle import TOLERANCE, Oracle, reported
+from tests.support.paths import ROOT
 from tests.support.pictures import picture, says
 
 ENTRY_POINTS = """[polyrank.families]
@@ -28,7 +28,7 @@ stranger = my_package:SimpleNamespace
 
 @pytest.fixture
 def package(tmp_path, monkeypatch):
-    manual, site = (Path(__file__).parents[1] / "docs" / "extending.md").read_text(), tmp_path / "site"
+    manual, site = (ROOT / "docs" / "extending.md").read_text(), tmp_path / "site"
     (site / "my_package-1.dist-info").mkdir(parents=True)
     (site / "my_package-1.dist-info" / "METADATA").write_text("Name: my_package\nVersion: 1\n")
     (site / "my_package-1.dist-info" / "entry_points.txt").write_text(ENTRY_POINTS)

@@ -18,13 +18,13 @@ from polyrank.kernels import select_kernels
 from polyrank.kernels.interface import Quantised
 from polyrank.models.quantization.unpacking import widened
 from polyrank.models.rounding import ROUNDINGS, rounded
+from tests.models.test_families import edit
 from tests.support import tiny, tiny_media
 from tests.support.engines import greedy, random_prompt, together
 from tests.support.kinds import KINDS, KindsOracle
 from tests.support.oracle import TOLERANCE, reported
 from tests.support.pictures import picture
 from tests.support.quantised import at_load, awq, compressed, fp8_blocks, fp8_whole
-from tests.test_families import edit
 
 FP8 = {"num_bits": 8, "type": "float"}
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from tests.support.engines import greedy, random_prompt, together
 from tests.support.kinds import KindsOracle, check_kinds
 from tests.support.media import check
 from tests.support.oracle import reported
+from tests.support.paths import SUPPORT
 from tests.support.pictures import picture, says
 from tests.support.tiny_media import GEMMA_SHAPE
 
@@ -154,7 +154,7 @@ def test_every_kernel_compiles_without_spilling(architecture):
     from polyrank.kernels.triton import attention, quantised, rowwise, sgmv, tables
 
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("support") / "compile_triton.py", str(architecture)]
+    command = [sys.executable, SUPPORT / "compile_triton.py", str(architecture)]
     reports = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
     modules = attention, quantised, rowwise, sgmv, tables
     members = {name: value for module in modules for name, value in vars(module).items()}
