@@ -26,10 +26,10 @@ def four_bit(matrix: Tensor, group: int) -> Tensor:
 
 
 WAYS: dict[str, Callable[[Tensor], Tensor]] = {
-    "int8, a scale for each output": lambda matrix: rounded(matrix, torch.int8, 127, None).widened(),
-    "int8, groups of 128": lambda matrix: rounded(matrix, torch.int8, 127, 128).widened(),
-    "int8, groups of 32": lambda matrix: rounded(matrix, torch.int8, 127, 32).widened(),
-    "FP8, a scale for each output": lambda matrix: rounded(matrix, torch.float8_e4m3fn, 448, None).widened(),
+    "int8, a scale for each output": lambda matrix: rounded(matrix, torch.int8, 127, None).dequantised(),
+    "int8, groups of 128": lambda matrix: rounded(matrix, torch.int8, 127, 128).dequantised(),
+    "int8, groups of 32": lambda matrix: rounded(matrix, torch.int8, 127, 32).dequantised(),
+    "FP8, a scale for each output": lambda matrix: rounded(matrix, torch.float8_e4m3fn, 448, None).dequantised(),
     "4-bit, groups of 128": lambda matrix: four_bit(matrix, 128),
     "4-bit, groups of 32": lambda matrix: four_bit(matrix, 32),
 }

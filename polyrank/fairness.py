@@ -158,13 +158,13 @@ class FairEviction(Generic[Key]):
         if not self._accounts[owner.name].used:
             del self._accounts[owner.name]
 
-    def rest(self, key: Key, owner: Share, size: int) -> None:
+    def unpin(self, key: Key, owner: Share, size: int) -> None:
         """Something that the owner has taken may now be evicted."""
         account = self._idle[key] = self._active(owner)
         account.idle[key] = size
         account.idle_size += size
 
-    def wake(self, key: Key) -> None:
+    def pin(self, key: Key) -> None:
         if account := self._idle.pop(key, None):
             account.idle_size -= account.idle.pop(key)
 

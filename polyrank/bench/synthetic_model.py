@@ -12,23 +12,23 @@ from torch import Tensor
 
 from polyrank.core.kv_cache.radix import NULL_PAGE
 from polyrank.core.request import SamplingParams
-from polyrank.core.scheduler.config import Limits
-from polyrank.core.scheduler.output import Chunk, Draw, Step
-from polyrank.core.worker.batch_descriptor import Shape
-from polyrank.core.worker.input_batch import Rows
-from polyrank.core.worker.model_runner import Runner
+from polyrank.core.scheduler.limits import SchedulerLimits
+from polyrank.core.scheduler.output import Chunk, Sample, SchedulerOutput
+from polyrank.core.worker.batch_descriptor import BatchDescriptor
+from polyrank.core.worker.input_batch import InputBatch
+from polyrank.core.worker.model_runner import ModelRunner
 from polyrank.kernels.interface import PAGE_TOKENS, Kernels, ceil_div
 from polyrank.lora.layout import Layout
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.memory.slots import Load
 from polyrank.lora.targets import Target
-from polyrank.lora.weights import Changes, Update
-from polyrank.models.checkpoint import Model
+from polyrank.lora.weights import LoraWeights, ModuleWeights
+from polyrank.models.checkpoint import LoadedModel
 from polyrank.models.decoder import Batch, Decoder
 from polyrank.models.dialect import DIALECTS
 from polyrank.models.weights import Weights
 
-_GREEDY = Draw(SamplingParams(temperature=0), 0, 0, (), None)
+_GREEDY = Sample(SamplingParams(temperature=0), 0, 0, (), None)
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,14 @@ class RandomWeights(Weights):
         return values.uniform_(-spread, spread, generator=self._generator) if len(shape) > 1 else values.fill_(1)
 
 
-def random_changes(targets: Sequence[Target], rank: int, seed: int) -> Changes:
+def random_changes(targets: Sequence[Target], rank: int, seed: int) -> LoraWeights:
     """A LoRA on every linear layer. Its matrices are windows on one run of noise, which is quick to make."""
     linears = [target for target in targets if target.kind == "linear"]
     widest = max(max(target.inputs, target.outputs) for target in linears)
     noise = torch.randn(rank * widest + len(linears) + 1, generator=torch.Generator().manual_seed(seed))
-    return Changes(
+    return LoraWeights(
         {
-            target.module: Update(
+            target.module: ModuleWeights(
                 noise[at : at + rank * target.inputs].view(rank, -1),
                 noise[at + 1 : at + 1 + rank * target.outputs].view(rank, -1).T,
                 0.25 * (rank * target.inputs) ** -0.5,
@@ -74,14 +74,14 @@ def random_changes(targets: Sequence[Target], rank: int, seed: int) -> Changes:
     )
 
 
-def random_model(config: Any, weights: Weights, length: int) -> Model:
+def random_model(config: Any, weights: Weights, length: int) -> LoadedModel:
     """`config` is transformers' for a text model."""
     with weights:
         decoder = Decoder(config, DIALECTS[config.model_type], weights, "model", config.tie_word_embeddings, length, 0)
-    return Model(decoder, {}, Layout(weights.targets, weights.kernels.dtype))
+    return LoadedModel(decoder, {}, Layout(weights.targets, weights.kernels.dtype))
 
 
-class Rig:
+class SyntheticModel:
     """There is an adapter in slot n for each of `ranks`.
 
     Sequences have pages of their own for `length` tokens, unless the pool is given a size in `kv_tokens`.
@@ -89,7 +89,7 @@ class Rig:
 
     def __init__(
         self,
-        model: Model,
+        model: LoadedModel,
         sequences: int,
         length: int,
         step_tokens: int,
@@ -102,9 +102,9 @@ class Rig:
         self._adapter_pages = [model.layout.lora_pages(rank) for rank in ranks]
         slots, pages = max(1, len(ranks)), max(1, sum(self._adapter_pages))
         kv_pages = sequences * self._sequence_pages if kv_tokens is None else kv_tokens // PAGE_TOKENS + sequences
-        limits = Limits(sequences, step_tokens, 1, kv_pages, PAGE_TOKENS, slots, pages, 1, 1)
+        limits = SchedulerLimits(sequences, step_tokens, 1, kv_pages, PAGE_TOKENS, slots, pages, 1, 1)
         self.pool = AdapterPool(self.kernels, model.layout, slots, pages, max(ranks, default=1))
-        self.runner = Runner(model, self.pool, limits, length, eager, processed_logprobs=False)
+        self.runner = ModelRunner(model, self.pool, limits, length, eager, processed_logprobs=False)
         generator = torch.Generator(self.kernels.device).manual_seed(0)
         for layer in self.runner.kv:
             layer.uniform_(-1, 1, generator=generator)
@@ -119,31 +119,33 @@ class Rig:
     def load(self, slot: int, seed: int) -> None:
         self.pool.load(self.adapter(slot, seed))
 
-    def step(self, slots: Sequence[int | None], start: int, tokens: int = 1) -> Step:
+    def step(self, slots: Sequence[int | None], start: int, tokens: int = 1) -> SchedulerOutput:
         """A sequence for each of `slots` (None is the base model) computes `tokens` more after `start`, and draws."""
         return self.uneven_step([(slot, start, tokens) for slot in slots], least_pages=self._sequence_pages)
 
-    def uneven_step(self, sequences: Sequence[tuple[int | None, int, int]], least_pages: int = 0) -> Step:
+    def uneven_step(self, sequences: Sequence[tuple[int | None, int, int]], least_pages: int = 0) -> SchedulerOutput:
         """The same, with a slot, a start and a number of tokens for each sequence."""
         generator = random.Random(0)
         chunks = []
         first_page = NULL_PAGE + 1
-        for seat, (slot, start, tokens) in enumerate(sequences):
+        for batch_slot, (slot, start, tokens) in enumerate(sequences):
             pages = array("i", range(first_page, first_page + ceil_div(start + tokens, PAGE_TOKENS)))
             assert pages[-1] < self.runner.kv.shape[1], "The step does not fit the KV pool"
             first_page += max(least_pages, len(pages))
             ids = generator.choices(range(self.model.decoder.vocabulary), k=tokens)
-            chunks.append(Chunk(seat, seat, start, ids, pages, 0, () if slot is None else ((slot, 1.0),), (), _GREEDY))
-        return Step(chunks=chunks, sequences=set(range(len(sequences))))
+            chunks.append(
+                Chunk(batch_slot, batch_slot, start, ids, pages, 0, () if slot is None else ((slot, 1.0),), (), _GREEDY)
+            )
+        return SchedulerOutput(chunks=chunks, sequences=set(range(len(sequences))))
 
-    def batch(self, step: Step, lora_tile_rows: int) -> Batch:
+    def batch(self, step: SchedulerOutput, lora_tile_rows: int) -> Batch:
         """The device's view of a step, for calling single kernels."""
-        rows = Rows(step.chunks)
+        rows = InputBatch(step.chunks)
         attention_tile_rows = 1 if rows.decoding else self.kernels.attention_tile_rows(self.model.decoder.heads)
-        shape = Shape.fitting(rows, attention_tile_rows, lora_tile_rows)
+        shape = BatchDescriptor.fitting(rows, attention_tile_rows, lora_tile_rows)
         return shape.view(torch.from_numpy(shape.fill(rows)).to(self.kernels.device), self.pool.table)
 
-    def seconds(self, step: Step, repeats: int) -> float:
+    def seconds(self, step: SchedulerOutput, repeats: int) -> float:
         """The mean of steps run as the engine runs them: each is launched before the last is waited for."""
         self.runner.launch(step)()
         wait: Callable[[], object] = dict
@@ -154,7 +156,7 @@ class Rig:
         wait()
         return (time.perf_counter() - start) / repeats
 
-    def work(self, step: Step) -> dict[str, Work]:
+    def work(self, step: SchedulerOutput) -> dict[str, Work]:
         """Of `linear` (with the head), `adapters` and `attention`."""
         decoder, size, chunks = self.model.decoder, self.kernels.dtype.itemsize, step.chunks
         weights = [each.weight for at in decoder.layers for each in (at.qkv, at.output, at.gate_up, at.down)]

@@ -120,8 +120,8 @@ def _compare(arguments: argparse.Namespace) -> None:
     if not importlib.util.find_spec("matplotlib"):
         raise ConfigError("The plots need matplotlib. Install Polyrank with its `bench` extra")
     from polyrank.bench.compare import plots, report
-    from polyrank.bench.compare.comparison import RATE, Comparison, Limits, cases_of
-    from polyrank.bench.compare.fixtures import Materials
+    from polyrank.bench.compare.comparison import RATE, Comparison, RunLimits, cases_of
+    from polyrank.bench.compare.fixtures import Fixtures
 
     changes = workload_changes(arguments)
     if changes.get("adapters") == 0:
@@ -136,8 +136,8 @@ def _compare(arguments: argparse.Namespace) -> None:
         bool(case.workload.pictures): arguments.image_model if case.workload.pictures else arguments.model
         for case in cases
     }
-    models = {pictures: Materials(source, work, pictures) for pictures, source in sources.items()}
-    limits = Limits(**{each.name: getattr(arguments, each.name) for each in dataclasses.fields(Limits)})
+    models = {pictures: Fixtures(source, work, pictures) for pictures, source in sources.items()}
+    limits = RunLimits(**{each.name: getattr(arguments, each.name) for each in dataclasses.fields(RunLimits)})
     comparison = Comparison(peers, models, cases, limits, functools.partial(report.save, folder))
     comparison.report["models"] = list(sources.values())
     if arguments.prepare:

@@ -6,7 +6,7 @@ import typing
 from typing import Any
 
 from polyrank.core.config import EngineConfig
-from polyrank.core.scheduler.ngram_proposer import Speculation
+from polyrank.core.scheduler.ngram_proposer import SpeculativeConfig
 
 
 def positive(text: str) -> int:
@@ -34,7 +34,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, *omitted: str) -> None:
         options: dict[str, Any] = {"metavar": "VALUE"}
         if bool in (kind, *typing.get_args(field.annotation)):
             options = {"action": argparse.BooleanOptionalAction}
-        elif kind is dict or Speculation in typing.get_args(field.annotation):
+        elif kind is dict or SpeculativeConfig in typing.get_args(field.annotation):
             options = {"type": json_value, "metavar": "JSON"}
         elif kind is list:
             options = {"nargs": "+", "metavar": "VALUE"}

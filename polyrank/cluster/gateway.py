@@ -56,7 +56,7 @@ class _Answer:
         self._head: Message | None = None
         self.ended = False
 
-    async def pass_on(self, message: Message) -> None:
+    async def send(self, message: Message) -> None:
         self.started = True
         if message["type"] == "http.response.start":
             self._head = message
@@ -174,7 +174,7 @@ class Gateway:
                             if message["type"] == ACCEPTED:
                                 tried = message["replica"]
                             elif message["type"] != ELSEWHERE:
-                                await answer.pass_on(message)
+                                await answer.send(message)
             except TimeoutError as error:
                 raise UnavailableError("No replica is available") from error
             except (RayError, RayServeException) as error:

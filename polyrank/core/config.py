@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
-from polyrank.core.scheduler.ngram_proposer import Speculation
+from polyrank.core.scheduler.ngram_proposer import SpeculativeConfig
 from polyrank.errors import ConfigError, describe
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class EngineConfig(BaseModel):
     async_scheduling: bool | None = Field(
         None, description="prepare a step while the last one runs (default: on a GPU, and with over two CPU threads)"
     )
-    speculative_config: Speculation | None = Field(
+    speculative_config: SpeculativeConfig | None = Field(
         None, description='guess tokens from the text so far, as JSON: {"method": "ngram", "num_speculative_tokens": 4}'
     )
     trace_file: str | Path | None = Field(None, description="write a Chrome trace of the first steps here")

@@ -17,14 +17,14 @@ from anyio.from_thread import start_blocking_portal
 from polyrank.core.config import EngineConfig
 from polyrank.core.distributed.startup import assemble
 from polyrank.core.frontend.adapters import Adapters
-from polyrank.core.frontend.input_processor import Preparation
+from polyrank.core.frontend.input_processor import InputProcessor
 from polyrank.core.frontend.prompt import PromptBuilder
-from polyrank.core.frontend.text_profile import Languages
-from polyrank.core.frontend.tokenizer import Codec
+from polyrank.core.frontend.text_profile import TextProfiles
+from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.generation import Generation
 from polyrank.core.request import Request, SamplingParams
 from polyrank.core.results import Result
-from polyrank.core.scheduler.config import Counts
+from polyrank.core.scheduler.limits import Counts
 from polyrank.core.scheduler.loop import EngineLoop
 from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.worker import host_limits, memory_plan
@@ -106,7 +106,7 @@ class Engine:
         if unknown := sorted(config.default_mm_loras.keys() - self._modalities.keys()):
             raise ConfigError(f"--default-mm-loras names {unknown[0]!r}, which this model does not take")
         languages, self._prompts = (
-            Languages(checkpoint, config, sandbox),
+            TextProfiles(checkpoint, config, sandbox),
             PromptBuilder(config, checkpoint),
         )
         stack.callback(self._prompts.media.close)
@@ -123,7 +123,7 @@ class Engine:
         self.tenants = Directory(state, self._adapters.registry.remove_all)
         self.members.follow(journal.TENANT, self.tenants.refresh)
         self.ledger = stack.enter_context(closing(Ledger(state)))
-        self._preparation = Preparation(
+        self._input_processor = InputProcessor(
             checkpoint,
             languages,
             self._prompts,
@@ -133,7 +133,7 @@ class Engine:
             self.max_model_len,
             config.seed,
         )
-        stack.callback(self._preparation.close)
+        stack.callback(self._input_processor.close)
         self.codec, self.kernels = languages.base.codec, kernels.name
         logger.info(
             "%s is loaded on %s in %s. Kernels: %s. KV pool: %s tokens. Adapter pool: %s MiB",
@@ -295,12 +295,12 @@ class Engine:
     async def prepare_all(self, requests: Sequence[Request]) -> list[Generation]:
         """A name means the same weights in all of them, even if it is replaced meanwhile."""
         self._loop.check_alive()
-        return await self._preparation.prepare(requests)
+        return await self._input_processor.prepare(requests)
 
-    async def tokenize(self, request: Request) -> tuple[list[int], Codec]:
+    async def tokenize(self, request: Request) -> tuple[list[int], Tokenizer]:
         """A request's prompt, with its template and media, and the tokenizer of its adapter."""
         self._loop.check_alive()
-        return await self._preparation.tokenize(request)
+        return await self._input_processor.tokenize(request)
 
     @property
     def modalities(self) -> tuple[str, ...]:

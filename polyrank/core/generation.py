@@ -9,16 +9,16 @@ from contextlib import aclosing
 from typing import TypeVar
 
 from polyrank import tracing
-from polyrank.core.frontend.tokenizer import Codec, TextStream
+from polyrank.core.frontend.tokenizer import IncrementalDetokenizer, Tokenizer
 from polyrank.core.request import SamplingParams
 from polyrank.core.results import Choice, Delta, Result
-from polyrank.core.scheduler.loop import EngineLoop, Mailbox
-from polyrank.core.scheduler.sequence import Progress, Sequence
+from polyrank.core.scheduler.loop import EngineLoop, OutputQueue
+from polyrank.core.scheduler.sequence import EngineOutput, Sequence
 from polyrank.errors import EngineError, RequestError, UnavailableError
 from polyrank.lora.memory.host import HostLease, HostTier
 from polyrank.lora.registration import Registration
-from polyrank.structure.form import Form
-from polyrank.structure.reader import Reader
+from polyrank.structure.form import AnswerFormat
+from polyrank.structure.reader import AnswerParser
 
 _Value = TypeVar("_Value")
 
@@ -34,10 +34,10 @@ class Generation:
         self,
         loop: EngineLoop,
         host: HostTier,
-        codec: Codec,
+        codec: Tokenizer,
         sequences: list[Sequence],
         adapters: tuple[Registration, ...],
-        form: Form,
+        form: AnswerFormat,
         prompt_only: bool,
     ) -> None:
         prompt, params = list(sequences[0].tokens), sequences[0].params
@@ -48,9 +48,10 @@ class Generation:
         self._unsent = sequences
         self._open = {sequence.id: index for index, sequence in enumerate(sequences)}
         self._texts = [
-            TextStream(codec, prompt, params.stop, params.skip_special_tokens, form.markers) for _ in sequences
+            IncrementalDetokenizer(codec, prompt, params.stop, params.skip_special_tokens, form.markers)
+            for _ in sequences
         ]
-        self._readers = [Reader(form) for _ in sequences if form.markers]
+        self._readers = [AnswerParser(form) for _ in sequences if form.markers]
         self._constraints = [sequence.constraint for sequence in sequences]
         self._report, self._form, self._prompt_only = sequences[0].report, form, prompt_only
 
@@ -58,13 +59,13 @@ class Generation:
         """Closing or cancelling it frees the request."""
         if not self._unsent:
             raise RuntimeError("A generation runs only once")
-        mailbox = Mailbox(asyncio.get_running_loop(), asyncio.Queue())
+        output_queue = OutputQueue(asyncio.get_running_loop(), asyncio.Queue())
         lease = self._lease(self._unsent[0])
         try:
-            await self._submit(lease, mailbox)
-            early: list[Progress] = []  # of other choices, before the first has the prompt's scores
+            await self._submit(lease, output_queue)
+            early: list[EngineOutput] = []  # of other choices, before the first has the prompt's scores
             while self._open:
-                early.append(progress := await mailbox.queue.get())
+                early.append(progress := await output_queue.queue.get())
                 if not progress.error and self._report.unscored(len(self.result.prompt_token_ids)) is not None:
                     continue
                 while early:
@@ -82,13 +83,13 @@ class Generation:
     def _lease(self, sequence: Sequence) -> HostLease | None:
         return self._host.lease(sequence.plan.adapters, sequence.scope.share) if sequence.plan.stack else None
 
-    async def _submit(self, lease: HostLease | None, mailbox: Mailbox) -> None:
+    async def _submit(self, lease: HostLease | None, output_queue: OutputQueue) -> None:
         sequences, self._unsent = self._unsent, []  # they hold the adapters and the media
         loading = await _outcome(lease.granted) if lease else {}
         weights = {digest: await _outcome(each) for digest, each in loading.items()}
         for sequence in sequences:
             sequence.weights = weights
-        self._loop.submit(sequences, mailbox)
+        self._loop.submit(sequences, output_queue)
 
     async def complete(self) -> Result:
         async with aclosing(self.stream()) as deltas:
@@ -96,7 +97,7 @@ class Generation:
                 pass
         return self.result
 
-    def _read(self, progress: Progress) -> Delta:
+    def _read(self, progress: EngineOutput) -> Delta:
         if progress.error is not None:
             if (
                 (constraint := self._constraints[self._open[progress.sequence]])

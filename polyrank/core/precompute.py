@@ -16,7 +16,7 @@ from polyrank.core.config import EngineConfig
 from polyrank.core.worker import memory_plan
 from polyrank.errors import ConfigError
 from polyrank.kernels import select_kernels
-from polyrank.models.encoder import Acting, Encoder
+from polyrank.models.encoder import ActiveAdapters, Encoder
 from polyrank.multimodal.arrays import as_tensor
 from polyrank.multimodal.image import ImageModality
 from polyrank.multimodal.item import Stage
@@ -67,7 +67,7 @@ class Precomputer:
     def _encode(self, arrays: Mapping[str, Tensor], stage: Stage) -> Tensor:
         data = self._images.accept("image_pixels", arrays).data
         with self._lock:
-            values = torch.cat([self._encoder.run_tower((piece,), Acting()) for piece in data.pieces])
+            values = torch.cat([self._encoder.run_tower((piece,), ActiveAdapters()) for piece in data.pieces])
             if stage is Stage.EMBEDS:
-                values = self._encoder.run_projector(values, data.geometry, "", Acting())
+                values = self._encoder.run_projector(values, data.geometry, "", ActiveAdapters())
         return as_tensor(values)

@@ -40,11 +40,13 @@ class Quantised:
     zeros: Tensor | None  # uint8, shaped like `scales`: for 4-bit values, and only for them
     group: int  # a multiple of GROUP_ALIGN, or all the inputs
 
-    def widened(self) -> Tensor:
+    def dequantised(self) -> Tensor:
         def spread(groups: Tensor) -> Tensor:
             return groups.repeat_interleave(self.group, dim=1)[:, : self.codes.shape[1]]
 
         return (self.codes.float() - (0 if self.zeros is None else spread(self.zeros))) * spread(self.scales)
+
+    widened = dequantised  # the released name
 
     def columns(self, kept: range) -> "Quantised | Tensor":
         """A cut through a group makes smaller groups with the same scale, or if they would be too small, values."""
@@ -52,7 +54,7 @@ class Quantised:
         if self.scales.shape[1] == 1:
             return Quantised(codes, self.scales, self.zeros, len(kept))
         if (group := math.gcd(self.group, kept.start)) % GROUP_ALIGN:
-            return self.widened()[:, kept.start : kept.stop]
+            return self.dequantised()[:, kept.start : kept.stop]
         groups = [start // self.group for start in kept[::group]]
         return Quantised(codes, self.scales[:, groups], None if self.zeros is None else self.zeros[:, groups], group)
 
@@ -218,7 +220,7 @@ class Kernels(ABC):
         """Record such a function, to be replayed on the same buffers. Recording may run it."""
         return calls
 
-    def interject(self, collective: Callable[[], None]) -> None:
+    def graph_break(self, collective: Callable[[], None]) -> None:
         """Within such a function: communicate with other ranks, after the calls so far and before the next."""
         collective()
 
@@ -287,9 +289,9 @@ class Kernels(ABC):
         Slots past the end of a sequence may hold anything, NaN included.
         """
 
-    def draw(self, tokens: Tensor, logits: Tensor, draws: sampling.Draws) -> None:
+    def sample(self, tokens: Tensor, logits: Tensor, draws: sampling.SamplingInputs) -> None:
         """An int32 token for each row of float32 logits, or -1 if the row has a NaN or no finite peak.
 
         A row with a temperature is left holding the weights that it was drawn by.
         """
-        sampling.draw(tokens, logits, draws)
+        sampling.sample(tokens, logits, draws)

@@ -107,7 +107,7 @@ class ReferenceKernels(Kernels):
     def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
         matrix = weight.data
         if weight.scales is not None:
-            matrix = Quantised(matrix, weight.scales, weight.zeros, weight.group).widened()
+            matrix = Quantised(matrix, weight.scales, weight.zeros, weight.group).dequantised()
         out.copy_(functional.linear(x, matrix, bias))
 
     def lora(self, out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:

@@ -10,7 +10,7 @@ _ONE = 2.0**40  # masses are summed as integers, so that the order of a GPU's ad
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingInputs:
     """A row's token is where `point` falls in its cumulative distribution, after top-k, top-p and min-p in turn."""
 
     settings: Tensor  # float64 [rows, 5]: temperature (0 for greedy), top-k (0 for none), top-p, min-p, point in [0, 1)
@@ -40,7 +40,7 @@ def _nucleus_floors(weights: Tensor, top_p: Tensor) -> Tensor:
     return floors.int().view(torch.float32).masked_fill(top_p >= 1, 0)
 
 
-def _sample(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+def _sample_randomly(logits: Tensor, draws: SamplingInputs) -> tuple[Tensor, Tensor]:
     """The tokens, and the weights that they were drawn by."""
     temperature, top_k, top_p, min_p, point = draws.settings[draws.random].split(1, dim=1)
     shortlist = weights = ((logits - logits.amax(1, keepdim=True)) / temperature.float()).exp_().nan_to_num_(0)
@@ -54,12 +54,12 @@ def _sample(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
     return torch.searchsorted(mass, point * mass[:, -1:], right=True)[:, 0].clamp(max=logits.shape[1] - 1), weights
 
 
-def draw(tokens: Tensor, logits: Tensor, draws: Draws) -> None:
+def sample(tokens: Tensor, logits: Tensor, draws: SamplingInputs) -> None:
     if draws.masks:
         rows, words = draws.masks
         allowed = (words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=words.device) & 1).flatten(1)
         logits[rows] = logits[rows].masked_fill_(allowed[:, : logits.shape[1]] == 0, -torch.inf)
     peaks, chosen = logits.max(1)  # NaN, if there is one
     if len(draws.random):
-        chosen[draws.random], logits[draws.random] = _sample(logits[draws.random], draws)
+        chosen[draws.random], logits[draws.random] = _sample_randomly(logits[draws.random], draws)
     tokens.copy_(torch.where(peaks.isfinite(), chosen, -1))

@@ -13,8 +13,8 @@ from torch import Tensor
 from polyrank.errors import AdapterError
 from polyrank.kernels.interface import ENTRY, REMOVED, ROW_ALIGN, ceil_div, round_up
 from polyrank.lora.adapter import Adapter, Manifest, Packed
-from polyrank.lora.targets import DECODER, GATED, HEAD, Part, Target
-from polyrank.lora.weights import Changes, Update
+from polyrank.lora.targets import ALORA, DECODER, HEAD, Part, Target
+from polyrank.lora.weights import LoraWeights, ModuleWeights
 
 _LEAST_OVERHANG = 128  # kernels read this many columns of a wide row for one look-up
 _MAP_ROWS = 2  # an int32 takes two 16-bit values
@@ -34,7 +34,7 @@ class _Block:
         return 0 if self.wide else len(self.rows) * round_up(self.rows.shape[1], ROW_ALIGN)
 
 
-def _blocks(target: Target, update: Update) -> Iterator[_Block]:
+def _blocks(target: Target, update: ModuleWeights) -> Iterator[_Block]:
     for name, tensor in update.tensors.items():
         if name != "tokens":
             wide = name == "a" if target.kind == "embedding" else target.kind == "head" and name not in ("a", "rows")
@@ -103,7 +103,7 @@ class Layout:
     def adapter(self, manifest: Manifest, owner: str = "") -> Adapter:
         return Adapter(manifest, ceil_div(manifest.values + manifest.wide_rows * self._wide, self.page_size), owner)
 
-    def describe(self, changes: Changes) -> Manifest:
+    def describe(self, changes: LoraWeights) -> Manifest:
         hashes: defaultdict[Part, Any] = defaultdict(hashlib.sha256)
         regions: dict[str, set[str]] = {"adapts": set(), "alters": set(), "replaces": set()}
 
@@ -115,7 +115,7 @@ class Layout:
             target = self.targets[self.numbers[module]]
             for name, tensor in update.tensors.items():
                 gated = changes.trigger and name in _SCALED and target.part == DECODER
-                digest(GATED if gated else target.part, f"{module}:{name}", tensor, update.scale if name == "a" else 1)
+                digest(ALORA if gated else target.part, f"{module}:{name}", tensor, update.scale if name == "a" else 1)
                 regions["adapts" if name in _SCALED else "alters"].add(target.region)
             if update.tokens is not None:
                 regions["replaces"].add(target.region)
@@ -139,7 +139,7 @@ class Layout:
             **{name: tuple(sorted(each)) for name, each in regions.items()},
         )
 
-    def measure(self, changes: Changes) -> Manifest:
+    def measure(self, changes: LoraWeights) -> Manifest:
         """Only the sizes, so no weights are read. The first row is empty, so that an offset of 0 can mean none."""
         updates = changes.updates.items()
         blocks = [block for module, each in updates for block in _blocks(self.targets[self.numbers[module]], each)]
@@ -150,7 +150,7 @@ class Layout:
         rank = max((len(each.a) for _, each in updates if each.a is not None), default=0)
         return Manifest(digest="", parts=(), rank=rank, values=values, wide_rows=wide_rows)
 
-    def pack(self, changes: Changes) -> Packed:
+    def pack(self, changes: LoraWeights) -> Packed:
         """The result shares no memory with `changes`."""
         size = self.adapter(self.measure(changes)).page_count * self.page_size
         values, offset = torch.zeros(size + self.overhang, dtype=self.dtype), ROW_ALIGN

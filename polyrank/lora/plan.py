@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from polyrank.errors import RequestError
 from polyrank.lora.adapter import Adapter
-from polyrank.lora.targets import DECODER, GATED, HEAD, Part
+from polyrank.lora.targets import ALORA, DECODER, HEAD, Part
 
 
 def _last_occurrence(run: Sequence[int], tokens: Sequence[int]) -> int | None:
@@ -52,7 +52,7 @@ class AdapterPlan:
 
         def at(position: int) -> AdapterPlan:
             stack = []
-            for adapter, scale in self.acting_on(DECODER, GATED, HEAD).stack:
+            for adapter, scale in self.acting_on(DECODER, ALORA, HEAD).stack:
                 if not adapter.manifest.trigger or self.starts.get(adapter.digest, position + 1) <= position:
                     stack.append((adapter, scale))
                 elif adapter.manifest.alters:

@@ -15,15 +15,15 @@ from polyrank.kernels.interface import ceil_div
 from polyrank.lora.adapter import Adapter, Manifest, Packed
 from polyrank.lora.layout import Layout
 from polyrank.lora.targets import Target
-from polyrank.lora.weights import Changes, Update, read_outline
+from polyrank.lora.weights import LoraWeights, ModuleWeights, read_outline
 
 
 def rows_of(tensor: Tensor, runs: Sequence[range]) -> Tensor:
     return torch.cat([tensor[run.start : run.stop] for run in runs])
 
 
-def _cut(update: Update, target: Target) -> Update:
-    kept, (inputs, outputs) = update.tensors, target.cut
+def _cut(update: ModuleWeights, target: Target) -> ModuleWeights:
+    kept, (inputs, outputs) = update.tensors, target.shard
     if outputs is not None:
         kept |= {name: rows_of(kept[name], outputs) for name in kept.keys() & {"b", "bias", "gain", "shift"}}
     if inputs is not None and update.a is not None:
@@ -33,10 +33,10 @@ def _cut(update: Update, target: Target) -> Update:
     if (tokens := target.tokens) is not None and update.tokens is not None:
         own = (tokens.start <= update.tokens) & (update.tokens < tokens.stop)
         kept |= {"tokens": update.tokens[own] - tokens.start, "rows": kept["rows"][own]}
-    return Update(scale=update.scale, **kept)
+    return ModuleWeights(scale=update.scale, **kept)
 
 
-def shard_of(changes: Changes, layout: Layout) -> Changes:
+def shard_of(changes: LoraWeights, layout: Layout) -> LoraWeights:
     """What acts on the layers of one rank."""
     held = ((layout.target(module), update) for module, update in changes.updates.items())
     updates = {target.module: _cut(update, target) for target, update in held if target}
@@ -44,7 +44,7 @@ def shard_of(changes: Changes, layout: Layout) -> Changes:
     vocabulary = changes.vocabulary
     if vocabulary and (tokens := next((each.tokens for each in layout.tables.values()), None)):
         vocabulary = min(max(0, vocabulary - tokens.start), len(tokens))
-    return Changes(updates, parameters, changes.trigger, vocabulary)
+    return LoraWeights(updates, parameters, changes.trigger, vocabulary)
 
 
 @lru_cache(maxsize=1024)
@@ -65,7 +65,7 @@ class ShardedLayout(Layout):
         )
         self.ranks = len(shards)
 
-    def measure(self, changes: Changes) -> Manifest:
+    def measure(self, changes: LoraWeights) -> Manifest:
         return super().measure(changes).model_copy(update={"outline": changes.outline()})
 
     def adapter(self, manifest: Manifest, owner: str = "") -> Adapter:
@@ -74,6 +74,6 @@ class ShardedLayout(Layout):
             return super().adapter(manifest, owner)
         return Adapter(manifest, ceil_div(_most_values(manifest.outline, self.shards), self.page_size), owner)
 
-    def pack(self, changes: Changes) -> Packed:
+    def pack(self, changes: LoraWeights) -> Packed:
         own, *others = (shard.pack(shard_of(changes, shard)) for shard in self.shards)
         return dataclasses.replace(own, others=tuple(others))

@@ -15,7 +15,7 @@ class Part(NamedTuple):
 
 
 DECODER = Part("decoder")
-GATED = Part("gated")  # the decoder, from an activated LoRA's trigger on
+ALORA = Part("gated")  # the decoder, from an activated LoRA's trigger on
 HEAD = Part("head")  # and the last norm: they change no KV
 
 
@@ -27,14 +27,14 @@ def projector_of(modality: str) -> Part:
     return Part("projector", modality)
 
 
-class Cut(NamedTuple):
+class Shard(NamedTuple):
     """What one rank holds of a layer's inputs and outputs. None is all."""
 
     inputs: range | None = None
     outputs: tuple[range, ...] | None = None
 
 
-UNCUT = Cut()
+UNSHARDED = Shard()
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,14 @@ class Target:
     patch: tuple[int, ...] = ()  # for a convolution whose patches do not overlap, their size; `inputs` includes it
     kind: Literal["linear", "embedding", "head", "norm"] = "linear"
     factor: float = 1.0  # folded into a norm's weights
-    cut: Cut = UNCUT  # `inputs` and `outputs` are the sizes after it
+    shard: Shard = UNSHARDED  # `inputs` and `outputs` are the sizes after it
 
     @property
     def tokens(self) -> range | None:
         """Of an embedding or a head that is cut."""
         if self.kind == "embedding":
-            return self.cut.inputs
-        return self.cut.outputs[0] if self.kind == "head" and self.cut.outputs else None
+            return self.shard.inputs
+        return self.shard.outputs[0] if self.kind == "head" and self.shard.outputs else None
 
     @property
     def region(self) -> str:

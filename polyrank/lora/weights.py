@@ -17,7 +17,7 @@ _FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Update:
+class ModuleWeights:
     """y = (1 + gain) (y + scale (B A x + bias)) + shift, where `rows` have replaced the base's for `tokens`."""
 
     a: Tensor | None = None  # [rank, inputs]
@@ -40,8 +40,8 @@ def read_outline(outline: str) -> tuple[dict[str, list[int]], dict[str, int]]:
 
 
 @dataclass(frozen=True)
-class Changes:
-    updates: Mapping[str, Update]  # by module
+class LoraWeights:
+    updates: Mapping[str, ModuleWeights]  # by module
     parameters: Mapping[str, Tensor] = field(default_factory=dict)  # of towers and projectors, replaced whole
     trigger: tuple[int, ...] = ()
     vocabulary: int | None = None
@@ -50,7 +50,7 @@ class Changes:
         """Enough to size its shards without its file: each update's rank, vectors and own rows (-1 for none), and
         each parameter's values."""
 
-        def sizes(update: Update) -> tuple[int, int, int]:
+        def sizes(update: ModuleWeights) -> tuple[int, int, int]:
             vectors = len(update.tensors.keys() & {"bias", "gain", "shift"})
             return 0 if update.a is None else len(update.a), vectors, -1 if update.rows is None else len(update.rows)
 
@@ -67,7 +67,7 @@ class Changes:
         save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"polyrank": json.dumps(header)})
 
     @classmethod
-    def load(cls, path: Path) -> "Changes":
+    def load(cls, path: Path) -> "LoraWeights":
         """The tensors map the file."""
         fields: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         with safe_open(path, "pt") as file:
@@ -75,6 +75,8 @@ class Changes:
             for key in file.keys():  # noqa: SIM118
                 module, _, name = key.rpartition(":")
                 fields[module][name] = file.get_tensor(key)
-        updates = {module: Update(scale=scale, **fields.pop(module, {})) for module, scale in header["scales"].items()}
+        updates = {
+            module: ModuleWeights(scale=scale, **fields.pop(module, {})) for module, scale in header["scales"].items()
+        }
         parameters = {name: each["value"] for name, each in fields.items()}
         return cls(updates, parameters, tuple(header["trigger"]), header["vocabulary"])

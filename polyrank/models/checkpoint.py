@@ -18,14 +18,14 @@ from polyrank.layers.linear import Linear
 from polyrank.lora.layout import Layout
 from polyrank.lora.own_text import SAMPLING_DEFAULTS, BaseText
 from polyrank.lora.peft.base import Base, Readers
-from polyrank.lora.weights import Changes
+from polyrank.lora.weights import LoraWeights
 from polyrank.models.decoder import Decoder
 from polyrank.models.dialect import check_decoder
 from polyrank.models.encoder import Encoder
 from polyrank.models.families import family_of
 from polyrank.models.placement import WHOLE, Placement
 from polyrank.models.quantization.config import quantisation_of
-from polyrank.models.quantization.unpacking import SHAPE, Stored, gathered, widened
+from polyrank.models.quantization.unpacking import SHAPE, Stored, dequantised, gathered
 from polyrank.models.rope import check_rope, longest_sequence
 from polyrank.models.rounding import ROUNDINGS, rounded
 from polyrank.models.weights import Weights, fetch_shards, open_shards
@@ -37,7 +37,7 @@ _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
 
 @dataclass(frozen=True)
-class Model:
+class LoadedModel:
     decoder: Decoder
     encoders: Mapping[str, Encoder]
     layout: Layout
@@ -50,8 +50,8 @@ class Model:
             yield from encoder.linears
 
 
-def _read_widened(read: Callable[[], Tensor | Quantised]) -> Tensor:
-    return widened(read())
+def _read_dequantised(read: Callable[[], Tensor | Quantised]) -> Tensor:
+    return dequantised(read())
 
 
 class Checkpoint:
@@ -183,7 +183,7 @@ class Checkpoint:
 
     def served(self, readers: Readers) -> Readers:
         """The shards' tensors with the values that the engine computes with: quantised matrices come widened."""
-        return {name: partial(_read_widened, read) for name, read in self._stored(readers).items()}
+        return {name: partial(_read_dequantised, read) for name, read in self._stored(readers).items()}
 
     def weights(self, kernels: Kernels) -> Weights:
         """On the meta device, only their shapes are worked out."""
@@ -206,16 +206,16 @@ class Checkpoint:
 
         return Base(self.source, open_files, self.served, self._tied)
 
-    def load(self, weights: Weights, length: int, added_tokens: int = 0) -> tuple[Model, dict[str, Changes]]:
+    def load(self, weights: Weights, length: int, added_tokens: int = 0) -> tuple[LoadedModel, dict[str, LoraWeights]]:
         """Put the weights on their device, for sequences of up to `length` tokens. Also gives the checkpoint's own
         adapters, by modality."""
-        model = self.load_piece(weights, length, added_tokens, WHOLE)
+        model = self.load_shard(weights, length, added_tokens, WHOLE)
         return model, self._finish(weights, model.layout)
 
     def check_placement(self, placement: Placement) -> None:
         placement.check(self._text)
 
-    def load_piece(self, weights: Weights, length: int, added_tokens: int, placement: Placement) -> Model:
+    def load_shard(self, weights: Weights, length: int, added_tokens: int, placement: Placement) -> LoadedModel:
         """Only what this rank holds is read. Each part of the first stage has the whole towers."""
         family, plugins = self.family, self.family.plugins.items() if placement.first else ()
         decoder = Decoder(
@@ -230,17 +230,17 @@ class Checkpoint:
             )
         spare_rows = decoder.table_rows - len(range(self.vocabulary)[decoder.tokens.start : decoder.tokens.stop])
         layout = Layout(weights.targets, weights.kernels.dtype, family.rename, weights.parameters, spare_rows)
-        return Model(decoder, encoders, layout)
+        return LoadedModel(decoder, encoders, layout)
 
-    def survey(self, kernels: Kernels, added_tokens: int) -> tuple[Layout, dict[str, Changes]]:
+    def survey(self, kernels: Kernels, added_tokens: int) -> tuple[Layout, dict[str, LoraWeights]]:
         """What `load` would say of adapters, with no layer's values read."""
         with self.weights(ReferenceKernels(torch.device("meta"), kernels.dtype)) as shapes:
-            layout = self.load_piece(shapes, 2, added_tokens, WHOLE).layout
+            layout = self.load_shard(shapes, 2, added_tokens, WHOLE).layout
         with Weights(self._stored(open_shards(self.shards)), kernels, self.family.rename) as rest:
             rest.follow(shapes)
             return layout, self._finish(rest, layout)
 
-    def _finish(self, weights: Weights, layout: Layout) -> dict[str, Changes]:
+    def _finish(self, weights: Weights, layout: Layout) -> dict[str, LoraWeights]:
         built_in = self.family.built_in_adapters(weights, layout, self)
         weights.finish()
         return built_in

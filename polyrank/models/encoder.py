@@ -23,17 +23,20 @@ AdaptersForRows = Callable[[int], LoraRows | None]
 
 
 @dataclass
-class Acting:
+class ActiveAdapters:
     """The adapters of one pass through a tower or a projector, and the parameters that they replace there."""
 
     adapters: AdaptersForRows = lambda rows: None
     parameters: Mapping[str, Tensor] = field(default_factory=dict)
 
 
+Acting = ActiveAdapters  # the released name
+
+
 class _AdaptedLinear(nn.Module):
     """transformers' forward passes hand down no argument of ours, so the encoder fills `acting` before each."""
 
-    def __init__(self, linear: Linear, name: str, acting: Acting) -> None:
+    def __init__(self, linear: Linear, name: str, acting: ActiveAdapters) -> None:
         super().__init__()
         self._linear, self._name, self._acting = linear, name, acting
         self.weight = torch.empty(0, dtype=linear.kernels.activation_dtype)  # transformers reads its type
@@ -52,7 +55,7 @@ class _AdaptedLinear(nn.Module):
 class _AdaptedPatches(_AdaptedLinear):
     """A convolution whose patches do not overlap is a linear layer on each of them."""
 
-    def __init__(self, linear: Linear, name: str, acting: Acting, patch: tuple[int, ...]) -> None:
+    def __init__(self, linear: Linear, name: str, acting: ActiveAdapters, patch: tuple[int, ...]) -> None:
         super().__init__(linear, name, acting)
         self._patch = patch
 
@@ -78,7 +81,7 @@ class Encoder(ABC):
 
     def __init__(self, weights: Weights) -> None:
         self._kernels = weights.kernels
-        self._acting = Acting()
+        self._acting = ActiveAdapters()
         self._parameters: dict[str, Tensor] = {}  # all but those of linear layers
         self.linears: list[Linear] = []
 
@@ -119,16 +122,18 @@ class Encoder(ABC):
     def stacked(self, pieces: Pieces, name: str) -> Tensor:
         return self.on_device(torch.stack([piece[name] for piece in pieces]))
 
-    def run_tower(self, pieces: Pieces, acting: Acting) -> Tensor:
+    def run_tower(self, pieces: Pieces, acting: ActiveAdapters) -> Tensor:
         with self._under(acting), tower_attention(self._kernels):
             return self.tower(pieces)
 
-    def run_projector(self, features: Tensor, geometry: tuple[int, ...], variant: str, acting: Acting) -> Tensor:
+    def run_projector(
+        self, features: Tensor, geometry: tuple[int, ...], variant: str, acting: ActiveAdapters
+    ) -> Tensor:
         with self._under(acting), tower_attention(self._kernels):
             return self.project(features, geometry, variant).flatten(0, -2)
 
     @contextmanager
-    def _under(self, acting: Acting) -> Iterator[None]:
+    def _under(self, acting: ActiveAdapters) -> Iterator[None]:
         own = {name: self.on_device(each) for name, each in acting.parameters.items()}
         originals = {name: self._parameters[name].data for name in own.keys() & self._parameters.keys()}
         self._acting.adapters, self._acting.parameters = cache(acting.adapters), own

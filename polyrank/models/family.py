@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 from polyrank.lora.layout import Layout
 from polyrank.lora.peft.base import Base
-from polyrank.lora.weights import Changes
+from polyrank.lora.weights import LoraWeights
 from polyrank.models.dialect import DIALECTS, Dialect
 from polyrank.models.encoder import Encoder
 from polyrank.models.weights import Weights
@@ -60,7 +60,7 @@ class Family:
     def dialect(self, text_config: Any) -> Dialect | None:
         return DIALECTS.get(text_config.model_type)
 
-    def built_in_adapters(self, weights: Weights, layout: Layout, files: Files) -> dict[str, Changes]:
+    def built_in_adapters(self, weights: Weights, layout: Layout, files: Files) -> dict[str, LoraWeights]:
         """By modality: adapters that are part of the checkpoint."""
         return {}
 

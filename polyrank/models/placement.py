@@ -13,19 +13,19 @@ class Placement:
 
     rank: int = 0
     stages: int = 1
-    parts: int = 1
+    tp_size: int = 1
 
     @property
     def ranks(self) -> int:
-        return self.stages * self.parts
+        return self.stages * self.tp_size
 
     @property
     def stage(self) -> int:
-        return self.stages - 1 - self.rank // self.parts
+        return self.stages - 1 - self.rank // self.tp_size
 
     @property
-    def part(self) -> int:
-        return self.rank % self.parts
+    def tp_rank(self) -> int:
+        return self.rank % self.tp_size
 
     @property
     def first(self) -> bool:
@@ -36,7 +36,7 @@ class Placement:
         return self.stage == self.stages - 1
 
     def __str__(self) -> str:
-        return f"Rank {self.rank} (stage {self.stage + 1} of {self.stages}, part {self.part + 1} of {self.parts})"
+        return f"Rank {self.rank} (stage {self.stage + 1} of {self.stages}, part {self.tp_rank + 1} of {self.tp_size})"
 
     def layers(self, count: int) -> range:
         """The last stage also has the head, so it gets no spare layer."""
@@ -44,27 +44,27 @@ class Placement:
 
     def columns(self, heads: int, size: int) -> range:
         """Those of its heads. With more parts than heads, neighbours hold the same one."""
-        first = self.part * heads // self.parts
-        return range(first * size, (first + max(1, heads // self.parts)) * size)
+        first = self.tp_rank * heads // self.tp_size
+        return range(first * size, (first + max(1, heads // self.tp_size)) * size)
 
     def inner(self, width: int) -> range:
         """Of an MLP. The cuts fall where a quantised matrix can be cut."""
-        unit = GROUP_ALIGN if width >= GROUP_ALIGN * self.parts else 1
-        start, stop = (each * ceil_div(width, unit) // self.parts * unit for each in (self.part, self.part + 1))
+        unit = GROUP_ALIGN if width >= GROUP_ALIGN * self.tp_size else 1
+        start, stop = (each * ceil_div(width, unit) // self.tp_size * unit for each in (self.tp_rank, self.tp_rank + 1))
         return range(start, min(stop, width))
 
     def tokens(self, vocabulary: int) -> range:
         """All parts have as many, so the last may reach beyond the vocabulary."""
-        count = ceil_div(vocabulary, self.parts)
-        return range(self.part * count, (self.part + 1) * count)
+        count = ceil_div(vocabulary, self.tp_size)
+        return range(self.tp_rank * count, (self.tp_rank + 1) * count)
 
     def check(self, config: Any) -> None:
         """`config` is transformers' for a text model."""
         queries, keys = config.num_attention_heads, config.num_key_value_heads
         sizes = [size for size in range(1, queries + 1) if not queries % size and not (keys % size and size % keys)]
-        if self.parts not in sizes:
+        if self.tp_size not in sizes:
             raise ConfigError(
-                f"--tensor-parallel-size {self.parts} does not divide this model's {queries} query heads and {keys} "
+                f"--tensor-parallel-size {self.tp_size} does not divide this model's {queries} query heads and {keys} "
                 f"KV heads. These sizes do: {', '.join(map(str, sizes))}"
             )
         if self.stages > (layers := config.num_hidden_layers):

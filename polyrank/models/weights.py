@@ -17,8 +17,8 @@ from polyrank.errors import ConfigError
 from polyrank.kernels.interface import Kernels, Norm, Quantised, Weight
 from polyrank.layers.linear import AdaptedNorm, Linear
 from polyrank.lora.sharding import rows_of
-from polyrank.lora.targets import DECODER, UNCUT, Cut, Part, Target
-from polyrank.models.quantization.unpacking import Stored, widened
+from polyrank.lora.targets import DECODER, UNSHARDED, Part, Shard, Target
+from polyrank.models.quantization.unpacking import Stored, dequantised
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +45,8 @@ def open_shards(paths: Sequence[Path]) -> dict[str, Callable[[], Tensor]]:
     return {name: partial(shard.get_tensor, name) for shard in shards for name in shard.keys()}  # noqa: SIM118
 
 
-def _kept(matrix: Tensor | Quantised, cut: Cut) -> Tensor | Quantised:
-    inputs, outputs = cut
+def _kept(matrix: Tensor | Quantised, shard: Shard) -> Tensor | Quantised:
+    inputs, outputs = shard
     if not isinstance(matrix, Quantised):
         matrix = rows_of(matrix, outputs) if outputs else matrix
         return matrix[:, inputs.start : inputs.stop] if inputs else matrix
@@ -87,7 +87,7 @@ class Weights:
 
     def take(self, name: str, *shape: int) -> Tensor:
         """The result may map the file: copy what you keep. A quantised matrix comes widened."""
-        return widened(self._take(name, shape))
+        return dequantised(self._take(name, shape))
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Tensor | Quantised:
         if name not in self._left:
@@ -112,27 +112,28 @@ class Weights:
 
     def linear(
         self, modules: Sequence[str], widths: Sequence[int], inputs: int, part: Part, patch: tuple[int, ...] = (),
-        cuts: Sequence[Cut] = (),
+        cuts: Sequence[Shard] = (),
     ) -> Linear:  # fmt: skip
         """Fuses the modules, which read the same input. With a `patch` they are convolutions over `inputs` channels.
 
         With `cuts`, only that much of each is kept. Of the ranks that share out the inputs, the first has the bias.
         """
-        layers = list(zip(modules, widths, cuts or [UNCUT] * len(modules), strict=True))
+        layers = list(zip(modules, widths, cuts or [UNSHARDED] * len(modules), strict=True))
         matrices = [
-            _kept(self._take(f"{module}.weight", (width, inputs, *patch)), cut) for module, width, cut in layers
+            _kept(self._take(f"{module}.weight", (width, inputs, *patch)), shard) for module, width, shard in layers
         ]
-        weight = self._pack(modules[0], matrices if part == DECODER else [widened(each) for each in matrices])
+        weight = self._pack(modules[0], matrices if part == DECODER else [dequantised(each) for each in matrices])
         bias, kept_inputs = None, layers[0][2].inputs
         if f"{modules[0]}.bias" in self and not (kept_inputs and kept_inputs.start):
             biases = [
-                rows_of(self.take(f"{name}.bias", width), cut.outputs or [range(width)]) for name, width, cut in layers
+                rows_of(self.take(f"{name}.bias", width), shard.outputs or [range(width)])
+                for name, width, shard in layers
             ]
             bias = self.on_device(torch.cat(biases), self.kernels.activation_dtype)
         first_target = len(self.targets)
-        for module, width, cut in layers:
-            outputs = sum(map(len, cut.outputs)) if cut.outputs else width
-            self.targets.append(Target(module, part, weight.inputs, outputs, patch, cut=cut))
+        for module, width, shard in layers:
+            outputs = sum(map(len, shard.outputs)) if shard.outputs else width
+            self.targets.append(Target(module, part, weight.inputs, outputs, patch, shard=shard))
         return Linear(
             self.kernels, weight, bias, first_target, tuple(each.outputs for each in self.targets[first_target:])
         )
@@ -147,7 +148,7 @@ class Weights:
             return self.kernels.pack_quantised(fused)
         if coded:
             self._mixed.append(module)
-        return self.kernels.pack(torch.cat([widened(each) for each in matrices]).flatten(1))
+        return self.kernels.pack(torch.cat([dequantised(each) for each in matrices]).flatten(1))
 
     def finish(self) -> None:
         if unused := [name for name in self._left if not name.endswith((".inv_freq", ".position_ids"))]:

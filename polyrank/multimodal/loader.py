@@ -66,8 +66,8 @@ class MediaLoader:
             self.hits.count(key in self._cache or key in self._running, key != requester.scope + digest)
             if key in self._cache:
                 processed, owner = self._cache[key]
-                self._idle.wake(key)
-                self._idle.rest(key, owner, processed.nbytes)
+                self._idle.pin(key)
+                self._idle.unpin(key, owner, processed.nbytes)
                 return digest, processed
             if key not in self._running:
                 self._running[key] = self._workers.submit(requester.share, self._process, key, requester.owner, *work)
@@ -103,10 +103,10 @@ class MediaLoader:
     def _keep(self, key: bytes, processed: Processed, owner: Share) -> None:
         self._cache[key] = processed, owner
         self._idle.take(owner, processed.nbytes)
-        self._idle.rest(key, owner, processed.nbytes)
+        self._idle.unpin(key, owner, processed.nbytes)
         self._size += processed.nbytes
         while self._size > self._capacity:
-            self._idle.wake(victim := self._idle.victim())
+            self._idle.pin(victim := self._idle.victim())
             gone, loser = self._cache.pop(victim)
             self._idle.give_back(loser, gone.nbytes)
             self._size -= gone.nbytes

@@ -30,7 +30,7 @@ from polyrank.server.http import engine_of, error_response
 from polyrank.server.metrics import MetricsPort, metrics, new_registry, own_metrics
 from polyrank.server.peers import Peers, Report
 from polyrank.server.request_ids import RequestIds
-from polyrank.server.request_metrics import Traffic
+from polyrank.server.request_metrics import RequestMetrics
 from polyrank.server.routes import adapters, openapi, tenants, tokenize, usage
 from polyrank.server.routes.openai import inference
 from polyrank.tenants.shared_quotas import SharedQuotas
@@ -83,7 +83,7 @@ def create_app(
     app.state.engine, app.state.keys, app.state.quotas, app.state.peers = engine, keys, quotas, peers
     app.state.uploading = weakref.WeakValueDictionary()  # a lock for each tenant
     app.state.metrics = new_registry()
-    app.state.traffic = Traffic(app.state.metrics)
+    app.state.traffic = RequestMetrics(app.state.metrics)
     app.state.started = int(time.time())
     return app
 

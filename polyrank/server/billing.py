@@ -18,7 +18,7 @@ logger = logging.getLogger("polyrank.requests")
 ON_START = "polyrank.on_start"  # in the ASGI scope: a function to call at the first token
 
 
-class Bill:
+class UsageRecorder:
     """Making one admits the request, or raises. It must be closed. Its ticket must be confirmed."""
 
     def __init__(self, request: Request) -> None:

@@ -26,8 +26,8 @@ from polyrank.errors import (
     UnavailableError,
     validating_request,
 )
-from polyrank.server.request_metrics import Traffic
-from polyrank.tenants.quotas import Quotas, Ticket
+from polyrank.server.request_metrics import RequestMetrics
+from polyrank.tenants.quotas import QuotaReservation, Quotas
 from polyrank.tenants.settings import Tenant
 
 MAX_BODY_BYTES = 64 << 20
@@ -78,8 +78,8 @@ def quotas_of(request: Request) -> Quotas:
     return quotas
 
 
-def traffic_of(request: Request) -> Traffic:
-    traffic: Traffic = request.app.state.traffic
+def traffic_of(request: Request) -> RequestMetrics:
+    traffic: RequestMetrics = request.app.state.traffic
     return traffic
 
 
@@ -169,7 +169,7 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Value]) ->
     raise ClientDisconnect
 
 
-async def unless_cancelled(ticket: Ticket, work: Coroutine[Any, Any, Value]) -> Value:
+async def unless_cancelled(ticket: QuotaReservation, work: Coroutine[Any, Any, Value]) -> Value:
     with anyio.CancelScope() as scope:
         ticket.on_cancel = lambda error: scope.cancel()
         return await work

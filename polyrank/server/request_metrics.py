@@ -43,7 +43,7 @@ class _Names:
         return metric.labels(*name, *more)
 
 
-class Traffic:
+class RequestMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         def histogram(name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
             return Histogram(f"polyrank_{name}_seconds", text, ["tenant"], buckets=buckets, registry=registry)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from polyrank.errors import RequestError
 from polyrank.kernels.interface import ceil_div
-from polyrank.structure.form import Form
+from polyrank.structure.form import AnswerFormat
 from polyrank.structure.options import MOST_GRAMMAR_CHARACTERS
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Grammars:
                 raise RequestError(f"This model's tokenizer cannot follow a grammar: {error}", field) from error
             return self._tokenizer
 
-    def constraint(self, form: Form, scope: bytes) -> Constraint:
+    def constraint(self, form: AnswerFormat, scope: bytes) -> Constraint:
         """Grammars are kept by `scope`, or the time to compile would tell one tenant of another's."""
         from llguidance import LLMatcher, LLParserLimits
 

@@ -53,7 +53,7 @@ def _of_outputs(outputs: StructuredOutputs) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Form:
+class AnswerFormat:
     outputs: StructuredOutputs | None = None
     use: ToolUse = field(default_factory=ToolUse)
     format: ToolFormat = HERMES
@@ -92,7 +92,7 @@ class Form:
 
 
 class _Writer:
-    def __init__(self, form: Form, special: SpecialToken) -> None:
+    def __init__(self, form: AnswerFormat, special: SpecialToken) -> None:
         self._form, self._special = form, special
         self._rules = ["TEXT: /(?s:.*)/"]
         self._parts: list[dict[str, Any]] = []

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from polyrank.structure.form import THINK, THOUGHT, Form
+from polyrank.structure.form import THINK, THOUGHT, AnswerFormat
 
 _CALL = re.compile(r'"name": "([^"]+)", "\w+": ')
 
@@ -21,7 +21,7 @@ class ToolCall:
 
 
 @dataclass
-class Parts:
+class ParsedText:
     text: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -33,20 +33,20 @@ def _open_end(text: str, marker: str) -> int:
     return len(text[:at].rstrip("\n"))
 
 
-class Reader:
+class AnswerParser:
     """Each state takes what it can from the text held, and returns whether to go on. The grammar has made the calls
     well formed."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: AnswerFormat) -> None:
         self._form, self._openers = form, form.openers
-        self._held, self._ended, self._parts = "", False, Parts()
+        self._held, self._ended, self._parts = "", False, ParsedText()
         self._depth, self._quoted, self._escaped = 0, False, False
         self.calls = 0
         states = {"no": self._start_answer, "may": self._start, "has begun": self._start_thought}
         self._state: Callable[[], bool] = states[form.thinking]
 
-    def read(self, text: str, last: bool) -> Parts:
-        self._held, self._ended, self._parts = self._held + text, last, Parts()
+    def read(self, text: str, last: bool) -> ParsedText:
+        self._held, self._ended, self._parts = self._held + text, last, ParsedText()
         while self._held and self._state():
             pass
         return self._parts

@@ -33,8 +33,8 @@ class Account:
     tenant: Tenant  # as at its latest request
     requests: Bucket = field(default_factory=Bucket)
     tokens: Bucket = field(default_factory=Bucket)
-    tickets: dict["Ticket", None] = field(default_factory=dict)
-    queued: dict["Ticket", None] = field(default_factory=dict)  # those with no token yet, oldest first
+    tickets: dict["QuotaReservation", None] = field(default_factory=dict)
+    queued: dict["QuotaReservation", None] = field(default_factory=dict)  # those with no token yet, oldest first
 
     def headers(self) -> dict[str, str]:
         """OpenAI's."""
@@ -86,7 +86,7 @@ class Account:
         return LimitError(message, {"retry-after": str(max(1, math.ceil(seconds))), **self.headers()}, limit)
 
 
-class Ticket:
+class QuotaReservation:
     """One request, from its admission until `close`. Its holder sets `on_cancel`, to be told when it must stop."""
 
     def __init__(self, quotas: "Quotas", account: Account) -> None:
@@ -156,15 +156,15 @@ class Quotas:
         self._most_queued = most_queued
         self._accounts: dict[tuple[str, float], Account] = {}
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[QuotaReservation]:
         return iter([ticket for account in self._accounts.values() for ticket in account.tickets])
 
-    def admit(self, tenant: Tenant) -> Ticket:
+    def admit(self, tenant: Tenant) -> QuotaReservation:
         account = self._account_of(tenant)
         account.check(len(account.tickets), len(account.queued))
         self._make_room(account)
         account.count_request()
-        return Ticket(self, account)
+        return QuotaReservation(self, account)
 
     def _account_of(self, tenant: Tenant) -> Account:
         account = self._accounts.setdefault((tenant.id, tenant.created), Account(tenant))

@@ -14,13 +14,13 @@ from polyrank.errors import StorageError
 from polyrank.store.members import Members
 from polyrank.store.schema import buckets, members, tickets
 from polyrank.store.state import writing
-from polyrank.tenants.quotas import Account, Bucket, Quotas, Ticket
+from polyrank.tenants.quotas import Account, Bucket, QuotaReservation, Quotas
 from polyrank.tenants.settings import Tenant
 
 logger = logging.getLogger(__name__)
 
 
-class _SharedTicket(Ticket):
+class _SharedReservation(QuotaReservation):
     """Its transactions run in order on the quotas' thread, whether or not anybody waits for them."""
 
     def __init__(self, quotas: "SharedQuotas", account: Account) -> None:
@@ -97,13 +97,13 @@ class SharedQuotas(Quotas):
         self.members, self.thread = members, ThreadPoolExecutor(1, "polyrank-quotas")
         self.unsettled: set[str] = set()  # tickets that have ended; the next transaction deletes their rows
 
-    def admit(self, tenant: Tenant) -> Ticket:
+    def admit(self, tenant: Tenant) -> QuotaReservation:
         limits = tenant.limits
         limited = limits.requests_per_minute or limits.tokens_per_minute or limits.max_concurrent or limits.max_queued
         if not (limited and self.members.together):
             return super().admit(tenant)
         self._make_room(account := self._account_of(tenant))
-        return _SharedTicket(self, account)
+        return _SharedReservation(self, account)
 
     def tidy(self) -> None:
         """After the database has been away, or the other processes would go on counting requests that have ended."""

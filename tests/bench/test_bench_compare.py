@@ -9,8 +9,8 @@ import psutil
 import pytest
 import safetensors.torch
 
-from polyrank.bench.compare.comparison import RATE, Comparison, Limits, cases
-from polyrank.bench.compare.fixtures import Materials
+from polyrank.bench.compare.comparison import RATE, Comparison, RunLimits, cases_of
+from polyrank.bench.compare.fixtures import Fixtures
 from polyrank.bench.compare.peers import Peer, Started
 from polyrank.bench.compare.report import markdown, ratios
 from polyrank.bench.compare.static_batch import StaticBatches
@@ -30,26 +30,26 @@ def small_vocabulary(monkeypatch):
     monkeypatch.setattr("polyrank.bench.serving.workloads._TOKENS", range(32, 256))
 
 
-def with_adapters(engine, materials, *names):
+def with_adapters(engine, fixtures, *names):
     for name in names:
-        engine.add_adapter(name, materials.adapter(name))
+        engine.add_adapter(name, fixtures.adapter(name))
     return engine
 
 
-def compared(materials, urls, chosen, **limits):
+def compared(fixtures, urls, chosen, **limits):
     """The report, and a copy of it from after each run."""
     saved = []
-    peers = [Started(name, {materials.pictures: str(http.base_url)}) for name, http in urls.items()]
+    peers = [Started(name, {fixtures.pictures: str(http.base_url)}) for name, http in urls.items()]
     usual = {"repeats": 2, "sweep_repeats": 1, "sweep_seconds": 600, "drop_below": 0, "minutes": None}
-    models, limits = {materials.pictures: materials}, Limits(**usual | limits)
+    models, limits = {fixtures.pictures: fixtures}, RunLimits(**usual | limits)
     comparison = Comparison(peers, models, chosen, limits, lambda report: saved.append(json.loads(json.dumps(report))))
     comparison.run()
     return comparison.report, saved
 
 
 def test_the_command_compares_its_own_server_with_a_started_one(start, lm, tmp_path, capsys):
-    before, materials = psutil.Process().children(), Materials(lm.source, tmp_path / "work", pictures=False)
-    engine = with_adapters(start(lm, []), materials, "a0", "a1", "s0")
+    before, fixtures = psutil.Process().children(), Fixtures(lm.source, tmp_path / "work", pictures=False)
+    engine = with_adapters(start(lm, []), fixtures, "a0", "a1", "s0")
     with serving(engine) as http:
         chosen = "--workloads mixed base ranks --load-sweep 1 2 --adapter-sweep 0 1 5 6 --repeats 2".split()
         main(
@@ -88,20 +88,20 @@ def test_the_command_compares_its_own_server_with_a_started_one(start, lm, tmp_p
 
 
 def test_servers_take_turns_and_each_run_is_saved(start, lm, tmp_path):
-    materials = Materials(lm.source, tmp_path, pictures=False)
+    fixtures = Fixtures(lm.source, tmp_path, pictures=False)
     with serving(engine := start(lm, [])) as http:
-        _, saved = compared(materials, {"polyrank": http, "twin": http}, cases(["base"], [], [], SIZES))
+        _, saved = compared(fixtures, {"polyrank": http, "twin": http}, cases_of(["base"], [], [], SIZES))
     runs = [[len(cell[f"{RATE}_by_run"]) for cell in each["workloads"]["base"]["servers"].values()] for each in saved]
     assert runs == [[1], [1, 1], [2, 1], [2, 2]]
     assert engine.stats().generated_tokens == 2 * (2 * 2 + 2 * 4 * 3)
 
 
 def test_limits_cut_runs_and_say_so(start, lm, tmp_path):
-    materials = Materials(lm.source, tmp_path, pictures=False)
-    with serving(with_adapters(start(lm, []), materials, "s0")) as http:
-        urls, chosen = {"polyrank": http, "one": http, "two": http}, cases(["base"], [], [0, 1], SIZES)
-        report, _ = compared(materials, urls, chosen, drop_below=1, sweep_seconds=1e-9)
-        late, _ = compared(materials, urls, chosen, minutes=1e-12)
+    fixtures = Fixtures(lm.source, tmp_path, pictures=False)
+    with serving(with_adapters(start(lm, []), fixtures, "s0")) as http:
+        urls, chosen = {"polyrank": http, "one": http, "two": http}, cases_of(["base"], [], [0, 1], SIZES)
+        report, _ = compared(fixtures, urls, chosen, drop_below=1, sweep_seconds=1e-9)
+        late, _ = compared(fixtures, urls, chosen, minutes=1e-12)
     ours, *peers = report["workloads"]["base"]["servers"].values()
     assert len(ours[f"{RATE}_by_run"]) == 2
     assert all((len(cell[f"{RATE}_by_run"]) == 1) == bool(cell["notes"]) for cell in peers)
@@ -112,22 +112,22 @@ def test_limits_cut_runs_and_say_so(start, lm, tmp_path):
 
 
 def test_a_peer_whose_adapter_does_nothing_gets_no_figure(start, lm, tmp_path):
-    materials = Materials(lm.source, tmp_path, pictures=False)
-    idle = shutil.copytree(materials.adapter("a1"), tmp_path / "idle")
+    fixtures = Fixtures(lm.source, tmp_path, pictures=False)
+    idle = shutil.copytree(fixtures.adapter("a1"), tmp_path / "idle")
     tensors = safetensors.torch.load_file(file := idle / "adapter_model.safetensors")
     safetensors.torch.save_file({name: 0 * tensor for name, tensor in tensors.items()}, file)
-    (engine := with_adapters(start(lm, []), materials, "a0")).add_adapter("a1", idle)
+    (engine := with_adapters(start(lm, []), fixtures, "a0")).add_adapter("a1", idle)
     with serving(engine) as http:
-        report, _ = compared(materials, {"idle": http}, cases(["mixed"], [], [], SIZES))
+        report, _ = compared(fixtures, {"idle": http}, cases_of(["mixed"], [], [], SIZES))
     cell = report["workloads"]["mixed"]["servers"]["idle"]
     assert cell == {"notes": [], "failure": "The adapter a1 gives the base model's answer"}
 
 
 def test_images_are_new_in_each_run_and_a_peer_without_adapters_is_labelled(start, vlm, tmp_path):
-    materials = Materials(vlm.source, tmp_path, pictures=True)
-    engine = with_adapters(start(vlm, []), materials, "a0", "a1")
+    fixtures = Fixtures(vlm.source, tmp_path, pictures=True)
+    engine = with_adapters(start(vlm, []), fixtures, "a0", "a1")
     with serving(engine) as ours, serving(start(vlm, [])) as plain:
-        report, _ = compared(materials, {"polyrank": ours, "plain": plain}, cases(["images"], [], [], SIZES))
+        report, _ = compared(fixtures, {"polyrank": ours, "plain": plain}, cases_of(["images"], [], [], SIZES))
         assert engine.stats().encoder_runs == 1 + 2 * 2  # the adapters leave the tower alone, so they share its work
         main(["bench", "serve", "--url", str(ours.base_url), "--workload", "images", "--repeats", "1", *FLAGS])
         assert engine.stats().encoder_runs == 5 + 2 * 2
@@ -137,9 +137,9 @@ def test_images_are_new_in_each_run_and_a_peer_without_adapters_is_labelled(star
 
 
 def test_static_batches_answer_as_polyrank_does(start, lm, tmp_path):
-    materials, names = Materials(lm.source, tmp_path, pictures=False), ["a0", None, "s1"]
-    engine, batches = with_adapters(start(lm, []), materials, "a0", "s1"), StaticBatches(lm.source, "float32", False)
-    batches.load({name: materials.adapter(name) for name in ("a0", "s1")})
+    fixtures, names = Fixtures(lm.source, tmp_path, pictures=False), ["a0", None, "s1"]
+    engine, batches = with_adapters(start(lm, []), fixtures, "a0", "s1"), StaticBatches(lm.source, "float32", False)
+    batches.load({name: fixtures.adapter(name) for name in ("a0", "s1")})
     jobs = list(zip(Workload(requests=3, prompt_tokens=9).prompts(0), names, strict=True))
     timings = batches.run(jobs, 6, 2).timings
     answers = engine.batch([greedy(prompt, name, 6) for prompt, name in jobs])
@@ -167,14 +167,14 @@ def test_a_peer_that_cannot_start_gives_its_cause_and_is_tried_once(lm, tmp_path
     class Broken(Peer):
         name = "broken"
 
-        def _start(self, materials, adapters, room):
-            return self._serve(materials, sys.executable, "-c", "raise ValueError('no LoRA here')")
+        def _start(self, fixtures, adapters, room):
+            return self._serve(fixtures, sys.executable, "-c", "raise ValueError('no LoRA here')")
 
-    peer, materials = Broken(), Materials(lm.source, tmp_path, pictures=False)
+    peer, fixtures = Broken(), Fixtures(lm.source, tmp_path, pictures=False)
     for _ in range(2):
         with pytest.raises(BenchError, match="status 1: ValueError: no LoRA here"):
-            peer.server(materials, [], None)
-    assert len(list((materials.folder / "logs").iterdir())) == 1
+            peer.server(fixtures, [], None)
+    assert len(list((fixtures.folder / "logs").iterdir())) == 1
 
 
 @pytest.mark.parametrize(

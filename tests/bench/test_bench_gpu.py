@@ -79,7 +79,7 @@ def test_a_wrong_sampler_fails_its_check(monkeypatch):
     def draw_greedily(kernels, tokens, logits, draws):
         tokens.copy_(logits.argmax(1))
 
-    monkeypatch.setattr(RecordingKernels, "draw", draw_greedily)
+    monkeypatch.setattr(RecordingKernels, "sample", draw_greedily)
     with pytest.raises(PolyrankError, match="The sampler differs"):
         list(sampler_check.check_sampler(tiny_plan()))
 

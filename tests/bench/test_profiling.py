@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from polyrank import ConfigError
-from polyrank.bench.kernels.roofline import open_rig
+from polyrank.bench.kernels.roofline import open_synthetic_model
 from polyrank.bench.synthetic_model import Work
 from polyrank.cli import main
 from polyrank.core.config import EngineConfig
@@ -37,13 +37,13 @@ def test_a_trace_that_cannot_be_written_is_refused_at_start(start, lm, tmp_path)
 
 
 def test_a_step_s_work_is_counted_from_the_model_s_parameters(lm):
-    rig, config = open_rig(EngineConfig(model=lm.source, dtype="float32"), 64, [8]), lm.model.config
+    synthetic, config = open_synthetic_model(EngineConfig(model=lm.source, dtype="float32"), 64, [8]), lm.model.config
     layers = [each for name, each in lm.model.named_modules() if type(each) is torch.nn.Linear and "lora" not in name]
     weights, head = sum(each.weight.numel() for each in layers), config.vocab_size * config.hidden_size
     adapter = 8 * (
         sum(each.in_features + each.out_features for each in layers) - config.vocab_size - config.hidden_size
     )
-    work = rig.work(rig.step([0, 0, None], 9, 2))
+    work = synthetic.work(synthetic.step([0, 0, None], 9, 2))
     assert work["linear"].flops == 2 * (6 * (weights - head) + 3 * head)
     assert 4 * weights <= work["linear"].bytes < 4.4 * weights  # panels are padded
     assert work["adapters"] == Work(4 * adapter, 2 * 4 * adapter)

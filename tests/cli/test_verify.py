@@ -8,7 +8,7 @@ import rich.console
 from safetensors.torch import load_file, save_file
 
 from polyrank.cli import main
-from polyrank.core.frontend.tokenizer import Codec
+from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.lora.peft.settings import Settings
 from tests.models.test_families import LONGROPE
 from tests.support import tiny
@@ -87,8 +87,8 @@ def test_a_wrong_scale_fails(verify, lm, monkeypatch):
 
 
 def test_wrong_tokens_fail(verify, lm, monkeypatch, capsys):
-    encode = Codec.encode
-    monkeypatch.setattr(Codec, "encode", lambda *arguments, **options: [7, *encode(*arguments, **options)])
+    encode = Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda *arguments, **options: [7, *encode(*arguments, **options)])
     with pytest.raises(SystemExit, match="1 of 1 answers differ"):
         verify(lm.source)
     assert "the prompts differ" in capsys.readouterr().out

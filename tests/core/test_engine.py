@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from polyrank import EngineError, NotFoundError, Request, RequestError, SamplingParams
-from polyrank.lora.peft.reader import Reader
+from polyrank.lora.peft.reader import AdapterReader
 from tests.support.engines import Gate, eventually, greedy, is_idle, random_prompt, together
 from tests.support.failures import ENGINE_DIED, STEP_FAILED
 
@@ -136,8 +136,8 @@ def test_loading_disturbs_no_stream(start, lm, background):
 
 def test_a_slow_load_holds_up_no_request(start, lm, monkeypatch):
     """sglang#8162"""
-    engine, reading, release, read = start(lm, ["A"]), threading.Event(), threading.Event(), Reader.read
-    monkeypatch.setattr(Reader, "read", lambda *given: (reading.set(), release.wait(), read(*given))[2])
+    engine, reading, release, read = start(lm, ["A"]), threading.Event(), threading.Event(), AdapterReader.read
+    monkeypatch.setattr(AdapterReader, "read", lambda *given: (reading.set(), release.wait(), read(*given))[2])
     loading = threading.Thread(target=engine.add_adapter, args=("A", lm.adapters["B"]), daemon=True)
     loading.start()
     reading.wait()

@@ -10,7 +10,7 @@ from polyrank.kernels.cpu import CpuKernels, usable_instruction_sets
 from polyrank.kernels.interface import Quantised
 from polyrank.lora.layout import Layout
 from polyrank.lora.targets import DECODER, Target
-from polyrank.lora.weights import Changes
+from polyrank.lora.weights import LoraWeights
 from polyrank.models.tower_attention import OwnAttention
 from tests.kernels.test_kernels import applied, assert_near, exact, noise, pooled, random_update
 
@@ -39,7 +39,7 @@ def adapters_for(kernels, inputs, widths):
         [random_update(kernels, rank, inputs, width, own) for rank, width in zip(each, widths, strict=False)]
         for each, own in zip(ranks, vectors, strict=True)
     ]
-    return layout, adapters, [Changes({str(at): each for at, each in enumerate(updates)}) for updates in adapters]
+    return layout, adapters, [LoraWeights({str(at): each for at, each in enumerate(updates)}) for updates in adapters]
 
 
 @pytest.mark.parametrize(("inputs", "widths"), [(300, (160, 32, 41)), (70, (150, 150)), (48, (1100,))])
@@ -87,10 +87,10 @@ def test_quantised_products(kernels, codes, outputs, inputs, group):
     for rows in 1, 2, 4, 5, 29:
         x, out = noise(kernels, rows, inputs), torch.empty(rows, outputs)
         kernels.linear(out, x, packed, bias)
-        assert_near(out, exact(x) @ exact(weight.widened()).T + exact(bias), out.dtype)
+        assert_near(out, exact(x) @ exact(weight.dequantised()).T + exact(bias), out.dtype)
     out = torch.empty(inputs, outputs)
     kernels.linear(out, torch.eye(inputs), packed, None)
-    assert torch.equal(out.T, weight.widened())
+    assert torch.equal(out.T, weight.dequantised())
 
 
 @pytest.mark.parametrize(("shape", "scale"), [((2, 3, 37, 72), None), ((1, 2, 130, 16), 0.1)])

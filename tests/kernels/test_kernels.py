@@ -17,7 +17,7 @@ from polyrank.lora.layout import Layout
 from polyrank.lora.memory.pool import AdapterPool, tile_tables
 from polyrank.lora.memory.slots import Load
 from polyrank.lora.targets import DECODER, HEAD, Target
-from polyrank.lora.weights import Changes, Update
+from polyrank.lora.weights import LoraWeights, ModuleWeights
 from tests.support.interpreter import teach_the_interpreter_bfloat16
 
 CPU = torch.device("cpu")
@@ -120,7 +120,7 @@ def random_update(kernels, rank, inputs, outputs, vectors=(), **fields):
     fields |= {name: noise(kernels, outputs).cpu() / 8 for name in vectors}
     if rank:
         fields |= {"a": noise(kernels, rank, inputs).cpu(), "b": noise(kernels, outputs, rank).cpu()}
-    return Update(scale=max(1, rank) ** -0.5 / 8, **fields)
+    return ModuleWeights(scale=max(1, rank) ** -0.5 / 8, **fields)
 
 
 def applied(update, factor, out, x):
@@ -140,7 +140,7 @@ def test_lora_mixes_ranks_vectors_and_stacks(kernels, inputs, widths, longest_ru
         for each, own in zip(ranks, vectors, strict=True)
     ]
     other = {"0": random_update(kernels, 2, inputs, 16)}
-    changes = [Changes(other | {str(at): each for at, each in enumerate(updates, 1)}) for updates in adapters]
+    changes = [LoraWeights(other | {str(at): each for at, each in enumerate(updates, 1)}) for updates in adapters]
     stack = (3, 0.5), (0, -1.0), (2, 1.0), (1, 2.0)
     runs = [(0, 1, ((0, 1.0),)), (1, 70, ((1, 1.0),)), (74, 2, ((2, 1.0),)), (76, 7, stack), (83, 3, ((4, 1.0),))]
     x, out = noise(kernels, 88, inputs), noise(kernels, 88, sum(widths))
@@ -172,7 +172,7 @@ def test_embedding_head_and_norm_of_adapters(kernels):
         embedding = random_update(kernels, rank, vocabulary, hidden, vectors[:1], **rows())
         head = random_update(kernels, rank, hidden, vocabulary, vectors, **rows())
         norm = random_update(kernels, 0, 0, hidden, ["shift"])
-        return Changes({"embedding": embedding, "head": head, "norm": norm}, vocabulary=vocabulary)
+        return LoraWeights({"embedding": embedding, "head": head, "norm": norm}, vocabulary=vocabulary)
 
     adapters = [
         adapter(1103, 19, [5, *range(990, 1103)], "gain", "bias"),
@@ -273,13 +273,13 @@ def test_the_instruction_set_can_be_chosen(monkeypatch):
 def test_cpu_conversions_match_torch(instruction_set, dtype):
     kernels = CpuKernels(dtype, instruction_set)
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(-1, 64)
-    widened = torch.empty(every.shape)
-    kernels.embed(widened, kernels.pack(every), torch.arange(len(every), dtype=torch.int32))
-    torch.testing.assert_close(widened, every.float(), rtol=0, atol=0, equal_nan=True)
+    dequantised = torch.empty(every.shape)
+    kernels.embed(dequantised, kernels.pack(every), torch.arange(len(every), dtype=torch.int32))
+    torch.testing.assert_close(dequantised, every.float(), rtol=0, atol=0, equal_nan=True)
 
     heads = Heads(1, 1, 64)
-    midpoints = (widened.flatten() / 2 + widened.flatten().roll(1) / 2).view(-1, 64)
-    values = torch.cat([midpoints, midpoints * 1.0001, widened])
+    midpoints = (dequantised.flatten() / 2 + dequantised.flatten().roll(1) / 2).view(-1, 64)
+    values = torch.cat([midpoints, midpoints * 1.0001, dequantised])
     qkv = torch.cat([torch.zeros(len(values), 128), values], dim=1)
     cache = torch.empty(len(values) // PAGE_TOKENS, *kernels.kv_page_shape(heads), dtype=dtype)
     rows = PagedRows(torch.arange(len(values), dtype=torch.int32), None, None, 1)

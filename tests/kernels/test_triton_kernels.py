@@ -11,7 +11,7 @@ import torch
 from polyrank.kernels.interface import PAGE_TOKENS, Heads, PagedRows, Quantised, ceil_div
 from polyrank.lora.layout import Layout
 from polyrank.lora.targets import DECODER, Target
-from polyrank.lora.weights import Changes
+from polyrank.lora.weights import LoraWeights
 from tests.kernels.test_kernels import (
     applied,
     assert_near,
@@ -87,7 +87,7 @@ def test_quantised_products(triton, dtype, kind, inputs, group):
         x, out, bias = noise(kernels, rows, inputs), noise(kernels, rows + 1, 75), noise(kernels, 75) * 9
         guard = out[-1].clone()
         kernels.linear(out[:rows], x, weight, bias if biased else None)
-        assert_near(out[:rows], exact(x) @ exact(matrix.widened()).T + biased * exact(bias), dtype)
+        assert_near(out[:rows], exact(x) @ exact(matrix.dequantised()).T + biased * exact(bias), dtype)
         assert torch.equal(out[-1], guard)
     assert [grid[2] for grid in kernels.grids["multiply_codes"]] == [1, 2, 2]
     assert len(kernels.grids["widen_codes"]) == 4
@@ -112,7 +112,7 @@ def adapted_case(kernels, inputs, widths, rank):
     """Three rows, of which the last two have an adapter. Returns its tiles, and what it makes of a base product."""
     layout = Layout([Target(str(at), DECODER, inputs, width) for at, width in enumerate(widths)], kernels.dtype)
     updates = [random_update(kernels, rank, inputs, width) for width in widths]
-    changes = Changes({str(at): each for at, each in enumerate(updates)})
+    changes = LoraWeights({str(at): each for at, each in enumerate(updates)})
 
     def expected(base, x):
         for update, columns in zip(updates, base[1:].split(widths, 1), strict=True):
@@ -139,7 +139,7 @@ def test_a_captured_adapted_product_over_split_quantised_weights(triton):
     replay = kernels.capture(lambda: kernels.adapted_linear(out, x, weight, None, rows, 0, (40, 8)))
     x.copy_(noise(kernels, 3, 288))
     replay()
-    assert_near(out, expected(exact(x) @ exact(matrix.widened()).T, x), out.dtype)
+    assert_near(out, expected(exact(x) @ exact(matrix.dequantised()).T, x), out.dtype)
     assert "add_splits" in kernels.grids
 
 

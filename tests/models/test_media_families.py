@@ -64,8 +64,8 @@ def test_the_encoder_caches_key_on_what_changed_them(start, oracle):
 def test_caches_too_small_for_any_item(start, oracle):
     engine = start(oracle, ["whole"], encoder_cache_tokens=1, tower_cache_gb=0, mm_processor_cache_gb=0, **ROOMY)
     check(engine, oracle, [(SEVERAL, "whole"), (SEVERAL, None), (ONE, None)])
-    encodings = engine._loop.runner.encodings
-    assert (len(encodings.features), len(encodings.embeddings)) == (1, 1)
+    encoder_runner = engine._loop.runner.encoder_runner
+    assert (len(encoder_runner.features), len(encoder_runner.embeddings)) == (1, 1)
 
 
 def test_the_placeholder_in_text_stays_text(start, oracle):

@@ -16,7 +16,7 @@ from polyrank.cli import main
 from polyrank.core.config import EngineConfig
 from polyrank.kernels import select_kernels
 from polyrank.kernels.interface import Quantised
-from polyrank.models.quantization.unpacking import widened
+from polyrank.models.quantization.unpacking import dequantised
 from polyrank.models.rounding import ROUNDINGS, rounded
 from tests.models.test_families import edit
 from tests.support import tiny, tiny_media
@@ -124,7 +124,7 @@ def test_any_columns_of_a_quantised_matrix_keep_their_values(group):
     codes, zeros = (torch.randint(16, (3, n), generator=generator, dtype=torch.uint8) for n in (200, groups))
     matrix = Quantised(codes, torch.rand(3, groups, generator=generator), zeros, group)
     for start, stop in (0, 96), (96, 200), (64, 160), (16, 48), (192, 200):
-        assert torch.equal(widened(matrix.columns(range(start, stop))), matrix.widened()[:, start:stop])
+        assert torch.equal(dequantised(matrix.columns(range(start, stop))), matrix.dequantised()[:, start:stop])
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -141,7 +141,7 @@ def test_rounding_finds_the_nearest_code(method, relative, steps):
     matrix = torch.randn(9, 300, generator=torch.Generator().manual_seed(0)) * torch.logspace(-4, 4, 9)[:, None]
     matrix[3], matrix[4, 299] = 0, 500
     result = rounded(matrix, *ROUNDINGS[method])
-    for ours, theirs in zip(result.widened().split(result.group, 1), matrix.split(result.group, 1), strict=True):
+    for ours, theirs in zip(result.dequantised().split(result.group, 1), matrix.split(result.group, 1), strict=True):
         half_step = torch.maximum(relative * theirs.abs(), theirs.abs().amax(1, keepdim=True) / steps / 2)
         assert ((ours - theirs).abs() <= 1.001 * half_step).all()
 

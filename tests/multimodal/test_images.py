@@ -107,7 +107,7 @@ def test_an_encoder_cache_for_one_image(start, vlm, depth):
     for result, messages in zip(results, conversations, strict=True):
         vlm.check(result, "A", vlm.inputs(messages)[1])
     eventually(lambda: is_idle(engine))
-    assert sum(map(len, engine._loop.runner.encodings.embeddings.values())) <= 20
+    assert sum(map(len, engine._loop.runner.encoder_runner.embeddings.values())) <= 20
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

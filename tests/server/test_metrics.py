@@ -131,7 +131,7 @@ def test_gateways_see_the_adapters_of_open_requests(start, lm):
 
 
 def test_ten_thousand_adapters_make_a_bounded_number_of_series(start, lm, monkeypatch):
-    adapter, counted = start(lm, ["A"]).adapter("A"), request_metrics.Traffic(registry := CollectorRegistry())
+    adapter, counted = start(lm, ["A"]).adapter("A"), request_metrics.RequestMetrics(registry := CollectorRegistry())
 
     def serve(number):
         own = [replace(adapter, name=f"a{number}", tenant=f"t{number % 1000}")]

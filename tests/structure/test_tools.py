@@ -7,9 +7,9 @@ import jsonschema
 import pytest
 
 from polyrank import RequestError
-from polyrank.structure.form import Form
+from polyrank.structure.form import AnswerFormat
 from polyrank.structure.options import ToolUse
-from polyrank.structure.reader import Reader
+from polyrank.structure.reader import AnswerParser
 from polyrank.structure.tools import HERMES, LLAMA, PHI
 from tests.support.engines import checked_engine
 from tests.support.scripted import TEMPLATES, marked_model, saying
@@ -264,7 +264,10 @@ def test_any_split_of_the_text_reads_the_same(seed):
     text = "" if made and style.bare else text
     whole = f"<think>\n{thought}\n</think>\n\n{text}"
     whole += style.write([(name, json.loads(values)) for name, values in made]) if made else ""
-    reader, cuts = Reader(Form(None, ToolUse(tools=TOOLS), style, "may")), sorted(rng.choices(range(len(whole)), k=40))
+    reader, cuts = (
+        AnswerParser(AnswerFormat(None, ToolUse(tools=TOOLS), style, "may")),
+        sorted(rng.choices(range(len(whole)), k=40)),
+    )
     parts = [reader.read(whole[a:b], last=b is None) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
     assert ("".join(each.reasoning for each in parts), "".join(each.text for each in parts)) == (thought, text)
     pieces = [piece for each in parts for piece in each.tool_calls]

@@ -112,7 +112,7 @@ class Repeater:
         chunks = list(step.chunks)
         for last in map(self._last.get, step.repeats):
             draw = replace(last.draw, index=last.draw.index + 1, history=None)
-            pages = step.grown.get(last.seat, last.pages)
+            pages = step.grown.get(last.batch_slot, last.pages)
             chunks.append(last._replace(start=last.end, tokens=(LAST_SAMPLED,), pages=pages, draw=draw))
-        self._last |= {chunk.seat: chunk for chunk in chunks}
+        self._last |= {chunk.batch_slot: chunk for chunk in chunks}
         return chunks

@@ -19,13 +19,13 @@ def teach_the_interpreter_bfloat16(patch):
     dot = InterpreterBuilder.create_dot
     truncate = InterpreterBuilder.create_fp_trunc
 
-    def widened(handle):
+    def dequantised(handle):
         if handle.data.dtype != np.uint16:
             return handle
         return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
     def widening_dot(builder, left, right, *rest):
-        return dot(builder, widened(left), widened(right), *rest)
+        return dot(builder, dequantised(left), dequantised(right), *rest)
 
     def rounding(builder, source, kind):
         if kind.scalar != tl.bfloat16:

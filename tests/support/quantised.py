@@ -121,6 +121,6 @@ def at_load(method, spared=()):
     """The checkpoint stays as it is."""
 
     def convert(matrix):
-        return {"weight": matrix}, rounded(matrix, *ROUNDINGS[method]).widened()
+        return {"weight": matrix}, rounded(matrix, *ROUNDINGS[method]).dequantised()
 
     return _by_layer(None, convert, ("lm_head", *spared))

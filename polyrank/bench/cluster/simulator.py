@@ -15,8 +15,8 @@ from polyrank.bench.cluster.step_costs import GREEDY, StepCosts, numbered_adapte
 from polyrank.bench.cluster.zipf import Fleet, Tally, figures
 from polyrank.cluster.affinity import keys_of
 from polyrank.cluster.policy import POLICIES
-from polyrank.core.scheduler.config import Limits
-from polyrank.core.scheduler.output import Step, Token
+from polyrank.core.scheduler.limits import SchedulerLimits
+from polyrank.core.scheduler.output import SchedulerOutput, Token
 from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.errors import ConfigError
@@ -36,7 +36,9 @@ def _plan(adapter: int) -> AdapterPlan:
 class _Replica:
     def __init__(self, name: str, fleet: Fleet, costs: StepCosts) -> None:
         pools = fleet.kv_tokens // PAGE_TOKENS, PAGE_TOKENS, fleet.held, fleet.held, 0, 0
-        self.scheduler = Scheduler(Limits(costs.sequences, costs.step_tokens, 1, *pools, step_load_pages=fleet.held))
+        self.scheduler = Scheduler(
+            SchedulerLimits(costs.sequences, costs.step_tokens, 1, *pools, step_load_pages=fleet.held)
+        )
         self.name, self.busy, self._requests, self._open_seconds = name, False, 0, 0.0
         self.host: LRUCache[int, float] = LRUCache(fleet.held_on_host)  # when each adapter has been read
 
@@ -97,7 +99,7 @@ class _Simulation:
         if step:
             self._at(self.now + self._costs.of(step, replica.scheduler), partial(self._commit, replica, step))
 
-    def _commit(self, replica: _Replica, step: Step) -> None:
+    def _commit(self, replica: _Replica, step: SchedulerOutput) -> None:
         drawing = step.sequences.difference(chunk.sequence for chunk in step.chunks if not chunk.draw)
         for progress in replica.scheduler.commit(step, dict.fromkeys(drawing, _DRAWN)):
             if progress.sequence in self._unanswered:

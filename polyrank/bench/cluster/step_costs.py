@@ -18,14 +18,14 @@ from polyrank.bench.synthetic_model import random_changes
 from polyrank.core.config import EngineConfig
 from polyrank.core.distributed.startup import assemble
 from polyrank.core.request import SamplingParams
-from polyrank.core.scheduler.output import Step
+from polyrank.core.scheduler.output import SchedulerOutput
 from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.core.worker import memory_plan
 from polyrank.lora.adapter import Adapter, Manifest, Packed
 from polyrank.lora.layout import Layout
 from polyrank.lora.plan import AdapterPlan
-from polyrank.lora.weights import Changes, Update
+from polyrank.lora.weights import LoraWeights, ModuleWeights
 from polyrank.store.blobs import Blobs
 
 TERMS = "step", "drawn_token", "prompt_token", "attended_token", "adapter", "adapter_load"
@@ -41,11 +41,11 @@ class StepCosts:
     step_tokens: int
     error: float = 0.0  # of the fit: the median over the timed steps, relative to their time
 
-    def of(self, step: Step, scheduler: Scheduler) -> float:
+    def of(self, step: SchedulerOutput, scheduler: Scheduler) -> float:
         return sum(self.seconds[name] * amount for name, amount in zip(TERMS, amounts(step, scheduler), strict=True))
 
 
-def amounts(step: Step, scheduler: Scheduler) -> tuple[int, ...]:
+def amounts(step: SchedulerOutput, scheduler: Scheduler) -> tuple[int, ...]:
     """Of each of TERMS."""
     sequences = [scheduler.running[number] for number in step.sequences]
     drawn = len(step.repeats) + sum(chunk.draw is not None for chunk in step.chunks)
@@ -68,21 +68,21 @@ def _fit(rows: list[tuple[int, ...]], times: list[float]) -> tuple[dict[str, flo
     return seconds, float(np.median(abs(matrix[:, kept] @ solution / times - 1)))
 
 
-def _read(changes: Changes, layout: Layout) -> tuple[Packed, float]:
+def _read(changes: LoraWeights, layout: Layout) -> tuple[Packed, float]:
     apart = {
-        module: Update(
+        module: ModuleWeights(
             scale=each.scale, **{name: tensor.to(layout.dtype, copy=True) for name, tensor in each.tensors.items()}
         )
         for module, each in changes.updates.items()
     }
     with tempfile.TemporaryDirectory(prefix="polyrank-") as folder:
-        Changes(apart).save(path := Path(folder, "adapter"))
+        LoraWeights(apart).save(path := Path(folder, "adapter"))
         blobs, times = Blobs(Path(folder), durable=False), []
         blobs.put(blob := blobs.prepare(path))
         for _ in range(5):
             start = time.perf_counter()
             with blobs.opened(blob.digest) as stored:
-                packed = layout.pack(Changes.load(stored))
+                packed = layout.pack(LoraWeights.load(stored))
             times.append(time.perf_counter() - start)
     return packed, statistics.median(times)
 

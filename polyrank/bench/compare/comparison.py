@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from polyrank.bench.compare.fixtures import NARROW, SMALL, USUAL, WIDE, Materials, names
+from polyrank.bench.compare.fixtures import NARROW, SMALL, USUAL, WIDE, Fixtures, names
 from polyrank.bench.compare.peers import OURS, Peer, Room, cores
 from polyrank.bench.compare.servers import Measured
 from polyrank.bench.serving.client import BenchError, Report
@@ -65,7 +65,7 @@ def cases_of(
 
 
 @dataclass(frozen=True)
-class Limits:
+class RunLimits:
     repeats: int
     sweep_repeats: int
     sweep_seconds: float  # a peer stops before a point that would take it longer
@@ -91,9 +91,9 @@ class Comparison:
     def __init__(
         self,
         peers: Sequence[Peer],
-        models: Mapping[bool, Materials],
+        models: Mapping[bool, Fixtures],
         cases: Sequence[Case],
-        limits: Limits,
+        limits: RunLimits,
         save: Callable[[Report], None],
     ) -> None:
         self._peers, self._models, self._cases, self._limits, self._save = peers, models, cases, limits, save
@@ -113,12 +113,12 @@ class Comparison:
     def prepare(self, most_for_peers: int) -> None:
         """Writes and converts files ahead of a run."""
         for case in self._cases:
-            materials = self._models[bool(case.workload.pictures)]
+            fixtures = self._models[bool(case.workload.pictures)]
             for name in case.adapters:
-                materials.adapter(name)
+                fixtures.adapter(name)
             for peer in self._peers if not case.ours_only and len(case.adapters) <= most_for_peers else ():
                 try:
-                    peer.prepare(materials, case.adapters)
+                    peer.prepare(fixtures, case.adapters)
                 except BenchError as error:
                     logger.warning("%s cannot be prepared for %s: %s", peer.name, case.name, error)
 
@@ -137,7 +137,7 @@ class Comparison:
                 for section in SECTIONS:
                     self._rounds([case for case in own if case.section == section], self._models[pictures], room)
 
-    def _rounds(self, cases: Sequence[Case], materials: Materials, room: Room) -> None:
+    def _rounds(self, cases: Sequence[Case], fixtures: Fixtures, room: Room) -> None:
         if not cases:
             return
         repeats = self._limits.repeats if cases[0].section == "workloads" else self._limits.sweep_repeats
@@ -149,7 +149,7 @@ class Comparison:
                 continue
             try:
                 self._check_time(case, peer, cases[: cases.index(case)])
-                self._measure_or_fall_back(case, peer, cell, materials, room)
+                self._measure_or_fall_back(case, peer, cell, fixtures, room)
                 logger.info("%s %s, %s: %.1f tokens/s", case.section, case.name, peer.name, cell[f"{RATE}_by_run"][-1])
             except BenchError as error:
                 cell["failure"] = str(error)
@@ -180,19 +180,19 @@ class Comparison:
         if peer.name != OURS and case.section == "adapters" and seconds > self._limits.sweep_seconds:
             raise BenchError(f"Not tried: it would take about {seconds:.0f} s, which is over --sweep-seconds")
 
-    def _measure_or_fall_back(self, case: Case, peer: Peer, cell: Report, materials: Materials, room: Room) -> None:
+    def _measure_or_fall_back(self, case: Case, peer: Peer, cell: Report, fixtures: Fixtures, room: Room) -> None:
         try:
-            self._measure(case, case.adapters if cell.get("adapted", True) else (), peer, cell, materials, room)
+            self._measure(case, case.adapters if cell.get("adapted", True) else (), peer, cell, fixtures, room)
         except BenchError as error:
             if not case.workload.pictures or peer.name == OURS or self._runs[case, peer]:
                 raise
-            self._measure(case, (), peer, cell, materials, room)
+            self._measure(case, (), peer, cell, fixtures, room)
             cell["notes"].append(f"run without adapters, since with them: {error}")
 
     def _measure(
-        self, case: Case, adapters: Sequence[str], peer: Peer, cell: Report, materials: Materials, room: Room
+        self, case: Case, adapters: Sequence[str], peer: Peer, cell: Report, fixtures: Fixtures, room: Room
     ) -> None:
-        server, workload, runs = peer.server(materials, adapters, room), case.workload, self._runs[case, peer]
+        server, workload, runs = peer.server(fixtures, adapters, room), case.workload, self._runs[case, peer]
         with server.awake():
             if not runs:
                 server.provide(adapters)

@@ -30,7 +30,7 @@ def written_whole(path: Path) -> Iterator[Path]:
     draft.replace(path)
 
 
-class Materials:
+class Fixtures:
     """What is made from the model is kept in `folder`, for later runs."""
 
     def __init__(self, source: str, work: Path, pictures: bool) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from polyrank import __version__
-from polyrank.bench.compare.fixtures import Materials, written_whole
+from polyrank.bench.compare.fixtures import Fixtures, written_whole
 from polyrank.bench.compare.servers import HttpServer, PipedServer, Server
 from polyrank.bench.serving.client import BenchError
 from polyrank.bench.serving.process import Process
@@ -62,7 +62,7 @@ class Peer(ABC):
         self._dtype, self._flags = dtype, flags
         self._servers: dict[Hashable, Server | BenchError] = {}
 
-    def prepare(self, materials: Materials, adapters: Sequence[str]) -> None:  # noqa: B027
+    def prepare(self, fixtures: Fixtures, adapters: Sequence[str]) -> None:  # noqa: B027
         """Makes any files of its own that a server with these adapters needs."""
 
     def _kind(self, adapters: Sequence[str]) -> Hashable:
@@ -70,24 +70,24 @@ class Peer(ABC):
         return bool(adapters)
 
     @abstractmethod
-    def _start(self, materials: Materials, adapters: Sequence[str], room: Room) -> Server: ...
+    def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server: ...
 
-    def _log(self, materials: Materials) -> Path:
-        return materials.folder / "logs" / f"{self.name}-{len(self._servers)}.log"
+    def _log(self, fixtures: Fixtures) -> Path:
+        return fixtures.folder / "logs" / f"{self.name}-{len(self._servers)}.log"
 
-    def _serve(self, materials: Materials, *command: object, loads: bool = True, **environment: str) -> Server:
+    def _serve(self, fixtures: Fixtures, *command: object, loads: bool = True, **environment: str) -> Server:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         command = *command, "--host", "127.0.0.1", "--port", port, *self._flags
-        process = Process(command, self._log(materials), environment)
-        return HttpServer(materials, f"http://127.0.0.1:{port}", process, loads)
+        process = Process(command, self._log(fixtures), environment)
+        return HttpServer(fixtures, f"http://127.0.0.1:{port}", process, loads)
 
-    def server(self, materials: Materials, adapters: Sequence[str], room: Room) -> Server:
+    def server(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
         """One that failed to start is not tried again."""
-        if (key := (materials, self._kind(adapters))) not in self._servers:
+        if (key := (fixtures, self._kind(adapters))) not in self._servers:
             try:
-                self.prepare(materials, adapters)
-                self._servers[key] = server = self._start(materials, adapters, room)
+                self.prepare(fixtures, adapters)
+                self._servers[key] = server = self._start(fixtures, adapters, room)
                 with server.awake():
                     server.wait_until_ready()
             except BenchError as error:
@@ -110,9 +110,9 @@ class Polyrank(Peer):
     def _kind(self, adapters: Sequence[str]) -> Hashable:
         return None
 
-    def _start(self, materials: Materials, adapters: Sequence[str], room: Room) -> Server:
+    def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
         flags = "--device", "cpu", "--dtype", self._dtype or "auto", "--served-model-name", "base"
-        return self._serve(materials, sys.executable, "-m", "polyrank", "serve", materials.model, *flags)
+        return self._serve(fixtures, sys.executable, "-m", "polyrank", "serve", fixtures.model, *flags)
 
 
 class Started(Peer):
@@ -125,12 +125,10 @@ class Started(Peer):
     def _kind(self, adapters: Sequence[str]) -> Hashable:
         return None
 
-    def _start(self, materials: Materials, adapters: Sequence[str], room: Room) -> Server:
-        if materials.pictures not in self._urls:
-            raise BenchError(
-                f"No {'--image-peer' if materials.pictures else '--peer'} gives its address for this model"
-            )
-        return HttpServer(materials, self._urls[materials.pictures])
+    def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
+        if fixtures.pictures not in self._urls:
+            raise BenchError(f"No {'--image-peer' if fixtures.pictures else '--peer'} gives its address for this model")
+        return HttpServer(fixtures, self._urls[fixtures.pictures])
 
 
 class Vllm(Peer):
@@ -142,14 +140,14 @@ class Vllm(Peer):
         found = "import importlib.metadata as m; print(m.version(m.packages_distributions()['vllm'][0]))"
         self.version = _output(self._python, "-c", found)
 
-    def _start(self, materials: Materials, adapters: Sequence[str], room: Room) -> Server:
-        command = [self._python, "-m", "vllm.entrypoints.openai.api_server", "--model", materials.model]
+    def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
+        command = [self._python, "-m", "vllm.entrypoints.openai.api_server", "--model", fixtures.model]
         command += f"--served-model-name base --dtype {self._dtype} --disable-uvicorn-access-log".split()
         command += f"--max-model-len {room.tokens} --max-num-seqs {room.sequences}".split()
         if adapters:
             command += f"--enable-lora --max-lora-rank 16 --max-loras {room.sequences}".split()
             command += f"--max-cpu-loras {max(room.adapters, room.sequences)}".split()
-        if materials.pictures:
+        if fixtures.pictures:
             command += "--mm-processor-kwargs", json.dumps(UNTILED), "--limit-mm-per-prompt", '{"image": 1}'
             command.append("--trust-request-mm-kwargs")
         environment = {
@@ -163,7 +161,7 @@ class Vllm(Peer):
         }
         if (openmp := self._python.parents[1] / "lib" / "libiomp5.so").is_file():
             environment["LD_PRELOAD"] = str(openmp)
-        return self._serve(materials, *command, loads=True, **environment)
+        return self._serve(fixtures, *command, loads=True, **environment)
 
 
 # Runs a script once for each list of arguments, so that torch is imported only once.
@@ -197,27 +195,27 @@ class LlamaCpp(Peer):
     def _kind(self, adapters: Sequence[str]) -> Hashable:
         return tuple(adapters)  # it takes adapters only as it starts
 
-    def _file(self, materials: Materials, name: str) -> Path:
-        return materials.folder / f"gguf-{self._type}" / f"{name}.gguf"
+    def _file(self, fixtures: Fixtures, name: str) -> Path:
+        return fixtures.folder / f"gguf-{self._type}" / f"{name}.gguf"
 
-    def _convert(self, materials: Materials, script: str, wanted: Mapping[str, Sequence[object]]) -> None:
+    def _convert(self, fixtures: Fixtures, script: str, wanted: Mapping[str, Sequence[object]]) -> None:
         calls = [
             ([*map(str, arguments), "--outtype", self._type], str(file.with_suffix(".draft")), str(file))
             for name, arguments in wanted.items()
-            if not (file := self._file(materials, name)).exists()
+            if not (file := self._file(fixtures, name)).exists()
         ]
         if calls:
-            self._file(materials, "base").parent.mkdir(exist_ok=True)
-            (listing := materials.folder / "conversions.json").write_text(json.dumps(calls))
-            log = materials.folder / "logs" / f"{script}.log"
+            self._file(fixtures, "base").parent.mkdir(exist_ok=True)
+            (listing := fixtures.folder / "conversions.json").write_text(json.dumps(calls))
+            log = fixtures.folder / "logs" / f"{script}.log"
             Process([self._python, "-c", _REPEAT, self._checkout / script, listing], log).finish()
 
-    def _smallest_tiling(self, materials: Materials) -> Path:
+    def _smallest_tiling(self, fixtures: Fixtures) -> Path:
         """The model, set to one tile a picture. llama.cpp takes that from the projector's file alone."""
-        if not (folder := materials.folder / "one-tile").exists():
+        if not (folder := fixtures.folder / "one-tile").exists():
             with written_whole(folder) as draft:
                 draft.mkdir()
-                for file in materials.model.iterdir():
+                for file in fixtures.model.iterdir():
                     if file.name != "preprocessor_config.json":
                         (draft / file.name).symlink_to(file)
                         continue
@@ -226,28 +224,28 @@ class LlamaCpp(Peer):
                     (draft / file.name).write_text(json.dumps(settings | size))
         return folder
 
-    def prepare(self, materials: Materials, adapters: Sequence[str]) -> None:
-        projector = {"mmproj": [self._smallest_tiling(materials), "--mmproj"]} if materials.pictures else {}
-        self._convert(materials, "convert_hf_to_gguf.py", {"base": [materials.model], **projector})
-        wanted = {name: [materials.adapter(name), "--base", materials.model] for name in adapters}
-        self._convert(materials, "convert_lora_to_gguf.py", wanted)
+    def prepare(self, fixtures: Fixtures, adapters: Sequence[str]) -> None:
+        projector = {"mmproj": [self._smallest_tiling(fixtures), "--mmproj"]} if fixtures.pictures else {}
+        self._convert(fixtures, "convert_hf_to_gguf.py", {"base": [fixtures.model], **projector})
+        wanted = {name: [fixtures.adapter(name), "--base", fixtures.model] for name in adapters}
+        self._convert(fixtures, "convert_lora_to_gguf.py", wanted)
 
-    def _start(self, materials: Materials, adapters: Sequence[str], room: Room) -> Server:
-        command: list[object] = [self._binary, "-m", self._file(materials, "base"), "--offline", "-t", len(cores())]
+    def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
+        command: list[object] = [self._binary, "-m", self._file(fixtures, "base"), "--offline", "-t", len(cores())]
         command += "-np", room.sequences, "-c", room.sequences * room.tokens
-        if materials.pictures:
-            command += "--mmproj", self._file(materials, "mmproj")
+        if fixtures.pictures:
+            command += "--mmproj", self._file(fixtures, "mmproj")
         if adapters:
-            files = ",".join(str(self._file(materials, name)) for name in adapters)
+            files = ",".join(str(self._file(fixtures, name)) for name in adapters)
             command += "--lora", files, "--lora-init-without-apply"
-        return self._serve(materials, *command, loads=False)
+        return self._serve(fixtures, *command, loads=False)
 
 
 class Peft(Peer):
     name, version = "peft", f"{version('peft')}, with transformers {version('transformers')}"
 
-    def _start(self, materials: Materials, adapters: Sequence[str], room: Room) -> Server:
-        kind, dtype = "pictures" if materials.pictures else "text", self._dtype or _fastest_dtype("float32")
-        command = sys.executable, "-m", "polyrank.bench.compare.static_batch", materials.model, dtype, kind
-        process = Process(command, self._log(materials), piped=True)
-        return PipedServer(materials, process, process.line)
+    def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
+        kind, dtype = "pictures" if fixtures.pictures else "text", self._dtype or _fastest_dtype("float32")
+        command = sys.executable, "-m", "polyrank.bench.compare.static_batch", fixtures.model, dtype, kind
+        process = Process(command, self._log(fixtures), piped=True)
+        return PipedServer(fixtures, process, process.line)

@@ -13,15 +13,15 @@ from typing import Any
 import psutil
 from aiohttp import ClientError, ClientSession
 
-from polyrank.bench.compare.fixtures import Materials
+from polyrank.bench.compare.fixtures import Fixtures
 from polyrank.bench.serving import client
 from polyrank.bench.serving.client import BenchError, Run, Selector
 from polyrank.bench.serving.memory import MemoryWatch, resident_bytes
 from polyrank.bench.serving.process import Process
 from polyrank.bench.serving.serve import PROBE, PROBE_TOKENS, by_number
-from polyrank.bench.serving.workloads import Picture, Prompt, Workload
+from polyrank.bench.serving.workloads import ImageSpec, Prompt, Workload
 
-Job = tuple[Prompt | Picture, str | None]  # with the adapter's name
+Job = tuple[Prompt | ImageSpec, str | None]  # with the adapter's name
 Measured = tuple[Run, int | None]  # with the peak of resident bytes
 
 _START_SECONDS = 900
@@ -32,8 +32,8 @@ _SHORT_PROBE_TOKENS = 6
 class Server(ABC):
     """All methods but `close` are for use while it is `awake`."""
 
-    def __init__(self, materials: Materials, process: Process | None, settings: str) -> None:
-        self.materials, self.process, self.settings = materials, process, settings
+    def __init__(self, fixtures: Fixtures, process: Process | None, settings: str) -> None:
+        self.fixtures, self.process, self.settings = fixtures, process, settings
         self._loaded: set[str] = set()
 
     def awake(self) -> contextlib.AbstractContextManager[None]:
@@ -75,8 +75,8 @@ class Server(ABC):
 class HttpServer(Server):
     """`loads` says that it may be sent adapters. Otherwise it must have them already, under the same names."""
 
-    def __init__(self, materials: Materials, url: str, process: Process | None = None, loads: bool = False) -> None:
-        super().__init__(materials, process, process.line if process else f"started by the user, at {url}")
+    def __init__(self, fixtures: Fixtures, url: str, process: Process | None = None, loads: bool = False) -> None:
+        super().__init__(fixtures, process, process.line if process else f"started by the user, at {url}")
         self._url, self._loads = url, loads
         self._selectors: dict[str | None, Selector] = {}
 
@@ -110,7 +110,7 @@ class HttpServer(Server):
         async def load() -> None:
             async with client.connected(self._url, None) as http:
                 for name in missing:
-                    body = {"lora_name": name, "lora_path": str(self.materials.adapter(name))}
+                    body = {"lora_name": name, "lora_path": str(self.fixtures.adapter(name))}
                     await client.post(http, "v1/load_lora_adapter", body)
                     self._selectors[name] = {"model": name}
 
@@ -148,7 +148,7 @@ class PipedServer(Server):
         self._call("load", {})
 
     def _load(self, adapters: Sequence[str]) -> None:
-        self._call("load", {name: self.materials.adapter(name) for name in adapters})
+        self._call("load", {name: self.fixtures.adapter(name) for name in adapters})
 
     def _send(self, jobs: Sequence[Job], tokens: int, concurrency: int) -> Measured:
         return self._call("run", jobs, tokens, concurrency), resident_bytes(psutil.Process(self.process.child.pid))

@@ -18,7 +18,7 @@ from PIL import Image
 
 from polyrank.bench.compare.servers import Job
 from polyrank.bench.serving.client import BenchError, Run, Timing
-from polyrank.bench.serving.workloads import QUESTION, UNTILED, Picture
+from polyrank.bench.serving.workloads import QUESTION, UNTILED, ImageSpec
 
 
 class _Clock(list[float]):
@@ -49,7 +49,7 @@ class StaticBatches:
 
     def _inputs(self, jobs: Sequence[Job]) -> Mapping[str, Any]:
         """All of one kind and length."""
-        if urls := [prompt.url for prompt, _ in jobs if isinstance(prompt, Picture)]:
+        if urls := [prompt.url for prompt, _ in jobs if isinstance(prompt, ImageSpec)]:
             content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
             text = self._processor.apply_chat_template(
                 [{"role": "user", "content": content}], add_generation_prompt=True

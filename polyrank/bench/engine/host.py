@@ -17,15 +17,15 @@ from polyrank.bench.serving.client import Report
 from polyrank.bench.synthetic_model import RandomWeights, random_changes, random_model
 from polyrank.core.engine import tune_interpreter
 from polyrank.core.request import SamplingParams
-from polyrank.core.scheduler.config import Limits
-from polyrank.core.scheduler.loop import EngineLoop, Mailbox
-from polyrank.core.scheduler.output import Step, StepResult
+from polyrank.core.scheduler.limits import SchedulerLimits
+from polyrank.core.scheduler.loop import EngineLoop, OutputQueue
+from polyrank.core.scheduler.output import RunnerOutput, SchedulerOutput
 from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.scheduler.sequence import Sequence
-from polyrank.core.worker.model_runner import Runner
+from polyrank.core.worker.model_runner import ModelRunner
 from polyrank.kernels.interface import PAGE_TOKENS, ceil_div
 from polyrank.kernels.reference import ReferenceKernels
-from polyrank.kernels.sampling import Draws
+from polyrank.kernels.sampling import SamplingInputs
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.plan import AdapterPlan
 
@@ -42,11 +42,11 @@ class _Stub(ReferenceKernels):
     def capture(self, calls: Callable[[], None]) -> Callable[[], None]:
         return lambda: None
 
-    def draw(self, tokens: Tensor, logits: Tensor, draws: Draws) -> None:
+    def sample(self, tokens: Tensor, logits: Tensor, draws: SamplingInputs) -> None:
         tokens.fill_(1)
 
 
-class _Timed(Runner):
+class _Timed(ModelRunner):
     """Notes the processor time of the engine's thread at each launch. That covers its whole loop, and no waiting."""
 
     launches: list[tuple[float, int]]  # time, sequences
@@ -54,7 +54,7 @@ class _Timed(Runner):
     def overlap(self) -> None:
         """Two steps are in flight, but all is done on one thread, as it is for a GPU."""
 
-    def launch(self, step: Step) -> Callable[[], StepResult]:
+    def launch(self, step: SchedulerOutput) -> Callable[[], RunnerOutput]:
         self.launches.append((time.thread_time(), len(step.sequences)))
         return super().launch(step)
 
@@ -75,7 +75,7 @@ def _run(batch: int, adapters: int, prompt: int, queue: int, steps: int, tempera
     plans = [AdapterPlan(((model.layout.adapter(model.layout.describe(each)), 1.0),)) for each in changes]
     weights = {plan.adapters[0].digest: model.layout.pack(each) for plan, each in zip(plans, changes, strict=True)}
     pages = batch * ceil_div(length, PAGE_TOKENS)
-    limits = Limits(batch, 4096, 1, pages, PAGE_TOKENS, adapters, adapters, 1, 1, step_load_pages=adapters)
+    limits = SchedulerLimits(batch, 4096, 1, pages, PAGE_TOKENS, adapters, adapters, 1, 1, step_load_pages=adapters)
     runner = _Timed(model, AdapterPool(kernels, model.layout, adapters, adapters, 1), limits, length, False, False)
     runner.launches, params = [], SamplingParams(temperature=temperature)
     filling = ceil_div(batch * prompt, limits.step_tokens - batch) + ANSWER // 8
@@ -87,7 +87,7 @@ def _run(batch: int, adapters: int, prompt: int, queue: int, steps: int, tempera
     listener = _Deaf()
     loop = EngineLoop(Scheduler(limits), runner, depth=2, stall_seconds=600)
     tune_interpreter()
-    loop.submit(sequences, Mailbox(listener, asyncio.Queue()))
+    loop.submit(sequences, OutputQueue(listener, asyncio.Queue()))
     while len(runner.launches) <= filling + steps:
         loop.check_alive()
         time.sleep(0.05)

@@ -15,15 +15,15 @@ from polyrank.bench.gpu.kernel_checks import error_figures
 from polyrank.bench.gpu.parts import Figures
 from polyrank.bench.gpu.plan import LLAMA, PROJECTIONS, Plan, random_quantised
 from polyrank.bench.gpu.timing import call_seconds, medians, step_seconds
-from polyrank.bench.synthetic_model import Rig, Work, random_changes
+from polyrank.bench.synthetic_model import SyntheticModel, Work, random_changes
 from polyrank.core.request import SamplingParams
-from polyrank.core.scheduler.output import Draw, Step
+from polyrank.core.scheduler.output import Sample, SchedulerOutput
 from polyrank.kernels.interface import LoraRows
 from polyrank.kernels.reference import relative_error
 from polyrank.lora.memory.pool import tile_tables
-from polyrank.models.checkpoint import Model
+from polyrank.models.checkpoint import LoadedModel
 
-_TOP_P = Draw(SamplingParams(temperature=0.7, top_p=0.9), seed=0, index=0, banned=(), history=None)
+_TOP_P = Sample(SamplingParams(temperature=0.7, top_p=0.9), seed=0, index=0, banned=(), history=None)
 
 
 def _rates(plan: Plan) -> Work:
@@ -34,27 +34,27 @@ def _rates(plan: Plan) -> Work:
     return Work(source.nbytes / min(reading, copying / 2), 2 * plan.side**3 / product)
 
 
-def _decode_rig(plan: Plan, model: Model) -> Rig:
-    return Rig(model, plan.batch, plan.context, plan.batch, [plan.rank] * plan.adapters)
+def _decode_rig(plan: Plan, model: LoadedModel) -> SyntheticModel:
+    return SyntheticModel(model, plan.batch, plan.context, plan.batch, [plan.rank] * plan.adapters)
 
 
-def _decode(plan: Plan, rig: Rig, rates: Work) -> Figures:
+def _decode(plan: Plan, synthetic: SyntheticModel, rates: Work) -> Figures:
     batches: list[Sequence[int | None]] = [[None] * plan.batch, plan.slots(), [None]]
-    steps = [rig.step(slots, plan.context - 1) for slots in batches]
-    base, adapted, single = step_seconds(plan, rig, plan.steps, *steps)
+    steps = [synthetic.step(slots, plan.context - 1) for slots in batches]
+    base, adapted, single = step_seconds(plan, synthetic, plan.steps, *steps)
     yield "tokens_per_second", plan.batch / base
-    yield "share_of_memory_roofline", sum(rig.work(steps[0]).values(), Work()).bytes / rates.bytes / base
+    yield "share_of_memory_roofline", sum(synthetic.work(steps[0]).values(), Work()).bytes / rates.bytes / base
     yield "with_adapters_tokens_per_second", plan.batch / adapted
     yield "with_adapters_share_of_base", base / adapted
     yield "one_sequence_tokens_per_second", 1 / single
 
 
-def _prefill(plan: Plan, model: Model, rates: Work) -> Figures:
-    rig = Rig(model, 2, plan.prompt, 2 * plan.prompt, [plan.rank] * 2, eager=True)
-    steps = rig.step([None, None], 0, plan.prompt), rig.step([0, 1], 0, plan.prompt)
-    base, adapted = step_seconds(plan, rig, min(2, plan.steps), *steps)
+def _prefill(plan: Plan, model: LoadedModel, rates: Work) -> Figures:
+    synthetic = SyntheticModel(model, 2, plan.prompt, 2 * plan.prompt, [plan.rank] * 2, eager=True)
+    steps = synthetic.step([None, None], 0, plan.prompt), synthetic.step([0, 1], 0, plan.prompt)
+    base, adapted = step_seconds(plan, synthetic, min(2, plan.steps), *steps)
     yield "prefill_tokens_per_second", 2 * plan.prompt / base
-    yield "prefill_share_of_arithmetic_peak", sum(rig.work(steps[0]).values(), Work()).flops / rates.flops / base
+    yield "prefill_share_of_arithmetic_peak", sum(synthetic.work(steps[0]).values(), Work()).flops / rates.flops / base
     yield "prefill_with_adapters_share_of_base", base / adapted
 
 
@@ -63,12 +63,15 @@ def _gather_and_bmm(out: Tensor, x: Tensor, a: Tensor, b: Tensor, slots: Tensor)
     out += torch.bmm(torch.bmm(x[:, None], a.index_select(0, slots).mT), b.index_select(0, slots))[:, 0]
 
 
-def _sgmv(plan: Plan, rig: Rig) -> Figures:
+def _sgmv(plan: Plan, synthetic: SyntheticModel) -> Figures:
     """All the adapters' work in one decode step, both ways, as graphs."""
-    kernels, targets, slots = rig.kernels, rig.model.layout.targets, plan.slots()
+    kernels, targets, slots = synthetic.kernels, synthetic.model.layout.targets, plan.slots()
     runs = [(slots.index(slot), slots.count(slot), ((slot, 1.0),)) for slot in range(plan.adapters)]
     tiles, factors = (torch.from_numpy(each).to(plan.device) for each in tile_tables(runs, kernels.lora_tile_rows(1)))
-    rows, index = LoraRows(rig.pool.table, tiles, factors, kernels.lora_tile_rows(1)), tiles.new_tensor(slots).long()
+    rows, index = (
+        LoraRows(synthetic.pool.table, tiles, factors, kernels.lora_tile_rows(1)),
+        tiles.new_tensor(slots).long(),
+    )
     adapters = [random_changes(targets, plan.rank, slot).updates for slot in range(plan.adapters)]
 
     def stacked(target: int, field: str) -> Tensor:
@@ -78,7 +81,7 @@ def _sgmv(plan: Plan, rig: Rig) -> Figures:
 
     ours, theirs, outs = [], [], []
     for name in PROJECTIONS:
-        linears = [getattr(layer, name) for layer in rig.model.decoder.layers]
+        linears = [getattr(layer, name) for layer in synthetic.model.decoder.layers]
         x = torch.randn(plan.batch, linears[0].weight.inputs, dtype=plan.dtype, device=plan.device)
         outs.append([x.new_zeros(plan.batch, linears[0].weight.outputs) for _ in range(2)])
         for linear in linears:
@@ -100,17 +103,19 @@ def _sgmv(plan: Plan, rig: Rig) -> Figures:
     yield from error_figures(plan, {"gather_and_bmm": error})
 
 
-def _loading(plan: Plan, rig: Rig) -> Figures:
-    assert rig.runner.graphs
-    before = rig.runner.graphs.captures
-    rig.load(0, seed=plan.adapters)
-    rig.runner.launch(rig.step(plan.slots(), plan.context - 1))()
-    yield "captures_from_loading_an_adapter", rig.runner.graphs.captures - before
+def _loading(plan: Plan, synthetic: SyntheticModel) -> Figures:
+    assert synthetic.runner.graphs
+    before = synthetic.runner.graphs.captures
+    synthetic.load(0, seed=plan.adapters)
+    synthetic.runner.launch(synthetic.step(plan.slots(), plan.context - 1))()
+    yield "captures_from_loading_an_adapter", synthetic.runner.graphs.captures - before
 
 
-def _milliseconds_and_roofline(name: str, rig: Rig, step: Step, seconds: float, rates: Work) -> Figures:
+def _milliseconds_and_roofline(
+    name: str, synthetic: SyntheticModel, step: SchedulerOutput, seconds: float, rates: Work
+) -> Figures:
     yield f"{name}_milliseconds", 1e3 * seconds
-    yield f"{name}_share_of_roofline", sum(rig.work(step).values(), Work()).seconds(rates) / seconds
+    yield f"{name}_share_of_roofline", sum(synthetic.work(step).values(), Work()).seconds(rates) / seconds
 
 
 def device_rates(plan: Plan) -> Figures:
@@ -120,10 +125,10 @@ def device_rates(plan: Plan) -> Figures:
 
 
 def decode(plan: Plan, shape: str) -> Figures:
-    rig = _decode_rig(plan, plan.model(shape, plan.kernels()))
-    yield from _decode(plan, rig, _rates(plan))
-    yield from _sgmv(plan, rig)
-    yield from _loading(plan, rig)  # last, since it replaces an adapter
+    synthetic = _decode_rig(plan, plan.model(shape, plan.kernels()))
+    yield from _decode(plan, synthetic, _rates(plan))
+    yield from _sgmv(plan, synthetic)
+    yield from _loading(plan, synthetic)  # last, since it replaces an adapter
 
 
 def prefill(plan: Plan, shape: str) -> Figures:
@@ -144,24 +149,26 @@ def quantised(plan: Plan, form: str) -> Figures:
 def mixed_steps(plan: Plan) -> Figures:
     """A step in which a prompt takes the place of one decoding sequence, beside a step without it."""
     model = plan.model(LLAMA, plan.kernels())
-    rig = Rig(model, plan.batch, plan.context, plan.batch + plan.arriving_tokens, [plan.rank] * plan.adapters)
+    synthetic = SyntheticModel(
+        model, plan.batch, plan.context, plan.batch + plan.arriving_tokens, [plan.rank] * plan.adapters
+    )
     decoding = [(slot, plan.context - 1, 1) for slot in plan.slots()]
-    mixed = rig.uneven_step([(0, 0, plan.arriving_tokens), *decoding[1:]])
-    mixed_seconds, decode_seconds = step_seconds(plan, rig, plan.steps, mixed, rig.uneven_step(decoding))
-    yield from _milliseconds_and_roofline("mixed_step", rig, mixed, mixed_seconds, _rates(plan))
+    mixed = synthetic.uneven_step([(0, 0, plan.arriving_tokens), *decoding[1:]])
+    mixed_seconds, decode_seconds = step_seconds(plan, synthetic, plan.steps, mixed, synthetic.uneven_step(decoding))
+    yield from _milliseconds_and_roofline("mixed_step", synthetic, mixed, mixed_seconds, _rates(plan))
     yield "mixed_step_over_decode_step", mixed_seconds / decode_seconds
 
 
 def large_batch(plan: Plan) -> Figures:
     """Decode steps of the base model, with adapters, and with adapters and top-p."""
     model = plan.model(LLAMA, plan.kernels())
-    rig = Rig(model, plan.large_batch, plan.context, plan.large_batch, [plan.rank] * plan.adapters)
-    base = rig.step([None] * plan.large_batch, plan.context - 1)
-    adapted = rig.step(plan.slots(plan.large_batch), plan.context - 1)
+    synthetic = SyntheticModel(model, plan.large_batch, plan.context, plan.large_batch, [plan.rank] * plan.adapters)
+    base = synthetic.step([None] * plan.large_batch, plan.context - 1)
+    adapted = synthetic.step(plan.slots(plan.large_batch), plan.context - 1)
     sampled = dataclasses.replace(adapted, chunks=[chunk._replace(draw=_TOP_P) for chunk in adapted.chunks])
-    base_seconds, adapted_seconds, sampled_seconds = step_seconds(plan, rig, plan.steps, base, adapted, sampled)
+    base_seconds, adapted_seconds, sampled_seconds = step_seconds(plan, synthetic, plan.steps, base, adapted, sampled)
     yield "tokens_per_second", plan.large_batch / base_seconds
-    yield from _milliseconds_and_roofline("step", rig, base, base_seconds, _rates(plan))
+    yield from _milliseconds_and_roofline("step", synthetic, base, base_seconds, _rates(plan))
     yield "with_adapters_share_of_base", base_seconds / adapted_seconds
     yield "with_top_p_share_of_greedy", adapted_seconds / sampled_seconds
 
@@ -170,24 +177,24 @@ def uneven_contexts(plan: Plan) -> Figures:
     """A decode step in which one context is long, beside a step in which none is."""
     model = plan.model(LLAMA, plan.kernels())
     kv_tokens = plan.batch * plan.context + plan.long_context
-    rig = Rig(model, plan.batch, plan.long_context, plan.batch, [], kv_tokens=kv_tokens)
+    synthetic = SyntheticModel(model, plan.batch, plan.long_context, plan.batch, [], kv_tokens=kv_tokens)
     even = [(None, plan.context - 1, 1)] * plan.batch
-    uneven = rig.uneven_step([(None, plan.long_context - 1, 1), *even[1:]])
-    uneven_seconds, even_seconds = step_seconds(plan, rig, plan.steps, uneven, rig.uneven_step(even))
-    yield from _milliseconds_and_roofline("uneven_step", rig, uneven, uneven_seconds, _rates(plan))
+    uneven = synthetic.uneven_step([(None, plan.long_context - 1, 1), *even[1:]])
+    uneven_seconds, even_seconds = step_seconds(plan, synthetic, plan.steps, uneven, synthetic.uneven_step(even))
+    yield from _milliseconds_and_roofline("uneven_step", synthetic, uneven, uneven_seconds, _rates(plan))
     yield "uneven_step_over_even_step", uneven_seconds / even_seconds
 
 
 def adapter_uploads(plan: Plan) -> Figures:
     """An adapter's copy to the device, and what copies without a pause cost the decoding of other adapters."""
     model = plan.model(LLAMA, plan.kernels())
-    rig = Rig(model, plan.batch, plan.context, plan.batch, [plan.rank] * (plan.adapters + 1))
-    step = rig.step(plan.slots(), plan.context - 1)
-    load = rig.adapter(plan.adapters, seed=0)
+    synthetic = SyntheticModel(model, plan.batch, plan.context, plan.batch, [plan.rank] * (plan.adapters + 1))
+    step = synthetic.step(plan.slots(), plan.context - 1)
+    load = synthetic.adapter(plan.adapters, seed=0)
 
     def upload_seconds() -> float:
         start = time.perf_counter()
-        rig.pool.load_in_background(load).result()
+        synthetic.pool.load_in_background(load).result()
         return time.perf_counter() - start
 
     def step_seconds_while_uploading() -> float:
@@ -200,13 +207,13 @@ def adapter_uploads(plan: Plan) -> Figures:
         with ThreadPoolExecutor(1) as thread:
             uploading = thread.submit(upload_until_done)
             try:
-                return rig.seconds(step, plan.steps)
+                return synthetic.seconds(step, plan.steps)
             finally:
                 done.set()
                 uploading.result()
 
     upload, quiet, busy = medians(
-        plan, upload_seconds, partial(rig.seconds, step, plan.steps), step_seconds_while_uploading
+        plan, upload_seconds, partial(synthetic.seconds, step, plan.steps), step_seconds_while_uploading
     )
     yield "megabytes", load.packed.pages.nbytes / 1e6
     yield "upload_milliseconds", 1e3 * upload

@@ -13,16 +13,16 @@ from torch import Tensor
 
 from polyrank.bench.gpu.parts import Figures
 from polyrank.bench.gpu.plan import LLAMA, PROJECTIONS, Plan, random_quantised
-from polyrank.bench.synthetic_model import Rig
-from polyrank.core.scheduler.output import Chunk, Step
+from polyrank.bench.synthetic_model import SyntheticModel
+from polyrank.core.scheduler.output import Chunk, SchedulerOutput
 from polyrank.core.worker.graphs import DecodeGraphs
-from polyrank.core.worker.input_batch import Rows
+from polyrank.core.worker.input_batch import InputBatch
 from polyrank.errors import PolyrankError
 from polyrank.kernels.interface import Kernels
 from polyrank.kernels.reference import relative_error
 from polyrank.kernels.triton.comparison import compared
 from polyrank.lora.memory.slots import Load
-from polyrank.lora.weights import Changes, Update
+from polyrank.lora.weights import LoraWeights, ModuleWeights
 
 KERNEL_ERROR = 2  # the most allowed
 # A step has a dozen roundings on the way. In the comparison with gather and bmm, both sides round.
@@ -39,35 +39,42 @@ def error_figures(plan: Plan, errors: Mapping[str, float]) -> Figures:
         raise PolyrankError(f"Too many epsilons from the reference: {', '.join(failed)}")
 
 
-def _rig(plan: Plan, shape: str, kernels: Kernels) -> Rig:
+def _rig(plan: Plan, shape: str, kernels: Kernels) -> SyntheticModel:
     model = plan.model(shape, kernels, num_hidden_layers=1)
-    rig, layout = Rig(model, plan.batch, 2 * plan.context, 2 * plan.context, _RANKS, eager=True), model.layout
+    synthetic, layout = (
+        SyntheticModel(model, plan.batch, 2 * plan.context, 2 * plan.context, _RANKS, eager=True),
+        model.layout,
+    )
     hidden, noise = model.decoder.hidden, partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    tokens = torch.tensor(sorted({1, *rig.step([0], 0, 3).chunks[0].tokens}))
+    tokens = torch.tensor(sorted({1, *synthetic.step([0], 0, 3).chunks[0].tokens}))
     own: dict[str, Any] = {"tokens": tokens, "rows": noise(len(tokens), hidden) * hidden**-0.5}
-    updates = {target.module: Update(shift=noise(hidden) / 4) for target in layout.targets if target.kind == "norm"}
+    updates = {
+        target.module: ModuleWeights(shift=noise(hidden) / 4) for target in layout.targets if target.kind == "norm"
+    }
     for table in layout.tables.values():
-        updates[table.module] = Update(noise(2, table.inputs), noise(table.outputs, 2), hidden**-0.5 / 4, **own)
-    packed = layout.pack(Changes(updates))
-    rig.pool.load(Load(packed, 0, tuple(range(len(packed.pages)))))
-    return rig
+        updates[table.module] = ModuleWeights(noise(2, table.inputs), noise(table.outputs, 2), hidden**-0.5 / 4, **own)
+    packed = layout.pack(LoraWeights(updates))
+    synthetic.pool.load(Load(packed, 0, tuple(range(len(packed.pages)))))
+    return synthetic
 
 
-def _chunks(rig: Rig, slots: Sequence[int | None], start: int, tokens: int = 1) -> list[Chunk]:
-    chunks = zip(slots, rig.step(slots, start, tokens).chunks, strict=True)
+def _chunks(synthetic: SyntheticModel, slots: Sequence[int | None], start: int, tokens: int = 1) -> list[Chunk]:
+    chunks = zip(slots, synthetic.step(slots, start, tokens).chunks, strict=True)
     return [chunk._replace(extras=slot == 0) for slot, chunk in chunks]
 
 
 class _Replays:
-    def __init__(self, rig: Rig, rows: int) -> None:
-        self._work = rig.model.decoder.activations(rows, rows)
-        self._table = rig.kernels.empty((64 * rows + rig.runner.kv.shape[1],), torch.int32)
-        self._graphs = DecodeGraphs(rig.model.decoder, self._work, rig.runner.kv, self._table, rig.pool.table, rows)
+    def __init__(self, synthetic: SyntheticModel, rows: int) -> None:
+        self._work = synthetic.model.decoder.activations(rows, rows)
+        self._table = synthetic.kernels.empty((64 * rows + synthetic.runner.kv.shape[1],), torch.int32)
+        self._graphs = DecodeGraphs(
+            synthetic.model.decoder, self._work, synthetic.runner.kv, self._table, synthetic.pool.table, rows
+        )
 
     def logits(self, chunks: Sequence[Chunk], filled: bool = True) -> Tensor:
         """Unless `filled`, the step has the chunks' shape but is all padding."""
         shape = self._graphs.shape(len(chunks), any(c.stack for c in chunks), any(c.extras for c in chunks))
-        table = torch.from_numpy(shape.fill(Rows(chunks if filled else [])))
+        table = torch.from_numpy(shape.fill(InputBatch(chunks if filled else [])))
         self._table[: len(table)].copy_(table)
         self._graphs.replay(shape)
         return self._work.logits[: len(chunks)]
@@ -75,25 +82,25 @@ class _Replays:
 
 def check_shape(plan: Plan, shape: str) -> Figures:
     kernels, reference = plan.kernels(), plan.kernels("reference")
-    rig = _rig(plan, shape, kernels)
+    synthetic = _rig(plan, shape, kernels)
     mixed = [(1, 2, None)[3 * row // plan.batch] for row in range(plan.batch)]
     with compared(kernels) as errors:
         for chunks in (
-            _chunks(rig, [1], plan.context // 3, plan.context),  # FlashAttention, and tall tiles of adapters
-            _chunks(rig, [0], plan.context, 3),  # split attention, and the tables
-            _chunks(rig, mixed, plan.context),
+            _chunks(synthetic, [1], plan.context // 3, plan.context),  # FlashAttention, and tall tiles of adapters
+            _chunks(synthetic, [0], plan.context, 3),  # split attention, and the tables
+            _chunks(synthetic, mixed, plan.context),
         ):
-            rig.runner.launch(Step(chunks=chunks))()
+            synthetic.runner.launch(SchedulerOutput(chunks=chunks))()
 
     other = _rig(plan, shape, reference)
     worst = 0.0
-    other.runner.kv.copy_(rig.runner.kv)
-    replays, expected = _Replays(rig, plan.batch), _Replays(other, plan.batch)
+    other.runner.kv.copy_(synthetic.runner.kv)
+    replays, expected = _Replays(synthetic, plan.batch), _Replays(other, plan.batch)
     batches: list[Sequence[int | None]] = [[None], mixed, (0, 1, None)[: plan.batch]]
     for seed, slots in enumerate(batches, len(_RANKS)):
-        chunks = _chunks(rig, slots, plan.context + seed)
+        chunks = _chunks(synthetic, slots, plan.context + seed)
         replays.logits(chunks, filled=False)
-        for each in rig, other:  # after the capture
+        for each in synthetic, other:  # after the capture
             each.load(1, seed)
         worst = max(worst, relative_error(replays.logits(chunks), expected.logits(chunks)))
     yield from error_figures(plan, errors | {"graph_replay": worst})

@@ -14,7 +14,7 @@ from polyrank.core.worker.memory_plan import choose_device
 from polyrank.errors import ConfigError
 from polyrank.kernels import select_kernels
 from polyrank.kernels.interface import Kernels, Quantised, Weight, ceil_div
-from polyrank.models.checkpoint import Model
+from polyrank.models.checkpoint import LoadedModel
 
 LLAMA = "Llama-3.1-8B"
 _SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size".split()
@@ -74,7 +74,7 @@ class Plan:
     def config(self, shape: str, **sizes: int) -> Any:
         return AutoConfig.for_model(**{**SHAPES[shape], **self.sizes, **sizes})
 
-    def model(self, shape: str, kernels: Kernels, **sizes: int) -> Model:
+    def model(self, shape: str, kernels: Kernels, **sizes: int) -> LoadedModel:
         length = max(self.prompt, 8 * self.context, self.long_context)
         return random_model(self.config(shape, **sizes), RandomWeights(kernels), length)
 

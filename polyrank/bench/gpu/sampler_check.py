@@ -9,9 +9,9 @@ from torch import Tensor
 from polyrank.bench.gpu.parts import Figures
 from polyrank.bench.gpu.plan import LLAMA, Plan
 from polyrank.core.request import SamplingParams
-from polyrank.core.scheduler.output import Draw, Token
+from polyrank.core.scheduler.output import Sample, Token
 from polyrank.core.worker.sampler import Sampler
-from polyrank.core.worker.staging import Parcel
+from polyrank.core.worker.staging import StagingBuffer
 from polyrank.errors import PolyrankError
 from polyrank.kernels.interface import Kernels
 from polyrank.kernels.reference import ReferenceKernels
@@ -35,13 +35,13 @@ def _sample(kernels: Kernels, logits: Tensor) -> list[Token]:
     draws = {}
     for row in range(_ROWS):
         params = SamplingParams(**_SETTINGS[row % len(_SETTINGS)], logprobs=2)
-        draws[row] = Draw(params, seed=row, index=0, banned=(), history=([1, 2], [5]))
+        draws[row] = Sample(params, seed=row, index=0, banned=(), history=([1, 2], [5]))
     tokens: list[Token] = []
     for step in range(_STEPS):
-        parcel = Parcel()
-        sampling = sampler.prepare(parcel, np.arange(_ROWS), {} if step else draws)
-        parcel.send(kernels.device)
-        wait = sampler.sample(logits.to(kernels.device, copy=True), sampling, parcel)
+        staging = StagingBuffer()
+        sampling = sampler.prepare(staging, np.arange(_ROWS), {} if step else draws)
+        staging.send(kernels.device)
+        wait = sampler.sample(logits.to(kernels.device, copy=True), sampling, staging)
         tokens += [sampled[0] if sampled else Token(-1) for sampled in wait()]
     return tokens
 

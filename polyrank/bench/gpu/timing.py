@@ -8,8 +8,8 @@ from functools import partial
 import torch
 
 from polyrank.bench.gpu.plan import Plan
-from polyrank.bench.synthetic_model import Rig
-from polyrank.core.scheduler.output import Step
+from polyrank.bench.synthetic_model import SyntheticModel
+from polyrank.core.scheduler.output import SchedulerOutput
 
 
 def medians(plan: Plan, *timings: Callable[[], float]) -> list[float]:
@@ -34,5 +34,5 @@ def call_seconds(plan: Plan, *calls: Callable[[], object]) -> list[float]:
     return medians(plan, *(partial(seconds_until_done, plan, call, plan.steps) for call in calls))
 
 
-def step_seconds(plan: Plan, rig: Rig, repeats: int, *steps: Step) -> list[float]:
-    return medians(plan, *(partial(rig.seconds, step, repeats) for step in steps))
+def step_seconds(plan: Plan, synthetic: SyntheticModel, repeats: int, *steps: SchedulerOutput) -> list[float]:
+    return medians(plan, *(partial(synthetic.seconds, step, repeats) for step in steps))

@@ -14,7 +14,7 @@ from polyrank.bench.synthetic_model import RandomWeights, random_changes
 from polyrank.lora.layout import Layout
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.memory.slots import Load
-from polyrank.models.encoder import Acting
+from polyrank.models.encoder import ActiveAdapters
 from polyrank.models.families.qwen_vl import Qwen25Encoder
 
 NAME = "Qwen2.5-VL-7B"
@@ -38,10 +38,10 @@ def tower_figures(plan: Plan) -> Figures:
     packed = layout.pack(random_changes(layout.targets, plan.rank, seed=0))
     pool = AdapterPool(kernels, layout, slots=1, pages=len(packed.pages), max_rank=plan.rank)
     pool.load(Load(packed, 0, tuple(range(len(packed.pages)))))
-    adapted = Acting(partial(pool.on_all_rows, ((0, 1.0),)))
+    adapted = ActiveAdapters(partial(pool.on_all_rows, ((0, 1.0),)))
     vision = config.vision_config
 
-    def seconds_per_patch(columns: int, acting: Acting) -> float:
+    def seconds_per_patch(columns: int, acting: ActiveAdapters) -> float:
         geometry = 1, plan.image_patches, columns
         patches = plan.image_patches * columns
         pixels = torch.randn(patches, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2)
@@ -56,9 +56,9 @@ def tower_figures(plan: Plan) -> Figures:
     new_widths = itertools.count(plan.image_patches + vision.spatial_merge_size, vision.spatial_merge_size)
     repeated, with_adapter, new_shape = medians(
         plan,
-        lambda: seconds_per_patch(plan.image_patches, Acting()),
+        lambda: seconds_per_patch(plan.image_patches, ActiveAdapters()),
         lambda: seconds_per_patch(plan.image_patches, adapted),
-        lambda: seconds_per_patch(next(new_widths), Acting()),
+        lambda: seconds_per_patch(next(new_widths), ActiveAdapters()),
     )
     yield "milliseconds_per_image", 1e3 * repeated * plan.image_patches**2
     yield "with_an_adapter_share_of_base", repeated / with_adapter

@@ -15,7 +15,7 @@ from polyrank.bench.gpu.kernel_checks import KERNEL_ERROR
 from polyrank.bench.gpu.parts import Figures
 from polyrank.bench.gpu.plan import LLAMA, Plan, random_quantised
 from polyrank.bench.gpu.timing import call_seconds
-from polyrank.bench.synthetic_model import Rig
+from polyrank.bench.synthetic_model import SyntheticModel
 from polyrank.errors import PolyrankError
 from polyrank.kernels.interface import Kernels
 from polyrank.kernels.reference import relative_error
@@ -100,13 +100,13 @@ def _noise(plan: Plan, rows: int, width: int) -> Tensor:
 def tune_sgmv(plan: Plan, decoding: bool) -> Figures:
     model = plan.model(LLAMA, plan.kernels())
     if decoding:
-        rig = Rig(model, plan.batch, 1, plan.batch, [plan.rank] * plan.adapters, eager=True)
-        step = rig.step(plan.slots(), 0)
+        synthetic = SyntheticModel(model, plan.batch, 1, plan.batch, [plan.rank] * plan.adapters, eager=True)
+        step = synthetic.step(plan.slots(), 0)
     else:
-        rig = Rig(model, 2, plan.prompt, 2 * plan.prompt, [plan.rank] * 2, eager=True)
-        step = rig.step([0, 1], 0, plan.prompt)
-    batch = rig.batch(step, LEAST_TILE if decoding else TALL_TILE)
-    sweep = Sweep(plan, rig.kernels)
+        synthetic = SyntheticModel(model, 2, plan.prompt, 2 * plan.prompt, [plan.rank] * 2, eager=True)
+        step = synthetic.step([0, 1], 0, plan.prompt)
+    batch = synthetic.batch(step, LEAST_TILE if decoding else TALL_TILE)
+    sweep = Sweep(plan, synthetic.kernels)
     cases = ("shrink", "qkv"), ("shrink", "down"), ("expand", "qkv"), ("expand", "down"), ("expand", "gate_up")
     for kernel, projection in cases:
         linears = [getattr(layer, projection) for layer in model.decoder.layers]
@@ -121,7 +121,9 @@ def tune_attention(plan: Plan, decoding: bool) -> Figures:
     model = plan.model(LLAMA, plan.kernels())
     decoder = model.decoder
     few = max(1, plan.batch // 8)
-    rig = Rig(model, plan.batch, 8 * plan.context, plan.context, [], eager=True, kv_tokens=8 * few * plan.context)
+    synthetic = SyntheticModel(
+        model, plan.batch, 8 * plan.context, plan.context, [], eager=True, kv_tokens=8 * few * plan.context
+    )
     if decoding:
         steps = [[(None, plan.context - 1, 1)] * plan.batch, [(None, 8 * plan.context - 1, 1)] * few]
     else:
@@ -129,13 +131,15 @@ def tune_attention(plan: Plan, decoding: bool) -> Figures:
     calls: list[Call] = []
     outputs = []
     for sequences in steps:
-        batch = rig.batch(rig.uneven_step(sequences), LEAST_TILE)
+        batch = synthetic.batch(synthetic.uneven_step(sequences), LEAST_TILE)
         qkv = _noise(plan, len(batch.tokens), decoder.layers[0].qkv.weight.outputs)
         out = _noise(plan, len(batch.tokens), decoder.layers[0].output.weight.inputs)
         outputs.append(out)
-        for layer, cache in zip(decoder.layers, rig.runner.kv, strict=True):
-            calls.append(partial(rig.kernels.attention, out, qkv, cache, batch.paged, decoder.heads, layer.window))
-    sweep = Sweep(plan, rig.kernels)
+        for layer, cache in zip(decoder.layers, synthetic.runner.kv, strict=True):
+            calls.append(
+                partial(synthetic.kernels.attention, out, qkv, cache, batch.paged, decoder.heads, layer.window)
+            )
+    sweep = Sweep(plan, synthetic.kernels)
     yield from sweep.tune("attention", calls, outputs)
     sweep.finish()
 

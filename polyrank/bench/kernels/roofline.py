@@ -11,9 +11,9 @@ from rich.table import Table
 
 from polyrank import tracing
 from polyrank.bench.serving.client import BenchError, Report
-from polyrank.bench.synthetic_model import Rig, Work
+from polyrank.bench.synthetic_model import SyntheticModel, Work
 from polyrank.core.config import EngineConfig
-from polyrank.core.scheduler.output import Step
+from polyrank.core.scheduler.output import SchedulerOutput
 from polyrank.core.worker import host_limits, memory_plan
 from polyrank.kernels import select_kernels
 from polyrank.kernels.cpu import CpuKernels
@@ -42,13 +42,13 @@ class Probes:
         return Work(len(self._memory) / reading, self._flops / multiplying)
 
 
-def _profile(rig: Rig, step: Step, repeats: int) -> dict[str, float]:
+def _profile(synthetic: SyntheticModel, step: SchedulerOutput, repeats: int) -> dict[str, float]:
     """Median seconds: of the whole step from launch to tokens, and of each kind of kernel in it."""
-    rig.runner.launch(step)()
+    synthetic.runner.launch(step)()
     runs = []
     for _ in range(repeats):
         with tracing.record() as recording:
-            seconds = Counter({"step": round(1e9 * _seconds(lambda: rig.runner.launch(step)()))})
+            seconds = Counter({"step": round(1e9 * _seconds(lambda: synthetic.runner.launch(step)()))})
         for span in recording.spans:
             if span.category == "kernel":
                 seconds[_KINDS.get(span.name, span.name)] += span.end - span.start
@@ -62,7 +62,7 @@ def _limits(work: Mapping[str, Work], rates: Work) -> dict[str, float]:
     return {kind: each.seconds(rates) for kind, each in parts.items()}
 
 
-def open_rig(config: EngineConfig, length: int, ranks: list[int]) -> Rig:
+def open_synthetic_model(config: EngineConfig, length: int, ranks: list[int]) -> SyntheticModel:
     host_limits.fit_threads()
     checkpoint = config.open_checkpoint()
     kernels = select_kernels("cpu", torch.device("cpu"), memory_plan.choose_dtype(config.dtype, checkpoint.dtype))
@@ -70,29 +70,29 @@ def open_rig(config: EngineConfig, length: int, ranks: list[int]) -> Rig:
         model, _ = checkpoint.load(weights, length)
     if model.encoders:
         raise BenchError("This benchmark takes a text model")
-    return Rig(model, BATCH, length, 4 * PROMPT, ranks)
+    return SyntheticModel(model, BATCH, length, 4 * PROMPT, ranks)
 
 
 def measure(config: EngineConfig, rounds: int, fraction: float = 1.0) -> Report:
     """The probes run again in each round, beside the steps, and every figure is the median of the rounds."""
-    rig = open_rig(config, CONTEXT + 1, [RANK] * BATCH + [8] * BATCH + [256])
-    assert isinstance(rig.kernels, CpuKernels)
+    synthetic = open_synthetic_model(config, CONTEXT + 1, [RANK] * BATCH + [8] * BATCH + [256])
+    assert isinstance(synthetic.kernels, CpuKernels)
     low = list(range(BATCH, 2 * BATCH))
     steps = {
-        "decode": rig.step([None] * BATCH, CONTEXT),
-        "decode, adapters": rig.step(range(BATCH), CONTEXT),
-        "decode, rank 8": rig.step(low, CONTEXT),
-        "decode, rank 8 and one of 256": rig.step([*low[1:], 2 * BATCH], CONTEXT),
-        "decode, one row": rig.step([0], CONTEXT),
-        "prefill": rig.step([None] * 4, 0, PROMPT),
-        "prefill, adapters": rig.step(range(4), 0, PROMPT),
+        "decode": synthetic.step([None] * BATCH, CONTEXT),
+        "decode, adapters": synthetic.step(range(BATCH), CONTEXT),
+        "decode, rank 8": synthetic.step(low, CONTEXT),
+        "decode, rank 8 and one of 256": synthetic.step([*low[1:], 2 * BATCH], CONTEXT),
+        "decode, one row": synthetic.step([0], CONTEXT),
+        "prefill": synthetic.step([None] * 4, 0, PROMPT),
+        "prefill, adapters": synthetic.step(range(4), 0, PROMPT),
     }
-    probes, work = Probes(rig.kernels, fraction), {name: rig.work(step) for name, step in steps.items()}
+    probes, work = Probes(synthetic.kernels, fraction), {name: synthetic.work(step) for name, step in steps.items()}
     rates, times = [], []
     for _ in range(rounds):
         rates.append(probes.rates())
         repeats = {name: max(1, round(fraction * (5 if "prefill" in name else 30))) for name in steps}
-        times.append({name: _profile(rig, step, repeats[name]) for name, step in steps.items()})
+        times.append({name: _profile(synthetic, step, repeats[name]) for name, step in steps.items()})
 
     def figures(name: str, kind: str) -> dict[str, float]:
         found = {"ms": 1000 * statistics.median(each[name].get(kind, 0) for each in times)}
@@ -104,7 +104,7 @@ def measure(config: EngineConfig, rounds: int, fraction: float = 1.0) -> Report:
     even, uneven = "decode, rank 8", "decode, rank 8 and one of 256"
     predicted = (_limits(work[uneven], each)["step"] / _limits(work[even], each)["step"] for each in rates)
     return {
-        "kernels": rig.kernels.name,
+        "kernels": synthetic.kernels.name,
         "threads": torch.get_num_threads(),
         "bytes_per_second": statistics.median(each.bytes for each in rates),
         "flops": statistics.median(each.flops for each in rates),
@@ -118,7 +118,7 @@ def table(report: Report) -> Table:
     machine = f"{report['bytes_per_second'] / 1e9:.1f} GB/s and {report['flops'] / 1e9:.0f} GFLOP/s"
     cost, predicted = report["high_rank_cost"], report["high_rank_cost_predicted"]
     result = Table(
-        *("Step", "Part", "Time", "Share of its limit"),
+        *("SchedulerOutput", "Part", "Time", "Share of its limit"),
         title=f"{report['kernels']}, {report['threads']} threads: {machine}",
         caption=f"The adapter of rank 256 makes a step {cost:.2f} times as long; its work predicts {predicted:.2f}",
     )

@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 from aiohttp import ClientSession
 
-from polyrank.bench.serving.workloads import QUESTION, UNTILED, Picture, Prompt, Workload
+from polyrank.bench.serving.workloads import QUESTION, UNTILED, ImageSpec, Prompt, Workload
 from polyrank.errors import PolyrankError
 
 Report = dict[str, Any]
@@ -85,10 +85,10 @@ class _Exchange:
     """One greedy request, which must yield exactly `tokens` tokens. The client may share its cores with the server, so
     the request is encoded before the clock starts, and the reply is parsed after it stops."""
 
-    def __init__(self, selector: Selector, prompt: Prompt | Picture, tokens: int) -> None:
+    def __init__(self, selector: Selector, prompt: Prompt | ImageSpec, tokens: int) -> None:
         body: dict[str, Any] = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, **selector}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        if isinstance(prompt, Picture):
+        if isinstance(prompt, ImageSpec):
             content = [{"type": "image_url", "image_url": {"url": prompt.url}}, {"type": "text", "text": QUESTION}]
             body |= {"messages": [{"role": "user", "content": content}], "mm_processor_kwargs": UNTILED}
         else:
@@ -137,7 +137,7 @@ async def complete(http: ClientSession, selector: Selector, prompt: Prompt, toke
 
 
 async def send_all(
-    http: ClientSession, jobs: Iterable[tuple[Prompt | Picture, Selector]], tokens: int, concurrency: int
+    http: ClientSession, jobs: Iterable[tuple[Prompt | ImageSpec, Selector]], tokens: int, concurrency: int
 ) -> Run:
     """A closed loop: each of `concurrency` users sends its next request when its last one ends."""
     exchanges = [_Exchange(selector, prompt, tokens) for prompt, selector in jobs]

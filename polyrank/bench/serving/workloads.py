@@ -17,15 +17,15 @@ Prompt = str | list[int]
 
 
 @dataclass(frozen=True)
-class Picture:
+class ImageSpec:
     url: str
 
 
-def new_picture(side: int, generator: random.Random) -> Picture:
+def new_picture(side: int, generator: random.Random) -> ImageSpec:
     file = io.BytesIO()
     colours = Image.frombytes("RGB", (32, 32), generator.randbytes(3 * 32 * 32))
     colours.resize((side, side), Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)
-    return Picture(f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}")
+    return ImageSpec(f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Workload:
         generator = random.Random(seed)
         return [generator.choices(_TOKENS, k=self.prompt_tokens) for _ in range(self.requests)]
 
-    def inputs(self, seed: int) -> list[Prompt | Picture]:
+    def inputs(self, seed: int) -> list[Prompt | ImageSpec]:
         """One for each request. Those that share a picture follow one another."""
         if not self.pictures:
             return [*self.prompts(seed)]

@@ -27,16 +27,16 @@ def _group(store: Any, name: str, rank: int, size: int, device: torch.device) ->
     return _dist.ProcessGroupGloo(store, rank, size, options)
 
 
-class Links:
+class ProcessGroups:
     """All ranks make theirs at once, and find each other through the file `meeting`.
 
     Each pair of neighbouring stages has a group of its own, or NCCL would queue a rank's receiving behind its sending.
     """
 
     def __init__(self, placement: Placement, device: torch.device, meeting: str) -> None:
-        store, stage, part = _dist.FileStore(meeting, -1), placement.stage, placement.part
+        store, stage, part = _dist.FileStore(meeting, -1), placement.stage, placement.tp_rank
         self._on_gpu, self._part = device.type == "cuda", part
-        self._parts: Any = placement.parts > 1 and _group(store, f"stage {stage}", part, placement.parts, device)
+        self._parts: Any = placement.tp_size > 1 and _group(store, f"stage {stage}", part, placement.tp_size, device)
         self._before: Any = not placement.first and _group(store, f"part {part} into {stage}", 1, 2, device)
         self._after: Any = not placement.last and _group(store, f"part {part} into {stage + 1}", 0, 2, device)
         self._sending: Any = None
@@ -48,7 +48,7 @@ class Links:
         for options in self._sum, self._broadcast, self._gather:
             options.timeout = _NEVER
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         """In place, over the parts of the stage."""
         self._parts.allreduce([tensor], self._sum).wait()
 
@@ -60,13 +60,13 @@ class Links:
         """To the first part."""
         self._parts.gather([] if self._part else [list(into)], [own], self._gather).wait()
 
-    def pass_on(self, tensor: Tensor) -> None:
+    def send(self, tensor: Tensor) -> None:
         """To the next stage. A copy is sent, so that this stage can start on the next step meanwhile."""
         if self._sending:
             self._wait(self._sending)
         self._sending = self._after.send([tensor.clone()], 1, 0)
 
-    def take_over(self, tensor: Tensor) -> None:
+    def receive(self, tensor: Tensor) -> None:
         self._wait(self._before.recv([tensor], 0, 0))
 
     def abort(self) -> None:

@@ -9,36 +9,36 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from polyrank.core.distributed.process_groups import Links
+from polyrank.core.distributed.process_groups import ProcessGroups
 from polyrank.core.distributed.workers import Worker, Workers
 from polyrank.core.request import SamplingParams
-from polyrank.core.scheduler.config import Limits
-from polyrank.core.scheduler.output import Draw, Order, Step, StepResult
-from polyrank.core.worker.encoder_runner import Encodings
-from polyrank.core.worker.input_batch import Placed
-from polyrank.core.worker.model_runner import Prepared, Runner
+from polyrank.core.scheduler.limits import SchedulerLimits
+from polyrank.core.scheduler.output import EncoderOp, RunnerOutput, Sample, SchedulerOutput
+from polyrank.core.worker.encoder_runner import EncoderRunner
+from polyrank.core.worker.input_batch import PlacedChunks
+from polyrank.core.worker.model_runner import ModelRunner, Prepared
 from polyrank.errors import UnavailableError
 from polyrank.lora.adapter import Packed
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.memory.slots import Load
-from polyrank.models.checkpoint import Model
-from polyrank.models.decoder import Activations
+from polyrank.models.checkpoint import LoadedModel
+from polyrank.models.decoder import Workspace
 
 logger = logging.getLogger(__name__)
 
-_Wait = Callable[[], StepResult]
+_Wait = Callable[[], RunnerOutput]
 
 RESET = "reset"
-_SOME_DRAW = Draw(SamplingParams(), 0, 0, (), None)  # only the first rank needs to know more
+_SOME_DRAW = Sample(SamplingParams(), 0, 0, (), None)  # only the first rank needs to know more
 
 
-class Shipment(NamedTuple):
+class WeightTransfer(NamedTuple):
     """In place of the weights of a load in the background, which follow. Once they have landed, `answer` is due."""
 
     answer: int
 
 
-class _Encodings(Encodings):
+class _RankEncoderRunner(EncoderRunner):
     """A rank that left a step would leave the others waiting. So after a tower has failed, steps go on without media,
     and their results are thrown away."""
 
@@ -48,28 +48,38 @@ class _Encodings(Encodings):
         super().clear()
         self.error = None
 
-    def carry_out(self, order: Order) -> None:
+    def execute(self, order: EncoderOp) -> None:
         try:
             if self._model.encoders and not self.error:
-                super().carry_out(order)
+                super().execute(order)
         except Exception as error:
             logger.exception("A tower or a projector failed")
             self.error = RuntimeError(repr(error))  # which pickles, and holds no tensors
 
-    def place(self, chunks: Placed, work: Activations) -> list[list[tuple[Tensor, Tensor]]]:
+    def place(self, chunks: PlacedChunks, work: Workspace) -> list[list[tuple[Tensor, Tensor]]]:
         return super().place(chunks, work) if self._model.encoders and not self.error else []
 
 
-class RankRunner(Runner):
-    encodings: _Encodings
+class RankRunner(ModelRunner):
+    encoder_runner: _RankEncoderRunner
 
     def __init__(
-        self, model: Model, pool: AdapterPool, limits: Limits, length: int, links: Links, **options: bool
+        self,
+        model: LoadedModel,
+        pool: AdapterPool,
+        limits: SchedulerLimits,
+        length: int,
+        groups: ProcessGroups,
+        **options: bool,
     ) -> None:
         super().__init__(model, pool, limits, length, **options)
-        self._links, self._placement, self.encodings = links, model.decoder.placement, _Encodings(model, pool)
-        if self._placement.parts > 1:
-            model.decoder.add_up = links.add_up
+        self._groups, self._placement, self.encoder_runner = (
+            groups,
+            model.decoder.placement,
+            _RankEncoderRunner(model, pool),
+        )
+        if self._placement.tp_size > 1:
+            model.decoder.all_reduce = groups.all_reduce
         self._gathered: Sequence[Tensor] = ()
 
     def close(self) -> None:
@@ -79,74 +89,74 @@ class RankRunner(Runner):
     def _take_in(self, prepared: Prepared) -> None:
         tokens, placement = self._table[: prepared.shape.rows], self._placement
         if not placement.first:
-            return self._links.take_over(self._work.residual[: len(tokens)])
+            return self._groups.receive(self._work.residual[: len(tokens)])
         if prepared.rows.fed_back:
             if placement.stages > 1:
                 self._sampler.remember(prepared.step.repeats, prepared.step.known)
             self._sampler.feed(tokens)
             if placement.stages == 1:  # the host may not have them yet
-                self._links.broadcast(tokens)
+                self._groups.broadcast(tokens)
         return self._decoder.localise(tokens)
 
     def _hand_on(self, prepared: Prepared) -> None:
         if not self._placement.last:
-            self._links.pass_on(self._work.residual[: prepared.shape.rows])
+            self._groups.send(self._work.residual[: prepared.shape.rows])
         elif rows := int(prepared.rows.drawing.sum()):
             self._collect(rows)
 
     def _collect(self, rows: int) -> None:
-        if self._placement.parts > 1:
-            self._links.gather(self._work.logits[:rows], (each[:rows] for each in self._gathered))
+        if self._placement.tp_size > 1:
+            self._groups.gather(self._work.logits[:rows], (each[:rows] for each in self._gathered))
 
     def _load(self, load: Load) -> None:
         super()._load(load.of(load.packed))
 
 
-class Follower(RankRunner):
+class WorkerRunner(RankRunner):
     """`receive` waits for the next weights that were shipped."""
 
     draws = False
     receive: Callable[[], Packed]
 
     def _load(self, load: Load) -> None:
-        if not isinstance(shipment := load.packed, Shipment):
+        if not isinstance(shipment := load.packed, WeightTransfer):
             return super()._load(load)
         landing = self._pool.load_in_background(load, self.receive)
         return landing.add_done_callback(partial(self.on_copied, shipment.answer))
 
     def _finish(self, prepared: Prepared) -> _Wait:
         for row, chunk in prepared.rows.chunks if self._placement.last else ():
-            for _ in self._read_out(row, chunk):
+            for _ in self._compute_logits(row, chunk):
                 pass
         return dict
 
 
-class Leader(RankRunner):
+class DriverRunner(RankRunner):
     """The first rank's. It samples, and passes each step on to the others."""
 
     def lead(self, workers: Workers) -> None:
         self._workers, self._landings = workers, ThreadPoolExecutor(1, "polyrank-landings")
         self._shipped: dict[int, list[Future[Any]]] = {}  # by load
         workers.on_lost = self._lose
-        if (parts := self._placement.parts) > 1:
+        if (parts := self._placement.tp_size) > 1:
             kernels, (rows, width) = self._kernels, self._work.logits.shape
             self._gathered = kernels.empty((parts, rows, width), kernels.activation_dtype).unbind()
             self._logits = kernels.empty((rows, self._decoder.vocabulary), kernels.activation_dtype)
 
-    def launch(self, step: Step) -> _Wait:
+    def launch(self, step: SchedulerOutput) -> _Wait:
         chunks = [chunk._replace(draw=_SOME_DRAW) if chunk.draw else chunk for chunk in step.chunks]
         encoded = []
         for worker in self._workers.all:
             loads = [self._load_for(worker, load) for load in step.loads]
             media = step.media if worker.placement.first else []
-            order = Step(loads, media, step.copies, chunks, step.repeats, step.grown, known=step.known)
+            order = SchedulerOutput(loads, media, step.copies, chunks, step.repeats, step.grown, known=step.known)
             if media:
                 encoded.append(worker.ask(order))
             else:
                 worker.tell(order)
         wait = self._in_step(partial(super().launch, step))
 
-        def result() -> StepResult:
+        def result() -> RunnerOutput:
             for answer in encoded:
                 answer.result()
             return wait()
@@ -172,7 +182,7 @@ class Leader(RankRunner):
             number, answer = worker.expect()
             self._shipped.setdefault(load.number, []).append(answer)
             worker.ship(packed)
-            packed = Shipment(number)
+            packed = WeightTransfer(number)
         return dataclasses.replace(load, packed=packed)
 
     def _landed(self, number: int, copy: Future[None]) -> None:
@@ -192,10 +202,10 @@ class Leader(RankRunner):
             self._workers.fail(error)
             raise
 
-    def _carry_out(self, prepared: Prepared) -> _Wait:
-        wait, error = self._in_step(partial(super()._carry_out, prepared)), self.encodings.error
+    def _execute(self, prepared: Prepared) -> _Wait:
+        wait, error = self._in_step(partial(super()._execute, prepared)), self.encoder_runner.error
 
-        def result() -> StepResult:
+        def result() -> RunnerOutput:
             if error:
                 raise error
             return wait()
@@ -211,4 +221,4 @@ class Leader(RankRunner):
 
     def _lose(self, reason: str) -> None:
         self.on_lost(reason)
-        self._links.abort()
+        self._groups.abort()

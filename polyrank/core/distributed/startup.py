@@ -10,12 +10,12 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from polyrank.core.config import EngineConfig
-from polyrank.core.distributed.process_groups import Links
-from polyrank.core.distributed.ranks import Leader, RankRunner
+from polyrank.core.distributed.process_groups import ProcessGroups
+from polyrank.core.distributed.ranks import DriverRunner, RankRunner
 from polyrank.core.distributed.workers import Workers
-from polyrank.core.scheduler.config import Limits
+from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.worker import memory_plan, self_check
-from polyrank.core.worker.model_runner import Runner
+from polyrank.core.worker.model_runner import ModelRunner
 from polyrank.kernels import select_kernels
 from polyrank.kernels.cuda import engine_memory
 from polyrank.kernels.interface import Kernels
@@ -23,8 +23,8 @@ from polyrank.lora.adapter import Adapter
 from polyrank.lora.layout import Layout
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.sharding import ShardedLayout
-from polyrank.lora.weights import Changes
-from polyrank.models.checkpoint import Checkpoint, Model
+from polyrank.lora.weights import LoraWeights
+from polyrank.models.checkpoint import Checkpoint, LoadedModel
 from polyrank.models.placement import Placement
 
 _Runner = TypeVar("_Runner", bound=RankRunner)
@@ -32,12 +32,12 @@ _SIZES = "kv_pages", "adapter_pages", "adapter_slots"
 
 
 class Assembly(NamedTuple):
-    runner: Runner
+    runner: ModelRunner
     kernels: Kernels
     layout: Layout
-    limits: Limits
+    limits: SchedulerLimits
     length: int
-    built_in: dict[str, Changes]  # the checkpoint's adapters, by modality, unless others are given in their place
+    built_in: dict[str, LoraWeights]  # the checkpoint's adapters, by modality, unless others are given in their place
 
 
 def _kernels(config: EngineConfig, checkpoint: Checkpoint, device: torch.device) -> Kernels:
@@ -45,13 +45,13 @@ def _kernels(config: EngineConfig, checkpoint: Checkpoint, device: torch.device)
 
 
 def _wanted(
-    config: EngineConfig, layout: Layout, built_in: Mapping[str, Changes]
-) -> tuple[dict[str, Changes], list[Adapter]]:
+    config: EngineConfig, layout: Layout, built_in: Mapping[str, LoraWeights]
+) -> tuple[dict[str, LoraWeights], list[Adapter]]:
     wanted = {name: changes for name, changes in built_in.items() if name not in config.default_mm_loras}
     return wanted, [layout.adapter(layout.measure(changes)) for changes in wanted.values()]
 
 
-def _pool(kernels: Kernels, layout: Layout, limits: Limits) -> AdapterPool:
+def _pool(kernels: Kernels, layout: Layout, limits: SchedulerLimits) -> AdapterPool:
     return AdapterPool(kernels, layout, limits.adapter_slots, limits.adapter_pages, limits.adapter_rank)
 
 
@@ -59,7 +59,7 @@ def _checks_itself(config: EngineConfig, kernels: Kernels) -> bool:
     return config.self_check and kernels.device.type == "cuda" and kernels.name == "triton"
 
 
-def _check_kernels(config: EngineConfig, model: Model, limits: Limits, length: int) -> None:
+def _check_kernels(config: EngineConfig, model: LoadedModel, limits: SchedulerLimits, length: int) -> None:
     if _checks_itself(config, model.decoder.kernels):
         self_check.check_kernels(model, limits, length)
         torch.cuda.empty_cache()  # or its scratch would count against the pools
@@ -73,7 +73,7 @@ def _runner_options(config: EngineConfig, kernels: Kernels) -> dict[str, bool]:
     }
 
 
-class Piece:
+class RankLoader:
     """One rank's start, in three steps. Between them, the ranks agree on what is common to all."""
 
     def __init__(
@@ -85,19 +85,19 @@ class Piece:
             torch.cuda.set_device(device)
         self.kernels = _kernels(config, checkpoint, device)
         with checkpoint.weights(self.kernels) as weights:
-            self.model = checkpoint.load_piece(weights, length, config.max_added_tokens, placement)
+            self.model = checkpoint.load_shard(weights, length, config.max_added_tokens, placement)
 
-    def plan(self, layout: ShardedLayout, built_in: Sequence[Adapter]) -> tuple[Limits, int]:
+    def plan(self, layout: ShardedLayout, built_in: Sequence[Adapter]) -> tuple[SchedulerLimits, int]:
         self.model = dataclasses.replace(self.model, layout=layout.shards[self._placement.rank])
         model = dataclasses.replace(self.model, layout=layout)
         limits, length = memory_plan.plan_capacity(self._config, model, self._modalities, built_in, self._length)
         _check_kernels(self._config, self.model, limits, length)
         return limits, length
 
-    def runner(self, kind: type[_Runner], limits: Limits, length: int, meeting: str) -> _Runner:
-        links = Links(self._placement, self.kernels.device, meeting)
+    def runner(self, kind: type[_Runner], limits: SchedulerLimits, length: int, meeting: str) -> _Runner:
+        groups = ProcessGroups(self._placement, self.kernels.device, meeting)
         pool = _pool(self.kernels, self.model.layout, limits)
-        return kind(self.model, pool, limits, length, links, **_runner_options(self._config, self.kernels))
+        return kind(self.model, pool, limits, length, groups, **_runner_options(self._config, self.kernels))
 
 
 def assemble(
@@ -120,7 +120,9 @@ def _assemble_alone(config: EngineConfig, checkpoint: Checkpoint, device: torch.
     built_in, sizes = _wanted(config, model.layout, built_in)
     limits, length = memory_plan.plan_capacity(config, model, checkpoint.modalities.values(), sizes, length)
     _check_kernels(config, model, limits, length)
-    runner = Runner(model, _pool(kernels, model.layout, limits), limits, length, **_runner_options(config, kernels))
+    runner = ModelRunner(
+        model, _pool(kernels, model.layout, limits), limits, length, **_runner_options(config, kernels)
+    )
     return Assembly(runner, kernels, model.layout, limits, length, built_in)
 
 
@@ -139,7 +141,7 @@ def _assemble_ranks(
         worker.ask((config, worker.placement, device, length, threads))
         for worker, device in zip(workers.all, devices[1:], strict=True)
     ]
-    piece = Piece(config, checkpoint, own, devices[0], length)
+    piece = RankLoader(config, checkpoint, own, devices[0], length)
     whole, built_in = checkpoint.survey(piece.kernels, config.max_added_tokens)
     layout = ShardedLayout(whole, [piece.model.layout, *(each.result() for each in loading)])
 
@@ -152,6 +154,6 @@ def _assemble_ranks(
     meeting = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="polyrank-")), "ranks")
     for worker in workers.all:
         worker.tell((limits, length, meeting))
-    runner = piece.runner(Leader, limits, length, meeting)
+    runner = piece.runner(DriverRunner, limits, length, meeting)
     runner.lead(workers)
     return Assembly(runner, piece.kernels, layout, limits, length, built_in)

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from polyrank.core.distributed.ranks import RESET, Follower
-from polyrank.core.distributed.startup import Piece
+from polyrank.core.distributed.ranks import RESET, WorkerRunner
+from polyrank.core.distributed.startup import RankLoader
 from polyrank.core.distributed.workers import post
 from polyrank.errors import ConfigError, PolyrankError
 
@@ -46,17 +46,17 @@ class _Orders:
             os._exit(0)  # even in the middle of a collective
 
 
-def _start(orders: _Orders) -> Follower:
+def _start(orders: _Orders) -> WorkerRunner:
     """The other side of `assembly.assemble`."""
     config, placement, device, length, threads = orders.take()
     torch.set_num_threads(threads)
-    piece = Piece(config, config.open_checkpoint(), placement, device, length)
+    piece = RankLoader(config, config.open_checkpoint(), placement, device, length)
     orders.answer(piece.model.layout)
     orders.answer(piece.plan(*orders.take()))
-    return piece.runner(Follower, *orders.take())
+    return piece.runner(WorkerRunner, *orders.take())
 
 
-def main(orders: _Orders, freight: Connection) -> None:
+def main(orders: _Orders, weight_pipe: Connection) -> None:
     def landed(number: int, copy: Future[None]) -> None:
         orders.answer(copy.exception(), number)
 
@@ -66,7 +66,7 @@ def main(orders: _Orders, freight: Connection) -> None:
     except Exception as error:
         orders.answer(ConfigError(str(error) if isinstance(error, PolyrankError) else f"A rank failed: {error!r}"))
         raise
-    runner.receive, runner.on_copied = freight.recv, landed
+    runner.receive, runner.on_copied = weight_pipe.recv, landed
     runner.warm_up()
     gc.freeze()
     while True:
@@ -74,14 +74,14 @@ def main(orders: _Orders, freight: Connection) -> None:
             runner.reset()
         else:
             runner.launch(order)
-        orders.answer(runner.encodings.error)
+        orders.answer(runner.encoder_runner.error)
 
 
-def run(orders: int, freight: int) -> NoReturn:
+def run(orders: int, weight_pipe: int) -> NoReturn:
     """The whole life of the process, given the file descriptors of its two pipes."""
     logging.basicConfig(format=f"%(asctime)s %(levelname)s Process {os.getpid()}: %(message)s", datefmt="%H:%M:%S")
     try:
-        main(_Orders(Connection(orders)), Connection(freight, writable=False))
+        main(_Orders(Connection(orders)), Connection(weight_pipe, writable=False))
     except PolyrankError:  # the engine reports it
         pass
     except Exception:

@@ -36,13 +36,13 @@ def post(pipe: Connection, value: object) -> None:
     pipe.send_bytes(buffer.getbuffer())
 
 
-def start_rank(orders: int, freight: int) -> subprocess.Popen[bytes]:
+def start_rank(orders: int, weight_pipe: int) -> subprocess.Popen[bytes]:
     """Starts `follower.run` in a new process, which inherits these two file descriptors."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "polyrank.core.distributed.worker_main", str(orders), str(freight)],
+        [sys.executable, "-P", "-m", "polyrank.core.distributed.worker_main", str(orders), str(weight_pipe)],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TQDM_DISABLE": "1"},
         stdin=subprocess.DEVNULL,
-        pass_fds=(orders, freight),
+        pass_fds=(orders, weight_pipe),
         start_new_session=True,  # Ctrl-C is for the engine, which lets its requests finish first
     )
 
@@ -52,9 +52,9 @@ class Worker:
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
-        (self.pipe, orders), (freight, self._freight) = Pipe(), Pipe(duplex=False)
-        with orders, freight:
-            self.process = start_rank(orders.fileno(), freight.fileno())
+        (self.pipe, orders), (weight_pipe, self._weight_pipe) = Pipe(), Pipe(duplex=False)
+        with orders, weight_pipe:
+            self.process = start_rank(orders.fileno(), weight_pipe.fileno())
         self._shipping = ThreadPoolExecutor(1, "polyrank-freight")
         self._numbers = itertools.count()
         self._asked: dict[int, Future[Any]] = {}
@@ -79,7 +79,7 @@ class Worker:
 
     def ship(self, value: object) -> None:
         """Something large, on a pipe and a thread of its own, so that no step waits for it."""
-        self._shipping.submit(post, self._freight, value)
+        self._shipping.submit(post, self._weight_pipe, value)
 
     def read_answer(self) -> None:
         number, value = self.pipe.recv()
@@ -99,7 +99,7 @@ class Worker:
         self.process.wait()
         self._shipping.shutdown()
         self.pipe.close()
-        self._freight.close()
+        self._weight_pipe.close()
 
 
 class Workers:

@@ -14,7 +14,7 @@ from polyrank.errors import ConfigError
 from polyrank.kernels.reference import ReferenceKernels
 from polyrank.lora.own_text import TextReader
 from polyrank.lora.peft.intake import Intake
-from polyrank.lora.peft.reader import Reader
+from polyrank.lora.peft.reader import AdapterReader
 from polyrank.lora.peft.settings import read_settings
 from polyrank.lora.peft.sources import CONFIG, Source, stage
 from polyrank.sandbox import Sandbox
@@ -37,7 +37,7 @@ def inspect_adapter(source: Source, options: dict[str, Any]) -> dict[str, Any]:
         kernels = ReferenceKernels(torch.device("meta"), memory_plan.choose_dtype(config.dtype, checkpoint.dtype))
         with checkpoint.weights(kernels) as weights:
             layout = checkpoint.load(weights, 2, config.max_added_tokens)[0].layout
-        reader = Reader(layout, checkpoint.base(), config.max_lora_rank, sandbox)
+        reader = AdapterReader(layout, checkpoint.base(), config.max_lora_rank, sandbox)
         found = Intake(
             reader, TextReader(checkpoint.text, sandbox), lambda _, text: check_defaults(text)
         ).examine_staged(folder, notices)

@@ -16,13 +16,13 @@ from polyrank.lora.layout import Layout
 from polyrank.lora.memory.host import HostTier
 from polyrank.lora.own_text import OwnText, TextReader
 from polyrank.lora.peft.intake import Intake
-from polyrank.lora.peft.reader import Reader
+from polyrank.lora.peft.reader import AdapterReader
 from polyrank.lora.peft.sources import Source
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.registration import Selection
 from polyrank.lora.registry.lazy import LazyFolder
 from polyrank.lora.registry.registry import AdapterRegistry, Tiers
-from polyrank.lora.weights import Changes
+from polyrank.lora.weights import LoraWeights
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.sandbox import Sandbox
 from polyrank.store.catalog import Catalog
@@ -61,7 +61,7 @@ class Adapters:
         host_limits = memory_plan.host_tier(config, layout, loop.scheduler.limits)
         self.host = HostTier(*host_limits, lambda adapter: self.registry.read(adapter))
         intake = Intake(
-            Reader(layout, base, config.max_lora_rank, sandbox),
+            AdapterReader(layout, base, config.max_lora_rank, sandbox),
             TextReader(checkpoint.text, sandbox),
             self._check,
             config.max_upload_bytes,
@@ -76,7 +76,7 @@ class Adapters:
         if self._lazy:
             stack.callback(self._lazy.close)
 
-    def launch(self, built_in: Mapping[str, Changes]) -> None:
+    def launch(self, built_in: Mapping[str, LoraWeights]) -> None:
         """Register the modalities' adapters, each under its modality's name."""
         config = self._config
         sources = {name: Source(str(source)) for name, source in config.default_mm_loras.items()}

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from polyrank import sandbox
 from polyrank.core.frontend.adapters import Adapters
-from polyrank.core.frontend.prompt import Draft, PromptBuilder, check_tokens
-from polyrank.core.frontend.text_profile import Language, Languages
-from polyrank.core.frontend.tokenizer import Codec
+from polyrank.core.frontend.prompt import PromptBuilder, RenderedPrompt, check_tokens
+from polyrank.core.frontend.text_profile import TextProfile, TextProfiles
+from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.generation import Generation
 from polyrank.core.request import Request
 from polyrank.core.scheduler import sequence
@@ -21,7 +21,7 @@ from polyrank.lora.own_text import OwnText
 from polyrank.lora.registration import Selection
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.structure.constraint import Constraint
-from polyrank.structure.form import Form, thinking_after
+from polyrank.structure.form import AnswerFormat, thinking_after
 from polyrank.structure.tools import HERMES
 from polyrank.tenants.directory import Directory
 from polyrank.tenants.scope import Scope
@@ -30,18 +30,20 @@ _COMPILERS = 2
 _MOST_TOKENIZED = 1 << 20
 
 
-def _form(draft: Draft) -> Form:
+def _form(draft: RenderedPrompt) -> AnswerFormat:
     request, language, use = draft.request, draft.language, draft.request.tool_use
     thinks = language.thinks and request.messages is not None
     thinking = thinking_after(draft.texts[-1]) if thinks else "no"
-    return Form(request.params.structured_outputs, use, language.tools.format if use.callable else HERMES, thinking)
+    return AnswerFormat(
+        request.params.structured_outputs, use, language.tools.format if use.callable else HERMES, thinking
+    )
 
 
-class Preparation:
+class InputProcessor:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        languages: Languages,
+        languages: TextProfiles,
         prompts: PromptBuilder,
         adapters: Adapters,
         loop: EngineLoop,
@@ -68,7 +70,7 @@ class Preparation:
         selections = {choice: await self._adapters.select(*choice) for choice in dict.fromkeys(choices)}
         return [await self._prepare(request, selections[each]) for request, each in zip(requests, choices, strict=True)]
 
-    async def tokenize(self, request: Request) -> tuple[list[int], Codec]:
+    async def tokenize(self, request: Request) -> tuple[list[int], Tokenizer]:
         """The prompt as it would run, even if it is too long for that."""
         selection = await self._adapters.select(self._adapters.choice(request), self._tenants.get(request.tenant).id)
         draft, scope = await self._draft(request, selection, max(self._length, _MOST_TOKENIZED))
@@ -76,7 +78,7 @@ class Preparation:
         empty = not draft.parts and not draft.tokens[0]
         return [] if empty else (await self._prompts.complete(draft, plan, scope))[0], draft.language.codec
 
-    def _language(self, own: OwnText | None) -> Language:
+    def _language(self, own: OwnText | None) -> TextProfile:
         return self._languages.of(own, self._adapters.registry.read_tokenizer) if own else self._languages.base
 
     def _room_for_prompt(self, request: Request) -> int:
@@ -87,18 +89,18 @@ class Preparation:
             raise RequestError(f"{field} leaves no room in the maximum context length of {self._length}", field)
         return self._length - reserved
 
-    async def _draft(self, request: Request, selection: Selection, longest: int) -> tuple[Draft, Scope]:
+    async def _draft(self, request: Request, selection: Selection, longest: int) -> tuple[RenderedPrompt, Scope]:
         own, scope = selection.text, self._tenants.scope(request.tenant, request.cache_salt)
         scope = replace(scope, own_adapter=any(level.adapter.owner for level in selection.named))
 
-        def write() -> Draft:
+        def write() -> RenderedPrompt:
             draft = self._prompts.draft(request, self._language(own), longest)
             return self._prompts.with_system(draft) if scope.public_key else draft
 
         workers = self._own_text if own and (own.template or own.tokenizer) else self._workers
         return await asyncio.wrap_future(workers.submit(scope.share, write)), scope
 
-    async def _constraint(self, draft: Draft, form: Form, scope: Scope) -> Constraint | None:
+    async def _constraint(self, draft: RenderedPrompt, form: AnswerFormat, scope: Scope) -> Constraint | None:
         if not form.constrains:
             return None
         if draft.request.params.min_tokens:

@@ -12,7 +12,7 @@ from typing import Any
 
 from polyrank.core.config import EngineConfig
 from polyrank.core.frontend.chat_template import MediaPart
-from polyrank.core.frontend.text_profile import Language
+from polyrank.core.frontend.text_profile import TextProfile
 from polyrank.core.request import Request
 from polyrank.errors import ConfigError, RequestError
 from polyrank.lora.plan import AdapterPlan
@@ -52,11 +52,11 @@ def _check_no_bypass(part: MediaPart, plan: AdapterPlan) -> None:
 
 
 @dataclass(frozen=True)
-class Draft:
+class RenderedPrompt:
     """A prompt whose media are known but not loaded. There is one more text, and list of tokens, than parts."""
 
     request: Request
-    language: Language
+    language: TextProfile
     longest: int
     texts: list[str]
     tokens: list[list[int]]
@@ -78,7 +78,9 @@ class PromptBuilder:
         if unknown := sorted(config.limit_mm_per_prompt.keys() - {"image", "audio", "video", *self._modalities}):
             raise ConfigError(f"--limit-mm-per-prompt names {unknown[0]!r}, which is no kind of media")
 
-    async def complete(self, draft: Draft, plan: AdapterPlan, scope: Scope) -> tuple[list[int], tuple[MediaItem, ...]]:
+    async def complete(
+        self, draft: RenderedPrompt, plan: AdapterPlan, scope: Scope
+    ) -> tuple[list[int], tuple[MediaItem, ...]]:
         for part in draft.parts:
             _check_no_bypass(part, plan)
         loaded, length, prefix = [], 0, hashlib.sha256(scope.public_key or b"")
@@ -111,7 +113,7 @@ class PromptBuilder:
             raise RequestError("The prompt is empty", "prompt")
         return tokens, tuple(items)
 
-    def draft(self, request: Request, language: Language, longest: int) -> Draft:
+    def draft(self, request: Request, language: TextProfile, longest: int) -> RenderedPrompt:
         """For a prompt of 1 to `longest` tokens. Call it on a worker thread."""
         shares = share_settings(self._modalities.values(), request.mm_processor_kwargs)
         settings = {name: self._modalities[name].settings(own) for name, own in shares.items()}
@@ -131,9 +133,9 @@ class PromptBuilder:
         else:
             tokens = [list(map(operator.index, request.prompt))]
         self._check_length(sum(map(len, tokens)), longest, request)
-        return Draft(request, language, longest, texts, tokens, parts, settings)
+        return RenderedPrompt(request, language, longest, texts, tokens, parts, settings)
 
-    def with_system(self, draft: Draft) -> Draft:
+    def with_system(self, draft: RenderedPrompt) -> RenderedPrompt:
         """Finds where the leading system message ends: by rendering it alone, or where a template folds it into the
         first turn, by rendering it before a marker."""
         request, render, text = draft.request, draft.language.template.render, draft.texts[0] if draft.texts else ""
@@ -161,7 +163,7 @@ class PromptBuilder:
                 raise RequestError(problem, part.path)
 
     def _encode(
-        self, texts: list[str], parts: Sequence[MediaPart], request: Request, language: Language, longest: int
+        self, texts: list[str], parts: Sequence[MediaPart], request: Request, language: TextProfile, longest: int
     ) -> list[list[int]]:
         """As in transformers, a text model's template writes the start token, and a processor's may leave it out."""
         self._check_length(sum(map(len, texts)) // language.codec.longest_token, longest, request)

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from polyrank import hub
 from polyrank.core.config import EngineConfig
 from polyrank.core.frontend.chat_template import ChatTemplate
-from polyrank.core.frontend.tokenizer import Codec
+from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.request import SamplingParams
 from polyrank.errors import ConfigError, describe
 from polyrank.lora import rendering
@@ -28,8 +28,8 @@ _TOKENIZERS = 8  # each takes up to a few hundred megabytes
 
 
 @dataclass(frozen=True)
-class Language:
-    codec: Codec
+class TextProfile:
+    codec: Tokenizer
     template: ChatTemplate
     start_token: str | None
     end_tokens: frozenset[int]
@@ -65,27 +65,27 @@ def _sampling_defaults(config: EngineConfig, own: Mapping[str, Any]) -> dict[str
         raise ConfigError(f"The generation config has a bad {describe(error)[0]}") from error
 
 
-class Languages:
+class TextProfiles:
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig, sandbox: Sandbox) -> None:
         self._checkpoint, self._text, self._sandbox, self._config = checkpoint, checkpoint.text, sandbox, config
         self._defaults, template = _sampling_defaults(config, self._text.defaults), config.chat_template
-        self._grammars: LRUCache[tuple[Codec, frozenset[int]], Grammars] = LRUCache(_TOKENIZERS)
+        self._grammars: LRUCache[tuple[Tokenizer, frozenset[int]], Grammars] = LRUCache(_TOKENIZERS)
         self._template = _operator_s_template(template) if template else default_template(self._text.template)
         self._lock, self._grammars_lock = threading.Lock(), threading.Lock()
-        self._codecs: LRUCache[str, Codec] = LRUCache(_TOKENIZERS)
+        self._codecs: LRUCache[str, Tokenizer] = LRUCache(_TOKENIZERS)
         self.base = self._build(
-            Codec(self._text.tokenizer.backend_tokenizer.to_str(), self._text.placeholders), OwnText()
+            Tokenizer(self._text.tokenizer.backend_tokenizer.to_str(), self._text.placeholders), OwnText()
         )
 
-    def of(self, own: OwnText, read_tokenizer: Callable[[str], str]) -> Language:
+    def of(self, own: OwnText, read_tokenizer: Callable[[str], str]) -> TextProfile:
         if not own.tokenizer:
             return self._build(self.base.codec, own)
         with self._lock:
             if own.tokenizer not in self._codecs:
-                self._codecs[own.tokenizer] = Codec(read_tokenizer(own.tokenizer), self._text.placeholders)
+                self._codecs[own.tokenizer] = Tokenizer(read_tokenizer(own.tokenizer), self._text.placeholders)
             return self._build(self._codecs[own.tokenizer], own)
 
-    def _build(self, codec: Codec, own: OwnText) -> Language:
+    def _build(self, codec: Tokenizer, own: OwnText) -> TextProfile:
         checkpoint, special = self._checkpoint, self._text.tokenizer.special_tokens_map | own.special_tokens
         render = partial(rendering.render, self._template) if self._template else None
         if own.template:
@@ -95,7 +95,7 @@ class Languages:
         parser = self._config.reasoning_parser
         with self._grammars_lock:
             grammars = self._grammars.setdefault((codec, ends), Grammars(codec.describe, ends))
-        return Language(
+        return TextProfile(
             codec,
             template,
             special.get("bos_token"),

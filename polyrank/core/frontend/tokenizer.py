@@ -7,7 +7,7 @@ import re
 import secrets
 from collections.abc import Collection, Sequence
 
-from tokenizers import AddedToken, Tokenizer
+import tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 _BROKEN = "\ufffd"  # what the start of a character decodes to without its end
@@ -16,22 +16,22 @@ _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 _CONTEXT_TOKENS = 4
 
 
-class Codec:
+class Tokenizer:
     """A tokenizer, from its JSON. The `placeholders` of media are encoded as the plain text they are."""
 
     def __init__(self, description: str, placeholders: Collection[str]) -> None:
-        self._decoder = self._encoder = Tokenizer.from_str(description)
+        self._decoder = self._encoder = tokenizers.Tokenizer.from_str(description)
         self._stand_ins = {placeholder: secrets.token_hex(16) for placeholder in placeholders}
         if placeholders:
             # The library can spell out special tokens, but only all of them. So here only these are special.
             fields = json.loads(description)
             for token in fields["added_tokens"]:
                 token["special"] = token["content"] in placeholders
-            self._encoder = Tokenizer.from_str(json.dumps(fields))
+            self._encoder = tokenizers.Tokenizer.from_str(json.dumps(fields))
             self._encoder.encode_special_tokens = True
             for token in (token for token in fields["added_tokens"] if token["special"]):
                 flags = {flag: token[flag] for flag in ("lstrip", "rstrip", "normalized")}
-                self._encoder.add_tokens([AddedToken(self._stand_ins[token["content"]], **flags)])
+                self._encoder.add_tokens([tokenizers.AddedToken(self._stand_ins[token["content"]], **flags)])
         self._stand_in_ids = set(map(self._encoder.token_to_id, self._stand_ins.values()))
         self._encoder.no_padding()
         self._encoder.no_truncation()
@@ -79,7 +79,7 @@ class Codec:
         return text.encode()
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """An answer's text as its tokens arrive. It holds back half a character, and what may be the start of a stop.
 
     `markers` are never skipped.
@@ -87,7 +87,7 @@ class TextStream:
 
     def __init__(
         self,
-        codec: Codec,
+        codec: Tokenizer,
         prompt: Sequence[int],
         stops: Sequence[str],
         skip_special_tokens: bool,

@@ -39,7 +39,7 @@ class _Node:
 
 
 @dataclass(frozen=True)
-class Hit:
+class PrefixMatch:
     """Valid until the cache next changes. The pages of `path` are shared, and then those of `sources` are copied."""
 
     path: list[_Node]
@@ -49,7 +49,7 @@ class Hit:
 
 
 @dataclass(eq=False)
-class Lease:
+class BlockTable:
     """A sequence's pages. The first `len(path)` belong to the tree and are pinned; the rest are its own."""
 
     pages: "array[int]"
@@ -79,7 +79,7 @@ class RadixCache:
     def begin_step(self) -> None:
         self._unwritten.clear()
 
-    def match(self, keys: Sequence[int]) -> Hit:
+    def match(self, keys: Sequence[int]) -> PrefixMatch:
         """The longest cached start of `keys`. Changes nothing."""
         path: list[_Node] = []
         node = self._root
@@ -90,9 +90,9 @@ class RadixCache:
             if child and shared == self._size:
                 path.append(node := child)
             elif child in self._unwritten:  # copies come first in a step, before this page has its contents
-                return Hit(path, None, start)
+                return PrefixMatch(path, None, start)
             else:
-                return Hit(path, child, start + shared, [child.page] if child else [])
+                return PrefixMatch(path, child, start + shared, [child.page] if child else [])
 
     def written_pages(self, keys: Sequence[int]) -> list[int] | None:
         """Those that held all of `keys` before this step."""
@@ -100,22 +100,22 @@ class RadixCache:
         whole = hit.tokens == len(keys) and self._unwritten.isdisjoint(hit.path)
         return [*(node.page for node in hit.path), *hit.sources] if whole else None
 
-    def cost(self, hit: Hit, tokens: int) -> int:
+    def cost(self, hit: PrefixMatch, tokens: int) -> int:
         """How far `available` falls when a lease of this many tokens is taken on the hit."""
         return self.pages_for(tokens) - sum(node.users > 0 for node in hit.path)
 
-    def lease(self, hit: Hit, tokens: int, owner: Share = ANYONE) -> tuple[Lease, list[tuple[int, int]]]:
+    def lease(self, hit: PrefixMatch, tokens: int, owner: Share = ANYONE) -> tuple[BlockTable, list[tuple[int, int]]]:
         """Pages for more tokens than the hit covers, and the copies that must be made before they are used."""
-        lease = Lease(array("i", (node.page for node in hit.path)), [], owner)
+        lease = BlockTable(array("i", (node.page for node in hit.path)), [], owner)
         for node in hit.path:
             self._pin(lease, node)
         if hit.partial and not hit.partial.users:
-            self._idle.wake(hit.partial)
-            self._idle.rest(hit.partial, owner, 1)
+            self._idle.pin(hit.partial)
+            self._idle.unpin(hit.partial, owner, 1)
         self.grow(lease, tokens)  # may evict the sources; all are still read before any page is overwritten
         return lease, list(zip(hit.sources, lease.pages[len(hit.path) :], strict=False))
 
-    def grow(self, lease: Lease, tokens: int) -> bool:
+    def grow(self, lease: BlockTable, tokens: int) -> bool:
         """Make room for this many tokens in all, or return False and change nothing."""
         missing = self.pages_for(tokens) - len(lease.pages)
         if missing > self.available:
@@ -125,7 +125,7 @@ class RadixCache:
             lease.pages.extend(self._free.pop() if self._free else self._evict() for _ in range(missing))
         return True
 
-    def publish(self, lease: Lease, keys: Sequence[int], tokens: int) -> None:
+    def publish(self, lease: BlockTable, keys: Sequence[int], tokens: int) -> None:
         """Share the whole pages among the first `tokens`, which the step being scheduled computes at the latest.
 
         Each layer writes all its KV before any row attends, so even a sequence in the same step can use them.
@@ -137,7 +137,7 @@ class RadixCache:
             self._pin(lease, self._add(parent, page, lease.pages[index], lease.owner))
             self._unwritten.add(lease.path[-1])
 
-    def release(self, lease: Lease, keys: Sequence[int], tokens: int) -> None:
+    def release(self, lease: BlockTable, keys: Sequence[int], tokens: int) -> None:
         """End a lease that no step in flight uses, keeping the KV of its first `tokens` for later."""
         for index in range(len(lease.path), len(lease.pages)):
             parent = self._tip(lease)
@@ -153,9 +153,9 @@ class RadixCache:
         for node in reversed(lease.path):
             node.users -= 1
             if not node.users:
-                self._idle.rest(node, node.owner, 1)
+                self._idle.unpin(node, node.owner, 1)
 
-    def check(self, leases: Iterable[Lease]) -> None:
+    def check(self, leases: Iterable[BlockTable]) -> None:
         """Every page has exactly one owner, and every pin a holder."""
         nodes = list(self._root.children.values())
         for node in nodes:
@@ -175,13 +175,13 @@ class RadixCache:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self._size)
 
-    def _tip(self, lease: Lease) -> _Node:
+    def _tip(self, lease: BlockTable) -> _Node:
         return lease.path[-1] if lease.path else self._root
 
-    def _pin(self, lease: Lease, node: _Node) -> None:
+    def _pin(self, lease: BlockTable, node: _Node) -> None:
         lease.path.append(node)
         node.users += 1
-        self._idle.wake(node)
+        self._idle.pin(node)
 
     def _add(self, parent: _Node, keys: Keys, page: int, owner: Share) -> _Node:
         bisect.insort(parent.ordered, keys)
@@ -189,7 +189,7 @@ class RadixCache:
         return parent.children[keys]
 
     def _evict(self) -> int:
-        self._idle.wake(node := self._idle.victim())
+        self._idle.pin(node := self._idle.victim())
         self._idle.give_back(node.owner, 1)
         assert node.parent and not node.children
         del node.parent.children[node.keys]

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from cachetools import LRUCache
 
-from polyrank.core.kv_cache.radix import Hit, RadixCache
+from polyrank.core.kv_cache.radix import PrefixMatch, RadixCache
 from polyrank.core.scheduler.sequence import Sequence
 
 _REMEMBERED = 1 << 16
@@ -28,8 +28,8 @@ class Boundaries:
                 self._writers[digest, tenancy.rope_offset] = tenancy.keys[0]
 
     def extend(
-        self, hit: Hit, sequence: Sequence, keys: list[int], rope_offset: int, running: Iterable[Sequence]
-    ) -> Hit | None:
+        self, hit: PrefixMatch, sequence: Sequence, keys: list[int], rope_offset: int, running: Iterable[Sequence]
+    ) -> PrefixMatch | None:
         """The hit, or a longer one on another's work. None if that work is under way."""
         for position, digest in reversed(sequence.public_prefixes.items()):
             if not hit.tokens < position < len(keys):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from cachetools import LRUCache
 
-from polyrank.core.scheduler.config import Counts
-from polyrank.core.scheduler.output import Drop, Encode, Order, Project, Supply
+from polyrank.core.scheduler.limits import Counts
+from polyrank.core.scheduler.output import Drop, Encode, EncoderOp, Project, Supply
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.fairness import FairEviction, Share
 from polyrank.lora.memory.slots import Stack
@@ -38,13 +38,13 @@ class Tier:
     def __contains__(self, key: bytes) -> bool:
         return key in self._entries
 
-    def hold(self, key: bytes, size: int, owner: Share, orders: list[Order]) -> bool:
+    def hold(self, key: bytes, size: int, owner: Share, orders: list[EncoderOp]) -> bool:
         """Pin an entry, making it if there is room."""
         if key not in self._entries:
             if self.held and self.held + size > self._capacity:
                 return False
             while self._idle and self.size + size > self._capacity:
-                self._idle.wake(victim := self._idle.victim())
+                self._idle.pin(victim := self._idle.victim())
                 orders.append(Drop(victim))
                 gone = self._entries.pop(victim)
                 self._idle.give_back(gone.owner, gone.size)
@@ -54,7 +54,7 @@ class Tier:
             self.size += size
         entry = self._entries[key]
         if not entry.users:
-            self._idle.wake(key)
+            self._idle.pin(key)
             self.held += entry.size
         entry.users += 1
         return True
@@ -63,7 +63,7 @@ class Tier:
         entry = self._entries[key]
         entry.users -= 1
         if not entry.users:
-            self._idle.rest(key, entry.owner, entry.size)
+            self._idle.unpin(key, entry.owner, entry.size)
             self.held -= entry.size
 
 
@@ -83,7 +83,7 @@ class EncoderCache:
         )  # the keys that an item was last made under
 
     def advance(
-        self, sequence: Sequence, index: int, pieces: int, stack_on: Callable[[Part], Stack], orders: list[Order]
+        self, sequence: Sequence, index: int, pieces: int, stack_on: Callable[[Part], Stack], orders: list[EncoderOp]
     ) -> bool:
         """Order what an item still needs, within `pieces` through the tower. Returns whether it is then ready."""
         item, held = sequence.media[index], self._holds.setdefault(sequence.id, set())
@@ -116,7 +116,7 @@ class EncoderCache:
             if sequence.id in self._feature_holds:
                 self.features.release(self._feature_holds.pop(sequence.id))
 
-    def _hold(self, sequence: Sequence, index: int, orders: list[Order]) -> bool:
+    def _hold(self, sequence: Sequence, index: int, orders: list[EncoderOp]) -> bool:
         """Under its own scope's keys, unless only another's has the item, after the very same prefix."""
         keys, public = sequence.own_media_keys[index], sequence.public_media_keys[index]
         if keys[1] not in self.embeddings and public in self._public and self._public[public][1] in self.embeddings:
@@ -133,7 +133,7 @@ class EncoderCache:
         return True
 
     def _encode(
-        self, sequence: Sequence, index: int, most: int, stack_on: Callable[[Part], Stack], orders: list[Order]
+        self, sequence: Sequence, index: int, most: int, stack_on: Callable[[Part], Stack], orders: list[EncoderOp]
     ) -> bool:
         item, key = sequence.media[index], sequence.feature_keys[index]
         if sequence.id not in self._feature_holds and not self.features.hold(

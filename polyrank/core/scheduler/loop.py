@@ -13,11 +13,11 @@ from functools import partial
 import torch
 
 from polyrank import tracing
-from polyrank.core.scheduler.output import Step, StepResult
+from polyrank.core.scheduler.output import RunnerOutput, SchedulerOutput
 from polyrank.core.scheduler.scheduler import Scheduler
-from polyrank.core.scheduler.sequence import Progress, Sequence
+from polyrank.core.scheduler.sequence import EngineOutput, Sequence
 from polyrank.core.scheduler.watchdog import Watchdog, log_stacks
-from polyrank.core.worker.model_runner import Runner
+from polyrank.core.worker.model_runner import ModelRunner
 from polyrank.core.worker.trace import Trace
 from polyrank.errors import UnavailableError
 
@@ -25,30 +25,30 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Mailbox:
+class OutputQueue:
     """Where a request's progress goes: a queue that belongs to the caller's event loop."""
 
     loop: asyncio.AbstractEventLoop
-    queue: asyncio.Queue[Progress]
+    queue: asyncio.Queue[EngineOutput]
 
 
-def _put_all(mail: list[tuple[Mailbox, Progress]]) -> None:
-    for mailbox, progress in mail:
-        mailbox.queue.put_nowait(progress)
+def _put_all(mail: list[tuple[OutputQueue, EngineOutput]]) -> None:
+    for output_queue, progress in mail:
+        output_queue.queue.put_nowait(progress)
 
 
 class EngineLoop:
     """The public methods may be called from any thread. `depth` is how many steps may be in flight."""
 
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, depth: int, stall_seconds: float, trace: Trace | None = None
+        self, scheduler: Scheduler, runner: ModelRunner, depth: int, stall_seconds: float, trace: Trace | None = None
     ) -> None:
         self.scheduler, self.runner, self.depth, self._trace = scheduler, runner, depth, trace
         if depth > 1:
             runner.overlap()
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._in_flight: deque[tuple[Step, Callable[[], StepResult]]] = deque()
-        self._open: dict[int, tuple[Sequence, Mailbox]] = {}
+        self._in_flight: deque[tuple[SchedulerOutput, Callable[[], RunnerOutput]]] = deque()
+        self._open: dict[int, tuple[Sequence, OutputQueue]] = {}
         self._lock = threading.Lock()  # a sequence is either refused, or open before `_fail_all` looks
         self._stopped: str | None = None
         self._watchdog = Watchdog(stall_seconds, self._fail_all)
@@ -67,10 +67,10 @@ class EngineLoop:
         if not self.alive:
             raise UnavailableError(self._stopped or self._watchdog.reason)
 
-    def submit(self, sequences: list[Sequence], mailbox: Mailbox) -> None:
+    def submit(self, sequences: list[Sequence], output_queue: OutputQueue) -> None:
         with self._lock:
             self.check_alive()
-            self._open.update({sequence.id: (sequence, mailbox) for sequence in sequences})
+            self._open.update({sequence.id: (sequence, output_queue) for sequence in sequences})
             self._inbox.put(partial(self._add, sequences))
 
     def abort(self, sequence: int) -> None:
@@ -133,7 +133,7 @@ class EngineLoop:
         """From any thread. Each caller then aborts its own sequences."""
         with self._lock:
             numbers = list(self._open.copy())
-        self._deliver([Progress(number, [], None, error=reason) for number in numbers])
+        self._deliver([EngineOutput(number, [], None, error=reason) for number in numbers])
 
     def _read_inbox(self, wait: bool) -> None:
         if wait:
@@ -184,7 +184,7 @@ class EngineLoop:
             self._trace.count_step()
         return True
 
-    def _recover(self, step: Step, error: Exception) -> None:
+    def _recover(self, step: SchedulerOutput, error: Exception) -> None:
         self.scheduler.counts.failed_steps += 1
         if not step.sequences:  # it only loaded adapters, so there is no request to blame
             raise error
@@ -193,13 +193,13 @@ class EngineLoop:
         self.runner.reset()
         self._deliver(self.scheduler.recover(step, f"The engine failed on this request: {error!r}"))
 
-    def _deliver(self, updates: list[Progress]) -> None:
+    def _deliver(self, updates: list[EngineOutput]) -> None:
         """Wakes each event loop once for the whole step."""
-        mail: defaultdict[asyncio.AbstractEventLoop, list[tuple[Mailbox, Progress]]] = defaultdict(list)
+        mail: defaultdict[asyncio.AbstractEventLoop, list[tuple[OutputQueue, EngineOutput]]] = defaultdict(list)
         for progress in updates:
             if entry := self._open.pop(progress.sequence) if progress.finish else self._open.get(progress.sequence):
-                mailbox = entry[1]
-                mail[mailbox.loop].append((mailbox, progress))
+                output_queue = entry[1]
+                mail[output_queue.loop].append((output_queue, progress))
         for loop, letters in mail.items():
             try:
                 loop.call_soon_threadsafe(_put_all, letters)

@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 
-class Speculation(BaseModel):
+class SpeculativeConfig(BaseModel):
     """The fields have vLLM's names."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -31,10 +31,10 @@ class Speculation(BaseModel):
         return self
 
 
-class Lookup:
+class NgramProposer:
     """For one sequence. Its tokens are kept as a string, which Python searches at the speed of C."""
 
-    def __init__(self, settings: Speculation) -> None:
+    def __init__(self, settings: SpeculativeConfig) -> None:
         self._settings = settings
         self._text = ""
 

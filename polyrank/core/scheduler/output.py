@@ -26,7 +26,7 @@ class Token(NamedTuple):
 
 
 @dataclass(slots=True)
-class Draw:
+class Sample:
     """An order to sample after a chunk's last token."""
 
     params: SamplingParams
@@ -42,14 +42,14 @@ class Chunk(NamedTuple):
     """Consecutive tokens of one sequence. A guess at its next token is a chunk of its own, behind the one before."""
 
     sequence: int
-    seat: int  # the sequence's row in the runner's state
+    batch_slot: int  # the sequence's row in the runner's state
     start: int
     tokens: Sequence[int]
     pages: "array[int]"  # of the whole sequence so far
     rope_offset: int  # a token's row in the RoPE table less its position, after the media that end before the chunk
     stack: Stack
     media: Sequence[tuple[bytes, Positions]]  # the embeddings that these tokens need
-    draw: Draw | None
+    draw: Sample | None
     extras: bool = False  # an adapter of the stack acts on the embedding, the head or a norm
     scored: Sequence[int] = ()  # the tokens that follow its first ones, where their log-probabilities are wanted
     alternatives: int = 0  # to report with each of those
@@ -98,15 +98,15 @@ class Supply:
     rows: "Tensor"
 
 
-Order = Drop | Encode | Project | Supply
+EncoderOp = Drop | Encode | Project | Supply
 
 
 @dataclass
-class Step:
+class SchedulerOutput:
     """A runner carries out steps in order, and the fields of a step in this order; chunks and repeats together."""
 
     loads: list[Load] = field(default_factory=list)
-    media: list[Order] = field(default_factory=list)
+    media: list[EncoderOp] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # KV pages, source and destination: all at once
     chunks: list[Chunk] = field(default_factory=list)
     # Seats that go on where their last chunk or repeat ended: they compute the token that was drawn then, and draw.
@@ -123,4 +123,4 @@ class Scored(NamedTuple):
 
 # Tokens for each sequence that drew, one for each draw. They stop at the first whose logits were not finite.
 # Also the tokens that each chunk scored.
-StepResult = Mapping[int | Scored, Sequence[Token]]
+RunnerOutput = Mapping[int | Scored, Sequence[Token]]

@@ -14,25 +14,25 @@ from collections import Counter, abc
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from polyrank.core.kv_cache.radix import Lease, RadixCache
+from polyrank.core.kv_cache.radix import BlockTable, RadixCache
 from polyrank.core.scheduler import victims
 from polyrank.core.scheduler.boundaries import Boundaries
-from polyrank.core.scheduler.config import Counts, Limits
 from polyrank.core.scheduler.encoder_cache import EncoderCache
-from polyrank.core.scheduler.ngram_proposer import Lookup, Speculation
+from polyrank.core.scheduler.limits import Counts, SchedulerLimits
+from polyrank.core.scheduler.ngram_proposer import NgramProposer, SpeculativeConfig
 from polyrank.core.scheduler.output import (
     LAST_SAMPLED,
     Chunk,
-    Draw,
     Encode,
-    Order,
+    EncoderOp,
     Project,
+    RunnerOutput,
+    Sample,
+    SchedulerOutput,
     Scored,
-    Step,
-    StepResult,
     Token,
 )
-from polyrank.core.scheduler.sequence import Progress, Sequence, Tenancy
+from polyrank.core.scheduler.sequence import EngineOutput, RunningState, Sequence
 from polyrank.fairness import FairQueues
 from polyrank.lora.memory.slots import AdapterSlots, Stack
 from polyrank.lora.targets import Part
@@ -50,7 +50,7 @@ _new = tuple.__new__  # makes a named tuple in half the time of its constructor
 
 @dataclass
 class _Draft:
-    step: Step
+    step: SchedulerOutput
     tokens: int  # left in the budget
     pieces: int
     load_pages: int
@@ -63,7 +63,7 @@ class _Draft:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
         self.counts = Counts()
         self.waiting: FairQueues[Sequence] = FairQueues()
@@ -90,12 +90,12 @@ class Scheduler:
         elif not sequence.tenancy.steps:
             self._vacate(sequence)
 
-    def schedule(self) -> Step | None:
+    def schedule(self) -> SchedulerOutput | None:
         """The next step, or None if nothing can be done before a commit, an arrival or the end of a load."""
         self._clock += 1
         self.kv.begin_step()
         load_pages = self.limits.step_load_pages if self.running else self.limits.adapter_pages  # or nobody is delayed
-        draft = _Draft(Step(), self.limits.step_tokens, self.limits.step_pieces, load_pages)
+        draft = _Draft(SchedulerOutput(), self.limits.step_tokens, self.limits.step_tiles, load_pages)
         steady, others = self._sort_running()
         self._preempt_those_due(others)
         ready, room = self._grow_running(others)
@@ -123,7 +123,7 @@ class Scheduler:
             draft.step.known = [self.running[number].tokens[-1] for number in draft.repeated]
         return draft.step if draft.step.sequences or draft.step.loads else None
 
-    def commit(self, step: Step, result: StepResult) -> list[Progress]:
+    def commit(self, step: SchedulerOutput, result: RunnerOutput) -> list[EngineOutput]:
         progress, running, ended, single = [], self.running, [], 0
         for chunk in step.chunks:
             if chunk.media:
@@ -147,7 +147,7 @@ class Scheduler:
                     sequence.tokens.append(token)
                 else:
                     sequence.append(token)
-                progress.append(_new(Progress, (number, tokens, sequence.finish, sequence.cached_tokens, None)))
+                progress.append(_new(EngineOutput, (number, tokens, sequence.finish, sequence.cached_tokens, None)))
                 single += 1
             else:
                 progress.append(self._accept(sequence, tokens, step.guesses.get(number, [])))
@@ -158,7 +158,7 @@ class Scheduler:
         self.counts.generated_tokens += single
         return progress
 
-    def recover(self, failed: Step, error: str) -> list[Progress]:
+    def recover(self, failed: SchedulerOutput, error: str) -> list[EngineOutput]:
         """A step failed, and those after it are dropped. Nothing on the device is trusted any more.
 
         A sequence that failed alone is to blame. If there were several, each is tried alone.
@@ -171,7 +171,7 @@ class Scheduler:
         elif involved:
             involved[0].finish = "error"
             self._suspects.discard(involved[0])
-            progress.append(Progress(involved[0].id, [], "error", error=error))
+            progress.append(EngineOutput(involved[0].id, [], "error", error=error))
         for sequence in self.running.values():
             sequence.tenancy = None
         self.running.clear()
@@ -187,7 +187,9 @@ class Scheduler:
         tenancies = [self._tenancy(sequence) for sequence in self.running.values()]
         self.kv.check(tenancy.lease for tenancy in tenancies)
         self.adapters.check(each.plan for each in (*self.running.values(), *self.waiting) if each.reserved)
-        assert sorted(self._seats + [tenancy.seat for tenancy in tenancies]) == list(range(self.limits.sequences))
+        assert sorted(self._batch_slots + [tenancy.batch_slot for tenancy in tenancies]) == list(
+            range(self.limits.sequences)
+        )
 
     def _empty_the_device(self) -> None:
         limits = self.limits
@@ -196,10 +198,10 @@ class Scheduler:
         self.adapters = AdapterSlots(limits.adapter_slots, limits.adapter_pages)
         self.pin(self._pinned)
         self.encoded = EncoderCache(limits.encoder_rows, limits.feature_values, self.counts)
-        self._seats = list(reversed(range(limits.sequences)))
+        self._batch_slots = list(reversed(range(limits.sequences)))
 
     @staticmethod
-    def _tenancy(sequence: Sequence) -> Tenancy:
+    def _tenancy(sequence: Sequence) -> RunningState:
         assert sequence.tenancy
         return sequence.tenancy
 
@@ -238,19 +240,19 @@ class Scheduler:
         ready = (each for each, tenancy in answers.items() if not tenancy.draws)
         return set(answers).difference(itertools.islice(ready, math.ceil(len(answers) / self.limits.stages)))
 
-    def _turn_page(self, tenancy: Tenancy, step: Step) -> None:
-        step.grown[tenancy.seat] = pages = tenancy.lease.pages[:]
+    def _turn_page(self, tenancy: RunningState, step: SchedulerOutput) -> None:
+        step.grown[tenancy.batch_slot] = pages = tenancy.lease.pages[:]
         tenancy.paged_until = min(tenancy.steady_until, len(pages) * self.limits.page_tokens)
         self.kv.publish(tenancy.lease, tenancy.keys, min(tenancy.scheduled + 1, len(tenancy.keys)))
 
     def _repeat(self, steady: list[Sequence], draft: _Draft) -> None:
         """In place of `_advance`. Most of a large batch passes here at every step, so it is kept short."""
-        seats, repeated, shares = draft.step.repeats, draft.repeated, []
+        batch_slots, repeated, shares = draft.step.repeats, draft.repeated, []
         for sequence in steady:
             tenancy = sequence.tenancy
             if not tenancy or tenancy.yielding:  # it has had to give way meanwhile
                 continue
-            seats.append(tenancy.seat)
+            batch_slots.append(tenancy.batch_slot)
             repeated.append(sequence.id)
             shares.append(tenancy.share)
             tenancy.scheduled += 1
@@ -260,7 +262,7 @@ class Scheduler:
         for share, count in Counter(shares).items():
             self.waiting.charge(share, DRAW_COST * count)
 
-    def _speculate(self, draft: _Draft, settings: Speculation) -> None:
+    def _speculate(self, draft: _Draft, settings: SpeculativeConfig) -> None:
         """Guesses take the seats and tokens that the step has left, and only pages that nobody needs."""
         step = draft.step
         spare = min(draft.tokens, self.limits.sequences - len(self.running))
@@ -272,7 +274,7 @@ class Scheduler:
             most = min(spare - spare * later // (later + 1), sequence.max_tokens - sequence.answer_length - 1)
             if self.limits.rope_switch and length <= self.limits.rope_switch:
                 most = min(most, self.limits.rope_switch - length)
-            tenancy.lookup = tenancy.lookup or Lookup(settings)
+            tenancy.lookup = tenancy.lookup or NgramProposer(settings)
             guesses = tenancy.lookup.guess(sequence.tokens, most) if most else []
             if (missing := self.kv.pages_for(length + len(guesses)) - len(tenancy.lease.pages)) > 0:
                 if not self.kv.spares_others(tenancy.lease.owner, missing + len(self.running)):
@@ -374,9 +376,9 @@ class Scheduler:
             self._claim(sequence, len(sequence.plan.stack), victims.adapters)
         if not sequence.reserved:
             return
-        if not draft.ahead and not self._seats:
-            self._claim(sequence, 1, victims.seats)
-        if draft.ahead or not self._seats or not draft.tokens:
+        if not draft.ahead and not self._batch_slots:
+            self._claim(sequence, 1, victims.batch_slots)
+        if draft.ahead or not self._batch_slots or not draft.tokens:
             draft.ahead += 1
         elif self.adapters.has_landed(sequence.plan):
             self._admit(sequence, draft)
@@ -437,14 +439,14 @@ class Scheduler:
         others = (self._tenancy(other) for other in self.running.values() if not other.finish)
         return any(other.scheduled < stop and other.keys[:stop] == keys[:stop] for other in others)
 
-    def _seat(self, sequence: Sequence, step: Step, lease: Lease, keys: list[int], cached: int) -> None:
+    def _seat(self, sequence: Sequence, step: SchedulerOutput, lease: BlockTable, keys: list[int], cached: int) -> None:
         step.sequences.add(sequence.id)
         phases = [
             (start, self.adapters.stack(plan), any(adapter.manifest.extras for adapter in plan.adapters))
             for start, plan in sequence.plan.phases()
         ]
-        seat, rope_offset = self._seats.pop(), self._rope_offset(len(keys))
-        sequence.tenancy = Tenancy(seat, sequence.scope.share, lease, phases, rope_offset, keys, cached)
+        batch_slot, rope_offset = self._batch_slots.pop(), self._rope_offset(len(keys))
+        sequence.tenancy = RunningState(batch_slot, sequence.scope.share, lease, phases, rope_offset, keys, cached)
         self.running[sequence.id] = sequence
         if sequence.cached_tokens is None:
             sequence.cached_tokens, sequence.report.started = cached, time.time()
@@ -466,7 +468,7 @@ class Scheduler:
         tokens = _FED_BACK if tenancy.draws else sequence.tokens[start:end]
         draw = self._draw(sequence) if end == length else None
         pages, rope_offset = tenancy.lease.pages[:], tenancy.rope_offset - sequence.shift_before(start)
-        chunk = Chunk(sequence.id, tenancy.seat, start, tokens, pages, rope_offset, stack, media, draw, extras)
+        chunk = Chunk(sequence.id, tenancy.batch_slot, start, tokens, pages, rope_offset, stack, media, draw, extras)
         if sequence.report.unscored(sequence.prompt_length) is not None:
             scored = sequence.tokens[start + 1 : min(end + 1, sequence.prompt_length)]
             chunk = chunk._replace(scored=scored, alternatives=sequence.params.logprobs or 0)
@@ -495,7 +497,7 @@ class Scheduler:
         for index, item in enumerate(sequence.media):
             if not (needed := item.positions.within(start, end)):
                 continue
-            orders: list[Order] = []
+            orders: list[EncoderOp] = []
             done = self.encoded.advance(sequence, index, draft.pieces, stack_on, orders)
             for order in orders:
                 draft.step.sequences.add(sequence.id)
@@ -511,7 +513,7 @@ class Scheduler:
             ready.append((sequence.media_keys[index], item.positions))
         return end, ready
 
-    def _draw(self, sequence: Sequence, guessed: abc.Sequence[int] = ()) -> Draw:
+    def _draw(self, sequence: Sequence, guessed: abc.Sequence[int] = ()) -> Sample:
         tenancy, params, split = self._tenancy(sequence), sequence.params, sequence.prompt_length
         index = sequence.answer_length + tenancy.draws
         history = None
@@ -520,9 +522,9 @@ class Scheduler:
         tenancy.draws += 1
         tenancy.has_drawn = True
         banned = tuple(sequence.stop_tokens) if index < params.min_tokens else ()
-        return Draw(params, sequence.seed, index, banned, history, guessed, sequence.constraint)
+        return Sample(params, sequence.seed, index, banned, history, guessed, sequence.constraint)
 
-    def _accept(self, sequence: Sequence, tokens: abc.Sequence[Token], guesses: list[int]) -> Progress:
+    def _accept(self, sequence: Sequence, tokens: abc.Sequence[Token], guesses: list[int]) -> EngineOutput:
         """A token after a guess counts if the token before it was that guess. It was drawn as it would have been."""
         tenancy = self._tenancy(sequence)
         tenancy.draws -= 1
@@ -537,7 +539,7 @@ class Scheduler:
             tenancy.steady_until = tenancy.paged_until = 0
         if not tokens:
             sequence.finish = "error"
-            return Progress(sequence.id, [], "error", error="The model's output is not finite for this request")
+            return EngineOutput(sequence.id, [], "error", error="The model's output is not finite for this request")
         accepted = []
         for token in tokens:
             if not sequence.finish:
@@ -545,7 +547,7 @@ class Scheduler:
                 tenancy.keys.append(token.id)
                 accepted.append(token)
         self.counts.generated_tokens += len(accepted)
-        return Progress(sequence.id, accepted, sequence.finish, sequence.cached_tokens or 0)
+        return EngineOutput(sequence.id, accepted, sequence.finish, sequence.cached_tokens or 0)
 
     def _preempt(self, sequence: Sequence) -> None:
         """Its KV goes to the prefix cache, so whatever is not evicted meanwhile need not be computed again."""
@@ -567,6 +569,6 @@ class Scheduler:
         if sequence.finish:
             self._give_up_adapters(sequence)
         self.encoded.release(sequence)
-        self._seats.append(tenancy.seat)
+        self._batch_slots.append(tenancy.batch_slot)
         sequence.tenancy = None
         del self.running[sequence.id]

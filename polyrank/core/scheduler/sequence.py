@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from polyrank.core.kv_cache.radix import Lease
+from polyrank.core.kv_cache.radix import BlockTable
 from polyrank.core.request import SamplingParams
-from polyrank.core.scheduler.ngram_proposer import Lookup
+from polyrank.core.scheduler.ngram_proposer import NgramProposer
 from polyrank.core.scheduler.output import Token
 from polyrank.fairness import Share
 from polyrank.lora.adapter import Packed
 from polyrank.lora.memory.slots import Stack
 from polyrank.lora.plan import AdapterPlan
-from polyrank.lora.targets import DECODER, GATED, projector_of, tower_of
+from polyrank.lora.targets import ALORA, DECODER, projector_of, tower_of
 from polyrank.multimodal.item import MediaItem
 from polyrank.tenants.scope import Scope
 
@@ -37,12 +37,12 @@ def _as_key(*parts: bytes) -> int:
 
 
 @dataclass(eq=False, slots=True)
-class Tenancy:
+class RunningState:
     """What a sequence holds while it runs, and how far it has come. Preemption throws all of it away."""
 
-    seat: int
+    batch_slot: int
     share: Share
-    lease: Lease
+    lease: BlockTable
     phases: list[tuple[int, Stack, bool]]  # from a position on: the stack, and whether it has extras
     rope_offset: int
     keys: list[int]  # its path in the radix cache, one for each known token
@@ -54,7 +54,7 @@ class Tenancy:
     stale_steps: int = 0  # in flight, but built on a token that turned out not to be the last
     has_drawn: bool = False
     guessing: bool = False  # it has guesses in flight, so where it goes on is not known
-    lookup: Lookup | None = None
+    lookup: NgramProposer | None = None
     # Below this position a step only repeats the last: no limit or ban comes up. Below the next, no new page either.
     steady_until: int = 0
     paged_until: int = 0
@@ -89,7 +89,7 @@ class Sequence:
     id: int = field(default_factory=_ids.__next__)
     weights: Mapping[str, Packed] = field(default_factory=dict)  # of its adapters, on the host
     reserved: bool = False  # it holds its adapters on the device, which it may do while it waits
-    tenancy: Tenancy | None = None
+    tenancy: RunningState | None = None
     cached_tokens: int | None = None  # at its first admission
     blocked_since: int | None = None  # the step at which it first found no room for its adapters
     finish: Finish | None = None
@@ -114,7 +114,7 @@ class Sequence:
         self.public_media_keys = [before_adapters.get(end, b"") for end in ends]
         for start, acting in self.plan.phases():
             if start in self.plan.starts.values():
-                self._prompt_keys[start] = _as_key(acting.key(DECODER, GATED), b"%d" % self._prompt_keys[start])
+                self._prompt_keys[start] = _as_key(acting.key(DECODER, ALORA), b"%d" % self._prompt_keys[start])
         self._root = self.scope.key + self.plan.key(DECODER)
         self.public_prefixes = self._prefix_digests(self.plan.key(DECODER), [*self.boundaries, *ends])
 
@@ -155,7 +155,7 @@ class Sequence:
             self.finish = "length"
 
 
-class Progress(NamedTuple):
+class EngineOutput(NamedTuple):
     """What a commit tells the front end about one sequence. An error without a finish is the whole engine's."""
 
     sequence: int

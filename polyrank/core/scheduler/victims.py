@@ -13,7 +13,7 @@ TIME_SLICE = 4096
 Holding = Callable[[list[Sequence]], int]  # how much of one resource these sequences hold
 
 
-def seats(sequences: list[Sequence]) -> int:
+def batch_slots(sequences: list[Sequence]) -> int:
     return len(sequences)
 
 

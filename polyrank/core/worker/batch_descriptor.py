@@ -12,12 +12,12 @@ from torch import Tensor
 
 from polyrank.core.kv_cache.radix import NULL_PAGE
 from polyrank.core.scheduler.output import LAST_SAMPLED
-from polyrank.core.worker.input_batch import Integers, Placed, Rows, cut
+from polyrank.core.worker.input_batch import InputBatch, Integers, PlacedChunks, cut
 from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, LoraRows, LoraTable, PagedRows, round_up
-from polyrank.models.decoder import Batch, Extras
+from polyrank.models.decoder import Batch, EmbeddingHeadLora
 
 
-def media_rows(chunks: Placed) -> Iterator[tuple[bytes, int, list[int]]]:
+def media_rows(chunks: PlacedChunks) -> Iterator[tuple[bytes, int, list[int]]]:
     """For each item in the chunks: its key, the first of its embeddings that they need, and the rows for them."""
     for row, chunk in chunks:
         for key, positions in chunk.media:
@@ -25,7 +25,7 @@ def media_rows(chunks: Placed) -> Iterator[tuple[bytes, int, list[int]]]:
             yield key, positions.count_before(chunk.start), rows
 
 
-def grid_rotations(chunks: Placed) -> Iterator[tuple[int, NDArray[np.int64]]]:
+def grid_rotations(chunks: PlacedChunks) -> Iterator[tuple[int, NDArray[np.int64]]]:
     """M-RoPE. For each picture in the chunks: its first row there, and its rows' time, line and column, [rows, 3]."""
     for row, chunk in chunks:
         offset = chunk.rope_offset
@@ -37,7 +37,7 @@ def grid_rotations(chunks: Placed) -> Iterator[tuple[int, NDArray[np.int64]]]:
                 offset -= positions.shift
 
 
-def _blocks(chunks: Placed) -> list[range]:
+def _blocks(chunks: PlacedChunks) -> list[range]:
     """The rows that attend to each other both ways."""
     return [
         range(row + block.start - chunk.start, row + block.stop - chunk.start)
@@ -48,14 +48,14 @@ def _blocks(chunks: Placed) -> list[range]:
     ]
 
 
-def _spans(rows: Rows) -> list[tuple[int, int, int, int]]:
+def _spans(rows: InputBatch) -> list[tuple[int, int, int, int]]:
     if _blocks(rows.chunks):
         return []
     columns = rows.first_rows, rows.counts, rows.starts, rows.first_pages
     return list(zip(*(each.tolist() for each in columns), strict=True))
 
 
-def _attention_tiles(rows: Rows, height: int) -> tuple[Integers | int, ...]:
+def _attention_tiles(rows: InputBatch, height: int) -> tuple[Integers | int, ...]:
     """Their first rows, rows, positions, first pages and horizons. No tile crosses the edge of a block."""
     if rows.decoding:
         return rows.first_rows, rows.counts, rows.starts, rows.first_pages, 0
@@ -73,7 +73,7 @@ def _attention_tiles(rows: Rows, height: int) -> tuple[Integers | int, ...]:
 
 
 @dataclass(frozen=True)
-class Shape:
+class BatchDescriptor:
     """The sizes of a table's sections, which are all that a captured step knows of it.
 
     A shape may be larger than its chunks. The surplus rows hold token 0 and write to the null page; the surplus tiles
@@ -86,10 +86,10 @@ class Shape:
     attention_tile_rows: int
     lora_tiles: int
     lora_tile_rows: int
-    head_tiles: int = 0  # only a step with some has `Extras`
+    head_tiles: int = 0  # only a step with some has `EmbeddingHeadLora`
 
     @classmethod
-    def fitting(cls, rows: Rows, attention_tile_rows: int, lora_tile_rows: int) -> "Shape":
+    def fitting(cls, rows: InputBatch, attention_tile_rows: int, lora_tile_rows: int) -> "BatchDescriptor":
         return cls(
             rows=rows.tokens,
             outputs=int(rows.drawing.sum()),
@@ -121,7 +121,7 @@ class Shape:
     def size(self, pages: int) -> int:
         return int(self._sections["pages"].start) + pages
 
-    def fill(self, rows: Rows) -> NDArray[np.int32]:
+    def fill(self, rows: InputBatch) -> NDArray[np.int32]:
         """Tokens come first. One that is still on the device is written as `LAST_SAMPLED - seat`."""
         table, sections = np.zeros(self.size(len(rows.pages)), np.int32), self._sections
         table[sections["slots"]] = NULL_PAGE * PAGE_TOKENS
@@ -130,14 +130,14 @@ class Shape:
             start = sections[name].start
             table[start : start + len(values)] = values
 
-        by_row = rows.starts, rows.first_pages, rows.rope_offsets, rows.seats
+        by_row = rows.starts, rows.first_pages, rows.rope_offsets, rows.batch_slots
         if rows.decoding:
-            positions, first_pages, rotations, seats = by_row
+            positions, first_pages, rotations, batch_slots = by_row
         else:
-            positions, first_pages, rotations, seats = (each.repeat(rows.counts) for each in by_row)
+            positions, first_pages, rotations, batch_slots = (each.repeat(rows.counts) for each in by_row)
             positions += np.arange(rows.tokens) - rows.first_rows.repeat(rows.counts)
         rotations, (pages, places) = rotations + positions, np.divmod(positions, PAGE_TOKENS)
-        put("tokens", LAST_SAMPLED - seats)
+        put("tokens", LAST_SAMPLED - batch_slots)
         for row, chunk in rows.chunks:
             if chunk.tokens[0] != LAST_SAMPLED:
                 table[row : row + len(chunk.tokens)] = chunk.tokens
@@ -161,7 +161,7 @@ class Shape:
             put(f"{kind}_scales", stacks[:, MAX_STACK:].ravel())
         return table
 
-    def view(self, table: Tensor, adapters: LoraTable, only: Rows | None = None) -> Batch:
+    def view(self, table: Tensor, adapters: LoraTable, only: InputBatch | None = None) -> Batch:
         """The batch that reads whatever `table`, on the device, holds when it runs; or `only` these rows."""
         part = {name: table[section] for name, section in self._sections.items()}
         tiles, spans = part["attention_tiles"].view(-1, 5), _spans(only) if only else []
@@ -171,7 +171,7 @@ class Shape:
             tiles, scales = part[f"{kind}_tiles"], part[f"{kind}_scales"].view(torch.float32)
             return LoraRows(adapters, tiles.view(-1, 2 + MAX_STACK), scales.view(-1, MAX_STACK), self.lora_tile_rows)
 
-        extras = Extras(rows("lora"), rows("head"), part["zeros"]) if self.head_tiles else None
+        extras = EmbeddingHeadLora(rows("lora"), rows("head"), part["zeros"]) if self.head_tiles else None
         return Batch(
             part["tokens"], part["rotations"], paged, rows("lora") if self.lora_tiles else None, part["outputs"], extras
         )

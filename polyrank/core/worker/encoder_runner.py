@@ -5,20 +5,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from polyrank.core.scheduler.output import Drop, Encode, Order, Project, Supply
+from polyrank.core.scheduler.output import Drop, Encode, EncoderOp, Project, Supply
 from polyrank.core.worker.batch_descriptor import grid_rotations, media_rows
-from polyrank.core.worker.input_batch import Placed
+from polyrank.core.worker.input_batch import PlacedChunks
 from polyrank.core.worker.staging import upload
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.memory.slots import Stack
 from polyrank.lora.targets import Part, projector_of, tower_of
-from polyrank.models.checkpoint import Model
-from polyrank.models.decoder import Activations
-from polyrank.models.encoder import Acting
+from polyrank.models.checkpoint import LoadedModel
+from polyrank.models.decoder import Workspace
+from polyrank.models.encoder import ActiveAdapters
 
 
-class Encodings:
-    def __init__(self, model: Model, pool: AdapterPool) -> None:
+class EncoderRunner:
+    def __init__(self, model: LoadedModel, pool: AdapterPool) -> None:
         self._model, self._pool = model, pool
         self._device = model.decoder.kernels.device
         self.features: dict[bytes, list[Tensor]] = {}
@@ -28,7 +28,7 @@ class Encodings:
         self.features.clear()
         self.embeddings.clear()
 
-    def carry_out(self, order: Order) -> None:
+    def execute(self, order: EncoderOp) -> None:
         match order:
             case Drop(key):
                 self.features.pop(key, None)
@@ -44,10 +44,10 @@ class Encodings:
             case Supply(key, modality, rows):
                 self.embeddings[key] = self._model.encoders[modality].on_device(rows)
 
-    def _acting(self, stack: Stack, part: Part) -> Acting:
-        return Acting(partial(self._pool.on_all_rows, stack), self._pool.parameters(stack, part))
+    def _acting(self, stack: Stack, part: Part) -> ActiveAdapters:
+        return ActiveAdapters(partial(self._pool.on_all_rows, stack), self._pool.parameters(stack, part))
 
-    def place(self, chunks: Placed, work: Activations) -> list[list[tuple[Tensor, Tensor]]]:
+    def place(self, chunks: PlacedChunks, work: Workspace) -> list[list[tuple[Tensor, Tensor]]]:
         """Put media in place of tokens: by position, never by id, as a prompt may hold the placeholder's for its own
         reasons. Returns the rows and values to add to the residual after each of the first layers."""
         decoder = self._model.decoder
@@ -61,7 +61,7 @@ class Encodings:
                 additions.append((rows, values))
         return later
 
-    def rotate(self, chunks: Placed, work: Activations) -> None:
+    def rotate(self, chunks: PlacedChunks, work: Workspace) -> None:
         """M-RoPE: a picture's rows take their rotations from their places in it."""
         rope = self._model.decoder.rope
         for row, positions in grid_rotations(chunks):

@@ -10,9 +10,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from polyrank.core.worker.batch_descriptor import Shape
+from polyrank.core.worker.batch_descriptor import BatchDescriptor
 from polyrank.kernels.interface import LoraTable
-from polyrank.models.decoder import Activations, Decoder
+from polyrank.models.decoder import Decoder, Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class DecodeGraphs:
     def __init__(
         self,
         decoder: Decoder,
-        work: Activations,
+        work: Workspace,
         kv: Tensor,
         table: Tensor,
         adapters: LoraTable,
@@ -33,24 +33,28 @@ class DecodeGraphs:
         self._may_fall_back = may_fall_back
         self._decoder, self._work, self._kv, self._table, self._adapters = decoder, work, kv, table, adapters
         self._most_rows = most_rows
-        self._graphs: dict[Shape, Callable[[], None]] = {}
-        self._shapes: dict[Shape, Shape] = {}  # one of each, since a shape keeps its sections once it has found them
+        self._graphs: dict[BatchDescriptor, Callable[[], None]] = {}
+        self._shapes: dict[
+            BatchDescriptor, BatchDescriptor
+        ] = {}  # one of each, since a shape keeps its sections once it has found them
         self.captures = 0
         self.replays = 0
         self.fell_back = False
 
-    def shape(self, rows: int, adapted: bool, extras: bool) -> Shape:
+    def shape(self, rows: int, adapted: bool, extras: bool) -> BatchDescriptor:
         kernels = self._decoder.kernels
         rows = min(kernels.bucket(rows), self._most_rows)
-        shape = Shape(rows, rows, rows, 1, rows if adapted else 0, kernels.lora_tile_rows(1), rows if extras else 0)
+        shape = BatchDescriptor(
+            rows, rows, rows, 1, rows if adapted else 0, kernels.lora_tile_rows(1), rows if extras else 0
+        )
         return self._shapes.setdefault(shape, shape)
 
-    def shapes(self) -> list[Shape]:
+    def shapes(self) -> list[BatchDescriptor]:
         """All of them, largest first, so that the smaller graphs reuse the memory of the larger."""
         sizes, kinds = range(self._most_rows, 0, -1), ((True, True), (True, False), (False, False))
         return list(dict.fromkeys(self.shape(rows, *kind) for rows in sizes for kind in kinds))
 
-    def replay(self, shape: Shape) -> None:
+    def replay(self, shape: BatchDescriptor) -> None:
         """Run the step that the table now holds, capturing its graph if this is the first of its shape."""
         if shape not in self._graphs and not self.fell_back:
             self._capture(shape)
@@ -60,17 +64,17 @@ class DecodeGraphs:
             self._graphs[shape]()
             self.replays += 1
 
-    def _capture(self, shape: Shape) -> None:
+    def _capture(self, shape: BatchDescriptor) -> None:
         try:
             self._graphs[shape] = self._decoder.kernels.capture(self._step(shape))
             self.captures += 1
         except RuntimeError as error:
             # Tensor-parallel ranks would lose step. If the fault is not the capture's, the eager step raises it again.
-            if not self._may_fall_back or self._decoder.add_up:
+            if not self._may_fall_back or self._decoder.all_reduce:
                 raise
             self.fall_back(f"it cannot be captured: {error.__context__ or error}")
 
-    def run_eagerly(self, shape: Shape) -> None:
+    def run_eagerly(self, shape: BatchDescriptor) -> None:
         """Run the step that the table now holds, launching each kernel from the host."""
         self._decoder.kernels.run(self._step(shape))
 
@@ -85,7 +89,7 @@ class DecodeGraphs:
         """Let go of the graphs and of the buffers that they use. The counts remain."""
         del self._graphs, self._decoder, self._work, self._kv, self._table, self._adapters
 
-    def _step(self, shape: Shape) -> Callable[[], None]:
+    def _step(self, shape: BatchDescriptor) -> Callable[[], None]:
         batch = shape.view(self._table, self._adapters)
         work = self._work.first(shape.rows, shape.outputs)
         decoder = self._decoder

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from polyrank.core.scheduler.output import LAST_SAMPLED, Chunk, Draw, Step
+from polyrank.core.scheduler.output import LAST_SAMPLED, Chunk, Sample, SchedulerOutput
 from polyrank.kernels.interface import MAX_STACK
 from polyrank.lora.memory.pool import stack_bytes
 
 Integers = NDArray[np.int64]
-Placed = Sequence[tuple[int, Chunk]]  # each with its first row
+PlacedChunks = Sequence[tuple[int, Chunk]]  # each with its first row
 
 # An entry describes a chunk or a repeat. It ends with its stack, as int32 slots and float32 scales.
-_SEQUENCE, _SEAT, _START, _COUNT, _ROPE_OFFSET, _PAGES, _DRAWS, _EXTRAS, _ORDER, _STACK = range(10)
+_SEQUENCE, _BATCH_SLOT, _START, _COUNT, _ROPE_OFFSET, _PAGES, _DRAWS, _EXTRAS, _ORDER, _STACK = range(10)
 _HEAD, _WIDTH = struct.Struct(f"{_STACK}q"), _STACK + MAX_STACK
 _NONE = np.zeros((0, _WIDTH), np.int64)
 
@@ -31,9 +31,11 @@ def cut(counts: Integers, height: int) -> tuple[Integers, Integers, Integers]:
 
 def _entries(chunks: Sequence[Chunk]) -> Integers:
     packed = b"".join(
-        _HEAD.pack(sequence, seat, start, len(tokens), rope_offset, len(pages), draw is not None, extras, hash(stack))
+        _HEAD.pack(
+            sequence, batch_slot, start, len(tokens), rope_offset, len(pages), draw is not None, extras, hash(stack)
+        )
         + stack_bytes(stack)
-        for sequence, seat, start, tokens, pages, rope_offset, stack, _, draw, extras, _, _ in chunks
+        for sequence, batch_slot, start, tokens, pages, rope_offset, stack, _, draw, extras, _, _ in chunks
     )
     return np.frombuffer(packed, np.int64).reshape(-1, _WIDTH)
 
@@ -46,7 +48,7 @@ class Runs(NamedTuple):
     stacks: NDArray[np.int32]
 
 
-class Rows:
+class InputBatch:
     """The entries of some chunks and repeats, ordered so that those with the same adapters share tiles."""
 
     def __init__(self, chunks: Sequence[Chunk], repeats: Integers = _NONE, pages: Sequence["array[int]"] = ()) -> None:
@@ -56,15 +58,15 @@ class Rows:
         self.pages = np.frombuffer(b"".join([*(chunk.pages for chunk in chunks), *pages]), np.int32)
         self.first_pages = (page_counts.cumsum() - page_counts)[order]
         entries = entries.take(order, axis=0)
-        self.sequences, self.seats, self.starts, self.counts, self.rope_offsets = entries.T[:_PAGES]
+        self.sequences, self.batch_slots, self.starts, self.counts, self.rope_offsets = entries.T[:_PAGES]
         self.drawing, self.extras = entries[:, _DRAWS] != 0, bool(entries[:, _EXTRAS].any())
         ends = self.counts.cumsum()
         self.first_rows, self.tokens = ends - self.counts, int(ends[-1]) if len(ends) else 0
         self.decoding = self.tokens == len(entries) and not any(chunk.media for chunk in chunks)
         self.fed_back = len(repeats) > 0 or any(chunk.tokens[0] == LAST_SAMPLED for chunk in chunks)
 
-        self.chunks: Placed = []
-        self.draws: dict[int, Draw] = {}  # the chunks', by their place among the entries that draw
+        self.chunks: PlacedChunks = []
+        self.draws: dict[int, Sample] = {}  # the chunks', by their place among the entries that draw
         if chunks:
             places = (order < len(chunks)).nonzero()[0]
             own = [chunks[number] for number in order[places].tolist()]
@@ -87,21 +89,25 @@ class Rows:
         return self._runs(self.drawing.astype(np.int64))
 
 
-class Seats:
+class BatchSlots:
     """For each seat, the entry and the pages that a repeat stands for."""
 
     def __init__(self, count: int) -> None:
         self._entries = np.zeros((count, _WIDTH), np.int64)
         self._pages = [array("i")] * count
 
-    def rows(self, step: Step) -> Rows:
+    def rows(self, step: SchedulerOutput) -> InputBatch:
         """Steps must come in order."""
-        for seat, pages in step.grown.items():
-            self._pages[seat], self._entries[seat, _PAGES] = pages, len(pages)
-        seats = np.array(step.repeats, np.intp)
-        rows = Rows(step.chunks, self._entries.take(seats, axis=0), [self._pages[seat] for seat in step.repeats])
-        self._entries[:, _START][seats] += 1
+        for batch_slot, pages in step.grown.items():
+            self._pages[batch_slot], self._entries[batch_slot, _PAGES] = pages, len(pages)
+        batch_slots = np.array(step.repeats, np.intp)
+        rows = InputBatch(
+            step.chunks,
+            self._entries.take(batch_slots, axis=0),
+            [self._pages[batch_slot] for batch_slot in step.repeats],
+        )
+        self._entries[:, _START][batch_slots] += 1
         for chunk, entry in zip(step.chunks, rows.own, strict=True):
-            self._pages[chunk.seat], self._entries[chunk.seat] = chunk.pages, entry
-            self._entries[chunk.seat, _START : _COUNT + 1] = chunk.end, 1
+            self._pages[chunk.batch_slot], self._entries[chunk.batch_slot] = chunk.pages, entry
+            self._entries[chunk.batch_slot, _START : _COUNT + 1] = chunk.end, 1
         return rows

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from polyrank.core.config import EngineConfig
 from polyrank.errors import ConfigError
-from polyrank.models.checkpoint import Model
-from polyrank.models.encoder import Acting, Encoder
+from polyrank.models.checkpoint import LoadedModel
+from polyrank.models.encoder import ActiveAdapters, Encoder
 from polyrank.multimodal.item import MediaData
 from polyrank.multimodal.modality import Modality
 
@@ -55,20 +55,22 @@ def _size(piece: Mapping[str, torch.Tensor]) -> int:
     return sum(each.numel() for each in piece.values())
 
 
-def _working_bytes(model: Model, encoder: Encoder, sample: MediaData, full: MediaData, pieces: int, rank: int) -> int:
+def _working_bytes(
+    model: LoadedModel, encoder: Encoder, sample: MediaData, full: MediaData, pieces: int, rank: int
+) -> int:
     """The most that the tower or the projector needs at once for `full`, beside what the caches hold."""
     kernels = model.decoder.kernels
 
-    def tower(acting: Acting) -> object:
+    def tower(acting: ActiveAdapters) -> object:
         return encoder.run_tower(tuple(sorted(sample.pieces, key=_size)[-pieces:]), acting)
 
-    def projector(acting: Acting) -> object:
+    def projector(acting: ActiveAdapters) -> object:
         features = torch.zeros(sample.feature_shape, dtype=kernels.activation_dtype, device=kernels.device)
         return encoder.run_projector(features, sample.geometry, "", acting)
 
-    def measure(run: Callable[[Acting], object]) -> int:
+    def measure(run: Callable[[ActiveAdapters], object]) -> int:
         heights = [0]  # of the linear layers' inputs, which decide what adapters on them would need
-        peak = peak_bytes(kernels.device, lambda: run(Acting(heights.append)))
+        peak = peak_bytes(kernels.device, lambda: run(ActiveAdapters(heights.append)))
         return peak + kernels.lora_scratch_bytes(max(heights), rank)
 
     full_piece, sample_piece = (max(map(_size, data.pieces)) for data in (full, sample))
@@ -77,7 +79,7 @@ def _working_bytes(model: Model, encoder: Encoder, sample: MediaData, full: Medi
 
 
 def media_bytes(
-    config: EngineConfig, model: Model, modalities: Iterable[Modality], length: int, pieces: int, summed_rank: int
+    config: EngineConfig, model: LoadedModel, modalities: Iterable[Modality], length: int, pieces: int, summed_rank: int
 ) -> int:
     """To set aside for both encoder caches, and for a step that takes `pieces` of the largest item through a tower."""
     kernels, unit = model.decoder.kernels, model.decoder.kernels.activation_dtype.itemsize

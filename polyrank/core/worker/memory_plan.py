@@ -6,14 +6,14 @@ from collections.abc import Collection
 import torch
 
 from polyrank.core.config import EngineConfig
-from polyrank.core.scheduler.config import Limits
+from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.worker import host_limits, media_profile
 from polyrank.errors import ConfigError
 from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, ceil_div
 from polyrank.kernels.scratch import SCRATCH_BYTES
 from polyrank.lora.adapter import Adapter
 from polyrank.lora.layout import Layout
-from polyrank.models.checkpoint import Model
+from polyrank.models.checkpoint import LoadedModel
 from polyrank.models.decoder import Decoder
 from polyrank.multimodal.modality import Modality
 
@@ -92,7 +92,7 @@ def _free_gpu_bytes(config: EngineConfig, decoder: Decoder, sequences: int, toke
     return min(free, allowed) - activations - sampler - scratch - _GIB  # graphs and libraries
 
 
-def host_tier(config: EngineConfig, layout: Layout, limits: Limits) -> tuple[int, int]:
+def host_tier(config: EngineConfig, layout: Layout, limits: SchedulerLimits) -> tuple[int, int]:
     """The most adapters and pages. Every running request's adapters are there, so by default it is no smaller than the
     device's pool, unless the host lacks the memory."""
     free, pool = host_limits.free_bytes(), limits.adapter_pages * layout.page_bytes * layout.ranks
@@ -101,8 +101,12 @@ def host_tier(config: EngineConfig, layout: Layout, limits: Limits) -> tuple[int
 
 
 def plan_capacity(
-    config: EngineConfig, model: Model, modalities: Collection[Modality], built_in: Collection[Adapter], length: int
-) -> tuple[Limits, int]:
+    config: EngineConfig,
+    model: LoadedModel,
+    modalities: Collection[Modality],
+    built_in: Collection[Adapter],
+    length: int,
+) -> tuple[SchedulerLimits, int]:
     """The scheduler's limits, and the longest sequence, which is `length` unless the KV pool is too small for it."""
     decoder, layout, kernels = model.decoder, model.layout, model.decoder.kernels
     on_gpu = kernels.device.type == "cuda"
@@ -143,10 +147,10 @@ def plan_capacity(
             raise ConfigError(f"{problem}. Lower --max-model-len or raise --{flag}{media}")
         logger.warning("%s, so that is the longest sequence, in place of the model's %d", problem, length)
         length = kv_pages * PAGE_TOKENS
-    limits = Limits(
+    limits = SchedulerLimits(
         sequences=sequences,
         step_tokens=tokens,
-        step_pieces=pieces,
+        step_tiles=pieces,
         kv_pages=kv_pages,
         page_tokens=PAGE_TOKENS,
         adapter_slots=min(config.max_loras or _MOST_SLOTS, adapter_pages),

@@ -10,19 +10,19 @@ from functools import partial
 import torch
 
 from polyrank import tracing
-from polyrank.core.scheduler.config import Limits
-from polyrank.core.scheduler.output import Chunk, Scored, Step, StepResult, Token
+from polyrank.core.scheduler.limits import SchedulerLimits
+from polyrank.core.scheduler.output import Chunk, RunnerOutput, SchedulerOutput, Scored, Token
 from polyrank.core.worker import self_check
-from polyrank.core.worker.batch_descriptor import Shape
-from polyrank.core.worker.encoder_runner import Encodings
+from polyrank.core.worker.batch_descriptor import BatchDescriptor
+from polyrank.core.worker.encoder_runner import EncoderRunner
 from polyrank.core.worker.graphs import DecodeGraphs
-from polyrank.core.worker.input_batch import Rows, Seats
+from polyrank.core.worker.input_batch import BatchSlots, InputBatch
 from polyrank.core.worker.sampler import Sampler, Sampling, score
-from polyrank.core.worker.staging import Parcel, upload
+from polyrank.core.worker.staging import StagingBuffer, upload
 from polyrank.kernels.interface import ceil_div
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.memory.slots import Load
-from polyrank.models.checkpoint import Model
+from polyrank.models.checkpoint import LoadedModel
 
 _PAGES_PER_COPY = 1024  # of one layer each; bounds the memory in between
 
@@ -31,15 +31,15 @@ _PAGES_PER_COPY = 1024  # of one layer each; bounds the memory in between
 class Prepared:
     """All that the host works out for a step."""
 
-    step: Step
-    rows: Rows
-    shape: Shape
+    step: SchedulerOutput
+    rows: InputBatch
+    shape: BatchDescriptor
     captured: bool
-    parcel: Parcel
+    staging: StagingBuffer
     sampling: Sampling | None = None
 
 
-def _by_sequence(step: Step, drawing: Sequence[int], tokens: list[tuple[Token, ...]]) -> StepResult:
+def _by_sequence(step: SchedulerOutput, drawing: Sequence[int], tokens: list[tuple[Token, ...]]) -> RunnerOutput:
     if not step.guesses:
         return dict(zip(drawing, tokens, strict=True))
     groups = defaultdict(list)
@@ -48,14 +48,14 @@ def _by_sequence(step: Step, drawing: Sequence[int], tokens: list[tuple[Token, .
     return {sequence: [token for (token,) in itertools.takewhile(bool, own)] for sequence, own in groups.items()}
 
 
-class Runner:
+class ModelRunner:
     draws = True
 
     def __init__(
         self,
-        model: Model,
+        model: LoadedModel,
         pool: AdapterPool,
-        limits: Limits,
+        limits: SchedulerLimits,
         length: int,
         eager: bool,
         processed_logprobs: bool,
@@ -70,12 +70,12 @@ class Runner:
         rows, pages = limits.step_tokens + limits.longest_block, limits.sequences * ceil_div(length, limits.page_tokens)
         self._work = self._decoder.activations(rows, limits.sequences)
         self._logits = self._work.logits  # of the whole vocabulary
-        self._table = kernels.empty((Shape(rows, rows, rows, 1, rows, 1, rows).size(pages),), torch.int32)
-        self._seats = Seats(limits.sequences)
+        self._table = kernels.empty((BatchDescriptor(rows, rows, rows, 1, rows, 1, rows).size(pages),), torch.int32)
+        self._batch_slots = BatchSlots(limits.sequences)
         self._sampler = Sampler(kernels, limits.sequences, self._decoder.vocabulary, processed_logprobs)
         self.on_copied: Callable[[int, Future[None]], None] = lambda number, copy: None  # for loads in the background
         self.on_lost: Callable[[str], None] = lambda reason: None  # from any thread, if no step can ever end again
-        self.encodings = Encodings(model, pool)
+        self.encoder_runner = EncoderRunner(model, pool)
         self._queue: ThreadPoolExecutor | None = None
         self.mixes: Counter[int] = Counter()  # steps, by the distinct adapters or stacks in them
         self.graphs = None
@@ -99,7 +99,9 @@ class Runner:
             return
         for attention_rows, extras in itertools.product((1, kernels.attention_tile_rows(self._decoder.heads)), (0, 1)):
             for longest_run in 1, len(self._work.residual):
-                self._pad(Shape(1, 1, 1, attention_rows, 1, kernels.lora_tile_rows(longest_run), extras), False)
+                self._pad(
+                    BatchDescriptor(1, 1, 1, attention_rows, 1, kernels.lora_tile_rows(longest_run), extras), False
+                )
         for linear in self._model.linears():
             kernels.warm_up_linear(linear.weight, linear.bias, self._pool.table, linear.first_target, linear.widths)
         if self.graphs:
@@ -110,10 +112,10 @@ class Runner:
                 if not self_check.graphs_are_right(self.graphs, self._model, *buffers, self._graph_check_rows):
                     self.graphs.fall_back("its replay gives wrong results")
 
-    def _pad(self, shape: Shape, captured: bool) -> None:
-        rows, parcel = Rows([]), Parcel()
-        parcel["table"] = shape.fill(rows)
-        self._carry_out(Prepared(Step(), rows, shape, captured, parcel))
+    def _pad(self, shape: BatchDescriptor, captured: bool) -> None:
+        rows, staging = InputBatch([]), StagingBuffer()
+        staging["table"] = shape.fill(rows)
+        self._execute(Prepared(SchedulerOutput(), rows, shape, captured, staging))
 
     def overlap(self) -> None:
         """Let `launch` return before the step is done. A GPU does; on a CPU a thread stands in for its queue."""
@@ -127,50 +129,50 @@ class Runner:
         self._pool.close()
         if self.graphs:
             self.graphs.close()
-        del self._model, self._decoder, self._pool, self.encodings, self._sampler
+        del self._model, self._decoder, self._pool, self.encoder_runner, self._sampler
         del self.kv, self._work, self._logits, self._table
 
     def reset(self) -> None:
         """After a failed step. Raises if the device itself is lost."""
         if self._queue:
             self._queue.submit(int).result()
-        self.encodings.clear()
+        self.encoder_runner.clear()
         self._pool.wait_for_copies()
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
-    def launch(self, step: Step) -> Callable[[], StepResult]:
+    def launch(self, step: SchedulerOutput) -> Callable[[], RunnerOutput]:
         """Start a step. The function returned waits for its result."""
         with tracing.span("prepare", "runner"):
             prepared = self._prepare(step)
         if not self._queue:
-            return self._carry_out(prepared)
-        queued = self._queue.submit(self._carry_out, prepared)
+            return self._execute(prepared)
+        queued = self._queue.submit(self._execute, prepared)
         return lambda: queued.result()()
 
-    def _prepare(self, step: Step) -> Prepared:
-        rows, parcel, kernels = self._seats.rows(step), Parcel(), self._kernels
+    def _prepare(self, step: SchedulerOutput) -> Prepared:
+        rows, staging, kernels = self._batch_slots.rows(step), StagingBuffer(), self._kernels
         if captured := bool(rows.decoding and rows.tokens and self.graphs):
             assert self.graphs
             shape = self.graphs.shape(rows.tokens, adapted=len(rows.runs.counts) > 0, extras=rows.extras)
         else:
             attention_tile_rows = 1 if rows.decoding else kernels.attention_tile_rows(self._decoder.heads)
             longest_run = int(rows.runs.counts.max(initial=1))
-            shape = Shape.fitting(rows, attention_tile_rows, kernels.lora_tile_rows(longest_run))
-        parcel["table"] = shape.fill(rows)
+            shape = BatchDescriptor.fitting(rows, attention_tile_rows, kernels.lora_tile_rows(longest_run))
+        staging["table"] = shape.fill(rows)
         self.mixes[len(rows.runs.counts)] += bool(rows.tokens)
-        seats = rows.seats[rows.drawing]
-        sampling = self._sampler.prepare(parcel, seats, rows.draws) if len(seats) and self.draws else None
-        return Prepared(step, rows, shape, captured, parcel, sampling)
+        batch_slots = rows.batch_slots[rows.drawing]
+        sampling = self._sampler.prepare(staging, batch_slots, rows.draws) if len(batch_slots) and self.draws else None
+        return Prepared(step, rows, shape, captured, staging, sampling)
 
-    def _carry_out(self, prepared: Prepared) -> Callable[[], StepResult]:
+    def _execute(self, prepared: Prepared) -> Callable[[], RunnerOutput]:
         step, rows = prepared.step, prepared.rows
         for load in step.loads:
             with tracing.span("load adapter", "runner"):
                 self._load(load)
         for order in step.media:
             with tracing.span(type(order).__name__.lower(), "runner"):
-                self.encodings.carry_out(order)
+                self.encoder_runner.execute(order)
         if step.copies:
             sources, destinations = upload(step.copies, torch.int64, self.device).T
             for layers in self.kv.split(max(1, _PAGES_PER_COPY // len(sources))):
@@ -181,30 +183,32 @@ class Runner:
                 self._hand_on(prepared)
         return self._finish(prepared)
 
-    def _finish(self, prepared: Prepared) -> Callable[[], StepResult]:
-        step, rows, parcel, sampling = prepared.step, prepared.rows, prepared.parcel, prepared.sampling
+    def _finish(self, prepared: Prepared) -> Callable[[], RunnerOutput]:
+        step, rows, staging, sampling = prepared.step, prepared.rows, prepared.staging, prepared.sampling
         results = []
         if sampling:
             with tracing.span("sample", "sampler"):
-                wait = self._sampler.sample(self._logits[: len(sampling.tops)], sampling, parcel)
+                wait = self._sampler.sample(self._logits[: len(sampling.tops)], sampling, staging)
             results.append(lambda: _by_sequence(step, rows.sequences[rows.drawing].tolist(), wait()))
         results += [self._score(row, chunk) for row, chunk in rows.chunks if chunk.scored]
         if len(results) == 1:
             return results[0]
         return lambda: {key: tokens for result in results for key, tokens in result().items()}
 
-    def _score(self, row: int, chunk: Chunk) -> Callable[[], StepResult]:
-        waits = [score(self._logits[: len(each)], each, chunk.alternatives) for each in self._read_out(row, chunk)]
+    def _score(self, row: int, chunk: Chunk) -> Callable[[], RunnerOutput]:
+        waits = [
+            score(self._logits[: len(each)], each, chunk.alternatives) for each in self._compute_logits(row, chunk)
+        ]
         return lambda: {Scored(chunk.sequence): [token for wait in waits for token in wait()]}
 
-    def _read_out(self, row: int, chunk: Chunk) -> Iterator[Sequence[int]]:
+    def _compute_logits(self, row: int, chunk: Chunk) -> Iterator[Sequence[int]]:
         """The sampler is done with the logits' buffer, so the chunk's scored rows pass through that in turn."""
         height = len(self._work.logits)
         for first in range(0, len(chunk.scored), height):
             tokens = chunk.scored[first : first + height]
             logits, states = self._work.logits[: len(tokens)], self._work.normed[row + first :][: len(tokens)]
             adapters = self._pool.on_all_rows(chunk.stack, len(tokens)) if chunk.extras else None
-            self._kernels.run(partial(self._decoder.read_out, logits, states, adapters))
+            self._kernels.run(partial(self._decoder.compute_logits, logits, states, adapters))
             self._collect(len(tokens))
             yield tokens
 
@@ -229,8 +233,8 @@ class Runner:
 
     def _forward(self, prepared: Prepared) -> None:
         shape = prepared.shape
-        prepared.parcel.send(self.device)
-        table = prepared.parcel["table"]
+        prepared.staging.send(self.device)
+        table = prepared.staging["table"]
         self._table[: len(table)].copy_(table)  # where the graphs read it
         self._take_in(prepared)
         if prepared.captured and self.graphs:
@@ -238,8 +242,8 @@ class Runner:
         batch = shape.view(self._table, self._pool.table, prepared.rows)
         work = self._work.first(shape.rows, shape.outputs)
         self._kernels.run(lambda: self._decoder.embed(batch, work))
-        self.encodings.rotate(prepared.rows.chunks, work)
-        later = self.encodings.place(prepared.rows.chunks, work)[: len(self._decoder.layers)]
+        self.encoder_runner.rotate(prepared.rows.chunks, work)
+        later = self.encoder_runner.place(prepared.rows.chunks, work)[: len(self._decoder.layers)]
         for index, additions in enumerate(later):
             self._kernels.run(partial(self._decoder.layer, index, batch, work, self.kv))
             for rows, values in additions:

@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polyrank.core.request import SamplingParams
-from polyrank.core.scheduler.output import LAST_SAMPLED, Draw, Token
-from polyrank.core.worker.staging import Parcel, download, upload
+from polyrank.core.scheduler.output import LAST_SAMPLED, Sample, Token
+from polyrank.core.worker.staging import StagingBuffer, download, upload
 from polyrank.kernels.interface import Kernels, ceil_div
-from polyrank.kernels.sampling import Draws
+from polyrank.kernels.sampling import SamplingInputs
 from polyrank.structure.constraint import Constraint
 
 _GREEDY_BELOW = 1e-5
-# The columns of a seat's settings. The first five are those of `Draws`.
+# The columns of a seat's settings. The first five are those of `SamplingInputs`.
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _POINT = range(5)
 _REPETITION, _FREQUENCY, _PRESENCE, _PENALISED, _BIASED, _TOP, _CONSTRAINED = range(5, 12)
 
@@ -63,119 +63,129 @@ class Sampling:
     tops: NDArray[np.float64]  # the alternatives that each row wants
     reported: list[int]  # the rows that want log-probabilities
     most_top: int
-    filters: tuple[int, bool, bool]  # see `Draws`
+    filters: tuple[int, bool, bool]  # see `SamplingInputs`
     constrained: list[tuple[int, Constraint, int]]  # row, and the index of its token
 
 
 class Sampler:
     """Its state is kept by seat: settings, the last token, to feed the next step, and token counts, for penalties."""
 
-    def __init__(self, kernels: Kernels, seats: int, vocabulary: int, processed_logprobs: bool = False) -> None:
+    def __init__(self, kernels: Kernels, batch_slots: int, vocabulary: int, processed_logprobs: bool = False) -> None:
         self._kernels, self._vocabulary, self._processed = kernels, vocabulary, processed_logprobs
-        self._params: list[SamplingParams | None] = [None] * seats
-        self._constraints: list[Constraint | None] = [None] * seats
-        self._indices = np.zeros(seats, np.uint64)  # of the next draw
-        self._settings = np.zeros((seats, _CONSTRAINED + 1))
-        self._streams = np.zeros(seats, np.uint64)
-        self._last = torch.zeros(seats, dtype=torch.int32, device=kernels.device)
-        self._seen = kernels.empty((seats, vocabulary), torch.int32)  # twice the count in the answer, +1 if in prompt
+        self._params: list[SamplingParams | None] = [None] * batch_slots
+        self._constraints: list[Constraint | None] = [None] * batch_slots
+        self._indices = np.zeros(batch_slots, np.uint64)  # of the next draw
+        self._settings = np.zeros((batch_slots, _CONSTRAINED + 1))
+        self._streams = np.zeros(batch_slots, np.uint64)
+        self._last = torch.zeros(batch_slots, dtype=torch.int32, device=kernels.device)
+        self._seen = kernels.empty(
+            (batch_slots, vocabulary), torch.int32
+        )  # twice the count in the answer, +1 if in prompt
 
-    def _seat(self, seat: int, draw: Draw) -> None:
-        params = self._params[seat] = draw.params
-        self._streams[seat], self._constraints[seat] = stream_of(draw.seed), draw.constraint
+    def _assign_slot(self, batch_slot: int, draw: Sample) -> None:
+        params = self._params[batch_slot] = draw.params
+        self._streams[batch_slot], self._constraints[batch_slot] = stream_of(draw.seed), draw.constraint
         temperature, top_k = params.temperature or 0, params.top_k or 0
-        self._settings[seat] = (
+        self._settings[batch_slot] = (
             *(temperature * (temperature >= _GREEDY_BELOW), top_k if 0 < top_k < self._vocabulary else 0),
             *(1 if params.top_p is None else params.top_p, params.min_p or 0, 0),
             *(params.repetition_penalty or 1, params.frequency_penalty, params.presence_penalty, params.penalised),
             *(bool(params.logit_bias), -1 if params.logprobs is None else params.logprobs, draw.constraint is not None),
         )
 
-    def prepare(self, parcel: Parcel, seats: NDArray[np.int64], draws: Mapping[int, Draw]) -> Sampling:
+    def prepare(self, staging: StagingBuffer, batch_slots: NDArray[np.int64], draws: Mapping[int, Sample]) -> Sampling:
         """The host's part, which may run while the device is busy. A row with no draw goes on from its seat's last."""
-        indices = self._indices[seats]
+        indices = self._indices[batch_slots]
         for row, draw in draws.items():
-            self._seat(seats[row], draw)
+            self._assign_slot(batch_slots[row], draw)
             indices[row] = draw.index
-        self._indices[seats], parcel["seats"] = indices + np.uint64(1), seats
-        settings = self._settings.take(seats, axis=0)
-        random = parcel["random"] = settings[:, _TEMPERATURE].nonzero()[0]
+        self._indices[batch_slots], staging["batch_slots"] = indices + np.uint64(1), batch_slots
+        settings = self._settings.take(batch_slots, axis=0)
+        random = staging["random"] = settings[:, _TEMPERATURE].nonzero()[0]
         filters = 0, False, False
         if len(random):
-            settings[:, _POINT] = uniform(self._streams[seats], indices)
+            settings[:, _POINT] = uniform(self._streams[batch_slots], indices)
             top_k, nucleus = settings[random, _TOP_K], settings[random, _TOP_P] < 1
             filters = int(top_k.max()), bool(nucleus.any()), bool((nucleus & (top_k == 0)).any())
-        parcel["settings"] = settings[:, : _POINT + 1]
+        staging["settings"] = settings[:, : _POINT + 1]
 
         banned = {row: draw.banned for row, draw in draws.items() if draw.banned}
         if biased := {*settings[:, _BIASED].nonzero()[0].tolist(), *banned}:
-            self._prepare_biases(parcel, {row: (seats[row], banned.get(row, ())) for row in sorted(biased)})
+            self._prepare_biases(staging, {row: (batch_slots[row], banned.get(row, ())) for row in sorted(biased)})
         if len(penalised := settings[:, _PENALISED].nonzero()[0]):
-            parcel["penalised"], parcel["penalties"] = penalised, settings[penalised, _REPETITION:_PENALISED]
-            self._prepare_counts(parcel, [(seats[row], draws.get(row)) for row in penalised.tolist()])
+            staging["penalised"], staging["penalties"] = penalised, settings[penalised, _REPETITION:_PENALISED]
+            self._prepare_counts(staging, [(batch_slots[row], draws.get(row)) for row in penalised.tolist()])
         if len(reported := (settings[:, _TOP] >= 0).nonzero()[0]):
-            parcel["reported"] = reported
+            staging["reported"] = reported
         tops = settings[:, _TOP]
         most_top, constrained = min(self._vocabulary, int(tops[reported].max(initial=0))), []
         if len(masked := settings[:, _CONSTRAINED].nonzero()[0]):
-            parcel["masked"] = masked
+            staging["masked"] = masked
             rows: list[int] = masked.tolist()
-            constrained = [(row, own, int(indices[row])) for row in rows if (own := self._constraints[seats[row]])]
+            constrained = [
+                (row, own, int(indices[row])) for row in rows if (own := self._constraints[batch_slots[row]])
+            ]
         return Sampling(tops, reported.tolist(), most_top, filters, constrained)
 
-    def _prepare_biases(self, parcel: Parcel, rows: Mapping[int, tuple[int, Sequence[int]]]) -> None:
+    def _prepare_biases(self, staging: StagingBuffer, rows: Mapping[int, tuple[int, Sequence[int]]]) -> None:
         """`rows` have their seats and their banned tokens."""
         places, amounts = [], []
-        for row, (seat, banned) in rows.items():
-            params = self._params[seat]
+        for row, (batch_slot, banned) in rows.items():
+            params = self._params[batch_slot]
             assert params
             biases = params.logit_bias | dict.fromkeys(banned, -np.inf)
             places += [row * self._vocabulary + token for token in biases]
             amounts += list(biases.values())
-        parcel["biased"], parcel["biases"] = np.array(places, np.int64), np.array(amounts, np.float32)
+        staging["biased"], staging["biases"] = np.array(places, np.int64), np.array(amounts, np.float32)
 
-    def _prepare_counts(self, parcel: Parcel, draws: list[tuple[int, Draw | None]]) -> None:
+    def _prepare_counts(self, staging: StagingBuffer, draws: list[tuple[int, Sample | None]]) -> None:
         def flat(rows: list[tuple[int, Sequence[int]]]) -> NDArray[np.int64]:
             return np.concatenate([row * self._vocabulary + np.array(tokens, np.int64) for row, tokens in rows])
 
-        if fresh := [(seat, draw.history) for seat, draw in draws if draw and draw.history]:
-            parcel["fresh"] = np.array([seat for seat, _ in fresh], np.int64)
-            parcel["prompts"], parcel["answers"] = (flat([(seat, both[n]) for seat, both in fresh]) for n in (0, 1))
+        if fresh := [(batch_slot, draw.history) for batch_slot, draw in draws if draw and draw.history]:
+            staging["fresh"] = np.array([batch_slot for batch_slot, _ in fresh], np.int64)
+            staging["prompts"], staging["answers"] = (
+                flat([(batch_slot, both[n]) for batch_slot, both in fresh]) for n in (0, 1)
+            )
         if guessed := [(row, draw.guessed) for row, (_, draw) in enumerate(draws) if draw and draw.guessed]:
-            parcel["guessed"] = flat(guessed)
+            staging["guessed"] = flat(guessed)
 
-    def remember(self, seats: Sequence[int], tokens: Sequence[int]) -> None:
+    def remember(self, batch_slots: Sequence[int], tokens: Sequence[int]) -> None:
         """The last tokens of these seats, which another rank has drawn."""
-        places, values = upload([seats, tokens], torch.int32, self._kernels.device)
+        places, values = upload([batch_slots, tokens], torch.int32, self._kernels.device)
         self._last.index_copy_(0, places.long(), values)
 
     def feed(self, tokens: Tensor) -> None:
         """Put the sampled tokens in place of their stand-ins."""
-        seats = (LAST_SAMPLED - tokens).clamp_(min=0)
-        torch.where(tokens < 0, self._last.index_select(0, seats), tokens, out=tokens)
+        batch_slots = (LAST_SAMPLED - tokens).clamp_(min=0)
+        torch.where(tokens < 0, self._last.index_select(0, batch_slots), tokens, out=tokens)
 
-    def sample(self, logits: Tensor, sampling: Sampling, parcel: Parcel) -> Callable[[], list[tuple[Token, ...]]]:
+    def sample(
+        self, logits: Tensor, sampling: Sampling, staging: StagingBuffer
+    ) -> Callable[[], list[tuple[Token, ...]]]:
         """Overwrites `logits`. The function returned waits for the tokens; a row that is not finite has none."""
-        logits, seats = logits.float(), parcel["seats"]
+        logits, batch_slots = logits.float(), staging["batch_slots"]
         if sampling.reported and not self._processed:
-            logprobs = logits[parcel["reported"]].log_softmax(1)
-        if "biased" in parcel:
-            logits.view(-1).index_add_(0, parcel["biased"], parcel["biases"])
-        if "penalised" in parcel:
-            self._penalise(logits, parcel)
-        masks = (parcel["masked"], self._masks(sampling)) if sampling.constrained else None
+            logprobs = logits[staging["reported"]].log_softmax(1)
+        if "biased" in staging:
+            logits.view(-1).index_add_(0, staging["biased"], staging["biases"])
+        if "penalised" in staging:
+            self._penalise(logits, staging)
+        masks = (staging["masked"], self._masks(sampling)) if sampling.constrained else None
         drawn = self._last.new_empty(len(logits))
-        self._kernels.draw(drawn, logits, Draws(parcel["settings"], parcel["random"], *sampling.filters, masks))
+        self._kernels.sample(
+            drawn, logits, SamplingInputs(staging["settings"], staging["random"], *sampling.filters, masks)
+        )
         if sampling.reported and self._processed:
-            logits[parcel["random"]] = logits[parcel["random"]].log()
-            logprobs = logits[parcel["reported"]].log_softmax(1)
+            logits[staging["random"]] = logits[staging["random"]].log()
+            logprobs = logits[staging["reported"]].log_softmax(1)
 
         tokens, tensors = drawn.clamp(min=0), [drawn]
-        self._last.index_copy_(0, seats, tokens)
-        if "penalised" in parcel:
-            self._seen[seats[parcel["penalised"]], tokens[parcel["penalised"]]] += 2
+        self._last.index_copy_(0, batch_slots, tokens)
+        if "penalised" in staging:
+            self._seen[batch_slots[staging["penalised"]], tokens[staging["penalised"]]] += 2
         if sampling.reported:
-            tensors += [logprobs.gather(1, tokens[parcel["reported"], None].long()), *logprobs.topk(sampling.most_top)]
+            tensors += [logprobs.gather(1, tokens[staging["reported"], None].long()), *logprobs.topk(sampling.most_top)]
         wait = download(tensors)
         if sampling.constrained:
             wait = cache(wait)
@@ -201,18 +211,18 @@ class Sampler:
             constraint.fill(mask, index)
         return upload(masks, torch.int32, self._kernels.device)
 
-    def _penalise(self, logits: Tensor, parcel: Parcel) -> None:
+    def _penalise(self, logits: Tensor, staging: StagingBuffer) -> None:
         def count(seen: Tensor, places: Tensor) -> None:
             seen.view(-1).index_add_(0, places, torch.full_like(places, 2, dtype=torch.int32))
 
-        if "fresh" in parcel:
-            self._seen.index_fill_(0, parcel["fresh"], 0).view(-1).index_fill_(0, parcel["prompts"], 1)
-            count(self._seen, parcel["answers"])
-        rows = parcel["penalised"]
-        seen = self._seen[parcel["seats"][rows]]
-        if "guessed" in parcel:
-            count(seen, parcel["guessed"])
-        repetition, frequency, presence = parcel["penalties"].float().split(1, dim=1)
+        if "fresh" in staging:
+            self._seen.index_fill_(0, staging["fresh"], 0).view(-1).index_fill_(0, staging["prompts"], 1)
+            count(self._seen, staging["answers"])
+        rows = staging["penalised"]
+        seen = self._seen[staging["batch_slots"][rows]]
+        if "guessed" in staging:
+            count(seen, staging["guessed"])
+        repetition, frequency, presence = staging["penalties"].float().split(1, dim=1)
         values, counts = logits[rows], seen >> 1
         values = torch.where(seen > 0, torch.where(values > 0, values / repetition, values * repetition), values)
         logits[rows] = values - frequency * counts - presence * (counts > 0)

@@ -13,18 +13,18 @@ from torch import Tensor
 
 from polyrank.core.kv_cache.radix import NULL_PAGE
 from polyrank.core.request import SamplingParams
-from polyrank.core.scheduler.config import Limits
-from polyrank.core.scheduler.output import Chunk, Draw
-from polyrank.core.worker.batch_descriptor import Shape
+from polyrank.core.scheduler.limits import SchedulerLimits
+from polyrank.core.scheduler.output import Chunk, Sample
+from polyrank.core.worker.batch_descriptor import BatchDescriptor
 from polyrank.core.worker.graphs import DecodeGraphs
-from polyrank.core.worker.input_batch import Rows
+from polyrank.core.worker.input_batch import InputBatch
 from polyrank.errors import ConfigError
 from polyrank.kernels.interface import ENTRY, PAGE_TOKENS, ROW_ALIGN, LoraTable, ceil_div
 from polyrank.kernels.reference import relative_error
 from polyrank.lora.layout import Layout
 from polyrank.lora.memory.pool import empty_table
-from polyrank.models.checkpoint import Model
-from polyrank.models.decoder import Activations, Decoder
+from polyrank.models.checkpoint import LoadedModel
+from polyrank.models.decoder import Decoder, Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ _LONG_CHUNK = 512  # tokens that reach FlashAttention, tall tiles, and dequantis
 _ADAPTER_RANK = 12
 _ADAPTER_SPREAD = 1 / 8
 _ADAPTER_STACK = ((0, 1.0),)
-_DRAW = Draw(SamplingParams(), 0, 0, (), None)
+_DRAW = Sample(SamplingParams(), 0, 0, (), None)
 
 
 def _fill_with_noise(tensor: Tensor, spread: float = 1) -> Tensor:
@@ -67,15 +67,23 @@ def _chunk(layout: Layout, start: int, length: int, adapted: bool) -> Chunk:
     pages = array("i", range(NULL_PAGE + 1, NULL_PAGE + 1 + ceil_div(start + length, PAGE_TOKENS)))
     stack = _ADAPTER_STACK if adapted else ()
     return Chunk(
-        sequence=0, seat=0, start=start, tokens=tokens, pages=pages, rope_offset=0, stack=stack, media=(), draw=_DRAW
+        sequence=0,
+        batch_slot=0,
+        start=start,
+        tokens=tokens,
+        pages=pages,
+        rope_offset=0,
+        stack=stack,
+        media=(),
+        draw=_DRAW,
     )
 
 
 def _run_first_layer(decoder: Decoder, chunks: Sequence[Chunk], adapters: LoraTable, kv: Tensor) -> None:
     kernels = decoder.kernels
-    rows = Rows(chunks)
+    rows = InputBatch(chunks)
     attention_tile_rows = 1 if rows.decoding else kernels.attention_tile_rows(decoder.heads)
-    shape = Shape.fitting(rows, attention_tile_rows, kernels.lora_tile_rows(rows.tokens))
+    shape = BatchDescriptor.fitting(rows, attention_tile_rows, kernels.lora_tile_rows(rows.tokens))
     batch = shape.view(torch.from_numpy(shape.fill(rows)).to(kernels.device), adapters, rows)
     work = decoder.activations(shape.rows, 1)
     _fill_with_noise(work.residual)  # a later pipeline stage has no embedding to fill it
@@ -83,7 +91,7 @@ def _run_first_layer(decoder: Decoder, chunks: Sequence[Chunk], adapters: LoraTa
     decoder.layer(0, batch, work, kv)
 
 
-def check_kernels(model: Model, limits: Limits, length: int) -> None:
+def check_kernels(model: LoadedModel, limits: SchedulerLimits, length: int) -> None:
     """Raises if a kernel of the first layer differs from the reference. It runs before the pools take the memory."""
     from polyrank.kernels.triton.comparison import compared
 
@@ -116,7 +124,7 @@ def check_kernels(model: Model, limits: Limits, length: int) -> None:
 
 
 def graphs_are_right(
-    graphs: DecodeGraphs, model: Model, work: Activations, kv: Tensor, table: Tensor, adapters: LoraTable, rows: int
+    graphs: DecodeGraphs, model: LoadedModel, work: Workspace, kv: Tensor, table: Tensor, adapters: LoraTable, rows: int
 ) -> bool:
     """Whether a graph, which was captured on padding, gives what its checked kernels give eagerly on a real step.
 
@@ -126,7 +134,7 @@ def graphs_are_right(
     _write_test_adapter(adapters, model.layout)
     chunks = [_chunk(model.layout, start, 1, adapted=start < 2) for start in range(rows)]
     shape = graphs.shape(rows, adapted=True, extras=False)
-    filled = torch.from_numpy(shape.fill(Rows(chunks)))
+    filled = torch.from_numpy(shape.fill(InputBatch(chunks)))
     table[: len(filled)].copy_(filled)
     result = (work.logits if decoder.placement.last else work.residual)[:rows]
 
@@ -140,6 +148,6 @@ def graphs_are_right(
     expected, replayed = results
 
     faults = expected.new_tensor([relative_error(replayed, expected) > _GRAPH_BOUND])
-    if decoder.add_up:  # a collective must be captured on all of its ranks, or on none
-        decoder.add_up(faults)
+    if decoder.all_reduce:  # a collective must be captured on all of its ranks, or on none
+        decoder.all_reduce(faults)
     return not faults.item()

@@ -17,7 +17,7 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-class Parcel:
+class StagingBuffer:
     """Arrays that reach the device in one copy: put them in by name, `send`, and take them out as tensors."""
 
     def __init__(self) -> None:

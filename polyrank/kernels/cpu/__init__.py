@@ -26,7 +26,7 @@ from polyrank.kernels.interface import (
     ceil_div,
     round_up,
 )
-from polyrank.kernels.sampling import Draws
+from polyrank.kernels.sampling import SamplingInputs
 
 __all__ = ["CpuKernels", "best_instruction_set", "usable_instruction_sets"]
 
@@ -122,7 +122,7 @@ class CpuKernels(Kernels):
 
         return replay if len(stretches) > 1 else stretches[0]
 
-    def interject(self, collective: Callable[[], None]) -> None:
+    def graph_break(self, collective: Callable[[], None]) -> None:
         if self._recording is None:
             return collective()
         self._earlier += [self._recording, collective]
@@ -241,7 +241,7 @@ class CpuKernels(Kernels):
             *(tiles, window, heads.queries, heads.keys, heads.size),
         )
 
-    def draw(self, tokens: Tensor, logits: Tensor, draws: Draws) -> None:
+    def sample(self, tokens: Tensor, logits: Tensor, draws: SamplingInputs) -> None:
         rows, width = logits.shape
         tensors = _checked(tokens, rows, dtype=torch.int32), _checked(logits, rows, width)
         masks: tuple[Field, ...] = (None, None, 0, 0)

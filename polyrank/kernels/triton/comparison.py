@@ -29,7 +29,9 @@ class _Reference(ReferenceKernels):
         height = max(1, _BLOCK_VALUES // weight.inputs)
         for first in range(0, weight.outputs, height):
             block = slice(first, first + height)
-            matrix = weight.data[block].float() if weight.scales is None else quantised.unpack(weight, block).widened()
+            matrix = (
+                weight.data[block].float() if weight.scales is None else quantised.unpack(weight, block).dequantised()
+            )
             out[:, block] = functional.linear(x, matrix, None if bias is None else bias[block])
 
 

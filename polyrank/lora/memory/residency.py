@@ -47,7 +47,7 @@ class Residency:
                 self._idle.take(share, adapter.page_count)
                 new.append(adapter)
             if adapter.digest not in self._users:
-                self._idle.wake(adapter.digest)
+                self._idle.pin(adapter.digest)
                 if self._owners[adapter.digest] == ANYONE:  # it came with its registration, and this is its first user
                     self._idle.take(share, adapter.page_count)
                     self._idle.give_back(ANYONE, adapter.page_count)
@@ -61,13 +61,13 @@ class Residency:
             self._users[digest] -= 1
             if not self._users[digest]:
                 del self._users[digest]
-                self._idle.rest(digest, self._owners[digest], self.sizes[digest])
+                self._idle.unpin(digest, self._owners[digest], self.sizes[digest])
                 self._held_pages -= self.sizes[digest]
 
     def evict(self, digest: str) -> bool:
         """Unless it is held, or not here."""
         if idle := digest in self._idle:
-            self._idle.wake(digest)
+            self._idle.pin(digest)
             self._idle.give_back(self._owners.pop(digest), self.sizes[digest])
             self.used_pages -= self.sizes.pop(digest)
         return idle

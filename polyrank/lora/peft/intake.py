@@ -7,9 +7,9 @@ from pathlib import Path
 from polyrank.errors import AdapterError
 from polyrank.lora.adapter import Adapter, Packed
 from polyrank.lora.own_text import OwnText, TextReader
-from polyrank.lora.peft.reader import Reader
+from polyrank.lora.peft.reader import AdapterReader
 from polyrank.lora.peft.sources import SMALL_FILES, Source, stage
-from polyrank.lora.weights import Changes
+from polyrank.lora.weights import LoraWeights
 
 _WIDEST_TYPE = 8
 _SPARE_BYTES = 64 << 20
@@ -18,7 +18,7 @@ _SPARE_BYTES = 64 << 20
 @dataclass(frozen=True)
 class Candidate:
     adapter: Adapter
-    changes: Changes
+    changes: LoraWeights
     packed: Packed
     text: OwnText | None = None
     tokenizer: bytes | None = None
@@ -29,7 +29,7 @@ class Candidate:
 class Intake:
     """`check` refuses an adapter for which the server has no room."""
 
-    reader: Reader
+    reader: AdapterReader
     text_reader: TextReader
     check: Callable[[Adapter, OwnText | None], None]
     limit: int | None = None
@@ -55,10 +55,10 @@ class Intake:
         text, tokenizer = self.text_reader.read(scratch, changes.vocabulary or self.reader.layout.vocabulary)
         return Candidate(*self._admit(changes, text), text, tokenizer, (*more, *notices))
 
-    def adopt(self, changes: Changes) -> Candidate:
+    def adopt(self, changes: LoraWeights) -> Candidate:
         return Candidate(*self._admit(changes, None))
 
-    def _admit(self, changes: Changes, text: OwnText | None) -> tuple[Adapter, Changes, Packed]:
+    def _admit(self, changes: LoraWeights, text: OwnText | None) -> tuple[Adapter, LoraWeights, Packed]:
         layout = self.reader.layout
         if (added := (changes.vocabulary or 0) - layout.vocabulary) > layout.added_tokens:
             raise AdapterError(

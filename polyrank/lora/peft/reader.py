@@ -18,18 +18,18 @@ from polyrank.lora.peft.settings import MERGE, Settings, read_settings
 from polyrank.lora.peft.sources import CONFIG, WEIGHTS
 from polyrank.lora.peft.tables import base_table, read_tables
 from polyrank.lora.targets import DECODER, Target
-from polyrank.lora.weights import Changes, Update
+from polyrank.lora.weights import LoraWeights, ModuleWeights
 from polyrank.sandbox import Sandbox
 
 
 @dataclass(frozen=True)
-class Reader:
+class AdapterReader:
     layout: Layout
     base: Base
     max_rank: int
     sandbox: Sandbox
 
-    def read(self, folder: Path) -> tuple[Changes, list[str]]:
+    def read(self, folder: Path) -> tuple[LoraWeights, list[str]]:
         """And notices. The result maps the weights' file, so that must be a copy that no trainer overwrites."""
         settings, notices = read_settings(folder / CONFIG), []
         try:
@@ -45,14 +45,14 @@ class Reader:
 
 
 class _Reading:
-    def __init__(self, reader: Reader, settings: Settings, saved: Saved) -> None:
+    def __init__(self, reader: AdapterReader, settings: Settings, saved: Saved) -> None:
         self._reader, self._settings, self._saved = reader, settings, saved
         self._layout, self._base = reader.layout, BaseTensors(reader.base)
         self._check_copies()
         self._vocabulary, self._tables = read_tables(saved, settings, self._layout, self._base)
         self._parameters: dict[str, Tensor] = {}
 
-    def changes(self) -> Changes:
+    def changes(self) -> LoraWeights:
         layout, modules = self._layout, self._saved.modules
         adapted = [
             each for name, each in modules.items() if layout.target(name) and ("lora_A" in each or "lora_B" in each)
@@ -70,7 +70,7 @@ class _Reading:
         if trigger:
             self._check_activated(updates, trigger)
         vocabulary = None if self._vocabulary == layout.vocabulary else self._vocabulary
-        return Changes(updates, self._parameters, trigger, vocabulary)
+        return LoraWeights(updates, self._parameters, trigger, vocabulary)
 
     def _check_copies(self) -> None:
         """A module that was trained but not saved would silently be the base's."""
@@ -102,15 +102,15 @@ class _Reading:
         matrix = self._tables[target.kind].over(matrix, self._vocabulary) if target.kind in self._tables else matrix
         return matrix.T if target.kind == "embedding" else matrix
 
-    def _update(self, target: Target, module: SavedModule, rank_and_scale: tuple[int, float] | None) -> Update:
+    def _update(self, target: Target, module: SavedModule, rank_and_scale: tuple[int, float] | None) -> ModuleWeights:
         if target.kind == "norm":
             if "weight" not in module:
-                return Update()
+                return ModuleWeights()
             shift = module.take("weight", target.outputs).float() - self._base[f"{target.module}.weight"].float()
-            return Update(shift=shift * target.factor if shift.any() else None)
+            return ModuleWeights(shift=shift * target.factor if shift.any() else None)
         if "weight" in module and not torch.equal(module.take("weight", None, None).float(), self._weight(target)):
             raise AdapterError(f"The adapter replaces {module.path}, a linear layer of the decoder, whole. {MERGE}")
-        update = Update()
+        update = ModuleWeights()
         if rank_and_scale:
             update = self._lora(target, module, *rank_and_scale)
         if own := self._tables.get(target.kind):
@@ -122,7 +122,7 @@ class _Reading:
             update = replace(update, shift=shift if shift.any() else None)
         return update
 
-    def _lora(self, target: Target, module: SavedModule, rank: int, scale: float) -> Update:
+    def _lora(self, target: Target, module: SavedModule, rank: int, scale: float) -> ModuleWeights:
         settings, weight = self._settings, cache(lambda: self._weight(target))
         converted = settings.init_lora_weights in ("pissa", "olora") and target.kind != "embedding"
         if rank * (1 + converted) > self._reader.max_rank:
@@ -142,7 +142,7 @@ class _Reading:
             norms = torch.addmm(weight(), b.float(), a.float(), alpha=scale).norm(dim=1)
             magnitudes = module.take("lora_magnitude_vector", *(1, outputs) if target.patch else (outputs,))
             gain = magnitudes.flatten().float() / norms - 1  # near 0, where 16 bits are precise
-        return Update(a, b, scale, bias, gain)
+        return ModuleWeights(a, b, scale, bias, gain)
 
     def _matrix(self, module: SavedModule, letter: str, rows: int, columns: int) -> Tensor:
         """A block-diagonal one is saved with its blocks on top of each other."""
@@ -173,7 +173,7 @@ class _Reading:
         basis = torch.linalg.qr(weight()[:, :rank]).Q  # the first columns of a QR depend on no later ones
         return basis, basis.T @ weight()
 
-    def _check_activated(self, updates: dict[str, Update], trigger: tuple[int, ...]) -> None:
+    def _check_activated(self, updates: dict[str, ModuleWeights], trigger: tuple[int, ...]) -> None:
         if max(trigger) >= self._vocabulary:
             raise AdapterError(
                 f"alora_invocation_tokens has token {max(trigger)}, outside the {self._vocabulary} tokens"

@@ -20,7 +20,7 @@ from polyrank.lora.own_text import OwnText
 from polyrank.lora.peft.intake import Candidate, Intake
 from polyrank.lora.peft.sources import Source
 from polyrank.lora.registration import MAX_NAME, Level, Registration, Selection, check_name, is_name
-from polyrank.lora.weights import Changes
+from polyrank.lora.weights import LoraWeights
 from polyrank.store import journal
 from polyrank.store.catalog import Catalog, Entry, Record
 from polyrank.store.members import Members
@@ -104,7 +104,7 @@ class AdapterRegistry:
         name: str,
         source: Source,
         *,
-        changes: Changes | None = None,
+        changes: LoraWeights | None = None,
         replace: bool = True,
         modality: str | None = None,
         pinned: bool | None = None,
@@ -145,7 +145,7 @@ class AdapterRegistry:
             raise LimitError(f"The limit of {most:,} adapters is reached", _LATER, "max_adapters")
 
     def _prepare(
-        self, owner: str, name: str, source: Source, changes: Changes | None, scratch: Path
+        self, owner: str, name: str, source: Source, changes: LoraWeights | None, scratch: Path
     ) -> tuple[Candidate, Entry]:
         candidate = self.intake.adopt(changes) if changes else self.intake.examine(source, scratch)
         candidate.changes.save(scratch / "changes")
@@ -230,7 +230,7 @@ class AdapterRegistry:
         blob = self.catalog.content(adapter.digest).blob
         try:
             with self._blobs.opened(blob) as path:
-                return self._layout.pack(Changes.load(path))
+                return self._layout.pack(LoraWeights.load(path))
         except (StorageError, OSError):
             if self.catalog.content(adapter.digest).blob == blob:
                 raise

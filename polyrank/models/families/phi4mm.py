@@ -15,9 +15,9 @@ import transformers
 from polyrank import hub
 from polyrank.errors import ConfigError
 from polyrank.lora.layout import Layout
-from polyrank.lora.peft.reader import Reader
+from polyrank.lora.peft.reader import AdapterReader
 from polyrank.lora.peft.sources import CONFIG, WEIGHTS
-from polyrank.lora.weights import Changes, Update
+from polyrank.lora.weights import LoraWeights, ModuleWeights
 from polyrank.models.dialect import DIALECTS, Dialect
 from polyrank.models.families.phi4mm_audio import Phi4Audio, Phi4AudioEncoder
 from polyrank.models.families.phi4mm_images import Phi4ImageEncoder, Phi4Images
@@ -81,16 +81,16 @@ class NativePhi4(Family):
     def variant(self, modality: str, present: Collection[str]) -> str:
         return "vision_speech" if modality == "audio" and "image" in present else ""
 
-    def built_in_adapters(self, weights: Weights, layout: Layout, files: Files) -> dict[str, Changes]:
+    def built_in_adapters(self, weights: Weights, layout: Layout, files: Files) -> dict[str, LoraWeights]:
         found = {modality: self.built_in(name, weights, layout, files) for modality, name in LORAS.items()}
         for modality in (modality for modality, adapter in found.items() if not adapter):
             logger.warning("The checkpoint has no %s LoRA; give one with --default-mm-loras", LORAS[modality])
         return {modality: adapter for modality, adapter in found.items() if adapter}
 
-    def built_in(self, name: str, weights: Weights, layout: Layout, files: Files) -> Changes | None:
+    def built_in(self, name: str, weights: Weights, layout: Layout, files: Files) -> LoraWeights | None:
         folder = files.fetch([f"{name}-lora/{CONFIG}", f"{name}-lora/{WEIGHTS}"]) / f"{name}-lora"
         with closing(Sandbox()) as sandbox:
-            return Reader(layout, files.base(), _MOST_RANK, sandbox).read(folder)[0] if folder.is_dir() else None
+            return AdapterReader(layout, files.base(), _MOST_RANK, sandbox).read(folder)[0] if folder.is_dir() else None
 
 
 class PublishedPhi4(NativePhi4):
@@ -107,7 +107,7 @@ class PublishedPhi4(NativePhi4):
             **fields, audio_config={name: value for name, value in audio.items() if name in native}
         )
 
-    def built_in(self, name: str, weights: Weights, layout: Layout, files: Files) -> Changes | None:
+    def built_in(self, name: str, weights: Weights, layout: Layout, files: Files) -> LoraWeights | None:
         """From the shards, which the published code uses, and not from the folders beside them."""
         settings = hub.read_json(files.fetch(["config.json"]) / "config.json", ConfigError).get(f"{name}_lora")
         updates = {}
@@ -115,7 +115,7 @@ class PublishedPhi4(NativePhi4):
             a, b = (f"{target.module}.lora_{matrix}.{name}.weight" for matrix in "AB")
             if settings and a in weights:
                 rank, scale = settings["r"], settings["lora_alpha"] / settings["r"]
-                updates[target.module] = Update(
+                updates[target.module] = ModuleWeights(
                     weights.take(a, rank, target.inputs), weights.take(b, target.outputs, rank), scale
                 )
-        return Changes(updates) if updates else None
+        return LoraWeights(updates) if updates else None

@@ -25,8 +25,8 @@ _OF_ACTIVATIONS = (
 _BYTE_CODES: dict[torch.dtype, Codes] = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
 
 
-def widened(value: Tensor | Quantised) -> Tensor:
-    return value.widened() if isinstance(value, Quantised) else value
+def dequantised(value: Tensor | Quantised) -> Tensor:
+    return value.dequantised() if isinstance(value, Quantised) else value
 
 
 def gathered(readers: Readers, schemes: Sequence[Scheme]) -> Stored:

@@ -101,16 +101,16 @@ def test_an_adapter_takes_the_room_of_its_largest_shard(engine, kinds):
 
 def test_adapters_add_no_collective(engine):
     runner, counts = engine._loop.runner, []
-    if not (add_up := runner._model.decoder.add_up):
+    if not (all_reduce := runner._model.decoder.all_reduce):
         pytest.skip("Stages have no collectives")
-    runner._model.decoder.add_up = lambda tensor: (counts.append(tensor.shape), add_up(tensor))
+    runner._model.decoder.all_reduce = lambda tensor: (counts.append(tensor.shape), all_reduce(tensor))
     try:
         for seed, name in enumerate([None, "dora", "tables"], 10):
             counts.clear()
             engine.batch([greedy(random_prompt(9, seed), name, 1)])
             assert counts == [(9, 64)] * (2 if engine.config.pipeline_parallel_size > 1 else 5)
     finally:
-        runner._model.decoder.add_up = add_up
+        runner._model.decoder.all_reduce = all_reduce
 
 
 def test_each_stage_has_a_micro_batch_in_flight(engine):

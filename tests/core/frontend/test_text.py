@@ -1,30 +1,33 @@
 """Streamed text equals the text decoded at once."""
 
 import pytest
+import tokenizers
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import decoders, models, normalizers
 
-from polyrank.core.frontend.tokenizer import Codec, TextStream
+from polyrank.core.frontend.tokenizer import IncrementalDetokenizer, Tokenizer
 from tests.support import tiny
 
 
 def sentencepiece_like():
     pieces = ["▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
-    backend = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
+    backend = tokenizers.Tokenizer(
+        models.BPE({piece: n for n, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True)
+    )
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
     backend.decoder = decoders.Sequence(steps)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
-BYTES, PIECES = (Codec(each.backend_tokenizer.to_str(), ()) for each in (tiny.tokenizer(), sentencepiece_like()))
+BYTES, PIECES = (Tokenizer(each.backend_tokenizer.to_str(), ()) for each in (tiny.tokenizer(), sentencepiece_like()))
 seeded = settings(max_examples=300, derandomize=True, database=None, deadline=None)
 
 
 def streamed(codec, tokens, prompt=(), stops=()):
-    stream, deltas = TextStream(codec, prompt, stops, skip_special_tokens=True), []
+    stream, deltas = IncrementalDetokenizer(codec, prompt, stops, skip_special_tokens=True), []
     for token in tokens:
         if not stream.stopped:
             deltas.append(stream.push(token, may_stop=True))

@@ -121,7 +121,7 @@ def test_a_dormant_owner_loses_its_share(monkeypatch):
     cache = FairEviction()
     for key, owner in enumerate("abbb"):
         cache.take(Share(owner), 1)
-        cache.rest(key, Share(owner), 1)
+        cache.unpin(key, Share(owner), 1)
     assert (cache.victim(), cache.kept_from(Share("b"), 4)) == (1, 1)
     monkeypatch.setattr("polyrank.fairness.DORMANT_SECONDS", -1)
     assert (cache.victim(), cache.kept_from(Share("b"), 4)) == (0, 0)

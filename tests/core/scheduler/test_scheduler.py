@@ -8,21 +8,21 @@ from dataclasses import replace
 import pytest
 
 from polyrank.core.request import SamplingParams
-from polyrank.core.scheduler.config import Limits
-from polyrank.core.scheduler.ngram_proposer import Speculation
+from polyrank.core.scheduler.limits import SchedulerLimits
+from polyrank.core.scheduler.ngram_proposer import SpeculativeConfig
 from polyrank.core.scheduler.output import LAST_SAMPLED, Drop, Encode, Project, Supply, Token
 from polyrank.core.scheduler.scheduler import ADAPTER_PATIENCE, Scheduler
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.lora.adapter import Adapter, Manifest
 from polyrank.lora.plan import AdapterPlan
-from polyrank.lora.targets import DECODER, GATED, projector_of, tower_of
+from polyrank.lora.targets import ALORA, DECODER, projector_of, tower_of
 from polyrank.multimodal.item import MediaData, MediaItem, Positions, Stage
 from polyrank.tenants.scope import Scope
 from tests.support.engines import Repeater
 
 PAGE, POISON = 4, 99
 TOWER, PROJECTOR = tower_of("image"), projector_of("image")
-ROOMY = Limits(8, 64, 4, 200, PAGE, adapter_slots=4, adapter_pages=20, encoder_rows=99, feature_values=99)
+ROOMY = SchedulerLimits(8, 64, 4, 200, PAGE, adapter_slots=4, adapter_pages=20, encoder_rows=99, feature_values=99)
 
 
 def fake_adapter(digest, page_count=1, touches=(DECODER,), **fields):
@@ -42,7 +42,7 @@ def weights(plan, *parts):
 def acting_at(sequence, at):
     """An activated LoRA's trigger is one token here. Until then it has a scale of 0, or is absent."""
     prompt, stack = sequence.tokens[: sequence.prompt_length], []
-    for adapter, scale in sequence.plan.acting_on(DECODER, GATED).stack:
+    for adapter, scale in sequence.plan.acting_on(DECODER, ALORA).stack:
         trigger = adapter.manifest.trigger
         asleep = trigger and (trigger[0] not in prompt or trigger[0] in prompt[at + 1 :])
         if not asleep or DECODER in adapter.parts:
@@ -113,7 +113,7 @@ class Simulation:
                 sum(len(chunk.tokens) for chunk in step.chunks) <= self.limits.step_tokens + self.limits.longest_block
             )
             assert sum(bool(chunk.draw) for chunk in step.chunks) <= self.limits.sequences
-            assert sum(len(each.pieces) for each in step.media if isinstance(each, Encode)) <= self.limits.step_pieces
+            assert sum(len(each.pieces) for each in step.media if isinstance(each, Encode)) <= self.limits.step_tiles
             self.in_flight.append((original, self.execute(pickle.loads(pickle.dumps(step)))))
         if self.in_flight and (not step or len(self.in_flight) >= self.depth):
             done, result = self.in_flight.popleft()
@@ -151,7 +151,7 @@ class Simulation:
             self.adapter_pages |= dict.fromkeys(load.pages)
             (self.copying.append if load.background else self.copy)(load)
         for order in step.media:
-            self.carry_out(order)
+            self.encode(order)
         for layer in self.kv:
             layer.update(
                 {(to, place): layer.get((source, place)) for source, to in step.copies for place in range(PAGE)}
@@ -161,7 +161,7 @@ class Simulation:
             return [(chunk.pages[at // PAGE], at % PAGE) for at in range(stop)]
 
         for chunk in step.chunks:
-            inputs = {at: self.last[chunk.seat] if token == LAST_SAMPLED else token
+            inputs = {at: self.last[chunk.batch_slot] if token == LAST_SAMPLED else token
                       for at, token in enumerate(chunk.tokens, chunk.start)}  # fmt: skip
             for key, positions in chunk.media:
                 for at in positions.within(chunk.start, chunk.end):
@@ -183,7 +183,7 @@ class Simulation:
         self.slots[load.slot] = load
         self.adapter_pages |= dict.fromkeys(load.pages, load.packed)
 
-    def carry_out(self, order):
+    def encode(self, order):
         match order:
             case Drop(key):
                 self.encoded.pop(key, None)
@@ -196,8 +196,8 @@ class Simulation:
                 self.encoded[key] = rows
 
     def draw(self, chunk, places):
-        self.last[chunk.seat] = mix(*map(self.kv[1].get, places)) % 3
-        tokens = [self.last[chunk.seat]]
+        self.last[chunk.batch_slot] = mix(*map(self.kv[1].get, places)) % 3
+        tokens = [self.last[chunk.batch_slot]]
         if self.speculation and self.speculation.random() < 0.3:
             answer = naive_answer(self.sequences[chunk.sequence], self.limits.rope_switch)
             tokens += answer[chunk.draw.index + 1 :][:2]
@@ -229,8 +229,8 @@ def add_random_sequence(simulation, rng):
         fake_adapter("5", 1, (TOWER, DECODER)),
         fake_adapter("6", 1, (PROJECTOR,)),
     ]
-    adapters += [fake_adapter("7", 1, (GATED,), trigger=(1,)), fake_adapter("8", 2, (GATED,), trigger=(0,))]
-    adapters.append(fake_adapter("9", 1, (DECODER, GATED), trigger=(1,), alters=("decoder",)))
+    adapters += [fake_adapter("7", 1, (ALORA,), trigger=(1,)), fake_adapter("8", 2, (ALORA,), trigger=(0,))]
+    adapters.append(fake_adapter("9", 1, (DECODER, ALORA), trigger=(1,), alters=("decoder",)))
     stack = rng.sample(adapters, rng.choice([0, 0, 1, 1, 1, 2]))
     tokens, media = [0] * rng.choice([0, 9]) + rng.choices(range(2), k=rng.randint(1, 4)), []
     for _ in range(rng.choice([0, 0, 1, 2])):
@@ -255,11 +255,11 @@ def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
     monkeypatch.setattr("polyrank.core.scheduler.victims.GRACE", 4)
     monkeypatch.setattr("polyrank.core.scheduler.victims.TIME_SLICE", 12)
     rng = random.Random(seed)
-    seats = rng.choice([1, 3, 8])
-    limits = Limits(
-        sequences=seats,
-        step_tokens=seats + rng.choice([0, 3, 40]),
-        step_pieces=rng.choice([1, 5]),
+    batch_slots = rng.choice([1, 3, 8])
+    limits = SchedulerLimits(
+        sequences=batch_slots,
+        step_tokens=batch_slots + rng.choice([0, 3, 40]),
+        step_tiles=rng.choice([1, 5]),
         kv_pages=rng.choice([11, 16, 60]),
         page_tokens=PAGE,
         adapter_slots=rng.choice([2, 4]),
@@ -270,7 +270,7 @@ def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
         prefix_caching=rng.random() < 0.85,
         rope_switch=rng.choice([None, 14]),
         step_load_pages=rng.choice([0, 2, 99]),
-        speculation=Speculation(prompt_lookup_min=1) if seed % 3 == 1 else None,
+        speculation=SpeculativeConfig(prompt_lookup_min=1) if seed % 3 == 1 else None,
     )
     depth = rng.randint(1, 3)
     if seed >= 260:  # a pipeline
@@ -304,7 +304,7 @@ def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
 @pytest.mark.parametrize("step_tokens", [8, 200])
 @pytest.mark.parametrize("media", [(), (image(2, 0),)])
 def test_identical_prompts_that_arrive_together_are_computed_once(step_tokens, media):
-    simulation = Simulation(replace(ROOMY, step_tokens=step_tokens, step_pieces=1))
+    simulation = Simulation(replace(ROOMY, step_tokens=step_tokens, step_tiles=1))
     for _ in range(5):
         simulation.add(range(41), max_tokens=1, media=media)
     simulation.finish()
@@ -323,7 +323,7 @@ def test_scopes_share_nothing():
 
 def test_a_long_prompt_or_a_large_image_stalls_no_stream():
     """vllm#9238"""
-    simulation = Simulation(replace(ROOMY, step_tokens=8, step_pieces=1))
+    simulation = Simulation(replace(ROOMY, step_tokens=8, step_tiles=1))
     large = simulation.add([7] * 90, media=(image(20, 0),))
     stream = simulation.add([1], max_tokens=99)
     steps = 0
@@ -384,7 +384,7 @@ def test_a_queued_request_s_adapter_is_loaded_ahead_and_a_copy_delays_nobody_els
 def test_activated_loras_share_the_base_s_kv_up_to_their_triggers():
     simulation, document = Simulation(ROOMY), [5, 6] * 20
     for digest in "123":
-        simulation.add([*document, 1, 2], 1, fake_adapter(digest, 1, (GATED,), trigger=(1,)))
+        simulation.add([*document, 1, 2], 1, fake_adapter(digest, 1, (ALORA,), trigger=(1,)))
     simulation.add([*document, 1, 2], 1)
     simulation.finish()
     assert simulation.computed == 40 + 4 * 2

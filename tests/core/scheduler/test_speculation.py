@@ -6,7 +6,7 @@ import pytest
 
 from polyrank import ConfigError, Request, SamplingParams
 from polyrank.cli import build_parser
-from polyrank.core.scheduler.ngram_proposer import Lookup, Speculation
+from polyrank.core.scheduler.ngram_proposer import NgramProposer, SpeculativeConfig
 from tests.support.engines import greedy, random_prompt, together
 from tests.support.oracle import reported
 from tests.support.pictures import picture, says
@@ -18,7 +18,7 @@ FEW = dict.fromkeys((40, 41, 42), 12.0)  # a bias that makes a random model repe
 @pytest.mark.parametrize("seed", range(20))
 def test_the_guess_follows_the_last_of_the_longest_matches(seed):
     rng = random.Random(seed)
-    lookup, tokens = Lookup(Speculation(prompt_lookup_min=2, prompt_lookup_max=5)), []
+    lookup, tokens = NgramProposer(SpeculativeConfig(prompt_lookup_min=2, prompt_lookup_max=5)), []
     for _ in range(60):
         tokens += rng.choices([0, 0xD800, 1_200_000], k=rng.randint(1, 3))
         ends = [

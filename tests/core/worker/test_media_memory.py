@@ -88,15 +88,15 @@ def test_the_profile_covers_the_largest_media(start, families, name):
     runner, peaks = engine._loop.runner, []
     length = min(engine.max_model_len, 4096)
     reserved = media_profile.media_bytes(engine.config, runner._model, engine._modalities.values(), length, 1, 64)
-    carry_out = runner.encodings.carry_out
+    execute = runner.encoder_runner.execute
 
     def measured(order):
-        kept = [*runner.encodings.embeddings.values(), *chain(*runner.encodings.features.values())]
+        kept = [*runner.encoder_runner.embeddings.values(), *chain(*runner.encoder_runner.features.values())]
         peaks.append(
-            sum(each.nbytes for each in kept) + media_profile.peak_bytes(runner.device, lambda: carry_out(order))
+            sum(each.nbytes for each in kept) + media_profile.peak_bytes(runner.device, lambda: execute(order))
         )
 
-    runner.encodings.carry_out = measured
+    runner.encoder_runner.execute = measured
     for item, settings in LARGEST[name]:
         engine.chat(says(item), "whole", max_tokens=1, mm_processor_kwargs=settings)
     assert max(peaks) <= reserved < 2 * max(peaks)

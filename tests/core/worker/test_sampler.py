@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from polyrank import SamplingParams
-from polyrank.core.scheduler.output import Draw
+from polyrank.core.scheduler.output import Sample
 from polyrank.core.worker import sampler
-from polyrank.core.worker.staging import Parcel
+from polyrank.core.worker.staging import StagingBuffer
 from polyrank.kernels.cpu import CpuKernels, usable_instruction_sets
 from polyrank.kernels.reference import ReferenceKernels
 
@@ -23,13 +23,13 @@ def make_sampler(request):
     cpu, name = torch.device("cpu"), request.param
     kernels = ReferenceKernels(cpu, torch.float32) if name == "reference" else CpuKernels(torch.float32, name)
 
-    def make_sampler(seats, vocabulary=VOCABULARY, **options):
-        batch = sampler.Sampler(kernels, seats, vocabulary, **options)
+    def make_sampler(batch_slots, vocabulary=VOCABULARY, **options):
+        batch = sampler.Sampler(kernels, batch_slots, vocabulary, **options)
 
-        def sample(logits, seats, draws):
-            sampling = batch.prepare(parcel := Parcel(), np.array(seats), dict(enumerate(draws)))
-            parcel.send(cpu)
-            return batch.sample(logits.clone(), sampling, parcel)()
+        def sample(logits, batch_slots, draws):
+            sampling = batch.prepare(staging := StagingBuffer(), np.array(batch_slots), dict(enumerate(draws)))
+            staging.send(cpu)
+            return batch.sample(logits.clone(), sampling, staging)()
 
         return sample
 
@@ -69,14 +69,14 @@ def random_params(rng):
 def test_each_row_is_drawn_from_its_own_distribution(make_sampler, seed):
     rng, rows = random.Random(seed), 1 + seed % 7
     torch.manual_seed(seed)
-    batch, seats = make_sampler(8), rng.sample(range(8), rows)
+    batch, batch_slots = make_sampler(8), rng.sample(range(8), rows)
     params = [random_params(rng) for _ in range(rows)]
     histories = [(rng.choices(range(8), k=4), rng.choices(range(8), k=rng.randrange(3))) for _ in range(rows)]
     for index in range(6):
         logits = torch.randn(rows, VOCABULARY) * rng.choice([0.5, 2])
         logits[:, :8] += 6  # so that the penalised tokens matter
-        draws = [Draw(params[row], row, index, (), None if index else histories[row]) for row in range(rows)]
-        for row, (token,) in enumerate(batch(logits, seats, draws)):
+        draws = [Sample(params[row], row, index, (), None if index else histories[row]) for row in range(rows)]
+        for row, (token,) in enumerate(batch(logits, batch_slots, draws)):
             chances = distribution(logits[row], params[row], *histories[row])
             below = chances[: token.id].sum()
             (point,) = sampler.uniform(np.array([sampler.stream_of(row)], np.uint64), np.array([index], np.uint64))
@@ -97,7 +97,7 @@ def test_draws_have_the_right_frequencies(make_sampler, varying):
     logits = torch.full((rows, VOCABULARY), -torch.inf)
     logits[:, 10:14] = chances.log()
     params = SamplingParams(temperature=1)
-    draws = [Draw(params, *((row, 0) if varying == "seed" else (0, row)), (), None) for row in range(rows)]
+    draws = [Sample(params, *((row, 0) if varying == "seed" else (0, row)), (), None) for row in range(rows)]
     tokens = torch.tensor([token.id for (token,) in make_sampler(rows)(logits, range(rows), draws)])
     counts = torch.bincount(tokens - 10)
     assert ((counts - rows * chances) ** 2 / (rows * chances)).sum() < 16.3  # chi-squared, 3 degrees, p = 0.001
@@ -113,7 +113,7 @@ def test_filters_keep_what_transformers_keeps_from_flat_and_peaked_rows(make_sam
     sample = make_sampler(len(params), vocabulary, processed_logprobs=True)
     for spread in 0.01, 1, 8:
         logits = torch.randn(len(params), vocabulary) * spread
-        tokens = sample(logits, range(len(params)), [Draw(each, 0, 0, (), None) for each in params])
+        tokens = sample(logits, range(len(params)), [Sample(each, 0, 0, (), None) for each in params])
         for row, (token,) in enumerate(tokens):
             expected = distribution(logits[row], params[row], [0], []).log()
             one_more = 1.5 / expected.isfinite().sum().item()  # on the edge of a wide nucleus, rounding decides
@@ -125,7 +125,7 @@ def test_rows_that_are_not_finite_get_no_token_and_ties_go_to_the_first(make_sam
     logits = torch.full((6, VOCABULARY), -50.0)
     logits[0, -1], logits[1, 700], logits[2], logits[3, 0] = torch.nan, torch.inf, -torch.inf, torch.nan
     logits[4, -1], logits[5, [300, 1499]] = 0, 0
-    draws = [Draw(SamplingParams(temperature=temperature * (row < 5)), 0, 0, (), None) for row in range(6)]
+    draws = [Sample(SamplingParams(temperature=temperature * (row < 5)), 0, 0, (), None) for row in range(6)]
     tokens = [[token.id for token in own] for own in make_sampler(6)(logits, range(6), draws)]
     assert tokens == [[], [], [], [], [VOCABULARY - 1], [300]]
 

@@ -103,7 +103,7 @@ def attention_operations(model):
     from torch.utils._python_dispatch import TorchDispatchMode
 
     from polyrank import EngineConfig
-    from polyrank.models.encoder import Acting
+    from polyrank.models.encoder import ActiveAdapters
 
     names = set()
 
@@ -120,7 +120,7 @@ def attention_operations(model):
         pieces = checkpoint.modalities["image"].dummy(64).data.pieces
         preferred = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
         with sdpa_kernel(preferred, set_priority=True), Noting():
-            encoder.run_tower(pieces, Acting())
+            encoder.run_tower(pieces, ActiveAdapters())
     return names
 
 

@@ -16,7 +16,7 @@ from polyrank.core.generation import Generation
 from polyrank.core.results import Delta
 from polyrank.errors import NotFoundError, PolyrankError
 from polyrank.lora.registration import Registration
-from polyrank.server.billing import Bill
+from polyrank.server.billing import UsageRecorder
 from polyrank.server.http import (
     EventStream,
     caller_of,
@@ -30,7 +30,9 @@ from polyrank.server.routes.openai.replies import ChatReply, CompletionReply, Js
 from polyrank.server.schemas import ChatBody, CompletionBody, InferenceBody
 
 
-async def _interleave(generations: Sequence[Generation], bill: Bill) -> AsyncGenerator[tuple[int, Delta], None]:
+async def _interleave(
+    generations: Sequence[Generation], bill: UsageRecorder
+) -> AsyncGenerator[tuple[int, Delta], None]:
     """Each prompt's number with its deltas, as they come."""
     arrivals: asyncio.Queue[tuple[int, Delta] | Exception | None] = asyncio.Queue()
 
@@ -67,7 +69,7 @@ async def _interleave(generations: Sequence[Generation], bill: Bill) -> AsyncGen
 
 
 async def _events(
-    generations: Sequence[Generation], bill: Bill, reply: Reply, usage: bool
+    generations: Sequence[Generation], bill: UsageRecorder, reply: Reply, usage: bool
 ) -> AsyncGenerator[bytes, None]:
     try:
         async with aclosing(_interleave(generations, bill)) as deltas:
@@ -82,7 +84,9 @@ async def _events(
     yield b"[DONE]"
 
 
-async def _prepare(request: Request, bill: Bill, schema: type[InferenceBody]) -> tuple[InferenceBody, list[Generation]]:
+async def _prepare(
+    request: Request, bill: UsageRecorder, schema: type[InferenceBody]
+) -> tuple[InferenceBody, list[Generation]]:
     engine = engine_of(request)
     await bill.ticket.confirm()
     body = await read_body(request, schema, media=schema is ChatBody and bool(engine.modalities))
@@ -93,7 +97,7 @@ async def _prepare(request: Request, bill: Bill, schema: type[InferenceBody]) ->
     return body, generations
 
 
-async def _drain(generations: Sequence[Generation], bill: Bill) -> None:
+async def _drain(generations: Sequence[Generation], bill: UsageRecorder) -> None:
     async with aclosing(_interleave(generations, bill)) as deltas:
         async for _ in deltas:
             pass
@@ -101,7 +105,7 @@ async def _drain(generations: Sequence[Generation], bill: Bill) -> None:
 
 async def _answer(request: Request, schema: type[InferenceBody], kind: type[Reply]) -> Response:
     """The quotas come before the body is read."""
-    bill = Bill(request)
+    bill = UsageRecorder(request)
     try:
         return await _answer_under(bill, request, schema, kind)
     except (PolyrankError, HTTPException):
@@ -109,7 +113,9 @@ async def _answer(request: Request, schema: type[InferenceBody], kind: type[Repl
         raise
 
 
-async def _answer_under(bill: Bill, request: Request, schema: type[InferenceBody], kind: type[Reply]) -> Response:
+async def _answer_under(
+    bill: UsageRecorder, request: Request, schema: type[InferenceBody], kind: type[Reply]
+) -> Response:
     with ExitStack() as stack:
         stack.enter_context(closing(bill))
         bill.ticket.id = request.state.own_id = f"{kind.id_prefix}-{bill.ticket.id}"

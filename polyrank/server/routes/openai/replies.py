@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from polyrank.core.frontend.tokenizer import Codec, TextStream
+from polyrank.core.frontend.tokenizer import IncrementalDetokenizer, Tokenizer
 from polyrank.core.results import Choice, Result
 from polyrank.core.scheduler.output import Token
 from polyrank.server.schemas import ChatBody, CompletionBody, InferenceBody
@@ -43,7 +43,13 @@ class Reply(ABC):
     chunk_object: str
 
     def __init__(
-        self, body: InferenceBody, model: str, codec: Codec, results: Sequence[Result], logprobs: bool, identity: str
+        self,
+        body: InferenceBody,
+        model: str,
+        codec: Tokenizer,
+        results: Sequence[Result],
+        logprobs: bool,
+        identity: str,
     ):
         self._body, self._codec, self._results, self._logprobs = body, codec, results, logprobs
         self._started: set[int] = set()
@@ -121,7 +127,7 @@ class CompletionReply(Reply):
         given, tokens = self._body.prompt, self._results[prompt].prompt_token_ids
         sent = given if isinstance(given, str) else given[prompt]
         skip = isinstance(sent, str) and self._codec.decode(tokens) != sent
-        stream, echo = TextStream(self._codec, (), (), skip), Choice(0)
+        stream, echo = IncrementalDetokenizer(self._codec, (), (), skip), Choice(0)
         for token in tokens:
             echo.offsets.append(stream.length)
             echo.text += stream.push(token, may_stop=False)

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from polyrank.core.scheduler.ngram_proposer import Speculation
+from polyrank.core.scheduler.ngram_proposer import SpeculativeConfig
 from polyrank.fairness import Hits
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerLimits:
     sequences: int
     step_tokens: int  # at least `sequences`
-    step_pieces: int  # of media, through the encoders
+    step_tiles: int  # of media, through the encoders
     kv_pages: int
     page_tokens: int
     adapter_slots: int
@@ -22,7 +22,7 @@ class Limits:
     rope_switch: int | None = None  # see `Rope`
     adapter_rank: int = 0  # the highest
     step_load_pages: int = 0  # of adapters that a step waits for; more are copied in the background
-    speculation: Speculation | None = None
+    speculation: SpeculativeConfig | None = None
     stages: int = 1  # of a pipeline, each of which works on another step
 
 
