@@ -10,24 +10,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polyrank.core.kv_cache.radix import NULL_PAGE
+from polyrank.core.kv_cache.groups import NULL_PAGE
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.scheduler.output import Chunk, Sample, SchedulerOutput
 from polyrank.core.worker.batch_descriptor import BatchDescriptor
 from polyrank.core.worker.input_batch import InputBatch
 from polyrank.core.worker.model_runner import ModelRunner
-from polyrank.kernels.interface import PAGE_TOKENS, Kernels, ceil_div
+from polyrank.kernels.base import Kernels
+from polyrank.kernels.interface import NO_WINDOW, PAGE_TOKENS, ceil_div
+from polyrank.layers.batch import Batch
+from polyrank.layers.linear import Linear
 from polyrank.lora.layout import Layout
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.memory.slots import Load
 from polyrank.lora.targets import Target
 from polyrank.lora.weights import LoraWeights, ModuleWeights
 from polyrank.models.checkpoint import LoadedModel
-from polyrank.models.decoder import Batch, Decoder
+from polyrank.models.decoder import Decoder
 from polyrank.models.dialect import DIALECTS
 from polyrank.models.weights import Weights
 
+PROJECTIONS = "qkv", "output", "gate_up", "down"  # the linear layers of a layer, in order
 _GREEDY = Sample(SamplingParams(temperature=0), 0, 0, (), None)
 
 
@@ -77,8 +81,15 @@ def random_changes(targets: Sequence[Target], rank: int, seed: int) -> LoraWeigh
 def random_model(config: Any, weights: Weights, length: int) -> LoadedModel:
     """`config` is transformers' for a text model."""
     with weights:
-        decoder = Decoder(config, DIALECTS[config.model_type], weights, "model", config.tie_word_embeddings, length, 0)
+        decoder = Decoder(
+            config, DIALECTS[config.model_type], weights, path="model", tied=config.tie_word_embeddings, length=length
+        )
     return LoadedModel(decoder, {}, Layout(weights.targets, weights.kernels.dtype))
+
+
+def projections(model: LoadedModel, name: str) -> list[Linear]:
+    """One of PROJECTIONS, from every layer of a `random_model`."""
+    return list(model.decoder.linears()[PROJECTIONS.index(name) :: len(PROJECTIONS)])
 
 
 class SyntheticModel:
@@ -106,7 +117,7 @@ class SyntheticModel:
         self.pool = AdapterPool(self.kernels, model.layout, slots, pages, max(ranks, default=1))
         self.runner = ModelRunner(model, self.pool, limits, length, eager, processed_logprobs=False)
         generator = torch.Generator(self.kernels.device).manual_seed(0)
-        for layer in self.runner.kv:
+        for layer in self.runner.forward.kv:
             layer.uniform_(-1, 1, generator=generator)
         for slot in range(len(ranks)):
             self.load(slot, seed=slot)
@@ -130,9 +141,9 @@ class SyntheticModel:
         first_page = NULL_PAGE + 1
         for batch_slot, (slot, start, tokens) in enumerate(sequences):
             pages = array("i", range(first_page, first_page + ceil_div(start + tokens, PAGE_TOKENS)))
-            assert pages[-1] < self.runner.kv.shape[1], "The step does not fit the KV pool"
+            assert pages[-1] < self.runner.forward.kv.shape[1], "The step does not fit the KV pool"
             first_page += max(least_pages, len(pages))
-            ids = generator.choices(range(self.model.decoder.vocabulary), k=tokens)
+            ids = generator.choices(range(self.model.decoder.vocabulary.size), k=tokens)
             chunks.append(
                 Chunk(batch_slot, batch_slot, start, ids, pages, 0, () if slot is None else ((slot, 1.0),), (), _GREEDY)
             )
@@ -141,8 +152,8 @@ class SyntheticModel:
     def batch(self, step: SchedulerOutput, lora_tile_rows: int) -> Batch:
         """The device's view of a step, for calling single kernels."""
         rows = InputBatch(step.chunks)
-        attention_tile_rows = 1 if rows.decoding else self.kernels.attention_tile_rows(self.model.decoder.heads)
-        shape = BatchDescriptor.fitting(rows, attention_tile_rows, lora_tile_rows)
+        attention_tile_rows = 1 if rows.decoding else self.runner.forward.prefill_tile_rows
+        shape = BatchDescriptor.fitting(rows, attention_tile_rows, lora_tile_rows, kv_columns=1)
         return shape.view(torch.from_numpy(shape.fill(rows)).to(self.kernels.device), self.pool.table)
 
     def seconds(self, step: SchedulerOutput, repeats: int) -> float:
@@ -159,8 +170,9 @@ class SyntheticModel:
     def work(self, step: SchedulerOutput) -> dict[str, Work]:
         """Of `linear` (with the head), `adapters` and `attention`."""
         decoder, size, chunks = self.model.decoder, self.kernels.dtype.itemsize, step.chunks
-        weights = [each.weight for at in decoder.layers for each in (at.qkv, at.output, at.gate_up, at.down)]
-        rows, head = sum(len(chunk.tokens) for chunk in chunks), decoder.head.weight
+        weights = [linear.weight for linear in decoder.linears()]
+        assert decoder.vocabulary.head
+        rows, head = sum(len(chunk.tokens) for chunk in chunks), decoder.vocabulary.head.linear.weight
         linear = Work(head.nbytes, 2 * len(chunks) * head.inputs * head.outputs)
         linear += Work(sum(each.nbytes for each in weights), 2 * rows * sum(w.inputs * w.outputs for w in weights))
 
@@ -169,9 +181,11 @@ class SyntheticModel:
         held = sum(self.ranks[slot] for slot in dict(uses))
         adapters = Work(held * per_rank * size, 2 * per_rank * sum(self.ranks[slot] * count for slot, count in uses))
 
-        attention, heads = Work(), decoder.heads
-        for layer in decoder.layers:
-            keys = sum(min(chunk.end, layer.window + len(chunk.tokens) - 1) for chunk in chunks)
-            pairs = sum(min(at + 1, layer.window) for chunk in chunks for at in range(chunk.start, chunk.end))
+        attention = Work()
+        for spec in decoder.cache_specs:
+            heads = spec.heads
+            window = spec.window or NO_WINDOW
+            keys = sum(min(chunk.end, window + len(chunk.tokens) - 1) for chunk in chunks)
+            pairs = sum(min(at + 1, window) for chunk in chunks for at in range(chunk.start, chunk.end))
             attention += Work(2 * keys * heads.keys * heads.size * size, 4 * pairs * heads.queries * heads.size)
         return {"linear": linear, "adapters": adapters, "attention": attention}

@@ -115,6 +115,7 @@ class Engine:
             config, checkpoint, devices, length, stack
         )
         trace = Trace(config.trace_file, config.trace_steps, kernels) if config.trace_file else None
+        self._runner = runner
         self._loop = EngineLoop(Scheduler(limits), runner, depth, config.stall_seconds, trace)
         stack.callback(self._loop.close)
 
@@ -138,7 +139,10 @@ class Engine:
         logger.info(
             "%s is loaded on %s in %s. Kernels: %s. KV pool: %s tokens. Adapter pool: %s MiB",
             *(self.name, ", ".join(map(str, devices)), str(kernels.dtype).removeprefix("torch."), kernels.name),
-            *(f"{limits.kv_pages * limits.page_tokens:,}", f"{limits.adapter_pages * layout.page_bytes >> 20:,}"),
+            *(
+                f"{limits.kv_pages // limits.kv_columns * limits.page_tokens:,}",
+                f"{limits.adapter_pages * layout.page_bytes >> 20:,}",
+            ),
         )
 
     def __enter__(self) -> Self:
@@ -312,13 +316,13 @@ class Engine:
         return self._loop.alive
 
     def stats(self) -> Stats:
-        scheduler, graphs, host = self._loop.scheduler, self._loop.runner.graphs, self._adapters.host
+        scheduler, graphs, host = self._loop.scheduler, self._runner.graphs, self._adapters.host
         device, catalog = scheduler.adapters.residency, self._adapters.registry.catalog
         return Stats(
             **vars(copy.deepcopy(scheduler.counts)),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(host.waiting),
-            kv_usage=1 - scheduler.kv.available / scheduler.kv.pages,
+            kv_usage=1 - scheduler.kv.pool.available / scheduler.kv.pool.size,
             adapters_on_device=len(device.sizes),
             adapter_pool_usage=device.used_pages / device.pages,
             adapters_on_host=len(host.residency.sizes),
@@ -329,8 +333,8 @@ class Engine:
             adapter_disk_bytes=catalog.size,
             processor_runs=self._prompts.media.processor_runs,
             processor=copy.copy(self._prompts.media.hits),
-            steps_by_adapters=dict(self._loop.runner.mixes),
-            kv_pages=scheduler.limits.kv_pages,
+            steps_by_adapters=dict(self._runner.steps_by_adapters),
+            kv_pages=scheduler.limits.kv_pages // scheduler.limits.kv_columns,
             adapter_slots=scheduler.limits.adapter_slots,
             graph_captures=graphs.captures if graphs else 0,
             graph_replays=graphs.replays if graphs else 0,

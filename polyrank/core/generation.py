@@ -13,7 +13,8 @@ from polyrank.core.frontend.tokenizer import IncrementalDetokenizer, Tokenizer
 from polyrank.core.request import SamplingParams
 from polyrank.core.results import Choice, Delta, Result
 from polyrank.core.scheduler.loop import EngineLoop, OutputQueue
-from polyrank.core.scheduler.sequence import EngineOutput, Sequence
+from polyrank.core.scheduler.output import EngineOutput
+from polyrank.core.scheduler.sequence import Sequence
 from polyrank.errors import EngineError, RequestError, UnavailableError
 from polyrank.lora.memory.host import HostLease, HostTier
 from polyrank.lora.registration import Registration

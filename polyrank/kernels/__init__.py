@@ -6,8 +6,8 @@ import logging
 import torch
 
 from polyrank.errors import ConfigError
+from polyrank.kernels.base import Kernels
 from polyrank.kernels.cpu import CpuKernels, best_instruction_set
-from polyrank.kernels.interface import Kernels
 from polyrank.kernels.reference import ReferenceKernels
 
 logger = logging.getLogger(__name__)

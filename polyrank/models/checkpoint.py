@@ -12,7 +12,8 @@ from torch import Tensor
 
 from polyrank import hub
 from polyrank.errors import ConfigError, PolyrankError, RequestError
-from polyrank.kernels.interface import Kernels, Quantised
+from polyrank.kernels.base import Kernels
+from polyrank.kernels.interface import Quantised
 from polyrank.kernels.reference import ReferenceKernels
 from polyrank.layers.linear import Linear
 from polyrank.lora.layout import Layout
@@ -23,6 +24,7 @@ from polyrank.models.decoder import Decoder
 from polyrank.models.dialect import check_decoder
 from polyrank.models.encoder import Encoder
 from polyrank.models.families import family_of
+from polyrank.models.model import Model
 from polyrank.models.placement import WHOLE, Placement
 from polyrank.models.quantization.config import quantisation_of
 from polyrank.models.quantization.unpacking import SHAPE, Stored, dequantised, gathered
@@ -38,14 +40,15 @@ _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
 @dataclass(frozen=True)
 class LoadedModel:
-    decoder: Decoder
+    """One rank's weights on its device."""
+
+    decoder: Model
     encoders: Mapping[str, Encoder]
     layout: Layout
 
     def linears(self) -> Iterator[Linear]:
         """The linear layers of the decoder's layers, and of the towers and projectors."""
-        for layer in self.decoder.layers:
-            yield from (layer.qkv, layer.output, layer.gate_up, layer.down)
+        yield from self.decoder.linears()
         for encoder in self.encoders.values():
             yield from encoder.linears
 
@@ -219,7 +222,15 @@ class Checkpoint:
         """Only what this rank holds is read. Each part of the first stage has the whole towers."""
         family, plugins = self.family, self.family.plugins.items() if placement.first else ()
         decoder = Decoder(
-            self._text, self._dialect, weights, family.decoder_path, self._tied, length, added_tokens, placement
+            self._text,
+            self._dialect,
+            weights,
+            path=family.decoder_path,
+            tied=self._tied,
+            length=length,
+            added_tokens=added_tokens,
+            placement=placement,
+            build_layer=family.layer,
         )
         encoders = {name: plugin.encoder(self.config, weights) for name, plugin in plugins}
         deepest = max((encoder.levels - 1 for encoder in encoders.values()), default=0)
@@ -228,17 +239,19 @@ class Checkpoint:
                 f"The tower feeds the first {deepest} layers, but the first stage has only {len(decoder.layers)}. "
                 "Lower --pipeline-parallel-size"
             )
-        spare_rows = decoder.table_rows - len(range(self.vocabulary)[decoder.tokens.start : decoder.tokens.stop])
+        spare_rows = decoder.vocabulary.rows - len(
+            range(self.vocabulary)[decoder.vocabulary.tokens.start : decoder.vocabulary.tokens.stop]
+        )
         layout = Layout(weights.targets, weights.kernels.dtype, family.rename, weights.parameters, spare_rows)
         return LoadedModel(decoder, encoders, layout)
 
-    def survey(self, kernels: Kernels, added_tokens: int) -> tuple[Layout, dict[str, LoraWeights]]:
+    def survey(self, kernels: Kernels, added_tokens: int) -> tuple[LoadedModel, dict[str, LoraWeights]]:
         """What `load` would say of adapters, with no layer's values read."""
         with self.weights(ReferenceKernels(torch.device("meta"), kernels.dtype)) as shapes:
-            layout = self.load_shard(shapes, 2, added_tokens, WHOLE).layout
+            model = self.load_shard(shapes, 2, added_tokens, WHOLE)
         with Weights(self._stored(open_shards(self.shards)), kernels, self.family.rename) as rest:
             rest.follow(shapes)
-            return layout, self._finish(rest, layout)
+            return model, self._finish(rest, model.layout)
 
     def _finish(self, weights: Weights, layout: Layout) -> dict[str, LoraWeights]:
         built_in = self.family.built_in_adapters(weights, layout, self)

@@ -8,11 +8,13 @@ from typing import Any, ClassVar, Protocol
 
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
+from polyrank.layers.block import Layer
 from polyrank.lora.layout import Layout
 from polyrank.lora.peft.base import Base
 from polyrank.lora.weights import LoraWeights
 from polyrank.models.dialect import DIALECTS, Dialect
 from polyrank.models.encoder import Encoder
+from polyrank.models.layer_loader import LayerLoader
 from polyrank.models.weights import Weights
 from polyrank.multimodal.modality import Modality
 
@@ -59,6 +61,10 @@ class Family:
 
     def dialect(self, text_config: Any) -> Dialect | None:
         return DIALECTS.get(text_config.model_type)
+
+    def layer(self, loader: LayerLoader) -> Layer:
+        """Composes one decoder layer from blocks."""
+        return loader.layer_from_dialect()
 
     def built_in_adapters(self, weights: Weights, layout: Layout, files: Files) -> dict[str, LoraWeights]:
         """By modality: adapters that are part of the checkpoint."""

@@ -9,7 +9,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from polyrank.kernels.interface import PAGE_TOKENS, Heads, Kernels, PagedRows, ceil_div
+from polyrank.kernels.base import Kernels
+from polyrank.kernels.interface import PAGE_TOKENS, Heads, PagedRows, ceil_div
 
 # cuDNN's attention builds a plan for each new shape, which stalls every stream, and images hardly ever repeat one.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

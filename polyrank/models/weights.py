@@ -14,8 +14,10 @@ from tqdm import tqdm
 
 from polyrank import hub
 from polyrank.errors import ConfigError
-from polyrank.kernels.interface import Kernels, Norm, Quantised, Weight
-from polyrank.layers.linear import AdaptedNorm, Linear
+from polyrank.kernels.base import Kernels
+from polyrank.kernels.interface import Norm, Quantised, Weight
+from polyrank.layers.linear import Linear
+from polyrank.layers.norm import AdaptedNorm
 from polyrank.lora.sharding import rows_of
 from polyrank.lora.targets import DECODER, UNSHARDED, Part, Shard, Target
 from polyrank.models.quantization.unpacking import Stored, dequantised

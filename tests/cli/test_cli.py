@@ -175,7 +175,7 @@ def test_the_manual_s_precomputed_picture_is_seen():
 def test_the_demo_shows_each_adapter_and_its_curl_line_works(tmp_path):
     log = tmp_path / "log"
     with launched([*POLYRANK, "demo"], log, env=os.environ | {"COLUMNS": "200"}) as http:
-        eventually(lambda: "-d '" in log.read_text(), seconds=300)
+        eventually(lambda: b"-d '" in log.read_bytes(), seconds=300)
         lines = log.read_text().splitlines()
         _, url, *_, body = command = shlex.split(next(line for line in lines if line.startswith("curl")))
         reply = subprocess.check_output(command) if shutil.which("curl") else http.post(url, content=body).content

@@ -124,7 +124,7 @@ def test_loading_disturbs_no_stream(start, lm, background):
     engine = start(lm, "AB", max_loras=2)
     with Gate(engine) as gate:
         streams = {name: background(engine, random_prompt(9), name, 40) for name in "AB"}
-        eventually(lambda: gate.steps and engine.stats().running + engine._loop._inbox.qsize() == 2)
+        eventually(lambda: gate.steps and engine.stats().running + engine._loop._messages.qsize() == 2)
         gate.allow(3)
         assert engine.widest_mix == 2
         for name in "CD":

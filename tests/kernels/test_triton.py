@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from polyrank import ConfigError, EngineConfig
+from polyrank.core.kv_cache.groups import FULL_ATTENTION_ONLY
 from polyrank.core.worker.memory_plan import plan_capacity
 from tests.support import tiny
 from tests.support.engines import greedy, random_prompt, together
@@ -101,17 +102,19 @@ def test_dora_tables_and_norms_in_a_captured_step(start_on_triton, tmp_path):
 
 def test_gpu_pools_stay_within_the_memory_allowed(start, lm, monkeypatch):
     engine = start(lm, [], kernels="reference", device="cpu")
-    model = engine._loop.runner._model
+    model = engine._loop.runner.model
     monkeypatch.setattr(model.decoder.kernels, "device", torch.device("cuda"))
     monkeypatch.setattr(model.decoder.kernels, "empty", lambda shape, dtype: torch.empty(shape, dtype=dtype))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60 << 30, 80 << 30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 16 << 30)
     layout = model.layout
     for share, left in (0.5, 24 << 30), (1.0, 60 << 30):
-        limits, _ = plan_capacity(EngineConfig(model="", gpu_memory_utilization=share), model, [], [], 512)
+        limits, _ = plan_capacity(
+            EngineConfig(model="", gpu_memory_utilization=share), model, [], [], 512, FULL_ATTENTION_ONLY
+        )
         assert left - (3 << 30) < limits.kv_pages * 8192 + limits.adapter_pages * layout.page_bytes < left - (1 << 30)
     with pytest.raises(ConfigError, match="--gpu-memory-utilization"):
-        plan_capacity(EngineConfig(model="", gpu_memory_utilization=0.2), model, [], [], 512)
+        plan_capacity(EngineConfig(model="", gpu_memory_utilization=0.2), model, [], [], 512, FULL_ATTENTION_ONLY)
 
 
 @without_gpu

@@ -59,7 +59,7 @@ def test_a_slow_copy_delays_only_its_own_request(start, lm, monkeypatch, owner, 
             gate.allow(1)
             monkeypatch.setattr(owner, method, lambda *given: (copying.set(), release.wait(60), copy(*given))[2])
             cold = pool.submit(engine.batch, [greedy([1], "C")])
-            eventually(lambda: copying.is_set() or engine._loop._inbox.qsize())
+            eventually(lambda: copying.is_set() or engine._loop._messages.qsize())
         lm.check(stream.result()[0], "A")
         assert (copying.is_set(), cold.done()) == (True, False)
         release.set()

@@ -115,7 +115,7 @@ def test_in_tensor_parts(start, quantised, name):
     oracle = quantised(name)
     engine = start(oracle, ["lora", "dora"], tensor_parallel_size=2, device="cpu")
     check_batch(engine, oracle, ["lora", "dora"])
-    assert engine._loop.runner._model.decoder.layers[0].down.weight.scales is not None
+    assert engine._loop.runner.model.decoder.linears()[3].weight.scales is not None
 
 
 @pytest.mark.parametrize("group", [32, 64, 96, 200])
@@ -130,10 +130,10 @@ def test_any_columns_of_a_quantised_matrix_keep_their_values(group):
 @pytest.mark.parametrize("name", FORMATS)
 def test_weights_stay_small(quantised, name):
     decoder = load(quantised(name).source, flag(name))
-    weights = [each.weight for layer in decoder.layers for each in (layer.qkv, layer.output, layer.gate_up, layer.down)]
+    weights = [linear.weight for linear in decoder.linears()]
     bits = 8 * sum(each.nbytes for each in weights) / sum(each.outputs * each.inputs for each in weights)
     assert bits <= FORMATS[name][0] + 2  # a group of 32 has a scale and a zero point
-    assert decoder.embedding.scales is decoder.head.weight.scales is None
+    assert decoder.vocabulary.embedding.weight.scales is decoder.vocabulary.head.linear.weight.scales is None
 
 
 @pytest.mark.parametrize(("method", "relative", "steps"), [("int8", 0, 127), ("fp8", 2**-4, 448 * 2**9)])

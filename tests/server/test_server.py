@@ -267,8 +267,8 @@ def test_a_disconnect_frees_the_request(start, lm, stream, stage, steps, request
             with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
                 connection.sendall((head + body).encode())
                 gate.allow(steps)
-                eventually(lambda: len(gate.steps) > steps and engine._loop._inbox.qsize() == (stage == "queued"))
-            eventually(lambda: engine._loop._inbox.qsize() > (stage == "queued"))
+                eventually(lambda: len(gate.steps) > steps and engine._loop._messages.qsize() == (stage == "queued"))
+            eventually(lambda: engine._loop._messages.qsize() > (stage == "queued"))
         engine.remove_adapter("A")
         eventually(lambda: is_idle(engine) and engine.stats().adapters_on_device == 0)
         assert engine.stats().generated_tokens <= max(1, steps - 10)

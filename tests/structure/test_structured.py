@@ -11,6 +11,7 @@ from polyrank import Request, RequestError, SamplingParams
 from polyrank.cli import main
 from polyrank.structure.constraint import Constraint
 from tests.support.engines import greedy, is_idle, random_prompt, together
+from tests.support.failures import STEP_FAILED
 from tests.support.oracle import TOLERANCE
 
 PERSON = {
@@ -93,6 +94,7 @@ def test_greedy_takes_peft_s_best_allowed_token(start, lm, mode, depth):
     assert (torch.tensor([each.logprob for each in tokens]) - best).abs().max() < TOLERANCE
 
 
+@pytest.mark.expects_failure(STEP_FAILED)
 @pytest.mark.parametrize("depth", [1, 2])
 def test_a_grammar_keeps_its_place_when_a_step_fails(start, lm, depth):
     engine, requests = start(lm, [], depth=depth), [held({"json": PERSON}, seed=seed) for seed in range(3)]

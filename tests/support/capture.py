@@ -59,7 +59,7 @@ class RecordingKernels(TritonKernels):
 
         if self._tape is None:
             return run()
-        assert all(type(value) is int for value in (*grid, *constants.values()))
+        assert all(type(value) in (int, float) for value in (*grid, *constants.values()))
         self._tape.calls.append(run)
         with _disable_current_modes(), torch._C.DisableTorchFunction():  # the interpreter stands for the device
             return run()

@@ -52,7 +52,7 @@ def eventually(condition, seconds=60, pause=0.002):
 
 def together(engine, requests):
     """`engine.batch`, with all the requests in the queue before the first step."""
-    inbox, queued = engine._loop._inbox, threading.Event()
+    inbox, queued = engine._loop._messages, threading.Event()
 
     def hold():
         queued.set()
@@ -93,7 +93,7 @@ class Gate:
         eventually(lambda: self.passed >= target)
 
     def _gated(self, step):
-        self.steps.append(len(step.chunks) + len(step.repeats))
+        self.steps.append(len(step.chunks) + len(step.decode_slots))
         if not self._open:
             self._permits.acquire()
         try:
@@ -110,9 +110,9 @@ class Repeater:
 
     def chunks(self, step):
         chunks = list(step.chunks)
-        for last in map(self._last.get, step.repeats):
-            draw = replace(last.draw, index=last.draw.index + 1, history=None)
-            pages = step.grown.get(last.batch_slot, last.pages)
-            chunks.append(last._replace(start=last.end, tokens=(LAST_SAMPLED,), pages=pages, draw=draw))
+        for last in map(self._last.get, step.decode_slots):
+            draw = replace(last.output, index=last.output.index + 1, history=None)
+            pages = step.block_tables.get(last.batch_slot, last.pages)
+            chunks.append(last._replace(start=last.end, tokens=(LAST_SAMPLED,), pages=pages, output=draw))
         self._last |= {chunk.batch_slot: chunk for chunk in chunks}
         return chunks

@@ -49,7 +49,7 @@ def saying(engine, script):
     """The model much prefers the script's next token, which is text or token ids, and then to end. A grammar may still
     forbid that."""
     tokens = engine.codec.encode(script, add_special_tokens=False) if isinstance(script, str) else script
-    sampler, wanted = engine._loop.runner._sampler, iter(tokens)
+    sampler, wanted = engine._loop.runner.sampler, iter(tokens)
     sample = sampler.sample
 
     def nudged(logits, *rest):

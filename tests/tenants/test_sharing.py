@@ -175,7 +175,7 @@ def test_another_s_prompt_matters_only_through_an_identical_whole_prefix(vlm, tm
     with checked_engine(vlm, ["A"], max_num_batched_tokens=64, kv_cache_memory_bytes=1 << 25) as engine:
         computed, seen, launch = [], set(), engine._loop.runner.launch
         engine._loop.runner.launch = lambda step: (
-            computed.extend([*(len(each.tokens) for each in step.chunks), *[1] * len(step.repeats)]),
+            computed.extend([*(len(each.tokens) for each in step.chunks), *[1] * len(step.decode_slots)]),
             launch(step),
         )[1]
         engine._loop.scheduler.check = lambda: None  # it walks every page

@@ -100,7 +100,7 @@ class _Simulation:
             self._at(self.now + self._costs.of(step, replica.scheduler), partial(self._commit, replica, step))
 
     def _commit(self, replica: _Replica, step: SchedulerOutput) -> None:
-        drawing = step.sequences.difference(chunk.sequence for chunk in step.chunks if not chunk.draw)
+        drawing = step.sequences.difference(chunk.sequence for chunk in step.chunks if not chunk.sample)
         for progress in replica.scheduler.commit(step, dict.fromkeys(drawing, _DRAWN)):
             if progress.sequence in self._unanswered:
                 self._unanswered.remove(progress.sequence)

@@ -48,7 +48,7 @@ class StepCosts:
 def amounts(step: SchedulerOutput, scheduler: Scheduler) -> tuple[int, ...]:
     """Of each of TERMS."""
     sequences = [scheduler.running[number] for number in step.sequences]
-    drawn = len(step.repeats) + sum(chunk.draw is not None for chunk in step.chunks)
+    drawn = len(step.decode_slots) + sum(chunk.sample is not None for chunk in step.chunks)
     prompts = [chunk for chunk in step.chunks if len(chunk.tokens) > 1]
     attended = sum(len(each.tokens) for each in sequences) + sum(len(each.tokens) * each.end // 2 for each in prompts)
     adapters = len({adapter.digest for each in sequences for adapter, _ in each.plan.stack})

@@ -1,7 +1,6 @@
 """Times the decoder's steps, without scheduler or HTTP. Each ratio comes from timings that take turns."""
 
 import dataclasses
-import itertools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -13,9 +12,9 @@ from torch import Tensor
 
 from polyrank.bench.gpu.kernel_checks import error_figures
 from polyrank.bench.gpu.parts import Figures
-from polyrank.bench.gpu.plan import LLAMA, PROJECTIONS, Plan, random_quantised
+from polyrank.bench.gpu.plan import LLAMA, Plan, random_quantised
 from polyrank.bench.gpu.timing import call_seconds, medians, step_seconds
-from polyrank.bench.synthetic_model import SyntheticModel, Work, random_changes
+from polyrank.bench.synthetic_model import PROJECTIONS, SyntheticModel, Work, projections, random_changes
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.output import Sample, SchedulerOutput
 from polyrank.kernels.interface import LoraRows
@@ -81,7 +80,7 @@ def _sgmv(plan: Plan, synthetic: SyntheticModel) -> Figures:
 
     ours, theirs, outs = [], [], []
     for name in PROJECTIONS:
-        linears = [getattr(layer, name) for layer in synthetic.model.decoder.layers]
+        linears = projections(synthetic.model, name)
         x = torch.randn(plan.batch, linears[0].weight.inputs, dtype=plan.dtype, device=plan.device)
         outs.append([x.new_zeros(plan.batch, linears[0].weight.outputs) for _ in range(2)])
         for linear in linears:
@@ -137,10 +136,8 @@ def prefill(plan: Plan, shape: str) -> Figures:
 
 def quantised(plan: Plan, form: str) -> Figures:
     model = plan.model(LLAMA, plan.kernels())
-    for layer, name in itertools.product(model.decoder.layers, PROJECTIONS):
-        linear = getattr(layer, name)
-        weight = linear.kernels.pack_quantised(random_quantised(linear.weight, form))
-        setattr(layer, name, dataclasses.replace(linear, weight=weight))
+    for linear in model.decoder.linears():
+        linear.weight = linear.kernels.pack_quantised(random_quantised(linear.weight, form))
     rates = _rates(plan)
     yield from _decode(plan, _decode_rig(plan, model), rates)
     yield from _prefill(plan, model, rates)
@@ -165,7 +162,7 @@ def large_batch(plan: Plan) -> Figures:
     synthetic = SyntheticModel(model, plan.large_batch, plan.context, plan.large_batch, [plan.rank] * plan.adapters)
     base = synthetic.step([None] * plan.large_batch, plan.context - 1)
     adapted = synthetic.step(plan.slots(plan.large_batch), plan.context - 1)
-    sampled = dataclasses.replace(adapted, chunks=[chunk._replace(draw=_TOP_P) for chunk in adapted.chunks])
+    sampled = dataclasses.replace(adapted, chunks=[chunk._replace(output=_TOP_P) for chunk in adapted.chunks])
     base_seconds, adapted_seconds, sampled_seconds = step_seconds(plan, synthetic, plan.steps, base, adapted, sampled)
     yield "tokens_per_second", plan.large_batch / base_seconds
     yield from _milliseconds_and_roofline("step", synthetic, base, base_seconds, _rates(plan))

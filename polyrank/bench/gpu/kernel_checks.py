@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from polyrank.bench.gpu.parts import Figures
-from polyrank.bench.gpu.plan import LLAMA, PROJECTIONS, Plan, random_quantised
+from polyrank.bench.gpu.plan import LLAMA, Plan, random_quantised
 from polyrank.bench.synthetic_model import SyntheticModel
 from polyrank.core.scheduler.output import Chunk, SchedulerOutput
 from polyrank.core.worker.graphs import DecodeGraphs
 from polyrank.core.worker.input_batch import InputBatch
 from polyrank.errors import PolyrankError
-from polyrank.kernels.interface import Kernels
+from polyrank.kernels.base import Kernels
 from polyrank.kernels.reference import relative_error
 from polyrank.kernels.triton.comparison import compared
 from polyrank.lora.memory.slots import Load
@@ -45,7 +45,7 @@ def _rig(plan: Plan, shape: str, kernels: Kernels) -> SyntheticModel:
         SyntheticModel(model, plan.batch, 2 * plan.context, 2 * plan.context, _RANKS, eager=True),
         model.layout,
     )
-    hidden, noise = model.decoder.hidden, partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    hidden, noise = model.decoder.residual.width, partial(torch.randn, generator=torch.Generator().manual_seed(0))
     tokens = torch.tensor(sorted({1, *synthetic.step([0], 0, 3).chunks[0].tokens}))
     own: dict[str, Any] = {"tokens": tokens, "rows": noise(len(tokens), hidden) * hidden**-0.5}
     updates = {
@@ -60,24 +60,22 @@ def _rig(plan: Plan, shape: str, kernels: Kernels) -> SyntheticModel:
 
 def _chunks(synthetic: SyntheticModel, slots: Sequence[int | None], start: int, tokens: int = 1) -> list[Chunk]:
     chunks = zip(slots, synthetic.step(slots, start, tokens).chunks, strict=True)
-    return [chunk._replace(extras=slot == 0) for slot, chunk in chunks]
+    return [chunk._replace(embedding_head_lora=slot == 0) for slot, chunk in chunks]
 
 
 class _Replays:
     def __init__(self, synthetic: SyntheticModel, rows: int) -> None:
-        self._work = synthetic.model.decoder.activations(rows, rows)
-        self._table = synthetic.kernels.empty((64 * rows + synthetic.runner.kv.shape[1],), torch.int32)
-        self._graphs = DecodeGraphs(
-            synthetic.model.decoder, self._work, synthetic.runner.kv, self._table, synthetic.pool.table, rows
-        )
+        self._forward = synthetic.runner.forward
+        self._graphs = DecodeGraphs(self._forward, rows)
 
     def logits(self, chunks: Sequence[Chunk], filled: bool = True) -> Tensor:
-        """Unless `filled`, the step has the chunks' shape but is all padding."""
-        shape = self._graphs.shape(len(chunks), any(c.stack for c in chunks), any(c.extras for c in chunks))
-        table = torch.from_numpy(shape.fill(InputBatch(chunks if filled else [])))
-        self._table[: len(table)].copy_(table)
-        self._graphs.replay(shape)
-        return self._work.logits[: len(chunks)]
+        """Replays the chunks' graph: on the chunks if `filled`, and otherwise on nothing but padding."""
+        adapted = any(chunk.stack for chunk in chunks)
+        embedding_head_lora = any(chunk.embedding_head_lora for chunk in chunks)
+        descriptor = self._graphs.descriptor(len(chunks), adapted, embedding_head_lora)
+        self._forward.set_table(torch.from_numpy(descriptor.fill(InputBatch(chunks if filled else []))))
+        self._graphs.replay(descriptor)
+        return self._forward.logits[: len(chunks)]
 
 
 def check_shape(plan: Plan, shape: str) -> Figures:
@@ -94,7 +92,7 @@ def check_shape(plan: Plan, shape: str) -> Figures:
 
     other = _rig(plan, shape, reference)
     worst = 0.0
-    other.runner.kv.copy_(synthetic.runner.kv)
+    other.runner.forward.kv.copy_(synthetic.runner.forward.kv)
     replays, expected = _Replays(synthetic, plan.batch), _Replays(other, plan.batch)
     batches: list[Sequence[int | None]] = [[None], mixed, (0, 1, None)[: plan.batch]]
     for seed, slots in enumerate(batches, len(_RANKS)):
@@ -109,10 +107,9 @@ def check_shape(plan: Plan, shape: str) -> Figures:
 def check_format(plan: Plan, form: str) -> Figures:
     kernels = plan.kernels()
     reference = plan.kernels("reference")
-    (layer,) = plan.model(LLAMA, kernels, num_hidden_layers=1).decoder.layers
     worst = 0.0
-    for name in PROJECTIONS:
-        matrix = random_quantised(getattr(layer, name).weight, form)
+    for linear in plan.model(LLAMA, kernels, num_hidden_layers=1).decoder.linears():
+        matrix = random_quantised(linear.weight, form)
         weight, plain = kernels.pack_quantised(matrix), reference.pack_quantised(matrix)
         for rows in 1, plan.batch, plan.context:
             x = torch.randn(rows, weight.inputs, dtype=plan.dtype, device=plan.device)

@@ -13,7 +13,8 @@ from polyrank.bench.synthetic_model import RandomWeights, random_model
 from polyrank.core.worker.memory_plan import choose_device
 from polyrank.errors import ConfigError
 from polyrank.kernels import select_kernels
-from polyrank.kernels.interface import Kernels, Quantised, Weight, ceil_div
+from polyrank.kernels.base import Kernels
+from polyrank.kernels.interface import Quantised, Weight, ceil_div
 from polyrank.models.checkpoint import LoadedModel
 
 LLAMA = "Llama-3.1-8B"
@@ -28,7 +29,6 @@ SHAPES: dict[str, dict[str, Any]] = {
     ),
 }
 FORMATS = {"int8": (torch.int8, None), "FP8": (torch.float8_e4m3fn, None), "4-bit": (torch.uint8, 128)}  # and group
-PROJECTIONS = "qkv", "output", "gate_up", "down"  # of a layer
 _NO_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 
 

@@ -13,7 +13,7 @@ from polyrank.core.scheduler.output import Sample, Token
 from polyrank.core.worker.sampler import Sampler
 from polyrank.core.worker.staging import StagingBuffer
 from polyrank.errors import PolyrankError
-from polyrank.kernels.interface import Kernels
+from polyrank.kernels.base import Kernels
 from polyrank.kernels.reference import ReferenceKernels
 
 _SETTINGS: tuple[dict[str, Any], ...] = (

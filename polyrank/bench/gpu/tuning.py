@@ -15,9 +15,10 @@ from polyrank.bench.gpu.kernel_checks import KERNEL_ERROR
 from polyrank.bench.gpu.parts import Figures
 from polyrank.bench.gpu.plan import LLAMA, Plan, random_quantised
 from polyrank.bench.gpu.timing import call_seconds
-from polyrank.bench.synthetic_model import SyntheticModel
+from polyrank.bench.synthetic_model import SyntheticModel, projections
 from polyrank.errors import PolyrankError
-from polyrank.kernels.interface import Kernels
+from polyrank.kernels.base import Kernels
+from polyrank.kernels.interface import NO_WINDOW
 from polyrank.kernels.reference import relative_error
 from polyrank.kernels.triton import TritonKernels
 from polyrank.kernels.triton.tile_tables import add_to_table
@@ -109,7 +110,7 @@ def tune_sgmv(plan: Plan, decoding: bool) -> Figures:
     sweep = Sweep(plan, synthetic.kernels)
     cases = ("shrink", "qkv"), ("shrink", "down"), ("expand", "qkv"), ("expand", "down"), ("expand", "gate_up")
     for kernel, projection in cases:
-        linears = [getattr(layer, projection) for layer in model.decoder.layers]
+        linears = projections(model, projection)
         x = _noise(plan, len(batch.tokens), linears[0].weight.inputs)
         out = _noise(plan, len(batch.tokens), linears[0].weight.outputs)
         yield from sweep.tune(kernel, [partial(linear.adapt, out, x, batch.adapters) for linear in linears], [out])
@@ -119,7 +120,7 @@ def tune_sgmv(plan: Plan, decoding: bool) -> Figures:
 def tune_attention(plan: Plan, decoding: bool) -> Figures:
     """Decode is timed on a full batch, and on a few long contexts, which are split."""
     model = plan.model(LLAMA, plan.kernels())
-    decoder = model.decoder
+    heads = model.decoder.cache_specs[0].heads
     few = max(1, plan.batch // 8)
     synthetic = SyntheticModel(
         model, plan.batch, 8 * plan.context, plan.context, [], eager=True, kv_tokens=8 * few * plan.context
@@ -132,13 +133,11 @@ def tune_attention(plan: Plan, decoding: bool) -> Figures:
     outputs = []
     for sequences in steps:
         batch = synthetic.batch(synthetic.uneven_step(sequences), LEAST_TILE)
-        qkv = _noise(plan, len(batch.tokens), decoder.layers[0].qkv.weight.outputs)
-        out = _noise(plan, len(batch.tokens), decoder.layers[0].output.weight.inputs)
+        qkv = _noise(plan, len(batch.tokens), projections(model, "qkv")[0].weight.outputs)
+        out = _noise(plan, len(batch.tokens), projections(model, "output")[0].weight.inputs)
         outputs.append(out)
-        for layer, cache in zip(decoder.layers, synthetic.runner.kv, strict=True):
-            calls.append(
-                partial(synthetic.kernels.attention, out, qkv, cache, batch.paged, decoder.heads, layer.window)
-            )
+        for cache in synthetic.runner.forward.kv:
+            calls.append(partial(synthetic.kernels.attention, out, qkv, cache, batch.paged[0], heads, NO_WINDOW))
     sweep = Sweep(plan, synthetic.kernels)
     yield from sweep.tune("attention", calls, outputs)
     sweep.finish()
@@ -146,8 +145,8 @@ def tune_attention(plan: Plan, decoding: bool) -> Figures:
 
 def tune_quantised(plan: Plan, form: str) -> Figures:
     kernels = plan.kernels()
-    (layer,) = plan.model(LLAMA, kernels, num_hidden_layers=1).decoder.layers
-    matrices = [random_quantised(linear.weight, form) for linear in (layer.qkv, layer.down)]
+    qkv, _, _, down = plan.model(LLAMA, kernels, num_hidden_layers=1).decoder.linears()
+    matrices = [random_quantised(linear.weight, form) for linear in (qkv, down)]
     copies = min(_WEIGHT_COPIES, plan.config(LLAMA).num_hidden_layers)
     weights = [[kernels.pack_quantised(matrix) for _ in range(copies)] for matrix in matrices]
     sweep = Sweep(plan, kernels)

@@ -1,4 +1,4 @@
-"""Runners for a model that is cut into pipeline stages and tensor parts. Every rank carries out every step."""
+"""Model runners for tensor and pipeline parallelism. Every rank executes every step, on its shard of the model."""
 
 import dataclasses
 import logging
@@ -13,34 +13,34 @@ from polyrank.core.distributed.process_groups import ProcessGroups
 from polyrank.core.distributed.workers import Worker, Workers
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.limits import SchedulerLimits
-from polyrank.core.scheduler.output import EncoderOp, RunnerOutput, Sample, SchedulerOutput
+from polyrank.core.scheduler.output import Chunk, EncoderOp, RunnerOutput, Sample, SchedulerOutput, Score
 from polyrank.core.worker.encoder_runner import EncoderRunner
 from polyrank.core.worker.input_batch import PlacedChunks
-from polyrank.core.worker.model_runner import ModelRunner, Prepared
+from polyrank.core.worker.model_runner import ModelRunner, PreparedStep, Wait
 from polyrank.errors import UnavailableError
+from polyrank.layers.batch import MediaRows
 from polyrank.lora.adapter import Packed
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.memory.slots import Load
 from polyrank.models.checkpoint import LoadedModel
-from polyrank.models.decoder import Workspace
 
 logger = logging.getLogger(__name__)
 
-_Wait = Callable[[], RunnerOutput]
-
 RESET = "reset"
-_SOME_DRAW = Sample(SamplingParams(), 0, 0, (), None)  # only the first rank needs to know more
+_ANY_SAMPLE = Sample(SamplingParams(), seed=0, index=0, banned=(), history=None)
 
 
 class WeightTransfer(NamedTuple):
-    """In place of the weights of a load in the background, which follow. Once they have landed, `answer` is due."""
+    """Stands for the weights of a background load, which follow on another pipe."""
 
-    answer: int
+    answer: int  # the number with which the worker answers once they are on its device
 
 
 class _RankEncoderRunner(EncoderRunner):
-    """A rank that left a step would leave the others waiting. So after a tower has failed, steps go on without media,
-    and their results are thrown away."""
+    """Keeps a tower's failure for later, since a rank that left a step would leave the others waiting.
+
+    Steps then go on without media, and their results are thrown away.
+    """
 
     error: Exception | None = None
 
@@ -48,19 +48,21 @@ class _RankEncoderRunner(EncoderRunner):
         super().clear()
         self.error = None
 
-    def execute(self, order: EncoderOp) -> None:
+    def execute(self, op: EncoderOp) -> None:
         try:
-            if self._model.encoders and not self.error:
-                super().execute(order)
+            if self._encoders and not self.error:
+                super().execute(op)
         except Exception as error:
             logger.exception("A tower or a projector failed")
             self.error = RuntimeError(repr(error))  # which pickles, and holds no tensors
 
-    def place(self, chunks: PlacedChunks, work: Workspace) -> list[list[tuple[Tensor, Tensor]]]:
-        return super().place(chunks, work) if self._model.encoders and not self.error else []
+    def media_rows(self, chunks: PlacedChunks) -> list[MediaRows]:
+        return super().media_rows(chunks) if self._encoders and not self.error else []
 
 
 class RankRunner(ModelRunner):
+    """What the driver and the workers have in common: the collectives before and after the forward pass."""
+
     encoder_runner: _RankEncoderRunner
 
     def __init__(
@@ -73,91 +75,101 @@ class RankRunner(ModelRunner):
         **options: bool,
     ) -> None:
         super().__init__(model, pool, limits, length, **options)
-        self._groups, self._placement, self.encoder_runner = (
-            groups,
-            model.decoder.placement,
-            _RankEncoderRunner(model, pool),
-        )
+        self._groups = groups
+        self._placement = model.decoder.placement
+        self.encoder_runner = _RankEncoderRunner(model.encoders, pool, self.device)
         if self._placement.tp_size > 1:
             model.decoder.all_reduce = groups.all_reduce
-        self._gathered: Sequence[Tensor] = ()
+        self._logit_shards: Sequence[Tensor] = ()  # only the driver has them
 
     def close(self) -> None:
         super().close()
-        del self._gathered
+        del self._logit_shards
 
-    def _take_in(self, prepared: Prepared) -> None:
-        tokens, placement = self._table[: prepared.shape.rows], self._placement
-        if not placement.first:
-            return self._groups.receive(self._work.residual[: len(tokens)])
-        if prepared.rows.fed_back:
-            if placement.stages > 1:
-                self._sampler.remember(prepared.step.repeats, prepared.step.known)
-            self._sampler.feed(tokens)
-            if placement.stages == 1:  # the host may not have them yet
-                self._groups.broadcast(tokens)
-        return self._decoder.localise(tokens)
+    def _residual(self, prepared: PreparedStep) -> Tensor:
+        return self.forward.work[self.model.decoder.residual][: prepared.descriptor.rows]
 
-    def _hand_on(self, prepared: Prepared) -> None:
+    def _receive_inputs(self, prepared: PreparedStep) -> None:
+        if not self._placement.first:
+            self._groups.receive(self._residual(prepared))
+        elif prepared.rows.needs_last_sampled and self._placement.stages > 1:
+            self.sampler.remember(prepared.step.decode_slots, prepared.step.decode_tokens)
+            super()._receive_inputs(prepared)
+        elif prepared.rows.needs_last_sampled:  # only the driver's device has them yet
+            super()._receive_inputs(prepared)
+            self._groups.broadcast(self.forward.table[: prepared.descriptor.rows])
+
+    def _send_outputs(self, prepared: PreparedStep) -> None:
         if not self._placement.last:
-            self._groups.send(self._work.residual[: prepared.shape.rows])
-        elif rows := int(prepared.rows.drawing.sum()):
-            self._collect(rows)
+            self._groups.send(self._residual(prepared))
+        elif rows := int(prepared.rows.sampling.sum()):
+            self._gather_logits(rows)
 
-    def _collect(self, rows: int) -> None:
+    def _gather_logits(self, rows: int) -> None:
         if self._placement.tp_size > 1:
-            self._groups.gather(self._work.logits[:rows], (each[:rows] for each in self._gathered))
+            self._groups.gather(self.forward.logits[:rows], (shard[:rows] for shard in self._logit_shards))
 
     def _load(self, load: Load) -> None:
         super()._load(load.of(load.packed))
 
 
 class WorkerRunner(RankRunner):
-    """`receive` waits for the next weights that were shipped."""
+    """The runner of a rank in another process than the engine's."""
 
-    draws = False
-    receive: Callable[[], Packed]
+    samples = False
+    receive_weights: Callable[[], Packed]  # waits for the next weight transfer
 
     def _load(self, load: Load) -> None:
-        if not isinstance(shipment := load.packed, WeightTransfer):
-            return super()._load(load)
-        landing = self._pool.load_in_background(load, self.receive)
-        return landing.add_done_callback(partial(self.on_copied, shipment.answer))
+        transfer = load.packed
+        if isinstance(transfer, WeightTransfer):
+            copy = self._pool.load_in_background(load, self.receive_weights)
+            copy.add_done_callback(partial(self.on_copied, transfer.answer))
+        else:
+            super()._load(load)
 
-    def _finish(self, prepared: Prepared) -> _Wait:
-        for row, chunk in prepared.rows.chunks if self._placement.last else ():
-            for _ in self._compute_logits(row, chunk):
-                pass
+    def _sample_and_score(self, prepared: PreparedStep) -> Wait:
+        """A worker of the last stage only adds its shard of the logits to the driver's scores."""
+        for row, chunk in prepared.rows.chunks:
+            if self._placement.last and isinstance(chunk.output, Score):
+                list(self._compute_prompt_logits(row, chunk, chunk.output))
         return dict
 
 
 class DriverRunner(RankRunner):
-    """The first rank's. It samples, and passes each step on to the others."""
+    """The runner of rank 0, in the engine's process. It samples, and sends each step to the workers."""
 
-    def lead(self, workers: Workers) -> None:
-        self._workers, self._landings = workers, ThreadPoolExecutor(1, "polyrank-landings")
-        self._shipped: dict[int, list[Future[Any]]] = {}  # by load
-        workers.on_lost = self._lose
-        if (parts := self._placement.tp_size) > 1:
-            kernels, (rows, width) = self._kernels, self._work.logits.shape
-            self._gathered = kernels.empty((parts, rows, width), kernels.activation_dtype).unbind()
-            self._logits = kernels.empty((rows, self._decoder.vocabulary), kernels.activation_dtype)
+    def drive(self, workers: Workers) -> None:
+        self._workers = workers
+        self._transfer_waiter = ThreadPoolExecutor(1, "polyrank-transfers")
+        self._transfers: dict[int, list[Future[Any]]] = {}  # by load: each worker's answer
+        workers.on_lost = self._lose_workers
+        if self._placement.tp_size > 1:
+            rows, width = self.forward.logits.shape
+            dtype = self.forward.logits.dtype
+            self._logit_shards = self._kernels.empty((self._placement.tp_size, rows, width), dtype).unbind()
+            self._logits = self._kernels.empty((rows, self.model.decoder.vocabulary.size), dtype)
 
-    def launch(self, step: SchedulerOutput) -> _Wait:
-        chunks = [chunk._replace(draw=_SOME_DRAW) if chunk.draw else chunk for chunk in step.chunks]
-        encoded = []
+    def launch(self, step: SchedulerOutput) -> Wait:
+        chunks = [_without_sampling_settings(chunk) for chunk in step.chunks]
+        encoder_answers = []
         for worker in self._workers.all:
-            loads = [self._load_for(worker, load) for load in step.loads]
-            media = step.media if worker.placement.first else []
-            order = SchedulerOutput(loads, media, step.copies, chunks, step.repeats, step.grown, known=step.known)
-            if media:
-                encoded.append(worker.ask(order))
+            message = SchedulerOutput(
+                loads=[self._load_for(worker, load) for load in step.loads],
+                encoder_ops=step.encoder_ops if worker.placement.first else [],
+                copies=step.copies,
+                chunks=chunks,
+                decode_slots=step.decode_slots,
+                block_tables=step.block_tables,
+                decode_tokens=step.decode_tokens,
+            )
+            if message.encoder_ops:
+                encoder_answers.append(worker.ask(message))
             else:
-                worker.tell(order)
-        wait = self._in_step(partial(super().launch, step))
+                worker.tell(message)
+        wait = self._or_end_all(partial(super().launch, step))
 
         def result() -> RunnerOutput:
-            for answer in encoded:
+            for answer in encoder_answers:
                 answer.result()
             return wait()
 
@@ -174,51 +186,62 @@ class DriverRunner(RankRunner):
     def close(self) -> None:
         self._workers.end("The engine was closed")
         super().close()
-        self._landings.shutdown()
+        self._transfer_waiter.shutdown()
 
     def _load_for(self, worker: Worker, load: Load) -> Load:
+        """The same load with a worker's shard of the weights."""
         packed: Any = load.packed.others[worker.placement.rank - 1]
         if load.background:
             number, answer = worker.expect()
-            self._shipped.setdefault(load.number, []).append(answer)
-            worker.ship(packed)
+            self._transfers.setdefault(load.number, []).append(answer)
+            worker.transfer(packed)
             packed = WeightTransfer(number)
         return dataclasses.replace(load, packed=packed)
 
-    def _landed(self, number: int, copy: Future[None]) -> None:
-        copies = [copy, *self._shipped.pop(number)]
+    def _report_copy(self, number: int, copy: Future[None]) -> None:
+        copies = [copy, *self._transfers.pop(number)]
 
-        def wait_for_all() -> None:
-            for each in copies:
-                each.result()
+        def wait_for_all_ranks() -> None:
+            for rank_copy in copies:
+                rank_copy.result()
 
-        self._landings.submit(wait_for_all).add_done_callback(partial(self.on_copied, number))
+        self._transfer_waiter.submit(wait_for_all_ranks).add_done_callback(partial(self.on_copied, number))
 
-    def _in_step(self, work: Callable[[], _Wait]) -> _Wait:
-        """A rank that fails here has left the others behind, and cannot be brought back into step with them."""
+    def _or_end_all(self, work: Callable[[], Wait]) -> Wait:
+        """Ends all ranks if `work` fails: the others would be left in a collective, and cannot be brought back."""
         try:
             return work()
         except Exception as error:
             self._workers.fail(error)
             raise
 
-    def _execute(self, prepared: Prepared) -> _Wait:
-        wait, error = self._in_step(partial(super()._execute, prepared)), self.encoder_runner.error
+    def _execute(self, prepared: PreparedStep) -> Wait:
+        wait = self._or_end_all(partial(super()._execute, prepared))
+        encoder_error = self.encoder_runner.error
 
         def result() -> RunnerOutput:
-            if error:
-                raise error
+            if encoder_error:
+                raise encoder_error
             return wait()
 
         return result
 
-    def _collect(self, rows: int) -> None:
-        super()._collect(rows)
-        if self._gathered:
-            columns = self._logits[:rows].split(len(self._decoder.tokens), dim=1)
-            for own, part in zip(columns, self._gathered, strict=False):
-                own.copy_(part[:rows, : own.shape[1]])
+    def _gather_logits(self, rows: int) -> None:
+        super()._gather_logits(rows)
+        if self._logit_shards:
+            columns = self._logits[:rows].split(len(self.model.decoder.vocabulary.tokens), dim=1)
+            for destination, shard in zip(columns, self._logit_shards, strict=False):
+                destination.copy_(shard[:rows, : destination.shape[1]])
 
-    def _lose(self, reason: str) -> None:
+    def _lose_workers(self, reason: str) -> None:
         self.on_lost(reason)
         self._groups.abort()
+
+
+def _without_sampling_settings(chunk: Chunk) -> Chunk:
+    """A worker need only know that a chunk samples, and a grammar's state cannot be pickled."""
+    if chunk.sample is None:
+        return chunk
+    if isinstance(chunk.output, Score):
+        return chunk._replace(output=dataclasses.replace(chunk.output, then=_ANY_SAMPLE))
+    return chunk._replace(output=_ANY_SAMPLE)

@@ -13,12 +13,13 @@ from polyrank.core.config import EngineConfig
 from polyrank.core.distributed.process_groups import ProcessGroups
 from polyrank.core.distributed.ranks import DriverRunner, RankRunner
 from polyrank.core.distributed.workers import Workers
+from polyrank.core.kv_cache.groups import CacheGroup
 from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.worker import memory_plan, self_check
 from polyrank.core.worker.model_runner import ModelRunner
 from polyrank.kernels import select_kernels
+from polyrank.kernels.base import Kernels
 from polyrank.kernels.cuda import engine_memory
-from polyrank.kernels.interface import Kernels
 from polyrank.lora.adapter import Adapter
 from polyrank.lora.layout import Layout
 from polyrank.lora.memory.pool import AdapterPool
@@ -28,27 +29,135 @@ from polyrank.models.checkpoint import Checkpoint, LoadedModel
 from polyrank.models.placement import Placement
 
 _Runner = TypeVar("_Runner", bound=RankRunner)
-_SIZES = "kv_pages", "adapter_pages", "adapter_slots"
 
 
 class Assembly(NamedTuple):
+    """A model that is ready to run."""
+
     runner: ModelRunner
     kernels: Kernels
     layout: Layout
     limits: SchedulerLimits
-    length: int
+    length: int  # of the longest sequence
     built_in: dict[str, LoraWeights]  # the checkpoint's adapters, by modality, unless others are given in their place
+
+
+def assemble(
+    config: EngineConfig, checkpoint: Checkpoint, devices: Sequence[torch.device], length: int, stack: ExitStack
+) -> Assembly:
+    """Loads the model on these devices. Whatever must be closed is put on `stack`."""
+    with ExitStack() as while_loading:
+        if devices[0].type == "cuda":
+            while_loading.enter_context(torch.cuda.device(devices[0]))  # Triton launches on the current device
+            stack.enter_context(engine_memory())
+        if len(devices) > 1:
+            return _assemble_ranks(config, checkpoint, devices, length, stack)
+        return _assemble_alone(config, checkpoint, devices[0], length)
+
+
+class RankLoader:
+    """Starts one rank of several, in three steps: load, plan, make the runner. Between them, the ranks agree."""
+
+    def __init__(
+        self, config: EngineConfig, checkpoint: Checkpoint, placement: Placement, device: torch.device, length: int
+    ) -> None:
+        self._config = config
+        self._placement = placement
+        self._length = length
+        self._modalities = checkpoint.modalities.values()
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        self.kernels = _kernels(config, checkpoint, device)
+        with checkpoint.weights(self.kernels) as weights:
+            self.model = checkpoint.load_shard(weights, length, config.max_added_tokens, placement)
+
+    def plan(
+        self, layout: ShardedLayout, built_in: Sequence[Adapter], groups: tuple[CacheGroup, ...]
+    ) -> tuple[SchedulerLimits, int]:
+        """Returns the limits and the longest sequence that this rank has room for."""
+        self.model = dataclasses.replace(self.model, layout=layout.shards[self._placement.rank])
+        with_whole_layout = dataclasses.replace(self.model, layout=layout)
+        limits, length = memory_plan.plan_capacity(
+            self._config, with_whole_layout, self._modalities, built_in, self._length, groups
+        )
+        _check_kernels(self._config, self.model, limits, length)
+        return limits, length
+
+    def runner(self, kind: type[_Runner], limits: SchedulerLimits, length: int, rendezvous: str) -> _Runner:
+        groups = ProcessGroups(self._placement, self.kernels.device, rendezvous)
+        pool = _pool(self.kernels, self.model.layout, limits)
+        return kind(self.model, pool, limits, length, groups, **_runner_options(self._config, self.kernels))
+
+
+def _assemble_alone(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, length: int) -> Assembly:
+    kernels = _kernels(config, checkpoint, device)
+    with checkpoint.weights(kernels) as weights:
+        model, built_in = checkpoint.load(weights, length, config.max_added_tokens)
+    built_in, sizes = _wanted_adapters(config, model.layout, built_in)
+    groups = memory_plan.cache_groups(model.decoder, length)
+    limits, length = memory_plan.plan_capacity(config, model, checkpoint.modalities.values(), sizes, length, groups)
+    _check_kernels(config, model, limits, length)
+    pool = _pool(kernels, model.layout, limits)
+    runner = ModelRunner(model, pool, limits, length, **_runner_options(config, kernels))
+    return Assembly(runner, kernels, model.layout, limits, length, built_in)
+
+
+def _assemble_ranks(
+    config: EngineConfig, checkpoint: Checkpoint, devices: Sequence[torch.device], length: int, stack: ExitStack
+) -> Assembly:
+    """The driver's side of a start. `worker_main.py` has the workers'."""
+    own, *others = (
+        Placement(rank, config.pipeline_parallel_size, config.tensor_parallel_size) for rank in range(len(devices))
+    )
+    checkpoint.check_placement(own)
+    _ = checkpoint.shards  # downloaded once, for all
+    workers = stack.enter_context(closing(Workers(others)))
+    threads = max(1, torch.get_num_threads() // own.ranks)
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(threads)
+
+    loading = [
+        worker.ask((config, worker.placement, device, length, threads))
+        for worker, device in zip(workers.all, devices[1:], strict=True)
+    ]
+    loader = RankLoader(config, checkpoint, own, devices[0], length)
+    whole, built_in = checkpoint.survey(loader.kernels, config.max_added_tokens)
+    layout = ShardedLayout(whole.layout, [loader.model.layout, *(answer.result() for answer in loading)])
+
+    built_in, sizes = _wanted_adapters(config, layout, built_in)
+    groups = memory_plan.cache_groups(whole.decoder, length)
+    planning = workers.ask((layout, sizes, groups))
+    plans = [loader.plan(layout, sizes, groups), *(answer.result() for answer in planning)]
+    limits = _smallest([rank_limits for rank_limits, _ in plans])
+    length = min(rank_length for _, rank_length in plans)
+
+    rendezvous = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="polyrank-")), "ranks")
+    for worker in workers.all:
+        worker.tell((limits, length, rendezvous))
+    runner = loader.runner(DriverRunner, limits, length, rendezvous)
+    runner.drive(workers)
+    return Assembly(runner, loader.kernels, layout, limits, length, built_in)
+
+
+def _smallest(plans: Sequence[SchedulerLimits]) -> SchedulerLimits:
+    return dataclasses.replace(
+        plans[0],
+        kv_pages=min(limits.kv_pages for limits in plans),
+        adapter_pages=min(limits.adapter_pages for limits in plans),
+        adapter_slots=min(limits.adapter_slots for limits in plans),
+    )
 
 
 def _kernels(config: EngineConfig, checkpoint: Checkpoint, device: torch.device) -> Kernels:
     return select_kernels(config.kernels, device, memory_plan.choose_dtype(config.dtype, checkpoint.dtype))
 
 
-def _wanted(
+def _wanted_adapters(
     config: EngineConfig, layout: Layout, built_in: Mapping[str, LoraWeights]
 ) -> tuple[dict[str, LoraWeights], list[Adapter]]:
-    wanted = {name: changes for name, changes in built_in.items() if name not in config.default_mm_loras}
-    return wanted, [layout.adapter(layout.measure(changes)) for changes in wanted.values()]
+    """The checkpoint's own adapters that no flag replaces, and their sizes."""
+    wanted = {name: weights for name, weights in built_in.items() if name not in config.default_mm_loras}
+    return wanted, [layout.adapter(layout.measure(weights)) for weights in wanted.values()]
 
 
 def _pool(kernels: Kernels, layout: Layout, limits: SchedulerLimits) -> AdapterPool:
@@ -71,89 +180,3 @@ def _runner_options(config: EngineConfig, kernels: Kernels) -> dict[str, bool]:
         "processed_logprobs": config.logprobs_mode == "processed_logprobs",
         "check_graphs": _checks_itself(config, kernels),
     }
-
-
-class RankLoader:
-    """One rank's start, in three steps. Between them, the ranks agree on what is common to all."""
-
-    def __init__(
-        self, config: EngineConfig, checkpoint: Checkpoint, placement: Placement, device: torch.device, length: int
-    ) -> None:
-        self._config, self._placement, self._length = config, placement, length
-        self._modalities = checkpoint.modalities.values()
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        self.kernels = _kernels(config, checkpoint, device)
-        with checkpoint.weights(self.kernels) as weights:
-            self.model = checkpoint.load_shard(weights, length, config.max_added_tokens, placement)
-
-    def plan(self, layout: ShardedLayout, built_in: Sequence[Adapter]) -> tuple[SchedulerLimits, int]:
-        self.model = dataclasses.replace(self.model, layout=layout.shards[self._placement.rank])
-        model = dataclasses.replace(self.model, layout=layout)
-        limits, length = memory_plan.plan_capacity(self._config, model, self._modalities, built_in, self._length)
-        _check_kernels(self._config, self.model, limits, length)
-        return limits, length
-
-    def runner(self, kind: type[_Runner], limits: SchedulerLimits, length: int, meeting: str) -> _Runner:
-        groups = ProcessGroups(self._placement, self.kernels.device, meeting)
-        pool = _pool(self.kernels, self.model.layout, limits)
-        return kind(self.model, pool, limits, length, groups, **_runner_options(self._config, self.kernels))
-
-
-def assemble(
-    config: EngineConfig, checkpoint: Checkpoint, devices: Sequence[torch.device], length: int, stack: ExitStack
-) -> Assembly:
-    """Whatever must be closed is put on `stack`."""
-    with ExitStack() as while_loading:
-        if devices[0].type == "cuda":
-            while_loading.enter_context(torch.cuda.device(devices[0]))  # Triton launches on the current device
-            stack.enter_context(engine_memory())
-        if len(devices) > 1:
-            return _assemble_ranks(config, checkpoint, devices, length, stack)
-        return _assemble_alone(config, checkpoint, devices[0], length)
-
-
-def _assemble_alone(config: EngineConfig, checkpoint: Checkpoint, device: torch.device, length: int) -> Assembly:
-    kernels = _kernels(config, checkpoint, device)
-    with checkpoint.weights(kernels) as weights:
-        model, built_in = checkpoint.load(weights, length, config.max_added_tokens)
-    built_in, sizes = _wanted(config, model.layout, built_in)
-    limits, length = memory_plan.plan_capacity(config, model, checkpoint.modalities.values(), sizes, length)
-    _check_kernels(config, model, limits, length)
-    runner = ModelRunner(
-        model, _pool(kernels, model.layout, limits), limits, length, **_runner_options(config, kernels)
-    )
-    return Assembly(runner, kernels, model.layout, limits, length, built_in)
-
-
-def _assemble_ranks(
-    config: EngineConfig, checkpoint: Checkpoint, devices: Sequence[torch.device], length: int, stack: ExitStack
-) -> Assembly:
-    own, *others = (
-        Placement(rank, config.pipeline_parallel_size, config.tensor_parallel_size) for rank in range(len(devices))
-    )
-    checkpoint.check_placement(own)
-    _ = checkpoint.shards  # downloaded once, for all
-    workers = stack.enter_context(closing(Workers(others)))
-    stack.callback(torch.set_num_threads, torch.get_num_threads())
-    torch.set_num_threads(threads := max(1, torch.get_num_threads() // own.ranks))
-    loading = [
-        worker.ask((config, worker.placement, device, length, threads))
-        for worker, device in zip(workers.all, devices[1:], strict=True)
-    ]
-    piece = RankLoader(config, checkpoint, own, devices[0], length)
-    whole, built_in = checkpoint.survey(piece.kernels, config.max_added_tokens)
-    layout = ShardedLayout(whole, [piece.model.layout, *(each.result() for each in loading)])
-
-    built_in, sizes = _wanted(config, layout, built_in)
-    planning = workers.ask((layout, sizes))
-    plans = [piece.plan(layout, sizes), *(each.result() for each in planning)]
-    least = {name: min(getattr(limits, name) for limits, _ in plans) for name in _SIZES}
-    limits, length = dataclasses.replace(plans[0][0], **least), min(length for _, length in plans)
-
-    meeting = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="polyrank-")), "ranks")
-    for worker in workers.all:
-        worker.tell((limits, length, meeting))
-    runner = piece.runner(DriverRunner, limits, length, meeting)
-    runner.lead(workers)
-    return Assembly(runner, piece.kernels, layout, limits, length, built_in)

@@ -1,4 +1,4 @@
-"""The program of a rank beyond the first: it loads its piece of the model, and then does as it is told."""
+"""The program of a rank beyond the first: it loads its shard of the model, and then executes the driver's steps."""
 
 import gc
 import logging
@@ -19,8 +19,8 @@ from polyrank.core.distributed.workers import post
 from polyrank.errors import ConfigError, PolyrankError
 
 
-class _Orders:
-    """They are read ahead, so that the engine never waits for this rank to send it one."""
+class _Messages:
+    """The driver's messages. They are read ahead, so that the driver never waits for this rank to take one."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe, self._lock = pipe, threading.Lock()
@@ -29,8 +29,8 @@ class _Orders:
         threading.Thread(target=self._read, daemon=True).start()
 
     def take(self) -> Any:
-        self.number, order = self._queue.get()
-        return order
+        self.number, message = self._queue.get()
+        return message
 
     def answer(self, value: object, number: int | None = None) -> None:
         if (number := self.number if number is None else number) is not None:
@@ -46,42 +46,42 @@ class _Orders:
             os._exit(0)  # even in the middle of a collective
 
 
-def _start(orders: _Orders) -> WorkerRunner:
-    """The other side of `assembly.assemble`."""
-    config, placement, device, length, threads = orders.take()
+def _start(messages: _Messages) -> WorkerRunner:
+    """A worker's side of a start. `startup.py` has the driver's."""
+    config, placement, device, length, threads = messages.take()
     torch.set_num_threads(threads)
-    piece = RankLoader(config, config.open_checkpoint(), placement, device, length)
-    orders.answer(piece.model.layout)
-    orders.answer(piece.plan(*orders.take()))
-    return piece.runner(WorkerRunner, *orders.take())
+    loader = RankLoader(config, config.open_checkpoint(), placement, device, length)
+    messages.answer(loader.model.layout)
+    messages.answer(loader.plan(*messages.take()))
+    return loader.runner(WorkerRunner, *messages.take())
 
 
-def main(orders: _Orders, weight_pipe: Connection) -> None:
-    def landed(number: int, copy: Future[None]) -> None:
-        orders.answer(copy.exception(), number)
+def main(messages: _Messages, weight_pipe: Connection) -> None:
+    def report_copy(number: int, copy: Future[None]) -> None:
+        messages.answer(copy.exception(), number)
 
     torch.set_grad_enabled(False)
     try:
-        runner = _start(orders)
+        runner = _start(messages)
     except Exception as error:
-        orders.answer(ConfigError(str(error) if isinstance(error, PolyrankError) else f"A rank failed: {error!r}"))
+        messages.answer(ConfigError(str(error) if isinstance(error, PolyrankError) else f"A rank failed: {error!r}"))
         raise
-    runner.receive, runner.on_copied = weight_pipe.recv, landed
+    runner.receive_weights, runner.on_copied = weight_pipe.recv, report_copy
     runner.warm_up()
     gc.freeze()
     while True:
-        if (order := orders.take()) == RESET:
+        if (message := messages.take()) == RESET:
             runner.reset()
         else:
-            runner.launch(order)
-        orders.answer(runner.encoder_runner.error)
+            runner.launch(message)
+        messages.answer(runner.encoder_runner.error)
 
 
-def run(orders: int, weight_pipe: int) -> NoReturn:
+def run(messages: int, weight_pipe: int) -> NoReturn:
     """The whole life of the process, given the file descriptors of its two pipes."""
     logging.basicConfig(format=f"%(asctime)s %(levelname)s Process {os.getpid()}: %(message)s", datefmt="%H:%M:%S")
     try:
-        main(_Orders(Connection(orders)), Connection(weight_pipe, writable=False))
+        main(_Messages(Connection(messages)), Connection(weight_pipe, writable=False))
     except PolyrankError:  # the engine reports it
         pass
     except Exception:

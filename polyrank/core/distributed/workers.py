@@ -1,6 +1,6 @@
-"""The processes of the ranks beyond the first, and the engine's orders to them.
+"""The processes of the ranks beyond the first, and the driver's messages to them.
 
-Orders are pickles, so they go over inherited pipes that no other process can reach. A worker ends when its pipe does.
+Messages are pickles, so they go over inherited pipes that no other process can reach. A worker ends when its pipe does.
 """
 
 import io
@@ -24,7 +24,7 @@ from polyrank.models.placement import Placement
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """torch would send all the memory that a tensor is a view of: the whole picture, with each of its tiles."""
+        """torch would send all the memory that a tensor is a view of: the whole image, with each of its tiles."""
         if isinstance(value, Tensor) and value.untyped_storage().nbytes() > value.nbytes:
             return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented
@@ -36,33 +36,33 @@ def post(pipe: Connection, value: object) -> None:
     pipe.send_bytes(buffer.getbuffer())
 
 
-def start_rank(orders: int, weight_pipe: int) -> subprocess.Popen[bytes]:
-    """Starts `follower.run` in a new process, which inherits these two file descriptors."""
+def start_rank(messages: int, weight_pipe: int) -> subprocess.Popen[bytes]:
+    """Starts `worker_main.run` in a new process, which inherits these two file descriptors."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "polyrank.core.distributed.worker_main", str(orders), str(weight_pipe)],
+        [sys.executable, "-P", "-m", "polyrank.core.distributed.worker_main", str(messages), str(weight_pipe)],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TQDM_DISABLE": "1"},
         stdin=subprocess.DEVNULL,
-        pass_fds=(orders, weight_pipe),
+        pass_fds=(messages, weight_pipe),
         start_new_session=True,  # Ctrl-C is for the engine, which lets its requests finish first
     )
 
 
 class Worker:
-    """Each order has a number. Those that are asked are answered with it, and with a value or an exception."""
+    """One worker process. A message that is asked has a number, which comes back with a value or an exception."""
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
-        (self.pipe, orders), (weight_pipe, self._weight_pipe) = Pipe(), Pipe(duplex=False)
-        with orders, weight_pipe:
-            self.process = start_rank(orders.fileno(), weight_pipe.fileno())
-        self._shipping = ThreadPoolExecutor(1, "polyrank-freight")
+        (self.pipe, messages), (weight_pipe, self._weight_pipe) = Pipe(), Pipe(duplex=False)
+        with messages, weight_pipe:
+            self.process = start_rank(messages.fileno(), weight_pipe.fileno())
+        self._transfer_thread = ThreadPoolExecutor(1, "polyrank-weights")
         self._numbers = itertools.count()
         self._asked: dict[int, Future[Any]] = {}
         self._lock, self._lost = threading.Lock(), ""
 
-    def tell(self, order: object, number: int | None = None) -> None:
+    def tell(self, message: object, number: int | None = None) -> None:
         with suppress(OSError):  # `Workers` learns of its death too, and knows the cause
-            post(self.pipe, (number, order))
+            post(self.pipe, (number, message))
 
     def expect(self) -> tuple[int, Future[Any]]:
         number, answer = next(self._numbers), Future[Any]()
@@ -72,14 +72,14 @@ class Worker:
             self._asked[number] = answer
         return number, answer
 
-    def ask(self, order: object) -> Future[Any]:
+    def ask(self, message: object) -> Future[Any]:
         number, answer = self.expect()
-        self.tell(order, number)
+        self.tell(message, number)
         return answer
 
-    def ship(self, value: object) -> None:
-        """Something large, on a pipe and a thread of its own, so that no step waits for it."""
-        self._shipping.submit(post, self._weight_pipe, value)
+    def transfer(self, value: object) -> None:
+        """Sends something large on a pipe and a thread of its own, so that no step waits for it."""
+        self._transfer_thread.submit(post, self._weight_pipe, value)
 
     def read_answer(self) -> None:
         number, value = self.pipe.recv()
@@ -97,7 +97,7 @@ class Worker:
 
     def close(self) -> None:
         self.process.wait()
-        self._shipping.shutdown()
+        self._transfer_thread.shutdown()
         self.pipe.close()
         self._weight_pipe.close()
 
@@ -106,15 +106,15 @@ class Workers:
     """Ranks cannot go on without each other, so the end of one is the end of all. `on_lost` is then told why."""
 
     def __init__(self, placements: Sequence[Placement]) -> None:
-        self.all = [Worker(each) for each in placements]
+        self.all = [Worker(item) for item in placements]
         self.lost = ""
         self.on_lost: Callable[[str], None] = lambda reason: None
         self._lock = threading.Lock()
         self._listener = threading.Thread(target=self._listen, name="polyrank-ranks", daemon=True)
         self._listener.start()
 
-    def ask(self, order: object) -> list[Future[Any]]:
-        return [worker.ask(order) for worker in self.all]
+    def ask(self, message: object) -> list[Future[Any]]:
+        return [worker.ask(message) for worker in self.all]
 
     def end(self, reason: str) -> None:
         with self._lock:
@@ -139,7 +139,7 @@ class Workers:
     def _listen(self) -> None:
         while True:
             ready = wait([worker.pipe for worker in self.all])
-            for worker in (each for each in self.all if each.pipe in ready):
+            for worker in (item for item in self.all if item.pipe in ready):
                 try:
                     worker.read_answer()
                 except (EOFError, OSError):

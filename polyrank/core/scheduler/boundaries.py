@@ -1,52 +1,67 @@
-"""Hits on another tenant's KV. They end only at a boundary that both prompts have.
+"""Prefix matches on another tenant's KV. They end only at a boundary that both prompts have.
 
-Each scope has a radix tree of its own, so nothing can be matched token by token across them. A hit copies the pages.
+Each scope has a radix tree of its own, so nothing can be matched token by token across them. A match copies the pages.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from cachetools import LRUCache
 
-from polyrank.core.kv_cache.radix import PrefixMatch, RadixCache
+from polyrank.core.kv_cache.manager import KVCacheManager, PrefixMatch, Sources
 from polyrank.core.scheduler.sequence import Sequence
 
-_REMEMBERED = 1 << 16
+_REMEMBERED_PREFIXES = 1 << 16
 
 
 class Boundaries:
-    def __init__(self, kv: RadixCache) -> None:
+    """An index from the public digest of a prefix to the scope that last computed it."""
+
+    def __init__(self, kv: KVCacheManager) -> None:
         self._kv = kv
-        self._writers: LRUCache[tuple[bytes, int], int] = LRUCache(_REMEMBERED)  # the first key of the latest
+        # By digest and RoPE offset: the first key of that scope's path in the radix tree.
+        self._first_keys: LRUCache[tuple[bytes, int], int] = LRUCache(_REMEMBERED_PREFIXES)
 
     def record(self, sequence: Sequence) -> None:
-        """Its KV goes to the cache."""
-        tenancy = sequence.tenancy
-        assert tenancy
-        for position, digest in sequence.public_prefixes.items():
-            if position <= tenancy.scheduled:
-                self._writers[digest, tenancy.rope_offset] = tenancy.keys[0]
+        """Notes the prefixes of a running sequence whose KV is about to go to the cache."""
+        state = sequence.state
+        for position, digest in sequence.prefix_keys.public_prefixes.items():
+            if position <= state.computed_tokens:
+                self._first_keys[digest, state.rope_offset] = state.keys[0]
 
     def extend(
-        self, hit: PrefixMatch, sequence: Sequence, keys: list[int], rope_offset: int, running: Iterable[Sequence]
+        self,
+        match: PrefixMatch,
+        sequence: Sequence,
+        keys: list[int],
+        rope_offset: int,
+        running: Collection[Sequence],
+        written_tokens: Mapping[int, int],
     ) -> PrefixMatch | None:
-        """The hit, or a longer one on another's work. None if that work is under way."""
-        for position, digest in reversed(sequence.public_prefixes.items()):
-            if not hit.tokens < position < len(keys):
+        """Returns the match, or a longer one on another scope's KV. None means that such KV is being computed.
+
+        For the sequences with a chunk in this step, `written_tokens` says how much KV the earlier steps wrote.
+        """
+        for position, digest in reversed(sequence.prefix_keys.public_prefixes.items()):
+            if not match.tokens < position < len(keys):
                 continue
-            writers = [
-                tenancy
-                for other in running
-                if other.public_prefixes.get(position) == digest
-                and (tenancy := other.tenancy)
-                and (tenancy.rope_offset == rope_offset and tenancy.keys[0] != keys[0])
-                and (not other.finish or tenancy.scheduled >= position)
-            ]
-            pages = next((list(each.lease.pages) for each in writers if each.settled >= position), None)
-            if pages is None and (first := self._writers.get((digest, rope_offset))) is not None:
-                pages = self._kv.written_pages([first, *keys[1:position]])
-            if pages:
-                return replace(hit, tokens=position, sources=pages[len(hit.path) : self._kv.pages_for(position)])
-            if writers:
+            sources: Sources | None = None
+            under_way = False
+            for other in running:
+                state = other.state
+                if other.prefix_keys.public_prefixes.get(position) != digest:
+                    continue
+                if state.rope_offset != rope_offset or state.keys[0] == keys[0]:
+                    continue
+                if written_tokens.get(other.id, state.computed_tokens) >= position:
+                    sources = sources or self._kv.table_sources(state.block_table, position)
+                elif not other.finish:
+                    under_way = True
+            first_key = self._first_keys.get((digest, rope_offset))
+            if sources is None and first_key is not None:
+                sources = self._kv.cached_sources([first_key, *keys[1:position]])
+            if sources is not None:
+                return replace(match, tokens=position, sources=sources)
+            if under_way:
                 return None
-        return hit
+        return match

@@ -9,50 +9,80 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-
-import torch
+from typing import Protocol
 
 from polyrank import tracing
-from polyrank.core.scheduler.output import RunnerOutput, SchedulerOutput
+from polyrank.core.scheduler.output import EngineOutput, RunnerOutput, SchedulerOutput
 from polyrank.core.scheduler.scheduler import Scheduler
-from polyrank.core.scheduler.sequence import EngineOutput, Sequence
+from polyrank.core.scheduler.sequence import Sequence
 from polyrank.core.scheduler.watchdog import Watchdog, log_stacks
-from polyrank.core.worker.model_runner import ModelRunner
-from polyrank.core.worker.trace import Trace
 from polyrank.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
 
 
+class Executor(Protocol):
+    """What the loop needs of a model runner. `worker/model_runner.py` describes each member."""
+
+    on_copied: Callable[[int, Future[None]], None]
+    on_lost: Callable[[str], None]
+
+    def overlap(self) -> None: ...
+
+    def warm_up(self) -> None: ...
+
+    def launch(self, step: SchedulerOutput) -> Callable[[], RunnerOutput]: ...
+
+    def reset(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class StepTrace(Protocol):
+    """What the loop needs of `worker/trace.py`."""
+
+    def start(self) -> None: ...
+
+    def count_step(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class OutputQueue:
-    """Where a request's progress goes: a queue that belongs to the caller's event loop."""
+    """Where a request's outputs go: a queue that belongs to the caller's event loop."""
 
     loop: asyncio.AbstractEventLoop
     queue: asyncio.Queue[EngineOutput]
 
 
-def _put_all(mail: list[tuple[OutputQueue, EngineOutput]]) -> None:
-    for output_queue, progress in mail:
-        output_queue.queue.put_nowait(progress)
+def _put_all(deliveries: list[tuple[OutputQueue, EngineOutput]]) -> None:
+    for output_queue, output in deliveries:
+        output_queue.queue.put_nowait(output)
 
 
 class EngineLoop:
-    """The public methods may be called from any thread. `depth` is how many steps may be in flight."""
+    """Schedules, launches and commits steps, of which `depth` may be in flight.
+
+    The public methods may be called from any thread. They leave a message that the loop reads between two steps.
+    """
 
     def __init__(
-        self, scheduler: Scheduler, runner: ModelRunner, depth: int, stall_seconds: float, trace: Trace | None = None
+        self, scheduler: Scheduler, runner: Executor, depth: int, stall_seconds: float, trace: StepTrace | None = None
     ) -> None:
-        self.scheduler, self.runner, self.depth, self._trace = scheduler, runner, depth, trace
-        if depth > 1:
-            runner.overlap()
-        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self.scheduler = scheduler
+        self.runner = runner
+        self.depth = depth
+        self._trace = trace
+        self._messages: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._in_flight: deque[tuple[SchedulerOutput, Callable[[], RunnerOutput]]] = deque()
         self._open: dict[int, tuple[Sequence, OutputQueue]] = {}
         self._lock = threading.Lock()  # a sequence is either refused, or open before `_fail_all` looks
-        self._stopped: str | None = None
+        self._stop_reason: str | None = None
         self._watchdog = Watchdog(stall_seconds, self._fail_all)
-        runner.on_copied = lambda number, copy: self._inbox.put(partial(self._land, number, copy))
+        if depth > 1:
+            runner.overlap()
+        runner.on_copied = lambda number, copy: self._messages.put(partial(self._finish_load, number, copy))
         runner.on_lost = self._die
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(ready,), name="polyrank-engine", daemon=True)
@@ -61,26 +91,26 @@ class EngineLoop:
 
     @property
     def alive(self) -> bool:
-        return self._stopped is None and not self._watchdog.stalled
+        return self._stop_reason is None and not self._watchdog.stalled
 
     def check_alive(self) -> None:
         if not self.alive:
-            raise UnavailableError(self._stopped or self._watchdog.reason)
+            raise UnavailableError(self._stop_reason or self._watchdog.reason)
 
     def submit(self, sequences: list[Sequence], output_queue: OutputQueue) -> None:
         with self._lock:
             self.check_alive()
             self._open.update({sequence.id: (sequence, output_queue) for sequence in sequences})
-            self._inbox.put(partial(self._add, sequences))
+            self._messages.put(partial(self._add, sequences))
 
     def abort(self, sequence: int) -> None:
-        self._inbox.put(partial(self._abort, sequence))
+        self._messages.put(partial(self._abort, sequence))
 
     def evict_adapter(self, digest: str) -> None:
-        self._inbox.put(lambda: self.scheduler.adapters.evict(digest))
+        self._messages.put(lambda: self.scheduler.adapters.evict(digest))
 
     def pin_adapters(self, digests: Collection[str]) -> None:
-        self._inbox.put(partial(self.scheduler.pin, digests))
+        self._messages.put(partial(self.scheduler.pin, digests))
 
     def close(self) -> None:
         self._stop("The engine was closed")
@@ -90,28 +120,27 @@ class EngineLoop:
 
     def _stop(self, reason: str) -> None:
         with self._lock:
-            self._stopped = self._stopped or reason
-            self._inbox.put(lambda: None)
+            self._stop_reason = self._stop_reason or reason
+            self._messages.put(lambda: None)
 
     def _die(self, reason: str) -> None:
-        """The engine's thread may be waiting for the device, so the requests do not wait for that thread."""
-        if not self._stopped:
+        """Fails the open requests from another thread, since the engine's own may be stuck waiting for the device."""
+        if not self._stop_reason:
             logger.error("%s", reason)
             self._stop(reason)
             self._fail_all(reason)
 
     def _run(self, ready: Future[None]) -> None:
-        torch.set_grad_enabled(False)  # for this thread only
         try:
             self.runner.warm_up()
             if self._trace:
                 self._trace.start()
             ready.set_result(None)
-            moved = False
-            while not self._stopped:
-                self._read_inbox(wait=not moved)
+            made_progress = False
+            while not self._stop_reason:
+                self._read_messages(wait=not made_progress)
                 with self._watchdog.step():
-                    moved = self._turn()
+                    made_progress = self._step()
         except Exception as error:
             self._stop(f"The engine has died: {error!r}")
             if not ready.done():
@@ -123,23 +152,23 @@ class EngineLoop:
                 return
             logger.exception("The engine has died")
             log_stacks("The other threads at that time")
-        self._fail_all(self._stopped or "")
+        self._fail_all(self._stop_reason or "")
         self._in_flight.clear()
         self.runner.close()
         if self._trace:
             self._trace.close()
 
     def _fail_all(self, reason: str) -> None:
-        """From any thread. Each caller then aborts its own sequences."""
+        """Sends every open request the error, from any thread. Each caller then aborts its own sequences."""
         with self._lock:
             numbers = list(self._open.copy())
         self._deliver([EngineOutput(number, [], None, error=reason) for number in numbers])
 
-    def _read_inbox(self, wait: bool) -> None:
-        if wait:
-            self._inbox.get()()
-        while not self._inbox.empty():
-            self._inbox.get()()
+    def _read_messages(self, wait: bool) -> None:
+        while wait or not self._messages.empty():
+            message = self._messages.get()
+            message()
+            wait = False
 
     def _add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -147,14 +176,15 @@ class EngineLoop:
 
     def _abort(self, number: int) -> None:
         if number in self._open:
-            self.scheduler.abort(self._open.pop(number)[0])
+            sequence, _ = self._open.pop(number)
+            self.scheduler.abort(sequence)
 
-    def _land(self, number: int, copy: Future[None]) -> None:
+    def _finish_load(self, number: int, copy: Future[None]) -> None:
         copy.result()
         self.scheduler.adapters.land(number)
 
-    def _turn(self) -> bool:
-        """Returns False if nothing can happen until the next letter in the inbox."""
+    def _step(self) -> bool:
+        """Launches a step, commits one, or both. Returns False if nothing can happen until the next message."""
         with tracing.span("schedule", "scheduler"):
             step = self.scheduler.schedule()
         if not step and not self._in_flight:
@@ -171,6 +201,7 @@ class EngineLoop:
         return True
 
     def _commit_oldest(self) -> bool:
+        """Returns False if that step has failed."""
         step, wait = self._in_flight.popleft()
         try:
             with tracing.span("wait", "runner"):
@@ -193,16 +224,17 @@ class EngineLoop:
         self.runner.reset()
         self._deliver(self.scheduler.recover(step, f"The engine failed on this request: {error!r}"))
 
-    def _deliver(self, updates: list[EngineOutput]) -> None:
-        """Wakes each event loop once for the whole step."""
-        mail: defaultdict[asyncio.AbstractEventLoop, list[tuple[OutputQueue, EngineOutput]]] = defaultdict(list)
-        for progress in updates:
-            if entry := self._open.pop(progress.sequence) if progress.finish else self._open.get(progress.sequence):
-                output_queue = entry[1]
-                mail[output_queue.loop].append((output_queue, progress))
-        for loop, letters in mail.items():
+    def _deliver(self, outputs: list[EngineOutput]) -> None:
+        """Hands outputs to their requests, and wakes each event loop once for the whole step."""
+        by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[OutputQueue, EngineOutput]]] = defaultdict(list)
+        for output in outputs:
+            request = self._open.pop(output.sequence, None) if output.finish else self._open.get(output.sequence)
+            if request:
+                output_queue = request[1]
+                by_loop[output_queue.loop].append((output_queue, output))
+        for loop, deliveries in by_loop.items():
             try:
-                loop.call_soon_threadsafe(_put_all, letters)
+                loop.call_soon_threadsafe(_put_all, deliveries)
             except RuntimeError:  # the loop is closed, so nobody listens
-                for _, progress in letters:
-                    self.abort(progress.sequence)
+                for _, output in deliveries:
+                    self.abort(output.sequence)

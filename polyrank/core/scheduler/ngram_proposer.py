@@ -1,4 +1,4 @@
-"""Prompt lookup: guesses that a sequence goes on as it did after the last occurrence of its latest tokens."""
+"""The n-gram proposer (prompt lookup): drafts what followed the last occurrence of a sequence's latest tokens."""
 
 import sys
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 
 class SpeculativeConfig(BaseModel):
-    """The fields have vLLM's names."""
+    """The settings of `--speculative-config`, under vLLM's names."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -32,22 +32,25 @@ class SpeculativeConfig(BaseModel):
 
 
 class NgramProposer:
-    """For one sequence. Its tokens are kept as a string, which Python searches at the speed of C."""
+    """Proposes draft tokens for one sequence. Its tokens are kept as a string, which Python searches at C's speed."""
 
-    def __init__(self, settings: SpeculativeConfig) -> None:
-        self._settings = settings
+    def __init__(self, config: SpeculativeConfig) -> None:
+        self._config = config
         self._text = ""
 
-    def guess(self, tokens: Sequence[int], most: int) -> list[int]:
-        """`tokens` only grows from call to call."""
+    def propose(self, tokens: Sequence[int], most: int) -> list[int]:
+        """Returns up to `most` draft tokens. `tokens` only grows from call to call."""
+        config = self._config
         self._text += "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
-        settings, text, follower = self._settings, self._text, None
-        end = len(text) - 1
-        for size in range(settings.prompt_lookup_min, settings.prompt_lookup_max + 1):
-            if (found := text.rfind(text[-size:], 0, end)) < 0:
+        continuation = None
+        search_end = len(self._text) - 1
+        for size in range(config.prompt_lookup_min, config.prompt_lookup_max + 1):
+            found = self._text.rfind(self._text[-size:], 0, search_end)
+            if found < 0:
                 break
-            follower = end = found + size  # a longer match ends there or earlier
-        if follower is None:
+            continuation = found + size
+            search_end = continuation  # a longer match ends there or earlier
+        if continuation is None:
             return []
-        period = len(tokens) - follower  # a match close to the end is a loop, which is guessed to go on
-        return [tokens[follower + at % period] for at in range(min(most, settings.num_speculative_tokens))]
+        period = len(tokens) - continuation  # a match close to the end is a loop, which is proposed to go on
+        return [tokens[continuation + index % period] for index in range(min(most, config.num_speculative_tokens))]

@@ -1,9 +1,9 @@
-"""The plain data that passes between the scheduler and a runner. All but a grammar's state can be pickled."""
+"""The plain data that passes between the scheduler and a model runner. All but a grammar's state can be pickled."""
 
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from polyrank.core.request import SamplingParams
 from polyrank.lora.memory.slots import Load, Stack
@@ -14,11 +14,17 @@ if TYPE_CHECKING:
 
     from polyrank.structure.constraint import Constraint
 
-LAST_SAMPLED = -1  # in place of a token that an uncommitted step samples: the runner has it, at the sequence's seat
+# Stands for a token that a step in flight is sampling. The runner has it on the device, by the sequence's batch slot.
+LAST_SAMPLED = -1
+
+Finish = Literal["stop", "length", "abort", "error"]
 
 
 class Token(NamedTuple):
-    """By default, log-probabilities are the model's own, before temperature, bias and penalties."""
+    """A token with its log-probability and its best alternatives, if those were asked for.
+
+    By default, log-probabilities are the model's own, before temperature, bias and penalties.
+    """
 
     id: int
     logprob: float | None = None
@@ -27,59 +33,70 @@ class Token(NamedTuple):
 
 @dataclass(slots=True)
 class Sample:
-    """An order to sample after a chunk's last token."""
+    """Asks for a token to be sampled after a chunk's last one."""
 
     params: SamplingParams
     seed: int
     index: int  # of the token in the answer; with `seed`, all that the random number depends on
     banned: Sequence[int]
-    history: tuple[Sequence[int], Sequence[int]] | None  # prompt and answer, for penalties, when the seat is new
-    guessed: Sequence[int] = ()  # the guesses that it follows, which penalties count too
+    history: tuple[Sequence[int], Sequence[int]] | None  # prompt and answer, for penalties, when the batch slot is new
+    drafts: Sequence[int] = ()  # the draft tokens that it follows, which penalties count too
     constraint: "Constraint | None" = None
 
 
+@dataclass(slots=True)
+class Score:
+    """Asks for the log-probabilities of the prompt tokens that follow a chunk's first rows."""
+
+    tokens: Sequence[int]
+    alternatives: int  # to report with each
+    then: Sample | None  # if the chunk ends the prompt
+
+
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence. A guess at its next token is a chunk of its own, behind the one before."""
+    """Consecutive tokens of one sequence to compute. A draft token is a chunk of its own, behind the one before."""
 
     sequence: int
     batch_slot: int  # the sequence's row in the runner's state
     start: int
     tokens: Sequence[int]
-    pages: "array[int]"  # of the whole sequence so far
+    pages: "array[int]"  # the sequence's block table
     rope_offset: int  # a token's row in the RoPE table less its position, after the media that end before the chunk
     stack: Stack
     media: Sequence[tuple[bytes, Positions]]  # the embeddings that these tokens need
-    draw: Sample | None
-    extras: bool = False  # an adapter of the stack acts on the embedding, the head or a norm
-    scored: Sequence[int] = ()  # the tokens that follow its first ones, where their log-probabilities are wanted
-    alternatives: int = 0  # to report with each of those
+    output: Sample | Score | None  # what the chunk yields besides its KV
+    embedding_head_lora: bool = False  # an adapter of the stack acts on the embedding, the head or a norm
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def sample(self) -> Sample | None:
+        return self.output.then if isinstance(self.output, Score) else self.output
+
 
 @dataclass(frozen=True, slots=True)
 class Drop:
-    """Forget these features or embeddings."""
+    """Evicts the features or embeddings `key`."""
 
     key: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Encode:
-    """Take these pieces through the tower, and append the result to the features `key`."""
+    """Runs the tower on some tiles of a media item, and appends the result to the features `key`."""
 
     key: bytes
     modality: str
-    pieces: Pieces
-    first: bool  # of their item
+    tiles: Pieces
+    first: bool  # these are the item's first tiles
     stack: Stack
 
 
 @dataclass(frozen=True, slots=True)
 class Project:
-    """Make the embeddings `key`."""
+    """Runs the projector, which makes the embeddings `key`."""
 
     key: bytes
     modality: str
@@ -91,7 +108,7 @@ class Project:
 
 @dataclass(frozen=True, slots=True)
 class Supply:
-    """Take a client's rows as the embeddings `key`."""
+    """Takes a client's rows as the embeddings `key`."""
 
     key: bytes
     modality: str
@@ -103,24 +120,35 @@ EncoderOp = Drop | Encode | Project | Supply
 
 @dataclass
 class SchedulerOutput:
-    """A runner carries out steps in order, and the fields of a step in this order; chunks and repeats together."""
+    """One step. A runner executes steps in order: first the loads, encoder ops and copies, then the forward pass."""
 
     loads: list[Load] = field(default_factory=list)
-    media: list[EncoderOp] = field(default_factory=list)
+    encoder_ops: list[EncoderOp] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # KV pages, source and destination: all at once
     chunks: list[Chunk] = field(default_factory=list)
-    # Seats that go on where their last chunk or repeat ended: they compute the token that was drawn then, and draw.
-    repeats: list[int] = field(default_factory=list)
-    grown: dict[int, "array[int]"] = field(default_factory=dict)  # all the pages of those that have a new one
+    # For a sequence that is only decoding, the runner gets just its batch slot, and a block table if that has grown.
+    decode_slots: list[int] = field(default_factory=list)
+    block_tables: dict[int, "array[int]"] = field(default_factory=dict)  # by batch slot
+    decode_tokens: list[int] = field(default_factory=list)  # only in a pipeline, whose first stage samples none
     sequences: set[int] = field(default_factory=set)  # all that the step does anything for
-    guesses: dict[int, list[int]] = field(default_factory=dict)  # by sequence
-    known: list[int] = field(default_factory=list)  # in a pipeline, the token of each repeat: its first stage drew none
+    drafts: dict[int, list[int]] = field(default_factory=dict)  # by sequence
 
 
 class Scored(NamedTuple):
+    """The key of a chunk's scores in a `RunnerOutput`."""
+
     sequence: int
 
 
-# Tokens for each sequence that drew, one for each draw. They stop at the first whose logits were not finite.
-# Also the tokens that each chunk scored.
+# By sequence, a token for each `Sample`, up to the first whose logits were not finite. By `Scored`, the scored tokens.
 RunnerOutput = Mapping[int | Scored, Sequence[Token]]
+
+
+class EngineOutput(NamedTuple):
+    """What a commit tells the front end about one sequence. An error without a finish is the whole engine's."""
+
+    sequence: int
+    tokens: Sequence[Token]
+    finish: Finish | None
+    cached_tokens: int = 0
+    error: str | None = None

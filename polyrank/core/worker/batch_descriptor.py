@@ -1,6 +1,5 @@
-"""Turns a step's rows into the one table of integers that is uploaded for it."""
+"""Lays a step out as one table of int32, which is all that is uploaded for its forward pass."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,74 +9,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from polyrank.core.kv_cache.radix import NULL_PAGE
+from polyrank.core.kv_cache.groups import NULL_PAGE
 from polyrank.core.scheduler.output import LAST_SAMPLED
-from polyrank.core.worker.input_batch import InputBatch, Integers, PlacedChunks, cut
+from polyrank.core.worker.attention_metadata import attention_tiles, in_column, sequence_spans
+from polyrank.core.worker.input_batch import AdapterRuns, InputBatch, Integers, split_into_tiles
 from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, LoraRows, LoraTable, PagedRows, round_up
-from polyrank.models.decoder import Batch, EmbeddingHeadLora
+from polyrank.layers.batch import Batch, EmbeddingHeadLora
+
+_Table = NDArray[np.int32]
+_ATTENTION_TILE_WIDTH = 5
+_LORA_TILE_WIDTH = 2 + MAX_STACK
 
 
-def media_rows(chunks: PlacedChunks) -> Iterator[tuple[bytes, int, list[int]]]:
-    """For each item in the chunks: its key, the first of its embeddings that they need, and the rows for them."""
-    for row, chunk in chunks:
-        for key, positions in chunk.media:
-            rows = [row + position - chunk.start for position in positions.within(chunk.start, chunk.end)]
-            yield key, positions.count_before(chunk.start), rows
-
-
-def grid_rotations(chunks: PlacedChunks) -> Iterator[tuple[int, NDArray[np.int64]]]:
-    """M-RoPE. For each picture in the chunks: its first row there, and its rows' time, line and column, [rows, 3]."""
-    for row, chunk in chunks:
-        offset = chunk.rope_offset
-        for _, positions in chunk.media:
-            if positions.grid:
-                start, stop = max(chunk.start, positions.start), min(chunk.end, positions.stop)
-                lines, columns = np.divmod(np.arange(start, stop) - positions.start, positions.grid[1])
-                yield row + start - chunk.start, positions.start + offset + np.stack([0 * lines, lines, columns], 1)
-                offset -= positions.shift
-
-
-def _blocks(chunks: PlacedChunks) -> list[range]:
-    """The rows that attend to each other both ways."""
-    return [
-        range(row + block.start - chunk.start, row + block.stop - chunk.start)
-        for row, chunk in chunks
-        for _, positions in chunk.media
-        for block in positions.blocks
-        if chunk.start <= block.start < chunk.end
-    ]
-
-
-def _spans(rows: InputBatch) -> list[tuple[int, int, int, int]]:
-    if _blocks(rows.chunks):
-        return []
-    columns = rows.first_rows, rows.counts, rows.starts, rows.first_pages
-    return list(zip(*(each.tolist() for each in columns), strict=True))
-
-
-def _attention_tiles(rows: InputBatch, height: int) -> tuple[Integers | int, ...]:
-    """Their first rows, rows, positions, first pages and horizons. No tile crosses the edge of a block."""
-    if rows.decoding:
-        return rows.first_rows, rows.counts, rows.starts, rows.first_pages, 0
-    firsts, blocks = rows.first_rows, _blocks(rows.chunks)
-    if blocks:
-        firsts = np.union1d(firsts, [edge for block in blocks for edge in (block.start, block.stop)])
-    spans, offsets, counts = cut(np.append(firsts[1:], rows.tokens) - firsts, height)
-    tops = firsts[spans] + offsets
-    owners = rows.first_rows.searchsorted(tops, "right") - 1
-    shifts, horizons = (rows.starts - rows.first_rows)[owners], np.zeros_like(tops)
-    for block in blocks:
-        within = (block.start <= tops) & (tops < block.stop)
-        horizons[within] = block.stop + shifts[within]
-    return tops, counts, tops + shifts, rows.first_pages[owners], horizons
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BatchDescriptor:
-    """The sizes of a table's sections, which are all that a captured step knows of it.
+    """The sizes of the table's sections, which are all that a captured step knows of it.
 
-    A shape may be larger than its chunks. The surplus rows hold token 0 and write to the null page; the surplus tiles
-    are empty. The page lists come last, and only they vary in length.
+    It may be larger than its step. The surplus rows hold token 0 and write to the null page, and the surplus tiles are
+    empty. The block tables come last, and only they vary in length.
     """
 
     rows: int
@@ -86,92 +35,150 @@ class BatchDescriptor:
     attention_tile_rows: int
     lora_tiles: int
     lora_tile_rows: int
-    head_tiles: int = 0  # only a step with some has `EmbeddingHeadLora`
+    head_tiles: int  # only a step with some has an `EmbeddingHeadLora`
+    kv_columns: int
 
     @classmethod
-    def fitting(cls, rows: InputBatch, attention_tile_rows: int, lora_tile_rows: int) -> "BatchDescriptor":
+    def fitting(
+        cls, rows: InputBatch, attention_tile_rows: int, lora_tile_rows: int, kv_columns: int
+    ) -> "BatchDescriptor":
         return cls(
             rows=rows.tokens,
-            outputs=int(rows.drawing.sum()),
-            attention_tiles=np.size(_attention_tiles(rows, attention_tile_rows)[0]),
+            outputs=int(rows.sampling.sum()),
+            attention_tiles=len(attention_tiles(rows, attention_tile_rows).first_rows),
             attention_tile_rows=attention_tile_rows,
             lora_tiles=int((-(-rows.runs.counts // lora_tile_rows)).sum()),
             lora_tile_rows=lora_tile_rows,
-            head_tiles=len(rows.counts) if rows.extras else 0,
+            head_tiles=len(rows.counts) if rows.embedding_head_lora else 0,
+            kv_columns=kv_columns,
+        )
+
+    @classmethod
+    def padded(
+        cls, rows: int, lora_tile_rows: int, kv_columns: int, adapted: bool, embedding_head_lora: bool
+    ) -> "BatchDescriptor":
+        """Holds any decode step of up to `rows` sequences, even if each has another adapter."""
+        return cls(
+            rows=rows,
+            outputs=rows,
+            attention_tiles=rows,
+            attention_tile_rows=1,
+            lora_tiles=rows if adapted else 0,
+            lora_tile_rows=lora_tile_rows,
+            head_tiles=rows if embedding_head_lora else 0,
+            kv_columns=kv_columns,
+        )
+
+    def table_size(self, pages: int) -> int:
+        return int(self._sections["pages"].start) + pages
+
+    def fill(self, rows: InputBatch) -> _Table:
+        """Returns the table. It starts with the tokens; one that is still on the device is `LAST_SAMPLED - slot`."""
+        table = np.zeros(self.table_size(len(rows.pages)), np.int32)
+        by_row = rows.starts, rows.first_pages, rows.rope_offsets, rows.batch_slots
+        if rows.decoding:
+            positions, first_pages, rope_offsets, batch_slots = by_row
+        else:
+            positions, first_pages, rope_offsets, batch_slots = (values.repeat(rows.counts) for values in by_row)
+            positions += np.arange(rows.tokens) - rows.first_rows.repeat(rows.counts)
+
+        rope_rows = rope_offsets + positions
+        self._put(table, "tokens", LAST_SAMPLED - batch_slots)
+        for row, chunk in rows.chunks:
+            if chunk.tokens[0] != LAST_SAMPLED:
+                table[row : row + len(chunk.tokens)] = chunk.tokens
+            for _, item in chunk.media:
+                rope_rows[row + item.stop - chunk.start : row + len(chunk.tokens)] -= item.shift
+        self._put(table, "positions", rope_rows)
+        self._put(table, "outputs", rows.first_rows[rows.sampling] + rows.counts[rows.sampling] - 1)
+
+        self._fill_attention(table, rows, positions, first_pages)
+        if self.lora_tiles:
+            self._fill_lora(table, "lora", rows.runs)
+        if self.head_tiles:
+            self._fill_lora(table, "head", rows.output_runs())
+        return table
+
+    def view(self, table: Tensor, adapters: LoraTable, rows: InputBatch | None = None) -> Batch:
+        """The batch that reads whatever `table`, on the device, holds when it runs; or only these `rows`."""
+        section = {name: table[place] for name, place in self._sections.items()}
+        paged = [
+            PagedRows(
+                slots=section[f"slots {column}"],
+                tiles=section[f"attention tiles {column}"].view(-1, _ATTENTION_TILE_WIDTH),
+                pages=section["pages"],
+                tile_rows=self.attention_tile_rows,
+                spans=sequence_spans(rows, column, self.kv_columns) if rows else (),
+            )
+            for column in range(self.kv_columns)
+        ]
+
+        def lora_rows(kind: str) -> LoraRows:
+            tiles = section[f"{kind} tiles"].view(-1, _LORA_TILE_WIDTH)
+            scales = section[f"{kind} scales"].view(torch.float32).view(-1, MAX_STACK)
+            return LoraRows(adapters, tiles, scales, self.lora_tile_rows)
+
+        embedding_head_lora = None
+        if self.head_tiles:
+            embedding_head_lora = EmbeddingHeadLora(lora_rows("lora"), lora_rows("head"), section["zeros"])
+        return Batch(
+            tokens=section["tokens"],
+            positions=section["positions"],
+            paged=paged,
+            adapters=lora_rows("lora") if self.lora_tiles else None,
+            outputs=section["outputs"],
+            embedding_head_lora=embedding_head_lora,
         )
 
     @cached_property
     def _sections(self) -> dict[str, slice]:
         sizes = {
-            **dict.fromkeys(("tokens", "rotations", "slots"), self.rows),
+            "tokens": self.rows,
+            "positions": self.rows,
             "outputs": self.outputs,
-            "attention_tiles": self.attention_tiles * 5,
-            "lora_tiles": self.lora_tiles * (2 + MAX_STACK),
-            "lora_scales": self.lora_tiles * MAX_STACK,
-            "head_tiles": self.head_tiles * (2 + MAX_STACK),
-            "head_scales": self.head_tiles * MAX_STACK,
+            "lora tiles": self.lora_tiles * _LORA_TILE_WIDTH,
+            "lora scales": self.lora_tiles * MAX_STACK,
+            "head tiles": self.head_tiles * _LORA_TILE_WIDTH,
+            "head scales": self.head_tiles * MAX_STACK,
             "zeros": self.rows if self.head_tiles else 0,
         }
-        sections, start = {}, 0
+        for column in range(self.kv_columns):
+            sizes[f"slots {column}"] = self.rows
+            sizes[f"attention tiles {column}"] = self.attention_tiles * _ATTENTION_TILE_WIDTH
+        sections = {}
+        start = 0
         for name, size in sizes.items():
             sections[name] = slice(start, start + size)
             start += round_up(size, 4)  # Triton compiles again for a pointer that is not aligned to 16 bytes
-        return {**sections, "pages": slice(start, None)}
+        sections["pages"] = slice(start, None)
+        return sections
 
-    def size(self, pages: int) -> int:
-        return int(self._sections["pages"].start) + pages
+    def _put(self, table: _Table, name: str, values: NDArray[Any]) -> None:
+        start = self._sections[name].start
+        table[start : start + len(values)] = values
 
-    def fill(self, rows: InputBatch) -> NDArray[np.int32]:
-        """Tokens come first. One that is still on the device is written as `LAST_SAMPLED - seat`."""
-        table, sections = np.zeros(self.size(len(rows.pages)), np.int32), self._sections
-        table[sections["slots"]] = NULL_PAGE * PAGE_TOKENS
+    def _fill_attention(self, table: _Table, rows: InputBatch, positions: Integers, first_pages: Integers) -> None:
+        columns = self.kv_columns
+        entries, offsets = np.divmod(positions, PAGE_TOKENS)
+        places = first_pages + entries * columns
+        tiles = attention_tiles(rows, self.attention_tile_rows)
+        self._put(table, "pages", rows.pages.reshape(-1, columns).T.ravel())
+        for column in range(columns):
+            table[self._sections[f"slots {column}"]] = NULL_PAGE * PAGE_TOKENS
+            self._put(table, f"slots {column}", rows.pages[column:][places] * PAGE_TOKENS + offsets)
+            section = table[self._sections[f"attention tiles {column}"]]
+            own = section.reshape(-1, _ATTENTION_TILE_WIDTH)[: len(tiles.first_rows)]
+            own[:, 0] = tiles.first_rows
+            own[:, 1] = tiles.counts
+            own[:, 2] = tiles.positions
+            own[:, 3] = in_column(rows, tiles.first_pages, column, columns)
+            own[:, 4] = tiles.horizons
 
-        def put(name: str, values: NDArray[Any]) -> None:
-            start = sections[name].start
-            table[start : start + len(values)] = values
-
-        by_row = rows.starts, rows.first_pages, rows.rope_offsets, rows.batch_slots
-        if rows.decoding:
-            positions, first_pages, rotations, batch_slots = by_row
-        else:
-            positions, first_pages, rotations, batch_slots = (each.repeat(rows.counts) for each in by_row)
-            positions += np.arange(rows.tokens) - rows.first_rows.repeat(rows.counts)
-        rotations, (pages, places) = rotations + positions, np.divmod(positions, PAGE_TOKENS)
-        put("tokens", LAST_SAMPLED - batch_slots)
-        for row, chunk in rows.chunks:
-            if chunk.tokens[0] != LAST_SAMPLED:
-                table[row : row + len(chunk.tokens)] = chunk.tokens
-            for _, item in chunk.media:
-                rotations[row + item.stop - chunk.start : row + len(chunk.tokens)] -= item.shift
-        put("rotations", rotations)
-        put("slots", rows.pages[first_pages + pages] * PAGE_TOKENS + places)
-        put("outputs", rows.first_rows[rows.drawing] + rows.counts[rows.drawing] - 1)
-        put("pages", rows.pages)
-
-        fields = _attention_tiles(rows, self.attention_tile_rows)
-        tiles = table[sections["attention_tiles"]].reshape(-1, 5)[: np.size(fields[0])]
-        for column, values in enumerate(fields):
-            tiles[:, column] = values
-        for kind in ("lora",) * bool(self.lora_tiles) + ("head",) * bool(self.head_tiles):
-            runs = rows.runs if kind == "lora" else rows.output_runs()
-            owners, offsets, counts = cut(runs.counts, self.lora_tile_rows)
-            tiles, stacks = table[sections[f"{kind}_tiles"]].reshape(-1, 2 + MAX_STACK), runs.stacks[owners]
-            tiles = tiles[: len(owners)]
-            tiles[:, 0], tiles[:, 1], tiles[:, 2:] = runs.first_rows[owners] + offsets, counts, stacks[:, :MAX_STACK]
-            put(f"{kind}_scales", stacks[:, MAX_STACK:].ravel())
-        return table
-
-    def view(self, table: Tensor, adapters: LoraTable, only: InputBatch | None = None) -> Batch:
-        """The batch that reads whatever `table`, on the device, holds when it runs; or `only` these rows."""
-        part = {name: table[section] for name, section in self._sections.items()}
-        tiles, spans = part["attention_tiles"].view(-1, 5), _spans(only) if only else []
-        paged = PagedRows(part["slots"], tiles, part["pages"], self.attention_tile_rows, spans)
-
-        def rows(kind: str) -> LoraRows:
-            tiles, scales = part[f"{kind}_tiles"], part[f"{kind}_scales"].view(torch.float32)
-            return LoraRows(adapters, tiles.view(-1, 2 + MAX_STACK), scales.view(-1, MAX_STACK), self.lora_tile_rows)
-
-        extras = EmbeddingHeadLora(rows("lora"), rows("head"), part["zeros"]) if self.head_tiles else None
-        return Batch(
-            part["tokens"], part["rotations"], paged, rows("lora") if self.lora_tiles else None, part["outputs"], extras
-        )
+    def _fill_lora(self, table: _Table, kind: str, runs: AdapterRuns) -> None:
+        owners, offsets, counts = split_into_tiles(runs.counts, self.lora_tile_rows)
+        stacks = runs.stacks[owners]
+        tiles = table[self._sections[f"{kind} tiles"]].reshape(-1, _LORA_TILE_WIDTH)[: len(owners)]
+        tiles[:, 0] = runs.first_rows[owners] + offsets
+        tiles[:, 1] = counts
+        tiles[:, 2:] = stacks[:, :MAX_STACK]
+        self._put(table, f"{kind} scales", stacks[:, MAX_STACK:].ravel())

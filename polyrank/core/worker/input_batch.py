@@ -1,4 +1,4 @@
-"""A step's work as columns of integers, so that the host spends no Python on a sequence that only goes on."""
+"""A step's work as columns of integers, so that the host runs no Python for a sequence that is only decoding."""
 
 import struct
 from array import array
@@ -15,33 +15,38 @@ from polyrank.lora.memory.pool import stack_bytes
 Integers = NDArray[np.int64]
 PlacedChunks = Sequence[tuple[int, Chunk]]  # each with its first row
 
-# An entry describes a chunk or a repeat. It ends with its stack, as int32 slots and float32 scales.
-_SEQUENCE, _BATCH_SLOT, _START, _COUNT, _ROPE_OFFSET, _PAGES, _DRAWS, _EXTRAS, _ORDER, _STACK = range(10)
-_HEAD, _WIDTH = struct.Struct(f"{_STACK}q"), _STACK + MAX_STACK
-_NONE = np.zeros((0, _WIDTH), np.int64)
+# An entry describes a chunk or a decode. It ends with its adapter stack, as int32 slots and float32 scales.
+_SEQUENCE, _BATCH_SLOT, _START, _COUNT, _ROPE_OFFSET, _PAGES, _SAMPLES, _HEAD_LORA, _SORT_KEY, _STACK = range(10)
+_ENTRY_HEAD = struct.Struct(f"{_STACK}q")
+_ENTRY_WIDTH = _STACK + MAX_STACK
+_NO_ENTRIES = np.zeros((0, _ENTRY_WIDTH), np.int64)
 
 
-def cut(counts: Integers, height: int) -> tuple[Integers, Integers, Integers]:
-    """Runs of rows as tiles of at most `height`: each tile's run, its first row within that, and its rows."""
+def split_into_tiles(counts: Integers, height: int) -> tuple[Integers, Integers, Integers]:
+    """Splits runs of rows into tiles of at most `height`. Returns each tile's run, its offset in that, and its rows."""
     tiles = (counts + (height - 1)) // height
     owners = np.arange(len(counts)).repeat(tiles)
     offsets = (np.arange(len(owners)) - (tiles.cumsum() - tiles)[owners]) * height
     return owners, offsets, np.minimum(counts[owners] - offsets, height)
 
 
-def _entries(chunks: Sequence[Chunk]) -> Integers:
-    packed = b"".join(
-        _HEAD.pack(
-            sequence, batch_slot, start, len(tokens), rope_offset, len(pages), draw is not None, extras, hash(stack)
-        )
-        + stack_bytes(stack)
-        for sequence, batch_slot, start, tokens, pages, rope_offset, stack, _, draw, extras, _, _ in chunks
+def _entry_of(chunk: Chunk) -> bytes:
+    head = _ENTRY_HEAD.pack(
+        chunk.sequence,
+        chunk.batch_slot,
+        chunk.start,
+        len(chunk.tokens),
+        chunk.rope_offset,
+        len(chunk.pages),
+        chunk.sample is not None,
+        chunk.embedding_head_lora,
+        hash(chunk.stack),
     )
-    return np.frombuffer(packed, np.int64).reshape(-1, _WIDTH)
+    return head + stack_bytes(chunk.stack)
 
 
-class Runs(NamedTuple):
-    """Of rows with the same adapters. The base model's are left out."""
+class AdapterRuns(NamedTuple):
+    """Runs of consecutive rows with the same adapters. The base model's rows are left out."""
 
     first_rows: Integers
     counts: Integers
@@ -49,65 +54,81 @@ class Runs(NamedTuple):
 
 
 class InputBatch:
-    """The entries of some chunks and repeats, ordered so that those with the same adapters share tiles."""
+    """A step's chunks and decodes, sorted so that those with the same adapters are neighbours and share SGMV tiles.
 
-    def __init__(self, chunks: Sequence[Chunk], repeats: Integers = _NONE, pages: Sequence["array[int]"] = ()) -> None:
-        self.own = _entries(chunks)
-        entries = np.concatenate([self.own, repeats]) if chunks else repeats
-        order, page_counts = entries[:, _ORDER].argsort(kind="stable"), entries[:, _PAGES]
-        self.pages = np.frombuffer(b"".join([*(chunk.pages for chunk in chunks), *pages]), np.int32)
-        self.first_pages = (page_counts.cumsum() - page_counts)[order]
+    Each array has a value for each chunk or decode, in that order.
+    """
+
+    def __init__(
+        self, chunks: Sequence[Chunk], decodes: Integers = _NO_ENTRIES, decode_pages: Sequence["array[int]"] = ()
+    ) -> None:
+        self.chunk_entries = np.frombuffer(b"".join(map(_entry_of, chunks)), np.int64).reshape(-1, _ENTRY_WIDTH)
+        entries = np.concatenate([self.chunk_entries, decodes]) if chunks else decodes
+        order = entries[:, _SORT_KEY].argsort(kind="stable")
+        page_counts = entries[:, _PAGES]
+        self.pages = np.frombuffer(b"".join([*(chunk.pages for chunk in chunks), *decode_pages]), np.int32)
+        self.first_pages = (page_counts.cumsum() - page_counts)[order]  # where each block table starts in `pages`
+
         entries = entries.take(order, axis=0)
         self.sequences, self.batch_slots, self.starts, self.counts, self.rope_offsets = entries.T[:_PAGES]
-        self.drawing, self.extras = entries[:, _DRAWS] != 0, bool(entries[:, _EXTRAS].any())
+        self.sampling = entries[:, _SAMPLES] != 0
+        self.embedding_head_lora = bool(entries[:, _HEAD_LORA].any())
         ends = self.counts.cumsum()
-        self.first_rows, self.tokens = ends - self.counts, int(ends[-1]) if len(ends) else 0
+        self.first_rows = ends - self.counts
+        self.tokens = int(ends[-1]) if len(ends) else 0
         self.decoding = self.tokens == len(entries) and not any(chunk.media for chunk in chunks)
-        self.fed_back = len(repeats) > 0 or any(chunk.tokens[0] == LAST_SAMPLED for chunk in chunks)
+        self.needs_last_sampled = len(decodes) > 0 or any(chunk.tokens[0] == LAST_SAMPLED for chunk in chunks)
 
         self.chunks: PlacedChunks = []
-        self.draws: dict[int, Sample] = {}  # the chunks', by their place among the entries that draw
+        self.samples: dict[int, Sample] = {}  # the chunks', by their row of the logits
         if chunks:
-            places = (order < len(chunks)).nonzero()[0]
-            own = [chunks[number] for number in order[places].tolist()]
-            self.chunks = list(zip(self.first_rows[places].tolist(), own, strict=True))
-            outputs = (self.drawing.cumsum()[places] - 1).tolist()
-            self.draws = {output: chunk.draw for output, chunk in zip(outputs, own, strict=True) if chunk.draw}
+            self._place_chunks(chunks, order)
 
-        stacks, new = entries[:, _STACK:], np.ones(len(entries), bool)
-        new[1:] = (stacks[1:] != stacks[:-1]).view(np.int32)[:, 0]  # the four flags of a row as one number
-        self._run_starts = new.nonzero()[0]
+        stacks = entries[:, _STACK:]
+        starts_a_run = np.ones(len(entries), bool)
+        starts_a_run[1:] = (stacks[1:] != stacks[:-1]).view(np.int32)[:, 0]  # the four flags of a row as one number
+        self._run_starts = starts_a_run.nonzero()[0]
         self._stacks = stacks[self._run_starts].view(np.int32)
         self.runs = self._runs(self.counts)
 
-    def _runs(self, rows: Integers) -> Runs:
-        counts = np.add.reduceat(rows, self._run_starts)
-        kept = (self._stacks[:, 0] >= 0).nonzero()[0]
-        return Runs((counts.cumsum() - counts)[kept], counts[kept], self._stacks[kept])
+    def output_runs(self) -> AdapterRuns:
+        """The runs among the rows that sample."""
+        return self._runs(self.sampling.astype(np.int64))
 
-    def output_runs(self) -> Runs:
-        return self._runs(self.drawing.astype(np.int64))
+    def _place_chunks(self, chunks: Sequence[Chunk], order: NDArray[np.intp]) -> None:
+        places = (order < len(chunks)).nonzero()[0]
+        in_order = [chunks[number] for number in order[places].tolist()]
+        self.chunks = list(zip(self.first_rows[places].tolist(), in_order, strict=True))
+        outputs = (self.sampling.cumsum()[places] - 1).tolist()
+        for output, chunk in zip(outputs, in_order, strict=True):
+            if sample := chunk.sample:
+                self.samples[output] = sample
+
+    def _runs(self, rows: Integers) -> AdapterRuns:
+        counts = np.add.reduceat(rows, self._run_starts)
+        adapted = (self._stacks[:, 0] >= 0).nonzero()[0]
+        return AdapterRuns((counts.cumsum() - counts)[adapted], counts[adapted], self._stacks[adapted])
 
 
 class BatchSlots:
-    """For each seat, the entry and the pages that a repeat stands for."""
+    """The persistent batch: for each batch slot, the entry and the block table of its next decode."""
 
     def __init__(self, count: int) -> None:
-        self._entries = np.zeros((count, _WIDTH), np.int64)
+        self._entries = np.zeros((count, _ENTRY_WIDTH), np.int64)
         self._pages = [array("i")] * count
 
-    def rows(self, step: SchedulerOutput) -> InputBatch:
-        """Steps must come in order."""
-        for batch_slot, pages in step.grown.items():
-            self._pages[batch_slot], self._entries[batch_slot, _PAGES] = pages, len(pages)
-        batch_slots = np.array(step.repeats, np.intp)
-        rows = InputBatch(
-            step.chunks,
-            self._entries.take(batch_slots, axis=0),
-            [self._pages[batch_slot] for batch_slot in step.repeats],
-        )
-        self._entries[:, _START][batch_slots] += 1
-        for chunk, entry in zip(step.chunks, rows.own, strict=True):
-            self._pages[chunk.batch_slot], self._entries[chunk.batch_slot] = chunk.pages, entry
-            self._entries[chunk.batch_slot, _START : _COUNT + 1] = chunk.end, 1
+    def input_batch(self, step: SchedulerOutput) -> InputBatch:
+        """Spells a step out. It must be called for every step, in order."""
+        for batch_slot, pages in step.block_tables.items():
+            self._pages[batch_slot] = pages
+            self._entries[batch_slot, _PAGES] = len(pages)
+        decode_slots = np.array(step.decode_slots, np.intp)
+        decode_pages = [self._pages[batch_slot] for batch_slot in step.decode_slots]
+        rows = InputBatch(step.chunks, self._entries.take(decode_slots, axis=0), decode_pages)
+        self._entries[:, _START][decode_slots] += 1
+        for chunk, entry in zip(step.chunks, rows.chunk_entries, strict=True):
+            self._pages[chunk.batch_slot] = chunk.pages
+            self._entries[chunk.batch_slot] = entry
+            self._entries[chunk.batch_slot, _START] = chunk.end
+            self._entries[chunk.batch_slot, _COUNT] = 1
         return rows

@@ -97,6 +97,6 @@ def media_bytes(
             ) from error
         # An item that is larger than a whole cache is let in by itself.
         rows = max(config.encoder_cache_tokens, full.positions.embeddings)
-        embeddings = max(embeddings, rows * encoder.levels * model.decoder.hidden * unit)
+        embeddings = max(embeddings, rows * encoder.levels * model.decoder.residual.width * unit)
         features = max(features, int(config.tower_cache_gb * 2**30), full.data.feature_size * unit)
     return working + embeddings + features

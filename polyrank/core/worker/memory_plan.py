@@ -1,26 +1,31 @@
 """Chooses the device, the type and the size of every pool, from the settings and the machine."""
 
+import bisect
 import logging
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 
 from polyrank.core.config import EngineConfig
+from polyrank.core.kv_cache.groups import CacheGroup, peak_pages, plan_groups
 from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.worker import host_limits, media_profile
+from polyrank.core.worker.forward_pass import pool_depth
 from polyrank.errors import ConfigError
-from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, ceil_div
+from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS
 from polyrank.kernels.scratch import SCRATCH_BYTES
 from polyrank.lora.adapter import Adapter
 from polyrank.lora.layout import Layout
 from polyrank.models.checkpoint import LoadedModel
-from polyrank.models.decoder import Decoder
+from polyrank.models.model import Model
 from polyrank.multimodal.modality import Modality
 
 logger = logging.getLogger(__name__)
 
 _GIB = 1 << 30
-_MOST_SLOTS = 4096
+_MOST_ADAPTER_SLOTS = 4096
+_MOST_KV_PAGES = (1 << 31) // PAGE_TOKENS - 2  # a token's place in the pool is an int32
 _CPU_STEP_LOAD_BYTES = 16 << 20  # a few milliseconds of copying, which a background thread would only make later
 
 
@@ -38,11 +43,12 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_devices(config: EngineConfig) -> list[torch.device]:
-    """One for each rank: consecutive GPUs from --device on."""
+    """A device for each rank: consecutive GPUs from --device on."""
     first = choose_device(config.device)
     if first.type == "cpu":
         return [first] * config.ranks
-    if first.index + config.ranks > (present := torch.cuda.device_count()):
+    present = torch.cuda.device_count()
+    if first.index + config.ranks > present:
         raise ConfigError(f"The parallel sizes need {config.ranks} GPUs from {first} on, but torch sees {present}")
     return [torch.device("cuda", first.index + rank) for rank in range(config.ranks)]
 
@@ -66,9 +72,7 @@ def step_size(config: EngineConfig, device: torch.device) -> tuple[int, int]:
 
 def steps_in_flight(config: EngineConfig, device: torch.device) -> int:
     if config.speculative_config and config.async_scheduling:
-        raise ConfigError(
-            "--speculative-config guesses from the last token, which --async-scheduling does not wait for"
-        )
+        raise ConfigError("--speculative-config drafts from the last token, which --async-scheduling does not wait for")
     if config.pipeline_parallel_size > 1:
         return config.pipeline_parallel_size
     if config.async_scheduling is None and not config.speculative_config:
@@ -76,28 +80,19 @@ def steps_in_flight(config: EngineConfig, device: torch.device) -> int:
     return 2 if config.async_scheduling else 1
 
 
-def _free_gpu_bytes(config: EngineConfig, decoder: Decoder, sequences: int, tokens: int, rank: int) -> int:
-    """What is left for the pools and media once the weights are loaded and working memory is set aside."""
-    device = decoder.kernels.device
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(device)
-    activations = tokens * sum(buffer.nbytes for buffer in vars(decoder.activations(1, 1)).values())
-    activations -= (tokens - sequences) * decoder.activations(1, 1).logits.nbytes
-    sampler = sequences * decoder.vocabulary * 48  # a dozen float32 copies of the logits, when all is switched on
-    if config.tensor_parallel_size > 1:  # the parts' logits, and the whole
-        sampler += 2 * sequences * decoder.vocabulary * decoder.kernels.activation_dtype.itemsize
-    scratch = decoder.kernels.lora_scratch_bytes(3 * tokens, MAX_STACK * rank)  # q, k and v
-    scratch += 2 * SCRATCH_BYTES  # graphs have memory of their own
-    return min(free, allowed) - activations - sampler - scratch - _GIB  # graphs and libraries
-
-
 def host_tier(config: EngineConfig, layout: Layout, limits: SchedulerLimits) -> tuple[int, int]:
-    """The most adapters and pages. Every running request's adapters are there, so by default it is no smaller than the
-    device's pool, unless the host lacks the memory."""
-    free, pool = host_limits.free_bytes(), limits.adapter_pages * layout.page_bytes * layout.ranks
-    size = config.lora_host_memory_bytes or min(free // 2, max(pool, min(free // 8, 16 * _GIB)))
+    """The most adapters and the most pages in host memory.
+
+    Every running request's adapters are there, so by default it is no smaller than the device's pool, if it fits.
+    """
+    free = host_limits.free_bytes()
+    device_pool = limits.adapter_pages * layout.page_bytes * layout.ranks
+    size = config.lora_host_memory_bytes or min(free // 2, max(device_pool, min(free // 8, 16 * _GIB)))
     return config.max_cpu_loras or size, size // (layout.page_size * layout.dtype.itemsize * layout.ranks)
+
+
+def cache_groups(whole_model: Model, length: int) -> tuple[CacheGroup, ...]:
+    return plan_groups([spec.window for spec in whole_model.cache_specs], length)
 
 
 def plan_capacity(
@@ -106,63 +101,106 @@ def plan_capacity(
     modalities: Collection[Modality],
     built_in: Collection[Adapter],
     length: int,
+    groups: tuple[CacheGroup, ...],
 ) -> tuple[SchedulerLimits, int]:
     """The scheduler's limits, and the longest sequence, which is `length` unless the KV pool is too small for it."""
-    decoder, layout, kernels = model.decoder, model.layout, model.decoder.kernels
-    on_gpu = kernels.device.type == "cuda"
-    sequences, tokens = step_size(config, kernels.device)
-    page_bytes = len(decoder.layers) * torch.Size(kernels.kv_page_shape(decoder.heads)).numel() * kernels.dtype.itemsize
-    rank, pieces = max([config.max_lora_rank, *(each.manifest.rank for each in built_in)]), 32 if on_gpu else 1
-    block = max((each.longest_block for each in modalities), default=0)
-    for_media = 0
+    layout = model.layout
+    limits = _limits_without_pools(config, model, modalities, built_in, groups)
+    media_bytes = 0
     if model.encoders and not config.kv_cache_memory_bytes:
-        for_media = media_profile.media_bytes(config, model, modalities, length, pieces, MAX_STACK * rank)
-    if for_media:
-        logger.info("%s MiB are set aside for media", f"{for_media >> 20:,}")
+        summed_rank = MAX_STACK * limits.adapter_rank
+        media_bytes = media_profile.media_bytes(config, model, modalities, length, limits.step_tiles, summed_rank)
+    if media_bytes:
+        logger.info("%s MiB are set aside for media", f"{media_bytes >> 20:,}")
 
+    page_bytes = pool_depth(model.decoder, groups) * model.decoder.cache_specs[0].page_bytes
+    on_gpu = model.decoder.kernels.device.type == "cuda"
     if on_gpu:
-        free = _free_gpu_bytes(config, decoder, sequences, tokens + block, rank) - for_media
-        adapter_bytes = free // 5
-    else:  # host pools cost memory only as they fill, and other programs need some too
-        free = host_limits.free_bytes() // config.ranks - for_media
-        adapter_bytes = min(free // 4, max(2 * _GIB, layout.lora_pages(rank) * layout.page_bytes))
-    built_in_bytes = sum(adapter.page_count for adapter in built_in) * layout.page_bytes
-    adapter_bytes = config.lora_memory_bytes or adapter_bytes + built_in_bytes
-    most_pages = (config.max_loras or _MOST_SLOTS) * layout.most_pages(rank)
-    adapter_pages = max(1, min(adapter_bytes // layout.page_bytes, most_pages))
-    if on_gpu:
+        free = _free_gpu_bytes(config, model.decoder, limits) - media_bytes
+        adapter_pages = _adapter_pages(config, layout, built_in, limits.adapter_rank, usual_bytes=free // 5)
         kv_bytes = free - adapter_pages * layout.page_bytes
-    else:
-        kv_bytes = min(free // 2, max(2 * _GIB, ceil_div(length, PAGE_TOKENS) * page_bytes))
-    kv_pages = max(0, (config.kv_cache_memory_bytes or kv_bytes) // page_bytes)
-    kv_pages = min(kv_pages, (1 << 31) // PAGE_TOKENS - 2)  # slots are numbered in 32 bits
+    else:  # host pools cost memory only as they fill, and other programs need some too
+        free = host_limits.free_bytes() // config.ranks - media_bytes
+        largest_adapter = layout.lora_pages(limits.adapter_rank) * layout.page_bytes
+        usual_bytes = min(free // 4, max(2 * _GIB, largest_adapter))
+        adapter_pages = _adapter_pages(config, layout, built_in, limits.adapter_rank, usual_bytes)
+        kv_bytes = min(free // 2, max(2 * _GIB, _peak_pages(limits, length) * page_bytes))
+    limits = replace(
+        limits,
+        kv_pages=min(max(0, (config.kv_cache_memory_bytes or kv_bytes) // page_bytes), _MOST_KV_PAGES),
+        adapter_slots=min(config.max_loras or _MOST_ADAPTER_SLOTS, adapter_pages),
+        adapter_pages=adapter_pages,
+    )
 
-    if kv_pages * PAGE_TOKENS < length:
-        problem = (
-            f"The KV pool holds only {kv_pages * PAGE_TOKENS:,} tokens, at {page_bytes // PAGE_TOKENS:,} bytes each"
-        )
-        if config.max_model_len or not kv_pages:
+    longest = bisect.bisect_right(range(1, length + 1), limits.kv_pages, key=lambda tokens: _peak_pages(limits, tokens))
+    if longest < length:
+        token_bytes = page_bytes * limits.kv_columns // PAGE_TOKENS
+        problem = f"The KV pool holds only {longest:,} tokens, at {token_bytes:,} bytes each"
+        if config.max_model_len or not longest:
             flag = "gpu-memory-utilization" if on_gpu and not config.kv_cache_memory_bytes else "kv-cache-memory-bytes"
-            media = f". Media take {for_media:,} bytes; see --mm-processor-kwargs" if for_media else ""
+            media = f". Media take {media_bytes:,} bytes; see --mm-processor-kwargs" if media_bytes else ""
             raise ConfigError(f"{problem}. Lower --max-model-len or raise --{flag}{media}")
         logger.warning("%s, so that is the longest sequence, in place of the model's %d", problem, length)
-        length = kv_pages * PAGE_TOKENS
-    limits = SchedulerLimits(
+    return limits, longest
+
+
+def _limits_without_pools(
+    config: EngineConfig,
+    model: LoadedModel,
+    modalities: Collection[Modality],
+    built_in: Collection[Adapter],
+    groups: tuple[CacheGroup, ...],
+) -> SchedulerLimits:
+    kernels = model.decoder.kernels
+    on_gpu = kernels.device.type == "cuda"
+    sequences, tokens = step_size(config, kernels.device)
+    return SchedulerLimits(
         sequences=sequences,
         step_tokens=tokens,
-        step_tiles=pieces,
-        kv_pages=kv_pages,
+        step_tiles=32 if on_gpu else 1,
+        kv_pages=0,
         page_tokens=PAGE_TOKENS,
-        adapter_slots=min(config.max_loras or _MOST_SLOTS, adapter_pages),
-        adapter_pages=adapter_pages,
+        adapter_slots=0,
+        adapter_pages=0,
         encoder_rows=config.encoder_cache_tokens,
         feature_values=int(config.tower_cache_gb * _GIB) // kernels.activation_dtype.itemsize,
-        longest_block=block,
+        longest_block=max((modality.longest_block for modality in modalities), default=0),
         prefix_caching=config.enable_prefix_caching,
-        rope_switch=decoder.rope.switch,
-        adapter_rank=rank,
-        step_load_pages=0 if on_gpu else _CPU_STEP_LOAD_BYTES // layout.page_bytes,
+        rope_switch=model.decoder.rope_switch,
+        adapter_rank=max([config.max_lora_rank, *(adapter.manifest.rank for adapter in built_in)]),
+        step_load_pages=0 if on_gpu else _CPU_STEP_LOAD_BYTES // model.layout.page_bytes,
         speculation=config.speculative_config,
         stages=config.pipeline_parallel_size,
+        cache_groups=groups,
     )
-    return limits, length
+
+
+def _peak_pages(limits: SchedulerLimits, length: int) -> int:
+    return peak_pages(limits.cache_groups, length, limits.max_chunk, limits.page_tokens)
+
+
+def _adapter_pages(
+    config: EngineConfig, layout: Layout, built_in: Collection[Adapter], rank: int, usual_bytes: int
+) -> int:
+    built_in_bytes = sum(adapter.page_count for adapter in built_in) * layout.page_bytes
+    pool_bytes = config.lora_memory_bytes or usual_bytes + built_in_bytes
+    most_needed = (config.max_loras or _MOST_ADAPTER_SLOTS) * layout.most_pages(rank)
+    return max(1, min(pool_bytes // layout.page_bytes, most_needed))
+
+
+def _free_gpu_bytes(config: EngineConfig, model: Model, limits: SchedulerLimits) -> int:
+    """What is left for the pools and media once the weights are loaded and working memory is set aside."""
+    kernels = model.kernels
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(kernels.device)
+    allowed = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(kernels.device)
+    workspace = limits.max_chunk * (sum(buffer.row_bytes for buffer in set(model.buffers())) + model.scratch_row_bytes)
+    logit_copies = 3 if config.tensor_parallel_size > 1 else 1  # this rank's, all ranks', and those put together
+    sampler_bytes = 48  # a dozen float32 copies of a logit, when every setting is switched on
+    logits = (
+        limits.sequences * model.vocabulary.size * (logit_copies * kernels.activation_dtype.itemsize + sampler_bytes)
+    )
+    scratch = kernels.lora_scratch_bytes(3 * limits.max_chunk, MAX_STACK * limits.adapter_rank)  # q, k and v
+    scratch += 2 * SCRATCH_BYTES  # graphs have memory of their own
+    libraries_and_graphs = _GIB
+    return min(free, allowed) - workspace - logits - scratch - libraries_and_graphs

@@ -1,23 +1,24 @@
-"""Carries out the scheduler's steps on one device. It owns the memory and decides nothing."""
+"""Executes the scheduler's steps on one device. It owns the memory and decides nothing."""
 
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from polyrank import tracing
 from polyrank.core.scheduler.limits import SchedulerLimits
-from polyrank.core.scheduler.output import Chunk, RunnerOutput, SchedulerOutput, Scored, Token
+from polyrank.core.scheduler.output import Chunk, RunnerOutput, SchedulerOutput, Score, Scored, Token
 from polyrank.core.worker import self_check
 from polyrank.core.worker.batch_descriptor import BatchDescriptor
 from polyrank.core.worker.encoder_runner import EncoderRunner
+from polyrank.core.worker.forward_pass import ForwardPass
 from polyrank.core.worker.graphs import DecodeGraphs
 from polyrank.core.worker.input_batch import BatchSlots, InputBatch
-from polyrank.core.worker.sampler import Sampler, Sampling, score
+from polyrank.core.worker.sampler import Sampler, SamplingMetadata, score
 from polyrank.core.worker.staging import StagingBuffer, upload
 from polyrank.kernels.interface import ceil_div
 from polyrank.lora.memory.pool import AdapterPool
@@ -26,30 +27,25 @@ from polyrank.models.checkpoint import LoadedModel
 
 _PAGES_PER_COPY = 1024  # of one layer each; bounds the memory in between
 
+Wait = Callable[[], RunnerOutput]  # waits for the device, and returns a step's result
+
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedStep:
     """All that the host works out for a step."""
 
     step: SchedulerOutput
     rows: InputBatch
-    shape: BatchDescriptor
+    descriptor: BatchDescriptor
     captured: bool
     staging: StagingBuffer
-    sampling: Sampling | None = None
-
-
-def _by_sequence(step: SchedulerOutput, drawing: Sequence[int], tokens: list[tuple[Token, ...]]) -> RunnerOutput:
-    if not step.guesses:
-        return dict(zip(drawing, tokens, strict=True))
-    groups = defaultdict(list)
-    for sequence, own in zip(drawing, tokens, strict=True):
-        groups[sequence].append(own)
-    return {sequence: [token for (token,) in itertools.takewhile(bool, own)] for sequence, own in groups.items()}
+    sampling: SamplingMetadata | None = None
 
 
 class ModelRunner:
-    draws = True
+    """Runs a whole model. `distributed/ranks.py` subclasses it for a rank that has a shard of one."""
+
+    samples = True
 
     def __init__(
         self,
@@ -61,191 +57,214 @@ class ModelRunner:
         processed_logprobs: bool,
         check_graphs: bool = False,
     ) -> None:
-        self._graph_check_rows = min(3, limits.sequences, length) if check_graphs else 0
-        self._model, self._pool, self._decoder = model, pool, model.decoder
-        self._kernels = kernels = model.decoder.kernels
-        self.device = kernels.device
-        page = kernels.kv_page_shape(self._decoder.heads)
-        self.kv = kernels.empty((len(self._decoder.layers), 1 + limits.kv_pages, *page), kernels.dtype)
-        rows, pages = limits.step_tokens + limits.longest_block, limits.sequences * ceil_div(length, limits.page_tokens)
-        self._work = self._decoder.activations(rows, limits.sequences)
-        self._logits = self._work.logits  # of the whole vocabulary
-        self._table = kernels.empty((BatchDescriptor(rows, rows, rows, 1, rows, 1, rows).size(pages),), torch.int32)
+        self.model = model
+        self._pool = pool
+        self._kernels = model.decoder.kernels
+        self.device = self._kernels.device
+        self.forward = ForwardPass(
+            model.decoder,
+            pool.table,
+            limits.cache_groups,
+            kv_pages=limits.kv_pages,
+            max_rows=limits.max_chunk,
+            max_outputs=limits.sequences,
+            block_table_pages=limits.sequences * limits.kv_columns * ceil_div(length, limits.page_tokens),
+        )
+        self._logits = self.forward.logits  # of the whole vocabulary
         self._batch_slots = BatchSlots(limits.sequences)
-        self._sampler = Sampler(kernels, limits.sequences, self._decoder.vocabulary, processed_logprobs)
-        self.on_copied: Callable[[int, Future[None]], None] = lambda number, copy: None  # for loads in the background
-        self.on_lost: Callable[[str], None] = lambda reason: None  # from any thread, if no step can ever end again
-        self.encoder_runner = EncoderRunner(model, pool)
-        self._queue: ThreadPoolExecutor | None = None
-        self.mixes: Counter[int] = Counter()  # steps, by the distinct adapters or stacks in them
+        self.sampler = Sampler(self._kernels, limits.sequences, model.decoder.vocabulary.size, processed_logprobs)
+        self.encoder_runner = EncoderRunner(model.encoders, pool, self.device)
         self.graphs = None
-        if not eager:
-            self.graphs = DecodeGraphs(
-                self._decoder,
-                self._work,
-                self.kv,
-                self._table,
-                pool.table,
-                limits.sequences,
-                may_fall_back=check_graphs,
-            )
+        if model.decoder.capturable and not eager:
+            self.graphs = DecodeGraphs(self.forward, limits.sequences, may_fall_back=check_graphs)
+        self._graph_check_rows = min(3, limits.sequences, length) if check_graphs else 0
+        self._cpu_queue: ThreadPoolExecutor | None = None
+        self.steps_by_adapters: Counter[int] = Counter()  # by the distinct adapters or stacks in them
+
+        # Called from any thread: when a background load has ended, and if no step can ever end again.
+        self.on_copied: Callable[[int, Future[None]], None] = lambda number, copy: None
+        self.on_lost: Callable[[str], None] = lambda reason: None
 
     def warm_up(self) -> None:
-        """On the engine's thread: compile the kernels and capture every graph, on steps that are all padding."""
-        kernels = self._kernels
+        """Sets up the thread that will launch steps. On a GPU, it compiles the kernels and captures every graph."""
+        torch.set_grad_enabled(False)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        if not kernels.needs_warm_up:
+        if not self._kernels.needs_warm_up:
             return
-        for attention_rows, extras in itertools.product((1, kernels.attention_tile_rows(self._decoder.heads)), (0, 1)):
-            for longest_run in 1, len(self._work.residual):
-                self._pad(
-                    BatchDescriptor(1, 1, 1, attention_rows, 1, kernels.lora_tile_rows(longest_run), extras), False
-                )
-        for linear in self._model.linears():
-            kernels.warm_up_linear(linear.weight, linear.bias, self._pool.table, linear.first_target, linear.widths)
-        if self.graphs:
-            for shape in self.graphs.shapes():
-                self._pad(shape, captured=True)
-            if self._graph_check_rows and not self.graphs.fell_back:
-                buffers = self._work, self.kv, self._table, self._pool.table
-                if not self_check.graphs_are_right(self.graphs, self._model, *buffers, self._graph_check_rows):
-                    self.graphs.fall_back("its replay gives wrong results")
-
-    def _pad(self, shape: BatchDescriptor, captured: bool) -> None:
-        rows, staging = InputBatch([]), StagingBuffer()
-        staging["table"] = shape.fill(rows)
-        self._execute(Prepared(SchedulerOutput(), rows, shape, captured, staging))
+        self._compile_kernels()
+        if not self.graphs:
+            return
+        for descriptor in self.graphs.descriptors():
+            self._run_padding(descriptor, captured=True)
+        if not self._graph_check_rows or self.graphs.fell_back:
+            return
+        if not self_check.graphs_are_right(self.graphs, self.forward, self.model.layout, self._graph_check_rows):
+            self.graphs.fall_back("its replay gives wrong results")
 
     def overlap(self) -> None:
-        """Let `launch` return before the step is done. A GPU does; on a CPU a thread stands in for its queue."""
+        """Lets `launch` return before the step is done. A GPU does so anyway; on a CPU a thread is its queue."""
         if self.device.type == "cpu":
-            self._queue = ThreadPoolExecutor(1, "polyrank-kernels", torch.set_grad_enabled, (False,))
+            self._cpu_queue = ThreadPoolExecutor(1, "polyrank-kernels", torch.set_grad_enabled, (False,))
 
-    def close(self) -> None:
-        """Let go of all the device's memory now, however long the engine that owns this runner is kept."""
-        if self._queue:
-            self._queue.shutdown()
-        self._pool.close()
-        if self.graphs:
-            self.graphs.close()
-        del self._model, self._decoder, self._pool, self.encoder_runner, self._sampler
-        del self.kv, self._work, self._logits, self._table
+    def launch(self, step: SchedulerOutput) -> Wait:
+        """Starts a step."""
+        with tracing.span("prepare", "runner"):
+            prepared = self._prepare(step)
+        if not self._cpu_queue:
+            return self._execute(prepared)
+        queued = self._cpu_queue.submit(self._execute, prepared)
+        return lambda: queued.result()()
 
     def reset(self) -> None:
-        """After a failed step. Raises if the device itself is lost."""
-        if self._queue:
-            self._queue.submit(int).result()
+        """Waits for whatever is under way after a failed step. Raises if the device itself is lost."""
+        if self._cpu_queue:
+            self._cpu_queue.submit(lambda: None).result()
         self.encoder_runner.clear()
         self._pool.wait_for_copies()
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
-    def launch(self, step: SchedulerOutput) -> Callable[[], RunnerOutput]:
-        """Start a step. The function returned waits for its result."""
-        with tracing.span("prepare", "runner"):
-            prepared = self._prepare(step)
-        if not self._queue:
-            return self._execute(prepared)
-        queued = self._queue.submit(self._execute, prepared)
-        return lambda: queued.result()()
+    def close(self) -> None:
+        """Lets go of all the device's memory now, however long the engine that owns this runner is kept."""
+        if self._cpu_queue:
+            self._cpu_queue.shutdown()
+        self._pool.close()
+        if self.graphs:
+            self.graphs.close()
+        del self.model, self.forward, self.sampler, self.encoder_runner, self._pool, self._logits
 
-    def _prepare(self, step: SchedulerOutput) -> Prepared:
-        rows, staging, kernels = self._batch_slots.rows(step), StagingBuffer(), self._kernels
-        if captured := bool(rows.decoding and rows.tokens and self.graphs):
-            assert self.graphs
-            shape = self.graphs.shape(rows.tokens, adapted=len(rows.runs.counts) > 0, extras=rows.extras)
+    def _compile_kernels(self) -> None:
+        """Runs one row of padding with each tile height and each kind of adapter."""
+        kernels = self._kernels
+        max_rows = len(self.forward.work[self.model.decoder.hidden_states])
+        attention_heights = 1, self.forward.prefill_tile_rows
+        lora_heights = kernels.lora_tile_rows(1), kernels.lora_tile_rows(max_rows)
+        for attention_rows, lora_rows, head_lora in itertools.product(attention_heights, lora_heights, (False, True)):
+            descriptor = BatchDescriptor.padded(1, lora_rows, self.forward.kv_columns, True, head_lora)
+            self._run_padding(replace(descriptor, attention_tile_rows=attention_rows), captured=False)
+        for linear in self.model.linears():
+            kernels.warm_up_linear(linear.weight, linear.bias, self._pool.table, linear.first_target, linear.widths)
+
+    def _run_padding(self, descriptor: BatchDescriptor, captured: bool) -> None:
+        rows = InputBatch([])
+        staging = StagingBuffer()
+        staging["table"] = descriptor.fill(rows)
+        self._execute(PreparedStep(SchedulerOutput(), rows, descriptor, captured, staging))
+
+    def _prepare(self, step: SchedulerOutput) -> PreparedStep:
+        rows = self._batch_slots.input_batch(step)
+        stacks = len(rows.runs.counts)
+        if self.graphs and rows.decoding and rows.tokens:
+            captured = True
+            descriptor = self.graphs.descriptor(rows.tokens, stacks > 0, rows.embedding_head_lora)
         else:
-            attention_tile_rows = 1 if rows.decoding else kernels.attention_tile_rows(self._decoder.heads)
-            longest_run = int(rows.runs.counts.max(initial=1))
-            shape = BatchDescriptor.fitting(rows, attention_tile_rows, kernels.lora_tile_rows(longest_run))
-        staging["table"] = shape.fill(rows)
-        self.mixes[len(rows.runs.counts)] += bool(rows.tokens)
-        batch_slots = rows.batch_slots[rows.drawing]
-        sampling = self._sampler.prepare(staging, batch_slots, rows.draws) if len(batch_slots) and self.draws else None
-        return Prepared(step, rows, shape, captured, staging, sampling)
+            captured = False
+            descriptor = self.forward.describe(rows)
+        staging = StagingBuffer()
+        staging["table"] = descriptor.fill(rows)
+        if rows.tokens:
+            self.steps_by_adapters[stacks] += 1
+        sampling_slots = rows.batch_slots[rows.sampling]
+        sampling = None
+        if self.samples and len(sampling_slots):
+            sampling = self.sampler.prepare(staging, sampling_slots, rows.samples)
+        return PreparedStep(step, rows, descriptor, captured, staging, sampling)
 
-    def _execute(self, prepared: Prepared) -> Callable[[], RunnerOutput]:
-        step, rows = prepared.step, prepared.rows
+    def _execute(self, prepared: PreparedStep) -> Wait:
+        step = prepared.step
         for load in step.loads:
             with tracing.span("load adapter", "runner"):
                 self._load(load)
-        for order in step.media:
-            with tracing.span(type(order).__name__.lower(), "runner"):
-                self.encoder_runner.execute(order)
+        for op in step.encoder_ops:
+            with tracing.span(type(op).__name__.lower(), "runner"):
+                self.encoder_runner.execute(op)
         if step.copies:
-            sources, destinations = upload(step.copies, torch.int64, self.device).T
-            for layers in self.kv.split(max(1, _PAGES_PER_COPY // len(sources))):
-                layers[:, destinations] = layers[:, sources]
-        if prepared.shape.rows:
-            with tracing.span("decode" if rows.decoding else "prefill", "runner"):
-                self._forward(prepared)
-                self._hand_on(prepared)
-        return self._finish(prepared)
-
-    def _finish(self, prepared: Prepared) -> Callable[[], RunnerOutput]:
-        step, rows, staging, sampling = prepared.step, prepared.rows, prepared.staging, prepared.sampling
-        results = []
-        if sampling:
-            with tracing.span("sample", "sampler"):
-                wait = self._sampler.sample(self._logits[: len(sampling.tops)], sampling, staging)
-            results.append(lambda: _by_sequence(step, rows.sequences[rows.drawing].tolist(), wait()))
-        results += [self._score(row, chunk) for row, chunk in rows.chunks if chunk.scored]
-        if len(results) == 1:
-            return results[0]
-        return lambda: {key: tokens for result in results for key, tokens in result().items()}
-
-    def _score(self, row: int, chunk: Chunk) -> Callable[[], RunnerOutput]:
-        waits = [
-            score(self._logits[: len(each)], each, chunk.alternatives) for each in self._compute_logits(row, chunk)
-        ]
-        return lambda: {Scored(chunk.sequence): [token for wait in waits for token in wait()]}
-
-    def _compute_logits(self, row: int, chunk: Chunk) -> Iterator[Sequence[int]]:
-        """The sampler is done with the logits' buffer, so the chunk's scored rows pass through that in turn."""
-        height = len(self._work.logits)
-        for first in range(0, len(chunk.scored), height):
-            tokens = chunk.scored[first : first + height]
-            logits, states = self._work.logits[: len(tokens)], self._work.normed[row + first :][: len(tokens)]
-            adapters = self._pool.on_all_rows(chunk.stack, len(tokens)) if chunk.extras else None
-            self._kernels.run(partial(self._decoder.compute_logits, logits, states, adapters))
-            self._collect(len(tokens))
-            yield tokens
+            self._copy_pages(step.copies)
+        if prepared.descriptor.rows:
+            with tracing.span("decode" if prepared.rows.decoding else "prefill", "runner"):
+                prepared.staging.send(self.device)
+                self.forward.set_table(prepared.staging["table"])
+                self._receive_inputs(prepared)
+                self._run_model(prepared)
+                self._send_outputs(prepared)
+        return self._sample_and_score(prepared)
 
     def _load(self, load: Load) -> None:
         if load.background:
-            self._pool.load_in_background(load).add_done_callback(partial(self._landed, load.number))
+            self._pool.load_in_background(load).add_done_callback(partial(self._report_copy, load.number))
         else:
             self._pool.load(load)
 
-    def _landed(self, number: int, copy: Future[None]) -> None:
+    def _report_copy(self, number: int, copy: Future[None]) -> None:
         self.on_copied(number, copy)
 
-    def _take_in(self, prepared: Prepared) -> None:
-        if prepared.rows.fed_back:
-            self._sampler.feed(self._table[: prepared.shape.rows])
+    def _copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
+        sources, destinations = upload(copies, torch.int64, self.device).T
+        for layers in self.forward.kv.split(max(1, _PAGES_PER_COPY // len(sources))):
+            layers[:, destinations] = layers[:, sources]
 
-    def _hand_on(self, prepared: Prepared) -> None:
-        """For a rank with a piece of the model: pass on what it has computed."""
+    def _receive_inputs(self, prepared: PreparedStep) -> None:
+        """Fills in the tokens that the host did not know yet."""
+        if prepared.rows.needs_last_sampled:
+            self.sampler.fill_in_last_sampled(self.forward.table[: prepared.descriptor.rows])
 
-    def _collect(self, rows: int) -> None:
-        """For a rank with a part of the vocabulary: put the parts' logits together."""
-
-    def _forward(self, prepared: Prepared) -> None:
-        shape = prepared.shape
-        prepared.staging.send(self.device)
-        table = prepared.staging["table"]
-        self._table[: len(table)].copy_(table)  # where the graphs read it
-        self._take_in(prepared)
+    def _run_model(self, prepared: PreparedStep) -> None:
         if prepared.captured and self.graphs:
-            return self.graphs.replay(shape)
-        batch = shape.view(self._table, self._pool.table, prepared.rows)
-        work = self._work.first(shape.rows, shape.outputs)
-        self._kernels.run(lambda: self._decoder.embed(batch, work))
-        self.encoder_runner.rotate(prepared.rows.chunks, work)
-        later = self.encoder_runner.place(prepared.rows.chunks, work)[: len(self._decoder.layers)]
-        for index, additions in enumerate(later):
-            self._kernels.run(partial(self._decoder.layer, index, batch, work, self.kv))
-            for rows, values in additions:
-                work.residual.index_add_(0, rows, values.float())
-        return self._kernels.run(lambda: self._decoder.forward(batch, work, self.kv, first_layer=len(later)))
+            self.graphs.replay(prepared.descriptor)
+            return
+        chunks = prepared.rows.chunks
+        batch = self.forward.batch(prepared.descriptor, prepared.rows)
+        if any(chunk.media for _, chunk in chunks):
+            encoder_runner = self.encoder_runner
+            batch = replace(batch, media=encoder_runner.media_rows(chunks), grids=encoder_runner.grid_rows(chunks))
+        self._kernels.run(self.forward.calls(batch))
+
+    def _send_outputs(self, prepared: PreparedStep) -> None:
+        """For a rank with a shard of the model: passes on what it has computed."""
+
+    def _gather_logits(self, rows: int) -> None:
+        """For a rank with a shard of the vocabulary: puts the ranks' logits together."""
+
+    def _sample_and_score(self, prepared: PreparedStep) -> Wait:
+        waits: list[Wait] = []
+        if prepared.sampling:
+            with tracing.span("sample", "sampler"):
+                logits = self._logits[: prepared.sampling.rows]
+                wait_for_tokens = self.sampler.sample(logits, prepared.sampling, prepared.staging)
+            waits.append(lambda: _tokens_by_sequence(prepared, wait_for_tokens()))
+        for row, chunk in prepared.rows.chunks:
+            if isinstance(chunk.output, Score):
+                waits.append(self._score(row, chunk, chunk.output))
+        if len(waits) == 1:
+            return waits[0]
+        return lambda: {key: tokens for wait in waits for key, tokens in wait().items()}
+
+    def _score(self, row: int, chunk: Chunk, request: Score) -> Wait:
+        waits = []
+        for tokens in self._compute_prompt_logits(row, chunk, request):
+            waits.append(score(self._logits[: len(tokens)], tokens, request.alternatives))
+        return lambda: {Scored(chunk.sequence): [token for wait in waits for token in wait()]}
+
+    def _compute_prompt_logits(self, row: int, chunk: Chunk, request: Score) -> Iterator[Sequence[int]]:
+        """Passes a chunk's scored rows through the logits' buffer, which the sampler is done with. Yields each lot."""
+        height = len(self.forward.logits)
+        for first in range(0, len(request.tokens), height):
+            tokens = request.tokens[first : first + height]
+            adapters = self._pool.on_all_rows(chunk.stack, len(tokens)) if chunk.embedding_head_lora else None
+            self.forward.compute_logits(row + first, len(tokens), adapters)
+            self._gather_logits(len(tokens))
+            yield tokens
+
+
+def _tokens_by_sequence(prepared: PreparedStep, sampled: list[tuple[Token, ...]]) -> RunnerOutput:
+    """`sampled` has a tuple for each row of the logits: of its token, or empty if the row was not finite."""
+    sequences = prepared.rows.sequences[prepared.rows.sampling].tolist()
+    if not prepared.step.drafts:
+        return dict(zip(sequences, sampled, strict=True))
+    rows_by_sequence = defaultdict(list)
+    for sequence, row in zip(sequences, sampled, strict=True):
+        rows_by_sequence[sequence].append(row)
+    return {
+        sequence: [token for (token,) in itertools.takewhile(bool, rows)] for sequence, rows in rows_by_sequence.items()
+    }

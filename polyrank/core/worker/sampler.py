@@ -9,6 +9,7 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,22 +19,26 @@ from torch import Tensor
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.output import LAST_SAMPLED, Sample, Token
 from polyrank.core.worker.staging import StagingBuffer, download, upload
-from polyrank.kernels.interface import Kernels, ceil_div
+from polyrank.kernels.base import Kernels
+from polyrank.kernels.interface import ceil_div
 from polyrank.kernels.sampling import SamplingInputs
 from polyrank.structure.constraint import Constraint
 
 _GREEDY_BELOW = 1e-5
-# The columns of a seat's settings. The first five are those of `SamplingInputs`.
+# The columns of a batch slot's settings. The first five are those of `SamplingInputs`.
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _POINT = range(5)
-_REPETITION, _FREQUENCY, _PRESENCE, _PENALISED, _BIASED, _TOP, _CONSTRAINED = range(5, 12)
+_REPETITION, _FREQUENCY, _PRESENCE, _PENALISED, _BIASED, _LOGPROBS, _CONSTRAINED = range(5, 12)
+
+_Integers = NDArray[np.int64]
 
 
 def stream_of(seed: int) -> int:
+    """The 64-bit state from which a seed's random numbers follow."""
     return int.from_bytes(hashlib.blake2b(b"%d" % seed, digest_size=8).digest())
 
 
 def uniform(streams: NDArray[np.uint64], indices: NDArray[np.uint64]) -> NDArray[np.float64]:
-    """SplitMix64, which can jump to any index."""
+    """The random numbers in [0, 1) at these indices of their streams. It is SplitMix64, which can jump to any index."""
     mixed = streams + (indices + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
@@ -41,12 +46,12 @@ def uniform(streams: NDArray[np.uint64], indices: NDArray[np.uint64]) -> NDArray
 
 
 @cache
-def _bare(token: int) -> tuple[Token, ...]:
+def _without_logprobs(token: int) -> tuple[Token, ...]:
     return (Token(token),) if token >= 0 else ()
 
 
 def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> Callable[[], list[Token]]:
-    """The log-probabilities of given tokens, one for each row. The function returned waits for them."""
+    """Computes the log-probabilities of given tokens, one for each row. The function returned waits for them."""
     logprobs = logits.log_softmax(1, dtype=torch.float32)
     own = logprobs.gather(1, upload(tokens, torch.int64, logits.device)[:, None])
     wait = download([own, *logprobs.topk(min(alternatives, logits.shape[1]))])
@@ -56,173 +61,236 @@ def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> Callable[
     ]
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """What the host knows of a step's draws. The rest is in the step's parcel."""
+class ConstrainedRow(NamedTuple):
+    row: int
+    constraint: Constraint
+    token_index: int  # in the answer
 
-    tops: NDArray[np.float64]  # the alternatives that each row wants
-    reported: list[int]  # the rows that want log-probabilities
-    most_top: int
-    filters: tuple[int, bool, bool]  # see `SamplingInputs`
-    constrained: list[tuple[int, Constraint, int]]  # row, and the index of its token
+
+@dataclass(frozen=True)
+class SamplingMetadata:
+    """What the host knows of a step's samples. The rest is in the step's staging buffer."""
+
+    rows: int
+    alternatives: Mapping[int, int]  # by row, for those that want log-probabilities
+    filters: tuple[int, bool, bool]  # `most_top_k`, `top_p` and `top_p_alone` of `SamplingInputs`
+    constrained: list[ConstrainedRow]
 
 
 class Sampler:
-    """Its state is kept by seat: settings, the last token, to feed the next step, and token counts, for penalties."""
+    """Keeps its state by batch slot: the settings, the last token, and the token counts that penalties need."""
 
     def __init__(self, kernels: Kernels, batch_slots: int, vocabulary: int, processed_logprobs: bool = False) -> None:
-        self._kernels, self._vocabulary, self._processed = kernels, vocabulary, processed_logprobs
+        self._kernels = kernels
+        self._vocabulary = vocabulary
+        self._processed_logprobs = processed_logprobs
         self._params: list[SamplingParams | None] = [None] * batch_slots
         self._constraints: list[Constraint | None] = [None] * batch_slots
-        self._indices = np.zeros(batch_slots, np.uint64)  # of the next draw
+        self._next_indices = np.zeros(batch_slots, np.uint64)
         self._settings = np.zeros((batch_slots, _CONSTRAINED + 1))
         self._streams = np.zeros(batch_slots, np.uint64)
-        self._last = torch.zeros(batch_slots, dtype=torch.int32, device=kernels.device)
-        self._seen = kernels.empty(
-            (batch_slots, vocabulary), torch.int32
-        )  # twice the count in the answer, +1 if in prompt
+        self._last_tokens = torch.zeros(batch_slots, dtype=torch.int32, device=kernels.device)
+        # Twice a token's count in the answer, plus 1 if it is in the prompt.
+        self._seen = kernels.empty((batch_slots, vocabulary), torch.int32)
 
-    def _assign_slot(self, batch_slot: int, draw: Sample) -> None:
-        params = self._params[batch_slot] = draw.params
-        self._streams[batch_slot], self._constraints[batch_slot] = stream_of(draw.seed), draw.constraint
-        temperature, top_k = params.temperature or 0, params.top_k or 0
-        self._settings[batch_slot] = (
-            *(temperature * (temperature >= _GREEDY_BELOW), top_k if 0 < top_k < self._vocabulary else 0),
-            *(1 if params.top_p is None else params.top_p, params.min_p or 0, 0),
-            *(params.repetition_penalty or 1, params.frequency_penalty, params.presence_penalty, params.penalised),
-            *(bool(params.logit_bias), -1 if params.logprobs is None else params.logprobs, draw.constraint is not None),
-        )
-
-    def prepare(self, staging: StagingBuffer, batch_slots: NDArray[np.int64], draws: Mapping[int, Sample]) -> Sampling:
-        """The host's part, which may run while the device is busy. A row with no draw goes on from its seat's last."""
-        indices = self._indices[batch_slots]
-        for row, draw in draws.items():
-            self._assign_slot(batch_slots[row], draw)
-            indices[row] = draw.index
-        self._indices[batch_slots], staging["batch_slots"] = indices + np.uint64(1), batch_slots
+    def prepare(
+        self, staging: StagingBuffer, batch_slots: _Integers, samples: Mapping[int, Sample]
+    ) -> SamplingMetadata:
+        """Does the host's part, while the device may be busy. A row with no `Sample` goes on from its slot's last."""
+        indices = self._next_indices[batch_slots]
+        for row, sample in samples.items():
+            self._assign_slot(batch_slots[row], sample)
+            indices[row] = sample.index
+        self._next_indices[batch_slots] = indices + np.uint64(1)
         settings = self._settings.take(batch_slots, axis=0)
-        random = staging["random"] = settings[:, _TEMPERATURE].nonzero()[0]
+        staging["batch_slots"] = batch_slots
+
+        random_rows = settings[:, _TEMPERATURE].nonzero()[0]
         filters = 0, False, False
-        if len(random):
+        if len(random_rows):
             settings[:, _POINT] = uniform(self._streams[batch_slots], indices)
-            top_k, nucleus = settings[random, _TOP_K], settings[random, _TOP_P] < 1
-            filters = int(top_k.max()), bool(nucleus.any()), bool((nucleus & (top_k == 0)).any())
+            top_k = settings[random_rows, _TOP_K]
+            has_top_p = settings[random_rows, _TOP_P] < 1
+            filters = int(top_k.max()), bool(has_top_p.any()), bool((has_top_p & (top_k == 0)).any())
+        staging["random"] = random_rows
         staging["settings"] = settings[:, : _POINT + 1]
 
-        banned = {row: draw.banned for row, draw in draws.items() if draw.banned}
-        if biased := {*settings[:, _BIASED].nonzero()[0].tolist(), *banned}:
-            self._prepare_biases(staging, {row: (batch_slots[row], banned.get(row, ())) for row in sorted(biased)})
-        if len(penalised := settings[:, _PENALISED].nonzero()[0]):
-            staging["penalised"], staging["penalties"] = penalised, settings[penalised, _REPETITION:_PENALISED]
-            self._prepare_counts(staging, [(batch_slots[row], draws.get(row)) for row in penalised.tolist()])
-        if len(reported := (settings[:, _TOP] >= 0).nonzero()[0]):
+        self._prepare_biases(staging, settings, batch_slots, samples)
+        self._prepare_penalties(staging, settings, batch_slots, samples)
+        alternatives = {}
+        reported = (settings[:, _LOGPROBS] >= 0).nonzero()[0]
+        if len(reported):
             staging["reported"] = reported
-        tops = settings[:, _TOP]
-        most_top, constrained = min(self._vocabulary, int(tops[reported].max(initial=0))), []
-        if len(masked := settings[:, _CONSTRAINED].nonzero()[0]):
+            alternatives = dict(zip(reported.tolist(), map(int, settings[reported, _LOGPROBS]), strict=True))
+        constrained = []
+        masked = settings[:, _CONSTRAINED].nonzero()[0]
+        if len(masked):
             staging["masked"] = masked
-            rows: list[int] = masked.tolist()
-            constrained = [
-                (row, own, int(indices[row])) for row in rows if (own := self._constraints[batch_slots[row]])
-            ]
-        return Sampling(tops, reported.tolist(), most_top, filters, constrained)
-
-    def _prepare_biases(self, staging: StagingBuffer, rows: Mapping[int, tuple[int, Sequence[int]]]) -> None:
-        """`rows` have their seats and their banned tokens."""
-        places, amounts = [], []
-        for row, (batch_slot, banned) in rows.items():
-            params = self._params[batch_slot]
-            assert params
-            biases = params.logit_bias | dict.fromkeys(banned, -np.inf)
-            places += [row * self._vocabulary + token for token in biases]
-            amounts += list(biases.values())
-        staging["biased"], staging["biases"] = np.array(places, np.int64), np.array(amounts, np.float32)
-
-    def _prepare_counts(self, staging: StagingBuffer, draws: list[tuple[int, Sample | None]]) -> None:
-        def flat(rows: list[tuple[int, Sequence[int]]]) -> NDArray[np.int64]:
-            return np.concatenate([row * self._vocabulary + np.array(tokens, np.int64) for row, tokens in rows])
-
-        if fresh := [(batch_slot, draw.history) for batch_slot, draw in draws if draw and draw.history]:
-            staging["fresh"] = np.array([batch_slot for batch_slot, _ in fresh], np.int64)
-            staging["prompts"], staging["answers"] = (
-                flat([(batch_slot, both[n]) for batch_slot, both in fresh]) for n in (0, 1)
-            )
-        if guessed := [(row, draw.guessed) for row, (_, draw) in enumerate(draws) if draw and draw.guessed]:
-            staging["guessed"] = flat(guessed)
+            for row in masked.tolist():
+                constraint = self._constraints[batch_slots[row]]
+                assert constraint
+                constrained.append(ConstrainedRow(row, constraint, int(indices[row])))
+        return SamplingMetadata(len(batch_slots), alternatives, filters, constrained)
 
     def remember(self, batch_slots: Sequence[int], tokens: Sequence[int]) -> None:
-        """The last tokens of these seats, which another rank has drawn."""
+        """Sets the last tokens of these batch slots, which another rank has sampled."""
         places, values = upload([batch_slots, tokens], torch.int32, self._kernels.device)
-        self._last.index_copy_(0, places.long(), values)
+        self._last_tokens.index_copy_(0, places.long(), values)
 
-    def feed(self, tokens: Tensor) -> None:
-        """Put the sampled tokens in place of their stand-ins."""
+    def fill_in_last_sampled(self, tokens: Tensor) -> None:
+        """Replaces each `LAST_SAMPLED - batch slot` by that slot's last token."""
         batch_slots = (LAST_SAMPLED - tokens).clamp_(min=0)
-        torch.where(tokens < 0, self._last.index_select(0, batch_slots), tokens, out=tokens)
+        torch.where(tokens < 0, self._last_tokens.index_select(0, batch_slots), tokens, out=tokens)
 
     def sample(
-        self, logits: Tensor, sampling: Sampling, staging: StagingBuffer
+        self, logits: Tensor, metadata: SamplingMetadata, staging: StagingBuffer
     ) -> Callable[[], list[tuple[Token, ...]]]:
         """Overwrites `logits`. The function returned waits for the tokens; a row that is not finite has none."""
-        logits, batch_slots = logits.float(), staging["batch_slots"]
-        if sampling.reported and not self._processed:
+        logits = logits.float()
+        batch_slots = staging["batch_slots"]
+        if metadata.alternatives and not self._processed_logprobs:
             logprobs = logits[staging["reported"]].log_softmax(1)
         if "biased" in staging:
             logits.view(-1).index_add_(0, staging["biased"], staging["biases"])
         if "penalised" in staging:
             self._penalise(logits, staging)
-        masks = (staging["masked"], self._masks(sampling)) if sampling.constrained else None
-        drawn = self._last.new_empty(len(logits))
-        self._kernels.sample(
-            drawn, logits, SamplingInputs(staging["settings"], staging["random"], *sampling.filters, masks)
-        )
-        if sampling.reported and self._processed:
+        masks = (staging["masked"], self._grammar_masks(metadata)) if metadata.constrained else None
+        sampled = self._last_tokens.new_empty(len(logits))
+        inputs = SamplingInputs(staging["settings"], staging["random"], *metadata.filters, masks)
+        self._kernels.sample(sampled, logits, inputs)
+        if metadata.alternatives and self._processed_logprobs:
             logits[staging["random"]] = logits[staging["random"]].log()
             logprobs = logits[staging["reported"]].log_softmax(1)
 
-        tokens, tensors = drawn.clamp(min=0), [drawn]
-        self._last.index_copy_(0, batch_slots, tokens)
+        tokens = sampled.clamp(min=0)
+        self._last_tokens.index_copy_(0, batch_slots, tokens)
         if "penalised" in staging:
             self._seen[batch_slots[staging["penalised"]], tokens[staging["penalised"]]] += 2
-        if sampling.reported:
-            tensors += [logprobs.gather(1, tokens[staging["reported"], None].long()), *logprobs.topk(sampling.most_top)]
-        wait = download(tensors)
-        if sampling.constrained:
+        results = [sampled]
+        if metadata.alternatives:
+            results.append(logprobs.gather(1, tokens[staging["reported"], None].long()))
+            results += logprobs.topk(min(self._vocabulary, max(metadata.alternatives.values())))
+        wait = download(results)
+        if metadata.constrained:
             wait = cache(wait)
-        for row, constraint, _ in sampling.constrained:
-            constraint.expect(partial(lambda row: wait()[0][row], row))
+        for row, constraint, _ in metadata.constrained:
+            constraint.expect(partial(_sampled_token, wait, row))
+        return lambda: _as_tokens(metadata, *wait())
 
-        def result() -> list[tuple[Token, ...]]:
-            ids, *report = wait()
-            chosen = list(map(_bare, ids))
-            for row, (own,), values, top in zip(sampling.reported, *report, strict=True):
-                alternatives = tuple(pair for pair in zip(top, values, strict=True) if pair[1] > -torch.inf)
-                if chosen[row]:
-                    chosen[row] = (Token(ids[row], own, alternatives[: int(sampling.tops[row])]),)
-            return chosen
+    def _assign_slot(self, batch_slot: int, sample: Sample) -> None:
+        params = sample.params
+        temperature = params.temperature or 0
+        top_k = params.top_k or 0
+        self._params[batch_slot] = params
+        self._streams[batch_slot] = stream_of(sample.seed)
+        self._constraints[batch_slot] = sample.constraint
+        self._settings[batch_slot] = (
+            temperature if temperature >= _GREEDY_BELOW else 0,
+            top_k if 0 < top_k < self._vocabulary else 0,
+            1 if params.top_p is None else params.top_p,
+            params.min_p or 0,
+            0,  # the point, which each step draws anew
+            params.repetition_penalty or 1,
+            params.frequency_penalty,
+            params.presence_penalty,
+            params.penalised,
+            bool(params.logit_bias),
+            -1 if params.logprobs is None else params.logprobs,
+            sample.constraint is not None,
+        )
 
-        return result
+    def _prepare_biases(
+        self,
+        staging: StagingBuffer,
+        settings: NDArray[np.float64],
+        batch_slots: _Integers,
+        samples: Mapping[int, Sample],
+    ) -> None:
+        """Stages `logit_bias`, and -inf for banned tokens, as amounts to add at places of the flattened logits."""
+        banned = {row: sample.banned for row, sample in samples.items() if sample.banned}
+        rows = {*settings[:, _BIASED].nonzero()[0].tolist(), *banned}
+        if not rows:
+            return
+        places = []
+        amounts: list[float] = []
+        for row in sorted(rows):
+            params = self._params[batch_slots[row]]
+            assert params
+            biases = params.logit_bias | dict.fromkeys(banned.get(row, ()), -np.inf)
+            places += [row * self._vocabulary + token for token in biases]
+            amounts += biases.values()
+        staging["biased"] = np.array(places, np.int64)
+        staging["biases"] = np.array(amounts, np.float32)
 
-    def _masks(self, sampling: Sampling) -> Tensor:
-        """They need the last step's tokens. By now the device has this step's forward pass to get on with."""
-        words = max(ceil_div(self._vocabulary, 32), *(constraint.words for _, constraint, _ in sampling.constrained))
-        masks = np.zeros((len(sampling.constrained), words), np.int32)
-        for mask, (_, constraint, index) in zip(masks, sampling.constrained, strict=True):
-            constraint.fill(mask, index)
+    def _prepare_penalties(
+        self,
+        staging: StagingBuffer,
+        settings: NDArray[np.float64],
+        batch_slots: _Integers,
+        samples: Mapping[int, Sample],
+    ) -> None:
+        """Stages the penalties, the histories of sequences that are new in their slots, and the draft tokens."""
+        rows = settings[:, _PENALISED].nonzero()[0]
+        if not len(rows):
+            return
+        staging["penalised"] = rows
+        staging["penalties"] = settings[rows, _REPETITION:_PENALISED]
+        prompts = {}  # by batch slot
+        answers = {}
+        drafts = {}  # by the row's place among the penalised
+        for place, row in enumerate(rows.tolist()):
+            sample = samples.get(row)
+            if sample and sample.history:
+                prompts[batch_slots[row]], answers[batch_slots[row]] = sample.history
+            if sample and sample.drafts:
+                drafts[place] = sample.drafts
+        if prompts:
+            staging["new_slots"] = np.array(list(prompts), np.int64)
+            staging["prompts"] = self._flat_places(prompts)
+            staging["answers"] = self._flat_places(answers)
+        if drafts:
+            staging["drafts"] = self._flat_places(drafts)
+
+    def _flat_places(self, tokens_by_row: Mapping[int, Sequence[int]]) -> _Integers:
+        rows = tokens_by_row.items()
+        return np.concatenate([row * self._vocabulary + np.array(tokens, np.int64) for row, tokens in rows])
+
+    def _grammar_masks(self, metadata: SamplingMetadata) -> Tensor:
+        """Computes the masks, which need the last step's tokens. The device is busy with this step's forward pass."""
+        words = max(ceil_div(self._vocabulary, 32), *(row.constraint.words for row in metadata.constrained))
+        masks = np.zeros((len(metadata.constrained), words), np.int32)
+        for mask, row in zip(masks, metadata.constrained, strict=True):
+            row.constraint.fill(mask, row.token_index)
         return upload(masks, torch.int32, self._kernels.device)
 
     def _penalise(self, logits: Tensor, staging: StagingBuffer) -> None:
         def count(seen: Tensor, places: Tensor) -> None:
             seen.view(-1).index_add_(0, places, torch.full_like(places, 2, dtype=torch.int32))
 
-        if "fresh" in staging:
-            self._seen.index_fill_(0, staging["fresh"], 0).view(-1).index_fill_(0, staging["prompts"], 1)
+        if "new_slots" in staging:
+            self._seen.index_fill_(0, staging["new_slots"], 0)
+            self._seen.view(-1).index_fill_(0, staging["prompts"], 1)
             count(self._seen, staging["answers"])
         rows = staging["penalised"]
         seen = self._seen[staging["batch_slots"][rows]]
-        if "guessed" in staging:
-            count(seen, staging["guessed"])
+        if "drafts" in staging:
+            count(seen, staging["drafts"])
         repetition, frequency, presence = staging["penalties"].float().split(1, dim=1)
-        values, counts = logits[rows], seen >> 1
+        values = logits[rows]
+        counts = seen >> 1
         values = torch.where(seen > 0, torch.where(values > 0, values / repetition, values * repetition), values)
         logits[rows] = values - frequency * counts - presence * (counts > 0)
+
+
+def _sampled_token(wait: Callable[[], list[Any]], row: int) -> int:
+    return int(wait()[0][row])
+
+
+def _as_tokens(metadata: SamplingMetadata, ids: list[int], *report: list[Any]) -> list[tuple[Token, ...]]:
+    """`report` is empty, or has for the rows that want them: the token's log-probability, the best ones, their ids."""
+    tokens = list(map(_without_logprobs, ids))
+    for (row, wanted), (logprob,), values, top in zip(metadata.alternatives.items(), *report, strict=True):
+        if tokens[row]:
+            alternatives = tuple(pair for pair in zip(top, values, strict=True) if pair[1] > -torch.inf)
+            tokens[row] = (Token(ids[row], logprob, alternatives[:wanted]),)
+    return tokens

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from polyrank.core.kv_cache.radix import NULL_PAGE
+from polyrank.core.kv_cache.groups import FULL_ATTENTION_ONLY, NULL_PAGE
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.scheduler.output import Chunk, Sample
-from polyrank.core.worker.batch_descriptor import BatchDescriptor
+from polyrank.core.worker.forward_pass import ForwardPass
 from polyrank.core.worker.graphs import DecodeGraphs
 from polyrank.core.worker.input_batch import InputBatch
 from polyrank.errors import ConfigError
@@ -24,19 +24,18 @@ from polyrank.kernels.reference import relative_error
 from polyrank.lora.layout import Layout
 from polyrank.lora.memory.pool import empty_table
 from polyrank.models.checkpoint import LoadedModel
-from polyrank.models.decoder import Decoder, Workspace
 
 logger = logging.getLogger(__name__)
 
 # Errors are shares of a result's largest value. A wrong kernel's is near 1, so the bounds leave room for any rounding.
 _KERNEL_EPSILONS = 4
-_LEAST_KERNEL_BOUND = 4e-3  # a program may have allowed TF32, which the reference's float32 products then use
+_LEAST_KERNEL_BOUND = 4e-3  # a program may have allowed TF32, which the reference's float32 matmuls then use
 _GRAPH_BOUND = 1 / 16
 _LONG_CHUNK = 512  # tokens that reach FlashAttention, tall tiles, and dequantised weights
 _ADAPTER_RANK = 12
 _ADAPTER_SPREAD = 1 / 8
 _ADAPTER_STACK = ((0, 1.0),)
-_DRAW = Sample(SamplingParams(), 0, 0, (), None)
+_SAMPLE = Sample(SamplingParams(), 0, 0, (), None)
 
 
 def _fill_with_noise(tensor: Tensor, spread: float = 1) -> Tensor:
@@ -61,10 +60,10 @@ def _write_test_adapter(table: LoraTable, layout: Layout) -> None:
     table.scales[0] = scales
 
 
-def _chunk(layout: Layout, start: int, length: int, adapted: bool) -> Chunk:
+def _chunk(layout: Layout, start: int, length: int, adapted: bool, kv_columns: int = 1) -> Chunk:
     """Random tokens of one sequence, which has the first pages of the cache."""
     tokens = random.Random(start).choices(range(max(1, layout.vocabulary)), k=length)
-    pages = array("i", range(NULL_PAGE + 1, NULL_PAGE + 1 + ceil_div(start + length, PAGE_TOKENS)))
+    pages = array("i", range(NULL_PAGE + 1, NULL_PAGE + 1 + kv_columns * ceil_div(start + length, PAGE_TOKENS)))
     stack = _ADAPTER_STACK if adapted else ()
     return Chunk(
         sequence=0,
@@ -75,42 +74,44 @@ def _chunk(layout: Layout, start: int, length: int, adapted: bool) -> Chunk:
         rope_offset=0,
         stack=stack,
         media=(),
-        draw=_DRAW,
+        output=_SAMPLE,
     )
 
 
-def _run_first_layer(decoder: Decoder, chunks: Sequence[Chunk], adapters: LoraTable, kv: Tensor) -> None:
-    kernels = decoder.kernels
+def _run(forward: ForwardPass, chunks: Sequence[Chunk]) -> None:
     rows = InputBatch(chunks)
-    attention_tile_rows = 1 if rows.decoding else kernels.attention_tile_rows(decoder.heads)
-    shape = BatchDescriptor.fitting(rows, attention_tile_rows, kernels.lora_tile_rows(rows.tokens))
-    batch = shape.view(torch.from_numpy(shape.fill(rows)).to(kernels.device), adapters, rows)
-    work = decoder.activations(shape.rows, 1)
-    _fill_with_noise(work.residual)  # a later pipeline stage has no embedding to fill it
-    decoder.embed(batch, work)
-    decoder.layer(0, batch, work, kv)
+    descriptor = forward.describe(rows)
+    forward.set_table(torch.from_numpy(descriptor.fill(rows)))
+    _fill_with_noise(forward.work[forward.model.residual])  # a later pipeline stage has no embedding to fill it
+    batch = forward.batch(descriptor, rows)
+    forward.model.forward(batch, forward.work.first(descriptor.rows), forward.caches)
 
 
 def check_kernels(model: LoadedModel, limits: SchedulerLimits, length: int) -> None:
     """Raises if a kernel of the first layer differs from the reference. It runs before the pools take the memory."""
     from polyrank.kernels.triton.comparison import compared
 
-    decoder = model.decoder
-    kernels = decoder.kernels
-    adapters = empty_table(kernels, model.layout, 1, limits.adapter_pages, limits.adapter_rank, stored_pages=1)
-    _write_test_adapter(adapters, model.layout)
+    kernels = model.decoder.kernels
+    layout = model.layout
+    adapters = empty_table(kernels, layout, 1, limits.adapter_pages, limits.adapter_rank, stored_pages=1)
+    _write_test_adapter(adapters, layout)
     longest = min(_LONG_CHUNK, max(2, limits.step_tokens), length)
-    kv_shape = 1, 1 + ceil_div(longest, PAGE_TOKENS), *kernels.kv_page_shape(decoder.heads)
-    kv = _fill_with_noise(kernels.empty(kv_shape, kernels.dtype))
     short = min(5, longest)
-    steps = (
-        [_chunk(model.layout, 0, longest, adapted=True)],
-        [_chunk(model.layout, longest - short, short, adapted=True)],
-        [_chunk(model.layout, longest - 1, 1, adapted=True), _chunk(model.layout, 0, 1, adapted=False)],
+    pages = ceil_div(longest, PAGE_TOKENS)
+    forward = ForwardPass(
+        model.decoder.abridged(),
+        adapters,
+        FULL_ATTENTION_ONLY,
+        kv_pages=pages,
+        max_rows=longest,
+        max_outputs=1,
+        block_table_pages=2 * pages,
     )
+    _fill_with_noise(forward.kv)
     with compared(kernels) as errors:
-        for chunks in steps:
-            _run_first_layer(decoder, chunks, adapters, kv)
+        _run(forward, [_chunk(layout, 0, longest, adapted=True)])
+        _run(forward, [_chunk(layout, longest - short, short, adapted=True)])
+        _run(forward, [_chunk(layout, longest - 1, 1, adapted=True), _chunk(layout, 0, 1, adapted=False)])
 
     bound = max(_LEAST_KERNEL_BOUND, _KERNEL_EPSILONS * torch.finfo(kernels.dtype).eps)
     wrong = [f"{name} by {error:.2g}" for name, error in errors.items() if error > bound]
@@ -123,31 +124,29 @@ def check_kernels(model: LoadedModel, limits: SchedulerLimits, length: int) -> N
     logger.info("The self-check of the kernels has passed")
 
 
-def graphs_are_right(
-    graphs: DecodeGraphs, model: LoadedModel, work: Workspace, kv: Tensor, table: Tensor, adapters: LoraTable, rows: int
-) -> bool:
+def graphs_are_right(graphs: DecodeGraphs, forward: ForwardPass, layout: Layout, rows: int) -> bool:
     """Whether a graph, which was captured on padding, gives what its checked kernels give eagerly on a real step.
 
-    It overwrites one page of each pool, so no request may have run yet.
+    It overwrites the first pages of each pool, so no request may have run yet.
     """
-    decoder = model.decoder
-    _write_test_adapter(adapters, model.layout)
-    chunks = [_chunk(model.layout, start, 1, adapted=start < 2) for start in range(rows)]
-    shape = graphs.shape(rows, adapted=True, extras=False)
-    filled = torch.from_numpy(shape.fill(InputBatch(chunks)))
-    table[: len(filled)].copy_(filled)
-    result = (work.logits if decoder.placement.last else work.residual)[:rows]
+    model = forward.model
+    _write_test_adapter(forward.adapters, layout)
+    chunks = [_chunk(layout, start, 1, adapted=start < 2, kv_columns=forward.kv_columns) for start in range(rows)]
+    descriptor = graphs.descriptor(rows, adapted=True, embedding_head_lora=False)
+    forward.set_table(torch.from_numpy(descriptor.fill(InputBatch(chunks))))
+    residual = forward.work[model.residual][: descriptor.rows]
+    result = (forward.logits if model.placement.last else residual)[:rows]
 
     results = []
     for run in graphs.run_eagerly, graphs.replay:
-        kv[:, NULL_PAGE + 1] = 0
+        forward.kv[:, NULL_PAGE + 1 : NULL_PAGE + 1 + forward.kv_columns] = 0
         result.zero_()
-        _fill_with_noise(work.residual[: shape.rows])
-        run(shape)
+        _fill_with_noise(residual)
+        run(descriptor)
         results.append(result.float().nan_to_num(0, 0, 0))  # tokens that only adapters add have -inf
     expected, replayed = results
 
     faults = expected.new_tensor([relative_error(replayed, expected) > _GRAPH_BOUND])
-    if decoder.all_reduce:  # a collective must be captured on all of its ranks, or on none
-        decoder.all_reduce(faults)
+    if model.all_reduce:  # a collective must be captured on all of its ranks, or on none
+        model.all_reduce(faults)
     return not faults.item()

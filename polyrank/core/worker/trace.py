@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity
 
 from polyrank import tracing
 from polyrank.errors import ConfigError
-from polyrank.kernels.interface import Kernels
+from polyrank.kernels.base import Kernels
 
 logger = logging.getLogger(__name__)
 

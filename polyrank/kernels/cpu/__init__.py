@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from polyrank.errors import ConfigError
+from polyrank.kernels.base import Kernels
 from polyrank.kernels.cpu import library, packing
 from polyrank.kernels.cpu.library import CallList, Field, Op, best_instruction_set, usable_instruction_sets
 from polyrank.kernels.interface import (
@@ -17,7 +18,6 @@ from polyrank.kernels.interface import (
     PAGE_TOKENS,
     Gate,
     Heads,
-    Kernels,
     LoraRows,
     Norm,
     PagedRows,
@@ -70,7 +70,7 @@ class CpuKernels(Kernels):
         self._library = library.load(instruction_set)
         self._panel: int = self._library.polyrank_panel()
         self._recording: CallList | None = None
-        self._earlier: list[Callable[[], None]] = []  # of the same capture: lists, and the collectives that split them
+        self._earlier: list[Callable[[], None]] = []  # of the same capture: lists, and the graph breaks between them
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -122,12 +122,12 @@ class CpuKernels(Kernels):
 
         return replay if len(stretches) > 1 else stretches[0]
 
-    def graph_break(self, collective: Callable[[], None]) -> None:
+    def graph_break(self, operation: Callable[[], None]) -> None:
         if self._recording is None:
-            return collective()
-        self._earlier += [self._recording, collective]
-        self._recording = CallList(self._library, self.dtype)
-        return None
+            operation()
+        else:
+            self._earlier += [self._recording, operation]
+            self._recording = CallList(self._library, self.dtype)
 
     def _call(self, op: Op, *fields: Field) -> None:
         if self._recording is None:
@@ -229,7 +229,9 @@ class CpuKernels(Kernels):
             *(height, half, stride, heads.queries, heads.keys, heads.size, float(norms[0].eps if norms else 0)),
         )
 
-    def attention(self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int) -> None:
+    def attention(
+        self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int, soft_cap: float = 0.0
+    ) -> None:
         height, tiles = qkv.shape[0], rows.tiles.shape[0]
         self._call(
             Op.ATTENTION,
@@ -238,7 +240,7 @@ class CpuKernels(Kernels):
             self._checked_cache(cache, heads),
             _checked(rows.tiles, tiles, 5, dtype=torch.int32),
             _checked(rows.pages, rows.pages.shape[0], dtype=torch.int32),
-            *(tiles, window, heads.queries, heads.keys, heads.size),
+            *(tiles, window, heads.queries, heads.keys, heads.size, float(soft_cap)),
         )
 
     def sample(self, tokens: Tensor, logits: Tensor, draws: SamplingInputs) -> None:

@@ -11,12 +11,12 @@ import triton
 from torch import Tensor
 
 from polyrank.errors import ConfigError
+from polyrank.kernels.base import Kernels
 from polyrank.kernels.cuda import GraphRecorder
 from polyrank.kernels.interface import (
     MAX_STACK,
     Gate,
     Heads,
-    Kernels,
     LoraRows,
     LoraTable,
     Norm,
@@ -68,7 +68,7 @@ class TritonKernels(Kernels):
             self._recorder = GraphRecorder(device)
             self._streams, self._side = torch.cuda, torch.cuda.Stream(device, priority=-1)
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: int) -> None:
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: float) -> None:
         """Every launch passes through here, where tests record or compile it."""
         kernel[grid](*arguments, **constants)
 
@@ -309,9 +309,11 @@ class TritonKernels(Kernels):
             BLOCK_SIZE=power_of_two(heads.size),
         )
 
-    def attention(self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int) -> None:
+    def attention(
+        self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int, soft_cap: float = 0.0
+    ) -> None:
         done = []
-        for span in rows.spans if self._has_flash else ():
+        for span in rows.spans if self._has_flash and not soft_cap else ():
             if span[1] < self.least_flash_rows:
                 continue
             if at_once := prefill.heads_at_once(span, heads, window, self.scratch_bytes):
@@ -319,10 +321,18 @@ class TritonKernels(Kernels):
                     prefill.attend(out, qkv, cache, rows.pages, span, heads, slice(first, first + at_once))
                 done.append(span)
         for tiles in prefill.tiles_outside(rows, done):
-            self._paged_attention(out, qkv, cache, rows, heads, window, tiles)
+            self._paged_attention(out, qkv, cache, rows, heads, window, soft_cap, tiles)
 
     def _paged_attention(
-        self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int, tiles: range
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        cache: Tensor,
+        rows: PagedRows,
+        heads: Heads,
+        window: int,
+        soft_cap: float,
+        tiles: range,
     ) -> None:
         block_queries = max(LEAST_TILE, power_of_two(rows.tile_rows * heads.group))
         choice = self.tiling.attention(heads.size, block_queries, rows.tile_rows == 1)
@@ -335,6 +345,7 @@ class TritonKernels(Kernels):
             (len(tiles), heads.keys, splits),
             *(out, parts, qkv, cache, rows.tiles, rows.pages, heads.size**-0.5, tiles.start),
             WINDOW=window,
+            SOFT_CAP=soft_cap,
             ROWS=rows.tile_rows,
             QUERIES=heads.queries,
             KEYS=heads.keys,

@@ -51,9 +51,12 @@ def rotate_and_store(
         other *= scale * tl.where(
             is_query, tl.load(query_norm + partners, turns, 0.0), tl.load(key_norm + partners, turns, 0.0)
         )
-    angles = rotation + row * 2 * HALF + dims % HALF
-    cos, sin = tl.load(angles, mask=turns, other=1.0), tl.load(angles + HALF, mask=turns, other=0.0)
-    turned = (own * cos + tl.where(dims < HALF, -other, other) * sin).to(qkv.dtype.element_ty)
+    if HALF > 0:
+        angles = rotation + row * 2 * HALF + dims % HALF
+        cos = tl.load(angles, mask=turns, other=1.0)
+        sin = tl.load(angles + HALF, mask=turns, other=0.0)
+        own = own * cos + tl.where(dims < HALF, -other, other) * sin
+    turned = own.to(qkv.dtype.element_ty)
 
     slot = tl.load(slots + row).to(tl.int64)
     key = cache + ((slot // PAGE * KEYS + head) * 2 * PAGE + slot % PAGE) * SIZE + dims
@@ -75,6 +78,7 @@ def attention(
     scale: float,
     first_tile: int,
     WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     ROWS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -112,16 +116,19 @@ def attention(
     end = tl.maximum(position + count, horizon)
     newest = tl.maximum(position + tokens, horizon - 1)[:, None]
     split, splits = tl.program_id(2), tl.num_programs(2)
-    oldest = tl.maximum(position + 1 - WINDOW, 0) // BLOCK_KEYS * BLOCK_KEYS
+    first_seen = tl.maximum(position + 1 - WINDOW, 0)  # the pages before it may have been freed
+    oldest = first_seen // BLOCK_KEYS * BLOCK_KEYS
     share = tl.cdiv(tl.cdiv(end - oldest, BLOCK_KEYS), splits) * BLOCK_KEYS
     for start in range(oldest + split * share, tl.minimum(oldest + (split + 1) * share, end), BLOCK_KEYS):
         keys = start + tl.arange(0, BLOCK_KEYS)
         page = tl.load(pages + keys // PAGE, mask=keys < end, other=0).to(tl.int64)
         where = cache + (((page * KEYS + head) * 2 * PAGE + keys % PAGE) * SIZE)[:, None] + dims
-        written = (keys < end)[:, None] & (dims < SIZE)
+        written = ((keys >= first_seen) & (keys < end))[:, None] & (dims < SIZE)
         k = tl.load(where, mask=written, other=0.0)
         v = tl.load(where + PAGE * SIZE, mask=written, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
+        if SOFT_CAP > 0:  # tanh(x) = 1 - 2 / (exp(2x) + 1)
+            scores = (SOFT_CAP * LOG2_E) * (1 - 2 / (tl.exp2(scores * (2 / SOFT_CAP)) + 1))
         seen = (keys[None, :] <= newest) & ((position + tokens)[:, None] - keys[None, :] < WINDOW)
         scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, axis=1))

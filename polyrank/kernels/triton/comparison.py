@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from polyrank.kernels.interface import Kernels, Weight
+from polyrank.kernels.base import Kernels
+from polyrank.kernels.interface import Weight
 from polyrank.kernels.reference import ReferenceKernels, relative_error
 from polyrank.kernels.triton import quantised
 
@@ -21,9 +21,6 @@ _BLOCK_VALUES = 1 << 25  # of a weight that are in float32 at once
 
 class _Reference(ReferenceKernels):
     """Reads weights as the Triton back end has packed them."""
-
-    def embed(self, out: Tensor, weight: Weight, ids: Tensor, scale: float = 1.0) -> None:
-        torch.mul(weight.data[ids].float(), scale, out=out)
 
     def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
         height = max(1, _BLOCK_VALUES // weight.inputs)
@@ -51,8 +48,7 @@ def compared(kernels: Kernels) -> Iterator[dict[str, float]]:
     def call_both(name: str, own: Callable[..., None], *arguments: Any) -> None:
         copies = [_float32_copy(argument) for argument in arguments]
         own(*arguments)
-        with sdpa_kernel(SDPBackend.MATH):
-            getattr(reference, name)(*copies)
+        getattr(reference, name)(*copies)
         called.add(name)
         for actual, expected in zip(arguments, copies, strict=True):  # a residual or a cache is written too
             if actual is not expected and (actual.any() or expected.any()):

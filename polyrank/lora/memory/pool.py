@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from polyrank.kernels.interface import ENTRY, MAX_STACK, Kernels, LoraRows, LoraTable, ceil_div
+from polyrank.kernels.base import Kernels
+from polyrank.kernels.interface import ENTRY, MAX_STACK, LoraRows, LoraTable, ceil_div
 from polyrank.lora.adapter import Packed
 from polyrank.lora.layout import Layout
 from polyrank.lora.memory.slots import Load, Stack

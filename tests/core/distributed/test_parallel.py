@@ -82,10 +82,14 @@ def test_stacks_scores_grammars_and_seeds_are_one_device_s(engine, kinds, start)
 def test_a_rank_holds_only_its_piece(engine):
     stages, parts = engine.config.pipeline_parallel_size, engine.config.tensor_parallel_size
     runner = engine._loop.runner
-    decoder = runner._model.decoder
-    assert (len(decoder.layers), len(runner.kv), decoder.heads.keys) == (2 // stages, 2 // stages, 2 // parts)
-    assert decoder.layers[0].qkv.weight.outputs == 128 // parts
-    assert hasattr(decoder, "embedding") == (stages == 1)
+    decoder = runner.model.decoder
+    assert (len(decoder.layers), len(runner.forward.kv), decoder.cache_specs[0].heads.keys) == (
+        2 // stages,
+        2 // stages,
+        2 // parts,
+    )
+    assert decoder.linears()[0].weight.outputs == 128 // parts
+    assert (decoder.vocabulary.embedding is not None) == (stages == 1)
 
 
 def test_an_adapter_takes_the_room_of_its_largest_shard(engine, kinds):
@@ -101,16 +105,16 @@ def test_an_adapter_takes_the_room_of_its_largest_shard(engine, kinds):
 
 def test_adapters_add_no_collective(engine):
     runner, counts = engine._loop.runner, []
-    if not (all_reduce := runner._model.decoder.all_reduce):
+    if not (all_reduce := runner.model.decoder.all_reduce):
         pytest.skip("Stages have no collectives")
-    runner._model.decoder.all_reduce = lambda tensor: (counts.append(tensor.shape), all_reduce(tensor))
+    runner.model.decoder.all_reduce = lambda tensor: (counts.append(tensor.shape), all_reduce(tensor))
     try:
         for seed, name in enumerate([None, "dora", "tables"], 10):
             counts.clear()
             engine.batch([greedy(random_prompt(9, seed), name, 1)])
             assert counts == [(9, 64)] * (2 if engine.config.pipeline_parallel_size > 1 else 5)
     finally:
-        runner._model.decoder.all_reduce = all_reduce
+        runner.model.decoder.all_reduce = all_reduce
 
 
 def test_each_stage_has_a_micro_batch_in_flight(engine):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from polyrank.core.scheduler.victims import TIME_SLICE
+from polyrank.core.scheduler.preemption import TIME_SLICE
 from polyrank.fairness import FairEviction, FairExecutor, Share
 from polyrank.lora.memory.host import HostTier
 from polyrank.tenants.scope import Scope
@@ -38,7 +38,7 @@ def steps_until_answered(simulation, sequence):
         ({}, lambda n: {"tokens": prompt(3), "max_tokens": 50}, 4),
         ({"sequences": 99, "step_tokens": 99, "kv_pages": 60}, lambda n: {"tokens": prompt(30), "max_tokens": 50}, 6),
         ({"step_tokens": 8}, lambda n: {"tokens": prompt(200), "max_tokens": 1}, 4),
-        ({"step_pieces": 1}, lambda n: {"tokens": prompt(99), "media": (replace(image(40, 0), digest=b"%d" % n),)}, 4),
+        ({"step_tiles": 1}, lambda n: {"tokens": prompt(99), "media": (replace(image(40, 0), digest=b"%d" % n),)}, 4),
         ({}, lambda n: {"tokens": prompt(3), "max_tokens": 90, "adapter": fake_adapter(str(n))}, 22),
     ],
     ids=["seats", "KV", "prefill", "encoder", "adapters"],
@@ -55,7 +55,7 @@ def test_a_light_tenant_starts_soon_whatever_a_flood_holds(limits, flood, bound,
 
 
 def test_one_seat_is_shared_in_slices_of_time(monkeypatch):
-    monkeypatch.setattr("polyrank.core.scheduler.victims.TIME_SLICE", 40)
+    monkeypatch.setattr("polyrank.core.scheduler.preemption.TIME_SLICE", 40)
     simulation = Simulation(replace(ROOMY, sequences=1))
     long = simulation.add([1], 90, scope=FLOOD)
     simulation.turn()
@@ -74,7 +74,7 @@ def backlogged(scopes, steps, shapes, simulation=None):
         step = simulation.turn()
         assert len(step.chunks) == ROOMY.sequences or sum(len(each.tokens) for each in step.chunks) == ROOMY.step_tokens
         for chunk in step.chunks:
-            served[simulation.sequences[chunk.sequence].scope.tenant] += len(chunk.tokens) + bool(chunk.draw)
+            served[simulation.sequences[chunk.sequence].scope.tenant] += len(chunk.tokens) + bool(chunk.sample)
     return served, simulation
 
 

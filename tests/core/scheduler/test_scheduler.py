@@ -1,5 +1,6 @@
 """The scheduler drives a simulated device whose answers depend on every page, slot and encoder output that it reads."""
 
+import itertools
 import pickle
 import random
 from collections import deque
@@ -7,11 +8,13 @@ from dataclasses import replace
 
 import pytest
 
+from polyrank.core.kv_cache.groups import NULL_PAGE, CacheGroup, peak_pages
 from polyrank.core.request import SamplingParams
+from polyrank.core.scheduler.admission import ADAPTER_PATIENCE
 from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.scheduler.ngram_proposer import SpeculativeConfig
 from polyrank.core.scheduler.output import LAST_SAMPLED, Drop, Encode, Project, Supply, Token
-from polyrank.core.scheduler.scheduler import ADAPTER_PATIENCE, Scheduler
+from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.lora.adapter import Adapter, Manifest
 from polyrank.lora.plan import AdapterPlan
@@ -62,21 +65,34 @@ def horizon(media, at):
     return max([at + 1, *(block.stop for positions in media for block in positions.blocks if at in block)])
 
 
-def naive_next(sequence, tokens, switch):
+def oldest(window, at):
+    return max(0, at + 1 - window) if window else 0
+
+
+def column_windows(limits):
+    """The simulated model has two layers for each column of the block tables."""
+    return [group.window for group in limits.cache_groups for _ in range(group.columns)]
+
+
+def naive_next(sequence, tokens, limits):
     """The token after `tokens`, with no cache and no batch."""
     inputs, media = list(tokens), [item.positions for item in sequence.media]
     for item in sequence.media:
         for row, at in zip(naive_embeddings(item, sequence.plan), item.positions.within(0, len(tokens)), strict=True):
             inputs[at] = row
-    offset = switch if switch and len(tokens) > switch else 0
+    offset = limits.rope_switch if limits.rope_switch and len(tokens) > limits.rope_switch else 0
     first = [mix(value, offset + at, acting_at(sequence, at)) for at, value in enumerate(inputs)]
-    return mix(*(mix(*first[: horizon(media, at)]) for at in range(len(first)))) % 3
+    layers = []
+    for window in column_windows(limits):
+        second = [mix(*first[oldest(window, at) : horizon(media, at)]) for at in range(len(first))]
+        layers.append(mix(*second[oldest(window, len(first) - 1) :]))
+    return mix(*layers) % 3
 
 
-def naive_answer(sequence, switch):
+def naive_answer(sequence, limits):
     tokens = sequence.tokens[: sequence.prompt_length]
     while len(tokens) - sequence.prompt_length < sequence.max_tokens:
-        tokens.append(naive_next(sequence, tokens, switch))
+        tokens.append(naive_next(sequence, tokens, limits))
         if tokens[-1] in sequence.stop_tokens:
             break
     return tokens[sequence.prompt_length :]
@@ -101,19 +117,21 @@ class Simulation:
     def turn(self):
         step = self.scheduler.schedule()
         assert step or self.in_flight or self.copying or not self.busy, "Nothing can move"
-        if self.copying and (not step or self.scheduler._clock % 3 == 0):
+        if self.copying and (not step or self.scheduler.step_number % 3 == 0):
             self.copy(load := self.copying.popleft())
             self.scheduler.adapters.land(load.number)
         if step and self.limits.stages > 1:  # its first stage cannot know what the last is about to draw
-            self.last = dict(zip(step.repeats, step.known, strict=True))
+            self.last = dict(zip(step.decode_slots, step.decode_tokens, strict=True))
             assert not any(LAST_SAMPLED in chunk.tokens for chunk in step.chunks)
         if step:
-            original, step = step, replace(step, chunks=self.repeater.chunks(step), repeats=[])
+            original, step = step, replace(step, chunks=self.repeater.chunks(step), decode_slots=[])
             assert (
                 sum(len(chunk.tokens) for chunk in step.chunks) <= self.limits.step_tokens + self.limits.longest_block
             )
-            assert sum(bool(chunk.draw) for chunk in step.chunks) <= self.limits.sequences
-            assert sum(len(each.pieces) for each in step.media if isinstance(each, Encode)) <= self.limits.step_tiles
+            assert sum(bool(chunk.sample) for chunk in step.chunks) <= self.limits.sequences
+            assert (
+                sum(len(each.tiles) for each in step.encoder_ops if isinstance(each, Encode)) <= self.limits.step_tiles
+            )
             self.in_flight.append((original, self.execute(pickle.loads(pickle.dumps(step)))))
         if self.in_flight and (not step or len(self.in_flight) >= self.depth):
             done, result = self.in_flight.popleft()
@@ -150,15 +168,20 @@ class Simulation:
         for load in step.loads:
             self.adapter_pages |= dict.fromkeys(load.pages)
             (self.copying.append if load.background else self.copy)(load)
-        for order in step.media:
+        for order in step.encoder_ops:
             self.encode(order)
         for layer in self.kv:
             layer.update(
                 {(to, place): layer.get((source, place)) for source, to in step.copies for place in range(PAGE)}
             )
 
-        def places(chunk, stop):
-            return [(chunk.pages[at // PAGE], at % PAGE) for at in range(stop)]
+        windows = column_windows(self.limits)
+
+        def places(chunk, column, start, stop):
+            return [(chunk.pages[at // PAGE * len(windows) + column], at % PAGE) for at in range(start, stop)]
+
+        def attend(layer, chunk, column, at, stop):
+            return mix(*map(self.kv[layer].get, places(chunk, column, oldest(windows[column], at), stop)))
 
         for chunk in step.chunks:
             inputs = {at: self.last[chunk.batch_slot] if token == LAST_SAMPLED else token
@@ -166,17 +189,21 @@ class Simulation:
             for key, positions in chunk.media:
                 for at in positions.within(chunk.start, chunk.end):
                     inputs[at] = self.encoded[key][positions.count_before(at)]
-            for at, value in inputs.items():
-                self.kv[0][places(chunk, at + 1)[-1]] = mix(value, chunk.rope_offset + at, self.read_stack(chunk.stack))
+            stack = self.read_stack(chunk.stack)
+            for column in range(len(windows)):
+                for at, place in enumerate(places(chunk, column, chunk.start, chunk.end), chunk.start):
+                    assert place[0] != NULL_PAGE
+                    self.kv[0][place] = mix(inputs[at], chunk.rope_offset + at, stack)
             self.computed += len(inputs)
-        for chunk in step.chunks:
-            for at in range(chunk.start, chunk.end):
-                seen = places(chunk, horizon([positions for _, positions in chunk.media], at))
-                self.kv[1][seen[at]] = mix(*map(self.kv[0].get, seen))
+        for chunk, column in itertools.product(step.chunks, range(len(windows))):
+            media = [positions for _, positions in chunk.media]
+            for at, place in enumerate(places(chunk, column, chunk.start, chunk.end), chunk.start):
+                self.kv[1][place] = attend(0, chunk, column, at, horizon(media, at))
         result = {}
-        for chunk in (chunk for chunk in step.chunks if chunk.draw):
-            assert chunk.draw.index == chunk.end - self.sequences[chunk.sequence].prompt_length
-            result.setdefault(chunk.sequence, []).extend(self.draw(chunk, places(chunk, chunk.end)))
+        for chunk in (chunk for chunk in step.chunks if chunk.sample):
+            assert chunk.sample.index == chunk.end - self.sequences[chunk.sequence].prompt_length
+            layers = [attend(1, chunk, column, chunk.end - 1, chunk.end) for column in range(len(windows))]
+            result.setdefault(chunk.sequence, []).extend(self.sample(chunk, mix(*layers) % 3))
         return result
 
     def copy(self, load):
@@ -195,12 +222,12 @@ class Simulation:
             case Supply(key, _, rows):
                 self.encoded[key] = rows
 
-    def draw(self, chunk, places):
-        self.last[chunk.batch_slot] = mix(*map(self.kv[1].get, places)) % 3
+    def sample(self, chunk, token):
+        self.last[chunk.batch_slot] = token
         tokens = [self.last[chunk.batch_slot]]
         if self.speculation and self.speculation.random() < 0.3:
-            answer = naive_answer(self.sequences[chunk.sequence], self.limits.rope_switch)
-            tokens += answer[chunk.draw.index + 1 :][:2]
+            answer = naive_answer(self.sequences[chunk.sequence], self.limits)
+            tokens += answer[chunk.sample.index + 1 :][:2]
         return [Token(token) for token in tokens]
 
 
@@ -212,6 +239,11 @@ def image(number, start, stage=Stage.INPUTS, joint=False, variant=""):
     return MediaItem("image", bytes([number, stage]), Positions(start, mask, joint=joint), data, variant)
 
 
+WINDOWED = [
+    (CacheGroup(), CacheGroup(5, columns=2)),
+    (CacheGroup(3), CacheGroup(columns=2), CacheGroup(8)),
+    (CacheGroup(6),),
+]
 SCOPES = [
     Scope(),
     Scope(),
@@ -252,8 +284,8 @@ def add_random_sequence(simulation, rng):
 
 @pytest.mark.parametrize("seed", range(340))
 def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
-    monkeypatch.setattr("polyrank.core.scheduler.victims.GRACE", 4)
-    monkeypatch.setattr("polyrank.core.scheduler.victims.TIME_SLICE", 12)
+    monkeypatch.setattr("polyrank.core.scheduler.preemption.GRACE", 4)
+    monkeypatch.setattr("polyrank.core.scheduler.preemption.TIME_SLICE", 12)
     rng = random.Random(seed)
     batch_slots = rng.choice([1, 3, 8])
     limits = SchedulerLimits(
@@ -275,6 +307,10 @@ def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
     depth = rng.randint(1, 3)
     if seed >= 260:  # a pipeline
         limits = replace(limits, stages=(depth := depth + 1))
+    if seed % 5 < 2:  # sliding windows, with as little room as the longest sequence may need
+        limits = replace(limits, cache_groups=rng.choice(WINDOWED))
+        least = peak_pages(limits.cache_groups, 44, limits.max_chunk, PAGE)
+        limits = replace(limits, kv_pages=least + rng.choice([0, 9, 150]))
     simulation = Simulation(limits, depth, speculation=rng if seed % 3 == 0 else None)
     simulation.scheduler.pin(rng.sample("0123", rng.choice([0, 0, 1, 3])))
     for _ in range(30):
@@ -286,15 +322,15 @@ def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
     simulation.finish()
 
     for number, sequence in simulation.sequences.items():
-        answer, expected = simulation.answers[number], naive_answer(sequence, limits.rope_switch)
+        answer, expected = simulation.answers[number], naive_answer(sequence, limits)
         if sequence.finish == "abort":
             assert answer == expected[: len(answer)]
         else:
             assert (number in simulation.errors) == (POISON in sequence.tokens)
             assert answer == ([] if number in simulation.errors else expected)
     scheduler = simulation.scheduler
-    assert scheduler.kv.available == limits.kv_pages
-    assert scheduler.encoded.embeddings.held == scheduler.encoded.features.held == 0
+    assert scheduler.kv.pool.available == limits.kv_pages
+    assert scheduler.encoder_cache.embeddings.held == scheduler.encoder_cache.features.held == 0
     assert sum(map(len, simulation.encoded.values())) <= max(limits.encoder_rows, 3) + max(limits.feature_values, 3)
     for digest in "0123456789":
         scheduler.adapters.evict(digest)
@@ -398,6 +434,42 @@ def test_pages_are_freed_only_when_the_last_step_on_them_commits():
     assert list(second.chunks[0].tokens) == [LAST_SAMPLED]
     scheduler.abort(sequence)
     assert scheduler.commit(first, {sequence.id: [Token(1)]}) == []
-    assert scheduler.kv.available == ROOMY.kv_pages - 2
+    assert scheduler.kv.pool.available == ROOMY.kv_pages - 2
     scheduler.commit(second, {sequence.id: [Token(1)]})
-    assert scheduler.kv.available == ROOMY.kv_pages
+    assert scheduler.kv.pool.available == ROOMY.kv_pages
+
+
+SLIDING = replace(ROOMY, kv_pages=400, step_tokens=8, cache_groups=(CacheGroup(), CacheGroup(8, columns=3)))
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_sliding_window_holds_only_its_own_pages_in_prefill_and_in_decode(depth):
+    simulation = Simulation(SLIDING, depth)
+    sequence = simulation.add(range(100, 200), max_tokens=40)
+    held = []
+    while not sequence.finish:
+        simulation.turn()
+        held.append(SLIDING.kv_pages - simulation.scheduler.kv.pool.available)
+    assert max(held) <= peak_pages(SLIDING.cache_groups, 140, 8, PAGE) == 35 + 3 * 5
+    assert held[-3] <= 35 + 3 * 3
+
+
+@pytest.mark.parametrize("scope", [Scope(), Scope("another")], ids=["own", "at a boundary"])
+def test_a_prefix_matches_far_behind_the_window_of_the_prompt_that_computed_it(scope):
+    simulation = Simulation(SLIDING)
+    simulation.add(range(100, 200), boundaries=(30,))
+    simulation.finish()
+    later = simulation.add([*range(100, 130), 1, 2], scope=scope, boundaries=(30,))
+    simulation.finish()
+    assert later.cached_tokens == 30
+    assert simulation.answers[later.id] == naive_answer(later, SLIDING)
+
+
+def test_a_prefix_whose_window_was_evicted_is_computed_once_more_and_then_matches_again():
+    simulation = Simulation(replace(SLIDING, kv_pages=80))
+    cached = []
+    for tokens in range(100, 200), [*range(100, 118), 1], [*range(100, 118), 2]:
+        sequence = simulation.add(tokens, max_tokens=1)
+        simulation.finish()
+        cached.append(sequence.cached_tokens)
+    assert cached == [0, 0, 18]

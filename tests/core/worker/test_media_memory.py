@@ -87,7 +87,7 @@ def test_the_profile_covers_the_largest_media(start, families, name):
     engine = start(oracle, ["whole"], **options, **ROOMY)
     runner, peaks = engine._loop.runner, []
     length = min(engine.max_model_len, 4096)
-    reserved = media_profile.media_bytes(engine.config, runner._model, engine._modalities.values(), length, 1, 64)
+    reserved = media_profile.media_bytes(engine.config, runner.model, engine._modalities.values(), length, 1, 64)
     execute = runner.encoder_runner.execute
 
     def measured(order):

@@ -52,7 +52,7 @@ def _load_in_the_background(engine, adapter):
             running = users.submit(engine.batch, [_plain([1], None, 9)])
             eventually(lambda: gate.steps)
             loading = users.submit(engine.batch, [_plain([1], adapter, 1)])
-            eventually(engine._loop._inbox.qsize)
+            eventually(engine._loop._messages.qsize)
         running.result()
         loading.result()
 

@@ -78,6 +78,12 @@ template <class Left> NOINLINE float softmax(Left* weights, float* scores, float
   return sum(total);
 }
 
+// scores = cap · tanh(scores / cap)
+NOINLINE void cap_softly(float* scores, float cap, i64 width) {
+  for (i64 i = 0; i < width; i += LANES)
+    store(scores + i, cap - 2 * cap / (exponential(load(scores + i) * (2 / cap)) + 1.f));
+}
+
 struct AttentionTile { int32_t first_row, rows, position, first_page, horizon; };
 
 // The positions that some queries of one key head see, from the start of a page.
@@ -97,6 +103,7 @@ struct Attention {
   const int32_t* pages;
   i64 tile_count, window;
   Heads heads;
+  double soft_cap;
 
   i64 oldest(const AttentionTile& tile, i64 token) const { return std::max<i64>(0, tile.position + token + 1 - window); }
   static i64 past_newest(const AttentionTile& tile, i64 token) { return std::max<i64>(tile.horizon, tile.position + token + 1); }
@@ -169,6 +176,8 @@ struct Attention {
       to[r] = out + row * heads.queries * size + column;
     }
     score<Rows>(scores, width, queries, stride, seen, first == 0);
+    for (int r = 0; soft_cap && r < Rows; ++r)  // the scores are not yet divided by sqrt(size)
+      cap_softly(scores + r * width, soft_cap * std::sqrt(float(size)), seen.end - seen.begin);
     for (int r = 0; r < Rows; ++r)
       totals[r] = softmax(weights + r * width, scores + r * width, 1 / std::sqrt(float(size)),
                           oldest(tile, tokens[r]) - seen.begin, past_newest(tile, tokens[r]) - seen.begin,

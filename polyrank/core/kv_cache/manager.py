@@ -1,0 +1,308 @@
+"""Gives sequences their block tables, and keeps their KV in the radix tree for later prompts.
+
+Whole pages are shared in place. Where a prompt agrees with only the start of a page, that page is copied, so a prefix
+match is exact to the token. An "entry" is one row of a block table: the pages for `page_tokens` consecutive positions.
+"""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from polyrank.core.kv_cache.groups import FULL_ATTENTION_ONLY, NULL_PAGE, CacheGroup
+from polyrank.core.kv_cache.page_pool import PagePool
+from polyrank.core.kv_cache.radix import CachedPages, Node
+from polyrank.fairness import ANYONE, Share
+
+Sources = Mapping[tuple[int, int], Sequence[int]]  # pages that may be copied, by group and entry
+
+
+@dataclass(frozen=True)
+class PrefixMatch:
+    """The start of a prompt whose KV is cached. It is valid until the cache next changes."""
+
+    tokens: int
+    path: list[Node]  # whose pages are shared in place
+    sources: Sources = field(default_factory=dict)  # for whatever else those tokens need
+    partial: Node | None = None  # the node that the sources are from, if it is the sequence's own scope's
+
+
+@dataclass(eq=False, slots=True)
+class BlockTable:
+    """A sequence's pages. Group g holds the entries from `starts[g]` to before `stops[g]`; the rest are never read."""
+
+    owner: Share
+    pages: "array[int]"  # [entries, columns], flattened
+    path: list[Node]  # the nodes of its first entries
+    starts: list[int]
+    stops: list[int]
+
+
+class KVCacheManager:
+    """All the accounting of the KV cache. Without `prefix_caching` it is a plain page allocator.
+
+    A sliding-window group frees the pages behind its window. They stay cached until they are evicted, so a later prompt
+    can still match in the middle of this one. From admission on, it holds room for a window and `max_chunk` tokens. So
+    a prefill never needs more pages than it started with, or prefills could preempt each other for ever.
+    """
+
+    def __init__(
+        self,
+        pages: int,
+        page_tokens: int,
+        prefix_caching: bool = True,
+        groups: Sequence[CacheGroup] = FULL_ATTENTION_ONLY,
+        max_chunk: int = 1,
+    ) -> None:
+        self.pool = PagePool(pages)
+        self.columns = sum(group.columns for group in groups)
+        self._page_tokens = page_tokens
+        self._prefix_caching = prefix_caching
+        self._max_chunk = max_chunk
+        self._groups = list(enumerate(groups))
+        self._window_groups = [(number, group) for number, group in self._groups if group.window is not None]
+        self._first_columns = [sum(group.columns for group in groups[:number]) for number in range(len(groups))]
+        self._root = Node((), None, [None] * len(groups))
+        self._unwritten: set[CachedPages] = set()  # the step being scheduled computes them
+
+    def begin_step(self) -> None:
+        self._unwritten.clear()
+
+    def entries_for(self, tokens: int) -> int:
+        return -(-tokens // self._page_tokens)
+
+    def capacity(self, table: BlockTable) -> int:
+        """The length up to which every group has pages."""
+        return min(table.stops) * self._page_tokens
+
+    def held_pages(self, table: BlockTable) -> int:
+        return sum(group.columns * (table.stops[number] - table.starts[number]) for number, group in self._groups)
+
+    def match(self, keys: Sequence[int]) -> PrefixMatch:
+        """The longest start of `keys` from which every group can go on. It changes nothing."""
+        path, tokens = self._root.walk(keys, self._page_tokens)
+        if tokens % self._page_tokens and not self._unwritten.isdisjoint(path[-1].cached):
+            tokens -= tokens % self._page_tokens  # a step makes its copies first, before this page has its contents
+        missing = self._first_missing_entry(path, tokens)
+        while missing is not None:
+            tokens = missing * self._page_tokens
+            missing = self._first_missing_entry(path, tokens)
+        whole, rest = divmod(tokens, self._page_tokens)
+        if not rest:
+            return PrefixMatch(tokens, path[:whole])
+        sources = {(cached.group, whole): cached.pages for cached in path[whole].cached if cached}
+        return PrefixMatch(tokens, path[:whole], sources, path[whole])
+
+    def cached_sources(self, keys: Sequence[int]) -> Sources | None:
+        """The pages that a copy of all of `keys` needs, if the tree had them before this step."""
+        path, tokens = self._root.walk(keys, self._page_tokens)
+        return self._sources(tokens, path, None) if tokens == len(keys) else None
+
+    def table_sources(self, table: BlockTable, tokens: int) -> Sources | None:
+        """The same for the first `tokens` of a running sequence, which earlier steps have computed."""
+        return self._sources(tokens, table.path, table)
+
+    def pages_to_admit(self, match: PrefixMatch, length: int) -> int:
+        """How far the available pages fall when `admit` is called."""
+        count = 0
+        for number, group in self._groups:
+            start = self._first_entry(group, match.tokens)
+            shared = (node.cached[number] for node in match.path[start:])
+            pinned = sum(1 for cached in shared if cached and cached.users)
+            count += group.columns * (self._stop_entry(group, length, match.tokens) - start - pinned)
+        return count
+
+    def admit(self, match: PrefixMatch, length: int, owner: Share = ANYONE) -> tuple[BlockTable, list[tuple[int, int]]]:
+        """Returns the block table of a sequence of `length` tokens, and the pages to copy: (source, destination)."""
+        starts = [self._first_entry(group, match.tokens) for _, group in self._groups]
+        stops = [self._stop_entry(group, length, match.tokens) for _, group in self._groups]
+        pages = array("i", [NULL_PAGE]) * (max(stops) * self.columns)
+        table = BlockTable(owner, pages, list(match.path), starts, stops)
+        self._tip(table).tables += 1
+
+        private = []
+        for number, _ in self._groups:
+            for entry in range(starts[number], stops[number]):
+                cached = match.path[entry].cached[number] if entry < len(match.path) else None
+                if cached:
+                    self.pool.pin(cached)
+                    self._set_pages(table, number, entry, cached.pages)
+                else:
+                    private.append((number, entry))
+        if match.partial:
+            self._touch(match.partial)
+
+        # Allocating may evict the sources. They are all still read before the step overwrites any page.
+        copies: list[tuple[int, int]] = []
+        for number, entry in private:
+            new_pages = self.pool.allocate(owner, self._groups[number][1].columns)
+            self._set_pages(table, number, entry, new_pages)
+            copies += zip(match.sources.get((number, entry), ()), new_pages, strict=False)
+        return table, copies
+
+    def pages_to_grow(self, table: BlockTable, length: int, computed: int) -> int:
+        """How many pages `grow` would allocate."""
+        count = 0
+        for number, group in self._groups:
+            missing = self._stop_entry(group, length, computed) - table.stops[number]
+            if missing > 0:
+                count += missing * group.columns
+        return count
+
+    def grow(self, table: BlockTable, length: int, computed: int) -> None:
+        """Allocates for a sequence that now has `length` tokens. The pages must be available."""
+        for number, group in self._groups:
+            for entry in range(table.stops[number], self._stop_entry(group, length, computed)):
+                if entry * self.columns == len(table.pages):
+                    table.pages.extend([NULL_PAGE] * self.columns)
+                self._set_pages(table, number, entry, self.pool.allocate(table.owner, group.columns))
+                table.stops[number] = entry + 1
+
+    def free_behind_windows(self, table: BlockTable, position: int) -> None:
+        """Lets go of the pages that no token from `position` on attends to.
+
+        Steps in flight may still read them. That is safe, since steps run in order and only later ones reuse them.
+        """
+        for number, group in self._window_groups:
+            for entry in range(table.starts[number], self._first_entry(group, position)):
+                self._let_go(table, number, entry)
+                self._set_pages(table, number, entry, [NULL_PAGE] * group.columns)
+                table.starts[number] = entry + 1
+
+    def publish(self, table: BlockTable, keys: Sequence[int], tokens: int) -> None:
+        """Caches the whole pages among the first `tokens`, which the step being scheduled computes at the latest.
+
+        Each layer writes all its KV before any row attends, so even a sequence in the same step can share them.
+        """
+        for entry in self._extend_path(table, keys, tokens):
+            node = table.path[entry]
+            for number, _ in self._groups:
+                if node.cached[number] is None and entry >= table.starts[number]:
+                    self._unwritten.add(self._cache(table, number, entry))
+
+    def release(self, table: BlockTable, keys: Sequence[int], tokens: int) -> None:
+        """Ends a block table that no step in flight uses, and keeps the KV of its first `tokens` cached."""
+        self._extend_path(table, keys, tokens)
+        last_keys = tuple(keys[len(table.path) * self._page_tokens : tokens]) if self._prefix_caching else ()
+        if last_keys:
+            twin, shared = self._tip(table).nearest_child(last_keys)
+            if twin is None or shared < len(last_keys):
+                self._append_node(table, self._tip(table).add_child(last_keys, table.owner))
+            elif twin.keys == last_keys:
+                self._append_node(table, twin)
+            else:
+                self._touch(twin)
+
+        for entry in reversed(range(min(table.starts), max(table.stops))):  # so a prefix is evicted from its end
+            for number, _ in self._groups:
+                if table.starts[number] <= entry < table.stops[number]:
+                    self._let_go(table, number, entry)
+        self._tip(table).tables -= 1
+        self._tip(table).prune()
+
+    def check(self, tables: Iterable[BlockTable]) -> None:
+        """Asserts that every page has exactly one owner, and that every pin has a holder."""
+        nodes = list(self._root.descendants())
+        all_cached = [cached for node in nodes for cached in node.cached if cached]
+        pages = self.pool.free_pages + [page for cached in all_cached for page in cached.pages]
+        users: Counter[CachedPages] = Counter()
+        tips: Counter[Node] = Counter()
+        for table in tables:
+            tips[self._tip(table)] += 1
+            for number, _ in self._groups:
+                for entry in range(table.starts[number], table.stops[number]):
+                    held = self._pages_at(table, number, entry)
+                    cached = table.path[entry].cached[number] if entry < len(table.path) else None
+                    if cached and cached.pages[0] == held[0]:
+                        users[cached] += 1
+                    else:
+                        pages += held
+        assert sorted(pages) == list(range(NULL_PAGE + 1, NULL_PAGE + 1 + self.pool.size))
+        for cached in all_cached:
+            assert cached.users == users[cached]
+            assert (cached in self.pool.unpinned) == (cached.users == 0)
+        for node in nodes:
+            assert node.tables == tips[node]
+            assert node.children or node.tables or any(node.cached)
+            assert node.sorted_keys == sorted(node.children)
+        unpinned = sum(len(cached.pages) for cached in self.pool.unpinned)
+        assert self.pool.available == len(self.pool.free_pages) + unpinned
+
+    def _first_entry(self, group: CacheGroup, position: int) -> int:
+        return group.first_position(position) // self._page_tokens
+
+    def _stop_entry(self, group: CacheGroup, length: int, computed: int) -> int:
+        whole = -(-length // self._page_tokens)
+        if group.window is None:
+            return whole
+        most = group.most_entries(length, self._max_chunk, self._page_tokens)
+        return min(whole, self._first_entry(group, computed) + most)
+
+    def _first_missing_entry(self, path: list[Node], tokens: int) -> int | None:
+        """An entry that the token after the first `tokens` attends to, but that some group no longer has."""
+        for number, group in self._window_groups + self._groups:  # windows are short, and the likeliest to lack one
+            for entry in range(self._first_entry(group, tokens), self.entries_for(tokens)):
+                if path[entry].cached[number] is None:
+                    return entry
+        return None
+
+    def _sources(self, tokens: int, path: list[Node], table: BlockTable | None) -> Sources | None:
+        sources: dict[tuple[int, int], Sequence[int]] = {}
+        for number, group in self._groups:
+            for entry in range(self._first_entry(group, tokens), self.entries_for(tokens)):
+                cached = path[entry].cached[number] if entry < len(path) else None
+                if table and entry >= table.starts[number]:
+                    sources[number, entry] = self._pages_at(table, number, entry)
+                elif cached and cached not in self._unwritten:
+                    sources[number, entry] = cached.pages
+                else:
+                    return None
+        return sources
+
+    def _pages_at(self, table: BlockTable, number: int, entry: int) -> Sequence[int]:
+        first = entry * self.columns + self._first_columns[number]
+        return table.pages[first : first + self._groups[number][1].columns]
+
+    def _set_pages(self, table: BlockTable, number: int, entry: int, pages: Sequence[int]) -> None:
+        for place, page in enumerate(pages, entry * self.columns + self._first_columns[number]):
+            table.pages[place] = page
+
+    def _tip(self, table: BlockTable) -> Node:
+        return table.path[-1] if table.path else self._root
+
+    def _append_node(self, table: BlockTable, node: Node) -> None:
+        self._tip(table).tables -= 1
+        table.path.append(node)
+        node.tables += 1
+
+    def _extend_path(self, table: BlockTable, keys: Sequence[int], tokens: int) -> range:
+        """Gives each whole entry among the first `tokens` its node. Returns the entries that had none."""
+        entries = range(len(table.path), tokens // self._page_tokens if self._prefix_caching else 0)
+        for entry in entries:
+            parent = self._tip(table)
+            page_keys = tuple(keys[entry * self._page_tokens : (entry + 1) * self._page_tokens])
+            self._append_node(table, parent.children.get(page_keys) or parent.add_child(page_keys, table.owner))
+        return entries
+
+    def _cache(self, table: BlockTable, number: int, entry: int) -> CachedPages:
+        """Hands private pages to their node. The block table goes on holding them."""
+        node = table.path[entry]
+        cached = CachedPages(node, number, self._pages_at(table, number, entry), users=1)
+        node.cached[number] = cached
+        return cached
+
+    def _let_go(self, table: BlockTable, number: int, entry: int) -> None:
+        if entry >= len(table.path):
+            self.pool.free(table.owner, self._pages_at(table, number, entry))
+            return
+        cached = table.path[entry].cached[number] or self._cache(table, number, entry)
+        if cached.pages[0] == table.pages[entry * self.columns + self._first_columns[number]]:
+            self.pool.unpin(cached)
+        else:  # two sequences computed the same tokens, and the other's pages were cached first
+            self.pool.free(table.owner, self._pages_at(table, number, entry))
+            self.pool.touch(cached)
+
+    def _touch(self, node: Node) -> None:
+        for cached in node.cached:
+            if cached:
+                self.pool.touch(cached)

@@ -1,0 +1,78 @@
+"""The scheduler's queues and its accounting of the device, which admission, preemption and commit all work on."""
+
+from collections.abc import Collection
+
+from polyrank.core.kv_cache.manager import KVCacheManager
+from polyrank.core.scheduler.boundaries import Boundaries
+from polyrank.core.scheduler.encoder_cache import EncoderCache
+from polyrank.core.scheduler.limits import Counts, SchedulerLimits
+from polyrank.core.scheduler.sequence import Sequence
+from polyrank.fairness import FairQueues
+from polyrank.lora.memory.slots import AdapterSlots
+
+
+class SchedulerState:
+    """Who waits, who runs, and who holds each batch slot, KV page, adapter slot and encoder output."""
+
+    def __init__(self, limits: SchedulerLimits) -> None:
+        self.limits = limits
+        self.counts = Counts()
+        self.waiting: FairQueues[Sequence] = FairQueues()
+        self.running: dict[int, Sequence] = {}  # oldest first. One that has finished stays until its steps commit
+        self.suspects: set[Sequence] = set()  # were in a step that failed; each now runs alone until it samples
+        self.step_number = 0
+        self._pinned: Collection[str] = ()
+        self.forget_device_state()
+
+    def forget_device_state(self) -> None:
+        """Starts with empty pools and caches."""
+        limits = self.limits
+        self.kv = KVCacheManager(
+            pages=limits.kv_pages,
+            page_tokens=limits.page_tokens,
+            prefix_caching=limits.prefix_caching,
+            groups=limits.cache_groups,
+            max_chunk=limits.max_chunk,
+        )
+        self.boundaries = Boundaries(self.kv)
+        self.adapters = AdapterSlots(limits.adapter_slots, limits.adapter_pages)
+        self.encoder_cache = EncoderCache(limits.encoder_rows, limits.feature_values, self.counts)
+        self.free_batch_slots = list(reversed(range(limits.sequences)))
+        self.pin(self._pinned)
+
+    def pin(self, digests: Collection[str]) -> None:
+        """Sets which adapters stay on the device once they are there."""
+        self._pinned = digests
+        self.adapters.residency.pinned = digests
+
+    def running_of(self, tenant: str) -> list[Sequence]:
+        """The tenant's unfinished running sequences, oldest first."""
+        unfinished = (sequence for sequence in self.running.values() if not sequence.finish)
+        return [sequence for sequence in unfinished if sequence.scope.tenant == tenant]
+
+    def release_adapters(self, sequence: Sequence) -> None:
+        if sequence.holds_adapters:
+            self.adapters.release(sequence.plan)
+        sequence.holds_adapters = False
+
+    def free(self, sequence: Sequence) -> None:
+        """Takes a sequence with no step in flight out of the batch. Its KV goes to the prefix cache."""
+        state = sequence.state
+        keys = sequence.cache_keys()
+        self.boundaries.record(sequence)
+        self.kv.release(state.block_table, keys, min(state.computed_tokens, len(keys)))
+        if sequence.finish:
+            self.release_adapters(sequence)
+        self.encoder_cache.release(sequence)
+        self.free_batch_slots.append(state.batch_slot)
+        del sequence.state
+        del self.running[sequence.id]
+
+    def check(self) -> None:
+        """Asserts that the accounting is consistent. It is slow, and meant for tests."""
+        states = [sequence.state for sequence in self.running.values()]
+        self.kv.check(state.block_table for state in states)
+        sequences = [*self.running.values(), *self.waiting]
+        self.adapters.check(sequence.plan for sequence in sequences if sequence.holds_adapters)
+        batch_slots = self.free_batch_slots + [state.batch_slot for state in states]
+        assert sorted(batch_slots) == list(range(self.limits.sequences))

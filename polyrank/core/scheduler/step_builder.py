@@ -1,0 +1,181 @@
+"""Builds one step within its budgets, and charges each tenant for its part."""
+
+from collections import Counter, abc
+
+from polyrank.core.scheduler.output import LAST_SAMPLED, Chunk, Encode, Project, Sample, SchedulerOutput, Score
+from polyrank.core.scheduler.sequence import Sequence
+from polyrank.core.scheduler.state import SchedulerState
+from polyrank.lora.memory.slots import Stack
+from polyrank.lora.targets import Part
+from polyrank.multimodal.item import Positions
+
+# Service is counted in computed prompt tokens. These are the costs of a sampled token and of a tower's embedding.
+SAMPLE_COST = 2
+EMBEDDING_COST = 4
+
+
+class StepBuilder:
+    """The step that is being scheduled, and what is left of its budgets."""
+
+    def __init__(self, scheduler: SchedulerState) -> None:
+        limits = scheduler.limits
+        self._scheduler = scheduler
+        self.step = SchedulerOutput()
+        self.token_budget = limits.step_tokens
+        # With nothing running, a load delays nobody, so none need go to the background.
+        self.load_budget = limits.step_load_pages if scheduler.running else limits.adapter_pages
+        self.written_tokens: dict[int, int] = {}  # for each sequence with a chunk: its KV from earlier steps
+        self._tile_budget = limits.step_tiles
+        self._over_budget = False  # a bidirectional block has exceeded the token budget, as one in a step may
+        self._decoding: list[int] = []
+
+    def finish(self) -> SchedulerOutput | None:
+        """Returns the step, or None if it is empty."""
+        step = self.step
+        running = self._scheduler.running
+        for number in step.sequences:
+            running[number].state.steps_in_flight += 1
+        step.sequences.update(self._decoding)
+        if self._scheduler.limits.stages > 1:
+            step.decode_tokens = [running[number].tokens[-1] for number in self._decoding]
+        return step if step.sequences or step.loads else None
+
+    def add_decodes(self, sequences: list[Sequence]) -> None:
+        """The fast path of `add_chunk`, for sequences that only decode. Most of a large batch is here at every step."""
+        batch_slots = self.step.decode_slots
+        decoding = self._decoding
+        shares = []
+        for sequence in sequences:
+            state = sequence.state
+            batch_slots.append(state.batch_slot)
+            decoding.append(sequence.id)
+            shares.append(state.share)
+            state.computed_tokens += 1
+            state.samples_in_flight += 1
+            state.steps_in_flight += 1
+        self.token_budget -= len(sequences)
+        for share, count in Counter(shares).items():
+            self._scheduler.waiting.charge(share, SAMPLE_COST * count)
+
+    def send_block_table(self, sequence: Sequence) -> None:
+        """Tells the runner of the new page of a sequence that stays on the fast path."""
+        state = sequence.state
+        self.step.block_tables[state.batch_slot] = state.block_table.pages[:]
+        state.allocated_until = min(state.decode_until, self._scheduler.kv.capacity(state.block_table))
+        self._publish(sequence, state.computed_tokens + 1)
+
+    def add_chunk(self, sequence: Sequence, most_tokens: int) -> None:
+        """Schedules the next tokens of a running sequence. It samples if they reach its end."""
+        state = sequence.state
+        start = state.computed_tokens
+        length = len(sequence.tokens) + state.samples_in_flight
+        end = self._chunk_end(sequence, length, most_tokens)
+        end, media = self._encode_media(sequence, start, end)
+        if end == start:
+            return
+
+        tokens = (LAST_SAMPLED,) if state.samples_in_flight else sequence.tokens[start:end]
+        sample = self.sample_for(sequence) if end == length else None
+        output: Sample | Score | None = sample
+        scored = []
+        if sequence.report.unscored(sequence.prompt_length) is not None:
+            scored = sequence.tokens[start + 1 : min(end + 1, sequence.prompt_length)]
+        if scored:
+            output = Score(scored, alternatives=sequence.params.logprobs or 0, then=sample)
+        chunk = Chunk(
+            sequence=sequence.id,
+            batch_slot=state.batch_slot,
+            start=start,
+            tokens=tokens,
+            pages=state.block_table.pages[:],
+            rope_offset=sequence.rope_offset_at(start),
+            stack=state.phases[0].stack,
+            media=media,
+            output=output,
+            embedding_head_lora=state.phases[0].embedding_head_lora,
+        )
+        self.step.chunks.append(chunk)
+        self.step.sequences.add(sequence.id)
+        self.written_tokens.setdefault(sequence.id, start)
+
+        rows_with_logits = len(scored) + (sample is not None)
+        self._scheduler.waiting.charge(state.share, len(tokens) + (SAMPLE_COST - 1) * rows_with_logits)
+        self.token_budget -= min(len(tokens), most_tokens)
+        self._over_budget |= len(tokens) > most_tokens
+        state.computed_tokens = end
+        state.decode_until = self._fast_path_end(sequence, chunk)
+        state.allocated_until = min(state.decode_until, self._scheduler.kv.capacity(state.block_table))
+        self._publish(sequence, end)
+
+    def sample_for(self, sequence: Sequence, drafts: abc.Sequence[int] = ()) -> Sample:
+        """Asks for the sequence's next token, which then counts as in flight."""
+        state = sequence.state
+        params = sequence.params
+        index = sequence.answer_length + state.samples_in_flight
+        history = None
+        if params.penalised and not state.has_sampled:
+            history = sequence.tokens[: sequence.prompt_length], sequence.tokens[sequence.prompt_length :]
+        state.samples_in_flight += 1
+        state.has_sampled = True
+        banned = tuple(sequence.stop_tokens) if index < params.min_tokens else ()
+        return Sample(params, sequence.seed, index, banned, history, drafts, sequence.constraint)
+
+    def _publish(self, sequence: Sequence, tokens: int) -> None:
+        keys = sequence.cache_keys()
+        self._scheduler.kv.publish(sequence.state.block_table, keys, min(tokens, len(keys)))
+
+    def _chunk_end(self, sequence: Sequence, length: int, most_tokens: int) -> int:
+        """A chunk has one stack of adapters, and splits no bidirectional block."""
+        state = sequence.state
+        while len(state.phases) > 1 and state.phases[1].start <= state.computed_tokens:
+            del state.phases[0]
+        phase_end = state.phases[1].start if len(state.phases) > 1 else length
+        end = min(phase_end, state.computed_tokens + most_tokens)
+        block = sequence.block_around(end)
+        if block is None:
+            return end
+        return block.start if self._over_budget else block.stop
+
+    def _fast_path_end(self, sequence: Sequence, chunk: Chunk) -> int:
+        """The position before which the runner can repeat this chunk's settings by itself."""
+        limits = self._scheduler.limits
+        sample = chunk.sample
+        if not sample or sample.banned or chunk.media or limits.speculation or chunk.end <= sequence.prompt_length:
+            return 0
+        if limits.rope_switch and not sequence.state.rope_offset:
+            return min(sequence.max_length - 1, limits.rope_switch)
+        return sequence.max_length - 1
+
+    def _encode_media(self, sequence: Sequence, start: int, end: int) -> tuple[int, list[tuple[bytes, Positions]]]:
+        """Encodes the items in [start, end). Returns how far the chunk can go with those ready, and which they are."""
+        ready: list[tuple[bytes, Positions]] = []
+        for index, item in enumerate(sequence.media):
+            needed = item.positions.within(start, end)
+            if not needed:
+                continue
+            if not self._encode_item(sequence, index):
+                return needed[0], ready
+            ready.append((sequence.prefix_keys.media[index].embeddings, item.positions))
+        return end, ready
+
+    def _encode_item(self, sequence: Sequence, index: int) -> bool:
+        """Schedules what a media item still needs, as far as the budget allows. Returns whether it is then ready."""
+        scheduler = self._scheduler
+        item = sequence.media[index]
+        ops = self.step.encoder_ops
+        earlier_ops = len(ops)
+
+        def stack_on(part: Part) -> Stack:
+            return scheduler.adapters.stack(sequence.plan.acting_on(part))
+
+        is_ready = scheduler.encoder_cache.advance(sequence, index, self._tile_budget, stack_on, ops)
+        for op in ops[earlier_ops:]:
+            self.step.sequences.add(sequence.id)
+            if isinstance(op, Project):
+                scheduler.counts.projector_runs += 1
+            elif isinstance(op, Encode):
+                scheduler.counts.encoder_runs += op.first
+                self._tile_budget -= len(op.tiles)
+                embeddings = item.positions.embeddings * len(op.tiles) / len(item.data.pieces)
+                scheduler.waiting.charge(sequence.scope.share, EMBEDDING_COST * embeddings)
+        return is_ready

@@ -1,0 +1,62 @@
+"""Works out, on the host, which rows of a step attend to which positions. `PagedRows` describes the result."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from polyrank.core.worker.input_batch import InputBatch, Integers, PlacedChunks, split_into_tiles
+
+
+class AttentionTiles(NamedTuple):
+    """The columns of `PagedRows.tiles`. `first_pages` are still places in `InputBatch.pages`."""
+
+    first_rows: Integers
+    counts: Integers
+    positions: Integers
+    first_pages: Integers
+    horizons: Integers | int
+
+
+def bidirectional_rows(chunks: PlacedChunks) -> list[range]:
+    """The runs of rows that attend to each other both ways."""
+    runs = []
+    for row, chunk in chunks:
+        shift = row - chunk.start
+        for _, positions in chunk.media:
+            blocks = (block for block in positions.blocks if chunk.start <= block.start < chunk.end)
+            runs += [range(block.start + shift, block.stop + shift) for block in blocks]
+    return runs
+
+
+def attention_tiles(rows: InputBatch, height: int) -> AttentionTiles:
+    """Splits each sequence's rows into tiles of at most `height`. No tile crosses the edge of a bidirectional run."""
+    if rows.decoding:
+        return AttentionTiles(rows.first_rows, rows.counts, rows.starts, rows.first_pages, 0)
+    bidirectional = bidirectional_rows(rows.chunks)
+    edges = rows.first_rows
+    if bidirectional:
+        edges = np.union1d(edges, [edge for run in bidirectional for edge in (run.start, run.stop)])
+    spans, offsets, counts = split_into_tiles(np.append(edges[1:], rows.tokens) - edges, height)
+    first_rows = edges[spans] + offsets
+    owners = rows.first_rows.searchsorted(first_rows, "right") - 1
+    row_to_position = (rows.starts - rows.first_rows)[owners]
+    horizons = np.zeros_like(first_rows)
+    for run in bidirectional:
+        within = (run.start <= first_rows) & (first_rows < run.stop)
+        horizons[within] = run.stop + row_to_position[within]
+    return AttentionTiles(first_rows, counts, first_rows + row_to_position, rows.first_pages[owners], horizons)
+
+
+def in_column(rows: InputBatch, first_pages: Integers, column: int, columns: int) -> Integers:
+    """Where block tables start on the device, which has all the tables' first column, then their second, and so on."""
+    if columns == 1:
+        return first_pages
+    return (first_pages + column * len(rows.pages)) // columns
+
+
+def sequence_spans(rows: InputBatch, column: int, columns: int) -> list[tuple[int, int, int, int]]:
+    """`PagedRows.spans` for one column of the block tables."""
+    if bidirectional_rows(rows.chunks):
+        return []
+    fields = rows.first_rows, rows.counts, rows.starts, in_column(rows, rows.first_pages, column, columns)
+    return list(zip(*(field.tolist() for field in fields), strict=True))

@@ -1,0 +1,165 @@
+"""Every kernel in plain torch, computed in float32. `Kernels` gives their formulas, and uses them as its defaults."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from polyrank.kernels.interface import (
+    ENTRY,
+    KEPT,
+    PAGE_TOKENS,
+    REMOVED,
+    ROW_ALIGN,
+    Gate,
+    Heads,
+    LoraRows,
+    LoraTable,
+    Norm,
+    PagedRows,
+    Quantised,
+    Weight,
+    round_up,
+)
+
+
+def embed(out: Tensor, weight: Weight, ids: Tensor, scale: float) -> None:
+    out.copy_(weight.data[ids].float() * scale)
+
+
+def gather(out: Tensor, source: Tensor, index: Tensor) -> None:
+    torch.index_select(source, 0, index, out=out)
+
+
+def linear(out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+    matrix = weight.data
+    if weight.scales is not None:
+        matrix = Quantised(matrix, weight.scales, weight.zeros, weight.group).dequantised()
+    out.copy_(functional.linear(x.float(), matrix.float(), None if bias is None else bias.float()))
+
+
+def lora(out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
+    inputs = out[:, :0] if x is None else x
+    for target, columns in enumerate(out.split(list(widths), dim=1), first_target):
+        for tile, entry in _entries(rows, target):
+            entry.apply(columns[tile], inputs[tile].float() @ entry.rows("a", None, inputs.shape[1]).T)
+
+
+def adapt_embedding(out: Tensor, ids: Tensor, rows: LoraRows, target: int, vocabulary: int, scale: float) -> None:
+    for tile, entry in _entries(rows, target):
+        if entry.fields["row_map"]:
+            own = entry.row_map(vocabulary)[ids[tile]]
+            out[tile][own > KEPT] = scale * entry.rows("rows", own[own > KEPT] - 1, out.shape[1])
+        entry.apply(out[tile], scale * entry.rows("a", None, vocabulary).T[ids[tile]])
+
+
+def adapt_head(out: Tensor, x: Tensor, rows: LoraRows, target: int) -> None:
+    for tile, entry in _entries(rows, target):
+        if entry.fields["row_map"]:
+            own = entry.row_map(out.shape[1])
+            logits = x[tile].float() @ entry.rows("rows", own[own > KEPT] - 1, x.shape[1]).T
+            out[tile, own > KEPT] = logits.to(out.dtype)
+            out[tile, own == REMOVED] = -torch.inf
+
+
+def scale_logits(logits: Tensor, scale: float, soft_cap: float) -> None:
+    scaled = logits.float() * scale
+    if soft_cap:
+        scaled = torch.where(scaled.isinf(), scaled, _soft_capped(scaled, soft_cap))
+    logits.copy_(scaled)
+
+
+def add_norm(out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm, delta_norm: Norm | None) -> None:
+    if delta is not None:
+        residual += _normalised(delta, delta_norm) if delta_norm else delta
+    out.copy_(_normalised(residual, norm))
+
+
+def gate(out: Tensor, gate_up: Tensor, activation: Gate) -> None:
+    x, up = gate_up.float().chunk(2, dim=1)
+    out.copy_(x * torch.sigmoid(activation.linear * x + activation.cubic * x * x * x) * up)
+
+
+def rotate_and_store(
+    qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, rotation: Tensor, norms: Sequence[Norm]
+) -> None:
+    q, k, v = qkv.unflatten(1, (-1, heads.size)).split([heads.queries, heads.keys, heads.keys], dim=1)
+    q.copy_(_rotated(_normalised(q, norms[0]) if norms else q, rotation))
+    k = _rotated(_normalised(k, norms[1]) if norms else k, rotation)
+    cache[rows.slots // PAGE_TOKENS, :, :, rows.slots % PAGE_TOKENS] = torch.stack([k, v], dim=2).to(cache.dtype)
+
+
+def attention(
+    out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int, soft_cap: float
+) -> None:
+    queries = qkv.unflatten(1, (-1, heads.size))[:, : heads.queries]
+    for start, count, position, first_page, horizon in rows.tiles.tolist():
+        if not count:
+            continue
+        seen = torch.arange(max(0, position + 1 - window), max(position + count, horizon), device=out.device)
+        kv = cache[rows.pages[first_page + seen // PAGE_TOKENS], :, :, seen % PAGE_TOKENS]
+        k, v = kv.float().permute(2, 1, 0, 3).repeat_interleave(heads.group, dim=1)
+        scores = queries[start : start + count].float().transpose(0, 1) @ k.mT * heads.size**-0.5
+        if soft_cap:
+            scores = _soft_capped(scores, soft_cap)
+        distance = torch.arange(position, position + count, device=out.device)[:, None] - seen
+        visible = ((distance >= 0) | (seen < horizon)) & (distance < window)
+        mixed = scores.masked_fill_(~visible, -torch.inf).softmax(-1) @ v
+        out[start : start + count] = mixed.transpose(0, 1).flatten(1)
+
+
+def _soft_capped(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap)
+
+
+def _normalised(x: Tensor, norm: Norm) -> Tensor:
+    weight = norm.weight[:, None] if x.ndim > norm.weight.ndim == 2 else norm.weight  # the heads of a row share it
+    return functional.rms_norm(x.float(), x.shape[-1:], eps=norm.eps) * weight
+
+
+def _rotated(x: Tensor, rotation: Tensor) -> Tensor:
+    half = rotation.shape[1] // 2
+    cos = rotation[:, None, :half]
+    sin = rotation[:, None, half:]
+    first, second, rest = x.float().split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+class _Entry:
+    """What one adapter of a tile's stack does to one target."""
+
+    def __init__(self, table: LoraTable, slot: int, target: int, factor: float) -> None:
+        self._table = table
+        self._slot = slot
+        self.fields: dict[str, int] = dict(zip(ENTRY, table.entries[slot, target].tolist(), strict=True))
+        self.scale = factor * float(table.scales[slot, target])
+
+    def _values(self, offsets: Tensor) -> Tensor:
+        table = self._table
+        return table.values[table.pages[self._slot, offsets // table.page_size], offsets % table.page_size]
+
+    def rows(self, field: str, numbers: Tensor | None, width: int) -> Tensor:
+        """Reads the rows of a field with these numbers, or else the first `rank`."""
+        columns = torch.arange(width, device=self._table.values.device)
+        numbers = torch.arange(self.fields["rank"], device=columns.device) if numbers is None else numbers
+        return self._values(self.fields[field] + numbers[:, None] * round_up(width, ROW_ALIGN) + columns).float()
+
+    def vector(self, field: str, width: int) -> Tensor | float:
+        return self.rows(field, self._table.entries.new_zeros(1), width) if self.fields[field] else 0.0
+
+    def row_map(self, tokens: int) -> Tensor:
+        offsets = torch.arange(tokens * 4 // self._table.values.itemsize, device=self._table.values.device)
+        return self._values(self.fields["row_map"] + offsets).view(torch.int32).long()
+
+    def apply(self, out: Tensor, low_rank: Tensor) -> None:
+        width = out.shape[1]
+        out += self.scale * (low_rank @ self.rows("b", None, width) + self.vector("bias", width))
+        out.mul_(1 + self.vector("gain", width)).add_(self.vector("shift", width))
+
+
+def _entries(rows: LoraRows, target: int) -> Iterator[tuple[slice, _Entry]]:
+    for (start, count, *slots), factors in zip(rows.tiles.tolist(), rows.scales.tolist(), strict=True):
+        for slot, factor in zip(slots, factors, strict=True):
+            if count and slot >= 0:
+                yield slice(start, start + count), _Entry(rows.table, slot, target, factor)
