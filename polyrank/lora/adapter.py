@@ -1,4 +1,4 @@
-"""What is known of an adapter without its weights, and those weights as the device pool wants them."""
+"""An adapter's metadata, and its weights packed for the device pool."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,34 +13,37 @@ if TYPE_CHECKING:
 
 
 class Manifest(BaseModel):
-    """It is stored, so it depends on the base model but on none of the server's settings."""
+    """The stored metadata of an adapter.
+
+    Because it is stored, it may depend on the base model but on none of the server's settings.
+    """
 
     model_config = ConfigDict(frozen=True)
 
-    digest: str  # of what changes the maths, and nothing else
-    parts: tuple[tuple[str, str, str], ...]  # kind, modality, and the digest of what it does there
-    rank: int = 0  # the highest
-    values: int = 0  # that it takes in the pool, beside
-    wide_rows: int = 0  # rows as wide as the vocabulary
-    trigger: tuple[int, ...] = ()  # of an activated LoRA
-    vocabulary: int | None = None  # where it is not the base's
-    extras: bool = False  # it acts on the embedding, the head or a norm of the decoder
-    # Regions of the model: with LoRA matrices; with anything that no scale applies to; with matrices of its own.
-    adapts: tuple[str, ...] = ()
-    alters: tuple[str, ...] = ()
-    replaces: tuple[str, ...] = ()
-    outline: str = ""  # see `Changes.outline`
+    digest: str  # of everything that affects the adapter's outputs, and nothing else
+    parts: tuple[tuple[str, str, str], ...]  # (kind, modality, digest of its weights there) for each `Part` it changes
+    rank: int = 0  # the highest of any module
+    values: int = 0  # how many values it takes in the pool, not counting its wide rows
+    wide_rows: int = 0  # how many of its rows are as wide as the vocabulary
+    trigger: tuple[int, ...] = ()  # the invocation tokens of an aLoRA
+    vocabulary: int | None = None  # its vocabulary size, if that differs from the base model's
+    extras: bool = False  # whether it acts on the embedding, the head or a norm of the decoder
+    adapts: tuple[str, ...] = ()  # the regions of the model where it has LoRA matrices
+    alters: tuple[str, ...] = ()  # the regions where it has weights that no scale applies to, such as DoRA's
+    replaces: tuple[str, ...] = ()  # the regions where its own matrices replace the base model's
+    outline: str = ""  # see `LoraWeights.outline`
 
 
 def owned_digest(digest: str, owner: str) -> str:
-    return digest + (owner and f"/{owner}")
+    return f"{digest}/{owner}" if owner else digest
 
 
 @dataclass(eq=False)
 class Adapter:
-    """While anything holds this, its stored weights are kept.
+    """A handle on an adapter. While anything holds the handle, the stored weights are kept.
 
-    A tenant's has a digest of its own in memory, so that its loading times do not show who else has these weights.
+    A tenant's adapter has a digest of its own in memory, so that its loading times do not reveal whether another tenant
+    has the same weights.
     """
 
     manifest: Manifest
@@ -51,13 +54,15 @@ class Adapter:
 
     def __post_init__(self) -> None:
         self.digest = owned_digest(self.manifest.digest, self.owner)
-        self.parts = {Part(kind, modality): bytes.fromhex(each) for kind, modality, each in self.manifest.parts}
+        self.parts = {Part(kind, modality): bytes.fromhex(digest) for kind, modality, digest in self.manifest.parts}
 
 
 @dataclass(frozen=True, eq=False)
 class Packed:
+    """An adapter's weights in host memory, laid out as the device pool stores them."""
+
     pages: "Tensor"  # [pages, page size + overhang], overlapping windows on one run of rows: see `LoraTable`
     entries: "Tensor"
     scales: "Tensor"
-    parameters: Mapping[str, tuple[Part, int, Any]]  # of towers and projectors: their part, offset and shape
-    others: tuple["Packed", ...] = ()  # of a model on several ranks: this is the first's shard, and these the others'
+    parameters: Mapping[str, tuple[Part, int, Any]]  # each tower or projector parameter's part, offset and shape
+    others: tuple["Packed", ...] = ()  # with several ranks, this object is rank 0's shard and these are the rest

@@ -1,4 +1,4 @@
-"""How one base model's adapters are identified, and cut into pages."""
+"""Computes the digests of one base model's adapters, and packs their weights into pages."""
 
 import hashlib
 import math
@@ -18,12 +18,15 @@ from polyrank.lora.weights import LoraWeights, ModuleWeights
 
 _LEAST_OVERHANG = 128  # kernels read this many columns of a wide row for one look-up
 _MAP_ROWS = 2  # an int32 takes two 16-bit values
-_SCALED = ("a", "b", "bias")
+_SCALED = ("a", "b", "bias")  # the fields of `ModuleWeights` that a scale applies to
 
 
 @dataclass(frozen=True)
 class _Block:
-    """Rows for one field of an entry. A wide block's are padded to the vocabulary and the room for added tokens."""
+    """The rows for one field of a slot table entry.
+
+    The rows of a `wide` block are padded to the vocabulary size plus the room for added tokens.
+    """
 
     field: str
     rows: Tensor
@@ -34,15 +37,21 @@ class _Block:
         return 0 if self.wide else len(self.rows) * round_up(self.rows.shape[1], ROW_ALIGN)
 
 
-def _blocks(target: Target, update: ModuleWeights) -> Iterator[_Block]:
-    for name, tensor in update.tensors.items():
+def _blocks(target: Target, module_weights: ModuleWeights) -> Iterator[_Block]:
+    for name, tensor in module_weights.tensors.items():
         if name != "tokens":
-            wide = name == "a" if target.kind == "embedding" else target.kind == "head" and name not in ("a", "rows")
+            by_input_token = target.kind == "embedding" and name == "a"
+            by_output_token = target.kind == "head" and name not in ("a", "rows")
+            wide = by_input_token or by_output_token
             yield _Block(name, tensor.T if name == "b" else torch.atleast_2d(tensor), wide)
 
 
 class Layout:
-    """`rename` gives the present path of a module's former one. `parameters` are those of towers and projectors."""
+    """The modules of a base model that adapters may change, and how adapter weights are arranged in pages.
+
+    `rename` maps a module's path in older transformers to its current path. `parameters` names the parameters of towers
+    and projectors, which an adapter may replace whole.
+    """
 
     ranks = 1
 
@@ -55,14 +64,19 @@ class Layout:
         added_tokens: int = 0,
         least_overhang: int = _LEAST_OVERHANG,
     ) -> None:
-        self.targets, self.dtype, self.rename = tuple(targets), dtype, rename
-        self.parameters, self.added_tokens = parameters or {}, added_tokens
+        self.targets = tuple(targets)
+        self.dtype = dtype
+        self.rename = rename
+        self.parameters = parameters or {}
+        self.added_tokens = added_tokens
         self.numbers = {target.module: index for index, target in enumerate(targets)}
         self.tables: dict[str, Target] = {
             target.kind: target for target in targets if target.kind in ("embedding", "head")
         }
-        tables = self.tables.values()
-        sizes = ((each.outputs, each.inputs) if each.kind == "head" else (each.inputs, each.outputs) for each in tables)
+        sizes = (
+            (table.outputs, table.inputs) if table.kind == "head" else (table.inputs, table.outputs)
+            for table in self.tables.values()
+        )
         self.vocabulary, self._hidden = next(sizes, (0, 0))
         self._wide = round_up(self.vocabulary + added_tokens, ROW_ALIGN)
         self._linears = [target for target in targets if target.kind == "linear"]
@@ -75,24 +89,30 @@ class Layout:
         return self.targets[self.numbers[module]] if module in self.numbers else None
 
     def lora_pages(self, rank: int) -> int:
-        """Of a LoRA on every linear layer."""
-        widths = (round_up(each, ROW_ALIGN) for target in self._linears for each in (target.inputs, target.outputs))
+        """Returns the pages that a LoRA of this rank on every linear layer takes."""
+        widths = (round_up(width, ROW_ALIGN) for target in self._linears for width in (target.inputs, target.outputs))
         return ceil_div(ROW_ALIGN + rank * sum(widths), self.page_size)
 
     def most_pages(self, rank: int) -> int:
-        """Of any adapter: that, vectors everywhere, both tables with a LoRA each, and whole towers."""
+        """Returns an upper bound on the pages of any adapter of this rank.
+
+        It allows for a LoRA on every linear layer, bias, gain and shift vectors on every target, a whole embedding and
+        head with a LoRA each, and whole towers and projectors.
+        """
         size = sum(3 * round_up(target.outputs, ROW_ALIGN) for target in self.targets)
-        size += sum(2 * each.inputs * each.outputs for each in self._linears if each.part != DECODER)
+        size += sum(2 * linear.inputs * linear.outputs for linear in self._linears if linear.part != DECODER)
         if self.tables:
             hidden = round_up(self._hidden, ROW_ALIGN)
             size += 2 * (self._wide * (hidden + rank + _MAP_ROWS + 2) + rank * hidden)
         return self.lora_pages(rank) + ceil_div(size, self.page_size)
 
-    def most_values(self, updates: Mapping[str, Sequence[int]], parameters: Mapping[str, int]) -> int:
-        """Of what an adapter with this outline has for these layers."""
+    def most_values(self, modules: Mapping[str, Sequence[int]], parameters: Mapping[str, int]) -> int:
+        """Returns an upper bound on the pool values that an adapter with this outline takes for these layers."""
         size = ROW_ALIGN + sum(round_up(parameters.get(name, 0), ROW_ALIGN) for name in self.parameters)
-        for target in (each for each in self.targets if each.module in updates):
-            rank, vectors, rows = updates[target.module]
+        for target in self.targets:
+            if target.module not in modules:
+                continue
+            rank, vectors, rows = modules[target.module]
             inputs = self._wide if target.kind == "embedding" else round_up(target.inputs, ROW_ALIGN)
             outputs = self._wide if target.kind == "head" else round_up(target.outputs, ROW_ALIGN)
             size += rank * (inputs + outputs) + vectors * outputs
@@ -103,7 +123,8 @@ class Layout:
     def adapter(self, manifest: Manifest, owner: str = "") -> Adapter:
         return Adapter(manifest, ceil_div(manifest.values + manifest.wide_rows * self._wide, self.page_size), owner)
 
-    def describe(self, changes: LoraWeights) -> Manifest:
+    def describe(self, weights: LoraWeights) -> Manifest:
+        """Returns the manifest of these weights, with their digests."""
         hashes: defaultdict[Part, Any] = defaultdict(hashlib.sha256)
         regions: dict[str, set[str]] = {"adapts": set(), "alters": set(), "replaces": set()}
 
@@ -111,80 +132,88 @@ class Layout:
             hashes[part].update(repr((name, tuple(tensor.shape), float(scale))).encode())
             hashes[part].update((tensor.float() if tensor.is_floating_point() else tensor).contiguous().numpy().data)
 
-        for module, update in sorted(changes.updates.items()):
+        for module, module_weights in sorted(weights.updates.items()):
             target = self.targets[self.numbers[module]]
-            for name, tensor in update.tensors.items():
-                gated = changes.trigger and name in _SCALED and target.part == DECODER
-                digest(ALORA if gated else target.part, f"{module}:{name}", tensor, update.scale if name == "a" else 1)
+            for name, tensor in module_weights.tensors.items():
+                part = ALORA if weights.trigger and name in _SCALED and target.part == DECODER else target.part
+                digest(part, f"{module}:{name}", tensor, module_weights.scale if name == "a" else 1)
                 regions["adapts" if name in _SCALED else "alters"].add(target.region)
-            if update.tokens is not None:
+            if module_weights.tokens is not None:
                 regions["replaces"].add(target.region)
-        for name, tensor in sorted(changes.parameters.items()):
-            digest(part := self.parameters[name], name, tensor)
+        for name, tensor in sorted(weights.parameters.items()):
+            part = self.parameters[name]
+            digest(part, name, tensor)
             regions["alters"].add(str(part))
             if tensor.ndim > 1:
                 regions["replaces"].add(str(part))
-        if changes.vocabulary:
-            digest(HEAD, "vocabulary", torch.tensor([changes.vocabulary]))
+        if weights.vocabulary:
+            digest(HEAD, "vocabulary", torch.tensor([weights.vocabulary]))
 
         parts = tuple((*part, hashes[part].hexdigest()) for part in sorted(hashes))
         return Manifest(
-            digest=hashlib.sha256(repr((parts, changes.trigger)).encode()).hexdigest(),
+            digest=hashlib.sha256(repr((parts, weights.trigger)).encode()).hexdigest(),
             parts=parts,
-            **self.measure(changes).model_dump(include={"rank", "values", "wide_rows"}),
-            outline=changes.outline(),
-            trigger=changes.trigger,
-            vocabulary=changes.vocabulary,
-            extras=any(self.targets[self.numbers[module]].kind != "linear" for module in changes.updates),
-            **{name: tuple(sorted(each)) for name, each in regions.items()},
+            **self.measure(weights).model_dump(include={"rank", "values", "wide_rows"}),
+            outline=weights.outline(),
+            trigger=weights.trigger,
+            vocabulary=weights.vocabulary,
+            extras=any(self.targets[self.numbers[module]].kind != "linear" for module in weights.updates),
+            **{name: tuple(sorted(names)) for name, names in regions.items()},
         )
 
-    def measure(self, changes: LoraWeights) -> Manifest:
-        """Only the sizes, so no weights are read. The first row is empty, so that an offset of 0 can mean none."""
-        updates = changes.updates.items()
-        blocks = [block for module, each in updates for block in _blocks(self.targets[self.numbers[module]], each)]
-        values = ROW_ALIGN + sum(block.size for block in blocks)
-        values += sum(round_up(each.numel(), ROW_ALIGN) for each in changes.parameters.values())
-        maps = sum(each.tokens is not None for _, each in updates)
+    def measure(self, weights: LoraWeights) -> Manifest:
+        """Returns a manifest with only the sizes filled in, which reads no tensor's values."""
+        modules = weights.updates.values()
+        blocks = [
+            block
+            for module, module_weights in weights.updates.items()
+            for block in _blocks(self.targets[self.numbers[module]], module_weights)
+        ]
+        values = ROW_ALIGN + sum(block.size for block in blocks)  # the first row is empty, so offset 0 can mean none
+        values += sum(round_up(tensor.numel(), ROW_ALIGN) for tensor in weights.parameters.values())
+        maps = sum(module.tokens is not None for module in modules)
         wide_rows = _MAP_ROWS * maps + sum(len(block.rows) for block in blocks if block.wide)
-        rank = max((len(each.a) for _, each in updates if each.a is not None), default=0)
+        rank = max((len(module.a) for module in modules if module.a is not None), default=0)
         return Manifest(digest="", parts=(), rank=rank, values=values, wide_rows=wide_rows)
 
-    def pack(self, changes: LoraWeights) -> Packed:
-        """The result shares no memory with `changes`."""
-        size = self.adapter(self.measure(changes)).page_count * self.page_size
-        values, offset = torch.zeros(size + self.overhang, dtype=self.dtype), ROW_ALIGN
+    def pack(self, weights: LoraWeights) -> Packed:
+        """Copies the weights into pages. The result shares no memory with `weights`."""
+        size = self.adapter(self.measure(weights)).page_count * self.page_size
+        values = torch.zeros(size + self.overhang, dtype=self.dtype)
+        offset = ROW_ALIGN
 
         def place(name: str, rows: Tensor, width: int) -> int:
             nonlocal offset
-            start, offset = offset, offset + len(rows) * width
+            start = offset
+            offset += len(rows) * width
             placed = values[start:offset].view(len(rows), width)
             placed[:, : rows.shape[1]] = rows
             if len(rows) and not all(map(math.isfinite, torch.aminmax(placed))):
                 raise AdapterError(f"The adapter's weights for {name} are not finite in {self.dtype}")
             return start
 
-        entries, scales = [[0] * len(ENTRY) for _ in self.targets], [0.0] * len(self.targets)
-        for module, update in changes.updates.items():
-            target = self.targets[number := self.numbers[module]]
-            entry = {"rank": 0 if update.a is None else len(update.a)}
-            for block in _blocks(target, update):
+        entries = [[0] * len(ENTRY) for _ in self.targets]
+        scales = [0.0] * len(self.targets)
+        for module, module_weights in weights.updates.items():
+            number = self.numbers[module]
+            target = self.targets[number]
+            entry = {"rank": 0 if module_weights.a is None else len(module_weights.a)}
+            for block in _blocks(target, module_weights):
                 width = self._wide if block.wide else round_up(block.rows.shape[1], ROW_ALIGN)
                 entry[block.field] = place(module, block.rows, width)
-            if update.tokens is not None:
-                entry["row_map"], offset = offset, offset + _MAP_ROWS * self._wide
+            if module_weights.tokens is not None:
+                entry["row_map"] = offset
+                offset += _MAP_ROWS * self._wide
                 row_map = values[entry["row_map"] : offset].view(torch.int32)
-                if changes.vocabulary is not None:
-                    row_map[changes.vocabulary : self.vocabulary] = REMOVED
-                row_map[update.tokens] = torch.arange(1, len(update.tokens) + 1, dtype=torch.int32)
-            entries[number], scales[number] = [entry.get(name, 0) for name in ENTRY], update.scale
-        parameters = {
-            name: (
-                self.parameters[name],
-                place(name, each.reshape(1, -1), round_up(each.numel(), ROW_ALIGN)),
-                each.shape,
-            )
-            for name, each in changes.parameters.items()
-        }
+                if weights.vocabulary is not None:
+                    row_map[weights.vocabulary : self.vocabulary] = REMOVED
+                row_map[module_weights.tokens] = torch.arange(1, len(module_weights.tokens) + 1, dtype=torch.int32)
+            entries[number] = [entry.get(name, 0) for name in ENTRY]
+            scales[number] = module_weights.scale
+        parameters = {}
+        for name, tensor in weights.parameters.items():
+            part = self.parameters[name]
+            start = place(name, tensor.reshape(1, -1), round_up(tensor.numel(), ROW_ALIGN))
+            parameters[name] = part, start, tensor.shape
         pages = values.unfold(0, self.page_size + self.overhang, self.page_size)
         return Packed(pages, torch.tensor(entries), torch.tensor(scales, dtype=torch.float32), parameters)

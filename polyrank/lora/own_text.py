@@ -23,21 +23,23 @@ _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
 class OwnText(BaseModel):
-    """It is stored."""
+    """The stored record of how an adapter's tokenizer, template and generation settings differ from the base's."""
 
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
     tokenizer: str | None = None  # the digest of its file
     template: str | None = None
     special_tokens: dict[str, str] = {}
-    end_tokens: list[NonNegativeInt] = []  # beside the base's
+    end_tokens: list[NonNegativeInt] = []  # in addition to the base model's
     defaults: dict[str, int | float] = {}
 
 
 @dataclass(frozen=True)
 class BaseText:
-    tokenizer: Any  # transformers'
-    folder: Path  # of its files
+    """The base model's tokenizer, template and generation settings, which an adapter's are compared with."""
+
+    tokenizer: Any  # a transformers tokenizer
+    folder: Path  # where the tokenizer's files are
     template: str | None
     end_tokens: frozenset[int]
     defaults: Mapping[str, Any]
@@ -45,9 +47,9 @@ class BaseText:
 
 
 def default_template(template: Any) -> Any:
-    """There may be several, by name."""
+    """Returns the default chat template, from a single template or from several named ones."""
     if isinstance(template, list):
-        template = {each.get("name"): each.get("template") for each in template if isinstance(each, dict)}
+        template = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
     return template.get("default") if isinstance(template, dict) else template
 
 
@@ -59,41 +61,51 @@ def _digest(path: Path) -> str | None:
 
 
 class TextReader:
-    """Trainers save the same files with every checkpoint, so each verdict of the sandbox is remembered."""
+    """Reads an adapter's tokenizer, chat template and generation settings, and checks them in the sandbox.
+
+    Trainers save the same files with every checkpoint, so the sandbox's results are cached.
+    """
 
     def __init__(self, base: BaseText, sandbox: Sandbox) -> None:
-        self._base, self._sandbox, self._lock = base, sandbox, threading.Lock()
+        self._base = base
+        self._sandbox = sandbox
+        self._lock = threading.Lock()
         self._tokenizers: LRUCache[str, tuple[str | None, list[int | None]]] = LRUCache(8)
         self._templates: LRUCache[str, bool] = LRUCache(64)
 
     def read(self, folder: Path, vocabulary: int) -> tuple[OwnText | None, bytes | None]:
-        """And the file of its tokenizer, if it has its own."""
+        """Returns what differs from the base model, and the adapter's tokenizer file if it has its own."""
 
         def fields(name: str) -> dict[str, Any]:
             return hub.read_json(folder / name, AdapterError) if (folder / name).is_file() else {}
 
-        base, generation = self._base, fields("generation_config.json")
+        base = self._base
+        generation = fields("generation_config.json")
         settings = fields("special_tokens_map.json") | fields("tokenizer_config.json")
         template = self._template(folder, fields("chat_template.json") or settings)
-        named: dict[str, Any] = {
-            role: each.get("content") if isinstance(each := settings.get(role), dict) else each for role in _ROLES
-        }
+        named: dict[str, Any] = {}
+        for role in _ROLES:
+            entry = settings.get(role)
+            named[role] = entry.get("content") if isinstance(entry, dict) else entry
         named = {role: token for role, token in named.items() if token and token != getattr(base.tokenizer, role)}
         added = settings.get("added_tokens_decoder") or {
             str(number): {"content": token} for token, number in fields("added_tokens.json").items()
         }
         tokenizer, ends = self._tokenizer(folder, added, named.get("eos_token"))
-        ends += listed if isinstance(listed := generation.get("eos_token_id"), list) else [listed]
+        listed = generation.get("eos_token_id")
+        ends += listed if isinstance(listed, list) else [listed]
         defaults = {name: generation.get(name) for name in SAMPLING_DEFAULTS}
         try:
             text = OwnText(
                 tokenizer=tokenizer and hashlib.sha256(tokenizer.encode()).hexdigest(),
                 template=template,
                 special_tokens={
-                    role: each for role, each in named.items() if role in (template or base.template or "")
+                    role: token for role, token in named.items() if role in (template or base.template or "")
                 },
-                end_tokens=[each for each in ends if each is not None and each not in tuple(base.end_tokens)],
-                defaults={name: each for name, each in defaults.items() if each not in (None, base.defaults.get(name))},
+                end_tokens=[end for end in ends if end is not None and end not in tuple(base.end_tokens)],
+                defaults={
+                    name: value for name, value in defaults.items() if value not in (None, base.defaults.get(name))
+                },
             )
         except ValidationError as error:
             raise AdapterError(
@@ -107,7 +119,8 @@ class TextReader:
         return (None if text == OwnText() else text), tokenizer.encode() if tokenizer else None
 
     def _template(self, folder: Path, settings: Mapping[str, Any]) -> str | None:
-        path, bases = folder / "chat_template.jinja", (self._base.template, self._base.tokenizer.chat_template)
+        path = folder / "chat_template.jinja"
+        bases = (self._base.template, self._base.tokenizer.chat_template)
         try:
             template = (
                 path.read_text("utf-8-sig") if path.is_file() else default_template(settings.get("chat_template"))
@@ -125,14 +138,13 @@ class TextReader:
             raise AdapterError(f"The adapter's chat template cannot be used: {error}") from error
 
     def _tokenizer(self, folder: Path, added: Any, end: Any) -> tuple[str | None, list[int | None]]:
-        """And the id of its end token, if that is given."""
-        base, digest = self._base, _digest(folder / "tokenizer.json")
+        """Returns the adapter's tokenizer as JSON, or None for the base's, and the id of `end` if that is given."""
+        base = self._base
+        digest = _digest(folder / "tokenizer.json")
         for name in () if digest else ("tokenizer.model", "vocab.json"):
-            if (
-                (folder / name).is_file()
-                and (base.folder / name).is_file()
-                and not _same(folder / name, base.folder / name)
-            ):
+            own_file = folder / name
+            base_file = base.folder / name
+            if own_file.is_file() and base_file.is_file() and not _same(own_file, base_file):
                 raise AdapterError(
                     f"The adapter's {name} is not the base model's. Save its tokenizer as tokenizer.json"
                 )
@@ -142,9 +154,8 @@ class TextReader:
         key = json.dumps([digest, added, wanted])
         with self._lock:
             if key not in self._tokenizers:
-                paths = [
-                    str(path) if (path := each / "tokenizer.json").is_file() else None for each in (base.folder, folder)
-                ]
+                files = base.folder / "tokenizer.json", folder / "tokenizer.json"
+                paths = [str(file) if file.is_file() else None for file in files]
                 arguments = base.tokenizer.backend_tokenizer.to_str(), *paths, added, wanted
                 try:
                     found = self._sandbox.call(rendering.own_tokenizer, *arguments, seconds=_TOKENIZER_SECONDS)

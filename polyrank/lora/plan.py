@@ -1,4 +1,7 @@
-"""The adapter plan: what acts on one request. Caches key on the part of it that changed their values."""
+"""The adapter plan: which adapters act on one request, and with what scales.
+
+Each cache keys its entries on only the part of the plan that affected their values.
+"""
 
 import hashlib
 import itertools
@@ -18,7 +21,10 @@ def _last_occurrence(run: Sequence[int], tokens: Sequence[int]) -> int | None:
 
 @dataclass(frozen=True)
 class AdapterPlan:
-    """Adapters with their scales; none for the base model. `starts` has the activated LoRAs that were triggered."""
+    """A request's adapters with their scales. It is empty for the base model.
+
+    `starts` gives, by digest, the position from which each aLoRA acts, if the prompt has its invocation tokens.
+    """
 
     stack: tuple[tuple[Adapter, float], ...] = ()
     starts: Mapping[str, int] = field(default_factory=dict)
@@ -28,27 +34,37 @@ class AdapterPlan:
         return [adapter for adapter, _ in self.stack]
 
     def acting_on(self, *parts: Part) -> "AdapterPlan":
-        return AdapterPlan(tuple(each for each in self.stack if not each[0].parts.keys().isdisjoint(parts)))
+        """Returns the plan of only those adapters that change one of these parts of the model."""
+        stack = tuple((adapter, scale) for adapter, scale in self.stack if not adapter.parts.keys().isdisjoint(parts))
+        return AdapterPlan(stack)
 
     def key(self, *parts: Part) -> bytes:
-        """Equal for two plans exactly when they do the same to these parts."""
+        """Returns a cache key that is equal for two plans exactly when they do the same to these parts."""
         digest = hashlib.sha256()
         for adapter, scale in self.acting_on(*parts).stack:
             digest.update(b"".join(adapter.parts.get(part, bytes(32)) for part in parts) + struct.pack("<d", scale))
         return digest.digest()
 
     def triggered_by(self, prompt: Sequence[int]) -> "AdapterPlan":
-        """As in PEFT, an activated LoRA acts from the start of its trigger's last occurrence, or else not at all."""
-        gated = (adapter for adapter in self.adapters if adapter.manifest.trigger)
-        found = {adapter.digest: _last_occurrence(adapter.manifest.trigger, prompt) for adapter in gated}
+        """Returns the plan for this prompt, with the position at which each aLoRA starts.
+
+        As in PEFT, an aLoRA acts from the start of the last occurrence of its invocation tokens. If they do not occur,
+        it is dropped, unless it has modules that it trained whole.
+        """
+        aloras = (adapter for adapter in self.adapters if adapter.manifest.trigger)
+        found = {adapter.digest: _last_occurrence(adapter.manifest.trigger, prompt) for adapter in aloras}
         stack = tuple(
-            each for each in self.stack if found.get(each[0].digest, 0) is not None or each[0].manifest.alters
+            (adapter, scale)
+            for adapter, scale in self.stack
+            if found.get(adapter.digest, 0) is not None or adapter.manifest.alters
         )
         return AdapterPlan(stack, {digest: start for digest, start in found.items() if start is not None})
 
     def phases(self) -> list[tuple[int, "AdapterPlan"]]:
-        """What acts on the tokens from each of some positions on. Before its trigger, an activated LoRA has a scale
-        of 0, which leaves only the modules that it trained whole."""
+        """Returns each position at which the decoder's active adapters change, with the plan from there on.
+
+        Before its invocation tokens an aLoRA has a scale of 0, which leaves only the modules that it trained whole.
+        """
 
         def at(position: int) -> AdapterPlan:
             stack = []
@@ -63,12 +79,13 @@ class AdapterPlan:
 
 
 def check_stack(stack: Sequence[tuple[str, Adapter, float]]) -> None:
-    """Refuses what has no clear meaning. Each level has its name."""
+    """Refuses a stack of (name, adapter, scale) whose combined effect has no clear meaning."""
     for name, adapter, scale in stack:
         if scale != 1 and adapter.manifest.alters:
             raise RequestError(f"{name!r} has DoRA or weights trained whole, which no scale applies to", "adapters")
     for (name, first, _), (other, second, _) in itertools.permutations(stack, 2):
-        ours, theirs = first.manifest, second.manifest
+        ours = first.manifest
+        theirs = second.manifest
         if both := set(ours.alters) & set(theirs.alters):
             raise RequestError(
                 f"{name!r} and {other!r} cannot be stacked: both have DoRA or weights trained whole in the {min(both)}",

@@ -14,15 +14,17 @@ MAX_NAME = 256
 
 @dataclass(frozen=True)
 class Registration:
+    """One version of a named adapter."""
+
     name: str
     version: int  # 1, and one more for each replacement
     digest: str
-    rank: int  # the highest
+    rank: int  # the highest of any module
     source: str
     revision: str | None
     created: int  # Unix time
     notices: tuple[str, ...]
-    modality: str | None = None  # it acts on every request with such media, unless a later registration does
+    modality: str | None = None  # if set, it acts on every request with such media, unless a later registration does
     subfolder: str | None = None
     size: int = 0  # in bytes, as stored
     pinned: bool = False  # the name's current version stays in memory
@@ -33,6 +35,8 @@ class Registration:
 
 
 class Level(NamedTuple):
+    """One adapter of a request's stack, resolved to a version."""
+
     registration: Registration
     adapter: Adapter
     text: OwnText | None
@@ -41,33 +45,36 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """What a request found on arrival, before it is known which media it has."""
+    """The adapter versions that a request resolved on arrival, before it is known which media it has."""
 
     named: tuple[Level, ...]
     by_modality: Mapping[str, Level]
 
     @property
     def text(self) -> OwnText | None:
-        speakers = [level for level in self.named if level.text]
-        if other := next((level for level in speakers if level.text != speakers[0].text), None):
+        with_text = [level for level in self.named if level.text]
+        other = next((level for level in with_text if level.text != with_text[0].text), None)
+        if other:
             raise RequestError(
-                f"{speakers[0].registration.name!r} and {other.registration.name!r} cannot be stacked: their "
+                f"{with_text[0].registration.name!r} and {other.registration.name!r} cannot be stacked: their "
                 "tokenizers, chat templates or generation settings differ",
                 "adapters",
             )
-        return speakers[0].text if speakers else None
+        return with_text[0].text if with_text else None
 
     def under(self, modalities: Iterable[str]) -> tuple[tuple[Registration, ...], AdapterPlan]:
-        """The modalities' adapters, then the request's own. One that is already in the stack is not added again."""
-        beneath = {
-            self.by_modality[each].adapter.digest: self.by_modality[each]
-            for each in modalities
-            if each in self.by_modality
-        }
+        """Returns the registrations and the plan for a request with these modalities.
+
+        The modalities' default adapters come first, then the request's own. One that is already in the stack is not
+        added again.
+        """
+        defaults = [self.by_modality[modality] for modality in modalities if modality in self.by_modality]
+        beneath = {level.adapter.digest: level for level in defaults}
         own = {level.adapter.manifest.digest for level in self.named}
         stack = [*(level for digest, level in beneath.items() if digest not in own), *self.named]
-        for registration in (level.registration for level in stack if level.registration.suspended):
-            raise ForbiddenError(f"The adapter {registration.name!r} is suspended", "model")
+        for level in stack:
+            if level.registration.suspended:
+                raise ForbiddenError(f"The adapter {level.registration.name!r} is suspended", "model")
         check_stack([(level.registration.name, level.adapter, level.scale) for level in stack])
         plan = AdapterPlan(tuple((level.adapter, level.scale) for level in stack))
         return tuple(level.registration for level in stack), plan

@@ -1,4 +1,7 @@
-"""Chat templates and tokenizers. The sandbox runs these for an adapter's own, so this imports no torch."""
+"""Renders chat templates and builds tokenizers.
+
+An adapter's own are run in the sandbox, so this module must not import torch.
+"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +27,7 @@ def render_within_limits(template: str, conversation: Sequence[Mapping[str, Any]
 
 
 def check_template(template: str) -> None:
-    """Only its syntax: a template may well refuse any one conversation."""
+    """Checks only a template's syntax, since a valid template may well refuse any one conversation."""
     try:
         render(template, [{"role": "user", "content": "Hi"}], {})
     except jinja2.TemplateSyntaxError as error:
@@ -40,33 +43,40 @@ def _canonical(tokenizer: Tokenizer) -> str:
 
 
 def _expressions(description: Any) -> Iterator[str]:
-    """The parts of a tokenizer that can take time or memory out of proportion to the text."""
+    """Yields the parts of a tokenizer that can take time or memory out of proportion to the text."""
     if isinstance(description, dict):
         grows = description.get("type") == "Replace" and len(description["content"]) > 1
         if grows or "Regex" in description or description.get("type") == "Precompiled":
             yield json.dumps(description)
         description = list(description.values())
-    for each in description if isinstance(description, list) else ():
-        yield from _expressions(each)
+    if isinstance(description, list):
+        for child in description:
+            yield from _expressions(child)
 
 
 def own_tokenizer(
     live: str, published: str | None, path: str | None, added: Mapping[str, Mapping[str, Any]], wanted: Sequence[str]
 ) -> tuple[str | None, list[int | None]]:
-    """The tokenizer at `path`, or else the base's, with the `added` tokens; None if that is the base's after all.
-    Also the ids of the `wanted` tokens. `live` is the base's as it runs, and `published` the path of its file."""
+    """Builds an adapter's tokenizer. Returns its JSON, or None if it equals the base's, and the `wanted` tokens' ids.
+
+    It is the tokenizer at `path`, or else the base's, with the `added` tokens. `live` is the JSON of the base's
+    tokenizer as it runs, and `published` is the path of the base's file.
+    """
     tokenizer = Tokenizer.from_file(path) if path else Tokenizer.from_str(live)
     for number, fields in sorted(added.items(), key=lambda pair: int(pair[0])):
         if tokenizer.token_to_id(fields["content"]) is None:
             tokenizer.add_tokens([AddedToken(**fields)])
         if tokenizer.token_to_id(fields["content"]) != int(number):
             raise ValueError(f"its files disagree on the id of {fields['content']!r}")
-    own, ids = _canonical(tokenizer), [tokenizer.token_to_id(token) for token in wanted]
-    bases = [_canonical(Tokenizer.from_str(live)), *([_canonical(Tokenizer.from_file(published))] if published else [])]
+    own = _canonical(tokenizer)
+    ids = [tokenizer.token_to_id(token) for token in wanted]
+    bases = [_canonical(Tokenizer.from_str(live))]
+    if published:
+        bases.append(_canonical(Tokenizer.from_file(published)))
     if own in bases:
         return None, ids
     stages = ("normalizer", "pre_tokenizer", "decoder")
-    ours, *theirs = ([*_expressions([each[stage] for stage in stages])] for each in map(json.loads, [own, *bases]))
-    if len(ours) > 16 or not set(ours) <= {each for base in theirs for each in base}:
+    ours, *theirs = ([*_expressions([fields[stage] for stage in stages])] for fields in map(json.loads, [own, *bases]))
+    if len(ours) > 16 or not set(ours) <= {expression for base in theirs for expression in base}:
         raise ValueError("it splits or rewrites text by a pattern that the base model's tokenizer does not have")
     return own, ids

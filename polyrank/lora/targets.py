@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 
 class Part(NamedTuple):
-    """A piece of the model whose outputs are cached apart."""
+    """A section of the model whose outputs are cached separately, such as the decoder or the image tower."""
 
     kind: str
     modality: str = ""
@@ -15,8 +15,8 @@ class Part(NamedTuple):
 
 
 DECODER = Part("decoder")
-ALORA = Part("gated")  # the decoder, from an activated LoRA's trigger on
-HEAD = Part("head")  # and the last norm: they change no KV
+ALORA = Part("gated")  # the decoder, from an aLoRA's invocation tokens on; "gated" is stored in manifests
+HEAD = Part("head")  # the head and the final norm, which do not affect the KV cache
 
 
 def tower_of(modality: str) -> Part:
@@ -28,7 +28,7 @@ def projector_of(modality: str) -> Part:
 
 
 class Shard(NamedTuple):
-    """What one rank holds of a layer's inputs and outputs. None is all."""
+    """The inputs and outputs of a layer that one rank holds. None means all of them."""
 
     inputs: range | None = None
     outputs: tuple[range, ...] | None = None
@@ -39,9 +39,9 @@ UNSHARDED = Shard()
 
 @dataclass(frozen=True)
 class Target:
-    """A target's place in the model's list of them is its column in the device's slot table.
+    """A module that an adapter may change. Its index among the model's targets is its column in the slot table.
 
-    An embedding is a linear layer on one-hot inputs, and a decoder's norm is one with no inputs.
+    An embedding is treated as a linear layer on one-hot inputs, and a decoder's norm as one with no inputs.
     """
 
     module: str  # its path in the transformers model, which PEFT's tensor names repeat
@@ -51,11 +51,11 @@ class Target:
     patch: tuple[int, ...] = ()  # for a convolution whose patches do not overlap, their size; `inputs` includes it
     kind: Literal["linear", "embedding", "head", "norm"] = "linear"
     factor: float = 1.0  # folded into a norm's weights
-    shard: Shard = UNSHARDED  # `inputs` and `outputs` are the sizes after it
+    shard: Shard = UNSHARDED  # `inputs` and `outputs` are the sizes after sharding
 
     @property
     def tokens(self) -> range | None:
-        """Of an embedding or a head that is cut."""
+        """The tokens that this rank holds of a sharded embedding or head, and otherwise None."""
         if self.kind == "embedding":
             return self.shard.inputs
         return self.shard.outputs[0] if self.kind == "head" and self.shard.outputs else None

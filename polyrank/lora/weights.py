@@ -1,4 +1,4 @@
-"""An adapter in normal form: what it does to each module, whichever PEFT variant trained it. This is what is stored."""
+"""An adapter's weights in one form, whichever PEFT variant trained it. This is the form that is stored."""
 
 import base64
 import json
@@ -18,7 +18,11 @@ _FORMAT = 1
 
 @dataclass(frozen=True)
 class ModuleWeights:
-    """y = (1 + gain) (y + scale (B A x + bias)) + shift, where `rows` have replaced the base's for `tokens`."""
+    """What an adapter does to one module.
+
+    The module's output y becomes (1 + gain) (y + scale (B A x + bias)) + shift. In an embedding or a head, `rows` first
+    replace the base model's rows for `tokens`.
+    """
 
     a: Tensor | None = None  # [rank, inputs]
     b: Tensor | None = None  # [outputs, rank]
@@ -31,52 +35,61 @@ class ModuleWeights:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: each for name, each in vars(self).items() if isinstance(each, Tensor)}
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
 def read_outline(outline: str) -> tuple[dict[str, list[int]], dict[str, int]]:
-    updates, parameters = json.loads(zlib.decompress(base64.b64decode(outline)))
-    return updates, parameters
+    modules, parameters = json.loads(zlib.decompress(base64.b64decode(outline)))
+    return modules, parameters
 
 
 @dataclass(frozen=True)
 class LoraWeights:
-    updates: Mapping[str, ModuleWeights]  # by module
+    """All the weights of one adapter."""
+
+    updates: Mapping[str, ModuleWeights]  # the module weights, by module path
     parameters: Mapping[str, Tensor] = field(default_factory=dict)  # of towers and projectors, replaced whole
-    trigger: tuple[int, ...] = ()
-    vocabulary: int | None = None
+    trigger: tuple[int, ...] = ()  # the invocation tokens of an aLoRA
+    vocabulary: int | None = None  # its vocabulary size, if that differs from the base model's
 
     def outline(self) -> str:
-        """Enough to size its shards without its file: each update's rank, vectors and own rows (-1 for none), and
-        each parameter's values."""
+        """Returns a compressed summary of the sizes, enough to size the shards without reading the weights.
 
-        def sizes(update: ModuleWeights) -> tuple[int, int, int]:
-            vectors = len(update.tensors.keys() & {"bias", "gain", "shift"})
-            return 0 if update.a is None else len(update.a), vectors, -1 if update.rows is None else len(update.rows)
+        For each module it holds the rank, the number of vectors and the number of own rows (-1 for none). For each
+        parameter it holds the number of values.
+        """
 
-        updates = {module: sizes(update) for module, update in sorted(self.updates.items())}
-        text = json.dumps([updates, {name: each.numel() for name, each in sorted(self.parameters.items())}])
+        def sizes(module_weights: ModuleWeights) -> tuple[int, int, int]:
+            vectors = len(module_weights.tensors.keys() & {"bias", "gain", "shift"})
+            rank = 0 if module_weights.a is None else len(module_weights.a)
+            rows = -1 if module_weights.rows is None else len(module_weights.rows)
+            return rank, vectors, rows
+
+        modules = {module: sizes(module_weights) for module, module_weights in sorted(self.updates.items())}
+        text = json.dumps([modules, {name: tensor.numel() for name, tensor in sorted(self.parameters.items())}])
         return base64.b64encode(zlib.compress(text.encode())).decode()
 
     def save(self, path: Path) -> None:
-        tensors = {f"{name}:value": each for name, each in self.parameters.items()}
-        for module, update in self.updates.items():
-            tensors |= {f"{module}:{name}": each for name, each in update.tensors.items()}
-        scales = {module: update.scale for module, update in self.updates.items()}
+        tensors = {f"{name}:value": tensor for name, tensor in self.parameters.items()}
+        for module, module_weights in self.updates.items():
+            tensors |= {f"{module}:{name}": tensor for name, tensor in module_weights.tensors.items()}
+        scales = {module: module_weights.scale for module, module_weights in self.updates.items()}
         header = {"format": _FORMAT, "scales": scales, "trigger": self.trigger, "vocabulary": self.vocabulary}
-        save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"polyrank": json.dumps(header)})
+        save_file(
+            {name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"polyrank": json.dumps(header)}
+        )
 
     @classmethod
     def load(cls, path: Path) -> "LoraWeights":
-        """The tensors map the file."""
+        """Opens saved weights. The tensors memory-map the file."""
         fields: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         with safe_open(path, "pt") as file:
             header = json.loads(file.metadata()["polyrank"])
             for key in file.keys():  # noqa: SIM118
                 module, _, name = key.rpartition(":")
                 fields[module][name] = file.get_tensor(key)
-        updates = {
+        modules = {
             module: ModuleWeights(scale=scale, **fields.pop(module, {})) for module, scale in header["scales"].items()
         }
-        parameters = {name: each["value"] for name, each in fields.items()}
-        return cls(updates, parameters, tuple(header["trigger"]), header["vocabulary"])
+        parameters = {name: stored["value"] for name, stored in fields.items()}
+        return cls(modules, parameters, tuple(header["trigger"]), header["vocabulary"])

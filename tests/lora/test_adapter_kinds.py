@@ -95,7 +95,7 @@ def test_an_adapter_on_the_head_alone_shares_the_base_s_kv(start, tied):
     assert result.cached_tokens == 39
 
 
-def test_activated_loras_share_kv_with_the_base_and_each_other(start, tied):
+def test_aloras_share_kv_with_the_base_and_each_other(start, tied):
     engine = start(tied, ["activated", "activated-head", "activated-with-copies"], **ROOMY)
 
     def cached(prompt, name, acts=True):
@@ -116,7 +116,7 @@ def test_activated_loras_share_kv_with_the_base_and_each_other(start, tied):
     assert cached(random_prompt(9, 1), "activated-with-copies") == 0
 
 
-def test_an_activated_lora_on_a_tower_is_refused(start, vlm, tmp_path):
+def test_an_alora_on_a_tower_is_refused(start, vlm, tmp_path):
     with pytest.raises(AdapterError, match=r"no meaning .* on model\.vision_model"):
         start(vlm, []).add_adapter("x", KindsOracle(vlm.source, tmp_path).make_adapter("x", **ACTIVATED))
 
@@ -144,7 +144,7 @@ def test_stacks_equal_peft_with_all_active(start, tied):
     assert engine.stats().adapter_loads == 5  # nothing is merged
 
 
-def test_a_stack_with_trained_modules_or_a_trigger(start, tied):
+def test_a_stack_with_trained_modules_or_invocation_tokens(start, tied):
     """PEFT cannot activate these beside another, so the plain one is merged into its model."""
     engine, prompt = start(tied, ["blocks", "added-tokens", "activated"], **ROOMY), [*random_prompt(9), *TRIGGER, 1]
     merged = KindsOracle(tied.source, None)

@@ -105,8 +105,8 @@ def test_no_request_starves_for_the_host():
 NAMES = st.sampled_from("xyz")
 
 
-def test_any_interleaving_gives_right_answers_and_balanced_books(lm, monkeypatch):
-    """The engine checks the scheduler's books at every step."""
+def test_any_interleaving_gives_right_answers_and_balanced_accounting(lm, monkeypatch):
+    """The engine checks the scheduler's accounting at every step."""
     monkeypatch.setattr(
         "polyrank.core.worker.memory_plan._CPU_STEP_LOAD_BYTES", 40000
     )  # only B is copied within a step

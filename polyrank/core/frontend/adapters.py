@@ -29,7 +29,7 @@ from polyrank.store.catalog import Catalog
 from polyrank.store.members import Members
 from polyrank.store.state import State
 
-Choice = tuple[tuple[str, float], ...]  # selectors with their scales
+Choice = tuple[tuple[str, float], ...]  # (`name` or `name@version`, scale) for each adapter
 
 
 def check_defaults(text: OwnText | None) -> None:
@@ -41,7 +41,10 @@ def check_defaults(text: OwnText | None) -> None:
 
 
 class Adapters:
-    """Whatever must be closed is put on `stack`."""
+    """Owns the adapter registry and the host cache, and resolves the adapters that requests name.
+
+    Whatever must be closed is put on `stack`.
+    """
 
     def __init__(
         self,
@@ -54,17 +57,20 @@ class Adapters:
         sandbox: Sandbox,
         stack: ExitStack,
     ) -> None:
-        self._config, self._layout, self._loop, self._modalities = config, layout, loop, checkpoint.modalities
+        self._config = config
+        self._layout = layout
+        self._loop = loop
+        self._modalities = checkpoint.modalities
         self._name = config.served_model_name or config.model
         base = checkpoint.base()
         state.claim(config.model, base.fingerprint)
         host_limits = memory_plan.host_tier(config, layout, loop.scheduler.limits)
         self.host = HostTier(*host_limits, lambda adapter: self.registry.read(adapter))
         intake = Intake(
-            AdapterReader(layout, base, config.max_lora_rank, sandbox),
-            TextReader(checkpoint.text, sandbox),
-            self._check,
-            config.max_upload_bytes,
+            reader=AdapterReader(layout, base, config.max_lora_rank, sandbox),
+            text_reader=TextReader(checkpoint.text, sandbox),
+            check=self._check,
+            limit=config.max_upload_bytes,
         )
         catalog = Catalog(state, config.lora_disk_bytes, config.max_lora_versions)
         self.registry: AdapterRegistry = AdapterRegistry(
@@ -77,12 +83,12 @@ class Adapters:
             stack.callback(self._lazy.close)
 
     def launch(self, built_in: Mapping[str, LoraWeights]) -> None:
-        """Register the modalities' adapters, each under its modality's name."""
+        """Registers the modalities' default adapters, each under its modality's name."""
         config = self._config
         sources = {name: Source(str(source)) for name, source in config.default_mm_loras.items()}
         for name, source in (dict.fromkeys(built_in, Source(config.model, config.revision)) | sources).items():
             try:
-                self.registry.register(name, source, changes=built_in.get(name), modality=name, launch=True)
+                self.registry.register(name, source, weights=built_in.get(name), modality=name, launch=True)
             except AdapterError as error:
                 raise ConfigError(f"The {name} adapter: {error}") from error
 
@@ -95,7 +101,7 @@ class Adapters:
             raise RequestError("With adapters, model must be the base model's name", "adapters")
         if len(request.adapters) > MAX_STACK:
             raise RequestError(f"A stack has at most {MAX_STACK} adapters", "adapters")
-        stack = tuple((selector(each.name), each.scale) for each in request.stack)
+        stack = tuple((selector(scaled.name), scaled.scale) for scaled in request.stack)
         if len(dict(stack)) < len(stack):
             raise RequestError("adapters names one adapter twice", "adapters")
         return ((selector(request.adapter or ""), 1.0),) if alone else stack
@@ -114,24 +120,29 @@ class Adapters:
         return await asyncio.to_thread(resolve)
 
     def check_room(self, plan: AdapterPlan) -> None:
-        """A stack that could never be in a tier at once would wait for ever. Stored adapters may date from a launch
-        with higher limits."""
-        layout, limits, host, count = self._layout, self._loop.scheduler.limits, self.host.residency, len(plan.stack)
+        """Refuses a plan that could never fit in host or device memory at once, and so would wait for ever.
+
+        It checks ranks and vocabularies too, since stored adapters may date from a launch with higher limits.
+        """
+        layout = self._layout
+        limits = self._loop.scheduler.limits
+        host = self.host.residency
+        count = len(plan.stack)
         for most, flag in (MAX_STACK, ""), (limits.adapter_slots, " (--max-loras)"), (host.count, " (--max-cpu-loras)"):
             if count > most:
                 raise AdapterError(f"{count} adapters act on this request, but only {most} can at once{flag}")
         pages = sum(adapter.page_count for adapter in plan.adapters)
         for most, flag in (limits.adapter_pages, "--lora-memory-bytes"), (host.pages, "--lora-host-memory-bytes"):
             if pages > most:
-                needed, room = pages * layout.page_bytes, most * layout.page_bytes
+                needed = pages * layout.page_bytes
+                room = most * layout.page_bytes
                 raise AdapterError(
                     f"{needed:,} bytes of adapters must be in memory at once, but {flag} leaves {room:,}"
                 )
-        for manifest in (adapter.manifest for adapter in plan.adapters):
-            if (
-                manifest.rank > limits.adapter_rank
-                or (manifest.vocabulary or 0) > layout.vocabulary + layout.added_tokens
-            ):
+        for adapter in plan.adapters:
+            rank = adapter.manifest.rank
+            vocabulary = adapter.manifest.vocabulary or 0
+            if rank > limits.adapter_rank or vocabulary > layout.vocabulary + layout.added_tokens:
                 raise AdapterError("A stored adapter is above this launch's --max-lora-rank or --max-added-tokens")
 
     def _check(self, adapter: Adapter, text: OwnText | None) -> None:

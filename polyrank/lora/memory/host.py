@@ -12,7 +12,7 @@ from polyrank.fairness import ANYONE, Share
 from polyrank.lora.adapter import Adapter, Packed
 from polyrank.lora.memory.residency import Residency
 
-PATIENCE = 16  # later requests that may overtake one whose adapters find no room
+PATIENCE = 16  # how many later requests may overtake one whose adapters do not fit yet
 _READERS = 2
 
 Loading = dict[str, Future[Packed]]
@@ -20,7 +20,10 @@ Loading = dict[str, Future[Packed]]
 
 @dataclass(eq=False)
 class HostLease:
-    """`granted` gives a future for each adapter, once there is room for all of them."""
+    """One request's reservation of host memory for its adapters.
+
+    `granted` resolves once there is room for all of them, to a future for each adapter's weights.
+    """
 
     adapters: Sequence[Adapter]
     share: Share
@@ -29,20 +32,21 @@ class HostLease:
 
 
 class HostTier:
-    """Safe to use from any thread."""
+    """The cache of packed adapters in host memory. It is safe to use from any thread."""
 
     def __init__(self, count: int, pages: int, read: Callable[[Adapter], Packed]) -> None:
         self.residency = Residency(count, pages)
         self.loads = self.evictions = 0
         self.waiting: list[HostLease] = []
-        self._read, self._lock = read, threading.RLock()
+        self._read = read
+        self._lock = threading.RLock()
         self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="polyrank-disk")
         self._weights: Loading = {}
         self._granted: Counter[str] = Counter()  # by tenant
         self._closed = False
 
     def lease(self, adapters: Sequence[Adapter], share: Share = ANYONE) -> HostLease:
-        """Every lease must be released, granted or not."""
+        """Asks for these adapters to be loaded and held. Every lease must be released, granted or not."""
         lease = HostLease(adapters, share)
         lease.granted.set_running_or_notify_cancel()  # so that only `release` withdraws it
         with self._lock:
@@ -56,11 +60,11 @@ class HostTier:
                 self.waiting.remove(lease)
             else:
                 self._granted -= Counter([lease.share.name])
-                self._let_go([adapter.digest for adapter in lease.adapters])
+                self._release_digests([adapter.digest for adapter in lease.adapters])
             self._grant()
 
     def offer(self, adapter: Adapter, packed: Packed) -> None:
-        """Keep a new adapter, if that evicts nothing."""
+        """Caches a newly registered adapter, if that evicts nothing."""
         with self._lock:
             if adapter.digest not in self._weights and self.residency.has_free_room(adapter):
                 self.residency.hold([adapter], Share(adapter.owner))
@@ -85,13 +89,13 @@ class HostTier:
         self._readers.shutdown()
 
     def _grant(self) -> None:
-        """First to the tenant that has fewest leases for its weight."""
+        """Grants the waiting leases that fit, starting with the tenant that has the fewest for its weight."""
         blocked: list[HostLease] = []
-        for lease in sorted(self.waiting, key=lambda each: self._granted[each.share.name] / each.share.weight):
+        for lease in sorted(self.waiting, key=lambda waiting: self._granted[waiting.share.name] / waiting.share.weight):
             if self._closed:
                 if not lease.granted.done():
                     lease.granted.set_exception(UnavailableError("The engine was closed"))
-            elif lease.granted.done():  # a read that ended at once has granted it
+            elif lease.granted.done():  # a nested call granted it, from the callback of a read that finished at once
                 continue
             elif (blocked and blocked[0].overtaken >= PATIENCE) or not self.residency.fits(lease.adapters):
                 blocked.append(lease)
@@ -104,23 +108,25 @@ class HostTier:
     def _hold(self, lease: HostLease) -> None:
         new, evicted = self.residency.hold(lease.adapters, lease.share)
         self._granted[lease.share.name] += 1
-        self.loads, self.evictions = self.loads + len(new), self.evictions + len(evicted)
+        self.loads += len(new)
+        self.evictions += len(evicted)
         for digest in evicted:
             del self._weights[digest]
-        self.residency.hold(new)  # while they are read, even if the request goes away
+        self.residency.hold(new)  # a second hold lasts until they are read, even if the request goes away
         self._weights |= {adapter.digest: self._readers.submit(self._read, adapter) for adapter in new}
         lease.granted.set_result({adapter.digest: self._weights[adapter.digest] for adapter in lease.adapters})
         for adapter in new:
-            self._weights[adapter.digest].add_done_callback(partial(self._has_been_read, adapter.digest))
+            self._weights[adapter.digest].add_done_callback(partial(self._on_read_done, adapter.digest))
 
-    def _has_been_read(self, digest: str, _: Future[Packed]) -> None:
+    def _on_read_done(self, digest: str, _: Future[Packed]) -> None:
         with self._lock:
-            self._let_go([digest])
+            self._release_digests([digest])
             self._grant()
 
-    def _let_go(self, digests: Sequence[str]) -> None:
-        """A failed read is forgotten, so that the next request tries again."""
+    def _release_digests(self, digests: Sequence[str]) -> None:
+        """Drops one hold on each adapter, and evicts those whose read failed so that the next request retries."""
         self.residency.release(digests)
         for digest in digests:
-            if (weights := self._weights.get(digest)) and weights.done() and weights.exception():
+            weights = self._weights.get(digest)
+            if weights and weights.done() and weights.exception():
                 self.evict(digest)

@@ -1,4 +1,4 @@
-"""The adapters' device memory. Its buffers are allocated once and rewritten in place, so captured steps stay valid."""
+"""The adapters' device memory. Its buffers are allocated once and rewritten in place, so CUDA graphs stay valid."""
 
 import math
 import struct
@@ -26,7 +26,7 @@ _TWO_INTEGERS = struct.Struct("ii")
 
 @lru_cache(maxsize=4096)
 def stack_bytes(stack: Stack) -> bytes:
-    """MAX_STACK slots as int32, then their factors as float32."""
+    """Encodes a stack as MAX_STACK slots in int32, followed by their scales in float32."""
     slots, factors = zip(*stack, *[(-1, 0.0)] * (MAX_STACK - len(stack)), strict=True)
     return array("i", slots).tobytes() + array("f", factors).tobytes()
 
@@ -34,15 +34,18 @@ def stack_bytes(stack: Stack) -> bytes:
 def tile_tables(
     runs: Iterable[tuple[int, int, Stack]], tile_rows: int
 ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    """`LoraRows.tiles` and `.scales` for runs of (first row, rows, stack)."""
-    tiles, scales = bytearray(), bytearray()
+    """Builds `LoraRows.tiles` and `LoraRows.scales` from runs of (first row, row count, stack)."""
+    tiles = bytearray()
+    scales = bytearray()
     for first, count, stack in runs:
-        both = stack_bytes(stack)
-        slots, factors = both[: 4 * MAX_STACK], both[4 * MAX_STACK :]
+        encoded = stack_bytes(stack)
+        slots = encoded[: 4 * MAX_STACK]
+        factors = encoded[4 * MAX_STACK :]
         while count > 0:
             tiles += _TWO_INTEGERS.pack(first, count if count < tile_rows else tile_rows) + slots
             scales += factors
-            first, count = first + tile_rows, count - tile_rows
+            first += tile_rows
+            count -= tile_rows
     return (
         np.frombuffer(tiles, np.int32).reshape(-1, 2 + MAX_STACK),
         np.frombuffer(scales, np.float32).reshape(-1, MAX_STACK),
@@ -52,7 +55,10 @@ def tile_tables(
 def empty_table(
     kernels: Kernels, layout: Layout, slots: int, pages: int, max_rank: int, stored_pages: int | None = None
 ) -> LoraTable:
-    """The buffers of a pool of `pages`. With fewer `stored_pages` it is smaller, but compiles the same kernels."""
+    """Allocates the buffers of a pool with this many `pages`.
+
+    With fewer `stored_pages` the table takes less memory, but compiles the same kernels.
+    """
     targets = len(layout.targets)
     return LoraTable(
         values=kernels.empty((stored_pages or pages, layout.page_size + layout.overhang), layout.dtype),
@@ -73,7 +79,9 @@ class AdapterPool:
         self._stream = torch.cuda.Stream(kernels.device) if kernels.device.type == "cuda" else None
 
     def load(self, load: Load) -> None:
-        table, packed, device = self.table, load.packed, self._kernels.device
+        table = self.table
+        packed = load.packed
+        device = self._kernels.device
         pages = torch.tensor(load.pages).to(device, non_blocking=True)
         for places, values in zip(pages.split(_PAGES_PER_COPY), packed.pages.split(_PAGES_PER_COPY), strict=True):
             table.values.index_copy_(0, places, values.to(device, non_blocking=True))
@@ -83,20 +91,21 @@ class AdapterPool:
         self._parameters[load.slot] = packed.parameters
 
     def load_in_background(self, load: Load, receive: Callable[[], Packed] | None = None) -> Future[None]:
-        """On another thread and stream, after the steps launched so far, which may still read the pages' last owner.
+        """Copies an adapter to the device on another thread and stream.
 
+        The copy waits for the steps launched so far, which may still read the adapter that last owned the pages.
         `receive` waits for the weights, if they are yet to come from another process.
         """
         launched = torch.cuda.current_stream(self._kernels.device).record_event() if self._stream else None
 
         def copy() -> None:
-            whole = load.of(receive()) if receive else load
+            ready = load.of(receive()) if receive else load
             if self._stream is None or launched is None:
-                return self.load(whole)
+                return self.load(ready)
             torch.cuda.set_device(self._stream.device)  # a new thread is on GPU 0, and would open a context there
             with torch.cuda.stream(self._stream):
                 self._stream.wait_event(launched)
-                self.load(whole)
+                self.load(ready)
             return self._stream.synchronize()
 
         return self._copier.submit(copy)
@@ -108,8 +117,9 @@ class AdapterPool:
         self._copier.shutdown(cancel_futures=True)
 
     def parameters(self, stack: Stack, part: Part) -> dict[str, Tensor]:
-        """Those of a tower or a projector that the stack replaces."""
-        table, found = self.table, {}
+        """Returns the parameters of a tower or a projector that the stack replaces."""
+        table = self.table
+        found = {}
         for slot, _ in stack:
             for name, (owner, offset, shape) in self._parameters[slot].items():
                 if owner == part:
@@ -120,11 +130,12 @@ class AdapterPool:
         return found
 
     def on_all_rows(self, stack: Stack, rows: int) -> LoraRows | None:
+        """Returns the kernel arguments that apply one stack to every row, or None if the stack is empty."""
         if not stack:
             return None
         tile_rows = self._kernels.lora_tile_rows(rows)
         tiles, scales = (
-            torch.from_numpy(each).to(self._kernels.device, non_blocking=True)
-            for each in tile_tables([(0, rows, stack)], tile_rows)
+            torch.from_numpy(table).to(self._kernels.device, non_blocking=True)
+            for table in tile_tables([(0, rows, stack)], tile_rows)
         )
         return LoraRows(self.table, tiles, scales, tile_rows)

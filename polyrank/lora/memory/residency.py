@@ -1,4 +1,4 @@
-"""Which adapters one tier of memory holds. Accounting only, for the device and for the host."""
+"""Tracks which adapters one tier of memory holds. It does only the accounting, for the device and for the host."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -8,19 +8,20 @@ from polyrank.lora.adapter import Adapter
 
 
 class Residency:
-    """An adapter stays while it is held, and after that until its room is needed.
+    """The adapters in one tier of memory. Each stays while it is held, and after that until its room is needed.
 
-    A pinned one gives up its room only to a request that could not run otherwise, even alone.
+    A pinned adapter is evicted only for a request that could not run otherwise, even alone.
     """
 
     def __init__(self, count: int, pages: int) -> None:
-        self.count, self.pages = count, pages
+        self.count = count
+        self.pages = pages
         self.pinned: Collection[str] = ()
         self.sizes: dict[str, int] = {}
         self.used_pages = 0
         self._users: Counter[str] = Counter()
         self._idle: FairEviction[str] = FairEviction()
-        self._owners: dict[str, Share] = {}  # who brought each here
+        self._owners: dict[str, Share] = {}  # the tenant that each adapter's memory is charged to
         self._held_pages = 0
 
     def fits(self, adapters: Iterable[Adapter]) -> bool:
@@ -33,10 +34,11 @@ class Residency:
         return len(self.sizes) < self.count and self.used_pages + adapter.page_count <= self.pages
 
     def hold(self, adapters: Iterable[Adapter], share: Share = ANYONE) -> tuple[list[Adapter], list[str]]:
-        """For adapters that `fit`. Returns those that are new here, and the digests that made way for them."""
-        new, evicted = [], []
+        """Holds adapters, which must fit. Returns those that are new here, and the digests evicted for them."""
+        new = []
+        evicted = []
         # Residents first, so that making room for the others cannot evict them.
-        for adapter in sorted(adapters, key=lambda each: each.digest not in self.sizes):
+        for adapter in sorted(adapters, key=lambda wanted: wanted.digest not in self.sizes):
             if adapter.digest not in self.sizes:
                 while not self.has_free_room(adapter):
                     evicted.append(self._idle.victim(spared=self.pinned.__contains__))
@@ -48,7 +50,7 @@ class Residency:
                 new.append(adapter)
             if adapter.digest not in self._users:
                 self._idle.pin(adapter.digest)
-                if self._owners[adapter.digest] == ANYONE:  # it came with its registration, and this is its first user
+                if self._owners[adapter.digest] == ANYONE:  # cached at registration, so charge it to its first user
                     self._idle.take(share, adapter.page_count)
                     self._idle.give_back(ANYONE, adapter.page_count)
                     self._owners[adapter.digest] = share
@@ -65,8 +67,9 @@ class Residency:
                 self._held_pages -= self.sizes[digest]
 
     def evict(self, digest: str) -> bool:
-        """Unless it is held, or not here."""
-        if idle := digest in self._idle:
+        """Evicts an adapter unless it is held or absent, and returns whether it did."""
+        idle = digest in self._idle
+        if idle:
             self._idle.pin(digest)
             self._idle.give_back(self._owners.pop(digest), self.sizes[digest])
             self.used_pages -= self.sizes.pop(digest)

@@ -14,7 +14,11 @@ Stack = tuple[tuple[int, float], ...]  # a plan as the kernels see it: (slot, sc
 
 @dataclass(frozen=True)
 class Load:
-    """One in the `background` runs beside the steps, and is not used until the runner says that it has landed."""
+    """An instruction to copy one adapter into a slot and pages of the device pool.
+
+    A `background` load runs beside the steps, and its adapter is not used until the runner reports that the copy has
+    finished.
+    """
 
     packed: Packed
     slot: int
@@ -23,7 +27,7 @@ class Load:
     number: int = field(default_factory=itertools.count().__next__)
 
     def of(self, shard: Packed) -> "Load":
-        """One rank's shard may need fewer pages than the largest."""
+        """Returns this load for one rank's shard, which may need fewer pages than the largest shard."""
         return replace(self, packed=shard, pages=self.pages[: len(shard.pages)])
 
 
@@ -33,7 +37,8 @@ class AdapterSlots:
         self._free_slots = list(reversed(range(slots)))
         self._free_pages = list(reversed(range(pages)))
         self._places: dict[str, tuple[int, tuple[int, ...]]] = {}
-        self._loading: dict[int, str] = {}  # by the number of the load, which holds the adapter meanwhile
+        # Digests by load number; a background load holds its adapter until it finishes.
+        self._loading: dict[int, str] = {}
 
     def missing_pages(self, plan: AdapterPlan) -> int:
         return sum(adapter.page_count for adapter in plan.adapters if adapter.digest not in self._places)
@@ -41,20 +46,23 @@ class AdapterSlots:
     def acquire(
         self, plan: AdapterPlan, weights: Mapping[str, Packed], share: Share, background: bool
     ) -> tuple[list[Load], int]:
-        """Hold a plan that fits. Returns what must be copied to the device, and how many adapters were evicted."""
-        (new, evicted), loads = self.residency.hold(plan.adapters, share), []
+        """Holds a plan that fits. Returns what must be copied to the device, and how many adapters were evicted."""
+        new, evicted = self.residency.hold(plan.adapters, share)
+        loads = []
         for digest in evicted:
             self._free(digest)
         for adapter in new:
             pages = tuple(self._free_pages.pop() for _ in range(adapter.page_count))
-            loads.append(Load(weights[adapter.digest], self._free_slots.pop(), pages, background))
-            self._places[adapter.digest] = loads[-1].slot, pages
+            load = Load(weights[adapter.digest], self._free_slots.pop(), pages, background)
+            loads.append(load)
+            self._places[adapter.digest] = load.slot, pages
             if background:
                 self.residency.hold([adapter])
-                self._loading[loads[-1].number] = adapter.digest
+                self._loading[load.number] = adapter.digest
         return loads, len(evicted)
 
     def land(self, number: int) -> None:
+        """Records that the background load with this number has finished."""
         if number in self._loading:
             self.residency.release([self._loading.pop(number)])
 
@@ -65,23 +73,23 @@ class AdapterSlots:
         self.residency.release(adapter.digest for adapter in plan.adapters)
 
     def stack(self, plan: AdapterPlan) -> Stack:
-        """Valid while the plan is held."""
+        """Returns the plan's slots and scales, which are valid while the plan is held."""
         return tuple((self._places[adapter.digest][0], scale) for adapter, scale in plan.stack)
 
     def evict(self, digest: str) -> None:
-        """Free an adapter's room, unless it is in use or not here."""
+        """Frees an adapter's slot and pages, unless it is in use or not on the device."""
         if self.residency.evict(digest):
             self._free(digest)
 
     def check(self, held: Iterable[AdapterPlan]) -> None:
-        """Every slot and page has exactly one owner."""
-        residency, places = self.residency, self._places.values()
+        """Asserts that every slot and page has exactly one owner."""
+        residency = self.residency
+        places = self._places.values()
         residency.check([*(adapter.digest for plan in held for adapter in plan.adapters), *self._loading.values()])
         assert {digest: len(pages) for digest, (_, pages) in self._places.items()} == residency.sizes
         assert sorted(self._free_slots + [slot for slot, _ in places]) == list(range(residency.count))
-        assert sorted(self._free_pages + [page for _, pages in places for page in pages]) == list(
-            range(residency.pages)
-        )
+        used_pages = [page for _, pages in places for page in pages]
+        assert sorted(self._free_pages + used_pages) == list(range(residency.pages))
 
     def _free(self, digest: str) -> None:
         slot, pages = self._places.pop(digest)

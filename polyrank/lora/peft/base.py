@@ -11,14 +11,14 @@ from torch import Tensor
 
 from polyrank.errors import AdapterError
 
-Readers = Mapping[str, Callable[[], Tensor]]  # by today's names
+Readers = Mapping[str, Callable[[], Tensor]]  # by the tensors' names in current transformers
 
 _SAMPLES = 32
 _CACHE_BYTES = 256 << 20
 
 
 def fingerprint(readers: Readers) -> str:
-    """Tells one model from another, also from a full fine-tune of it, by a few values of each tensor."""
+    """Hashes a few values of each tensor, enough to tell a model from any other, even its own full fine-tune."""
     digest = hashlib.sha256()
     for name in sorted(name for name in readers if not name.endswith((".inv_freq", ".position_ids"))):
         tensor = readers[name]()
@@ -28,7 +28,9 @@ def fingerprint(readers: Readers) -> str:
 
 
 class Base:
-    """`open_files` maps the checkpoint anew. It is not kept mapped, since few adapters need it.
+    """Gives access to the base model's checkpoint while adapters are read.
+
+    `open_files` maps the checkpoint anew. It is not kept mapped, since few adapters need it.
 
     Adapters are read against what `served` makes of the files, which differs if the model is quantised. The fingerprint
     is that of the files themselves, so that a state folder outlasts a change of --quantization.
@@ -37,21 +39,29 @@ class Base:
     def __init__(
         self, name: str, open_files: Callable[[], Readers], served: Callable[[Readers], Readers], tied: bool
     ) -> None:
-        self.name, self.tied, self._open_files, self._served = name, tied, open_files, served
+        self.name = name
+        self.tied = tied
+        self._open_files = open_files
+        self._served = served
         self.fingerprint = fingerprint(open_files())
         self._lock = threading.Lock()
         self._factors: LRUCache[object, tuple[Tensor, Tensor]]
-        self._factors = LRUCache(_CACHE_BYTES, getsizeof=lambda pair: sum(each.nbytes for each in pair))
+        self._factors = LRUCache(_CACHE_BYTES, getsizeof=lambda pair: sum(factor.nbytes for factor in pair))
 
     def open(self) -> Readers:
-        if fingerprint(readers := self._open_files()) != self.fingerprint:
+        readers = self._open_files()
+        if fingerprint(readers) != self.fingerprint:
             raise AdapterError("This adapter needs the base model's files, and they have changed since the start")
         return self._served(readers)
 
     def principal_factors(self, module: str, weight: Callable[[], Tensor], rank: int) -> tuple[Tensor, Tensor]:
-        """B and A of the best approximation of this rank. They are slow to find, and a training loop asks again."""
+        """Returns B and A of the weight's best approximation of this rank.
+
+        They are cached, because the SVD is slow and a training loop asks again with every checkpoint.
+        """
         with self._lock:
-            if (factors := self._factors.get((module, rank))) is None:
+            factors = self._factors.get((module, rank))
+            if factors is None:
                 left, values, right = torch.linalg.svd(weight(), full_matrices=False)
                 roots = values[:rank].sqrt()
                 factors = self._factors[module, rank] = left[:, :rank] * roots, roots[:, None] * right[:rank]
@@ -59,7 +69,7 @@ class Base:
 
 
 class BaseTensors:
-    """For the reading of one adapter."""
+    """The base model's tensors, opened on first use and kept while one adapter is read."""
 
     def __init__(self, base: Base) -> None:
         self.base = base
@@ -69,7 +79,7 @@ class BaseTensors:
         return self.base.open()
 
     def get(self, name: str) -> Tensor | None:
-        """As the checkpoint has it, or widened if it is quantised."""
+        """Returns a tensor of the checkpoint, dequantised if need be, or None if there is no such tensor."""
         return self._readers[name]() if name in self._readers else None
 
     def __getitem__(self, name: str) -> Tensor:

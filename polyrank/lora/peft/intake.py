@@ -1,4 +1,4 @@
-"""From a source to an adapter that is known to be servable. It needs no server, and stores nothing."""
+"""Turns a source into an adapter that is known to be servable. It needs no server, and stores nothing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,8 +17,10 @@ _SPARE_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Candidate:
+    """An adapter that has passed every check but is not stored yet."""
+
     adapter: Adapter
-    changes: LoraWeights
+    weights: LoraWeights
     packed: Packed
     text: OwnText | None = None
     tokenizer: bytes | None = None
@@ -27,7 +29,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Intake:
-    """`check` refuses an adapter for which the server has no room."""
+    """Reads, checks and packs adapters. `check` refuses an adapter for which the server has no room."""
 
     reader: AdapterReader
     text_reader: TextReader
@@ -36,34 +38,36 @@ class Intake:
 
     @property
     def most_bytes(self) -> int:
-        """Of a weights file. PEFT may save a table three times."""
+        """The size limit of a weights file. It allows for PEFT saving an embedding or head three times."""
+        if self.limit:
+            return self.limit
         layout = self.reader.layout
-        return (
-            self.limit or 2 * _WIDEST_TYPE * layout.most_pages(self.reader.max_rank) * layout.page_size + _SPARE_BYTES
-        )
+        values = layout.most_pages(self.reader.max_rank) * layout.page_size
+        return 2 * _WIDEST_TYPE * values + _SPARE_BYTES
 
     @property
     def most_uploaded_bytes(self) -> int:
         return self.limit or self.most_bytes + sum(SMALL_FILES.values())
 
     def examine(self, source: Source, scratch: Path) -> Candidate:
-        """The result maps a file in `scratch`."""
+        """Copies the source into `scratch` and checks it. The result's tensors memory-map a file there."""
         return self.examine_staged(scratch, stage(source, scratch, self.most_bytes))
 
     def examine_staged(self, scratch: Path, notices: list[str]) -> Candidate:
-        changes, more = self.reader.read(scratch)
-        text, tokenizer = self.text_reader.read(scratch, changes.vocabulary or self.reader.layout.vocabulary)
-        return Candidate(*self._admit(changes, text), text, tokenizer, (*more, *notices))
+        weights, reader_notices = self.reader.read(scratch)
+        text, tokenizer = self.text_reader.read(scratch, weights.vocabulary or self.reader.layout.vocabulary)
+        return Candidate(*self._admit(weights, text), text, tokenizer, (*reader_notices, *notices))
 
-    def adopt(self, changes: LoraWeights) -> Candidate:
-        return Candidate(*self._admit(changes, None))
+    def adopt(self, weights: LoraWeights) -> Candidate:
+        return Candidate(*self._admit(weights, None))
 
-    def _admit(self, changes: LoraWeights, text: OwnText | None) -> tuple[Adapter, LoraWeights, Packed]:
+    def _admit(self, weights: LoraWeights, text: OwnText | None) -> tuple[Adapter, LoraWeights, Packed]:
         layout = self.reader.layout
-        if (added := (changes.vocabulary or 0) - layout.vocabulary) > layout.added_tokens:
+        added = (weights.vocabulary or 0) - layout.vocabulary
+        if added > layout.added_tokens:
             raise AdapterError(
                 f"The adapter adds {added} tokens, above the limit of {layout.added_tokens} (--max-added-tokens)"
             )
-        adapter = layout.adapter(layout.describe(changes))
+        adapter = layout.adapter(layout.describe(weights))
         self.check(adapter, text)
-        return adapter, changes, layout.pack(changes)
+        return adapter, weights, layout.pack(weights)

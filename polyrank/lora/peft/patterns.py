@@ -1,4 +1,7 @@
-"""PEFT's ways to name modules. Several take regular expressions, so the sandbox runs this: it imports no torch."""
+"""Matches modules against PEFT's selectors, such as `target_modules` and `rank_pattern`.
+
+Several of them are regular expressions, so this runs in the sandbox and must not import torch.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +11,9 @@ _HARMLESS = re.compile(r"\^?(\w|\\?\.)*")
 
 
 def _listed(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _expressions(settings: Mapping[str, Any]) -> Iterator[str]:
@@ -18,36 +23,40 @@ def _expressions(settings: Mapping[str, Any]) -> Iterator[str]:
 
 
 def is_harmless(settings: Mapping[str, Any]) -> bool:
-    """Whether there are few expressions, and none of them can backtrack."""
+    """Returns whether the patterns can skip the sandbox: they are short, and none of them can backtrack."""
     expressions = list(_expressions(settings))
     return sum(map(len, expressions)) < 512 and all(map(_HARMLESS.fullmatch, expressions))
 
 
-def _names(selector: str | list[str], module: str) -> bool:
+def _matches(selector: str | list[str], module: str) -> bool:
     if isinstance(selector, str):
         return bool(re.fullmatch(selector, module))
     return f".{module}".endswith(tuple(f".{name}" for name in selector))
 
 
 def _selected(settings: Mapping[str, Any], module: str) -> bool:
-    targets, layers = settings["target_modules"], _listed(settings["layers_to_transform"])
-    if _names(settings["exclude_modules"] or [], module):
+    targets = settings["target_modules"]
+    layers = _listed(settings["layers_to_transform"])
+    if _matches(settings["exclude_modules"] or [], module):
         return False
     if targets in (None, "all-linear") or (isinstance(targets, list) and module in targets):
         return True
     if isinstance(targets, str) or not layers:
-        return _names(targets, module)
-    lists = [rf"(?:^|.*?\.){name}" for name in _listed(settings["layers_pattern"] or None)] or [r".*?\.[^.]*"]
-    found = next(filter(None, (re.match(rf"{each}\.(?P<layer>\d+)\.", module) for each in lists)), None)
-    return _names(targets, module) and found is not None and int(found["layer"]) in layers
+        return _matches(targets, module)
+    layer_lists = [rf"(?:^|.*?\.){name}" for name in _listed(settings["layers_pattern"] or None)] or [r".*?\.[^.]*"]
+    found = next(filter(None, (re.match(rf"{prefix}\.(?P<layer>\d+)\.", module) for prefix in layer_lists)), None)
+    return _matches(targets, module) and found is not None and int(found["layer"]) in layers
 
 
 def look_up(settings: Mapping[str, Any], modules: Sequence[str]) -> list[tuple[bool, int, float]]:
-    """For each module: whether it is a target, its rank and its alpha. The first pattern that fits its end counts."""
+    """Returns (whether it is a target, rank, alpha) for each module.
+
+    The first pattern that matches the end of a module's path applies.
+    """
 
     def values(default: str, pattern: str) -> Iterator[Any]:
         choices = [(re.compile(rf"(.*\.)?({key})$"), value) for key, value in (settings[pattern] or {}).items()]
-        return (next((value for key, value in choices if key.match(each)), settings[default]) for each in modules)
+        return (next((value for key, value in choices if key.match(module)), settings[default]) for module in modules)
 
     try:
         selected = [_selected(settings, module) for module in modules]

@@ -1,4 +1,4 @@
-"""Reads a PEFT folder into normal form. Every tensor in it is served, or the adapter is refused."""
+"""Reads a PEFT folder into `LoraWeights`. Every tensor in it is served, or the adapter is refused."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -30,8 +30,12 @@ class AdapterReader:
     sandbox: Sandbox
 
     def read(self, folder: Path) -> tuple[LoraWeights, list[str]]:
-        """And notices. The result maps the weights' file, so that must be a copy that no trainer overwrites."""
-        settings, notices = read_settings(folder / CONFIG), []
+        """Returns the adapter's weights, and the warnings to show to whoever registered it.
+
+        The tensors memory-map the weights file, so that must be a copy that no trainer overwrites.
+        """
+        settings = read_settings(folder / CONFIG)
+        notices = []
         try:
             tensors = load_file(folder / WEIGHTS)
         except (SafetensorError, OSError) as error:
@@ -41,39 +45,48 @@ class AdapterReader:
         trained_on = settings.base_model_name_or_path or self.base.name
         if Path(trained_on).name.lower() not in self.base.name.lower().split("/"):
             notices.append(f"It was trained on {trained_on[:200]!r}. Its shapes fit, but is that the same model?")
-        return _Reading(self, settings, Saved(tensors, self.layout)).changes(), notices
+        return _Reading(self, settings, Saved(tensors, self.layout)).weights(), notices
 
 
 class _Reading:
+    """The state of reading one adapter."""
+
     def __init__(self, reader: AdapterReader, settings: Settings, saved: Saved) -> None:
-        self._reader, self._settings, self._saved = reader, settings, saved
-        self._layout, self._base = reader.layout, BaseTensors(reader.base)
+        self._reader = reader
+        self._settings = settings
+        self._saved = saved
+        self._layout = reader.layout
+        self._base = BaseTensors(reader.base)
         self._check_copies()
         self._vocabulary, self._tables = read_tables(saved, settings, self._layout, self._base)
         self._parameters: dict[str, Tensor] = {}
 
-    def changes(self) -> LoraWeights:
-        layout, modules = self._layout, self._saved.modules
+    def weights(self) -> LoraWeights:
+        layout = self._layout
+        modules = self._saved.modules
         adapted = [
-            each for name, each in modules.items() if layout.target(name) and ("lora_A" in each or "lora_B" in each)
+            module
+            for name, module in modules.items()
+            if layout.target(name) and ("lora_A" in module or "lora_B" in module)
         ]
-        scales = self._settings.ranks_and_scales([each.path for each in adapted], self._reader.sandbox)
+        scales = self._settings.ranks_and_scales([module.path for module in adapted], self._reader.sandbox)
         for name, module in modules.items():
             self._read_parameters(name, module)
-        updates = {}
+        by_module = {}
         for target in layout.targets:
             module = modules.get(target.module, SavedModule(target.module))
-            if (update := self._update(target, module, scales.get(module.path))).tensors:
-                updates[target.module] = update
+            module_weights = self._module_weights(target, module, scales.get(module.path))
+            if module_weights.tensors:
+                by_module[target.module] = module_weights
         self._saved.finish()
-        trigger = tuple(self._settings.alora_invocation_tokens or ())
-        if trigger:
-            self._check_activated(updates, trigger)
+        invocation_tokens = tuple(self._settings.alora_invocation_tokens or ())
+        if invocation_tokens:
+            self._check_alora(by_module, invocation_tokens)
         vocabulary = None if self._vocabulary == layout.vocabulary else self._vocabulary
-        return LoraWeights(updates, self._parameters, trigger, vocabulary)
+        return LoraWeights(by_module, self._parameters, invocation_tokens, vocabulary)
 
     def _check_copies(self) -> None:
-        """A module that was trained but not saved would silently be the base's."""
+        """Refuses an adapter that lacks one of its `modules_to_save`, since the base's would silently be used."""
         owners = [*self._layout.numbers, *(name.rpartition(".")[0] for name in self._layout.parameters)]
         held = [
             name
@@ -81,9 +94,8 @@ class _Reading:
             if any(not role.startswith("lora_") for role in module.tensors)
         ]
         for copied in self._settings.modules_to_save or ():
-            if any(f".{copied}." in f".{each}." for each in owners) and not any(
-                f"{copied}." in f"{each}." for each in held
-            ):
+            in_model = any(f".{copied}." in f".{owner}." for owner in owners)
+            if in_model and not any(f"{copied}." in f"{name}." for name in held):
                 raise AdapterError(f"modules_to_save lists {copied}, but the adapter has no weights for it")
 
     def _read_parameters(self, name: str, module: SavedModule) -> None:
@@ -93,95 +105,104 @@ class _Reading:
             if not torch.equal(own.float(), original.float()):
                 self._parameters[f"{name}.{role}"] = own
 
-    def _weight(self, target: Target) -> Tensor:
-        """[outputs, inputs] in float32, beneath the LoRA."""
+    def _base_weight(self, target: Target) -> Tensor:
+        """Returns the matrix that the LoRA is added to, as [outputs, inputs] in float32."""
         if target.kind == "linear":
             name = f"{target.module}.weight"
             return self._parameters.get(name, self._base[name]).float().flatten(1)
         matrix = base_table(target.kind, self._layout, self._base)[: self._vocabulary].float()
-        matrix = self._tables[target.kind].over(matrix, self._vocabulary) if target.kind in self._tables else matrix
+        if target.kind in self._tables:
+            matrix = self._tables[target.kind].over(matrix, self._vocabulary)
         return matrix.T if target.kind == "embedding" else matrix
 
-    def _update(self, target: Target, module: SavedModule, rank_and_scale: tuple[int, float] | None) -> ModuleWeights:
+    def _module_weights(
+        self, target: Target, module: SavedModule, rank_and_scale: tuple[int, float] | None
+    ) -> ModuleWeights:
         if target.kind == "norm":
             if "weight" not in module:
                 return ModuleWeights()
             shift = module.take("weight", target.outputs).float() - self._base[f"{target.module}.weight"].float()
             return ModuleWeights(shift=shift * target.factor if shift.any() else None)
-        if "weight" in module and not torch.equal(module.take("weight", None, None).float(), self._weight(target)):
+        if "weight" in module and not torch.equal(module.take("weight", None, None).float(), self._base_weight(target)):
             raise AdapterError(f"The adapter replaces {module.path}, a linear layer of the decoder, whole. {MERGE}")
-        update = ModuleWeights()
+        module_weights = ModuleWeights()
         if rank_and_scale:
-            update = self._lora(target, module, *rank_and_scale)
+            module_weights = self._lora(target, module, *rank_and_scale)
         if own := self._tables.get(target.kind):
-            update = replace(update, tokens=own.tokens, rows=own.rows)
+            module_weights = replace(module_weights, tokens=own.tokens, rows=own.rows)
         bias = self._base.get(f"{target.module}.bias")
-        if bias is not None and ("bias" in module or update.gain is not None):
+        if bias is not None and ("bias" in module or module_weights.gain is not None):
             wanted = module.take("bias", target.outputs) if "bias" in module else bias
-            shift = wanted.float() - bias.float() - (0 if update.gain is None else update.gain * bias)  # DoRA spares it
-            update = replace(update, shift=shift if shift.any() else None)
-        return update
+            # `gain` multiplies the layer's bias too. DoRA does not, so the shift takes that back.
+            gained_bias = 0 if module_weights.gain is None else module_weights.gain * bias
+            shift = wanted.float() - bias.float() - gained_bias
+            module_weights = replace(module_weights, shift=shift if shift.any() else None)
+        return module_weights
 
     def _lora(self, target: Target, module: SavedModule, rank: int, scale: float) -> ModuleWeights:
-        settings, weight = self._settings, cache(lambda: self._weight(target))
+        settings = self._settings
+        weight = cache(lambda: self._base_weight(target))
         converted = settings.init_lora_weights in ("pissa", "olora") and target.kind != "embedding"
-        if rank * (1 + converted) > self._reader.max_rank:
+        served_rank = 2 * rank if converted else rank
+        if served_rank > self._reader.max_rank:
+            note = ", twice that once converted" if converted else ""
             raise AdapterError(
-                f"{module.path} has rank {rank}{', twice that once converted' * converted}, above the limit of "
-                f"{self._reader.max_rank} (--max-lora-rank)"
+                f"{module.path} has rank {rank}{note}, above the limit of {self._reader.max_rank} (--max-lora-rank)"
             )
         inputs = self._vocabulary if target.kind == "embedding" else target.inputs
         outputs = self._vocabulary if target.kind == "head" else target.outputs
-        a, b = self._matrix(module, "A", rank, inputs), self._matrix(module, "B", outputs, rank)
+        a = self._matrix(module, "A", rank, inputs)
+        b = self._matrix(module, "B", outputs, rank)
         if converted:
             left, right = self._removed_from_base(target, weight, rank, scale)
-            a, b = torch.cat([a.float(), right]), torch.cat([b.float(), -left], dim=1)
+            a = torch.cat([a.float(), right])
+            b = torch.cat([b.float(), -left], dim=1)
         bias = module.take("lora_B.bias", outputs) if settings.lora_bias and target.kind != "embedding" else None
         gain = None
         if settings.use_dora:
             norms = torch.addmm(weight(), b.float(), a.float(), alpha=scale).norm(dim=1)
-            magnitudes = module.take("lora_magnitude_vector", *(1, outputs) if target.patch else (outputs,))
+            shape = (1, outputs) if target.patch else (outputs,)
+            magnitudes = module.take("lora_magnitude_vector", *shape)
             gain = magnitudes.flatten().float() / norms - 1  # near 0, where 16 bits are precise
-        return ModuleWeights(a, b, scale, bias, gain)
+        return ModuleWeights(a=a, b=b, scale=scale, bias=bias, gain=gain)
 
     def _matrix(self, module: SavedModule, letter: str, rows: int, columns: int) -> Tensor:
-        """A block-diagonal one is saved with its blocks on top of each other."""
+        """Takes a module's A or B. A block-diagonal matrix is saved with its blocks stacked, and is expanded here."""
         blocks = self._settings.use_bdlora
         names = blocks and (blocks.target_modules_bd_a if letter == "A" else blocks.target_modules_bd_b)
         if not blocks or not any(name in module.path for name in names or ()):
             return module.take(f"lora_{letter}", rows, columns)
         if rows % blocks.nblocks or columns % blocks.nblocks:
             raise AdapterError(f"use_bdlora has {blocks.nblocks} blocks, which do not divide {module.path}")
-        matrix: Tensor = torch.block_diag(
-            *module.take(f"lora_{letter}", rows, columns // blocks.nblocks).chunk(blocks.nblocks)
-        )
+        stacked = module.take(f"lora_{letter}", rows, columns // blocks.nblocks)
+        matrix: Tensor = torch.block_diag(*stacked.chunk(blocks.nblocks))
         return matrix
 
     def _removed_from_base(
         self, target: Target, weight: Callable[[], Tensor], rank: int, scale: float
     ) -> tuple[Tensor, Tensor]:
-        """B and A such that PiSSA or OLoRA took scale · B A out of the weights before training."""
-        start = self._settings.init_lora_weights
+        """Returns the B and A for which PiSSA or OLoRA subtracted scale · B A from the weights before training."""
+        initialiser = self._settings.init_lora_weights
         if target.kind != "linear" or target.patch or f"{target.module}.weight" in self._parameters or scale <= 0:
             raise AdapterError(
-                f"init_lora_weights is {start!r}, which cannot be undone on {target.module}. Convert the adapter with "
-                "PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)"
+                f"init_lora_weights is {initialiser!r}, which cannot be undone on {target.module}. Convert the "
+                "adapter with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)"
             )
-        if start == "pissa":
+        if initialiser == "pissa":
             left, right = self._reader.base.principal_factors(target.module, weight, rank)
             return left / scale, right
         basis = torch.linalg.qr(weight()[:, :rank]).Q  # the first columns of a QR depend on no later ones
         return basis, basis.T @ weight()
 
-    def _check_activated(self, updates: dict[str, ModuleWeights], trigger: tuple[int, ...]) -> None:
-        if max(trigger) >= self._vocabulary:
+    def _check_alora(self, by_module: dict[str, ModuleWeights], invocation_tokens: tuple[int, ...]) -> None:
+        if max(invocation_tokens) >= self._vocabulary:
             raise AdapterError(
-                f"alora_invocation_tokens has token {max(trigger)}, outside the {self._vocabulary} tokens"
+                f"alora_invocation_tokens has token {max(invocation_tokens)}, outside the {self._vocabulary} tokens"
             )
-        for name, update in updates.items():
+        for name, module_weights in by_module.items():
             target = self._layout.targets[self._layout.numbers[name]]
             on_tokens = target.kind == "head" or (target.part, target.kind) == (DECODER, "linear")
-            if update.gain is not None or (update.a is not None and not on_tokens):
+            if module_weights.gain is not None or (module_weights.a is not None and not on_tokens):
                 raise AdapterError(
                     f"alora_invocation_tokens is set, but an activated LoRA has no meaning with DoRA or on {name}. "
                     "Train a plain one on the decoder's linear layers only"

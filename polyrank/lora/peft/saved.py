@@ -1,4 +1,4 @@
-"""The tensors of a PEFT file, sorted by the module that they belong to. Each must be taken, or the file is refused."""
+"""Groups the tensors of a PEFT file by module. Each must be taken by the reader, or the file is refused."""
 
 import re
 from collections.abc import Mapping
@@ -23,19 +23,23 @@ _ROLES = {"lora_embedding_A": "lora_A", "lora_embedding_B": "lora_B"}
 class SavedModule:
     def __init__(self, path: str) -> None:
         self.path = path  # as it was at training time
-        self.tensors: dict[str, tuple[str, Tensor]] = {}  # role: key and value
+        self.tensors: dict[str, tuple[str, Tensor]] = {}  # (key in the file, tensor) by role, such as "lora_A"
 
     def __contains__(self, role: str) -> bool:
         return role in self.tensors
 
     def take(self, role: str, *shape: int | None) -> Tensor:
-        """A size of None is any. Sizes of 1 at the end do not count, as those of a convolution's B."""
+        """Removes and returns the tensor with this role, after checking its shape.
+
+        A size of None matches any size. Trailing sizes of 1, such as those of a convolution's B, are ignored.
+        """
         if role not in self:
-            raise AdapterError(f"{self.path}.{role}{'.weight' * role.endswith(('_A', '_B'))} is missing")
+            suffix = ".weight" if role.endswith(("_A", "_B")) else ""
+            raise AdapterError(f"{self.path}.{role}{suffix} is missing")
         key, tensor = self.tensors.pop(role)
         fitted = tensor.flatten(len(shape) - 1) if tensor.ndim > len(shape) > 0 else tensor
         if fitted.ndim != len(shape) or any(
-            size not in (None, each) for size, each in zip(shape, fitted.shape, strict=True)
+            size not in (None, actual) for size, actual in zip(shape, fitted.shape, strict=True)
         ):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
             raise AdapterError(
@@ -47,21 +51,23 @@ class SavedModule:
 
 class Saved:
     def __init__(self, tensors: Mapping[str, Tensor], layout: Layout) -> None:
-        self.modules: dict[str, SavedModule] = {}  # by today's path
+        self.modules: dict[str, SavedModule] = {}  # by the module's path in current transformers
         self._strays = []
         for key, tensor in tensors.items():
             if _FOR_TRAINING.search(key):
                 continue
-            if len(key) > 512 or not (match := _KEY.fullmatch(key)):
+            match = _KEY.fullmatch(key) if len(key) <= 512 else None
+            if not match:
                 self._strays.append(key[:512])
                 continue
             if tensor.dtype not in _FLOATS:
                 raise AdapterError(f"{key} has type {tensor.dtype}, not a 16-bit or wider float")
             if not tensor.ndim:
                 raise AdapterError(f"{key} is a single number")
-            if tensor.numel() and not all(each.isfinite() for each in torch.aminmax(tensor)):
+            if tensor.numel() and not all(extreme.isfinite() for extreme in torch.aminmax(tensor)):
                 raise AdapterError(f"{key} has values that are not finite. Take a checkpoint from before it diverged")
-            path, role = match["path"], _ROLES.get(match["role"], match["role"]) + (match["bias"] or "")
+            path = match["path"]
+            role = _ROLES.get(match["role"], match["role"]) + (match["bias"] or "")
             name, _, role = layout.rename(f"{path}.{role.replace('.', ' ')}").rpartition(".")
             module = self.modules.setdefault(name, SavedModule(path))
             _, first = module.tensors.setdefault(role.replace(" ", "."), (key, tensor))
@@ -69,6 +75,7 @@ class Saved:
                 raise AdapterError(f"The adapter holds {name} under two names")
 
     def finish(self) -> None:
+        """Refuses the adapter if any of its tensors has not been taken."""
         left = [key for module in self.modules.values() for key, _ in module.tensors.values()]
         if strays := sorted(self._strays + left):
             more = f" and {len(strays) - 4} more" if len(strays) > 4 else ""

@@ -1,4 +1,4 @@
-"""adapter_config.json: each setting is served, known to change nothing at inference, or refused with a remedy."""
+"""Reads adapter_config.json. Each setting is served, known not to affect inference, or refused with a remedy."""
 
 import math
 from collections.abc import Sequence
@@ -12,8 +12,9 @@ from polyrank.errors import AdapterError, describe
 from polyrank.lora.peft import patterns
 from polyrank.sandbox import Sandbox, SandboxError
 
-# They steer training or record its origin. The initialisers' own settings count only through `init_lora_weights`,
-# and QA-LoRA acts only on a GPTQ base, where its A has a shape that fits no other. The last three are ms-swift's.
+# Settings that only steer training or record its origin. The initialisers' own settings matter only through
+# `init_lora_weights`. QA-LoRA acts only on a GPTQ base, where its A has a shape that fits no other base.
+# The last three are written by ms-swift.
 INERT = frozenset({
     "auto_mapping", "revision", "peft_version", "inference_mode", "runtime_config", "lora_dropout", "fan_in_fan_out",
     "megatron_config", "megatron_core", "use_qalora", "qalora_group_size", "velora_config", "monteclora_config",
@@ -72,7 +73,10 @@ class Settings(BaseModel):
     alora_invocation_tokens: list[NonNegativeInt] | None = Field(None, max_length=1024)
 
     def ranks_and_scales(self, modules: Sequence[str], sandbox: Sandbox) -> dict[str, tuple[int, float]]:
-        """As in PEFT. The patterns speak of the paths that the adapter was trained with."""
+        """Returns each module's rank and scale, as PEFT computes them.
+
+        `modules` are the paths that the adapter was trained with, because its patterns refer to those.
+        """
         fields = self.model_dump()
         try:
             if patterns.is_harmless(fields):
@@ -89,23 +93,28 @@ class Settings(BaseModel):
         return result
 
     def saves(self, module: str) -> bool:
-        """Whether PEFT trained a copy of it."""
+        """Returns whether the module is among `modules_to_save`, so that PEFT trained a copy of it."""
         return module.endswith(tuple(self.modules_to_save or ()))
 
 
 def _refusal(fields: dict[str, Any]) -> str | None:
-    if (kind := fields.get("peft_type")) not in (None, "LORA"):
+    """Returns why an adapter with these settings cannot be served, or None if it can."""
+    kind = fields.get("peft_type")
+    if kind not in (None, "LORA"):
         return f"peft_type is {str(kind)[:40]!r}, and Polyrank serves only LORA. {MERGE}"
-    if (task := fields.get("task_type")) in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
+    task = fields.get("task_type")
+    if task in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
         return f"task_type is {task}: it is a classifier, and Polyrank only generates text. Serve it with transformers"
-    for name in (name for name, value in fields.items() if value and name not in Settings.model_fields.keys() | INERT):
-        unknown = "Polyrank does not know this setting. If it changes nothing at inference, delete it"
-        return f"it sets {name[:80]}: {REFUSED.get(name, unknown)}"
-    if (start := fields.get("init_lora_weights")) not in (*_KEEP_THE_BASE, *_CONVERTED):
+    for name, value in fields.items():
+        if value and name not in Settings.model_fields.keys() | INERT:
+            unknown = "Polyrank does not know this setting. If it changes nothing at inference, delete it"
+            return f"it sets {name[:80]}: {REFUSED.get(name, unknown)}"
+    initialiser = fields.get("init_lora_weights")
+    if initialiser not in (*_KEEP_THE_BASE, *_CONVERTED):
         convert = "Convert it with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)"
         return (
-            f"init_lora_weights is {str(start)[:40]!r}: it was trained on changed base weights that cannot be made "
-            f"again. {MERGE if start == 'loftq' else convert}"
+            f"init_lora_weights is {str(initialiser)[:40]!r}: it was trained on changed base weights that cannot be "
+            f"made again. {MERGE if initialiser == 'loftq' else convert}"
         )
     if fields.get("alora_invocation_tokens") and task != "CAUSAL_LM":
         return (

@@ -10,9 +10,11 @@ from typing import IO, Any
 from polyrank import hub
 from polyrank.errors import AdapterError
 
-CONFIG, WEIGHTS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+PICKLE = "adapter_model.bin"
 _MIB = 1 << 20
-# The most bytes of each file but the weights.
+# The size limit in bytes of each file other than the weights.
 SMALL_FILES = {
     **dict.fromkeys(("tokenizer.json", "tokenizer.model", "vocab.json"), 128 * _MIB),
     **dict.fromkeys((CONFIG, "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"), 16 * _MIB),
@@ -30,7 +32,11 @@ Files = Mapping[str, Callable[[], IO[bytes]]]
 
 @dataclass(frozen=True)
 class Source:
-    """`files` are an upload's; `location` is then only a label. A `public` one is a hub id, fetched with no token."""
+    """Where an adapter's files come from.
+
+    For an upload, `files` holds them and `location` is only a label. A `public` source is a hub id, fetched with no
+    token.
+    """
 
     location: str
     revision: str | None = None
@@ -42,8 +48,10 @@ class Source:
 def _in_folder(source: Source, subfolder: PurePosixPath) -> Files:
     patterns = [str(subfolder / name) for name in (*_KNOWN, f"*/{CONFIG}")]
     folder = hub.fetch(source.location, source.revision, patterns, AdapterError) / subfolder
-    if not (folder / CONFIG).is_file() and (inner := sorted(each.parent.name for each in folder.glob(f"*/{CONFIG}"))):
-        raise AdapterError(f"There is no {CONFIG} at the top. Name a subfolder: {', '.join(inner[:8])}")
+    if not (folder / CONFIG).is_file():
+        inner = sorted(config.parent.name for config in folder.glob(f"*/{CONFIG}"))
+        if inner:
+            raise AdapterError(f"There is no {CONFIG} at the top. Name a subfolder: {', '.join(inner[:8])}")
     return {name: partial(io.FileIO, folder / name) for name in _KNOWN if (folder / name).is_file()}
 
 
@@ -57,7 +65,7 @@ def _at_url(source: Source, subfolder: PurePosixPath) -> Files:
         entries: list[dict[str, Any]] = system.ls(f"{root.rstrip('/')}/{subfolder}".removesuffix("/."), detail=True)
     except ImportError as error:
         raise AdapterError(f"This kind of URL needs another package; for S3, install polyrank[s3]: {error}") from error
-    except Exception as error:  # each file system has its own
+    except Exception as error:  # each file system raises its own exception types
         raise AdapterError(f"The URL cannot be listed: {error!r}") from error
     paths = [entry["name"] for entry in entries if entry["type"] == "file"]
     return {PurePosixPath(path).name: partial(system.open, path, "rb") for path in paths}
@@ -78,7 +86,7 @@ def _listed(source: Source) -> Files:
 
 
 def list_files(source: Source) -> Files:
-    """Those that bear on the adapter, each with a way to open it."""
+    """Returns the files that bear on the adapter, each with a function that opens it."""
     files = _listed(source)
     if CONFIG not in files:
         raise AdapterError(f"There is no {CONFIG}, so this is not a PEFT adapter")
@@ -96,7 +104,11 @@ def list_files(source: Source) -> Files:
 
 
 def _copy(name: str, open_file: Callable[[], IO[bytes]], folder: Path, limit: int) -> None:
-    """A failure to read is the source's fault. One to write is ours, and passes as an `OSError`."""
+    """Copies one file of at most `limit` bytes into `folder`.
+
+    A failure to read is the source's fault and raises `AdapterError`. A failure to write is the server's, and stays an
+    `OSError`.
+    """
 
     def reading(action: Callable[[], Any]) -> Any:
         try:
@@ -112,10 +124,11 @@ def _copy(name: str, open_file: Callable[[], IO[bytes]], folder: Path, limit: in
 
 
 def stage(source: Source, folder: Path, most_weights: int) -> list[str]:
-    """Returns notices."""
+    """Copies the source's files into `folder`, and returns warnings about those that are not used."""
     if source.public and source.files is None:
         inner = _subfolder(source)
-        patterns, most = [str(inner / name) for name in _KNOWN], most_weights + sum(SMALL_FILES.values())
+        patterns = [str(inner / name) for name in _KNOWN]
+        most = most_weights + sum(SMALL_FILES.values())
         fetched = hub.fetch_public(source.location, source.revision, patterns, folder / "hub", most, AdapterError)
         source = Source(str(fetched), subfolder=source.subfolder)
     files = list_files(source)

@@ -19,21 +19,25 @@ _ROWS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class OwnRows:
+    """The rows of an embedding or head that an adapter replaces, and the tokens that they belong to."""
+
     tokens: Tensor
     rows: Tensor
 
     def then(self, later: "OwnRows") -> "OwnRows":
+        """Merges two sets of rows. Where both have a token, the row of `later` wins."""
         kept = ~torch.isin(self.tokens, later.tokens)
         tokens, order = torch.cat([self.tokens[kept], later.tokens]).sort()
         return OwnRows(tokens, torch.cat([self.rows[kept], later.rows])[order])
 
     def over(self, base: Tensor, vocabulary: int) -> Tensor:
-        """The whole matrix, in float32."""
+        """Returns the whole matrix in float32: `base`, resized to `vocabulary`, with these rows in place."""
         matrix = torch.nn.functional.pad(base.float(), (0, 0, 0, vocabulary - len(base)))
         return matrix.index_copy(0, self.tokens, self.rows.float())
 
 
 def base_table(kind: str, layout: Layout, base: BaseTensors) -> Tensor:
+    """Returns the base model's embedding or head. A tied head is the embedding."""
     own = base.get(f"{layout.tables[kind].module}.weight")
     return base[f"{layout.tables['embedding'].module}.weight"] if own is None else own
 
@@ -50,10 +54,10 @@ def _trained_tokens(settings: Settings, module: SavedModule, hidden: int) -> Own
     if "trainable_tokens_delta" not in module:
         return None
     indices = settings.trainable_token_indices
-    if isinstance(indices, dict):  # a tied head is saved with the embedding's, under its own name
-        indices = next((each for name, each in indices.items() if module.path.endswith(name)), None) or next(
-            iter(indices.values()), None
-        )
+    if isinstance(indices, dict):
+        # A tied head is saved under its own name but has the embedding's tokens, so fall back on the first entry.
+        own = next((tokens for name, tokens in indices.items() if module.path.endswith(name)), None)
+        indices = own or next(iter(indices.values()), None)
     if not indices or len(set(indices)) < len(indices) or max(indices) >= 1 << 31:
         raise AdapterError(
             f"{module.path} has trained tokens, but trainable_token_indices does not list them once each"
@@ -62,31 +66,36 @@ def _trained_tokens(settings: Settings, module: SavedModule, hidden: int) -> Own
 
 
 def read_tables(saved: Saved, settings: Settings, layout: Layout, base: BaseTensors) -> tuple[int, dict[str, OwnRows]]:
-    """The adapter's vocabulary, and its own rows by kind of table."""
+    """Returns the adapter's vocabulary size, and its own rows for the embedding and the head."""
     hidden = layout.tables["head"].inputs
-    modules = {kind: saved.modules.get(each.module, SavedModule(each.module)) for kind, each in layout.tables.items()}
-    whole, originals = (
-        {kind: each.take(role, None, hidden) for kind, each in modules.items() if role in each}
-        for role in ("weight", "original_module")
-    )
-    trained = {kind: rows for kind, each in modules.items() if (rows := _trained_tokens(settings, each, hidden))}
+    modules = {
+        kind: saved.modules.get(table.module, SavedModule(table.module)) for kind, table in layout.tables.items()
+    }
+    whole = {kind: module.take("weight", None, hidden) for kind, module in modules.items() if "weight" in module}
+    originals = [
+        module.take("original_module", None, hidden) for module in modules.values() if "original_module" in module
+    ]
+    trained = {}
+    for kind, module in modules.items():
+        if rows := _trained_tokens(settings, module, hidden):
+            trained[kind] = rows
     if settings.trainable_token_indices and not trained:
         raise AdapterError("trainable_token_indices is set, but the adapter has no trainable_tokens_delta")
-    if base.base.tied:  # what was not a copy was one matrix for both
-        shared = [
-            *(each for kind, each in whole.items() if not settings.saves(modules[kind].path)),
-            *originals.values(),
-        ]
-        whole = dict.fromkeys(modules if shared else (), shared[0] if shared else torch.empty(0)) | whole
+    if base.base.tied:  # a saved matrix that is not a trained copy served as both the embedding and the head
+        shared = [matrix for kind, matrix in whole.items() if not settings.saves(modules[kind].path)] + originals
+        if shared:
+            whole = dict.fromkeys(modules, shared[0]) | whole
         if "embedding" in trained:
             trained.setdefault("head", trained["embedding"])
 
-    sizes = {len(each) for each in whole.values()}
+    sizes = {len(matrix) for matrix in whole.values()}
     for kind, role, dimension in ("embedding", "lora_A", -1), ("head", "lora_B", 0):
-        sizes |= {modules[kind].tensors[role][1].shape[dimension]} if role in modules[kind] else set()
+        if role in modules[kind]:
+            _, matrix = modules[kind].tensors[role]
+            sizes.add(matrix.shape[dimension])
     if len(sizes) > 1 or 0 in sizes:
         raise AdapterError(f"The adapter's embedding and head disagree on the vocabulary: {sorted(sizes)} tokens")
-    highest = max((int(each.tokens.max()) + 1 for each in trained.values()), default=0)
+    highest = max((int(rows.tokens.max()) + 1 for rows in trained.values()), default=0)
     vocabulary = sizes.pop() if sizes else max(layout.vocabulary, highest)
     if highest > vocabulary:
         raise AdapterError(
@@ -96,8 +105,10 @@ def read_tables(saved: Saved, settings: Settings, layout: Layout, base: BaseTens
     tables = {}
     for kind in modules:
         own = OwnRows(torch.zeros(0, dtype=torch.int64), torch.zeros(0, hidden))
-        own = _differing(whole[kind], base_table(kind, layout, base)) if kind in whole else own
-        own = own.then(trained[kind]) if kind in trained else own
+        if kind in whole:
+            own = _differing(whole[kind], base_table(kind, layout, base))
+        if kind in trained:
+            own = own.then(trained[kind])
         if (own.tokens >= layout.vocabulary).sum() < vocabulary - layout.vocabulary:
             raise AdapterError(
                 f"The adapter has {vocabulary} tokens to the base model's {layout.vocabulary}, but its {kind} lacks "

@@ -11,14 +11,14 @@ from polyrank.lora.peft.sources import PICKLE, WEIGHTS
 
 
 def convert(folder: Path, new_folder: Path) -> None:
-    """The other files at the top of the folder are copied."""
+    """Writes the weights to `new_folder` as safetensors, and copies the other top-level files there."""
     if not (folder / PICKLE).is_file():
         raise AdapterError(f"{folder} has no {PICKLE}")
     if (new_folder / WEIGHTS).exists():
         raise AdapterError(f"{new_folder / WEIGHTS} is already there")
     try:
         tensors = torch.load(folder / PICKLE, map_location="cpu", weights_only=True)
-        tensors = {str(name): each.detach().contiguous().clone() for name, each in tensors.items()}
+        tensors = {str(name): tensor.detach().contiguous().clone() for name, tensor in tensors.items()}
     except Exception as error:  # a damaged pickle raises many kinds
         raise AdapterError(f"{PICKLE} is not a plain dictionary of tensors: {str(error)[:300]}") from error
     new_folder.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,10 @@ class LazyFolder:
         self._running: dict[str, Future[None]] = {}
 
     def register(self, name: str, registry: AdapterRegistry) -> Future[None]:
-        """Once, however many ask at the same time. Nothing happens if there is no such subfolder."""
+        """Registers the subfolder with this name, once however many requests ask at the same time.
+
+        Nothing happens if there is no such subfolder.
+        """
         with self._lock:
             if name not in self._running:
                 self._running[name] = self._workers.submit(self._register, name, registry)
@@ -37,7 +40,7 @@ class LazyFolder:
             if plain and (self._folder / name / CONFIG).is_file() and not registry.catalog.find("", name):
                 registry.register(name, Source(str((self._folder / name).absolute())), replace=False)
         except AdapterError as error:
-            if not registry.catalog.find("", name):  # or somebody else was first
+            if not registry.catalog.find("", name):  # otherwise another caller registered the name first, which is fine
                 raise AdapterError(f"The adapter {name!r} cannot be loaded: {error}", "model") from error
         finally:
             with self._lock:

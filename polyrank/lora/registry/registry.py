@@ -1,4 +1,4 @@
-"""Names for adapters. A name points at stored content; a request resolves it once and keeps what it found."""
+"""The adapter registry. A name points at stored content; a request resolves it once and keeps what it found."""
 
 import dataclasses
 import hashlib
@@ -28,22 +28,25 @@ from polyrank.store.state import State, writing
 
 logger = logging.getLogger(__name__)
 
-_AT_ONCE = 4  # registrations, each of which holds its adapter in memory outside every budget
-_LATER = {"retry-after": "60"}  # though only deleting an adapter helps
+_CONCURRENT_REGISTRATIONS = 4  # concurrent registrations; each holds its adapter in memory outside every budget
+_RETRY_LATER = {"retry-after": "60"}  # though only deleting an adapter helps
 _ONLY_BY_NAME = "Its own tokenizer, template and generation settings apply only to requests that name it"
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiers:
-    """What the registry tells the memory above the disk."""
+    """The callbacks through which the registry updates the adapter caches in host and device memory."""
 
     offer: Callable[[Adapter, Packed], None]
     evict: Callable[[str], None]
     pin: Callable[[Collection[str]], None]
 
 
-def _yield_to_serving() -> None:
-    """On a CPU, a thread that takes a core from the kernels stalls every stream. Only Linux has a priority for each."""
+def _lower_priority() -> None:
+    """Lowers this thread's priority. Only Linux has a priority for each thread.
+
+    When the model runs on a CPU, a thread that takes a core from the kernels stalls every stream.
+    """
     if sys.platform == "linux":
         os.nice(10)
 
@@ -56,7 +59,7 @@ def _registration(record: Record) -> Registration:
 
 @dataclasses.dataclass(frozen=True)
 class Allowance:
-    """Of one owner. `check` raises if it no longer exists."""
+    """One owner's limits on registering adapters. `check` raises if the owner no longer exists."""
 
     share: Share = ANYONE
     most_names: int | None = None
@@ -68,8 +71,10 @@ OPERATOR = Allowance()
 
 
 class AdapterRegistry:
-    """Safe to use from any thread. Content is deleted once no version names it and no request holds it, in any
-    of the processes that share the state.
+    """Registers, versions and resolves adapters by name. It is safe to use from any thread.
+
+    Content is deleted once no version names it and no request holds it, in any of the processes that share the state.
+    Content that no version names is called an orphan.
 
     Each owner has names of its own. The operator's, which every tenant may use, have the empty owner.
     """
@@ -77,26 +82,33 @@ class AdapterRegistry:
     def __init__(
         self, base_name: str, intake: Intake, state: State, members: Members, catalog: Catalog, tiers: Tiers
     ) -> None:
-        self.intake, self.catalog, self._members = intake, catalog, members
-        self._base_name, self._blobs, self._tiers, self._layout = base_name, state.blobs, tiers, intake.reader.layout
-        self._readers = FairExecutor(_AT_ONCE, "register", _yield_to_serving)
-        self._changing = state.database.exclusive
-        self._looking = threading.Lock()  # so that an older look at the catalog is not acted on after a newer
+        self.intake = intake
+        self.catalog = catalog
+        self._members = members
+        self._base_name = base_name
+        self._blobs = state.blobs
+        self._tiers = tiers
+        self._layout = intake.reader.layout
+        self._readers = FairExecutor(_CONCURRENT_REGISTRATIONS, "register", _lower_priority)
+        self._write_lock = state.database.exclusive
+        self._catalog_lock = threading.Lock()  # so that an older read of the catalog is not acted on after a newer one
         self._resolving = threading.Lock()  # between finding a version and holding its content, nothing is collected
         self._held: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
         self._selections: weakref.WeakSet[Selection] = weakref.WeakSet()
         self._awaited: weakref.WeakSet[object] = weakref.WeakSet()
-        self._chores: queue.SimpleQueue[bool] = queue.SimpleQueue()  # it takes no lock, so a finalizer may use it
+        self._collection_requests: queue.SimpleQueue[bool] = (
+            queue.SimpleQueue()
+        )  # it takes no lock, so a finalizer may use it
         self._collector = threading.Thread(target=self._collect_when_asked, name="polyrank-collector", daemon=True)
         self._collector.start()
-        self._said: tuple[object, ...] = ()
+        self._last_published: tuple[object, ...] = ()
         self._changed(collect=True)
         members.follow(journal.ADAPTERS, self._follow)
 
     def close(self) -> None:
         self._members.unfollow(journal.ADAPTERS, self._follow)
         self._readers.close(wait=True)
-        self._chores.put(False)
+        self._collection_requests.put(False)
         self._collector.join()
 
     def register(
@@ -104,27 +116,30 @@ class AdapterRegistry:
         name: str,
         source: Source,
         *,
-        changes: LoraWeights | None = None,
+        weights: LoraWeights | None = None,
         replace: bool = True,
         modality: str | None = None,
         pinned: bool | None = None,
         launch: bool = False,
         allowance: Allowance = OPERATOR,
     ) -> Registration:
-        """Read an adapter, or take its `changes`, and then point `name` at it. On failure the name is as it was.
+        """Reads an adapter, or takes the given `weights`, and points `name` at it. On failure the name is as it was.
 
-        At a `launch`, nothing happens if the last launch gave the same: later replacements outlast a restart.
+        At a `launch`, nothing happens if the last launch gave the same adapter, so later replacements outlast a
+        restart.
         """
         owner = allowance.share.name
         self.check_free(name, replace, allowance)
         with writing(), self._blobs.scratch() as scratch:
-            job = self._readers.submit(allowance.share, self._prepare, owner, name, source, changes, Path(scratch))
+            job = self._readers.submit(allowance.share, self._prepare, owner, name, source, weights, Path(scratch))
             candidate, entry = job.result()
             identity = hashlib.sha256(f"{entry.digest} {candidate.text!r}".encode()).hexdigest() if launch else None
-            notices = candidate.notices + (_ONLY_BY_NAME,) * bool(modality and candidate.text)
+            notices = candidate.notices
+            if modality and candidate.text:
+                notices += (_ONLY_BY_NAME,)
             details = {**entry.details, "created": int(time.time()), "notices": notices}
             entry = dataclasses.replace(entry, details=details, modality=modality, pinned=pinned, launched=identity)
-            with self._changing:
+            with self._write_lock:
                 try:
                     self._store(candidate, entry, replace, allowance)
                 except BaseException:
@@ -138,37 +153,44 @@ class AdapterRegistry:
     def check_free(self, name: str, replace: bool, allowance: Allowance) -> None:
         check_name(name, self._base_name)
         allowance.check()
-        owner, most = allowance.share.name, allowance.most_names
-        if (taken := self.catalog.find(owner, name)) and not replace:
+        owner = allowance.share.name
+        most = allowance.most_names
+        taken = self.catalog.find(owner, name)
+        if taken and not replace:
             raise AdapterError(f"An adapter named {name!r} is already loaded")
         if not taken and most is not None and self.catalog.count(owner) >= most:
-            raise LimitError(f"The limit of {most:,} adapters is reached", _LATER, "max_adapters")
+            raise LimitError(f"The limit of {most:,} adapters is reached", _RETRY_LATER, "max_adapters")
 
     def _prepare(
-        self, owner: str, name: str, source: Source, changes: LoraWeights | None, scratch: Path
+        self, owner: str, name: str, source: Source, weights: LoraWeights | None, scratch: Path
     ) -> tuple[Candidate, Entry]:
-        candidate = self.intake.adopt(changes) if changes else self.intake.examine(source, scratch)
-        candidate.changes.save(scratch / "changes")
-        manifest, weights, tokenizer = candidate.adapter.manifest, self._blobs.prepare(scratch / "changes"), None
+        candidate = self.intake.adopt(weights) if weights else self.intake.examine(source, scratch)
+        candidate.weights.save(scratch / "changes")
+        manifest = candidate.adapter.manifest
+        weights_file = self._blobs.prepare(scratch / "changes")
+        tokenizer = None
         if candidate.tokenizer:
             (scratch / "tokenizer").write_bytes(candidate.tokenizer)
             tokenizer = self._blobs.prepare(scratch / "tokenizer")
         text = candidate.text.model_dump() if candidate.text else None
-        size = weights.size + len(candidate.tokenizer or "") + len((candidate.text and candidate.text.template) or "")
+        template = (candidate.text and candidate.text.template) or ""
+        size = weights_file.size + len(candidate.tokenizer or "") + len(template)
         details = {"source": source.location, "revision": source.revision, "subfolder": source.subfolder}
         shown = {"digest": manifest.digest, "rank": manifest.rank, "size": size, **details}
         digest = self._layout.adapter(manifest, owner).digest
-        entry = Entry(owner, name, digest, manifest.model_dump(), weights, tokenizer, text, shown)
+        entry = Entry(owner, name, digest, manifest.model_dump(), weights_file, tokenizer, text, shown)
         for file in entry.files:
             self._blobs.stage(file)
         return candidate, entry
 
     def _store(self, candidate: Candidate, entry: Entry, replace: bool, allowance: Allowance) -> None:
         self.check_free(entry.name, replace, allowance)
-        if (most := allowance.most_bytes) is not None and (size := self.catalog.stored_after(entry)) > most:
-            raise LimitError(
-                f"That makes {size:,} bytes of adapters; the limit is {most:,}", _LATER, "max_adapter_bytes"
-            )
+        most = allowance.most_bytes
+        if most is not None:
+            size = self.catalog.stored_after(entry)
+            if size > most:
+                problem = f"That makes {size:,} bytes of adapters; the limit is {most:,}"
+                raise LimitError(problem, _RETRY_LATER, "max_adapter_bytes")
         former = self.catalog.find(entry.owner, entry.name)
         if entry.launched and former and former.launched == entry.launched:
             return self.catalog.discard(entry)
@@ -176,20 +198,21 @@ class AdapterRegistry:
         return self._tiers.offer(self._layout.adapter(candidate.adapter.manifest, entry.owner), candidate.packed)
 
     def remove(self, name: str, owner: str) -> Registration:
-        with self._changing:
-            self.catalog.remove(record := self._find(name, owner, versioned=False))
+        with self._write_lock:
+            record = self._find(name, owner, versioned=False)
+            self.catalog.remove(record)
             self._changed(collect=True)
         return _registration(record)
 
     def remove_all(self, owner: str) -> None:
-        with self._changing:
+        with self._write_lock:
             self._changed(collect=self.catalog.remove_all(owner))
 
     def roll_back(self, name: str, version: int | None, owner: str) -> Registration:
-        """Make that version the current one again: by default, the one before the current."""
-        with self._changing:
+        """Makes a stored version the current one again: by default, the one before the current."""
+        with self._write_lock:
             current = self._find(name, owner, versioned=False).version
-            earlier = [each.version for each in self.catalog.history(owner, name) if each.version < current]
+            earlier = [stored.version for stored in self.catalog.history(owner, name) if stored.version < current]
             if version is None and not earlier:
                 raise AdapterError(f"No version of {name!r} before {current} is stored (--max-lora-versions)")
             record = self._find(f"{name}@{earlier[-1] if version is None else version}", owner)
@@ -198,35 +221,38 @@ class AdapterRegistry:
             return self.get(name, owner)
 
     def update(self, selector: str, owner: str, kept: bool | None, **of_name: bool | None) -> Registration:
-        with self._changing:
+        with self._write_lock:
             of_name = {key: value for key, value in of_name.items() if value is not None}
             self.catalog.change(self._find(selector, owner), of_name, {} if kept is None else {"kept": kept})
             self._changed()
             return self.get(selector, owner)
 
     def get(self, selector: str, owner: str) -> Registration:
-        """By `name` or `name@version`."""
+        """Looks up a registration by `name` or `name@version`."""
         return _registration(self._find(selector, owner))
 
     def history(self, name: str, owner: str) -> list[Registration]:
-        return [_registration(each) for each in self.catalog.history(owner, self._find(name, owner).name)]
+        return [_registration(record) for record in self.catalog.history(owner, self._find(name, owner).name)]
 
     def all(self, owner: str, after: str, limit: int | None) -> list[Registration]:
-        return [_registration(each) for each in self.catalog.page(owner, after, limit)]
+        return [_registration(record) for record in self.catalog.page(owner, after, limit)]
 
     def resolve(self, stack: Sequence[tuple[str, float]], tenant: str, modal: bool) -> Selection:
-        """Each is `adapter` or `adapter@version`, with its scale: the tenant's own, or else the operator's. With
-        `modal`, the modalities' adapters too."""
+        """Resolves a request's stack of (`name` or `name@version`, scale) to stored versions, and holds them.
+
+        The tenant's own names come before the operator's. With `modal`, the modalities' default adapters are resolved
+        too.
+        """
         with self._resolving:
             named = tuple(self._level(self._find(selector, tenant, ""), scale) for selector, scale in stack)
-            newest = {each.modality: each for each in (self.catalog.modal() if modal else ())}
-            selection = Selection(named, {name: self._level(each, 1.0) for name, each in newest.items()})
+            newest = {record.modality: record for record in (self.catalog.modal() if modal else ())}
+            selection = Selection(named, {name: self._level(record, 1.0) for name, record in newest.items()})
             if any(level.text and level.text.tokenizer for level in named):
                 self._selections.add(selection)
         return selection
 
     def read(self, adapter: Adapter) -> Packed:
-        """From the disk."""
+        """Reads an adapter's weights from the disk, and packs them."""
         blob = self.catalog.content(adapter.digest).blob
         try:
             with self._blobs.opened(blob) as path:
@@ -243,74 +269,86 @@ class AdapterRegistry:
     def _find(self, selector: str, *owners: str, versioned: bool = True) -> Record:
         name, at, version = selector.partition("@") if versioned else (selector, "", "")
         found = (self.catalog.find(owner, name) for owner in owners if is_name(name))
-        if not (current := next(filter(None, found), None)):
+        current = next(filter(None, found), None)
+        if not current:
             raise NotFoundError(f"No model or adapter is named {selector[:MAX_NAME]!r}", "model")
         if not at:
             return current
-        number = version.isascii() and version.isdecimal() and len(version) < 10
-        if not (record := number and self.catalog.find(current.owner, name, int(version))):
-            stored = ", ".join(str(each.version) for each in self.catalog.history(current.owner, name))
+        is_number = version.isascii() and version.isdecimal() and len(version) < 10
+        record = self.catalog.find(current.owner, name, int(version)) if is_number else None
+        if not record:
+            stored = ", ".join(str(other.version) for other in self.catalog.history(current.owner, name))
             raise NotFoundError(f"{name!r} has no version {version[:20]!r}; these are stored: {stored}", "model")
         return record
 
     def _level(self, record: Record, scale: float) -> Level:
-        if (adapter := self._held.get(record.content)) is None:
+        adapter = self._held.get(record.content)
+        if adapter is None:
             manifest = Manifest.model_validate(self.catalog.content(record.content).manifest)
             adapter = self._held[record.content] = self._layout.adapter(manifest, record.owner)
         return Level(_registration(record), adapter, record.text and OwnText(**record.text), scale)
 
     def _changed(self, collect: bool = False) -> None:
-        with self._looking:
+        with self._catalog_lock:
             self._tiers.pin(self.catalog.pinned())
         if collect:
             self._collect()
 
     def _follow(self) -> bool:
-        """After a change in any process. Returns whether orphans are left, for which another may yet give way."""
+        """Catches up after a change in any process.
+
+        Returns whether orphans are left, which another process may yet release.
+        """
         if not self._members.together:
             return False
         self._changed()
         return self._sweep()
 
     def _collect(self) -> None:
-        """A failure loses nothing, and the next change tries again."""
+        """Deletes unused content. A failure loses nothing, and the next change tries again."""
         try:
-            with self._changing:
+            with self._write_lock:
                 self.catalog.find_orphans()
                 self._sweep()
         except (StorageError, OSError) as error:
             logger.warning("Unused adapters could not be deleted: %s", error)
 
     def _sweep(self) -> bool:
-        """An orphan goes once each live process has looked at it and found that none of its requests holds it."""
-        with self._looking:
-            if not (orphans := self.catalog.orphans()):
+        """Deletes the orphans that nothing holds, and returns whether any are left.
+
+        An orphan is deleted once each live process has seen it and found that none of its requests holds it.
+        """
+        with self._catalog_lock:
+            orphans = self.catalog.orphans()
+            if not orphans:
                 return False
-            held, others = self._holding(orphans), self._members.others("seen", "held")
+            held = self._holding(orphans)
+            others = self._members.others("seen", "held")
             for digest in orphans.keys() - held:
                 self._tiers.evict(digest)
-            if others and self._said != (said := (max(orphans.values()), held)):
-                self._members.say(seen=said[0], held=sorted(held))
-                self._said = said
-        horizon, held = (
-            min((each.seen for each in others), default=math.inf),
-            held.union(*(each.held for each in others)),
-        )
-        if unheld := {digest: since for digest, since in orphans.items() if since <= horizon and digest not in held}:
-            with self._changing:
+            newest = max(orphans.values())
+            if others and self._last_published != (newest, held):
+                self._members.say(seen=newest, held=sorted(held))
+                self._last_published = newest, held
+        seen_by_all = min((member.seen for member in others), default=math.inf)
+        held = held.union(*(member.held for member in others))
+        unheld = {digest: since for digest, since in orphans.items() if since <= seen_by_all and digest not in held}
+        if unheld:
+            with self._write_lock:
                 self.catalog.collect(unheld)
         return len(unheld) < len(orphans)
 
     def _holding(self, orphans: Collection[str]) -> set[str]:
+        """Returns the orphans that this process's requests hold, and asks for a collection when each is released."""
         with self._resolving:  # no request can find these any more, so those not held now never will be
             held = {digest: adapter for digest in orphans if (adapter := self._held.get(digest))}
             selections = list(self._selections)
         for holder in {*held.values(), *selections}.difference(self._awaited):
             self._awaited.add(holder)
-            weakref.finalize(holder, self._chores.put, True)
+            weakref.finalize(holder, self._collection_requests.put, True)
         texts = (level.text for selection in selections for level in selection.named)
         return {*held, *(text.tokenizer for text in texts if text and text.tokenizer and text.tokenizer in orphans)}
 
     def _collect_when_asked(self) -> None:
-        while self._chores.get():
+        while self._collection_requests.get():
             self._collect()
