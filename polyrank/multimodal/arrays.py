@@ -1,4 +1,4 @@
-"""Arrays from a client: read without unpickling, and checked before the engine sees them."""
+"""Reads a client's arrays without unpickling, and checks them before the engine sees them."""
 
 import hashlib
 import io
@@ -21,7 +21,7 @@ _LARGEST_VALUE = 1e9  # far above any model's activations, and its square is sti
 
 
 def as_tensor(array: Any) -> Tensor:
-    """Shares the array's memory where it can."""
+    """Converts an array to a contiguous CPU tensor, sharing its memory where possible."""
     try:
         if isinstance(array, np.ndarray):
             return torch.from_numpy(np.require(array, requirements=("C", "W")))
@@ -40,7 +40,7 @@ def fingerprint(arrays: Mapping[str, Any]) -> bytes:
 
 
 def read_file(content: bytes, lone_name: str) -> Mapping[str, Any]:
-    """A safetensors file, or an .npy, whose array gets `lone_name`."""
+    """Reads the arrays of a safetensors file, or the one array of an .npy file, which is named `lone_name`."""
     try:
         if content.startswith(np.lib.format.MAGIC_PREFIX):
             return {lone_name: np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)}
@@ -52,7 +52,7 @@ def read_file(content: bytes, lone_name: str) -> Mapping[str, Any]:
 
 
 class Arrays:
-    """Each array must be taken, once."""
+    """A client's named arrays, checked as they are taken. Each must be taken exactly once."""
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
         if len(arrays) > _MAX_ARRAYS:
@@ -85,7 +85,7 @@ class Arrays:
             raise RequestError(f"{name} must be {count} whole numbers, not {tensor.dtype} {tuple(tensor.shape)}")
         values: list[int] = tensor.flatten().tolist()
         if not all(value in allowed for value in values):
-            steps = f", in steps of {allowed.step}" * (allowed.step > 1)
+            steps = f", in steps of {allowed.step}" if allowed.step > 1 else ""
             raise RequestError(f"{name} is {values}; each must be from {allowed[0]} to {allowed[-1]}{steps}")
         return values
 
@@ -95,7 +95,10 @@ class Arrays:
 
 
 def shaped(tensor: Tensor, name: str, shape: tuple[int, ...], trailing: int) -> Tensor:
-    """The dimensions before the last `trailing` may be split or joined in any way, as by a batch of one."""
+    """Reshapes a client's tensor to `shape`, or refuses it.
+
+    The last `trailing` dimensions must match. Those before may be split or joined in any way, as by a batch of one.
+    """
     if tensor.shape[-trailing:] != shape[-trailing:] or tensor.numel() != math.prod(shape):
         raise RequestError(f"{name} has shape {tuple(tensor.shape)}, but this model and its sizes need {shape}")
     return tensor.reshape(shape)

@@ -1,4 +1,4 @@
-"""Audio: what is common to every family."""
+"""The audio handling that is common to every model family."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _FORMAT_NAMES = (None, "wav", "flac", "mp3", "ogg", "opus")  # only a hint: the 
 class AudioModality(Modality):
     name = "audio"
     part_types = ("input_audio", "audio_url", "audio")
-    rate: int  # that the processor wants
+    rate: int  # the sample rate that the processor wants, in Hz
 
     def source(self, part: Mapping[str, Any]) -> Any:
         match part["type"], part.get(part["type"]):
@@ -44,4 +44,4 @@ class AudioModality(Modality):
 
     @abstractmethod
     def process_clip(self, samples: Samples, settings: Mapping[str, Any]) -> Processed:
-        """The family's processor, on one channel at `rate`."""
+        """Runs the family's processor on mono samples at `rate`."""

@@ -1,4 +1,4 @@
-"""From a sound file or an array of samples to one channel at the model's rate.
+"""Decodes an audio file or an array of samples to one channel at the model's sample rate.
 
 The audio libraries are imported where they are used, so a model without audio runs without them.
 """
@@ -24,7 +24,7 @@ _FORMATS = ("WAV", "WAVEX", "RF64", "FLAC", "OGG")
 _BLOCK_SAMPLES = 1 << 18
 _MP3_SLACK_SECONDS = 0.3
 _LOUDEST = 1e6  # full scale is 1
-# libsndfile plays what there is of a truncated file, and says so only in its log.
+# libsndfile decodes what there is of a truncated file, and reports the truncation only in its log.
 _SHORT_WAV = re.compile(r"^data : (\d+) \(should be", re.MULTILINE)
 _SHORT_OGG = "Junk after the last page"
 _UNKNOWN_WAV_SIZE = 0x7FFF0000  # programs that write to a pipe claim this size or more
@@ -33,27 +33,34 @@ Samples = NDArray[np.float32]
 
 
 def _mono(blocks: Iterable[Samples], rate: int, wanted_rate: int) -> Samples:
-    """Blocks are [frames, channels]. Only the result is ever whole in memory."""
+    """Mixes blocks of [frames, channels] down to one channel and resamples them, one block at a time.
+
+    Only the result is ever whole in memory.
+    """
     import soxr
 
     if rate not in RATES:
         raise RequestError(f"its rate is {rate} Hz; the limits are {RATES[0]:,} and {RATES[-1]:,}")
     resampler = soxr.ResampleStream(rate, wanted_rate, 1) if rate != wanted_rate else None
-    frames, parts = 0, [np.zeros(0, np.float32)]
+    frames = 0
+    chunks = [np.zeros(0, np.float32)]
     for block in blocks:
         frames += len(block)
         if frames > MAX_SECONDS * rate or frames * block.shape[1] > MAX_SAMPLES:
             raise RequestError(f"it is longer than the limits of {MAX_SECONDS:,} seconds and {MAX_SAMPLES:,} samples")
         if not (np.abs(block) <= _LOUDEST).all():
             raise RequestError("it has samples that are not finite, or far beyond full scale")
-        parts.append(resampler.resample_chunk(block.mean(1)) if resampler else block.mean(1))
+        chunks.append(resampler.resample_chunk(block.mean(1)) if resampler else block.mean(1))
     if resampler:
-        parts.append(resampler.resample_chunk(parts[0], last=True))
-    return np.concatenate(parts)
+        chunks.append(resampler.resample_chunk(chunks[0], last=True))
+    return np.concatenate(chunks)
 
 
 def _blocks(file: "soundfile.SoundFile") -> Iterator[Samples]:
-    while len(block := file.read(_BLOCK_SAMPLES // file.channels, "float32", always_2d=True)):
+    while True:
+        block = file.read(_BLOCK_SAMPLES // file.channels, "float32", always_2d=True)
+        if not len(block):
+            break
         yield block
     claimed = _SHORT_WAV.search(file.extra_info)
     if (claimed and int(claimed[1]) < _UNKNOWN_WAV_SIZE) or _SHORT_OGG in file.extra_info:
@@ -61,17 +68,22 @@ def _blocks(file: "soundfile.SoundFile") -> Iterator[Samples]:
 
 
 def _mp3_blocks(content: bytes, rate: int) -> Iterator[Samples]:
-    """Not with libsndfile: where a file does not state its length, that guesses one and silently stops there."""
+    """Decodes an MP3 file with PyAV.
+
+    Where a file does not state its length, libsndfile would guess one and silently stop there.
+    """
     import av
 
     with av.open(io.BytesIO(content), "r", format="mp3", metadata_errors="ignore") as file:
-        stream, frames = file.streams.audio[0], 0
+        stream = file.streams.audio[0]
+        frames = 0
         for frame in file.decode(stream):
             if frame.sample_rate != rate:
                 raise RequestError("its rate changes on the way")
             frames += frame.samples
             yield frame.to_ndarray().T.astype(np.float32, copy=False)
-        stated = (stream.duration or 0) * (stream.time_base or 0) if stream.start_time else 0  # one header has both
+        # The header that states the length also sets the start time.
+        stated = (stream.duration or 0) * (stream.time_base or 0) if stream.start_time else 0
         if frames / rate < stated - _MP3_SLACK_SECONDS:
             raise RequestError("the file is truncated")
 
@@ -94,7 +106,7 @@ def decode(content: bytes, rate: int) -> Samples:
 
 
 def convert(samples: NDArray[np.floating], rate: int, wanted_rate: int) -> Samples:
-    """`samples` is [frames] or [frames, channels], with full scale at 1."""
+    """Converts samples to mono at `wanted_rate`. They are [frames] or [frames, channels], with full scale at 1."""
     if samples.dtype.kind != "f" or samples.ndim not in (1, 2) or (samples.ndim == 2 and samples.shape[1] > 8):
         raise RequestError(
             f"its samples are {samples.dtype} {samples.shape}, not floats [frames] or [frames, channels]"

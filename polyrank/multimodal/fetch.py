@@ -20,7 +20,11 @@ MAX_REDIRECTS = 5
 
 
 def is_public(address: Address) -> bool:
-    """Reserved covers NAT64; with mapped and 6to4 addresses, it is a way to write a private IPv4 address in IPv6."""
+    """Returns whether an address is on the public internet.
+
+    Mapped, 6to4 and NAT64 addresses are ways to write a private IPv4 address in IPv6. The first two are unwrapped, and
+    NAT64 is refused as reserved.
+    """
     if isinstance(address, ipaddress.IPv6Address):
         if inner := address.ipv4_mapped or address.sixtofour:
             return is_public(inner)
@@ -35,7 +39,10 @@ async def resolve(host: str, port: int) -> list[Address]:
 
 
 class Fetcher:
-    """With no `allowed_hosts`, any public address may be fetched. With some, only those hosts, private or not."""
+    """Fetches media from data, file and HTTP URLs.
+
+    With no `allowed_hosts`, any public address may be fetched. With some, only those hosts may be, private or not.
+    """
 
     def __init__(self, allowed_hosts: Iterable[str] = (), allowed_folder: str | None = None) -> None:
         self._allowed_hosts = {host.lower().strip("[]") for host in allowed_hosts}

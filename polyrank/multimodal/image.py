@@ -1,4 +1,4 @@
-"""Images, raw or precomputed: what is common to every family."""
+"""The handling of raw and precomputed images that is common to every model family."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -20,20 +20,23 @@ from polyrank.multimodal.modality import Modality, Processed
 
 @dataclass(frozen=True)
 class Form:
-    """All that follows from a picture's grid and size, whatever its values and its stage."""
+    """The tokens and tensor shapes that follow from an image's grid and size, whatever its values and its stage."""
 
     tokens: tuple[int, ...]
     positions: Positions
     pixel_shape: tuple[int, ...]
     feature_shape: tuple[int, ...]
     width: int  # of an embedding
-    geometry: tuple[int, ...] = ()
-    lead: str = ""
+    geometry: tuple[int, ...] = ()  # see `MediaData.geometry`
+    lead: str = ""  # see `Processed.lead`
     trail: str = ""
 
 
 class ImageModality(Modality):
-    """A raw picture becomes the processor's arrays, and then meets the same checks as a client's."""
+    """The base class for a family's image input.
+
+    A raw image is turned into the processor's arrays, which then pass the same checks as a client's precomputed ones.
+    """
 
     name = "image"
     part_types = ("image_url", "image")
@@ -42,7 +45,7 @@ class ImageModality(Modality):
         "image_features": Stage.FEATURES,
         "image_embeds": Stage.EMBEDS,
     }
-    pixel_name: ClassVar[str] = "pixel_values"  # the processor's
+    pixel_name: ClassVar[str] = "pixel_values"  # the processor's name for its array of pixels
 
     def source(self, part: Mapping[str, Any]) -> Any:
         kind = part["type"]
@@ -50,7 +53,7 @@ class ImageModality(Modality):
         if kind in self.precomputed:
             if isinstance(source, (Tensor, np.ndarray)):
                 return {kind: source}
-            named = isinstance(source, Mapping) and not any(isinstance(each, str) for each in source.values())
+            named = isinstance(source, Mapping) and not any(isinstance(value, str) for value in source.values())
             if not named and not isinstance(source, (str, bytes)):
                 raise RequestError(f"`{kind}` must hold the base64 of one safetensors or .npy file")
             return Base64(source, limit=arrays.MAX_BYTES) if isinstance(source, str) else source
@@ -70,7 +73,7 @@ class ImageModality(Modality):
             return self.accept("image_pixels", self.pixels(content, settings))
         if isinstance(content, bytes):
             return self.accept(kind, arrays.read_file(content, kind))
-        return self.accept(kind, {name: arrays.as_tensor(each).clone() for name, each in content.items()})
+        return self.accept(kind, {name: arrays.as_tensor(array).clone() for name, array in content.items()})
 
     def pixels(self, content: bytes | Image.Image, settings: Mapping[str, Any]) -> Mapping[str, Any]:
         image = image_decoding.as_seen(content)
@@ -80,7 +83,9 @@ class ImageModality(Modality):
             raise RequestError(f"the processor refused this {image.width} x {image.height} image: {error}") from error
 
     def accept(self, kind: str, named: Mapping[str, Any]) -> Processed:
-        stage, given = self.precomputed[kind], Arrays(named)
+        """Checks the arrays of one image against the model's sizes, and turns them into an item."""
+        stage = self.precomputed[kind]
+        given = Arrays(named)
         name = self.pixel_name if stage is Stage.INPUTS and kind not in given else kind
         values = given.floats(name)
         form = self.form(given, stage, values.shape)
@@ -88,7 +93,8 @@ class ImageModality(Modality):
         if stage is Stage.INPUTS:
             return self._with_pixels(form, arrays.shaped(values, name, form.pixel_shape, len(form.pixel_shape) - 1))
         shape = form.feature_shape if stage is Stage.FEATURES else (form.positions.embeddings, form.width)
-        data = MediaData(stage, form.feature_shape, (), arrays.shaped(values, name, shape, 1), form.geometry)
+        values = arrays.shaped(values, name, shape, 1)
+        data = MediaData(stage, form.feature_shape, values=values, geometry=form.geometry)
         return Processed(form.tokens, form.positions, data, form.lead, form.trail)
 
     def dummy(self, tokens: int) -> Processed:
@@ -100,16 +106,20 @@ class ImageModality(Modality):
         return Processed(form.tokens, form.positions, data, form.lead, form.trail)
 
     def preprocess(self, image: Image.Image, settings: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The arrays of the family's processor, for one RGB picture."""
+        """Returns the arrays that the family's processor makes of one RGB image."""
         return dict(self.processor.image_processor(images=[image], return_tensors="pt", **settings))
 
     def pieces(self, form: Form, pixels: Tensor) -> Pieces:
+        """Splits an image's pixels into the tiles that the tower can encode separately."""
         return tuple({"pixels": tile} for tile in pixels)
 
     @abstractmethod
     def form(self, sizes: Arrays, stage: Stage, shape: tuple[int, ...]) -> Form:
-        """Take the grid and size arrays of a picture. `shape`, that of its values, is checked afterwards."""
+        """Takes an image's grid and size arrays from `sizes`, and returns its form.
+
+        `shape` is the shape of the image's values, which the caller checks afterwards.
+        """
 
     @abstractmethod
     def largest(self, tokens: int) -> Form:
-        """A form that costs as much as any that is allowed within this many tokens."""
+        """Returns a form that costs as much as any that is allowed within this many tokens."""

@@ -1,4 +1,4 @@
-"""From a file or a PIL image to the picture that a viewer would show."""
+"""Decodes a file or a PIL image to the pixels that an image viewer would show."""
 
 import hashlib
 import io
@@ -8,7 +8,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from polyrank.errors import RequestError
 
 MAX_PIXELS = 64_000_000
-MAX_SIDE = 32_768  # a resize's filter tables grow with the side, however thin the picture
+MAX_SIDE = 32_768  # a resize's filter tables grow with the side, however thin the image
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # none of them starts another program
 _STRIP_PIXELS = 1 << 14
 
@@ -21,7 +21,7 @@ def _check_size(image: Image.Image) -> None:
 
 
 def as_seen(content: bytes | Image.Image) -> Image.Image:
-    """Upright, on white, in RGB."""
+    """Returns the image in RGB, turned upright by its EXIF orientation, with any transparency on white."""
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS) if isinstance(content, bytes) else content
         _check_size(image)
@@ -40,9 +40,10 @@ def as_seen(content: bytes | Image.Image) -> Image.Image:
 
 
 def fingerprint(image: Image.Image) -> bytes:
-    """The pixels are read a strip at a time, so that no copy of the picture is made."""
+    """Hashes a PIL image. The pixels are read a strip at a time, so that no copy of the image is made."""
     _check_size(image)
-    digest, rows = hashlib.sha256(), max(1, _STRIP_PIXELS // image.width)
+    digest = hashlib.sha256()
+    rows = max(1, _STRIP_PIXELS // image.width)
     try:
         for top in range(0, image.height, rows):
             digest.update(image.crop((0, top, image.width, min(top + rows, image.height))).tobytes())

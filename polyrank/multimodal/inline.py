@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from polyrank.errors import RequestError
 
-MAX_BYTES = 32 << 20  # of an encoded picture or clip
+MAX_BYTES = 32 << 20  # of an encoded image or clip
 _SLICE = 1 << 14
 
 
@@ -39,13 +39,16 @@ class Base64:
         return b"".join(self._slices())
 
     def _slices(self) -> Iterator[bytes]:
-        size, letters = 0, ""
+        size = 0
+        letters = ""
         for start in range(self.start, len(self.text), _SLICE):
             letters += "".join(self.text[start : start + _SLICE].split())  # the base64 command wraps its lines
             whole = len(letters) if start + _SLICE >= len(self.text) else len(letters) // 4 * 4
             try:
-                data, letters = base64.b64decode(letters[:whole], validate=True), letters[whole:]
+                data = base64.b64decode(letters[:whole], validate=True)
             except ValueError as error:
                 raise RequestError(f"it is not valid base64: {error}") from error
-            check_size(size := size + len(data), self.limit)
+            letters = letters[whole:]
+            size += len(data)
+            check_size(size, self.limit)
             yield data

@@ -1,4 +1,4 @@
-"""The one record that travels with each picture or clip of a request."""
+"""The record that travels through the engine with each image or audio clip of a request."""
 
 import enum
 import math
@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Processor output, cut into pieces that a tower can take apart (an image's tiles), so that no step takes long.
+# An item's processor output, split into tiles (or windows of audio) that a tower can encode separately, so that no step
+# takes long.
 Pieces = tuple[Mapping[str, "Tensor"], ...]
 
 
@@ -25,12 +26,15 @@ class Stage(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Positions:
-    """Where an item's embeddings go: position `start + i` takes the next one if `mask[i]`, else its token's own."""
+    """Where an item's embeddings go in the prompt.
+
+    Position `start + i` takes the item's next embedding if `mask[i]` is 1, and otherwise its own token's.
+    """
 
     start: int
     mask: bytes
-    grid: tuple[int, int] | None = None  # M-RoPE: the mask is all ones, and they rotate as these rows and columns
-    joint: bool = False  # each run of embeddings attends to itself both ways
+    grid: tuple[int, int] | None = None  # for M-RoPE, the tokens' rows and columns; the mask is then all ones
+    joint: bool = False  # whether attention is bidirectional within each run of embeddings
 
     @property
     def stop(self) -> int:
@@ -47,17 +51,17 @@ class Positions:
 
     @property
     def shift(self) -> int:
-        """How far the item sets back the rotation of all later tokens."""
+        """How much the item lowers the M-RoPE positions of all later tokens."""
         return len(self.mask) - max(self.grid) if self.grid else 0
 
     @cached_property
     def blocks(self) -> list[range]:
-        """The runs that must be computed in one step."""
+        """The runs of positions with bidirectional attention, each of which must be computed in one step."""
         runs = re.finditer(b"\1+", self.mask) if self.joint else ()
         return [range(self.start + run.start(), self.start + run.end()) for run in runs]
 
     def within(self, start: int, stop: int) -> list[int]:
-        """The positions in [start, stop) that take embeddings."""
+        """Returns the positions in [start, stop) that take embeddings."""
         return [at for at in range(max(start, self.start), min(stop, self.stop)) if self.mask[at - self.start]]
 
     def count_before(self, position: int) -> int:
@@ -66,10 +70,10 @@ class Positions:
 
 @dataclass(frozen=True)
 class MediaData:
-    """An item's `pieces` if it is yet to meet the tower, and otherwise the `values` that its sender computed."""
+    """An item's tensors: its tiles (`pieces`) if the tower is yet to run, or else the `values` its sender computed."""
 
     stage: Stage
-    feature_shape: tuple[int, ...]  # of the tower's outputs for all the pieces, joined on the first dimension
+    feature_shape: tuple[int, ...]  # of the tower's outputs for all the tiles, joined on the first dimension
     pieces: Pieces = ()
     values: "Tensor | None" = None
     geometry: tuple[int, ...] = ()  # whatever the family's projector needs to lay the features out
@@ -80,7 +84,7 @@ class MediaData:
 
     @property
     def nbytes(self) -> int:
-        inputs = sum(tensor.nbytes for piece in self.pieces for tensor in piece.values())
+        inputs = sum(tensor.nbytes for tile in self.pieces for tensor in tile.values())
         return inputs + (0 if self.values is None else self.values.nbytes)
 
 

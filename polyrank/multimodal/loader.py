@@ -16,47 +16,54 @@ from polyrank.multimodal.fetch import Fetcher
 from polyrank.multimodal.inline import Base64
 from polyrank.multimodal.modality import Modality, Processed
 
-_WORKERS = 2  # each may hold a decoded picture of the largest size
+_WORKERS = 2  # each may hold a decoded image of the largest size
 
 
 def _digest(modality: Modality, kind: str, content: Any, settings: Mapping[str, Any]) -> bytes:
-    """Encoded bytes are not decoded for it, and have the same digest however they came."""
+    """Returns the digest of an item's content and processor settings.
+
+    A file is hashed without decoding its media, and has the same digest whether it came by URL, as base64 or as bytes.
+    """
     if isinstance(content, (bytes, Base64)):
-        origin, fingerprint = (
-            "file",
-            hashlib.sha256(content).digest() if isinstance(content, bytes) else content.digest(),
-        )
+        origin = "file"
+        fingerprint = hashlib.sha256(content).digest() if isinstance(content, bytes) else content.digest()
     else:
-        origin, fingerprint = "object", modality.fingerprint(content)
+        origin = "object"
+        fingerprint = modality.fingerprint(content)
     treatment = kind if kind in modality.precomputed else settings
-    return hashlib.sha256(
-        json.dumps([modality.name, origin, treatment], sort_keys=True).encode() + fingerprint
-    ).digest()
+    header = json.dumps([modality.name, origin, treatment], sort_keys=True).encode()
+    return hashlib.sha256(header + fingerprint).digest()
 
 
 @dataclass(frozen=True)
 class Requester:
-    share: Share  # of the workers
-    owner: Share  # of what it leaves in the cache
+    """On whose behalf an item is loaded, for fair sharing and for cache isolation."""
+
+    share: Share  # whose share of the worker threads it uses
+    owner: Share  # whose share of the cache it is charged to
     scope: bytes
-    prefix: bytes | None  # what comes before the item, if other scopes with the very same may share it
+    prefix: bytes | None  # a digest of the prompt before the item, if other scopes with the same prefix may share it
 
 
 class MediaLoader:
     def __init__(self, fetcher: Fetcher, cache_bytes: int) -> None:
-        self.processor_runs, self.hits = 0, Hits()
-        self._fetcher, self._capacity, self._size = fetcher, cache_bytes, 0
-        self._workers, self._hashers = FairExecutor(_WORKERS, "media"), FairExecutor(_WORKERS, "digest")
+        self.processor_runs = 0
+        self.hits = Hits()
+        self._fetcher = fetcher
+        self._capacity = cache_bytes
+        self._size = 0
+        self._workers = FairExecutor(_WORKERS, "media")
+        self._hashers = FairExecutor(_WORKERS, "digest")
         self._lock = threading.Lock()
         self._cache: dict[bytes, tuple[Processed, Share]] = {}
         self._idle: FairEviction[bytes] = FairEviction()
         self._running: dict[bytes, Future[Processed]] = {}
-        self._public: LRUCache[bytes, bytes] = LRUCache(1 << 14)  # the key that a prefix's item was last made under
+        self._public: LRUCache[bytes, bytes] = LRUCache(1 << 14)  # the latest cache key for each (prefix + digest)
 
     async def load(
         self, modality: Modality, part: Mapping[str, Any], settings: Mapping[str, Any], requester: Requester
     ) -> tuple[bytes, Processed]:
-        """A content part's digest and processor output."""
+        """Returns a content part's digest and processor output."""
         source = modality.source(part)
         content = await self._fetcher.fetch(source) if isinstance(source, str) else source
         work = modality, part["type"], content, settings
@@ -82,7 +89,9 @@ class MediaLoader:
         key = requester.scope + digest
         if requester.prefix is not None:
             known = key, self._public.get(requester.prefix + digest, key)
-            key = next((each for each in known if each in self._cache or each in self._running), key)
+            key = next(
+                (candidate for candidate in known if candidate in self._cache or candidate in self._running), key
+            )
             self._public[requester.prefix + digest] = key
         return key
 
@@ -106,7 +115,8 @@ class MediaLoader:
         self._idle.unpin(key, owner, processed.nbytes)
         self._size += processed.nbytes
         while self._size > self._capacity:
-            self._idle.pin(victim := self._idle.victim())
-            gone, loser = self._cache.pop(victim)
-            self._idle.give_back(loser, gone.nbytes)
-            self._size -= gone.nbytes
+            victim = self._idle.victim()
+            self._idle.pin(victim)
+            evicted, evicted_owner = self._cache.pop(victim)
+            self._idle.give_back(evicted_owner, evicted.nbytes)
+            self._size -= evicted.nbytes

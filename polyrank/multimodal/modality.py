@@ -1,4 +1,4 @@
-"""What a kind of media provides to the front end."""
+"""The interface that each kind of media provides to the front end."""
 
 import re
 from abc import ABC, abstractmethod
@@ -21,8 +21,8 @@ class Processed:
     tokens: tuple[int, ...]
     positions: Positions  # from 0
     data: MediaData
-    lead: str = ""  # this and `trail` are text beside the tokens, which is tokenised together with its neighbours
-    trail: str = ""
+    lead: str = ""  # text before the tokens, tokenised together with the prompt's text next to it
+    trail: str = ""  # the same, after the tokens
 
     @property
     def nbytes(self) -> int:
@@ -36,51 +36,57 @@ class Settings(BaseModel):
 
 
 class Modality(ABC):
-    """Its methods run on worker threads, and raise `RequestError` for bad input."""
+    """The base class for one kind of media.
+
+    Its methods run on worker threads, and raise `RequestError` for bad input.
+    """
 
     name: ClassVar[str]  # also the type of its parts in chat templates
     part_types: ClassVar[tuple[str, ...]]  # the content parts that hold raw media
-    precomputed: ClassVar[Mapping[str, Stage]] = {}  # those that hold arrays
+    precomputed: ClassVar[Mapping[str, Stage]] = {}  # the content parts that hold arrays, with their stages
     settings_type: ClassVar[type[Settings]] = Settings
     marker: ClassVar[re.Pattern[str] | None] = None  # what users may write in a message's text to place an item
 
-    longest_block = 0  # of embeddings that attend to each other both ways
+    longest_block = 0  # the longest run of embeddings with bidirectional attention
 
     def __init__(self, processor: Any, config: Any, placeholder: str) -> None:
-        """`processor` and `config` are transformers'. `placeholder` is what the chat template writes for an item."""
-        self.processor, self.config, self.placeholder = processor, config, placeholder
-        self.defaults: dict[str, Any] = {}  # a subclass puts the processor's here; then come the operator's
+        """Takes transformers' `processor` and `config`, and the text that the chat template writes for an item."""
+        self.processor = processor
+        self.config = config
+        self.placeholder = placeholder
+        # A subclass puts the processor's defaults here, and `configure` overrides them.
+        self.defaults: dict[str, Any] = {}
 
     def settings(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        """Checked processor settings, fit for JSON."""
+        """Returns the defaults with these overrides, checked and fit for JSON."""
         try:
             return self.settings_type.model_validate({**self.defaults, **overrides}).model_dump()
         except ValidationError as error:
             raise RequestError(f"mm_processor_kwargs.{describe(error)[0]}", "mm_processor_kwargs") from error
 
     def configure(self, overrides: Mapping[str, Any]) -> None:
-        """Take the operator's settings."""
+        """Makes the operator's settings the defaults."""
         self.defaults = self.settings(overrides)
 
     @abstractmethod
     def source(self, part: Mapping[str, Any]) -> Any:
-        """A content part's URL as a string, or else its content: bytes, `Base64`, or an object of the modality's."""
+        """Returns a content part's URL as a string, or else its content: bytes, `Base64`, or a decoded object."""
 
     def fingerprint(self, content: Any) -> bytes:
-        """A digest of everything in such an object that can change the result."""
+        """Returns a digest of everything in a decoded object, such as a PIL image, that can change the result."""
         raise NotImplementedError
 
     @abstractmethod
     def process(self, kind: str, content: Any, settings: Mapping[str, Any]) -> Processed:
-        """Decode the bytes or take the object of a part of type `kind`, and run the model's processor."""
+        """Runs the model's processor on the content of a part of type `kind`, decoding it first if it is bytes."""
 
     @abstractmethod
     def dummy(self, tokens: int) -> Processed:
-        """For the memory profile: an item that costs as much as any that is allowed within this many tokens."""
+        """Returns an item for memory profiling that costs as much as any that is allowed within this many tokens."""
 
 
 def share_settings(modalities: Collection[Modality], settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each modality's keys of `mm_processor_kwargs`."""
+    """Splits `mm_processor_kwargs` among the modalities, and refuses a key that none of them takes."""
     known = sorted(name for modality in modalities for name in modality.settings_type.model_fields)
     if unknown := sorted(settings.keys() - set(known)):
         takes = ", ".join(known) or ("no settings" if modalities else "only text")

@@ -1,4 +1,4 @@
-"""Sound files, as users have them."""
+"""Audio files, as users have them."""
 
 import base64
 import io
@@ -58,7 +58,7 @@ def http(engine):
         ("OGG", "OPUS", 48000, 3e-2),
     ],
 )
-def test_any_format_rate_and_channels_give_the_same_sound(kind, subtype, rate, error, channels):
+def test_any_format_rate_and_channels_give_the_same_audio(kind, subtype, rate, error, channels):
     """`error` is what the format itself loses."""
     samples = tone(rate) if channels == 1 else np.stack([1.5 * tone(rate), 0.5 * tone(rate)], axis=1)
     heard = audio_decoding.decode(recorded(samples, rate, kind, subtype), 16000)

@@ -175,7 +175,7 @@ def test_files_only_under_the_allowed_folder(tmp_path):
             get(f"{allowed.as_uri()}/{path}", folder=allowed)
 
 
-def test_a_fetched_picture_gives_the_oracle_s_answer(start, vlm, site):
+def test_a_fetched_image_gives_the_oracle_s_answer(start, vlm, site):
     request = greedy(says({"type": "image_url", "image_url": {"url": f"{site.url}/x"}}), "A")
     with pytest.raises(RequestError, match="--allowed-media-domains"):
         start(vlm).batch([request])

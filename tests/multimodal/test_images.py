@@ -1,4 +1,4 @@
-"""Pictures, on a tiny Idefics3."""
+"""Images, on a tiny Idefics3."""
 
 import io
 import threading
@@ -58,13 +58,13 @@ def test_a_hit_may_end_inside_an_image(start, vlm):
     assert cold.prompt_token_ids[partial.cached_tokens - 1 : partial.cached_tokens + 1] == [image_token] * 2
 
 
-def test_other_pictures_with_the_same_text(engine, vlm):
+def test_other_images_with_the_same_text(engine, vlm):
     """sglang-omni#258"""
     for colour in "red", "blue":
         check(engine, vlm, [Image.new("RGB", (64, 64), colour), "Colour?"], ["A"])
 
 
-def test_each_picture_is_processed_and_encoded_once(start, vlm):
+def test_each_image_is_processed_and_encoded_once(start, vlm):
     """sglang#11785, across adapters that leave the tower alone."""
     engine = start(vlm)
     for items in [X], [X, Y], [Y, X]:
@@ -74,7 +74,7 @@ def test_each_picture_is_processed_and_encoded_once(start, vlm):
     assert (engine.stats().processor_runs, engine.stats().encoder_runs) == (2, 3)
 
 
-def test_pictures_that_arrive_together_are_decoded_once(start, vlm, monkeypatch):
+def test_images_that_arrive_together_are_decoded_once(start, vlm, monkeypatch):
     engine, release, arrived, decoded = start(vlm), threading.Event(), [], []
     digest = Base64.digest
     monkeypatch.setattr(Base64, "digest", lambda self: (digest(self), arrived.append(1))[0])
@@ -139,7 +139,7 @@ def test_colour_modes(engine, vlm):
     assert as_seen(encoded(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257))) == grey.convert("RGB")
 
 
-def test_the_same_bytes_in_another_shape_mode_or_palette_are_another_picture(engine, vlm):
+def test_the_same_bytes_in_another_shape_mode_or_palette_are_another_image(engine, vlm):
     raw = X.convert("L").tobytes()
     pictures = [Image.frombytes(mode, size, raw) for mode in "LPP" for size in (X.size, X.size[::-1])]
     for seed, each in enumerate(pictures[2:]):
