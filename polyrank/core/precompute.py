@@ -1,4 +1,4 @@
-"""Makes precomputed content parts from pictures, on any machine, without loading the decoder."""
+"""Makes precomputed content parts from images, on any machine, without loading the decoder."""
 
 import base64
 import os
@@ -21,44 +21,50 @@ from polyrank.multimodal.arrays import as_tensor
 from polyrank.multimodal.image import ImageModality
 from polyrank.multimodal.item import Stage
 
-Picture = bytes | Image.Image
+Picture = bytes | Image.Image  # an image: the bytes of its file, or a PIL image
 
 
 class Precomputer:
-    """Each method gives a part for a message, fit for JSON. The tower and projector are the base model's.
+    """Runs an image through the processor, tower or projector ahead of a request.
 
-    `options` are the fields of `EngineConfig`, and `settings` are `mm_processor_kwargs`.
+    Each method takes the image as `picture`, and returns a content part for a message, fit for JSON. The tower and
+    projector are the base model's. `options` are the fields of `EngineConfig`, and `settings` are
+    `mm_processor_kwargs`.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._config = config = EngineConfig.checked(model, options)
         self._checkpoint = config.open_checkpoint()
-        if not isinstance(images := self._checkpoint.modalities.get("image"), ImageModality):
-            raise ConfigError(f"{config.model} takes no pictures")
+        images = self._checkpoint.modalities.get("image")
+        if not isinstance(images, ImageModality):
+            raise ConfigError(f"{config.model} takes no images")
         self._images = images
         self._lock = threading.Lock()
 
     def pixels(self, picture: Picture, **settings: Any) -> dict[str, str]:
-        """The processor's output. This one needs no weights."""
+        """Returns the processor's output. This needs no weights."""
         return self._part("image_pixels", picture, settings)
 
     def features(self, picture: Picture, **settings: Any) -> dict[str, str]:
+        """Returns the tower's output."""
         return self._part("image_features", picture, settings)
 
     def embeds(self, picture: Picture, **settings: Any) -> dict[str, str]:
+        """Returns the projector's output, which the decoder takes as embeddings."""
         return self._part("image_embeds", picture, settings)
 
     @cached_property
     def _encoder(self) -> Encoder:
-        config, checkpoint = self._config, self._checkpoint
+        config = self._config
+        checkpoint = self._checkpoint
         dtype = memory_plan.choose_dtype(config.dtype, checkpoint.dtype)
         kernels = select_kernels(config.kernels, memory_plan.choose_device(config.device), dtype)
         with checkpoint.weights(kernels) as weights:
             return checkpoint.family.plugins["image"].encoder(checkpoint.config, weights)
 
-    def _part(self, kind: str, picture: Picture, settings: Mapping[str, Any]) -> dict[str, str]:
+    def _part(self, kind: str, image: Picture, settings: Mapping[str, Any]) -> dict[str, str]:
         images = self._images
-        arrays = {name: as_tensor(each) for name, each in images.pixels(picture, images.settings(settings)).items()}
+        arrays = {name: as_tensor(array) for name, array in images.pixels(image, images.settings(settings)).items()}
         if images.precomputed[kind] is not Stage.INPUTS:
             arrays[kind] = self._encode(arrays, images.precomputed[kind])
             del arrays[images.pixel_name]
@@ -67,7 +73,7 @@ class Precomputer:
     def _encode(self, arrays: Mapping[str, Tensor], stage: Stage) -> Tensor:
         data = self._images.accept("image_pixels", arrays).data
         with self._lock:
-            values = torch.cat([self._encoder.run_tower((piece,), ActiveAdapters()) for piece in data.pieces])
+            values = torch.cat([self._encoder.run_tower((tile,), ActiveAdapters()) for tile in data.pieces])
             if stage is Stage.EMBEDS:
                 values = self._encoder.run_projector(values, data.geometry, "", ActiveAdapters())
         return as_tensor(values)

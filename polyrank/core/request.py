@@ -1,4 +1,4 @@
-"""What a caller asks for."""
+"""The request that a caller submits, and its sampling parameters."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -64,10 +64,10 @@ class Scaled(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """Give either `prompt` (text or token ids) or `messages` (in OpenAI's form).
+    """One request to generate. Give either `prompt` (text or token ids) or `messages` (in OpenAI's form).
 
-    `adapters` is a stack in place of `adapter`: each is a name, or `{"name": ..., "scale": ...}`.
-    `tools`, `tool_choice` and `parallel_tool_calls` are OpenAI's.
+    `adapters` is a stack in place of `adapter`: each is a name, or `{"name": ..., "scale": ...}`. `tools`,
+    `tool_choice` and `parallel_tool_calls` are OpenAI's.
     """
 
     prompt: str | Sequence[int] | None = None
@@ -94,4 +94,6 @@ class Request:
     @property
     def stack(self) -> list[Scaled]:
         with validating_request():
-            return [Scaled.model_validate({"name": each} if isinstance(each, str) else each) for each in self.adapters]
+            return [
+                Scaled.model_validate({"name": entry} if isinstance(entry, str) else entry) for entry in self.adapters
+            ]

@@ -1,4 +1,4 @@
-"""What a caller gets back."""
+"""The results that a caller gets back, whole or as streamed deltas."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -19,7 +19,7 @@ class Choice:
     tokens: list[Token] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)  # where each token starts in the whole answer's text
     finish_reason: FinishReason | None = None
-    reasoning: str = ""  # this and the calls are no part of `text`
+    reasoning: str = ""  # neither this nor the tool calls are part of `text`
     tool_calls: list[ToolCall] = field(default_factory=list)
 
     @property
@@ -34,7 +34,7 @@ class Delta(Choice):
 @dataclass
 class Result:
     prompt_token_ids: list[int]
-    adapters: tuple[Registration, ...]  # those that answered
+    adapters: tuple[Registration, ...]  # the adapter versions that produced the answer
     choices: list[Choice]
     cached_tokens: int = 0  # prompt tokens whose KV was reused
     prompt_logprobs: list[Token] = field(default_factory=list)  # if asked for: of all the prompt's tokens but the first

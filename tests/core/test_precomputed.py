@@ -1,4 +1,4 @@
-"""Pixels, features and embeddings in place of a picture."""
+"""Pixels, features and embeddings in place of an image."""
 
 import base64
 import io
@@ -46,7 +46,7 @@ def assert_as_raw(engine, oracle, cases, raw):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_form_gives_the_raw_picture_s_answer_and_skips_its_stages(start, families, name):
+def test_each_form_gives_the_raw_image_s_answer_and_skips_its_stages(start, families, name):
     oracle = families(name)
     maker, engine = Precomputer(oracle.source, dtype="float32"), start(oracle, own_adapters(oracle), **ROOMY)
     after_tower = "projector" if "projector" in oracle.adapters else None
@@ -95,7 +95,7 @@ def test_the_helper_takes_settings_and_refuses_a_text_model(start, vlm, lm):
     untiled = {"do_image_splitting": False}
     (result,) = start(vlm).batch([greedy(says(Precomputer(vlm.source).features(X, **untiled)))])
     vlm.check(result, None, vlm.inputs(says(X), **untiled)[1])
-    with pytest.raises(ConfigError, match="takes no pictures"):
+    with pytest.raises(ConfigError, match="takes no images"):
         Precomputer(lm.source)
 
 

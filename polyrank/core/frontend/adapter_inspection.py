@@ -23,11 +23,16 @@ _ANY_SIZE = 1 << 62
 
 
 def inspect_adapter(source: Source, options: dict[str, Any]) -> dict[str, Any]:
-    """`options` are the engine's. Without a `model` among them, it is the one that the adapter names."""
+    """Checks one adapter and returns a report on it.
+
+    `options` are the engine's. Without a `model` among them, the base model is the one that the adapter names.
+    """
     with tempfile.TemporaryDirectory(prefix="polyrank-") as scratch, closing(Sandbox()) as sandbox:
-        notices = stage(source, folder := Path(scratch), _ANY_SIZE)
+        folder = Path(scratch)
+        notices = stage(source, folder, _ANY_SIZE)
         settings = read_settings(folder / CONFIG)  # before any model downloads
-        if not (model := options.pop("model", None) or settings.base_model_name_or_path):
+        model = options.pop("model", None) or settings.base_model_name_or_path
+        if not model:
             raise ConfigError("The adapter does not name its base model; give it with --model")
         config = EngineConfig.checked(model, options)
         try:
@@ -38,9 +43,8 @@ def inspect_adapter(source: Source, options: dict[str, Any]) -> dict[str, Any]:
         with checkpoint.weights(kernels) as weights:
             layout = checkpoint.load(weights, 2, config.max_added_tokens)[0].layout
         reader = AdapterReader(layout, checkpoint.base(), config.max_lora_rank, sandbox)
-        found = Intake(
-            reader, TextReader(checkpoint.text, sandbox), lambda _, text: check_defaults(text)
-        ).examine_staged(folder, notices)
+        intake = Intake(reader, TextReader(checkpoint.text, sandbox), check=lambda _, text: check_defaults(text))
+        found = intake.examine_staged(folder, notices)
     manifest = found.adapter.manifest
     return {
         "model": model,

@@ -30,7 +30,10 @@ class MediaPart:
 
 
 class ChatTemplate:
-    """With `string_content`, a multimodal template gets each message as one string, with the placeholders in it."""
+    """Applies a chat template to messages that may hold media.
+
+    With `string_content`, a multimodal template gets each message as one string, with the placeholders in it.
+    """
 
     def __init__(
         self,
@@ -39,16 +42,21 @@ class ChatTemplate:
         modalities: Sequence[Modality],
         string_content: bool,
     ) -> None:
-        self._render, self._special_tokens, self._string_content = render, special_tokens, string_content
-        self._modalities = {kind: each for each in modalities for kind in (*each.part_types, *each.precomputed)}
-        # A placeholder in a user's text goes through the template in disguise, so that it is not taken for media.
-        self._disguises = {modality.placeholder: secrets.token_hex(16) for modality in modalities}
-        self._placeholders = re.compile("|".join(map(re.escape, self._disguises)) or "(?!)")
+        self._render = render
+        self._special_tokens = special_tokens
+        self._string_content = string_content
+        self._modalities = {
+            kind: modality for modality in modalities for kind in (*modality.part_types, *modality.precomputed)
+        }
+        # A placeholder in a user's text is swapped for a random string while the template runs, so that it is not taken
+        # for media.
+        self._escapes = {modality.placeholder: secrets.token_hex(16) for modality in modalities}
+        self._placeholders = re.compile("|".join(map(re.escape, self._escapes)) or "(?!)")
 
     def render(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
     ) -> tuple[list[str], list[MediaPart]]:
-        """There is one more text than there are media parts."""
+        """Returns the prompt's texts and the media parts between them. There is one more text than parts."""
         if not self._render:
             raise RequestError("This model has no chat template. Use completions, or pass --chat-template", "messages")
         if not messages:
@@ -67,14 +75,17 @@ class ChatTemplate:
         placed = self._placeholders.findall(text)
         if sorted(placed) != sorted(part.modality.placeholder for part in media):
             raise RequestError("The chat template did not place each media item exactly once", "messages")
-        queues = {each: deque(part for part in media if part.modality.placeholder == each) for each in self._disguises}
+        queues = {
+            placeholder: deque(part for part in media if part.modality.placeholder == placeholder)
+            for placeholder in self._escapes
+        }
         texts = self._placeholders.split(text)
-        for placeholder, disguise in self._disguises.items():
-            texts = [each.replace(disguise, placeholder) for each in texts]
+        for placeholder, escape in self._escapes.items():
+            texts = [segment.replace(escape, placeholder) for segment in texts]
         return texts, [queues[placeholder].popleft() for placeholder in placed]
 
     def _content(self, content: Any, path: str, media: list[MediaPart]) -> str | list[dict[str, str]]:
-        """Templates of text models expect a string; those of multimodal models, a list of parts."""
+        """Converts a message's content: to a string for a text model, or to a list of parts for a multimodal one."""
         if isinstance(content, str):
             content = [{"type": "text", "text": content}]
         if not isinstance(content, Sequence) or not content:
@@ -87,7 +98,11 @@ class ChatTemplate:
 
     @staticmethod
     def _flatten(parts: list[dict[str, str]], media: list[Modality], path: str) -> str:
-        """Markers in a message's text, such as <|image_1|>, say where its items go. Without items they are text."""
+        """Joins a message's parts into one string, with a placeholder for each media item.
+
+        Markers in the text, such as <|image_1|>, say where the items go. In a message without items they are plain
+        text.
+        """
         placeholders = iter(modality.placeholder for modality in media)
         text = "".join(part["text"] if part["type"] == "text" else next(placeholders) for part in parts)
         for modality, items in Counter(media).items():
@@ -103,7 +118,7 @@ class ChatTemplate:
         if kind not in ("text", *self._modalities):
             known = ", ".join(["text", *self._modalities])
             raise RequestError(f"{path} has type {kind!r}; this model takes: {known}", path)
-        # A client's `uuid` is only a hint for caches, and ours key on content.
+        # A client's `uuid` is only a caching hint. It is ignored, because the caches here key on content.
         if unknown := sorted(name for name in part.keys() - {"type", kind, "uuid"} if part[name] is not None):
             raise RequestError(f"{path}.{unknown[0]}: this field is not supported", path)
         if kind in self._modalities:
@@ -111,4 +126,4 @@ class ChatTemplate:
             return {"type": self._modalities[kind].name}
         if not isinstance(part.get("text"), str):
             raise RequestError(f"{path}.text must be a string", path)
-        return {"type": "text", "text": self._placeholders.sub(lambda found: self._disguises[found[0]], part["text"])}
+        return {"type": "text", "text": self._placeholders.sub(lambda found: self._escapes[found[0]], part["text"])}

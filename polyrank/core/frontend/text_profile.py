@@ -1,4 +1,4 @@
-"""How the base model, or an adapter with text files of its own, reads and writes."""
+"""Text profiles: the tokenizer, chat template and defaults of the base model, or of an adapter with its own."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -29,6 +29,8 @@ _TOKENIZERS = 8  # each takes up to a few hundred megabytes
 
 @dataclass(frozen=True)
 class TextProfile:
+    """Everything that turns one model's or adapter's requests into tokens, and its tokens into answers."""
+
     codec: Tokenizer
     template: ChatTemplate
     start_token: str | None
@@ -36,10 +38,10 @@ class TextProfile:
     defaults: Mapping[str, Any]
     grammars: Grammars
     tools: ToolStyle
-    thinks: bool
+    thinks: bool  # whether its answers may start with reasoning
 
 
-def _operator_s_template(setting: str) -> str:
+def _read_template_option(setting: str) -> str:
     if "{" in setting:
         return setting
     try:
@@ -53,7 +55,8 @@ def _sampling_defaults(config: EngineConfig, own: Mapping[str, Any]) -> dict[str
     if config.generation_config == "vllm":
         own = {}
     elif config.generation_config != "auto":
-        if not (file := Path(config.generation_config) / "generation_config.json").is_file():
+        file = Path(config.generation_config) / "generation_config.json"
+        if not file.is_file():
             raise ConfigError("--generation-config is auto, vllm, or a folder that has a generation_config.json")
         own = {name: value for name, value in hub.read_json(file, ConfigError).items() if name in SAMPLING_DEFAULTS}
     if unknown := config.override_generation_config.keys() - set(SAMPLING_DEFAULTS):
@@ -66,42 +69,51 @@ def _sampling_defaults(config: EngineConfig, own: Mapping[str, Any]) -> dict[str
 
 
 class TextProfiles:
+    """Builds text profiles, and caches the tokenizers and grammar compilers that they share."""
+
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig, sandbox: Sandbox) -> None:
-        self._checkpoint, self._text, self._sandbox, self._config = checkpoint, checkpoint.text, sandbox, config
-        self._defaults, template = _sampling_defaults(config, self._text.defaults), config.chat_template
+        self._checkpoint = checkpoint
+        self._text = checkpoint.text
+        self._sandbox = sandbox
+        self._config = config
+        self._defaults = _sampling_defaults(config, self._text.defaults)
+        template = config.chat_template
         self._grammars: LRUCache[tuple[Tokenizer, frozenset[int]], Grammars] = LRUCache(_TOKENIZERS)
-        self._template = _operator_s_template(template) if template else default_template(self._text.template)
-        self._lock, self._grammars_lock = threading.Lock(), threading.Lock()
-        self._codecs: LRUCache[str, Tokenizer] = LRUCache(_TOKENIZERS)
-        self.base = self._build(
-            Tokenizer(self._text.tokenizer.backend_tokenizer.to_str(), self._text.placeholders), OwnText()
-        )
+        self._template = _read_template_option(template) if template else default_template(self._text.template)
+        self._lock = threading.Lock()
+        self._grammars_lock = threading.Lock()
+        self._tokenizers: LRUCache[str, Tokenizer] = LRUCache(_TOKENIZERS)
+        tokenizer = Tokenizer(self._text.tokenizer.backend_tokenizer.to_str(), self._text.placeholders)
+        self.base = self._build(tokenizer, OwnText())
 
     def of(self, own: OwnText, read_tokenizer: Callable[[str], str]) -> TextProfile:
         if not own.tokenizer:
             return self._build(self.base.codec, own)
         with self._lock:
-            if own.tokenizer not in self._codecs:
-                self._codecs[own.tokenizer] = Tokenizer(read_tokenizer(own.tokenizer), self._text.placeholders)
-            return self._build(self._codecs[own.tokenizer], own)
+            if own.tokenizer not in self._tokenizers:
+                self._tokenizers[own.tokenizer] = Tokenizer(read_tokenizer(own.tokenizer), self._text.placeholders)
+            return self._build(self._tokenizers[own.tokenizer], own)
 
-    def _build(self, codec: Tokenizer, own: OwnText) -> TextProfile:
-        checkpoint, special = self._checkpoint, self._text.tokenizer.special_tokens_map | own.special_tokens
+    def _build(self, tokenizer: Tokenizer, own: OwnText) -> TextProfile:
+        checkpoint = self._checkpoint
+        special = self._text.tokenizer.special_tokens_map | own.special_tokens
         render = partial(rendering.render, self._template) if self._template else None
         if own.template:
             render = partial(self._sandbox.call, rendering.render_within_limits, own.template, seconds=TEMPLATE_SECONDS)
         template = ChatTemplate(render, special, list(checkpoint.modalities.values()), checkpoint.family.string_content)
-        ends, source = self._text.end_tokens | set(own.end_tokens), own.template or self._template or ""
+        ends = self._text.end_tokens | set(own.end_tokens)
+        source = own.template or self._template or ""
         parser = self._config.reasoning_parser
         with self._grammars_lock:
-            grammars = self._grammars.setdefault((codec, ends), Grammars(codec.describe, ends))
+            grammars = self._grammars.setdefault((tokenizer, ends), Grammars(tokenizer.describe, ends))
+        thinks = (THINK in source or THOUGHT in source) if parser == "auto" else parser != "none"
         return TextProfile(
-            codec,
-            template,
-            special.get("bos_token"),
-            ends,
-            {**self._defaults, **own.defaults},
-            grammars,
-            ToolStyle(source, self._config.tool_call_parser),
-            thinks=THINK in source or THOUGHT in source if parser == "auto" else parser != "none",
+            codec=tokenizer,
+            template=template,
+            start_token=special.get("bos_token"),
+            end_tokens=ends,
+            defaults={**self._defaults, **own.defaults},
+            grammars=grammars,
+            tools=ToolStyle(source, self._config.tool_call_parser),
+            thinks=thinks,
         )

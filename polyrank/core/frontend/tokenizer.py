@@ -1,4 +1,4 @@
-"""Between text and tokens. Everything here is safe to use from several threads."""
+"""Converts between text and tokens. Everything here is safe to use from several threads."""
 
 import itertools
 import json
@@ -10,20 +10,24 @@ from collections.abc import Collection, Sequence
 import tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-_BROKEN = "\ufffd"  # what the start of a character decodes to without its end
+REPLACEMENT_CHARACTER = "\ufffd"  # what an incomplete UTF-8 character decodes to
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 _CONTEXT_TOKENS = 4
 
 
 class Tokenizer:
-    """A tokenizer, from its JSON. The `placeholders` of media are encoded as the plain text they are."""
+    """A tokenizer built from the JSON of a tokenizer.json.
+
+    A media placeholder that occurs in a text is encoded as plain text, not as its special token.
+    """
 
     def __init__(self, description: str, placeholders: Collection[str]) -> None:
         self._decoder = self._encoder = tokenizers.Tokenizer.from_str(description)
         self._stand_ins = {placeholder: secrets.token_hex(16) for placeholder in placeholders}
         if placeholders:
-            # The library can spell out special tokens, but only all of them. So here only these are special.
+            # The library can encode special tokens as plain text, but only all of them at once. So in the encoder, only
+            # the placeholders are marked special.
             fields = json.loads(description)
             for token in fields["added_tokens"]:
                 token["special"] = token["content"] in placeholders
@@ -47,31 +51,31 @@ class Tokenizer:
         return frozenset(number for number, text in self._special.items() if text not in but)
 
     def spelling(self, token: int) -> str | None:
-        """As the vocabulary has it."""
+        """Returns a token's string as the vocabulary has it."""
         return self._decoder.id_to_token(token)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Only the batch form lets go of the GIL.
+        # Only the batch form releases the GIL.
         return list(self._encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def encode_around(
         self, texts: Sequence[str], placeholders: Sequence[str], add_special_tokens: bool
     ) -> list[list[int]]:
-        """The tokens of each text, as they are in one prompt with the placeholders between them."""
+        """Returns each text's tokens, as they are in one prompt with the placeholders between the texts."""
         marks = [self._stand_ins[placeholder] for placeholder in placeholders]
         tokens = self.encode("".join(map(operator.add, texts, [*marks, ""])), add_special_tokens)
-        cuts = [at for at, token in enumerate(tokens) if token in self._stand_in_ids] if marks else []
-        return [tokens[after + 1 : stop] for after, stop in itertools.pairwise([-1, *cuts, len(tokens)])]
+        mark_positions = [at for at, token in enumerate(tokens) if token in self._stand_in_ids] if marks else []
+        return [tokens[after + 1 : stop] for after, stop in itertools.pairwise([-1, *mark_positions, len(tokens)])]
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._decoder.decode(tokens, skip_special_tokens=skip_special_tokens))
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds to a text, which may be part of a character."""
+        """Returns the bytes that a token adds to a text, which may be part of a character."""
         # Decoded after another token, since SentencePiece drops the space at the start of a text.
         text = self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]
         spelling = self._decoder.id_to_token(token) or ""
-        if _BROKEN in text:
+        if REPLACEMENT_CHARACTER in text:
             if byte := _BYTE_TOKEN.fullmatch(spelling):
                 return bytes.fromhex(byte[1])
             if set(spelling) <= _BYTE_OF.keys():
@@ -80,23 +84,26 @@ class Tokenizer:
 
 
 class IncrementalDetokenizer:
-    """An answer's text as its tokens arrive. It holds back half a character, and what may be the start of a stop.
+    """Decodes an answer as its tokens arrive.
 
+    It holds back an incomplete character, and any text that may be the start of a stop string. The special tokens in
     `markers` are never skipped.
     """
 
     def __init__(
         self,
-        codec: Tokenizer,
+        tokenizer: Tokenizer,
         prompt: Sequence[int],
         stops: Sequence[str],
         skip_special_tokens: bool,
         markers: Collection[str] = (),
     ) -> None:
-        self._codec, self._stops, self._skip = codec, stops, skip_special_tokens and not markers
-        self._hidden = codec.special_tokens(markers) if skip_special_tokens and markers else None
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._skip = skip_special_tokens and not markers
+        self._hidden = tokenizer.special_tokens(markers) if skip_special_tokens and markers else None
         self._context = list(prompt[-_CONTEXT_TOKENS:])  # decoded with the new tokens, for the spaces between them
-        if self._decode(self._context).endswith(_BROKEN):
+        if self._decode(self._context).endswith(REPLACEMENT_CHARACTER):
             self._context = []
         self._pending: list[int] = []
         self._held = ""
@@ -104,38 +111,46 @@ class IncrementalDetokenizer:
         self.stopped = False
 
     def push(self, token: int, may_stop: bool) -> str:
+        """Adds a token, and returns the text that can now be sent."""
         self._pending.append(token)
         text = self._pending_text()
-        if text.endswith(_BROKEN):
+        if text.endswith(REPLACEMENT_CHARACTER):
             return ""
-        self._context, self._pending = self._pending if text else self._context, []
+        if text:
+            self._context = self._pending
+        self._pending = []
         return self._release(text, may_stop)
 
     def flush(self) -> str:
-        """The rest, at the end of the answer."""
+        """Returns the text that is still held back, at the end of the answer."""
         if self.stopped:
             return ""
         return self._release(self._pending_text(), may_stop=True) + self._held
 
     def _decode(self, tokens: list[int]) -> str:
         shown = [token for token in tokens if token not in self._hidden] if self._hidden else tokens
-        return self._codec.decode(shown, self._skip)
+        return self._tokenizer.decode(shown, self._skip)
 
     def _pending_text(self) -> str:
-        before, after = self._decode(self._context), self._decode(self._context + self._pending)
+        before = self._decode(self._context)
+        after = self._decode(self._context + self._pending)
         # With byte tokens, one bad byte spoils the whole run of them, characters already sent included.
         return after[len(before) :] if after.startswith(before) else self._decode(self._pending)
 
     def _release(self, new: str, may_stop: bool) -> str:
         self.length += len(new)
-        old, text = len(self._held), self._held + new
-        found = [
-            (at + len(stop), at) for stop in self._stops if (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0
-        ]
+        old = len(self._held)
+        text = self._held + new
+        found = []  # (end, start) of each stop string that ends in the new text
+        for stop in self._stops:
+            start = text.find(stop, max(0, old - len(stop) + 1))
+            if start >= 0:
+                found.append((start + len(stop), start))
         if found and may_stop:
-            self.stopped, self._held = True, ""
+            self.stopped = True
+            self._held = ""
             return text[: min(found)[1]]
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        cut = next(starts, len(text)) if self._stops else len(text)
-        self._held = text[cut:]
-        return text[:cut]
+        hold_from = next(starts, len(text)) if self._stops else len(text)
+        self._held = text[hold_from:]
+        return text[:hold_from]

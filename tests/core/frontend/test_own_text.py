@@ -82,7 +82,7 @@ def test_a_template_and_generation_settings_without_added_tokens(engine, lm, fol
         engine.chat(HELLO, adapters=["x", "y"])
 
 
-def test_an_own_template_places_pictures(start, vlm, tmp_path):
+def test_an_own_template_places_images(start, vlm, tmp_path):
     folder = shutil.copytree(vlm.adapters["A"], tmp_path / "adapter")
     vlm.processor.save_pretrained(folder)
     (folder / "chat_template.jinja").write_text("Look! " + vlm.processor.chat_template)
