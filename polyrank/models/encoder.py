@@ -34,29 +34,35 @@ Acting = ActiveAdapters  # the released name
 
 
 class _AdaptedLinear(nn.Module):
-    """transformers' forward passes hand down no argument of ours, so the encoder fills `acting` before each."""
+    """Replaces a linear layer in a transformers module with one that applies adapters.
 
-    def __init__(self, linear: Linear, name: str, acting: ActiveAdapters) -> None:
+    transformers' forward passes hand down no extra argument, so the encoder fills the shared `active` before each pass.
+    """
+
+    def __init__(self, linear: Linear, name: str, active: ActiveAdapters) -> None:
         super().__init__()
-        self._linear, self._name, self._acting = linear, name, acting
+        self._linear = linear
+        self._name = name
+        self._active = active
         self.weight = torch.empty(0, dtype=linear.kernels.activation_dtype)  # transformers reads its type
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).contiguous()
-        if (own := self._acting.parameters.get(self._name)) is None:
+        own = self._active.parameters.get(self._name)
+        if own is None:
             out = rows.new_empty(len(rows), self._linear.weight.outputs)
-            self._linear(out, rows, self._acting.adapters(len(rows)))
+            self._linear(out, rows, self._active.adapters(len(rows)))
         else:
             out = nn.functional.linear(rows, own.flatten(1), self._linear.bias)
-            self._linear.adapt(out, rows, self._acting.adapters(len(rows)))
+            self._linear.adapt(out, rows, self._active.adapters(len(rows)))
         return out.view(*x.shape[:-1], -1)
 
 
 class _AdaptedPatches(_AdaptedLinear):
-    """A convolution whose patches do not overlap is a linear layer on each of them."""
+    """Replaces a convolution whose patches do not overlap, which is a linear layer on each patch."""
 
-    def __init__(self, linear: Linear, name: str, acting: ActiveAdapters, patch: tuple[int, ...]) -> None:
-        super().__init__(linear, name, acting)
+    def __init__(self, linear: Linear, name: str, active: ActiveAdapters, patch: tuple[int, ...]) -> None:
+        super().__init__(linear, name, active)
         self._patch = patch
 
     def forward(self, x: Tensor) -> Tensor:
@@ -77,16 +83,16 @@ class Encoder(ABC):
     """Turns one modality's processor output into rows for the decoder. It is built from (config, weights)."""
 
     modality: ClassVar[str] = "image"
-    levels = 1  # an embedding is this many times as wide as the decoder: see `project`
+    levels = 1  # an embedding is this many times as wide as the decoder's hidden size: see `project`
 
     def __init__(self, weights: Weights) -> None:
         self._kernels = weights.kernels
-        self._acting = ActiveAdapters()
+        self._active = ActiveAdapters()
         self._parameters: dict[str, Tensor] = {}  # all but those of linear layers
         self.linears: list[Linear] = []
 
     def adopt(self, build: Callable[[], Any], weights: Weights, path: str, projector: tuple[str, ...] = ()) -> Any:
-        """Build a module and fill it from the tensors under `path`.
+        """Builds a transformers module, swaps in Polyrank's linear layers, and loads the tensors under `path`.
 
         Its layers belong to the tower, except those whose names within it start with one of `projector`.
         """
@@ -101,10 +107,13 @@ class Encoder(ABC):
             if patch or isinstance(child, nn.Linear):
                 outputs, inputs = child.weight.shape[:2]
                 linear = weights.linear([f"{path}.{name}"], [outputs], inputs, part_of(name), patch)
-                weights.parameters[key := f"{path}.{name}.weight"] = part_of(name)
+                key = f"{path}.{name}.weight"
+                weights.parameters[key] = part_of(name)
                 self.linears.append(linear)
-                ours = linear, key, self._acting
-                module.set_submodule(name, _AdaptedPatches(*ours, patch) if patch else _AdaptedLinear(*ours))
+                if patch:
+                    module.set_submodule(name, _AdaptedPatches(linear, key, self._active, patch))
+                else:
+                    module.set_submodule(name, _AdaptedLinear(linear, key, self._active))
         rest = {
             name: weights.on_device(weights.take(f"{path}.{name}", *empty.shape), self._kernels.activation_dtype)
             for name, empty in module.state_dict().items()
@@ -112,7 +121,8 @@ class Encoder(ABC):
         module.load_state_dict(rest, assign=True)
         module = module.to(self._kernels.device).eval().requires_grad_(False)
         for name, tensor in module.state_dict(keep_vars=True).items():
-            weights.parameters[f"{path}.{name}"], self._parameters[f"{path}.{name}"] = part_of(name), tensor
+            weights.parameters[f"{path}.{name}"] = part_of(name)
+            self._parameters[f"{path}.{name}"] = tensor
         return module
 
     def on_device(self, tensor: Tensor) -> Tensor:
@@ -120,44 +130,52 @@ class Encoder(ABC):
         return tensor.to(self._kernels.activation_dtype) if tensor.is_floating_point() else tensor
 
     def stacked(self, pieces: Pieces, name: str) -> Tensor:
-        return self.on_device(torch.stack([piece[name] for piece in pieces]))
+        """Stacks the tensor with this name from each tile, on the device."""
+        return self.on_device(torch.stack([tile[name] for tile in pieces]))
 
     def run_tower(self, pieces: Pieces, acting: ActiveAdapters) -> Tensor:
-        with self._under(acting), tower_attention(self._kernels):
+        """Runs `tower` on the tiles in `pieces`, with the active adapters in `acting`."""
+        with self._with_adapters(acting), tower_attention(self._kernels):
             return self.tower(pieces)
 
     def run_projector(
         self, features: Tensor, geometry: tuple[int, ...], variant: str, acting: ActiveAdapters
     ) -> Tensor:
-        with self._under(acting), tower_attention(self._kernels):
+        """Runs `project` with the active adapters in `acting`, and returns one row for each embedding."""
+        with self._with_adapters(acting), tower_attention(self._kernels):
             return self.project(features, geometry, variant).flatten(0, -2)
 
     @contextmanager
-    def _under(self, acting: ActiveAdapters) -> Iterator[None]:
-        own = {name: self.on_device(each) for name, each in acting.parameters.items()}
+    def _with_adapters(self, active: ActiveAdapters) -> Iterator[None]:
+        own = {name: self.on_device(tensor) for name, tensor in active.parameters.items()}
         originals = {name: self._parameters[name].data for name in own.keys() & self._parameters.keys()}
-        self._acting.adapters, self._acting.parameters = cache(acting.adapters), own
+        self._active.adapters = cache(active.adapters)
+        self._active.parameters = own
         try:
             for name in originals:
                 self._parameters[name].data = own[name]
             yield
         finally:
-            self._acting.parameters = {}
+            self._active.parameters = {}
             for name, original in originals.items():
                 self._parameters[name].data = original
 
     @abstractmethod
     def tower(self, pieces: Pieces) -> Tensor:
-        """The features of some consecutive pieces of one item. The pieces are on the host."""
+        """Returns the features of some consecutive tiles of one item. The tiles are in host memory."""
 
     @abstractmethod
     def project(self, features: Tensor, geometry: tuple[int, ...], variant: str) -> Tensor:
-        """A whole item's features to [..., hidden]. Level n > 0 follows on the right, to be added after layer n - 1."""
+        """Projects a whole item's features to embeddings of [..., hidden].
+
+        With several `levels`, the others follow along the last dimension, and level n is added after decoder layer n -
+        1.
+        """
 
 
 def through_layers(layers: Any, states: Tensor, wanted: list[int], mask: Tensor | None = None) -> list[Tensor]:
-    """The entries `wanted` of what transformers calls `hidden_states`. Layers after the last of them do not run."""
+    """Returns the entries `wanted` of transformers' `hidden_states`. Layers after the last of them do not run."""
     numbers = [index % (len(layers) + 1) for index in wanted]
     outputs = itertools.accumulate(layers[: max(numbers)], lambda x, layer: layer(x, mask), initial=states)
-    found = {number: each for number, each in enumerate(outputs) if number in numbers}
+    found = {number: output for number, output in enumerate(outputs) if number in numbers}
     return [found[number] for number in numbers]

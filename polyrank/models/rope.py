@@ -15,9 +15,10 @@ _SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 
 @dataclass(frozen=True)
 class Rope:
-    """LongRoPE has two regimes: a sequence longer than `switch` rotates all its positions by other frequencies.
+    """A model's RoPE tables.
 
-    Position p is row p of a table in the first regime, and row `switch + p` in the second.
+    LongRoPE has two regimes: a sequence longer than `switch` rotates all its positions by other frequencies. Position p
+    is row p of a table in the first regime, and row `switch + p` in the second.
     """
 
     tables: tuple[Tensor, ...]  # [rows, cosines and then sines]; several where kinds of layer rotate differently
@@ -35,25 +36,33 @@ def _by_layer_type(config: Any) -> dict[str | None, dict[str, Any]]:
 
 def check_rope(config: Any) -> None:
     for layer_type, parameters in _by_layer_type(config).items():
-        if (kind := parameters["rope_type"]) not in _SCALINGS or (layer_type and kind == "longrope"):
+        kind = parameters["rope_type"]
+        if kind not in _SCALINGS or (layer_type and kind == "longrope"):
             raise ConfigError(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
 
 
 def longest_sequence(config: Any) -> int:
-    """Dynamic scaling stops here too: beyond, its frequencies change with every token, and no KV could be kept."""
-    parameters, longest = config.rope_parameters, config.max_position_embeddings
-    if parameters.get("rope_type") == "yarn":  # switched on by hand, as Qwen advises, it leaves the length as it was
+    """Returns the longest sequence that the model's RoPE supports.
+
+    Dynamic scaling does not extend it: beyond this length its frequencies change with every token, so no KV cache could
+    be kept.
+    """
+    parameters = config.rope_parameters
+    longest = config.max_position_embeddings
+    # Adding YaRN to a config by hand, as Qwen advises, leaves max_position_embeddings as it was.
+    if parameters.get("rope_type") == "yarn":
         return max(longest, int(parameters["original_max_position_embeddings"] * (parameters.get("factor") or 1)))
     return int(longest)
 
 
 def build_rope(config: Any, dialect: Dialect, head_size: int, length: int, device: torch.device) -> Rope:
-    kinds, switch = list(_by_layer_type(config)), None
+    kinds = list(_by_layer_type(config))
+    switch = None
     if config.rope_parameters.get("rope_type") == "longrope":
         short = config.rope_parameters["original_max_position_embeddings"]
         switch = short if short < length else None
     tables = tuple(
-        torch.cat([_rotations(config, kind, head_size, each) for each in (switch, length) if each]).to(device)
+        torch.cat([_rotations(config, kind, head_size, rows) for rows in (switch, length) if rows]).to(device)
         for kind in kinds
     )
     of_layer = (0,) * config.num_hidden_layers if kinds == [None] else tuple(map(kinds.index, config.layer_types))
@@ -75,7 +84,8 @@ def _rotations(config: Any, layer_type: str | None, head_size: int, length: int)
     parameters = _by_layer_type(config)[layer_type]
     if parameters["rope_type"] == "default":
         size = int(head_size * parameters.get("partial_rotary_factor", 1.0))
-        frequencies, gain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+        frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
+        gain = 1.0
     else:
         frequencies, gain = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config, seq_len=length, layer_type=layer_type)
     angles = torch.outer(torch.arange(length).float(), frequencies)

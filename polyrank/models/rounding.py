@@ -1,11 +1,12 @@
-"""Quantises a matrix by rounding it to the nearest code, symmetrically."""
+"""Quantises a matrix symmetrically, by rounding each weight to the nearest quantised value."""
 
 import torch
 from torch import Tensor
 
 from polyrank.kernels.interface import Quantised
 
-# By the value of --quantization: the codes' type, the largest code, and the inputs that share a scale (None for all).
+# By the value of --quantization: the quantised type, its largest value, and how many inputs share a scale (None for
+# all).
 ROUNDINGS: dict[str, tuple[torch.dtype, int, int | None]] = {
     "int8": (torch.int8, 127, 128),
     "fp8": (torch.float8_e4m3fn, 448, None),

@@ -33,36 +33,41 @@ _ALTERNATIVES = 5
 
 @dataclass(frozen=True)
 class Finding:
+    """The comparison of one answer with the reference."""
+
     media: tuple[str, ...]
     adapters: tuple[str, ...]
     answer: str
-    error: float | None  # the largest, in a log-probability; None if even the prompts' tokens differ
-    effect: float | None  # of the last adapter on the same values, in the reference
+    error: float | None  # the largest error in a log-probability; None if even the prompts' tokens differ
+    effect: float | None  # how far the last adapter moves the same log-probabilities, in the reference
 
     def passes(self, tolerance: float) -> bool:
         return self.error is not None and self.error <= tolerance
 
 
 def _media(checkpoint: Checkpoint, files: Mapping[str, Path]) -> dict[str, Any]:
-    """The user's files, or else a made-up item of each kind that the model takes."""
+    """Returns an item of each kind that the model takes: the user's file, or else a synthetic one."""
     if unknown := sorted(files.keys() - checkpoint.modalities.keys()):
         raise ConfigError(f"--{unknown[0]} is given, but this model takes no {unknown[0]}")
     media: dict[str, Any] = {}
     try:
-        if (name := "image") in checkpoint.modalities:
-            fractal = Image.effect_mandelbrot((256, 256), (-2, -1.3, 0.6, 1.3), 30)
-            drawn = Image.merge("RGB", [fractal, Image.linear_gradient("L"), Image.radial_gradient("L")])
-            media[name] = (
-                image_decoding.as_seen(files[name].read_bytes()) if name in files else drawn.resize((400, 300))
-            )
-        if isinstance(audio := checkpoint.modalities.get(name := "audio"), AudioModality):
-            seconds = np.arange(2 * audio.rate) / audio.rate
-            chirp = np.sin(2000 * seconds**2) / 2 + np.random.default_rng(0).normal(0, 0.01, len(seconds))
-            samples = (
-                audio_decoding.decode(files[name].read_bytes(), audio.rate)
-                if name in files
-                else chirp.astype(np.float32)
-            )
+        name = "image"
+        if name in checkpoint.modalities:
+            if name in files:
+                media[name] = image_decoding.as_seen(files[name].read_bytes())
+            else:
+                fractal = Image.effect_mandelbrot((256, 256), (-2, -1.3, 0.6, 1.3), 30)
+                drawn = Image.merge("RGB", [fractal, Image.linear_gradient("L"), Image.radial_gradient("L")])
+                media[name] = drawn.resize((400, 300))
+        name = "audio"
+        audio = checkpoint.modalities.get(name)
+        if isinstance(audio, AudioModality):
+            if name in files:
+                samples = audio_decoding.decode(files[name].read_bytes(), audio.rate)
+            else:
+                seconds = np.arange(2 * audio.rate) / audio.rate
+                chirp = np.sin(2000 * seconds**2) / 2 + np.random.default_rng(0).normal(0, 0.01, len(seconds))
+                samples = chirp.astype(np.float32)
             media[name] = samples, audio.rate
     except RequestError as error:
         raise ConfigError(f"{files[name]} cannot be used: {error}") from error
@@ -80,24 +85,33 @@ def _answers(config: EngineConfig, adapters: Mapping[str, str], requests: Sequen
 
 
 def _compare(reference: Reference, inputs: Mapping[str, torch.Tensor], kinds: Sequence[str], result: Result) -> Finding:
-    choice, error, effect = result.choices[0], None, None
+    choice = result.choices[0]
+    error = None
+    effect = None
     if result.prompt_token_ids == inputs["input_ids"][0].tolist():
         pairs = [[(token.id, token.logprob), *token.top] for token in choice.tokens]
-        ids, values = (torch.tensor([[pair[side] for pair in step] for step in pairs]) for side in (0, 1))
+        ids = torch.tensor([[token_id for token_id, _ in step] for step in pairs])
+        values = torch.tensor([[logprob for _, logprob in step] for step in pairs])
         expected = reference.logprobs(inputs, choice.token_ids, result.adapters).gather(1, ids)
         error = float((values - expected).abs().max())
         if result.adapters:
             without = reference.logprobs(inputs, choice.token_ids, result.adapters[:-1]).gather(1, ids)
             effect = float((without - expected).abs().max())
-    return Finding(tuple(kinds), tuple(each.name for each in result.adapters), choice.text, error, effect)
+    names = tuple(adapter.name for adapter in result.adapters)
+    return Finding(media=tuple(kinds), adapters=names, answer=choice.text, error=error, effect=effect)
 
 
 def verify(
     config: EngineConfig, adapters: Sequence[str], prompt: str, files: Mapping[str, Path], max_tokens: int
 ) -> list[Finding]:
-    """The prompt alone, with each kind of media and with all, under the base and each adapter, in one batch."""
+    """Compares the engine's answers with the reference's.
+
+    The prompt runs alone, with each kind of media and with all kinds, under the base model and under each adapter, in
+    one batch.
+    """
     checkpoint = config.open_checkpoint()
-    media, names = _media(checkpoint, files), {f"adapter-{index}": each for index, each in enumerate(adapters, 1)}
+    media = _media(checkpoint, files)
+    names = {f"adapter-{index}": source for index, source in enumerate(adapters, 1)}
     if media and not checkpoint.chat_template:
         raise ConfigError("The model has no chat template, so no message can be built for its media")
     params = SamplingParams(
@@ -116,8 +130,9 @@ def verify(
     torch.cuda.empty_cache()
 
     logger.info("Running transformers + PEFT")
-    kind = Phi4Reference if isinstance(checkpoint.family, NativePhi4) else Reference
-    reference, findings = kind(checkpoint, memory_plan.choose_device(config.device)), []
+    reference_class = Phi4Reference if isinstance(checkpoint.family, NativePhi4) else Reference
+    reference = reference_class(checkpoint, memory_plan.choose_device(config.device))
+    findings = []
     settings = checkpoint.modalities["image"].defaults if config.mm_processor_kwargs and "image" in media else {}
     for kinds in mixes:
         inputs = reference.inputs(prompt, {kind: media[kind] for kind in kinds}, settings)
@@ -127,13 +142,13 @@ def verify(
 
 def table(findings: Sequence[Finding], tolerance: float) -> Table:
     result = Table("Input", "Adapters", "Answer", "Error", "Adapter's effect", "")
-    for each in findings:
+    for finding in findings:
         result.add_row(
-            " + ".join(each.media) or "text",
-            " + ".join(each.adapters) or "none",
-            Text(repr(each.answer)),
-            "the prompts differ" if each.error is None else f"{each.error:.1e}",
-            "" if each.effect is None else f"{each.effect:.1e}",
-            "ok" if each.passes(tolerance) else "DIFFERS",
+            " + ".join(finding.media) or "text",
+            " + ".join(finding.adapters) or "none",
+            Text(repr(finding.answer)),
+            "the prompts differ" if finding.error is None else f"{finding.error:.1e}",
+            "" if finding.effect is None else f"{finding.effect:.1e}",
+            "ok" if finding.passes(tolerance) else "DIFFERS",
         )
     return result

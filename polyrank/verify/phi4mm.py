@@ -21,7 +21,8 @@ class Phi4Reference(Reference):
         checkpoint = self.checkpoint
         self._readers = checkpoint.served(open_shards(checkpoint.shards))
         tensors = {checkpoint.family.rename(key): read() for key, read in self._readers.items() if ".lora_" not in key}
-        config, processor = checkpoint.config, checkpoint.modalities["image"].processor
+        config = checkpoint.config
+        processor = checkpoint.modalities["image"].processor
         config.vision_config.image_token_id = processor.image_token_id  # the published config has neither
         config.audio_config.audio_token_id = processor.audio_token_id
         model = self.filled(transformers.Phi4MultimodalForCausalLM, tensors)

@@ -1,4 +1,4 @@
-"""transformers + PEFT in float32, on the same files as the engine. Quantised weights are widened for it."""
+"""The reference: transformers + PEFT in float32, on the same files as the engine, with weights dequantised."""
 
 import copy
 import re
@@ -26,12 +26,14 @@ PREFIX = "base_model.model."
 
 class Reference:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self.checkpoint, self._device = checkpoint, device
+        self.checkpoint = checkpoint
+        self._device = device
         self._model = self.load().to(device).eval()
         self._adapted: Any = None
 
     def load(self) -> Any:
-        checkpoint, multimodal = self.checkpoint, bool(self.checkpoint.modalities)
+        checkpoint = self.checkpoint
+        multimodal = bool(self.checkpoint.modalities)
         if checkpoint.quantisation:
             kinds = (
                 transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -44,10 +46,10 @@ class Reference:
         return loader.from_pretrained(checkpoint.folder, dtype=torch.float32, trust_remote_code=False)
 
     def filled(self, kind: Any, tensors: dict[str, Tensor]) -> Any:
-        """A model of this class, from tensors that are not quantised, whatever the checkpoint is."""
+        """Builds a model of this class from unquantised tensors, even if the checkpoint is quantised."""
         config = copy.deepcopy(self.checkpoint.config)
-        for each in config, config.get_text_config():
-            vars(each).pop("quantization_config", None)
+        for section in config, config.get_text_config():
+            vars(section).pop("quantization_config", None)
         model, report = kind.from_pretrained(
             None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
         )
@@ -60,8 +62,9 @@ class Reference:
         return peft.LoraConfig.from_pretrained(folder), load_file(folder / WEIGHTS)
 
     def inputs(self, text: str, media: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Tensor]:
-        """For one message: an item of each modality in `media`, then the text."""
-        modalities, tokenizer = self.checkpoint.modalities, self.checkpoint.tokenizer
+        """Returns the model inputs for one message: an item of each modality in `media`, then the text."""
+        modalities = self.checkpoint.modalities
+        tokenizer = self.checkpoint.tokenizer
         if not self.checkpoint.chat_template:
             return {"input_ids": tokenizer(text, return_tensors="pt").input_ids}
         content: Any = [*({"type": name} for name in media), {"type": "text", "text": text}]
@@ -77,13 +80,16 @@ class Reference:
         given = {"images": [media["image"]], **settings} if "image" in media else {}
         if "audio" in media:
             given |= {"audio": [media["audio"][0]], "sampling_rate": media["audio"][1]}
-        processor = next((each.processor for each in modalities.values()), tokenizer)
+        processor = next((modality.processor for modality in modalities.values()), tokenizer)
         inputs = processor(text=text, **given, add_special_tokens=not started, return_tensors="pt")
-        return {name: each for name, each in inputs.items() if name != "attention_mask"}
+        return {name: tensor for name, tensor in inputs.items() if name != "attention_mask"}
 
     @torch.no_grad()
     def logprobs(self, inputs: Mapping[str, Tensor], answer: Sequence[int], adapters: Sequence[Registration]) -> Tensor:
-        """[answer tokens, vocabulary], with the answer fed in. Across LongRoPE's switch that takes two passes."""
+        """Returns the log-probabilities at each token of a given answer, as [answer tokens, vocabulary].
+
+        An answer that crosses LongRoPE's switch takes two passes.
+        """
         self._activate(adapters)
         rope = self._model.config.get_text_config().rope_parameters
         switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
@@ -98,7 +104,7 @@ class Reference:
         inputs = {**inputs, "input_ids": torch.cat([inputs["input_ids"], fed], dim=1)}
         for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
             inputs[name] = torch.cat([inputs[name], torch.zeros_like(fed)], dim=1)
-        inputs = {name: each.to(self._device) for name, each in inputs.items()}
+        inputs = {name: tensor.to(self._device) for name, tensor in inputs.items()}
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             logits: Tensor = self._model(**inputs, logits_to_keep=len(answer), use_cache=False).logits
         return logits[0].log_softmax(-1).cpu()
@@ -111,7 +117,7 @@ class Reference:
             self._adapted.base_model.set_adapter([adapter.digest for adapter in adapters])
 
     def _add(self, adapter: Registration) -> None:
-        config, tensors = _for_today(*self.read_adapter(adapter), self.checkpoint.family.rename)
+        config, tensors = _with_current_paths(*self.read_adapter(adapter), self.checkpoint.family.rename)
         config.task_type = None  # the model is called directly, not through a task's wrapper
         self._adapted = self._adapted or peft.PeftModel(self._model, config, adapter.digest)
         with tempfile.TemporaryDirectory(prefix="polyrank-") as folder:
@@ -122,15 +128,18 @@ class Reference:
             raise ConfigError(f"PEFT has no place for {outcome.unexpected_keys[0]} of the adapter {adapter.name!r}")
 
 
-def _for_today(config: Any, tensors: Mapping[str, Tensor], rename: Any) -> tuple[Any, dict[str, Tensor]]:
-    """PEFT skips tensors under the paths of older transformers, with only a warning."""
+def _with_current_paths(config: Any, tensors: Mapping[str, Tensor], rename: Any) -> tuple[Any, dict[str, Tensor]]:
+    """Renames an adapter's modules to their paths in current transformers.
+
+    PEFT would skip tensors under the paths of older transformers, with only a warning.
+    """
     split = {key: key.removeprefix(PREFIX).rpartition(".lora_") for key in tensors}
     paths = {path: rename(path) for path, _, _ in split.values()}
     if any(old != new for old, new in paths.items()):
         for field in "rank_pattern", "alpha_pattern":
             pattern = getattr(config, field) or {}
             found = {new: pattern.get(get_pattern_key(pattern, old)) for old, new in paths.items()}
-            setattr(config, field, {f"^{re.escape(new)}": each for new, each in found.items() if each is not None})
+            setattr(config, field, {f"^{re.escape(new)}": value for new, value in found.items() if value is not None})
         config.target_modules = "|".join(map(re.escape, paths.values()))
         config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
     return config, {f"{PREFIX}{paths[path]}.lora_{rest}": tensors[key] for key, (path, _, rest) in split.items()}

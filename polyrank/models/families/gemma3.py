@@ -1,4 +1,4 @@
-"""Gemma 3: a SigLIP tower over whole pictures or crops, pooled to tokens that attend to each other both ways."""
+"""Gemma 3: a SigLIP tower over whole images or crops, pooled to tokens with bidirectional attention."""
 
 from typing import Any, ClassVar
 
@@ -40,9 +40,11 @@ class Gemma3Images(ImageModality):
         return self._cropped(min(_MOST_CROPS, ceil_div(tokens, self.config.mm_tokens_per_image) - 1))
 
     def _cropped(self, crops: int) -> Form:
-        tokenizer, vision = self.processor.tokenizer, self.config.vision_config
+        tokenizer = self.processor.tokenizer
+        vision = self.config.vision_config
         text = self.processor.replace_image_token({"num_crops": [crops]}, 0)
-        start, stop = text.index(self.placeholder), len(text.rstrip("\n"))
+        start = text.index(self.placeholder)
+        stop = len(text.rstrip("\n"))
         tokens = tuple(tokenizer.encode(text[start:stop], add_special_tokens=False))
         return Form(
             tokens,
@@ -50,7 +52,7 @@ class Gemma3Images(ImageModality):
             pixel_shape=(1 + crops, vision.num_channels, vision.image_size, vision.image_size),
             feature_shape=(1 + crops, (vision.image_size // vision.patch_size) ** 2, vision.hidden_size),
             width=self.config.text_config.hidden_size,
-            lead=text[:start],  # its newlines make one token with those before it
+            lead=text[:start],  # its newlines merge into one token with any newlines before it
             trail=text[stop:],
         )
 
@@ -78,7 +80,7 @@ class Gemma3Encoder(Encoder):
 
 
 class Gemma3(Llava):
-    """Its modules have had the same paths as LLaVA's."""
+    """The Gemma 3 family. It subclasses LLaVA's because its modules have had the same paths in transformers."""
 
     plugins: ClassVar = {"image": Plugin(Gemma3Images, Gemma3Encoder)}
     end_tokens = ("<end_of_turn>",)

@@ -52,10 +52,12 @@ class Idefics3Images(ImageModality):
 
     def form(self, sizes: Arrays, stage: Stage, shape: tuple[int, ...]) -> Form:
         if "pixel_attention_mask" in sizes and not sizes.take("pixel_attention_mask").all():
-            raise RequestError("pixel_attention_mask marks padding; process one picture at a time")
-        (rows,), (columns,) = (sizes.integers(name, 1, range(_MOST_TILES_PER_SIDE + 1), 0) for name in ("rows", "cols"))
+            raise RequestError("pixel_attention_mask marks padding; process one image at a time")
+        allowed = range(_MOST_TILES_PER_SIDE + 1)
+        (rows,) = sizes.integers("rows", 1, allowed, default=0)
+        (columns,) = sizes.integers("cols", 1, allowed, default=0)
         if bool(rows) != bool(columns):
-            raise RequestError("rows and cols must both be 0, for an untiled picture, or both be positive")
+            raise RequestError("rows and cols must both be 0, for an untiled image, or both be positive")
         return self._tiled(rows, columns)
 
     def largest(self, tokens: int) -> Form:
@@ -65,7 +67,8 @@ class Idefics3Images(ImageModality):
     def _tiled(self, rows: int, columns: int) -> Form:
         text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
         tokens = tuple(self.processor.tokenizer.encode(text, add_special_tokens=False))
-        tiles, vision = rows * columns + 1, self.config.vision_config
+        tiles = rows * columns + 1
+        vision = self.config.vision_config
         return Form(
             tokens,
             Positions(0, bytes(token == self.processor.image_token_id for token in tokens)),
@@ -85,7 +88,7 @@ class Idefics3Encoder(Encoder):
         self._connector = self.adopt(lambda: Idefics3Connector(config), weights, "model.connector", projector=("",))
 
     def tower(self, pieces: Pieces) -> Tensor:
-        """Every tile is resized to the full square, so none has padding to mask."""
+        """Encodes tiles with no mask, since every tile is resized to the full square and has no padding."""
         features: Tensor = self._tower(pixel_values=self.stacked(pieces, "pixels")).last_hidden_state
         return features
 

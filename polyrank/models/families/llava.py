@@ -43,10 +43,11 @@ class LlavaImages(ImageModality):
         )
 
     def preprocess(self, image: Image.Image, settings: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The short side is enlarged, or padded, before anything is cropped."""
+        """Runs the processor, unless the image would grow too large: its short side is enlarged or padded first."""
         short, long = sorted(image.size)
         padded = getattr(self.processor.image_processor, "do_pad", False)
-        if (long**2 if padded else self.config.vision_config.image_size**2 * long / short) > MAX_PIXELS:
+        grown_pixels = long**2 if padded else self.config.vision_config.image_size**2 * long / short
+        if grown_pixels > MAX_PIXELS:
             raise ValueError(f"it would grow to more than {MAX_PIXELS:,} pixels before it is cropped")
         return super().preprocess(image, settings)
 
@@ -73,7 +74,7 @@ class LlavaEncoder(Encoder):
     def tower(self, pieces: Pieces) -> Tensor:
         states = self._tower.pre_layrnorm(self._tower.embeddings(self.stacked(pieces, "pixels")))
         layers = through_layers(self._tower.encoder.layers, states, _feature_layers(self._config))
-        return torch.cat([each[:, _skipped_rows(self._config) :] for each in layers], dim=-1)
+        return torch.cat([layer[:, _skipped_rows(self._config) :] for layer in layers], dim=-1)
 
     def project(self, features: Tensor, geometry: tuple[int, ...], variant: str) -> Tensor:
         embeddings: Tensor = self._projector(features)

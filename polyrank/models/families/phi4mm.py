@@ -62,7 +62,7 @@ class NativePhi4(Family):
         return DIALECTS["phi3"]
 
     def tokenizer(self, folder: Path) -> Any:
-        """Not the class that its config names: GPT2Tokenizer would replace the pattern that splits words."""
+        """Loads the generic fast tokenizer. The config names GPT2Tokenizer, which would replace the split pattern."""
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         known = tokenizer.added_tokens_encoder
         tokens = {role: native if native in known else other for role, (native, other) in _SPELLINGS.items()}
@@ -83,8 +83,9 @@ class NativePhi4(Family):
 
     def built_in_adapters(self, weights: Weights, layout: Layout, files: Files) -> dict[str, LoraWeights]:
         found = {modality: self.built_in(name, weights, layout, files) for modality, name in LORAS.items()}
-        for modality in (modality for modality, adapter in found.items() if not adapter):
-            logger.warning("The checkpoint has no %s LoRA; give one with --default-mm-loras", LORAS[modality])
+        for modality, adapter in found.items():
+            if not adapter:
+                logger.warning("The checkpoint has no %s LoRA; give one with --default-mm-loras", LORAS[modality])
         return {modality: adapter for modality, adapter in found.items() if adapter}
 
     def built_in(self, name: str, weights: Weights, layout: Layout, files: Files) -> LoraWeights | None:
@@ -95,7 +96,10 @@ class NativePhi4(Family):
 
 class PublishedPhi4(NativePhi4):
     def config(self, folder: Path) -> Any:
-        """The vision tower's sizes are in the remote code and not in the config. transformers' defaults equal them."""
+        """Translates the published config to transformers' native one.
+
+        The vision tower's sizes are in the remote code and not in the config. transformers' defaults equal them.
+        """
         fields = hub.read_json(folder / "config.json", ConfigError)
         audio = {**fields.pop("audio_processor")["config"], **fields.pop("embd_layer")["audio_embd_layer"]}
         audio |= audio["nemo_conv_settings"] | audio["relative_attention_bias_args"]
@@ -108,14 +112,16 @@ class PublishedPhi4(NativePhi4):
         )
 
     def built_in(self, name: str, weights: Weights, layout: Layout, files: Files) -> LoraWeights | None:
-        """From the shards, which the published code uses, and not from the folders beside them."""
+        """Reads a built-in LoRA from the model's shards, as the published code does, not from its own folder."""
         settings = hub.read_json(files.fetch(["config.json"]) / "config.json", ConfigError).get(f"{name}_lora")
-        updates = {}
+        modules = {}
         for target in weights.targets:
-            a, b = (f"{target.module}.lora_{matrix}.{name}.weight" for matrix in "AB")
+            a = f"{target.module}.lora_A.{name}.weight"
+            b = f"{target.module}.lora_B.{name}.weight"
             if settings and a in weights:
-                rank, scale = settings["r"], settings["lora_alpha"] / settings["r"]
-                updates[target.module] = ModuleWeights(
-                    weights.take(a, rank, target.inputs), weights.take(b, target.outputs, rank), scale
+                rank = settings["r"]
+                scale = settings["lora_alpha"] / settings["r"]
+                modules[target.module] = ModuleWeights(
+                    a=weights.take(a, rank, target.inputs), b=weights.take(b, target.outputs, rank), scale=scale
                 )
-        return LoraWeights(updates) if updates else None
+        return LoraWeights(modules) if modules else None

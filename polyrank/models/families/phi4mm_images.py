@@ -1,4 +1,4 @@
-"""Phi-4-multimodal's pictures: a whole view and a canvas of crops, each through a SigLIP tower, stitched together."""
+"""Phi-4-multimodal's images: a whole view and a canvas of crops, each through a SigLIP tower, stitched together."""
 
 import math
 import re
@@ -26,7 +26,10 @@ class _Settings(Settings):
 
 
 def _masks(side: int, rows: int, columns: int, height: int, width: int) -> Tensor:
-    """[1 + crops, side, side]: the patches that hold picture. On the canvas, those are the first `height` x `width`."""
+    """Returns masks of [1 + crops, side, side] that mark the patches which are not padding.
+
+    On the canvas of crops, those are the first `height` x `width`.
+    """
     canvas = torch.zeros(rows * side, columns * side, dtype=torch.bool)
     canvas[:height, :width] = True
     crops = canvas.view(rows, side, columns, side).transpose(1, 2).flatten(0, 1)
@@ -34,7 +37,10 @@ def _masks(side: int, rows: int, columns: int, height: int, width: int) -> Tenso
 
 
 class Phi4Images(ImageModality):
-    """A form's geometry is the canvas's rows and columns of crops, and the picture's height and width in patches."""
+    """Phi-4-multimodal's image input.
+
+    A form's geometry is the canvas's rows and columns of crops, then the image's height and width in patches.
+    """
 
     settings_type = _Settings
     marker = re.compile(r"<\|image_\d+\|>")
@@ -50,41 +56,54 @@ class Phi4Images(ImageModality):
         if stage is Stage.INPUTS or "image_sizes" in sizes:
             form = self._canvas(*self._geometry(sizes))
         else:  # already stitched: a row for each token
-            tokens, most = math.prod(shape[:-1]), len(self.largest(1 << 30).tokens)
+            tokens = math.prod(shape[:-1])
+            most = len(self.largest(1 << 30).tokens)
             if tokens > most:
-                raise RequestError(f"it has {tokens:,} rows, but no picture has more than {most:,}")
+                raise RequestError(f"it has {tokens:,} rows, but no image has more than {most:,}")
             form = self._form(tokens, (), (tokens, self._vision.hidden_size), ())
         if "num_img_tokens" in sizes:
             sizes.integers("num_img_tokens", 1, range(len(form.tokens), len(form.tokens) + 1))
         return form
 
     def _geometry(self, sizes: Arrays) -> tuple[int, int, int, int]:
-        crop, side = self._vision.image_size, self._side
+        crop = self._vision.image_size
+        side = self._side
         pixels = sizes.integers("image_sizes", 2, range(crop, _MOST_CROPS * crop + 1, crop))
-        rows, columns = pixels[0] // crop, pixels[1] // crop
+        rows = pixels[0] // crop
+        columns = pixels[1] // crop
         if rows * columns > _MOST_CROPS:
             raise RequestError(f"image_sizes makes more than {_MOST_CROPS} crops")
         name = "image_attention_mask"
         masks = shaped(sizes.take(name), name, (1 + rows * columns, side, side), 2).bool()
         crops = masks[1:].view(rows, columns, side, side)
-        height, width = int(crops[:, 0, :, 0].sum()), int(crops[0, :, 0, :].sum())
+        height = int(crops[:, 0, :, 0].sum())
+        width = int(crops[0, :, 0, :].sum())
         if not height or not torch.equal(masks, _masks(side, rows, columns, height, width)):
             raise RequestError(f"{name} must mark padding only at the right and the bottom of the crops")
         return rows, columns, height, width
 
     def largest(self, tokens: int) -> Form:
         rows = min(_MOST_CROPS, ceil_div(tokens, (self._side // 2) ** 2))
-        return self._canvas(rows, 1, rows * self._side, self._side - 1)  # a mask costs memory too
+        # One column of padding, so that the mask's memory counts.
+        return self._canvas(rows, 1, rows * self._side, self._side - 1)
 
     def _canvas(self, rows: int, columns: int, height: int, width: int) -> Form:
-        vision, pooled, crops = self._vision, self._side // 2, 1 + rows * columns
+        vision = self._vision
+        pooled = self._side // 2
+        crops = 1 + rows * columns
         tokens = ceil_div(height, 2) * (ceil_div(width, 2) + 1) + 1 + pooled * (pooled + 1)
         pixel_shape = crops, vision.num_channels, vision.image_size, vision.image_size
         return self._form(tokens, pixel_shape, (crops, pooled**2, vision.hidden_size), (rows, columns, height, width))
 
     def _form(self, tokens: int, pixels: tuple[int, ...], features: tuple[int, ...], geometry: tuple[int, ...]) -> Form:
-        ids = (self.processor.image_token_id,) * tokens
-        return Form(ids, Positions(0, b"\1" * tokens), pixels, features, self.config.hidden_size, geometry)
+        return Form(
+            (self.processor.image_token_id,) * tokens,
+            Positions(0, b"\1" * tokens),
+            pixel_shape=pixels,
+            feature_shape=features,
+            width=self.config.hidden_size,
+            geometry=geometry,
+        )
 
     def pieces(self, form: Form, pixels: Tensor) -> Pieces:
         masks = _masks(self._side, *form.geometry)
@@ -102,9 +121,10 @@ class Phi4ImageEncoder(Encoder):
             layer.self_attn.is_causal = False  # transformers sets it, and so encodes a crop without padding causally
 
     def tower(self, pieces: Pieces) -> Tensor:
-        vision, masks = self._module.img_processor, self.stacked(pieces, "mask")
+        vision = self._module.img_processor
+        masks = self.stacked(pieces, "mask")
         states = vision.embeddings(self.stacked(pieces, "pixels"), masks)
-        keys = None if all(piece["mask"].all() for piece in pieces) else masks.flatten(1)[:, None, None]
+        keys = None if all(tile["mask"].all() for tile in pieces) else masks.flatten(1)[:, None, None]
         (states,) = through_layers(vision.encoder.layers, states, [self._module.layer_idx], keys)
         return functional.avg_pool2d(states.mT.unflatten(2, masks.shape[1:]), 2).flatten(2).mT.contiguous()
 
@@ -114,7 +134,7 @@ class Phi4ImageEncoder(Encoder):
         return embeddings
 
     def _stitch(self, features: Tensor, rows: int, columns: int, height: int, width: int) -> Tensor:
-        """The canvas without its padding, a separator, and the whole view. Each line ends with a mark of its own."""
+        """Joins the canvas without its padding, a separator, and the whole view. Each line ends with a learned mark."""
 
         def lines(grid: Tensor) -> Tensor:
             mark = self._module.sub_img_feature_extensor.view(1, 1, -1).expand(len(grid), 1, -1)
@@ -123,5 +143,6 @@ class Phi4ImageEncoder(Encoder):
         side = math.isqrt(features.shape[1])
         crops = features[1:].view(rows, columns, side, side, -1)
         canvas = crops.transpose(1, 2).reshape(rows * side, columns * side, -1)
-        picture, whole = canvas[: ceil_div(height, 2), : ceil_div(width, 2)], features[0].view(side, side, -1)
-        return torch.cat([lines(picture), self._module.global_img_feature_extensor[0], lines(whole)])
+        image = canvas[: ceil_div(height, 2), : ceil_div(width, 2)]
+        whole = features[0].view(side, side, -1)
+        return torch.cat([lines(image), self._module.global_img_feature_extensor[0], lines(whole)])

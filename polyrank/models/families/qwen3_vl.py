@@ -1,6 +1,7 @@
-"""Qwen3-VL, dense: Qwen2-VL's scheme, and some inner layers of the tower feed the decoder's first layers as well.
+"""Qwen3-VL, dense: like Qwen2-VL, but some inner layers of the tower also feed the decoder's first layers.
 
-Features and embeddings hold the levels side by side: the tower's last layer first, then the inner ones in order.
+Features and embeddings hold these DeepStack levels side by side: the tower's last layer first, then the inner ones in
+order.
 """
 
 from typing import Any, ClassVar
@@ -19,7 +20,8 @@ from polyrank.multimodal.item import Pieces
 class Qwen3Encoder(Qwen2Encoder):
     def __init__(self, config: Any, weights: Weights) -> None:
         super().__init__(config, weights)
-        inner, layers = self.visual.deepstack_merger_list, list(config.vision_config.deepstack_visual_indexes)
+        inner = self.visual.deepstack_merger_list
+        layers = list(config.vision_config.deepstack_visual_indexes)
         self._mergers = [self.merger, *(inner[layers.index(layer)] for layer in sorted(layers))]
         self.levels = len(self._mergers)
         self.visual.deepstack_merger_list = nn.ModuleList(nn.Identity() for _ in inner)
@@ -42,7 +44,7 @@ class Qwen3Encoder(Qwen2Encoder):
         return super().lookups(grid) | {"interp_indices": indices, "interp_weights": weights}
 
     def tower(self, pieces: Pieces) -> Tensor:
-        output = self.see(pieces)
+        output = self.run_visual(pieces)
         return torch.cat([output.last_hidden_state, *output.deepstack_features], dim=1)
 
     def project(self, features: Tensor, geometry: tuple[int, ...], variant: str) -> Tensor:

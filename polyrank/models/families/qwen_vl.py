@@ -1,4 +1,4 @@
-"""Qwen2-VL and Qwen2.5-VL: a tower over all the patches of a picture at its own size, a 2 x 2 merger, and M-RoPE."""
+"""Qwen2-VL and Qwen2.5-VL: a tower over all the patches of an image at its own size, a 2 x 2 merger, and M-RoPE."""
 
 import math
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ class _Size(Settings):
 
 
 class _Settings(Settings):
-    """The edges of `size` are areas, and other names for the limits on pixels."""
+    """The limits on an image's area. Despite their names, the edges of `size` mean `min_pixels` and `max_pixels`."""
 
     size: _Size
     min_pixels: PositiveInt | None = None
@@ -35,7 +35,10 @@ class _Settings(Settings):
 
 
 class QwenImages(ImageModality):
-    """The tower takes a picture whole, so the operator's `max_pixels` is also the most that a request may ask for."""
+    """The image input of the Qwen-VL models.
+
+    The tower takes an image whole, so the operator's `max_pixels` is also the most that a request may ask for.
+    """
 
     settings_type = _Settings
 
@@ -49,14 +52,16 @@ class QwenImages(ImageModality):
         self.defaults = self._resolve(overrides)
 
     def settings(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        settings, most = self._resolve(overrides), self.defaults["size"]["longest_edge"]
+        settings = self._resolve(overrides)
+        most = self.defaults["size"]["longest_edge"]
         if settings["size"]["longest_edge"] > most:
             problem = f"mm_processor_kwargs.max_pixels is above this server's {most:,} (--mm-processor-kwargs)"
             raise RequestError(problem, "mm_processor_kwargs")
         return settings
 
     def _resolve(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        given, defaults = super().settings({"size": {}, **overrides}), self.defaults["size"]
+        given = super().settings({"size": {}, **overrides})
+        defaults = self.defaults["size"]
         most = given["max_pixels"] or given["size"]["longest_edge"] or defaults["longest_edge"]
         least = given["min_pixels"] or given["size"]["shortest_edge"] or min(most, defaults["shortest_edge"])
         if least > most:
@@ -65,7 +70,7 @@ class QwenImages(ImageModality):
 
     @property
     def _most_tokens(self) -> int:
-        """The processor may round each side up by one token."""
+        """The most tokens of one image, allowing for the processor rounding each side up by one token."""
         side = self._vision.patch_size * self._vision.spatial_merge_size
         area: float = self.defaults["size"]["longest_edge"] / side**2
         return math.ceil(area + math.sqrt(area * _LONGEST_ASPECT) + math.sqrt(area / _LONGEST_ASPECT) + 1)
@@ -84,8 +89,10 @@ class QwenImages(ImageModality):
         return self._grid(side, side)
 
     def _grid(self, rows: int, columns: int) -> Form:
-        vision, merge = self._vision, self._vision.spatial_merge_size
-        patches, levels = rows * columns * merge**2, 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
+        vision = self._vision
+        merge = self._vision.spatial_merge_size
+        patches = rows * columns * merge**2
+        levels = 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
         return Form(
             (self.config.image_token_id,) * (rows * columns),
             Positions(0, b"\1" * (rows * columns), grid=(rows, columns)),
@@ -104,28 +111,30 @@ class Qwen2Encoder(Encoder):
         super().__init__(weights)
         projector = ("merger", "deepstack_merger_list")
         self.visual = self.adopt(lambda: self.build(config.vision_config), weights, "model.visual", projector)
-        self.merger, self.visual.merger = self.visual.merger, nn.Identity()
+        self.merger = self.visual.merger
+        self.visual.merger = nn.Identity()
 
     def build(self, config: Any) -> Any:
         from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
 
         return Qwen2VisionTransformerPretrainedModel(config)
 
-    def see(self, pieces: Pieces) -> Any:
-        (piece,) = pieces
-        return self.visual(self.on_device(piece["pixels"]), grid_thw=piece["grid"], **self.lookups(piece["grid"]))
+    def run_visual(self, pieces: Pieces) -> Any:
+        (tile,) = pieces
+        return self.visual(self.on_device(tile["pixels"]), grid_thw=tile["grid"], **self.lookups(tile["grid"]))
 
     def lookups(self, grid: Tensor) -> dict[str, Tensor]:
-        """What the tower's forward pass would work out from the grid and needs on the device.
+        """Precomputes the index tensors that the tower's forward pass would derive from the grid, on the device.
 
-        The grid itself stays on the host. Each layer reads lengths that come from it, and would wait for the device.
+        The grid itself stays on the host. Each layer reads lengths that come from it, and would otherwise wait for the
+        device.
         """
         from transformers.vision_utils import get_vision_position_ids
 
         return {"position_ids": self.on_device(get_vision_position_ids(grid, self.visual.spatial_merge_size))}
 
     def tower(self, pieces: Pieces) -> Tensor:
-        features: Tensor = self.see(pieces).last_hidden_state
+        features: Tensor = self.run_visual(pieces).last_hidden_state
         return features
 
     def project(self, features: Tensor, geometry: tuple[int, ...], variant: str) -> Tensor:
@@ -140,7 +149,7 @@ class Qwen25Encoder(Qwen2Encoder):
         return Qwen2_5_VisionTransformerPretrainedModel(config)
 
     def _windows(self, grid: Tensor) -> tuple[Tensor, Tensor]:
-        """The order that groups merged patches by window, and where each window ends."""
+        """Returns the order that groups merged patches by window, and where each window ends."""
         from transformers.vision_utils import get_vision_window_index
 
         sizes = self.visual.spatial_merge_size, self.visual.window_size, self.visual.patch_size
@@ -152,7 +161,7 @@ class Qwen25Encoder(Qwen2Encoder):
         return super().lookups(grid) | {"window_index": self.on_device(order), "cu_window_seqlens": ends}
 
     def project(self, features: Tensor, geometry: tuple[int, ...], variant: str) -> Tensor:
-        """The features come window by window, as in transformers' `last_hidden_state`."""
+        """Merges features that come window by window, as in `last_hidden_state`, and restores the patches' order."""
         order, _ = self._windows(torch.tensor([geometry]))
         return super().project(features, geometry, variant)[self.on_device(order.argsort())]
 

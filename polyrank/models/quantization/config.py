@@ -1,4 +1,4 @@
-"""What config.json and --quantization say about quantised weights. Whatever cannot be served is refused here."""
+"""Reads what config.json and --quantization say about quantised weights, and refuses what cannot be served."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from polyrank.errors import ConfigError, describe
 from polyrank.kernels.interface import GROUP_ALIGN
 from polyrank.models.rounding import ROUNDINGS
 
-Codes = Literal["fp8", "int8", "int4"]
+Codes = Literal["fp8", "int8", "int4"]  # the type of the quantised weights
 
 _ALIASES = {"awq_marlin": "awq"}
 _FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
@@ -18,7 +18,10 @@ _FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantiz
 
 @dataclass(frozen=True)
 class Scheme:
-    """Each block of `rows` outputs and `columns` inputs has a scale. None is all of them."""
+    """How one matrix is quantised.
+
+    Each block of `rows` outputs and `columns` inputs has one scale. None means the whole dimension.
+    """
 
     codes: Codes
     rows: int | None
@@ -28,11 +31,11 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Quantisation:
-    """Each matrix of the checkpoint has one of the `schemes`, or is not quantised; its tensors show which."""
+    """How a model is quantised. Each matrix has one of the `schemes` or is not quantised; its tensors show which."""
 
     method: str
     schemes: tuple[Scheme, ...] = ()
-    activations: bool = False  # the checkpoint would have them or the KV quantised too
+    activations: bool = False  # whether the checkpoint asks for quantised activations or KV cache too
     at_load: bool = False  # the checkpoint is not quantised, and `method` is one of ROUNDINGS
 
 
@@ -60,13 +63,15 @@ class _Awq(BaseModel):
     desc_act: bool = False
 
     def read(self) -> tuple[list[Scheme], bool]:
-        if (layout := "llm-awq" if self.backend == "llm-awq" else self.version or self.format).lower() != "gemm":
+        layout = "llm-awq" if self.backend == "llm-awq" else self.version or self.format
+        if layout.lower() != "gemm":
             raise _Unsupported(f"version {layout}, not gemm")
         if self.bits != 4:
             raise _Unsupported(f"{self.bits} bits")
         if not self.zero_point or self.desc_act:
             raise _Unsupported("activation ordering (desc_act)" if self.desc_act else "zero_point false")
-        return [Scheme("int4", 1, None if self.group_size == -1 else self.group_size, False)], False
+        columns = None if self.group_size == -1 else self.group_size
+        return [Scheme("int4", rows=1, columns=columns, symmetric=False)], False
 
 
 class _Rule(BaseModel):
@@ -81,11 +86,12 @@ class _Rule(BaseModel):
     def scheme(self, layout: str) -> Scheme:
         if layout not in _FORMATS:
             raise _Unsupported(f"format {layout}")
-        if self.actorder not in (None, False, "weight", "static"):  # these two leave the columns in their order
+        if self.actorder not in (None, False, "weight", "static"):  # "weight" and "static" keep the columns in order
             raise _Unsupported(f"activation ordering (actorder {self.actorder}, g_idx)")
         kinds: dict[tuple[str, int], Codes] = {("float", 8): "fp8", ("int", 8): "int8"}
-        kinds["int", 4] = "int4" if layout == "pack-quantized" else "int8"  # the others spend a byte on each
-        if not (codes := kinds.get((self.type, self.num_bits))):
+        kinds["int", 4] = "int4" if layout == "pack-quantized" else "int8"  # other formats use a byte for each weight
+        codes = kinds.get((self.type, self.num_bits))
+        if not codes:
             raise _Unsupported(f"{self.num_bits}-bit {self.type} weights")
         if not self.symmetric and codes != "int4":
             raise _Unsupported(f"asymmetric {self.num_bits}-bit weights in format {layout}")
@@ -123,13 +129,13 @@ class _CompressedTensors(BaseModel):
     def read(self) -> tuple[list[Scheme], bool]:
         if self.transform_config:
             raise _Unsupported("transforms (transform_config)")
-        if (sparsity := (self.sparsity_config or {}).get("format", "dense")) != "dense":
+        sparsity = (self.sparsity_config or {}).get("format", "dense")
+        if sparsity != "dense":
             raise _Unsupported(f"sparsity ({sparsity})")
         groups = (self.config_groups or {}).values()
-        schemes = [each.weights.scheme(each.format or self.format) for each in groups if each.weights]
-        return schemes, any(
-            [self.kv_cache_scheme, *(each.input_activations or each.output_activations for each in groups)]
-        )
+        schemes = [group.weights.scheme(group.format or self.format) for group in groups if group.weights]
+        activations = any(group.input_activations or group.output_activations for group in groups)
+        return schemes, bool(self.kv_cache_scheme) or activations
 
 
 _METHODS: dict[str, type[_Fp8 | _Awq | _CompressedTensors]] = {
@@ -150,7 +156,7 @@ def _published(settings: Any) -> Quantisation:
         )
     try:
         schemes, activations = _METHODS[method].model_validate(settings).read()
-        for columns in (each.columns for each in schemes if each.columns is not None):
+        for columns in (scheme.columns for scheme in schemes if scheme.columns is not None):
             if columns <= 0 or columns % GROUP_ALIGN:
                 raise _Unsupported(f"groups of {columns} inputs, which is no multiple of {GROUP_ALIGN}")
     except ValidationError as error:
@@ -161,12 +167,12 @@ def _published(settings: Any) -> Quantisation:
 
 
 def quantisation_of(fields: Mapping[str, Any], flag: str | None) -> Quantisation | None:
-    """`fields` are those of config.json."""
+    """Returns the model's quantisation, from the `fields` of config.json and the --quantization `flag`."""
     known = sorted({*ROUNDINGS, *_METHODS, *_ALIASES})
     if flag is not None and flag not in known:
         raise ConfigError(f"--quantization {flag} is not supported; use one of {', '.join(known)}")
-    places = [each for each in (fields, fields.get("text_config")) if isinstance(each, Mapping)]
-    found = [each[key] for each in places for key in ("quantization_config", "compression_config") if each.get(key)]
+    places = [place for place in (fields, fields.get("text_config")) if isinstance(place, Mapping)]
+    found = [place[key] for place in places for key in ("quantization_config", "compression_config") if place.get(key)]
     if not found:
         if flag and flag not in ROUNDINGS:
             raise ConfigError(

@@ -30,40 +30,47 @@ def dequantised(value: Tensor | Quantised) -> Tensor:
 
 
 def gathered(readers: Readers, schemes: Sequence[Scheme]) -> Stored:
-    """Without the scales of activations and KV. Nothing is read yet."""
+    """Returns readers with each quantised matrix's tensors merged into one. Nothing is read yet.
+
+    The scales of activations and of the KV cache are left out.
+    """
     left = {name: read for name, read in readers.items() if not name.endswith(_OF_ACTIVATIONS)}
     matrices = {}
     for module in {module for module, _, role in (name.rpartition(".") for name in left) if role in _MARKS}:
         roles = _AWQ if f"{module}.qweight" in left else _OTHERS
-        own = {role: left.pop(name) for role in roles if (name := f"{module}.{role}") in left}
+        own = {role: left.pop(f"{module}.{role}") for role in roles if f"{module}.{role}" in left}
         matrices[f"{module}.weight"] = _Matrix(module, own, schemes).read
     return {**{name: partial(_unscaled, name, read) for name, read in left.items()}, **matrices}
 
 
 def _unscaled(name: str, read: Callable[[], Tensor]) -> Tensor:
-    if (tensor := read()).itemsize == 1 and name.endswith(".weight"):
+    tensor = read()
+    if tensor.itemsize == 1 and name.endswith(".weight"):
         raise ConfigError(f"{name} is {tensor.dtype}, but the checkpoint has no scales for it")
     return tensor
 
 
 def _nibbles(words: Tensor) -> Tensor:
-    """Eight for each int32 of a row, the lowest first."""
+    """Unpacks each int32 of a row into eight 4-bit values, the lowest first."""
     pairs = words.flatten().view(torch.uint8)
     return torch.stack([pairs & 15, pairs >> 4], dim=1).view(len(words), -1)
 
 
 def _awq_nibbles(words: Tensor) -> Tensor:
-    """From [n, outputs / 8] to [outputs, n]. A word holds its even outputs, then its odd ones."""
+    """Unpacks AWQ's [n, outputs / 8] to [outputs, n]. A word holds its even outputs, then its odd ones."""
     return _nibbles(words).view(len(words), -1, 2, 4).permute(1, 3, 2, 0).flatten(0, 2).contiguous()
 
 
 class _Matrix:
     def __init__(self, module: str, readers: Readers, schemes: Sequence[Scheme]) -> None:
-        self._module, self._readers, self._schemes = module, readers, schemes
+        self._module = module
+        self._readers = readers
+        self._schemes = schemes
 
     def read(self) -> Quantised:
         if "qweight" in self._readers:
-            codes, zeros = (_awq_nibbles(self._words(role)) for role in ("qweight", "qzeros"))
+            codes = _awq_nibbles(self._words("qweight"))
+            zeros = _awq_nibbles(self._words("qzeros"))
             return self._fitted("int4", codes, self._tensor("scales").transpose(0, -1), zeros)
         scales = self._tensor("weight_scale_inv" if "weight_scale_inv" in self._readers else "weight_scale")
         kind, codes = self._packed() if "weight_packed" in self._readers else self._bytes()
@@ -84,18 +91,21 @@ class _Matrix:
         return self._readers[role]()
 
     def _words(self, role: str) -> Tensor:
-        if (words := self._tensor(role)).dtype != torch.int32 or words.ndim != 2:
+        words = self._tensor(role)
+        if words.dtype != torch.int32 or words.ndim != 2:
             raise ConfigError(f"{self._module}.{role} is not a matrix of int32")
         return words
 
     def _bytes(self) -> tuple[Codes, Tensor]:
-        if (codes := self._tensor("weight")).dtype not in _BYTE_CODES or codes.ndim != 2:
+        codes = self._tensor("weight")
+        if codes.dtype not in _BYTE_CODES or codes.ndim != 2:
             raise ConfigError(f"{self._module}.weight has scales, but is not a matrix of int8 or float8_e4m3fn")
         return _BYTE_CODES[codes.dtype], codes
 
     def _packed(self) -> tuple[Codes, Tensor]:
-        """compressed-tensors packs signed codes along the inputs, after adding half their range."""
-        words, inputs = self._words("weight_packed"), int(self._tensor(SHAPE).flatten()[-1])
+        """Unpacks compressed-tensors' weights, which are packed along the inputs after adding half their range."""
+        words = self._words("weight_packed")
+        inputs = int(self._tensor(SHAPE).flatten()[-1])
         if words.shape[1] == ceil_div(inputs, 8):
             return "int4", _nibbles(words)[:, :inputs].contiguous()
         if words.shape[1] == ceil_div(inputs, 4):
@@ -103,11 +113,14 @@ class _Matrix:
         raise ConfigError(f"{self._module}.weight_packed holds neither 4 nor 8 bits for each of its {inputs} inputs")
 
     def _fitted(self, kind: Codes, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Quantised:
-        """The scheme is the one that the tensors fit, so the config's lists of modules need no reading."""
-        (outputs, inputs), shape = codes.shape, (*scales.shape, 1, 1)[: max(2, scales.ndim)]
-        schemes = [each for each in self._schemes if each.codes == kind and (each.symmetric or zeros is not None)]
-        blocks = {(min(each.rows or outputs, outputs), min(each.columns or inputs, inputs)) for each in schemes}
-        blocks = {each for each in blocks if shape == (ceil_div(outputs, each[0]), ceil_div(inputs, each[1]))}
+        """Builds the matrix with the one scheme that its tensors fit, so the config's lists of modules are not read."""
+        outputs, inputs = codes.shape
+        shape = (*scales.shape, 1, 1)[: max(2, scales.ndim)]
+        schemes = [
+            scheme for scheme in self._schemes if scheme.codes == kind and (scheme.symmetric or zeros is not None)
+        ]
+        blocks = {(min(scheme.rows or outputs, outputs), min(scheme.columns or inputs, inputs)) for scheme in schemes}
+        blocks = {block for block in blocks if shape == (ceil_div(outputs, block[0]), ceil_div(inputs, block[1]))}
         if (
             len(blocks) != 1
             or not scales.is_floating_point()
