@@ -1,4 +1,4 @@
-"""The ASGI application, and running it."""
+"""Builds the ASGI application, and runs it under uvicorn."""
 
 import asyncio
 import ipaddress
@@ -37,8 +37,9 @@ from polyrank.tenants.shared_quotas import SharedQuotas
 
 logger = logging.getLogger(__name__)
 
-MOST_QUEUED, DRAIN_SECONDS = 2048, 30
-_LAST_WORDS_SECONDS = 2  # after the deadline, for the errors to be sent
+MOST_QUEUED = 2048
+DRAIN_SECONDS = 30
+_ERROR_GRACE_SECONDS = 2  # after the drain deadline, to send cancelled requests their errors
 
 
 async def health(request: Request) -> Response:
@@ -67,10 +68,14 @@ def create_app(
 
     quotas = SharedQuotas(most_queued, engine.members)
     peers = Peers(engine, quotas, report)
-    own = {"/health": health, "/live": live, "/version": release, "/metrics": metrics, "/console": console}
+    endpoints = {"/health": health, "/live": live, "/version": release, "/metrics": metrics, "/console": console}
     routes = [*inference.ROUTES, *tokenize.ROUTES, *adapters.ROUTES, *tenants.ROUTES, *usage.ROUTES]
     app = Starlette(
-        routes=[*routes, *(Route(path, each) for path, each in own.items()), Route("/openapi.json", schema)],
+        routes=[
+            *routes,
+            *(Route(path, endpoint) for path, endpoint in endpoints.items()),
+            Route("/openapi.json", schema),
+        ],
         middleware=[
             Middleware(MetricsPort, metrics_port),
             Middleware(RequestIds),
@@ -80,16 +85,19 @@ def create_app(
         exception_handlers=dict.fromkeys((PolyrankError, HTTPException, ClientDisconnect, Exception), error_response),
         lifespan=peers.following,
     )
-    app.state.engine, app.state.keys, app.state.quotas, app.state.peers = engine, keys, quotas, peers
+    app.state.engine = engine
+    app.state.keys = keys
+    app.state.quotas = quotas
+    app.state.peers = peers
     app.state.uploading = weakref.WeakValueDictionary()  # a lock for each tenant
     app.state.metrics = new_registry()
-    app.state.traffic = RequestMetrics(app.state.metrics)
+    app.state.request_metrics = RequestMetrics(app.state.metrics)
     app.state.started = int(time.time())
     return app
 
 
 def bind(host: str, port: int, loopback_only: bool) -> socket.socket:
-    """Claim the port before the model loads, so that a clash shows at once. Connections are refused until `serve`."""
+    """Claims the port before the model loads, so that a clash shows at once. Connections are refused until `serve`."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:
@@ -115,7 +123,11 @@ def port_of(listener: socket.socket) -> int:
 
 
 class Server(uvicorn.Server):
-    """At a signal it stops listening. Requests that outlast the deadline end with an error, not a cut connection."""
+    """A uvicorn server that drains.
+
+    At a signal it stops listening, and requests that outlast the deadline end with an error rather than a dropped
+    connection.
+    """
 
     def __init__(self, app: ASGIApp, drain_seconds: int, cancel_all: Callable[[], None]) -> None:
         config = uvicorn.Config(
@@ -123,10 +135,11 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             timeout_keep_alive=75,  # above the idle limit of common clients and proxies, so that they close first
-            timeout_graceful_shutdown=drain_seconds + _LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=drain_seconds + _ERROR_GRACE_SECONDS,
         )
         super().__init__(config)
-        self._cancel_all, self._drain_seconds = cancel_all, drain_seconds
+        self._cancel_all = cancel_all
+        self._drain_seconds = drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(self._drain_seconds, self._cancel_all)
@@ -141,17 +154,19 @@ def http_server(
     metrics_port: int | None = None,
 ) -> uvicorn.Server:
     def cancel_all() -> None:
-        for ticket in app.state.quotas:
-            ticket.cancel(UnavailableError("The server is shutting down"))
+        for reservation in app.state.quotas:
+            reservation.cancel(UnavailableError("The server is shutting down"))
 
-    return Server(app := create_app(engine, keys, most_queued, metrics_port), drain_seconds, cancel_all)
+    app = create_app(engine, keys, most_queued, metrics_port)
+    return Server(app, drain_seconds, cancel_all)
 
 
 def launch_adapters(engine: Engine, adapters: Sequence[tuple[str, str]]) -> None:
-    """Those of --lora-modules."""
+    """Registers the adapters of --lora-modules."""
     for name, source in adapters:
         try:
-            logger.info("Loaded adapter %s, of rank %d", name, engine.add_adapter(name, source, launch=True).rank)
+            registration = engine.add_adapter(name, source, launch=True)
+            logger.info("Loaded adapter %s, of rank %d", name, registration.rank)
         except AdapterError as error:
             raise ConfigError(f"Adapter {name!r}: {error}") from error
 
@@ -170,7 +185,7 @@ def serve(
     drain_seconds: int = DRAIN_SECONDS,
     metrics_listener: socket.socket | None = None,
 ) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Serves until SIGINT or SIGTERM."""
     tune_process(engine)
     metrics_port = port_of(metrics_listener) if metrics_listener else None
     run_until_signalled(http_server(engine, keys, most_queued, drain_seconds, metrics_port), listener, metrics_listener)
@@ -179,9 +194,11 @@ def serve(
 def run_until_signalled(
     server: uvicorn.Server, listener: socket.socket, metrics_listener: socket.socket | None
 ) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once drained; the engine must close
-    listeners = [listener, *([metrics_listener] if metrics_listener else [])]
-    for each in listeners:
-        each.listen()
-    logger.info("Serving on %s, with a console at %s/console", *[url_of(listener)] * 2)
-    server.run(listeners)
+    # uvicorn raises the signal again once it has drained. Exiting by exception then lets the engine close.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    sockets = [listener, metrics_listener] if metrics_listener else [listener]
+    for sock in sockets:
+        sock.listen()
+    url = url_of(listener)
+    logger.info("Serving on %s, with a console at %s/console", url, url)
+    server.run(sockets)

@@ -1,4 +1,7 @@
-"""Records each change that a known key asks for, and how it was answered, before the answer is sent."""
+"""The audit log's middleware.
+
+It records each change that an authenticated caller asks for, with the response's status, before the response is sent.
+"""
 
 import time
 
@@ -13,7 +16,7 @@ _MOST_PATH = 512
 
 
 def note(request: Request, tenant: str | None, **details: object) -> None:
-    """What a route knows of its action. Never a key."""
+    """Attaches what a route knows about its action to the audit record. `details` must never hold a secret key."""
     request.state.audit = tenant, details
 
 

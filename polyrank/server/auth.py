@@ -1,4 +1,7 @@
-"""Who may call what. A route is for the admin alone unless it is listed here, so a new one starts out closed."""
+"""Authentication and authorisation.
+
+A route needs the admin key unless it is listed here, so a new one starts out closed.
+"""
 
 import hashlib
 import hmac
@@ -18,7 +21,7 @@ from polyrank.tenants.scope import DEFAULT_TENANT
 
 TENANT_HEADER = "x-polyrank-tenant"
 PUBLIC = frozenset({"/health", "/live"})
-# Each with what lies below it.
+# Tenants may call these paths, and any path below one of them.
 FOR_TENANTS = (
     "/v1/chat/completions", "/v1/completions", "/v1/models", "/v1/adapters", "/v1/usage", "/openapi.json",
     "/tokenize", "/detokenize", "/version", "/console",
@@ -26,7 +29,7 @@ FOR_TENANTS = (
 
 
 def _matches(offered: bytes, key: str | None) -> bool:
-    """In constant time; hashing first hides the key's length too."""
+    """Compares keys in constant time. Hashing them first hides the key's length too."""
     return bool(key) and hmac.compare_digest(
         hashlib.sha256(offered).digest(), hashlib.sha256((key or "").encode()).digest()
     )
@@ -34,7 +37,10 @@ def _matches(offered: bytes, key: str | None) -> bool:
 
 @dataclass(frozen=True)
 class Keys:
-    """The keys that are not a tenant's own. With `any_host`, an open server may be reached under any name."""
+    """The server's own keys, as opposed to tenants' keys.
+
+    With `any_host`, a server without keys may be reached under any host name.
+    """
 
     admin: str | None = field(default=None, repr=False)
     api: str | None = field(default=None, repr=False)
@@ -54,8 +60,12 @@ def _is_loopback(host: str) -> bool:
 
 
 def _refuse_web_pages(request: Request, any_host: bool) -> None:
-    """A page in the operator's browser can send requests to loopback, or make its own name resolve there."""
-    host, origin = request.headers.get("host", ""), request.headers.get("origin")
+    """Protects a server without keys from cross-site requests and DNS rebinding.
+
+    A page in the operator's browser can send requests to loopback, or make its own host name resolve there.
+    """
+    host = request.headers.get("host", "")
+    origin = request.headers.get("origin")
     name = host.partition("]")[0][1:] if host.startswith("[") else host.partition(":")[0]
     if not any_host and not _is_loopback(name.lower()):
         raise HTTPException(403, "A server with no key answers only as localhost; see --allow-unauthenticated")
@@ -65,7 +75,7 @@ def _refuse_web_pages(request: Request, any_host: bool) -> None:
 
 
 def _identify(request: Request, keys: Keys, tenants: Directory) -> tuple[str, str | None]:
-    """The key's role or id, and its tenant, unless it may act for any."""
+    """Returns the key's role or id, and its tenant. The tenant is None if the key may act for any."""
     if keys.open and not tenants.has_keys:
         _refuse_web_pages(request, keys.any_host)
         return "admin", None
@@ -82,18 +92,20 @@ def _identify(request: Request, keys: Keys, tenants: Directory) -> tuple[str, st
 async def authorise(request: Request, keys: Keys, tenants: Directory) -> Caller:
     if tenants.shared:  # a key that another process has just revoked must not pass
         await run_in_threadpool(tenants.refresh)
-    path, (key, own) = request.scope["path"], _identify(request, keys, tenants)
-    if not any(path == each or path.startswith(f"{each}/") for each in FOR_TENANTS):
+    path = request.scope["path"]
+    key, key_tenant = _identify(request, keys, tenants)
+    if not any(path == prefix or path.startswith(f"{prefix}/") for prefix in FOR_TENANTS):
         if key != "admin":
             raise HTTPException(403, "This route needs the admin key (--admin-key)")
         return Caller(key, tenants.get(DEFAULT_TENANT))
     named = request.headers.getlist(TENANT_HEADER)
     if len(named) > 1 or (key == "gateway" and not named):
         raise HTTPException(400, f"Name exactly one tenant in the header {TENANT_HEADER}")
-    if own and named not in ([], [own]):
+    if key_tenant and named not in ([], [key_tenant]):
         raise HTTPException(403, f"Only the gateway's key and the admin's may name a tenant in {TENANT_HEADER}")
-    name = own or (named[0] if named else DEFAULT_TENANT)
-    if not (tenant := tenants.find(name)):
+    name = key_tenant or (named[0] if named else DEFAULT_TENANT)
+    tenant = tenants.find(name)
+    if not tenant:
         tenant = await run_in_threadpool(tenants.get_or_create, name) if key == "gateway" else tenants.get(name)
     if tenant.suspended:
         raise ForbiddenError(f"The tenant {tenant.id!r} is suspended")
@@ -102,7 +114,8 @@ async def authorise(request: Request, keys: Keys, tenants: Directory) -> Caller:
 
 class RequireKeys:
     def __init__(self, app: ASGIApp, keys: Keys) -> None:
-        self._app, self._keys = app, keys
+        self._app = app
+        self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
@@ -112,6 +125,7 @@ class RequireKeys:
                 request.state.caller = await authorise(request, self._keys, engine_of(request).tenants)
             except (HTTPException, PolyrankError) as error:
                 app = await error_response(request, error)
-                if scope["path"] == "/console" and app.status_code == 401:  # a browser cannot send a key until then
+                # A browser has no way to send a key until it has the page, so the 401 carries the page.
+                if scope["path"] == "/console" and app.status_code == 401:
                     app = console.page(401, app.headers["www-authenticate"])
         await app(scope, receive, send)

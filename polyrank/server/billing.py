@@ -1,4 +1,4 @@
-"""One inference request's way through the quotas and into the ledger and the metrics."""
+"""Takes one inference request through the quotas, and records its usage in the ledger and the metrics."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from starlette.requests import Request
 from polyrank.core.generation import Generation
 from polyrank.core.results import Delta
 from polyrank.errors import ForbiddenError, LimitError, PolyrankError
-from polyrank.server.http import caller_of, count_refusal, engine_of, quotas_of, traffic_of
+from polyrank.server.http import caller_of, count_refusal, engine_of, quotas_of, request_metrics_of
 
 logger = logging.getLogger("polyrank.requests")
 
@@ -19,70 +19,92 @@ ON_START = "polyrank.on_start"  # in the ASGI scope: a function to call at the f
 
 
 class UsageRecorder:
-    """Making one admits the request, or raises. It must be closed. Its ticket must be confirmed."""
+    """Tracks one request's quota reservation and usage.
+
+    Constructing it admits the request, or raises. The caller must confirm its `reservation`, and must close it.
+    """
 
     def __init__(self, request: Request) -> None:
-        self._caller, self._ledger = caller_of(request), engine_of(request).ledger
-        self.ticket = quotas_of(request).admit(self._caller.tenant)
-        self.ticket.progress = self._tokens
+        self._caller = caller_of(request)
+        self._ledger = engine_of(request).ledger
+        self.reservation = quotas_of(request).admit(self._caller.tenant)
+        self.reservation.progress = self._tokens
         self.error: Exception | None = None
         self._generations: Sequence[Generation] = ()
-        self._named, self._closed = 0, False
-        self._request, self._traffic = request, traffic_of(request)
-        self._last_tokens: dict[tuple[int, int], float] = {}  # when they came, by prompt and choice
+        self._named_adapters = 0
+        self._closed = False
+        self._request = request
+        self._metrics = request_metrics_of(request)
+        self._last_token_times: dict[tuple[int, int], float] = {}  # by prompt and choice
 
     async def reserve(self, generations: Sequence[Generation], named_adapters: int) -> None:
-        """From here on, it is recorded whatever becomes of it."""
+        """Reserves the most tokens that the request can use. From here on, the request is recorded however it ends."""
         tokens = sum(
-            len(each.result.prompt_token_ids) + each.params.n * (each.params.max_tokens or 0) for each in generations
+            len(generation.result.prompt_token_ids) + generation.params.n * (generation.params.max_tokens or 0)
+            for generation in generations
         )
-        self.ticket.reserve(tokens, ((each.tenant, each.name) for each in generations[0].result.adapters))
-        await self.ticket.confirm()
-        self._generations, self._named = generations, named_adapters
+        self.reservation.reserve(tokens, ((adapter.tenant, adapter.name) for adapter in generations[0].result.adapters))
+        await self.reservation.confirm()
+        self._generations = generations
+        self._named_adapters = named_adapters
 
     def note(self, prompt: int, delta: Delta) -> None:
-        now, ticket, result = time.time(), self.ticket, self._generations[prompt].result
-        if not self._last_tokens:
-            ticket.start()
-            self._request.scope.get(ON_START, int)()
-            queued, waited = (max(0.0, each - ticket.arrived) for each in (result.started or now, now))
-            self._traffic.started(ticket.tenant, result.adapters, queued, waited)
-        elif last := self._last_tokens.get((prompt, delta.index)):
-            self._traffic.continued(ticket.tenant, max(0.0, now - last), len(delta.tokens))
-        self._last_tokens[prompt, delta.index] = now
+        """Records that new tokens have arrived for one of the request's prompts."""
+        now = time.time()
+        reservation = self.reservation
+        result = self._generations[prompt].result
+        if not self._last_token_times:
+            reservation.start()
+            if on_start := self._request.scope.get(ON_START):
+                on_start()
+            queue_seconds = max(0.0, (result.started or now) - reservation.arrived)
+            first_token_seconds = max(0.0, now - reservation.arrived)
+            self._metrics.started(reservation.tenant, result.adapters, queue_seconds, first_token_seconds)
+        elif last := self._last_token_times.get((prompt, delta.index)):
+            self._metrics.continued(reservation.tenant, max(0.0, now - last), len(delta.tokens))
+        self._last_token_times[prompt, delta.index] = now
 
     def refuse(self, error: Exception) -> None:
-        """Within a stream, where no handler sees it."""
+        """Counts an error that occurs within a stream, where no exception handler sees it."""
         count_refusal(self._request, error)
 
     async def settle(self) -> None:
-        """Before an answer ends. The client's next request may go to another process, and this one may die."""
+        """Writes the usage to the shared state before the response ends, if other processes share that state.
+
+        The client's next request may go to another process, and this one may die.
+        """
         if engine_of(self._request).members.together:
             self.close()
-            await asyncio.gather(asyncio.to_thread(self._ledger.flush), self.ticket.confirm())
+            await asyncio.gather(asyncio.to_thread(self._ledger.flush), self.reservation.confirm())
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
-        tokens, results = self._tokens(), [each.result for each in self._generations]
+        tokens = self._tokens()
+        results = [generation.result for generation in self._generations]
         # A prompt counts against the rate even if it is dropped half computed.
-        self.ticket.close(sum(len(each.prompt_token_ids) for each in results) + tokens["completion_tokens"])
+        self.reservation.close(sum(len(result.prompt_token_ids) for result in results) + tokens["completion_tokens"])
         if results:
-            adapters, now = results[0].adapters, time.time()
+            adapters = results[0].adapters
+            now = time.time()
             record = {
-                "id": self.ticket.id,
+                "id": self.reservation.id,
                 "time": now,
-                "seconds": now - self.ticket.arrived,
-                "tenant": self.ticket.tenant,
+                "seconds": now - self.reservation.arrived,
+                "tenant": self.reservation.tenant,
                 "key": self._caller.key,
-                "adapter": ",".join(each.name for each in adapters[len(adapters) - self._named :]) or None,
-                "adapters": [{"name": each.name, "version": each.version, "digest": each.digest} for each in adapters],
-                "media": dict(sum((each.media for each in self._generations), Counter())),
+                "adapter": ",".join(adapter.name for adapter in adapters[len(adapters) - self._named_adapters :])
+                or None,
+                "adapters": [
+                    {"name": adapter.name, "version": adapter.version, "digest": adapter.digest} for adapter in adapters
+                ],
+                "media": dict(sum((generation.media for generation in self._generations), Counter())),
                 "outcome": self._outcome(),
             }
-            self._ledger.add_request(record := record | tokens)
-            self._traffic.ended(record, adapters)
+            record |= tokens
+            self._ledger.add_request(record)
+            self._metrics.ended(record, adapters)
             if logger.isEnabledFor(logging.DEBUG):
                 shown = {"request_id": self._request.state.request_id, **record}
                 line = (
@@ -91,16 +113,16 @@ class UsageRecorder:
                 logger.debug(line + " in %(seconds).3f s", record, extra={"request": shown})
 
     def _tokens(self) -> dict[str, int]:
-        """A prompt is billed once its first token has been generated."""
-        results = [each.result for each in self._generations if each.result.started]
+        """Returns the billed token counts. A prompt is billed once its first token has been generated."""
+        results = [generation.result for generation in self._generations if generation.result.started]
         return {
-            "prompt_tokens": sum(len(each.prompt_token_ids) for each in results),
-            "cached_tokens": sum(each.cached_tokens for each in results),
-            "completion_tokens": sum(each.completion_tokens for each in results),
+            "prompt_tokens": sum(len(result.prompt_token_ids) for result in results),
+            "cached_tokens": sum(result.cached_tokens for result in results),
+            "completion_tokens": sum(result.completion_tokens for result in results),
         }
 
     def _outcome(self) -> str:
-        if all(choice.finish_reason for each in self._generations for choice in each.result.choices):
+        if all(choice.finish_reason for generation in self._generations for choice in generation.result.choices):
             return "completed"
         kinds = {LimitError: "shed", ForbiddenError: "suspended", PolyrankError: "failed"}
         return next((outcome for kind, outcome in kinds.items() if isinstance(self.error, kind)), "aborted")

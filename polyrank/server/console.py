@@ -11,19 +11,18 @@ from starlette.responses import HTMLResponse, Response
 _SCRIPTS = "common", "overview", "adapters", "tenants", "playground", "main"
 
 
-def _allowed(text: str) -> str:
+def _csp_hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
 @cache
 def _assembled() -> tuple[str, str]:
-    """The page, and a policy under which it runs only its own script and reaches only this server."""
+    """Returns the page and its content security policy, which allows only its own script and only this server."""
     folder = files(__package__) / "page"
-    html, style, *scripts = (
-        (folder / name).read_text("utf-8") for name in ("index.html", "style.css", *(f"{each}.js" for each in _SCRIPTS))
-    )
-    script = "\n".join(scripts)
-    policy = f"default-src 'none'; script-src {_allowed(script)}; style-src {_allowed(style)}; connect-src 'self'; "
+    html = (folder / "index.html").read_text("utf-8")
+    style = (folder / "style.css").read_text("utf-8")
+    script = "\n".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    policy = f"default-src 'none'; script-src {_csp_hash(script)}; style-src {_csp_hash(style)}; connect-src 'self'; "
     policy += "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     return html.replace("/* style */", style).replace("/* script */", script), policy
 

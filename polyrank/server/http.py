@@ -1,4 +1,4 @@
-"""What every route shares: reading a body, answering an error, and noticing that the client has gone."""
+"""Helpers that every route shares: reading a body, answering with an error, and noticing a disconnect."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
@@ -31,10 +31,12 @@ from polyrank.tenants.quotas import QuotaReservation, Quotas
 from polyrank.tenants.settings import Tenant
 
 MAX_BODY_BYTES = 64 << 20
-MAX_MEDIA_BODY_BYTES = 256 << 20  # one picture's pixels or features can be over 100 MiB of base64
+MAX_MEDIA_BODY_BYTES = 256 << 20  # one image's pixels or features can be over 100 MiB of base64
 
-# Parsed JSON is many times the size of its text. These are counted first, within strings too.
-MAX_BRACKETS, MAX_COMMAS = 1 << 18, 1 << 21
+# Parsed JSON is many times the size of its text, so brackets and commas are limited before parsing.
+# Those inside strings count too.
+MAX_BRACKETS = 1 << 18
+MAX_COMMAS = 1 << 21
 _STATUSES = {
     NotFoundError: 404,
     ForbiddenError: 403,
@@ -60,7 +62,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Caller:
-    key: str  # its id, or its role: admin, gateway or api
+    key: str  # the key's id, or its role: admin, gateway or api
     tenant: Tenant
 
 
@@ -78,9 +80,9 @@ def quotas_of(request: Request) -> Quotas:
     return quotas
 
 
-def traffic_of(request: Request) -> RequestMetrics:
-    traffic: RequestMetrics = request.app.state.traffic
-    return traffic
+def request_metrics_of(request: Request) -> RequestMetrics:
+    metrics: RequestMetrics = request.app.state.request_metrics
+    return metrics
 
 
 def read_query(request: Request, schema: type[Body]) -> Body:
@@ -94,11 +96,13 @@ def engine_of(request: Request) -> Engine:
 
 
 async def limited_stream(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
-    too_large, size = HTTPException(413, f"The request's body is larger than {limit:,} bytes"), 0
+    too_large = HTTPException(413, f"The request's body is larger than {limit:,} bytes")
+    size = 0
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     async for data in request.stream():
-        if (size := size + len(data)) > limit:
+        size += len(data)
+        if size > limit:
             raise too_large
         yield data
 
@@ -110,10 +114,13 @@ def is_upload(request: Request) -> bool:
 async def read_body(request: Request, schema: type[Body], media: bool = False) -> Body:
     if is_upload(request):
         raise HTTPException(415, "This route takes JSON, not an upload")
-    body, brackets, commas = bytearray(), 0, 0
+    body = bytearray()
+    brackets = 0
+    commas = 0
     async for data in limited_stream(request, MAX_MEDIA_BODY_BYTES if media else MAX_BODY_BYTES):
         body += data
-        brackets, commas = brackets + data.count(b"[") + data.count(b"{"), commas + data.count(b",")
+        brackets += data.count(b"[") + data.count(b"{")
+        commas += data.count(b",")
         if brackets > MAX_BRACKETS or commas > MAX_COMMAS:
             raise HTTPException(
                 413, f"The body has more than {MAX_BRACKETS:,} opening brackets or {MAX_COMMAS:,} commas"
@@ -123,27 +130,39 @@ async def read_body(request: Request, schema: type[Body], media: bool = False) -
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
-    """A status, and a body in OpenAI's form."""
-    status, message, param = 500, "The server failed; its log has the cause", None
+    """Returns the HTTP status for an error, and a body in OpenAI's format."""
+    status = 500
+    message = "The server failed; its log has the cause"
+    param = None
     if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        status = error.status_code
+        message = error.detail
     elif isinstance(error, ClientDisconnect):
-        status, message = 400, "The client closed the connection"
+        status = 400
+        message = "The client closed the connection"
     elif isinstance(error, PolyrankError):
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
-        message, param = str(error), error.param
-    code = (
-        "model_not_found" if (status, param) == (404, "model") else _CODES.get(status, HTTPStatus(status).name.lower())
-    )
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+        message = str(error)
+        param = error.param
+    if status == 404 and param == "model":
+        code = "model_not_found"
+    else:
+        code = _CODES.get(status, HTTPStatus(status).name.lower())
+    if status >= 500:
+        kind = "server_error"
+    elif status == 429:
+        kind = "rate_limit_error"
+    else:
+        kind = "invalid_request_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def count_refusal(request: Request, error: Exception) -> None:
     if not isinstance(error, ClientDisconnect):
-        caller, status = getattr(request.state, "caller", None), describe_error(error)[0]
+        caller = getattr(request.state, "caller", None)
+        status = describe_error(error)[0]
         reason = error.limit if isinstance(error, LimitError) else _REASONS.get(status, "invalid_request")
-        traffic_of(request).refused(caller and caller.tenant.id, reason)
+        request_metrics_of(request).refused(caller and caller.tenant.id, reason)
 
 
 async def error_response(request: Request, error: Exception) -> Response:
@@ -153,7 +172,7 @@ async def error_response(request: Request, error: Exception) -> Response:
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, Value]) -> Value:
-    """Await `work`, but cancel it if the client disconnects first. The body must have been read."""
+    """Awaits `work`, but cancels it if the client disconnects first. The body must already have been read."""
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -169,22 +188,27 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, Value]) ->
     raise ClientDisconnect
 
 
-async def unless_cancelled(ticket: QuotaReservation, work: Coroutine[Any, Any, Value]) -> Value:
+async def unless_cancelled(reservation: QuotaReservation, work: Coroutine[Any, Any, Value]) -> Value:
+    """Awaits `work`, but cancels it and raises the reservation's error if the reservation is cancelled first."""
     with anyio.CancelScope() as scope:
-        ticket.on_cancel = lambda error: scope.cancel()
+        reservation.on_cancel = lambda error: scope.cancel()
         return await work
-    assert ticket.error
-    raise ticket.error
+    assert reservation.error
+    raise reservation.error
 
 
 class EventStream(Response):
-    """Server-sent events. Unlike Starlette's streaming response, it always notices a disconnect while it has nothing
-    to send, and it closes its source. `on_end` is called however it ends."""
+    """A response of server-sent events.
+
+    Unlike Starlette's streaming response, it always notices a disconnect while it has nothing to send, and it closes
+    its source. `on_end` is called however it ends.
+    """
 
     def __init__(
         self, events: AsyncGenerator[bytes, None], headers: Mapping[str, str], on_end: Callable[[], None]
     ) -> None:
-        self._events, self._on_end = events, on_end
+        self._events = events
+        self._on_end = on_end
         self.status_code = 200
         self.init_headers(
             {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no", **headers}

@@ -1,4 +1,4 @@
-"""`/metrics`. The engine's figures are read when it is scraped, so a step pays nothing for them."""
+"""Serves `/metrics`. The engine's figures are read at each scrape, so they cost a step nothing."""
 
 import asyncio
 import time
@@ -21,15 +21,16 @@ from polyrank.server.request_metrics import MOST_ADAPTERS
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # which every Prometheus reads
 SCRAPED = "polyrank.scraped"  # in the ASGI scope: the request came to the metrics port of a gateway
 ONLY_METRICS = Response("This port has only /metrics\n", 404)
-_MIXES = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256)
-_CACHES = {"kv": "kv", "embeddings": "embeddings", "tower": "features", "processor": "processor"}  # field of `Stats`
+_BATCH_ADAPTER_BUCKETS = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256)
+# The label `cache`: its field of `Stats`.
+_CACHES = {"kv": "kv", "embeddings": "embeddings", "tower": "features", "processor": "processor"}
 # Field of `Stats`: name, help.
 _COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens admitted, cached ones included"),
     "cached_tokens": ("cached_tokens", "Prompt tokens answered by the prefix cache"),
     "generated_tokens": ("generated_tokens", "Tokens generated"),
-    "guessed_tokens": ("guessed_tokens", "Tokens guessed by prompt lookup"),
-    "accepted_guesses": ("accepted_guesses", "Guessed tokens that were right"),
+    "guessed_tokens": ("guessed_tokens", "Draft tokens proposed by prompt lookup"),
+    "accepted_guesses": ("accepted_guesses", "Draft tokens that were accepted"),
     "failed_steps": ("failed_steps", "Steps that raised, whose sequences were tried again one at a time"),
     "preemptions": ("preemptions", "Running sequences sent back to the queue"),
     "adapter_loads": ("adapter_loads", "Adapters copied to the device"),
@@ -67,23 +68,29 @@ def _caches(stats: Stats) -> Iterator[Metric]:
     asked = CounterMetricFamily("polyrank_cache_lookups", "Tokens for KV, and media items otherwise", labels=["cache"])
     found = CounterMetricFamily("polyrank_cache_hits", "The lookups that a cache answered", labels=["cache", "source"])
     for cache, field in _CACHES.items():
-        asked.add_metric([cache], (hits := getattr(stats, field)).lookups)
+        hits = getattr(stats, field)
+        asked.add_metric([cache], hits.lookups)
         for source in "own", "cross_tenant":
             found.add_metric([cache, source], getattr(hits, source))
     yield from (asked, found)
 
 
-def _mixes(stats: Stats) -> Metric:
+def _batch_adapters(stats: Stats) -> Metric:
     counts = stats.steps_by_adapters.items()
-    buckets = [(str(float(most)), sum(steps for mix, steps in counts if mix <= most)) for most in _MIXES]
+    buckets = [
+        (str(float(bound)), sum(steps for adapters, steps in counts if adapters <= bound))
+        for bound in _BATCH_ADAPTER_BUCKETS
+    ]
     buckets.append(("+Inf", sum(steps for _, steps in counts)))
-    total = sum(mix * steps for mix, steps in counts)
+    total = sum(adapters * steps for adapters, steps in counts)
     return HistogramMetricFamily("polyrank_batch_adapters", "Distinct adapters or stacks in a step", buckets, total)
 
 
 class _Snapshot(Collector):
     def __init__(self, engine: Engine, running: Sequence[str], waiting: Sequence[str]) -> None:
-        self._engine, self._running, self._waiting = engine, running, waiting
+        self._engine = engine
+        self._running = running
+        self._waiting = waiting
 
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats()
@@ -92,9 +99,10 @@ class _Snapshot(Collector):
         for field, (name, text) in _GAUGES.items():
             yield GaugeMetricFamily(f"polyrank_{name}", text, getattr(stats, field))
         yield GaugeMetricFamily("polyrank_healthy", "1 unless the engine has stopped or stalled", self._engine.healthy)
-        yield from (*_caches(stats), _mixes(stats), *self._for_gateways(stats))
+        yield from (*_caches(stats), _batch_adapters(stats), *self._for_gateways(stats))
 
     def _for_gateways(self, stats: Stats) -> Iterator[Metric]:
+        """Yields the series that inference gateways route by, under vLLM's names."""
         for field, name in _VLLM_NAMES.items():
             yield _gauge(f"vllm:{name}", _GAUGES[field][1], getattr(stats, field), model_name=self._engine.name)
         yield _gauge(
@@ -110,14 +118,17 @@ class _Snapshot(Collector):
 
 
 def new_registry() -> CollectorRegistry:
-    disable_created_metrics()  # they would add a series to every one
-    ProcessCollector(registry=(registry := CollectorRegistry()))
+    disable_created_metrics()  # they would add a `_created` series beside every other
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
     return registry
 
 
 def _adapters(app: Starlette, queued: bool) -> list[str]:
-    """A tenant's own is `name@tenant`."""
-    pairs = {each for ticket in app.state.quotas if ticket.queued == queued for each in ticket.adapters}
+    """Returns the adapters of queued or of running requests. A tenant's own adapter appears as `name@tenant`."""
+    pairs = {
+        adapter for reservation in app.state.quotas if reservation.queued == queued for adapter in reservation.adapters
+    }
     return sorted(f"{name}@{owner}" if owner else name for owner, name in pairs)[:MOST_ADAPTERS]
 
 
@@ -127,7 +138,10 @@ async def own_metrics(app: Starlette) -> bytes:
 
 
 class _Merged(Collector):
-    """Each series gets the label `replica`. Sums would seem to fall whenever a replica restarts."""
+    """Merges the replicas' metrics, giving each series the label `replica`.
+
+    They are not summed, because a sum of counters would fall whenever a replica restarts.
+    """
 
     def __init__(self, texts: Mapping[str, str]) -> None:
         self._texts = texts
@@ -136,25 +150,28 @@ class _Merged(Collector):
         families: dict[str, Metric] = {}
         for replica, text in self._texts.items():
             for family in text_string_to_metric_families(text):
-                samples, family.samples = family.samples, []
+                samples = family.samples
+                family.samples = []
                 merged = families.setdefault(family.name, family)
-                merged.samples += [each._replace(labels=each.labels | {"replica": replica}) for each in samples]
+                merged.samples += [sample._replace(labels=sample.labels | {"replica": replica}) for sample in samples]
         yield from families.values()
 
 
 async def metrics(request: Request) -> Response:
-    """Of all the servers on this state."""
+    """Serves the metrics of all the servers that share this state."""
     if not engine_of(request).members.together:
         return Response(await own_metrics(request.app), media_type=_CONTENT_TYPE)
-    texts = {replica: each["metrics"] for replica, each in (await request.app.state.peers.reports()).items()}
+    reports = await request.app.state.peers.reports()
+    texts = {replica: report["metrics"] for replica, report in reports.items()}
     return Response(await asyncio.to_thread(generate_latest, _Merged(texts)), media_type=_CONTENT_TYPE)
 
 
 class MetricsPort:
-    """What arrives at this port gets this process's `/metrics` without a key, and nothing else."""
+    """Middleware for the metrics port, which serves this process's `/metrics` without a key, and nothing else."""
 
     def __init__(self, app: ASGIApp, port: int | None) -> None:
-        self._app, self._port = app, port
+        self._app = app
+        self._port = port
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app

@@ -1,4 +1,8 @@
-"""A server's dealings with the others on its state: it stops what they suspend, and they report to each other."""
+"""Coordinates the servers that share a state.
+
+Each server cancels the requests of tenants and adapters that another has suspended, and reports its metrics and open
+requests when another asks.
+"""
 
 import asyncio
 import logging
@@ -15,16 +19,22 @@ from polyrank.tenants.shared_quotas import SharedQuotas
 
 logger = logging.getLogger(__name__)
 
-_REPORT_SECONDS = 2.0  # after which a process's last report stands in for a new one
+_REPORT_SECONDS = 2.0  # how long to wait for a process's new report before using its last one
 
 Report = dict[str, Any]
 
 
 class Peers:
-    """`report` describes this process. It is called only when another asks."""
+    """This server's link to the others.
+
+    `report` describes this process, and is called only when a report is asked for.
+    """
 
     def __init__(self, engine: Engine, quotas: SharedQuotas, report: Callable[[], Awaitable[Report]]) -> None:
-        self._engine, self._members, self._quotas, self._report = engine, engine.members, quotas, report
+        self._engine = engine
+        self._members = engine.members
+        self._quotas = quotas
+        self._report = report
 
     @asynccontextmanager
     async def following(self, _: object = None) -> AsyncIterator[None]:
@@ -39,50 +49,60 @@ class Peers:
             task.cancel()
 
     async def reports(self) -> dict[str, Report]:
-        """Of every server that is alive, by its id."""
-        members, deadline = self._members, time.monotonic() + _REPORT_SECONDS
+        """Returns the report of every live server, by the server's id."""
+        members = self._members
+        deadline = time.monotonic() + _REPORT_SECONDS
 
         def late(number: int) -> bool:
-            return any(each.reported is not None and each.reported < number for each in members.others("reported"))
+            return any(
+                member.reported is not None and member.reported < number for member in members.others("reported")
+            )
 
         try:
             number = await asyncio.to_thread(members.announce, journal.REPORTS)
             while await asyncio.to_thread(late, number) and time.monotonic() < deadline:
                 await asyncio.sleep(TICK_SECONDS / 4)
             others = await asyncio.to_thread(members.others, "report")
-        except StorageError as error:  # which is when this one's figures are wanted most
+        except StorageError as error:  # still report this server's figures, which matter most in an outage
             logger.warning("The other servers cannot be asked: %s", error)
             others = ()
-        return {each.id: each.report for each in others if each.report} | {members.id: await self._report()}
+        return {member.id: member.report for member in others if member.report} | {members.id: await self._report()}
 
     async def _follow(self) -> None:
-        members, done = self._members, dict[str, int]()
-        duties = {journal.TENANT: self._stop_tenants, journal.ADAPTERS: self._stop_adapters, journal.REPORTS: self._say}
+        members = self._members
+        done: dict[str, int] = {}
+        handlers = {
+            journal.TENANT: self._stop_tenants,
+            journal.ADAPTERS: self._stop_adapters,
+            journal.REPORTS: self._publish_report,
+        }
         while True:
             await asyncio.sleep(TICK_SECONDS / 2)
             self._quotas.tidy()
-            for kind, duty in duties.items():
-                if members.together and (number := members.latest.get(kind, 0)) != done.get(kind, 0):
+            for kind, handler in handlers.items():
+                number = members.latest.get(kind, 0)
+                if members.together and number != done.get(kind, 0):
                     try:
-                        await duty(number)
+                        await handler(number)
                         done[kind] = number
                     except StorageError:  # `Members` logs it
                         await asyncio.sleep(1)
 
     async def _stop_tenants(self, _: int) -> None:
-        await asyncio.to_thread((tenants := self._engine.tenants).refresh)
-        for ticket in self._quotas:
-            tenant = tenants.find(ticket.tenant)
-            if not tenant or tenant.created != ticket.owner.created:
-                ticket.cancel(ForbiddenError(f"The tenant {ticket.tenant!r} is deleted"))
+        tenants = self._engine.tenants
+        await asyncio.to_thread(tenants.refresh)
+        for reservation in self._quotas:
+            tenant = tenants.find(reservation.tenant)
+            if not tenant or tenant.created != reservation.owner.created:
+                reservation.cancel(ForbiddenError(f"The tenant {reservation.tenant!r} is deleted"))
             elif tenant.suspended:
-                ticket.cancel(ForbiddenError(f"The tenant {ticket.tenant!r} is suspended"))
+                reservation.cancel(ForbiddenError(f"The tenant {reservation.tenant!r} is suspended"))
 
     async def _stop_adapters(self, _: int) -> None:
-        if tickets := list(self._quotas):
+        if reservations := list(self._quotas):
             suspended = await asyncio.to_thread(self._engine.suspended_adapters)
-            for ticket in tickets:
-                ticket.suspend_adapters(suspended)
+            for reservation in reservations:
+                reservation.suspend_adapters(suspended)
 
-    async def _say(self, number: int) -> None:
+    async def _publish_report(self, number: int) -> None:
         await asyncio.to_thread(self._members.say, reported=number, report=await self._report())

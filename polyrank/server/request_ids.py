@@ -1,4 +1,4 @@
-"""Every response has `X-Request-Id`: the client's own, or else the completion's id, or else a new one."""
+"""Gives every response an `X-Request-Id`: the client's own, or else the completion's id, or else a new one."""
 
 import re
 import uuid
@@ -19,8 +19,11 @@ class RequestIds:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        state, given = (request := Request(scope)).state, request.headers.get(HEADER, "")
-        state.request_id, state.own_id = given if re.fullmatch(REQUEST_ID, given) else None, None
+        request = Request(scope)
+        state = request.state
+        given = request.headers.get(HEADER, "")
+        state.request_id = given if re.fullmatch(REQUEST_ID, given) else None
+        state.own_id = None
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

@@ -10,10 +10,14 @@ from prometheus_client.metrics import MetricWrapperBase
 
 from polyrank.lora.registration import Registration
 
-MOST_TENANTS, MOST_ADAPTERS = 100, 200
-IDLE_SECONDS = 900  # after which a name gives its series up, if another needs them
-# No tenant's id starts with "@", and no adapter's name has one.
-OTHER, NOBODY, OPERATOR, BASE = "@other", "@none", "@operator", "@base"
+MOST_TENANTS = 100
+MOST_ADAPTERS = 200
+IDLE_SECONDS = 900  # a name that is idle for this long loses its series when another needs the room
+# These labels cannot clash with real ones: no tenant's id starts with "@", and no adapter's name has one.
+OTHER = "@other"
+NOBODY = "@none"
+OPERATOR = "@operator"
+BASE = "@base"
 
 _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 _KINDS = "prompt", "cached", "completion"
@@ -21,22 +25,22 @@ _KINDS = "prompt", "cached", "completion"
 Labels = tuple[str, ...]
 
 
-class _Names:
-    """Those that have series of their own. The rest share those of OTHER."""
+class _BoundedLabels:
+    """Limits how many tenants or adapters have series of their own. The rest share the series of OTHER."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
         self._used: OrderedDict[Labels, tuple[float, set[tuple[MetricWrapperBase, Labels]]]] = OrderedDict()
 
     def series(self, metric: MetricWrapperBase, name: Labels, *more: str) -> Any:
         now = time.monotonic()
-        if name not in self._used and len(self._used) >= self._most:
+        if name not in self._used and len(self._used) >= self._capacity:
             oldest, (used, series) = next(iter(self._used.items()))
             if now - used < IDLE_SECONDS:
                 return metric.labels(*(OTHER for _ in name), *more)
             del self._used[oldest]
-            for each, labels in series:
-                each.remove(*labels)
+            for old_metric, labels in series:
+                old_metric.remove(*labels)
         _, series = self._used.pop(name, (now, set()))
         self._used[name] = now, series
         series.add((metric, (*name, *more)))
@@ -51,7 +55,9 @@ class RequestMetrics:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"polyrank_{name}", text, labels, registry=registry)
 
-        self._tenants, self._adapters, by_adapter = _Names(MOST_TENANTS), _Names(MOST_ADAPTERS), ("owner", "adapter")
+        self._tenants = _BoundedLabels(MOST_TENANTS)
+        self._adapters = _BoundedLabels(MOST_ADAPTERS)
+        by_adapter = ("owner", "adapter")
         self._queue = histogram("queue", "From a request's arrival until it joins the batch")
         self._first_token = histogram("first_token", "From a request's arrival to its first token")
         self._between_tokens = histogram("between_tokens", "Between the tokens of an answer", (0.0025, *_SECONDS[:12]))
@@ -80,7 +86,7 @@ class RequestMetrics:
             series.observe(seconds / tokens)
 
     def ended(self, record: Mapping[str, Any], adapters: Sequence[Registration]) -> None:
-        """`record` is the ledger's."""
+        """Counts a request that has ended. `record` is its usage record, as given to the ledger."""
         tenant = (record["tenant"],)
         self._tenants.series(self._requests, tenant, record["outcome"]).inc()
         if record["outcome"] == "completed":
@@ -94,4 +100,4 @@ class RequestMetrics:
 
 
 def _names_of(adapters: Sequence[Registration]) -> list[Labels]:
-    return [(each.tenant or OPERATOR, each.name) for each in adapters] or [(OPERATOR, BASE)]
+    return [(adapter.tenant or OPERATOR, adapter.name) for adapter in adapters] or [(OPERATOR, BASE)]

@@ -1,4 +1,4 @@
-"""The bodies of inference requests. A field is honoured, cannot change the answer, or is refused."""
+"""The bodies of inference requests. Every field is either honoured, unable to change the answer, or refused."""
 
 import dataclasses
 import itertools
@@ -40,7 +40,7 @@ class Strict(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_says_nothing(cls, body: Any) -> Any:
+    def _drop_neutral_fields(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
         for name, value in ("The request", body), *itertools.islice(body.items(), _MOST_KEYS):
@@ -90,15 +90,17 @@ class Message(Strict):
     def for_template(self) -> dict[str, Any]:
         optional = {"name": self.name, "tool_call_id": self.tool_call_id}
         optional |= dict.fromkeys(("reasoning", "reasoning_content"), self.reasoning)
-        calls = {"tool_calls": [each.model_dump() for each in self.tool_calls]} if self.tool_calls else {}
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": self.content, **calls, **{key: each for key, each in optional.items() if each}}
+        message: dict[str, Any] = {"role": role, "content": self.content}
+        if self.tool_calls:
+            message["tool_calls"] = [call.model_dump() for call in self.tool_calls]
+        return message | {key: value for key, value in optional.items() if value}
 
 
 class NamedSchema(Strict):
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # a schema is always held to
+    strict: bool | None = None  # has no effect: a schema is always enforced
     definition: dict[str, Any] = Field(alias="schema")
 
 
@@ -114,6 +116,8 @@ class ResponseFormat(Strict):
 
 
 class Selecting(Strict):
+    """The fields that select the base model, an adapter or a stack of adapters."""
+
     model: str | None = None
     lora_path: str | None = None  # SGLang's name for the adapter
     adapters: Items[Scaled] = []
@@ -127,6 +131,8 @@ class Selecting(Strict):
 
 
 class Conversing(Strict):
+    """The fields that control how a conversation becomes a prompt."""
+
     tools: Items[Tool] = Field([], max_length=MOST_TOOLS)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -186,7 +192,9 @@ class InferenceBody(Selecting, SamplingParams):
         elif self.response_format.type == "json_object":
             given.append({"json_object": True})
         for kind in "json", "regex", "choice", "grammar":
-            given += [] if (value := getattr(self, f"guided_{kind}")) is None else [{kind: value}]
+            value = getattr(self, f"guided_{kind}")
+            if value is not None:
+                given.append({kind: value})
         if len(given) > 1:
             raise RequestError("Give only one of response_format, structured_outputs and the guided_ fields")
         return given[0] if given else None
@@ -216,7 +224,7 @@ class CompletionBody(InferenceBody):
             prompt_logprobs=self.echo and self.logprobs is not None,
             prompt_only=self.max_tokens == 0,
         )
-        return [dataclasses.replace(first, prompt=each) for each in prompts]
+        return [dataclasses.replace(first, prompt=prompt) for prompt in prompts]
 
 
 class ChatBody(InferenceBody, Conversing):

@@ -1,1 +1,1 @@
-"""Who is asking: tenants, their keys, their quotas, and with whom they share cached work."""
+"""Tenants, their keys and quotas, and the rules for which of them share cached work."""

@@ -20,17 +20,20 @@ from polyrank.tenants.scope import DEFAULT_TENANT, Scope
 from polyrank.tenants.settings import ConfiguredTenant, Tenant, TenantSettings, check_id
 
 _SETTINGS = set(TenantSettings.model_fields)
-_MOST_BY_NAME = 500  # changed tenants; for more, all are read
+_MOST_BY_NAME = 500  # when this many tenants have changed, all are reloaded
 
 
 def hash_key(key: bytes) -> str:
-    """Keys are long and random, so a fast hash is enough."""
+    """Returns the hash under which a key is stored. Keys are long and random, so a fast hash is enough."""
     return hashlib.sha256(key).hexdigest()
 
 
 @dataclass(frozen=True)
 class Key:
-    """A revoked key stays, expired, so that a --config file that still lists it does not bring it back."""
+    """A tenant's API key, stored as its hash.
+
+    A revoked key is kept as an expired one, so that a --config file that still lists it does not bring it back.
+    """
 
     id: str
     tenant: str
@@ -45,14 +48,20 @@ class Key:
 
 
 class Directory:
-    """Safe to use from any thread. `purge` deletes what else a tenant owns."""
+    """The tenants and their keys.
+
+    It is safe to use from any thread. `purge` deletes everything else that a tenant owns.
+    """
 
     def __init__(self, state: State, purge: Callable[[str], object]) -> None:
-        self._database, self._purge, self._lock = state.database, purge, threading.Lock()
+        self._database = state.database
+        self._purge = purge
+        self._lock = threading.Lock()
         self._tenants: dict[str, Tenant] = {}
         self._keys: dict[str, Key] = {}  # by hash
         self._keys_of: dict[str, list[Key]] = {}
-        self._epoch, self.shared = 0, state.shared
+        self._epoch = 0
+        self.shared = state.shared
         with self._database.read() as connection:
             self._seen = journal.latest(connection)
         self._read(None)
@@ -61,63 +70,86 @@ class Directory:
                 self.put(DEFAULT_TENANT, {})
 
     def refresh(self) -> None:
-        """Take in every change that any process has committed. It costs one query if there is none."""
+        """Loads every change that any process has committed. It costs one query if there is none."""
         with self._database.read() as connection:
-            news = journal.since(connection, self._seen)
-        if news:
+            changes = journal.since(connection, self._seen)
+        if changes:
             with self._lock:
-                if changed := [each.name for each in news if each.kind == journal.TENANT and each.number > self._seen]:
+                changed = [
+                    change.name for change in changes if change.kind == journal.TENANT and change.number > self._seen
+                ]
+                if changed:
                     self._read(changed if len(changed) < _MOST_BY_NAME else None)
-                self._seen = max(self._seen, news[-1].number)
+                self._seen = max(self._seen, changes[-1].number)
 
     def _read(self, names: Collection[str] | None) -> None:
-        """Readers take no lock, so an entry that stays is never missing meanwhile."""
-        tenants, keys = select(schema.tenants), select(schema.keys).order_by(schema.keys.c.created)
+        """Reloads the named tenants and their keys, or all of them for None.
+
+        Readers take no lock, so an entry that survives the reload must never be missing during it.
+        """
+        tenants = select(schema.tenants)
+        keys = select(schema.keys).order_by(schema.keys.c.created)
         if names is not None:
-            tenants, keys = tenants.where(schema.tenants.c.id.in_(names)), keys.where(schema.keys.c.tenant.in_(names))
+            tenants = tenants.where(schema.tenants.c.id.in_(names))
+            keys = keys.where(schema.keys.c.tenant.in_(names))
         keys_of = defaultdict[str, list[Key]](list)
         with self._database.read() as connection:
             found = {
-                each.id: Tenant(id=each.id, created=each.created, **each.settings)
-                for each in connection.execute(tenants)
+                row.id: Tenant(id=row.id, created=row.created, **row.settings) for row in connection.execute(tenants)
             }
-            for each in connection.execute(keys):
-                keys_of[each.tenant].append(Key(**each._mapping))
+            for row in connection.execute(keys):
+                keys_of[row.tenant].append(Key(**row._mapping))
         for name in {*found, *(self._tenants if names is None else names)}:
-            old, new, own = self._tenants.get(name), found.get(name), {key.hash: key for key in keys_of[name]}
-            self._epoch += bool(old and not (new and (new.sharing, new.created) == (old.sharing, old.created)))
+            old = self._tenants.get(name)
+            new = found.get(name)
+            own = {key.hash: key for key in keys_of[name]}
+            if old and (not new or (new.sharing, new.created) != (old.sharing, old.created)):
+                self._epoch += 1
             self._keys |= own
             for key in self._keys_of.get(name, ()):
                 if key.hash not in own and self._keys.get(key.hash) is key:
                     del self._keys[key.hash]
             if new:
-                self._tenants[name], self._keys_of[name] = new, keys_of[name]
+                self._tenants[name] = new
+                self._keys_of[name] = keys_of[name]
             elif old:
                 del self._tenants[name], self._keys_of[name]
 
     @property
     def has_keys(self) -> bool:
-        """Revoked ones count: revoking the last key must not open the server."""
+        """Whether any tenant has a key. Revoked keys count, since revoking the last one must not open the server."""
         return bool(self._keys)
 
     def find(self, tenant: str) -> Tenant | None:
         return self._tenants.get(tenant)
 
     def get(self, tenant: str) -> Tenant:
-        if (found := self.find(tenant)) is None:
+        found = self.find(tenant)
+        if found is None:
             raise NotFoundError(f"No tenant has the id {tenant[:128]!r}", "tenant")
         return found
 
     def all(self) -> list[Tenant]:
-        return sorted(self._tenants.copy().values(), key=lambda each: each.id)
+        return sorted(self._tenants.copy().values(), key=lambda tenant: tenant.id)
 
     def scope(self, tenant: str, salt: str | None) -> Scope:
-        if (found := self.get(tenant)).suspended:
+        found = self.get(tenant)
+        if found.suspended:
             raise ForbiddenError(f"The tenant {tenant!r} is suspended")
-        return Scope(tenant, salt, found.weight, found.sharing, found.created, self._epoch)
+        return Scope(
+            tenant=tenant,
+            salt=salt,
+            weight=found.weight,
+            sharing=found.sharing,
+            created=found.created,
+            epoch=self._epoch,
+        )
 
     def put(self, tenant: str, changes: Mapping[str, Any]) -> tuple[Tenant, bool]:
-        """Settings and limits that are not named stay as they are. Also returns whether the tenant is new."""
+        """Creates or updates a tenant, and returns it with whether it is new.
+
+        Settings and limits that `changes` does not name stay as they are.
+        """
         check_id(tenant)
         with self._changing():
             old = self._tenants.get(tenant)
@@ -126,18 +158,17 @@ class Directory:
                 given = TenantSettings.model_validate(changes).model_dump(exclude_unset=True)
             settings = fields | given | {"limits": fields["limits"] | given.get("limits", {})}
             new = Tenant(id=tenant, created=old.created if old else time.time(), **settings)
-            if not old:
-                self._purge(tenant)  # what a crash may have left of an earlier one
-            self._write(
-                tenant,
-                update(schema.tenants).where(schema.tenants.c.id == tenant).values(settings=settings)
-                if old
-                else insert(schema.tenants).values(id=tenant, created=new.created, settings=settings),
-            )
+            if old:
+                self._write(
+                    tenant, update(schema.tenants).where(schema.tenants.c.id == tenant).values(settings=settings)
+                )
+            else:
+                self._purge(tenant)  # a crash may have left things behind from an earlier tenant with this id
+                self._write(tenant, insert(schema.tenants).values(id=tenant, created=new.created, settings=settings))
         return new, not old
 
     def get_or_create(self, tenant: str) -> Tenant:
-        """For a gateway's users. A new one starts with the settings of the default tenant."""
+        """Returns the tenant that a gateway names, creating it with the default tenant's settings if it is new."""
         with self._changing():
             template = self.get(DEFAULT_TENANT).model_dump(include=_SETTINGS - {"suspended"})
             return self.find(tenant) or self.put(tenant, template)[0]
@@ -156,54 +187,72 @@ class Directory:
         return found
 
     def authenticate(self, offered: bytes) -> Key | None:
-        """Only the hash steers the look-up, so its timing says nothing of any key."""
-        key = self._keys.get(digest := hash_key(offered))
+        """Returns the valid key that matches `offered`, if there is one.
+
+        The look-up depends only on the hash, so its timing reveals nothing about any key.
+        """
+        digest = hash_key(offered)
+        key = self._keys.get(digest)
         return key if key and hmac.compare_digest(key.hash, digest) and key.valid else None
 
     def keys(self, tenant: str) -> list[Key]:
         return [key for key in self._keys_of.get(tenant, ()) if key.valid]
 
     def create_key(self, tenant: str, expire_others_in: float | None = None) -> tuple[Key, str]:
-        """The key itself is given only here. To rotate, let the tenant's other keys expire after some seconds."""
+        """Creates a key, and returns it with its secret, which is available only here.
+
+        To rotate keys, give `expire_others_in`: the tenant's other keys expire after that many seconds.
+        """
         secret = f"pr-{secrets.token_urlsafe(32)}"
         with self._changing():
             self.get(tenant)
             others = self.keys(tenant) if expire_others_in is not None else []
-            key, deadline = self._new_key(tenant, hash_key(secret.encode())), time.time() + (expire_others_in or 0)
-            self._store_keys(key, *(replace(each, expires=min(each.expires or deadline, deadline)) for each in others))
+            key = self._new_key(tenant, hash_key(secret.encode()))
+            deadline = time.time() + (expire_others_in or 0)
+            self._store_keys(
+                key, *(replace(other, expires=min(other.expires or deadline, deadline)) for other in others)
+            )
         return key, secret
 
     def revoke_key(self, tenant: str, key_id: str) -> Key:
         with self._changing():
-            if not (key := next((each for each in self.keys(tenant) if each.id == key_id), None)):
+            key = next((key for key in self.keys(tenant) if key.id == key_id), None)
+            if not key:
                 raise NotFoundError(f"The tenant has no key with the id {key_id[:40]!r}")
-            self._store_keys(key := replace(key, expires=0.0))
+            key = replace(key, expires=0.0)
+            self._store_keys(key)
         return key
 
     def configure(self, tenants: Mapping[str, ConfiguredTenant]) -> None:
-        """The file's settings replace the stored ones, and its keys those that an earlier file gave. A suspension
-        stays unless the file speaks of it."""
+        """Applies the tenants of a --config file.
+
+        The file's settings replace the stored ones, and its keys replace those that an earlier file gave. A suspension
+        stays unless the file sets `suspended`.
+        """
         owners: dict[str, str] = {}
-        for tenant, each in tenants.items():
-            for digest in (*(hash_key(key.encode()) for key in each.keys), *each.key_hashes):
+        for tenant, settings in tenants.items():
+            for digest in (*(hash_key(key.encode()) for key in settings.keys), *settings.key_hashes):
                 if owners.setdefault(digest, tenant) != tenant:
                     raise ConfigError(f"The tenants {owners[digest]!r} and {tenant!r} have the same key")
         with self._changing():
-            for tenant, each in tenants.items():
-                self.put(tenant, each.model_dump(include=_SETTINGS - ({"suspended"} - each.model_fields_set)))
-            for key in [
+            for tenant, settings in tenants.items():
+                fields = _SETTINGS if "suspended" in settings.model_fields_set else _SETTINGS - {"suspended"}
+                self.put(tenant, settings.model_dump(include=fields))
+            dropped = [
                 key for key in self._keys.copy().values() if key.configured and owners.get(key.hash) != key.tenant
-            ]:
+            ]
+            for key in dropped:
                 self._write(key.tenant, delete(schema.keys).where(schema.keys.c.id == key.id))
-            for digest in (each for each in owners if each not in self._keys):
-                self._store_keys(replace(self._new_key(owners[digest], digest), configured=True))
+            for digest, owner in owners.items():
+                if digest not in self._keys:
+                    self._store_keys(replace(self._new_key(owner, digest), configured=True))
 
     @staticmethod
     def _new_key(tenant: str, digest: str) -> Key:
         return Key(f"key-{secrets.token_hex(8)}", tenant, digest, time.time())
 
     def _store_keys(self, *keys: Key) -> None:
-        """Of one tenant."""
+        """Inserts or replaces keys, which must all belong to one tenant."""
         self._write(
             keys[0].tenant,
             *(delete(schema.keys).where(schema.keys.c.id == key.id) for key in keys),

@@ -1,4 +1,4 @@
-"""Admission: each tenant's rates and requests in flight, and the server's queue. For use on one event loop."""
+"""Admission control: each tenant's rate and concurrency limits, and the server's queue. For use on one event loop."""
 
 import math
 import time
@@ -14,14 +14,18 @@ AdapterKey = tuple[str | None, str]  # owner and name
 
 @dataclass
 class Bucket:
-    """It holds a minute's worth, and refills evenly. `spent` may exceed that once an answer's true length is known."""
+    """A token bucket that holds a minute's allowance and refills evenly.
+
+    `spent` may exceed the allowance once an answer's true length is known.
+    """
 
     spent: float = 0.0
     at: float = 0.0
 
     def left(self, per_minute: int) -> float:
         now = time.monotonic()
-        self.spent, self.at = max(0.0, self.spent - (now - self.at) * per_minute / 60), now
+        self.spent = max(0.0, self.spent - (now - self.at) * per_minute / 60)
+        self.at = now
         return per_minute - self.spent
 
     def seconds_until(self, amount: float, per_minute: int) -> float:
@@ -30,15 +34,18 @@ class Bucket:
 
 @dataclass
 class Account:
+    """One tenant's rate buckets and open requests."""
+
     tenant: Tenant  # as at its latest request
     requests: Bucket = field(default_factory=Bucket)
     tokens: Bucket = field(default_factory=Bucket)
-    tickets: dict["QuotaReservation", None] = field(default_factory=dict)
+    reservations: dict["QuotaReservation", None] = field(default_factory=dict)
     queued: dict["QuotaReservation", None] = field(default_factory=dict)  # those with no token yet, oldest first
 
     def headers(self) -> dict[str, str]:
-        """OpenAI's."""
-        limits, headers = self.tenant.limits, {}
+        """Returns OpenAI's rate limit headers."""
+        limits = self.tenant.limits
+        headers = {}
         for name, limit in ("requests", limits.requests_per_minute), ("tokens", limits.tokens_per_minute):
             if limit:
                 bucket: Bucket = getattr(self, name)
@@ -53,7 +60,7 @@ class Account:
             bucket.left(limit or 0)
 
     def check(self, present: int, queued: int) -> None:
-        """Raises unless the tenant may have another request beside so many."""
+        """Raises unless the tenant may start another request, with `present` open and `queued` of those waiting."""
         limits = self.tenant.limits
         for limit, count, what in (limits.max_concurrent, present, "concurrent"), (limits.max_queued, queued, "queued"):
             if limit and count >= limit:
@@ -66,11 +73,13 @@ class Account:
                 raise self.refusal(f"{what}_per_minute", f"The limit of {limit:,} {what} a minute is reached", seconds)
 
     def count_request(self) -> None:
-        self.requests.spent += bool(self.tenant.limits.requests_per_minute)
+        if self.tenant.limits.requests_per_minute:
+            self.requests.spent += 1
 
     def take(self, tokens: int) -> int:
-        """Returns how many were reserved. More than a minute's tokens need a full bucket."""
-        if not (limit := self.tenant.limits.tokens_per_minute):
+        """Reserves tokens, and returns how many were reserved. More than a minute's allowance needs a full bucket."""
+        limit = self.tenant.limits.tokens_per_minute
+        if not limit:
             return 0
         if seconds := self.tokens.seconds_until(min(tokens, limit), limit):
             message = f"The limit of {limit:,} tokens a minute leaves no room for {tokens:,}"
@@ -87,18 +96,25 @@ class Account:
 
 
 class QuotaReservation:
-    """One request, from its admission until `close`. Its holder sets `on_cancel`, to be told when it must stop."""
+    """One request's claim on its tenant's quotas, from admission until `close`.
+
+    Its holder sets `on_cancel`, to be told when the request must stop.
+    """
 
     def __init__(self, quotas: "Quotas", account: Account) -> None:
-        self.id, self.arrived, self.tenant = uuid.uuid4().hex, time.time(), account.tenant.id
+        self.id = uuid.uuid4().hex
+        self.arrived = time.time()
+        self.tenant = account.tenant.id
         self.error: PolyrankError | None = None
         self.on_cancel: Callable[[PolyrankError], object] = lambda error: None
         self.progress: Callable[[], Mapping[str, int]] = dict
         self.adapters: set[AdapterKey] = set()
-        self._quotas, self._account = quotas, account
+        self._quotas = quotas
+        self._account = account
         self._suspended: set[AdapterKey] = set()  # since it arrived
-        self._reserved, self.owner = 0, account.tenant
-        account.tickets[self] = account.queued[self] = None
+        self._reserved = 0
+        self.owner = account.tenant
+        account.reservations[self] = account.queued[self] = None
         quotas.queued += 1
 
     @property
@@ -109,10 +125,13 @@ class QuotaReservation:
         return self._account.headers()
 
     async def confirm(self) -> None:
-        """Where limits are shared with other processes, the last call takes effect, or is refused, only here."""
+        """Waits for the last call to take effect.
+
+        Where limits are shared with other processes, a refusal is raised only here.
+        """
 
     def reserve(self, tokens: int, adapters: Iterable[AdapterKey]) -> None:
-        """Once it is known what it needs."""
+        """Reserves tokens and notes the request's adapters, once both are known."""
         self.adapters = set(adapters)
         self.suspend_adapters(())
         if self.error:
@@ -120,7 +139,7 @@ class QuotaReservation:
         self._take(tokens)
 
     def start(self) -> None:
-        """Its first token has come."""
+        """Takes the request out of the queue, as when its first token has come."""
         if self.queued:
             del self._account.queued[self]
             self._quotas.queued -= 1
@@ -137,10 +156,12 @@ class QuotaReservation:
             self.on_cancel(error)
 
     def close(self, tokens: int = 0) -> None:
-        """With the tokens that it did use."""
+        """Ends the reservation. `tokens` is how many the request really used."""
         self.start()
-        del self._account.tickets[self]
-        self.progress, self.on_cancel = dict, lambda error: None  # they hold the request, which holds this
+        del self._account.reservations[self]
+        # Break the reference cycle: these callbacks hold the request, which holds this reservation.
+        self.progress = dict
+        self.on_cancel = lambda error: None
         self._settle(tokens)
 
     def _take(self, tokens: int) -> None:
@@ -157,11 +178,11 @@ class Quotas:
         self._accounts: dict[tuple[str, float], Account] = {}
 
     def __iter__(self) -> Iterator[QuotaReservation]:
-        return iter([ticket for account in self._accounts.values() for ticket in account.tickets])
+        return iter([reservation for account in self._accounts.values() for reservation in account.reservations])
 
     def admit(self, tenant: Tenant) -> QuotaReservation:
         account = self._account_of(tenant)
-        account.check(len(account.tickets), len(account.queued))
+        account.check(len(account.reservations), len(account.queued))
         self._make_room(account)
         account.count_request()
         return QuotaReservation(self, account)
@@ -172,11 +193,15 @@ class Quotas:
         return account
 
     def _make_room(self, arriving: Account) -> None:
-        """The tenant with the longest queue for its weight loses its newest request, which may be the arriving one."""
+        """Sheds a request if the server's queue is full.
+
+        The tenant with the longest queue for its weight loses its newest request, which may be the arriving one.
+        """
         if self.queued < self._most_queued:
             return
-        waiting = (each for each in self._accounts.values() if each.queued)
-        heaviest = max(waiting, key=lambda each: len(each.queued) / each.tenant.weight)
+        waiting = (account for account in self._accounts.values() if account.queued)
+        heaviest = max(waiting, key=lambda account: len(account.queued) / account.tenant.weight)
         if len(heaviest.queued) / heaviest.tenant.weight <= (len(arriving.queued) + 1) / arriving.tenant.weight:
             raise arriving.refusal("server_full", "The server is full")
-        next(reversed(heaviest.queued)).cancel(heaviest.refusal("server_full", "The server is full"))
+        newest = next(reversed(heaviest.queued))
+        newest.cancel(heaviest.refusal("server_full", "The server is full"))

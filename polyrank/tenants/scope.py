@@ -1,4 +1,4 @@
-"""A request's place among the tenants: whose turn it takes, and whose cached work it may meet."""
+"""A request's scope: whose fair share it counts against, and whose cached work it may reuse."""
 
 import hashlib
 import json
@@ -26,17 +26,20 @@ class Scope:
 
     @cached_property
     def owner(self) -> Share:
-        """Of what the request leaves in the caches."""
+        """The share that is charged for what the request leaves in the caches."""
         grouped = self.sharing.startswith("group:") and self.salt is None
         return Share(self.sharing, self.weight) if grouped else self.share
 
     @cached_property
     def key(self) -> bytes:
-        """Requests with the same key share token by token."""
+        """The private cache key. Requests with the same one share cached prefixes token by token."""
         identity = [self.tenant, self.created, self.salt] if self.owner.name == self.tenant else [self.sharing]
         return hashlib.sha256(json.dumps(identity).encode()).digest()
 
     @property
     def public_key(self) -> bytes | None:
-        """Requests with the same one, unless it is None, share whole prefixes that end at a boundary."""
+        """The cross-tenant cache key, or None if the request shares nothing that way.
+
+        Requests with the same one share whole prefixes that end at a boundary.
+        """
         return None if self.sharing == "private" or self.salt is not None or self.own_adapter else b"%d" % self.epoch

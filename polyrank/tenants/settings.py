@@ -1,4 +1,4 @@
-"""What an operator says about a tenant."""
+"""The settings that an operator gives a tenant."""
 
 import re
 from typing import Annotated
@@ -18,7 +18,7 @@ class _Strict(BaseModel):
 
 
 class TenantLimits(_Strict):
-    """None is no limit."""
+    """A tenant's limits. One that is not set does not apply."""
 
     requests_per_minute: _Rate | None = None
     tokens_per_minute: _Rate | None = None
@@ -41,7 +41,7 @@ class Tenant(TenantSettings):
 
 
 class ConfiguredTenant(TenantSettings):
-    """In the --config file."""
+    """A tenant as the --config file describes it, with its keys."""
 
     keys: list[Annotated[str, Field(pattern=r"^[!-~]{16,512}$")]] = Field([], repr=False)
     key_hashes: list[Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]] = []  # SHA-256

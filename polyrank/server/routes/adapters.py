@@ -39,7 +39,7 @@ class OwnerPage(Owner, Page):
 
 
 class Options(Owner):
-    """Only the operator has them."""
+    """Options that only the operator may set."""
 
     modality: str | None = None
     pinned: bool | None = None
@@ -99,12 +99,13 @@ def list_adapters(request: Request) -> Response:
     page = read_query(request, OwnerPage if is_admin_route(request) else Page)
     owner = page.tenant if isinstance(page, OwnerPage) else caller_of(request).tenant.id
     found = engine_of(request).adapters(page.after, page.limit + 1, owner)
-    data = [_described(request, each) for each in found[: page.limit]]
+    data = [_described(request, adapter) for adapter in found[: page.limit]]
     return JSONResponse({"data": data, "has_more": len(found) > page.limit})
 
 
 async def _put(request: Request, name: str, owner: str | None) -> Registration:
-    engine, admin = engine_of(request), is_admin_route(request)
+    engine = engine_of(request)
+    admin = is_admin_route(request)
 
     async def add(fields: dict[str, Any], *files: Any) -> Registration:
         if owner and fields.get("tenant") not in (None, owner):
@@ -122,50 +123,57 @@ async def _put(request: Request, name: str, owner: str | None) -> Registration:
 
 
 async def _put_as_tenant(request: Request, name: str, owner: str) -> Registration:
-    """It counts as a request, and a tenant's go one at a time, which bounds the disk and the threads that they take."""
-    ticket = quotas_of(request).admit(caller_of(request).tenant)
+    """Registers a tenant's adapter, which counts as one of its requests.
+
+    A tenant's registrations run one at a time, which bounds the disk space and the threads that they take.
+    """
+    reservation = quotas_of(request).admit(caller_of(request).tenant)
     try:
-        await ticket.confirm()
+        await reservation.confirm()
         async with request.app.state.uploading.setdefault(owner, asyncio.Lock()):
-            ticket.start()
+            reservation.start()
             return await _put(request, name, owner)
     finally:
-        ticket.close()
-        await ticket.confirm()
+        reservation.close()
+        await reservation.confirm()
 
 
 async def one_adapter(request: Request) -> Response:
-    engine, name, owner = engine_of(request), request.path_params["name"], _owner(request)
+    engine = engine_of(request)
+    name = request.path_params["name"]
+    owner = _owner(request)
     if request.method == "PUT":
-        registration = await (
-            _put(request, name, owner) if is_admin_route(request) else _put_as_tenant(request, name, owner or "")
-        )
+        if is_admin_route(request):
+            registration = await _put(request, name, owner)
+        else:
+            registration = await _put_as_tenant(request, name, owner or "")
         return _record(request, registration, 201 if registration.version == 1 else 200)
     if request.method == "DELETE":
         return _record(request, await run_in_threadpool(engine.remove_adapter, name, owner))
     if request.method == "PATCH":
-        changes = (await read_body(request, PatchBody if is_admin_route(request) else KeptBody)).model_dump(
-            exclude_none=True
-        )
+        body = await read_body(request, PatchBody if is_admin_route(request) else KeptBody)
+        changes = body.model_dump(exclude_none=True)
         registration = await run_in_threadpool(engine.update_adapter, name, tenant=owner, **changes)
-        for ticket in quotas_of(request) if registration.suspended else ():
-            ticket.suspend_adapters([(owner, registration.name)])
+        if registration.suspended:
+            for reservation in quotas_of(request):
+                reservation.suspend_adapters([(owner, registration.name)])
         return _record(request, registration, **changes)
     registration, versions = await run_in_threadpool(
         lambda: (engine.adapter(name, owner), engine.adapter_versions(name, owner))
     )
-    return JSONResponse(_described(request, registration) | {"versions": [vars(each) for each in versions]})
+    return JSONResponse(_described(request, registration) | {"versions": [vars(version) for version in versions]})
 
 
 async def roll_back(request: Request) -> Response:
-    body, name = await read_body(request, RollbackBody), request.path_params["name"]
-    return _record(
-        request, await run_in_threadpool(engine_of(request).roll_back_adapter, name, body.version, _owner(request))
-    )
+    body = await read_body(request, RollbackBody)
+    name = request.path_params["name"]
+    registration = await run_in_threadpool(engine_of(request).roll_back_adapter, name, body.version, _owner(request))
+    return _record(request, registration)
 
 
 async def _load(request: Request) -> str:
-    body, add = await read_body(request, LoadBody), engine_of(request).add_adapter
+    body = await read_body(request, LoadBody)
+    add = engine_of(request).add_adapter
     audit.note(request, None, name=body.lora_name[:MAX_NAME])
     await run_in_threadpool(add, body.lora_name, body.lora_path, replace=body.load_inplace, pinned=body.pinned)
     return f"Success: LoRA adapter '{body.lora_name}' added successfully."
@@ -187,12 +195,14 @@ def _as_vllm(action: Action) -> Endpoint:
 
 def _as_sglang(action: Action) -> Endpoint:
     async def endpoint(request: Request) -> Response:
-        status, message = 200, ""
+        status = 200
+        message = ""
         try:
             await action(request)
         except RequestError as error:
-            status, message = describe_error(error)[0], str(error)
-        loaded = {each.name: each.source for each in await run_in_threadpool(engine_of(request).adapters)}
+            status = describe_error(error)[0]
+            message = str(error)
+        loaded = {adapter.name: adapter.source for adapter in await run_in_threadpool(engine_of(request).adapters)}
         return JSONResponse({"success": not message, "error_message": message, "loaded_adapters": loaded}, status)
 
     return endpoint

@@ -25,19 +25,21 @@ def _shown(key: Key) -> dict[str, Any]:
 
 
 def _abort(request: Request, tenant: str, reason: str) -> None:
-    for ticket in quotas_of(request):
-        if ticket.tenant == tenant:
-            ticket.cancel(ForbiddenError(f"The tenant {tenant!r} is {reason}"))
+    for reservation in quotas_of(request):
+        if reservation.tenant == tenant:
+            reservation.cancel(ForbiddenError(f"The tenant {tenant!r} is {reason}"))
 
 
 def list_tenants(request: Request) -> Response:
     page = read_query(request, Page)
-    rest = [each.model_dump() for each in engine_of(request).tenants.all() if each.id > page.after]
+    rest = [tenant.model_dump() for tenant in engine_of(request).tenants.all() if tenant.id > page.after]
     return JSONResponse({"data": rest[: page.limit], "has_more": len(rest) > page.limit})
 
 
 async def one_tenant(request: Request) -> Response:
-    tenants, name, created = engine_of(request).tenants, request.path_params["id"], False
+    tenants = engine_of(request).tenants
+    name = request.path_params["id"]
+    created = False
     if request.method == "PUT":
         changes = (await read_body(request, TenantSettings)).model_dump(exclude_unset=True)
         audit.note(request, name, **changes)
@@ -50,11 +52,13 @@ async def one_tenant(request: Request) -> Response:
         _abort(request, name, "deleted")
     else:
         tenant = tenants.get(name)
-    return JSONResponse(tenant.model_dump() | {"keys": list(map(_shown, tenants.keys(name)))}, 201 if created else 200)
+    body = tenant.model_dump() | {"keys": [_shown(key) for key in tenants.keys(name)]}
+    return JSONResponse(body, 201 if created else 200)
 
 
 async def keys(request: Request) -> Response:
-    tenants, name = engine_of(request).tenants, request.path_params["id"]
+    tenants = engine_of(request).tenants
+    name = request.path_params["id"]
     if request.method != "POST":
         return JSONResponse({"data": list(map(_shown, tenants.keys(tenants.get(name).id)))})
     body = await read_body(request, KeyBody)
@@ -66,7 +70,8 @@ async def keys(request: Request) -> Response:
 
 
 def revoke_key(request: Request) -> Response:
-    audit.note(request, name := request.path_params["id"])
+    name = request.path_params["id"]
+    audit.note(request, name)
     return JSONResponse(_shown(engine_of(request).tenants.revoke_key(name, request.path_params["key"])))
 
 

@@ -1,4 +1,4 @@
-"""vLLM's routes between text and tokens, under any adapter's tokenizer and template."""
+"""vLLM's `/tokenize` and `/detokenize` routes, which use the chosen adapter's tokenizer and chat template."""
 
 import asyncio
 from contextlib import closing
@@ -14,28 +14,32 @@ from polyrank.server.schemas import DetokenizeBody, TokenizeBody
 
 
 async def tokenize(request: Request) -> Response:
-    engine, tenant = engine_of(request), caller_of(request).tenant
+    engine = engine_of(request)
+    tenant = caller_of(request).tenant
     with closing(quotas_of(request).admit(tenant)):
         body = await read_body(request, TokenizeBody, media=bool(engine.modalities))
-        fields = body.conversation(body.messages or []) | ({"messages": None} if body.messages is None else {})
-        asked = body.request(engine.name, prompt=body.prompt, tenant=tenant.id, **fields)
-        tokens, codec = await while_connected(request.receive, engine.tokenize(asked))
-        spellings = await asyncio.to_thread(list, map(codec.spelling, tokens)) if body.return_token_strs else None
+        fields = body.conversation(body.messages or [])
+        if body.messages is None:
+            fields["messages"] = None
+        engine_request = body.request(engine.name, prompt=body.prompt, tenant=tenant.id, **fields)
+        tokens, tokenizer = await while_connected(request.receive, engine.tokenize(engine_request))
+        spellings = await asyncio.to_thread(list, map(tokenizer.spelling, tokens)) if body.return_token_strs else None
     answer = {"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens, "token_strs": spellings}
     return Response(to_json(answer), media_type="application/json")
 
 
 async def detokenize(request: Request) -> Response:
-    engine, tenant = engine_of(request), caller_of(request).tenant
+    engine = engine_of(request)
+    tenant = caller_of(request).tenant
     with closing(quotas_of(request).admit(tenant)):
         body = await read_body(request, DetokenizeBody)
-        _, codec = await engine.tokenize(body.request(engine.name, prompt=[], tenant=tenant.id))
+        _, tokenizer = await engine.tokenize(body.request(engine.name, prompt=[], tenant=tenant.id))
 
         def decode() -> str:
             for token in set(body.tokens):
-                if codec.spelling(token) is None:
+                if tokenizer.spelling(token) is None:
                     raise RequestError(f"The tokenizer has no token {token}", "tokens")
-            return codec.decode(body.tokens)
+            return tokenizer.decode(body.tokens)
 
         return Response(to_json({"prompt": await asyncio.to_thread(decode)}), media_type="application/json")
 

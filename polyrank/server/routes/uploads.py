@@ -1,4 +1,4 @@
-"""An adapter's folder as a multipart body. Its parts go to nameless temporary files as they arrive."""
+"""Reads an adapter's folder from a multipart body. Its parts go to nameless temporary files as they arrive."""
 
 import io
 from collections.abc import AsyncIterator
@@ -21,7 +21,10 @@ _MOST_PARTS = 64
 
 @asynccontextmanager
 async def read_upload(request: Request, most_bytes: int) -> AsyncIterator[tuple[dict[str, IO[bytes]], dict[str, str]]]:
-    """Files and other fields. A part is the file that it is named after, or else the one that its filename says."""
+    """Yields an upload's files and its other fields.
+
+    A file takes its part's name if that has a dot in it, and otherwise the part's filename.
+    """
     stream = limited_stream(request, most_bytes)
     try:
         with writing():

@@ -23,11 +23,14 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _USAGE = ("tenant", "adapter", "requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 _RECORD = tuple(column.name for column in schema.requests.c if column.name != "number")
 
-_Time = Annotated[datetime, AfterValidator(lambda each: each if each.tzinfo else each.replace(tzinfo=UTC))]
+_Time = Annotated[datetime, AfterValidator(lambda moment: moment if moment.tzinfo else moment.replace(tzinfo=UTC))]
 
 
 class UsageQuery(Strict):
-    """Times are Unix times, or ISO 8601; those are in UTC unless they say otherwise."""
+    """Selects records by tenant and period.
+
+    Times are Unix times or ISO 8601, which is in UTC unless it names a zone.
+    """
 
     tenant: str | None = None
     start: _Time | None = None
@@ -49,9 +52,13 @@ Query = TypeVar("Query", bound=UsageQuery)
 
 
 def _read(request: Request, kind: type[Query]) -> tuple[Query, Period]:
-    """A tenant sees only its own, and nothing of an earlier tenant with its id."""
+    """Reads the query, and the period that the caller may see.
+
+    A tenant sees only its own records, and none of an earlier tenant with the same id.
+    """
     query = read_query(request, kind)
-    start, end = (each.timestamp() if each else None for each in (query.start, query.end))
+    start = query.start.timestamp() if query.start else None
+    end = query.end.timestamp() if query.end else None
     if is_admin_route(request):
         return query, Period(query.tenant, start, end)
     tenant = caller_of(request).tenant
@@ -61,7 +68,11 @@ def _read(request: Request, kind: type[Query]) -> tuple[Query, Period]:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula, also after a separator of its own locale."""
+    """Escapes a value for a CSV cell.
+
+    A spreadsheet would run text that starts like a formula, even after a semicolon, which is the separator in some
+    locales.
+    """
     if isinstance(value, (list, dict)):
         value = JSONResponse(value).body.decode()  # type: ignore[union-attr]
     if not isinstance(value, str):
@@ -72,12 +83,19 @@ def _cell(value: Any) -> Any:
 def _answer(
     query: UsageQuery, rows: Sequence[Mapping[str, Any]], columns: Sequence[str], limit: int | None = None
 ) -> Response:
-    page = {} if limit is None else {"has_more": len(rows) > limit, "next": rows[:limit][-1]["id"] if rows else None}
+    page: dict[str, Any] = {}
+    if limit is not None:
+        page["has_more"] = len(rows) > limit
+        page["next"] = rows[:limit][-1]["id"] if rows else None
     if query.format == "json":
         return JSONResponse({"data": rows[:limit], **page})
     text = io.StringIO()
-    csv.writer(text).writerows([columns, *([_cell(row[name]) for name in columns] for row in rows[:limit])])
-    headers = {"x-content-type-options": "nosniff"} | ({"x-next": str(page["next"])} if page.get("has_more") else {})
+    writer = csv.writer(text)
+    writer.writerow(columns)
+    writer.writerows([_cell(row[name]) for name in columns] for row in rows[:limit])
+    headers = {"x-content-type-options": "nosniff"}
+    if page.get("has_more"):
+        headers["x-next"] = str(page["next"])
     return Response(text.getvalue(), media_type="text/csv", headers=headers)
 
 
@@ -88,9 +106,8 @@ def usage(request: Request) -> Response:
 
 def records(request: Request) -> Response:
     query, period = _read(request, RecordsQuery)
-    return _answer(
-        query, engine_of(request).ledger.requests(period, query.after, query.limit + 1), _RECORD, query.limit
-    )
+    rows = engine_of(request).ledger.requests(period, query.after, query.limit + 1)
+    return _answer(query, rows, _RECORD, query.limit)
 
 
 def actions(request: Request) -> Response:
@@ -102,14 +119,14 @@ def actions(request: Request) -> Response:
 def open_requests(quotas: Quotas) -> list[dict[str, Any]]:
     return [
         {
-            "id": ticket.id,
-            "tenant": ticket.tenant,
-            "adapters": sorted(name for _, name in ticket.adapters),
-            "state": "queued" if ticket.queued else "running",
-            "seconds": round(time.time() - ticket.arrived, 3),
-            **ticket.progress(),
+            "id": reservation.id,
+            "tenant": reservation.tenant,
+            "adapters": sorted(name for _, name in reservation.adapters),
+            "state": "queued" if reservation.queued else "running",
+            "seconds": round(time.time() - reservation.arrived, 3),
+            **reservation.progress(),
         }
-        for ticket in sorted(quotas, key=lambda each: each.arrived)
+        for reservation in sorted(quotas, key=lambda reservation: reservation.arrived)
     ]
 
 
@@ -117,8 +134,8 @@ async def running(request: Request) -> Response:
     if not engine_of(request).members.together:
         return JSONResponse({"data": open_requests(quotas_of(request))})
     reports = await request.app.state.peers.reports()
-    data = [each | {"replica": replica} for replica, report in reports.items() for each in report["requests"]]
-    return JSONResponse({"data": sorted(data, key=lambda each: -each["seconds"])})
+    data = [entry | {"replica": replica} for replica, report in reports.items() for entry in report["requests"]]
+    return JSONResponse({"data": sorted(data, key=lambda entry: -entry["seconds"])})
 
 
 ROUTES = [

@@ -31,32 +31,32 @@ from polyrank.server.schemas import ChatBody, CompletionBody, InferenceBody
 
 
 async def _interleave(
-    generations: Sequence[Generation], bill: UsageRecorder
+    generations: Sequence[Generation], usage: UsageRecorder
 ) -> AsyncGenerator[tuple[int, Delta], None]:
-    """Each prompt's number with its deltas, as they come."""
+    """Yields the deltas of all prompts as they arrive, each with its prompt's index."""
     arrivals: asyncio.Queue[tuple[int, Delta] | Exception | None] = asyncio.Queue()
 
     async def forward(prompt: int) -> None:
         try:
             async with aclosing(generations[prompt].stream()) as deltas:
                 async for delta in deltas:
-                    bill.note(prompt, delta)
+                    usage.note(prompt, delta)
                     arrivals.put_nowait((prompt, delta))
             arrivals.put_nowait(None)
         except Exception as error:
             stop(error)
 
     def stop(error: Exception) -> None:
-        """At once, even if the client has stopped reading."""
-        bill.error = error
+        """Stops generating at once, even if the client has stopped reading."""
+        usage.error = error
         for task in tasks:
             task.cancel()
         arrivals.put_nowait(error)
 
     tasks = [asyncio.create_task(forward(prompt)) for prompt in range(len(generations))]
-    bill.ticket.on_cancel = stop
-    if bill.ticket.error:
-        stop(bill.ticket.error)
+    usage.reservation.on_cancel = stop
+    if usage.reservation.error:
+        stop(usage.reservation.error)
     try:
         for _ in tasks:
             while arrival := await arrivals.get():
@@ -69,71 +69,81 @@ async def _interleave(
 
 
 async def _events(
-    generations: Sequence[Generation], bill: UsageRecorder, reply: Reply, usage: bool
+    generations: Sequence[Generation], usage: UsageRecorder, reply: Reply, include_usage: bool
 ) -> AsyncGenerator[bytes, None]:
     try:
-        async with aclosing(_interleave(generations, bill)) as deltas:
+        async with aclosing(_interleave(generations, usage)) as deltas:
             async for prompt, delta in deltas:
                 yield to_json(reply.chunk(prompt, delta))
-        if usage:
+        if include_usage:
             yield to_json(reply.usage_chunk())
     except PolyrankError as error:  # the status has been sent; clients raise on this event
-        bill.refuse(error)
+        usage.refuse(error)
         yield to_json(describe_error(error)[1])
-    await bill.settle()
+    await usage.settle()
     yield b"[DONE]"
 
 
 async def _prepare(
-    request: Request, bill: UsageRecorder, schema: type[InferenceBody]
+    request: Request, usage: UsageRecorder, schema: type[InferenceBody]
 ) -> tuple[InferenceBody, list[Generation]]:
     engine = engine_of(request)
-    await bill.ticket.confirm()
+    await usage.reservation.confirm()
     body = await read_body(request, schema, media=schema is ChatBody and bool(engine.modalities))
     request.state.request_id = request.state.request_id or body.request_id
-    requests = [dataclasses.replace(each, tenant=bill.ticket.tenant) for each in body.requests(engine.name)]
+    requests = [
+        dataclasses.replace(engine_request, tenant=usage.reservation.tenant)
+        for engine_request in body.requests(engine.name)
+    ]
     generations = await while_connected(request.receive, engine.prepare_all(requests))
-    await bill.reserve(generations, len(body.adapters) or int(requests[0].adapter not in (None, engine.name)))
+    named_adapters = len(body.adapters) or int(requests[0].adapter not in (None, engine.name))
+    await usage.reserve(generations, named_adapters)
     return body, generations
 
 
-async def _drain(generations: Sequence[Generation], bill: UsageRecorder) -> None:
-    async with aclosing(_interleave(generations, bill)) as deltas:
+async def _drain(generations: Sequence[Generation], usage: UsageRecorder) -> None:
+    async with aclosing(_interleave(generations, usage)) as deltas:
         async for _ in deltas:
             pass
 
 
-async def _answer(request: Request, schema: type[InferenceBody], kind: type[Reply]) -> Response:
-    """The quotas come before the body is read."""
-    bill = UsageRecorder(request)
+async def _answer(request: Request, schema: type[InferenceBody], reply_type: type[Reply]) -> Response:
+    """Answers a completion or chat request. Its quotas are checked before its body is read."""
+    usage = UsageRecorder(request)
     try:
-        return await _answer_under(bill, request, schema, kind)
+        return await _generate_response(usage, request, schema, reply_type)
     except (PolyrankError, HTTPException):
-        await bill.settle()
+        await usage.settle()
         raise
 
 
-async def _answer_under(
-    bill: UsageRecorder, request: Request, schema: type[InferenceBody], kind: type[Reply]
+async def _generate_response(
+    usage: UsageRecorder, request: Request, schema: type[InferenceBody], reply_type: type[Reply]
 ) -> Response:
     with ExitStack() as stack:
-        stack.enter_context(closing(bill))
-        bill.ticket.id = request.state.own_id = f"{kind.id_prefix}-{bill.ticket.id}"
-        stack.enter_context(tracing.span(request.scope["path"], "http", bill.ticket.id))
-        with tracing.span("read and tokenise", "http", bill.ticket.id):
-            body, generations = await unless_cancelled(bill.ticket, _prepare(request, bill, schema))
-        results, logprobs = [each.result for each in generations], generations[0].params.logprobs is not None
-        reply = kind(
-            body, body.model or engine_of(request).name, generations[0].codec, results, logprobs, bill.ticket.id
+        stack.enter_context(closing(usage))
+        usage.reservation.id = request.state.own_id = f"{reply_type.id_prefix}-{usage.reservation.id}"
+        stack.enter_context(tracing.span(request.scope["path"], "http", usage.reservation.id))
+        with tracing.span("read and tokenise", "http", usage.reservation.id):
+            body, generations = await unless_cancelled(usage.reservation, _prepare(request, usage, schema))
+        results = [generation.result for generation in generations]
+        logprobs = generations[0].params.logprobs is not None
+        reply = reply_type(
+            body=body,
+            model=body.model or engine_of(request).name,
+            tokenizer=generations[0].codec,
+            results=results,
+            logprobs=logprobs,
+            identity=usage.reservation.id,
         )
         await reply.prepare()
         if body.stream:
-            events = _events(generations, bill, reply, body.stream_options.include_usage)
-            return EventStream(events, bill.ticket.headers(), stack.pop_all().close)
-        await while_connected(request.receive, _drain(generations, bill))
-        await bill.settle()
+            events = _events(generations, usage, reply, body.stream_options.include_usage)
+            return EventStream(events, usage.reservation.headers(), stack.pop_all().close)
+        await while_connected(request.receive, _drain(generations, usage))
+        await usage.settle()
     whole = await asyncio.to_thread(reply.whole) if logprobs else reply.whole()
-    return Response(to_json(whole), media_type="application/json", headers=bill.ticket.headers())
+    return Response(to_json(whole), media_type="application/json", headers=usage.reservation.headers())
 
 
 async def chat_completions(request: Request) -> Response:
@@ -157,17 +167,20 @@ def _card(request: Request, adapter: Registration | None) -> Json:
 
 
 def models(request: Request) -> Response:
-    """A tenant's own adapter hides the operator's of the same name."""
+    """Lists the base model and the caller's adapters. A tenant's own adapter hides the operator's of the same name."""
     engine = engine_of(request)
     adapters = {
-        each.name: each for owner in (None, caller_of(request).tenant.id) for each in engine.adapters(tenant=owner)
+        adapter.name: adapter
+        for owner in (None, caller_of(request).tenant.id)
+        for adapter in engine.adapters(tenant=owner)
     }
     cards = [_card(request, adapter) for adapter in (None, *(adapters[name] for name in sorted(adapters)))]
     return JSONResponse({"object": "list", "data": cards})
 
 
 def model(request: Request) -> Response:
-    engine, name = engine_of(request), request.path_params["name"]
+    engine = engine_of(request)
+    name = request.path_params["name"]
     with suppress(NotFoundError):
         return JSONResponse(_card(request, engine.adapter(name, caller_of(request).tenant.id)))
     return JSONResponse(_card(request, None if name == engine.name else engine.adapter(name)))

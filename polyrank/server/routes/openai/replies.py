@@ -1,4 +1,4 @@
-"""The bodies of inference responses, whole and streamed, in OpenAI's form."""
+"""Builds the bodies of inference responses, whole and streamed, in OpenAI's format."""
 
 import asyncio
 import time
@@ -36,7 +36,7 @@ def _call(call: ToolCall, streamed: bool) -> Json:
 
 
 class Reply(ABC):
-    """One response. It covers a result for each prompt; their choices are numbered one prompt after another."""
+    """Builds one response, from a result for each prompt. Choices are numbered one prompt after another."""
 
     id_prefix: str
     whole_object: str
@@ -46,18 +46,24 @@ class Reply(ABC):
         self,
         body: InferenceBody,
         model: str,
-        codec: Tokenizer,
+        tokenizer: Tokenizer,
         results: Sequence[Result],
         logprobs: bool,
         identity: str,
     ):
-        self._body, self._codec, self._results, self._logprobs = body, codec, results, logprobs
+        self._body = body
+        self._tokenizer = tokenizer
+        self._results = results
+        self._logprobs = logprobs
         self._started: set[int] = set()
-        adapters = [{"name": each.name, "version": each.version, "digest": each.digest} for each in results[0].adapters]
+        adapters = [
+            {"name": adapter.name, "version": adapter.version, "digest": adapter.digest}
+            for adapter in results[0].adapters
+        ]
         self._head = {"id": identity, "created": int(time.time()), "model": model, "adapters": adapters}
 
     async def prepare(self) -> None:  # noqa: B027
-        """Does what would be too slow for the event loop."""
+        """Does any set-up that would be too slow for the event loop."""
 
     def whole(self) -> Json:
         choices = [
@@ -68,7 +74,8 @@ class Reply(ABC):
         return self._envelope(self.whole_object, choices, first=True) | {"usage": self._usage()}
 
     def chunk(self, prompt: int, delta: Choice) -> Json:
-        first, options = not self._started, self._body.stream_options
+        first = not self._started
+        options = self._body.stream_options
         chunk = self._envelope(self.chunk_object, [self._choice(prompt, delta, streamed=True)], first)
         if options.include_usage:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
@@ -114,7 +121,9 @@ class Reply(ABC):
 
 
 class CompletionReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
     _body: CompletionBody
     _echoes: Sequence[Choice] = ()
 
@@ -123,11 +132,16 @@ class CompletionReply(Reply):
             self._echoes = await asyncio.to_thread(lambda: list(map(self._echo, range(len(self._results)))))
 
     def _echo(self, prompt: int) -> Choice:
-        """A text comes back as it was sent, without the start token that the tokenizer may have added."""
-        given, tokens = self._body.prompt, self._results[prompt].prompt_token_ids
+        """Returns a prompt as `echo` shows it.
+
+        A text comes back as it was sent, without the start token that the tokenizer may have added.
+        """
+        given = self._body.prompt
+        tokens = self._results[prompt].prompt_token_ids
         sent = given if isinstance(given, str) else given[prompt]
-        skip = isinstance(sent, str) and self._codec.decode(tokens) != sent
-        stream, echo = IncrementalDetokenizer(self._codec, (), (), skip), Choice(0)
+        skip_special = isinstance(sent, str) and self._tokenizer.decode(tokens) != sent
+        stream = IncrementalDetokenizer(self._tokenizer, (), (), skip_special)
+        echo = Choice(0)
         for token in tokens:
             echo.offsets.append(stream.length)
             echo.text += stream.push(token, may_stop=False)
@@ -137,7 +151,8 @@ class CompletionReply(Reply):
     def _shown(self, prompt: int, choice: Choice, first: bool) -> Choice:
         if not self._echoes:
             return choice
-        echo, result = self._echoes[prompt], self._results[prompt]
+        echo = self._echoes[prompt]
+        result = self._results[prompt]
         offsets = [len(echo.text) + offset for offset in choice.offsets]
         if not first:
             return replace(choice, offsets=offsets)
@@ -150,7 +165,7 @@ class CompletionReply(Reply):
 
     def _token_logprobs(self, choice: Choice) -> Json:
         def spell(token: int) -> str:
-            return _spelling(self._codec.token_bytes(token))
+            return _spelling(self._tokenizer.token_bytes(token))
 
         return {
             "tokens": [spell(token.id) for token in choice.tokens],
@@ -166,7 +181,9 @@ class CompletionReply(Reply):
 
 
 class ChatReply(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
     _body: ChatBody
 
     def _envelope(self, kind: str, choices: list[Json], first: bool) -> Json:
@@ -179,12 +196,12 @@ class ChatReply(Reply):
         if choice.reasoning and self._body.include_reasoning:
             message["reasoning"] = choice.reasoning
         if choice.tool_calls:
-            message["tool_calls"] = [_call(each, streamed) for each in choice.tool_calls]
+            message["tool_calls"] = [_call(call, streamed) for call in choice.tool_calls]
         return {"delta" if streamed else "message": message}
 
     def _token_logprobs(self, choice: Choice) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
-            raw = self._codec.token_bytes(token)
+            raw = self._tokenizer.token_bytes(token)
             return {"token": _spelling(raw), "logprob": _finite(logprob), "bytes": list(raw)}
 
         content = [
