@@ -1,1 +1,1 @@
-"""What outlives the process: tables in a database, and files named by their content."""
+"""Persistent state: tables in a database, and files named by their content."""

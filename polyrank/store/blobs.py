@@ -1,4 +1,4 @@
-"""Files named by the SHA-256 of their bytes. One appears whole or not at all."""
+"""Content-addressed files, each named by the SHA-256 of its bytes. A file appears whole or not at all."""
 
 import fcntl
 import hashlib
@@ -12,7 +12,8 @@ from pathlib import Path
 
 from polyrank.errors import StorageError
 
-MARK = "polyrank.id"  # beside files whose database is elsewhere, and in that database
+# Pairs shared storage with its database: both hold the same random id under this name.
+MARK = "polyrank.id"
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,15 @@ def _descriptor(path: Path | str, lock: int = 0) -> Iterator[int]:
 
 
 class Blobs:
-    """The caller keeps `put` apart from `delete` and `keep_only`, in all processes."""
+    """The stored files, in a local folder.
+
+    The caller must make sure that `put` never overlaps `delete` or `keep_only`, in any process.
+    """
 
     def __init__(self, root: Path, durable: bool) -> None:
-        self._folder, self._scratch, self._durable = root / "blobs", root / "scratch", durable
+        self._folder = root / "blobs"
+        self._scratch = root / "scratch"
+        self._durable = durable
         for folder in self._folder, self._scratch:
             folder.mkdir(exist_ok=True)
         with _descriptor(self._scratch, fcntl.LOCK_EX):
@@ -65,7 +71,10 @@ class Blobs:
 
     @contextmanager
     def scratch(self) -> Iterator[str]:
-        """It is locked while in use. So if the process dies, the next one to start can tell, and removes it."""
+        """Yields a temporary folder.
+
+        The folder is locked while in use, so if this process dies, the next one to start can tell, and removes it.
+        """
         with ExitStack() as stack:
             with _descriptor(self._scratch, fcntl.LOCK_SH):
                 folder = stack.enter_context(tempfile.TemporaryDirectory(dir=self._scratch))
@@ -77,7 +86,7 @@ class Blobs:
         return Blob(path, _digest(path), path.stat().st_size)
 
     def stage(self, blob: Blob) -> None:
-        """Whatever is slow about `put`, so that it can be done without a lock."""
+        """Does the slow part of `put` ahead of time, so that it needs no lock."""
 
     def put(self, blob: Blob) -> None:
         blob.path.replace(self._folder / blob.digest)
@@ -85,7 +94,7 @@ class Blobs:
 
     @contextmanager
     def opened(self, digest: str) -> Iterator[Path]:
-        """A file on this host, whose bytes have been checked."""
+        """Yields the path of the file on this host, after checking its bytes against its digest."""
         yield checked(self._folder / digest)
 
     def delete(self, digest: str) -> None:

@@ -1,7 +1,7 @@
-"""Adapters' names, versions and contents. Each method is one transaction.
+"""The catalog of adapters' names, versions and contents. Each method is one transaction.
 
-A file is in place before the row that names it is committed, and is deleted after that row. So a crash can only leave
-a file without a row, and the next start deletes it.
+A file is in place before the row that names it is committed, and is deleted after that row. So a crash can only leave a
+file without a row, and the next start deletes it.
 """
 
 import math
@@ -55,11 +55,16 @@ class Entry:
 
 
 class Catalog:
-    """Reading is safe from any thread. For a change, the caller holds the database's `exclusive`."""
+    """Reads and changes the adapter tables.
+
+    Reading is safe from any thread. To make a change, the caller must hold the database's `exclusive` lock.
+    """
 
     def __init__(self, state: State, most_bytes: int | None, most_versions: int) -> None:
-        self._database, self._blobs = state.database, state.blobs
-        self._most_bytes, self._most_versions = most_bytes, most_versions
+        self._database = state.database
+        self._blobs = state.blobs
+        self._most_bytes = most_bytes
+        self._most_versions = most_versions
         with self._database.exclusive:
             self._blobs.keep_only({digest for (digest,) in self._all(select(blobs.c.digest))})
 
@@ -80,21 +85,21 @@ class Catalog:
         )
 
     def stored_after(self, entry: Entry) -> int:
-        """The bytes that its owner would have with it, counted as if no file were stored only once."""
+        """Returns the bytes that the entry's owner would have stored after adding it, ignoring deduplication."""
         size = cast(versions.c.details["size"].as_string(), BigInteger)
         outdated = (names.c.name == entry.name) & (versions.c.version <= names.c.latest + 1 - self._most_versions)
         query = select(func.sum(size)).join_from(names, versions).where(names.c.owner == entry.owner)
         return int((self._all(query.where(~outdated | versions.c.kept))[0][0] or 0) + entry.details["size"])
 
     def modal(self) -> Sequence[Record]:
-        """Those with a modality, in rising precedence."""
+        """Returns the current versions of the adapters that have a modality, in rising precedence."""
         return self._all(_MODAL)
 
     def pinned(self) -> frozenset[str]:
-        return frozenset(each.content for each in self._all(_CURRENT.where(names.c.pinned.is_(True))))
+        return frozenset(record.content for record in self._all(_CURRENT.where(names.c.pinned.is_(True))))
 
     def suspended(self) -> Sequence[Row[Any]]:
-        """Owners and names."""
+        """Returns the owner and name of each suspended adapter."""
         return self._all(select(names.c.owner, names.c.name).where(names.c.suspended))
 
     def count(self, owner: str | None = None) -> int:
@@ -105,8 +110,11 @@ class Catalog:
         return self._all(select(contents).where(contents.c.digest == digest))[0]
 
     def add(self, entry: Entry) -> bool:
-        """Returns whether older versions were dropped. Known content is stored again, to mend a damaged file."""
-        digests = [entry.digest, *(each.digest for each in entry.files)]
+        """Adds a version, and returns whether that dropped an older version or replaced a weights file.
+
+        Content that is already known is stored again, which repairs a damaged file.
+        """
+        digests = [entry.digest, *(file.digest for file in entry.files)]
         with self._changing() as connection:
             self._add_blobs(connection, entry.files, entry.owner)
             connection.execute(delete(orphans).where(orphans.c.digest.in_(digests)))
@@ -122,29 +130,28 @@ class Catalog:
         return dropped or old not in (None, entry.weights.digest)
 
     def discard(self, entry: Entry) -> None:
-        """After it was refused: delete its files, unless something else has them."""
-        with suppress(StorageError, OSError):  # the next start does it
-            for each in entry.files:
-                if not self._all(select(blobs).where(blobs.c.digest == each.digest)):
-                    self._blobs.delete(each.digest)
+        """Deletes the files of a refused entry, unless something else refers to them."""
+        with suppress(StorageError, OSError):  # the next start deletes them anyway
+            for file in entry.files:
+                if not self._all(select(blobs).where(blobs.c.digest == file.digest)):
+                    self._blobs.delete(file.digest)
 
     def _add_blobs(self, connection: Connection, files: Sequence[Blob], owner: str) -> None:
-        known = set(
-            connection.scalars(select(blobs.c.digest).where(blobs.c.digest.in_([each.digest for each in files])))
-        )
-        new = [{"digest": each.digest, "size": each.size} for each in files if each.digest not in known]
-        added = sum(each.size for each in files if each.digest not in known)
+        digests = [file.digest for file in files]
+        known = set(connection.scalars(select(blobs.c.digest).where(blobs.c.digest.in_(digests))))
+        new = [{"digest": file.digest, "size": file.size} for file in files if file.digest not in known]
+        added = sum(file.size for file in files if file.digest not in known)
         size = self.size if self._most_bytes else 0
         # A tenant must not learn whether its file was already here, nor what the others store.
-        if owner and size + sum(each.size for each in files) > (self._most_bytes or math.inf):
+        if owner and size + sum(file.size for file in files) > (self._most_bytes or math.inf):
             raise StorageError("The server has no room for more adapters")
         if new and self._most_bytes is not None and size + added > self._most_bytes:
             raise StorageError(
                 f"The adapter needs {added:,} bytes, but {size:,} of {self._most_bytes:,} are in use "
                 "(--lora-disk-bytes). Delete adapters, or lower --max-lora-versions"
             )
-        for each in files:
-            self._blobs.put(each)
+        for file in files:
+            self._blobs.put(file)
         if new:
             connection.execute(insert(blobs), new)
 
@@ -153,27 +160,24 @@ class Catalog:
         number = name.latest + 1 if name else 1
         given = {"modality": entry.modality, "pinned": entry.pinned, "launched": entry.launched}
         values: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-        rivals = connection.scalar(select(func.max(names.c.precedence)).where(names.c.modality.is_not(None))) or 0
-        values |= {"current": number, "latest": number, "precedence": max(time.time_ns(), rivals + 1)}  # clocks differ
+        highest = connection.scalar(select(func.max(names.c.precedence)).where(names.c.modality.is_not(None))) or 0
+        precedence = max(time.time_ns(), highest + 1)  # the time alone is not enough, as hosts' clocks differ
+        values |= {"current": number, "latest": number, "precedence": precedence}
         if name:
             connection.execute(update(names).where(names.c.id == name.id).values(values))
-        key = (
-            name.id
-            if name
-            else connection.scalar(
-                insert(names).returning(names.c.id),
-                {"owner": entry.owner, "name": entry.name, "pinned": False, "suspended": False} | values,
-            )
-        )
-        row = {"name_id": key, "version": number, "content": entry.digest, "kept": False, "details": entry.details}
+            name_id = name.id
+        else:
+            new_name = {"owner": entry.owner, "name": entry.name, "pinned": False, "suspended": False}
+            name_id = connection.scalar(insert(names).returning(names.c.id), new_name | values)
+        row = {"name_id": name_id, "version": number, "content": entry.digest, "kept": False, "details": entry.details}
         connection.execute(
             insert(versions), row | {"text": entry.text, "tokenizer": entry.tokenizer and entry.tokenizer.digest}
         )
-        old = (versions.c.name_id == key, versions.c.version <= number - self._most_versions, ~versions.c.kept)
+        old = (versions.c.name_id == name_id, versions.c.version <= number - self._most_versions, ~versions.c.kept)
         return bool(connection.execute(delete(versions).where(*old)).rowcount)
 
     def change(self, record: Record, name: Mapping[str, Any], version: Mapping[str, Any]) -> None:
-        """Set columns of its name and of its version."""
+        """Sets columns of the record's row in `names`, and of its row in `versions`."""
         with self._changing() as connection:
             if name:
                 connection.execute(update(names).where(names.c.id == record.id).values(**name))
@@ -182,13 +186,13 @@ class Catalog:
                 connection.execute(update(versions).where(*this).values(**version))
 
     def remove(self, record: Record) -> None:
-        """Its name, with every version."""
+        """Removes the record's name, with all its versions."""
         with self._changing() as connection:
             connection.execute(delete(versions).where(versions.c.name_id == record.id))
             connection.execute(delete(names).where(names.c.id == record.id))
 
     def remove_all(self, owner: str) -> bool:
-        """Returns whether it had any."""
+        """Removes all of an owner's adapters, and returns whether there were any."""
         if not self.count(owner):
             return False
         with self._changing() as connection:
@@ -198,26 +202,26 @@ class Catalog:
         return True
 
     def find_orphans(self) -> None:
-        """Note the contents and files that nothing refers to any more."""
+        """Marks as orphans the contents and files that nothing refers to any more."""
         known = select(orphans.c.digest)
-        found = select(contents.c.digest).where(_UNNAMED, contents.c.digest.not_in(known))
-        if new := self._all(found.union(select(blobs.c.digest).where(*_UNUSED, blobs.c.digest.not_in(known)))):
+        unnamed = select(contents.c.digest).where(_UNNAMED, contents.c.digest.not_in(known))
+        unused = select(blobs.c.digest).where(*_UNUSED, blobs.c.digest.not_in(known))
+        if new := self._all(unnamed.union(unused)):
             with writing(), self._database.write() as connection:
                 number = journal.record(self._database, connection, journal.ADAPTERS)
                 connection.execute(insert(orphans), [{"digest": digest, "since": number} for (digest,) in new])
 
     def orphans(self) -> dict[str, int]:
-        """Each with the number of the change that made it one."""
-        return {each.digest: each.since for each in self._all(select(orphans))}
+        """Returns each orphan's digest, with the number of the change that orphaned it."""
+        return {orphan.digest: orphan.since for orphan in self._all(select(orphans))}
 
     def collect(self, unheld: Mapping[str, int]) -> None:
-        """Delete these orphans, with their files, unless they have had a name again meanwhile."""
+        """Deletes these orphans and their files, except any that have been given a name again meanwhile."""
         gone: list[str] = []
         with writing(), self._database.write() as connection:
             for digest, since in unheld.items():
-                if connection.execute(
-                    delete(orphans).where(orphans.c.digest == digest, orphans.c.since == since)
-                ).rowcount:
+                removal = delete(orphans).where(orphans.c.digest == digest, orphans.c.since == since)
+                if connection.execute(removal).rowcount:
                     blob = connection.scalar(
                         delete(contents).where(contents.c.digest == digest).returning(contents.c.blob)
                     )

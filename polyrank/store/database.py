@@ -1,4 +1,4 @@
-"""Opens the database, and brings it to this release's format. All that differs in SQLite and PostgreSQL is here."""
+"""Opens the database and migrates it. Everything that differs between SQLite and PostgreSQL is here."""
 
 import hashlib
 import threading
@@ -16,15 +16,16 @@ from polyrank.errors import ConfigError, UnreachableError
 from polyrank.store import schema
 
 _MIGRATING = threading.Lock()  # Alembic keeps its context in a global
-_PATIENCE = 60  # seconds, for another process's lock
-_CONNECTING = {"connect_timeout": "10", "tcp_user_timeout": "30000", "keepalives_idle": "10"}
+_LOCK_TIMEOUT_SECONDS = 60  # how long to wait for another process's lock
+_CONNECTION_OPTIONS = {"connect_timeout": "10", "tcp_user_timeout": "30000", "keepalives_idle": "10"}
 
 
 class Mutex:
-    """Between threads and between processes. A thread that has it may take it again."""
+    """A re-entrant lock that excludes both other threads and other processes."""
 
     def __init__(self, between_processes: Callable[[], AbstractContextManager[object]]) -> None:
-        self._between_processes, self._lock = between_processes, threading.RLock()
+        self._between_processes = between_processes
+        self._lock = threading.RLock()
         self._held: list[ExitStack] = []
 
     def __enter__(self) -> None:
@@ -39,15 +40,19 @@ class Mutex:
 
 
 class Database(ABC):
-    """`exclusive` is for changes that take several transactions, or that touch files too."""
+    """A database that processes can share.
+
+    Hold its `exclusive` lock for a change that takes several transactions, or that touches files too.
+    """
 
     now: ColumnElement[float]  # Unix time by the database's clock, as the hosts' clocks may differ
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self.exclusive = engine, Mutex(self._excluding)
+        self._engine = engine
+        self.exclusive = Mutex(self._process_lock)
 
     def create_tables(self) -> None:
-        """Makes today's tables, with no record of their format. For a new database that is never opened again."""
+        """Creates the current tables with no migration record, for a new database that is never opened again."""
         with self.write() as connection:
             schema.metadata.create_all(connection, checkfirst=False)
 
@@ -61,7 +66,8 @@ class Database(ABC):
         config.set_main_option("script_location", f"{__package__}:migrations")
         with self.exclusive, _MIGRATING, self.write() as connection:
             known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
-            if (found := MigrationContext.configure(connection).get_current_revision()) not in (None, *known):
+            found = MigrationContext.configure(connection).get_current_revision()
+            if found not in (None, *known):
                 raise ConfigError(f"The state has format {found}, from a later release; this one has {known[0]}")
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
@@ -71,29 +77,33 @@ class Database(ABC):
 
     @abstractmethod
     def read(self) -> Connection:
-        """It waits for no writer."""
+        """Returns a connection for reading, which never waits for a writer."""
 
     @abstractmethod
     def write(self, durable: bool = True) -> AbstractContextManager[Connection]:
-        """A transaction. Once it is committed, a `durable` one survives the loss of power."""
+        """Opens a transaction. Once it is committed, a `durable` one survives a loss of power."""
 
     @abstractmethod
     def serialise(self, connection: Connection, name: str) -> None:
-        """Transactions that ask for the same name run one after the other from here on."""
+        """Takes a named lock until the transaction ends, so that those with the same name run one at a time."""
 
     @abstractmethod
-    def _excluding(self) -> AbstractContextManager[object]: ...
+    def _process_lock(self) -> AbstractContextManager[object]: ...
 
 
 class Sqlite(Database):
-    """Without `durable`, no transaction is."""
+    """A database in one SQLite file. If `durable` is false, no transaction is durable."""
 
     now = (func.julianday("now", type_=Double) - 2440587.5) * 86400
 
     def __init__(self, path: Path, durable: bool) -> None:
         url = sqlalchemy.URL.create("sqlite", database=str(path))
-        super().__init__(sqlalchemy.create_engine(url, max_overflow=-1, connect_args={"timeout": _PATIENCE}))
-        self._writing, self._durable, self._lock_file = threading.Lock(), durable, path.with_name("changes.lock")
+        super().__init__(
+            sqlalchemy.create_engine(url, max_overflow=-1, connect_args={"timeout": _LOCK_TIMEOUT_SECONDS})
+        )
+        self._writing = threading.Lock()
+        self._durable = durable
+        self._lock_file = path.with_name("changes.lock")
 
         @event.listens_for(self._engine, "connect")
         def configure(connection: Any, _: object) -> None:
@@ -106,21 +116,28 @@ class Sqlite(Database):
 
     @contextmanager
     def write(self, durable: bool = True) -> Iterator[Connection]:
-        level = "OFF" if not self._durable else "FULL" if durable else "NORMAL"
+        if not self._durable:
+            level = "OFF"
+        elif durable:
+            level = "FULL"
+        else:
+            level = "NORMAL"
         with self._writing, self._engine.begin() as connection:
             connection.exec_driver_sql(f"PRAGMA synchronous={level}")
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
     def serialise(self, connection: Connection, name: str) -> None:
-        """There is only ever one writer."""
+        """Does nothing, since SQLite only ever has one writer."""
 
     @contextmanager
-    def _excluding(self) -> Iterator[None]:
+    def _process_lock(self) -> Iterator[None]:
         try:
-            held = filelock.FileLock(self._lock_file).acquire(_PATIENCE, poll_interval=0.002)
+            held = filelock.FileLock(self._lock_file).acquire(_LOCK_TIMEOUT_SECONDS, poll_interval=0.002)
         except filelock.Timeout as error:
-            raise UnreachableError(f"Another process has kept the state locked for {_PATIENCE} s") from error
+            raise UnreachableError(
+                f"Another process has kept the state locked for {_LOCK_TIMEOUT_SECONDS} s"
+            ) from error
         with held:
             yield
 
@@ -135,7 +152,7 @@ class Postgres(Database):
             url = None  # the error would quote the password
         if not url or url.get_backend_name() not in ("postgresql", "postgres"):
             raise ConfigError("--database-url has the form postgresql://USER@HOST/NAME. For SQLite, use --state-dir")
-        url = url.set(drivername="postgresql+psycopg", query={**_CONNECTING, **url.query})
+        url = url.set(drivername="postgresql+psycopg", query={**_CONNECTION_OPTIONS, **url.query})
         try:
             super().__init__(sqlalchemy.create_engine(url, max_overflow=-1, pool_pre_ping=True))
         except ImportError as error:
@@ -152,10 +169,14 @@ class Postgres(Database):
         return self._reading.connect()
 
     @contextmanager
-    def write(self, durable: bool = True, idle_seconds: int = _PATIENCE // 2) -> Iterator[Connection]:
-        """The server ends a transaction that stays idle, so a process that freezes does not keep its locks."""
-        settings = {"lock_timeout": f"{_PATIENCE}s", "idle_in_transaction_session_timeout": f"{idle_seconds}s"}
-        settings |= {} if durable else {"synchronous_commit": "off"}
+    def write(self, durable: bool = True, idle_seconds: int = _LOCK_TIMEOUT_SECONDS // 2) -> Iterator[Connection]:
+        """Opens a transaction that PostgreSQL ends if it stays idle, so that a frozen process loses its locks."""
+        settings = {
+            "lock_timeout": f"{_LOCK_TIMEOUT_SECONDS}s",
+            "idle_in_transaction_session_timeout": f"{idle_seconds}s",
+        }
+        if not durable:
+            settings["synchronous_commit"] = "off"
         with self._engine.begin() as connection:
             connection.execute(select(*(func.set_config(name, value, True) for name, value in settings.items())))
             yield connection
@@ -165,7 +186,7 @@ class Postgres(Database):
         connection.execute(select(func.pg_advisory_xact_lock(sqlalchemy.literal(number, sqlalchemy.BigInteger))))
 
     @contextmanager
-    def _excluding(self) -> Iterator[None]:
-        with self.write(idle_seconds=10 * _PATIENCE) as connection:
+    def _process_lock(self) -> Iterator[None]:
+        with self.write(idle_seconds=10 * _LOCK_TIMEOUT_SECONDS) as connection:
             self.serialise(connection, "exclusive")
             yield

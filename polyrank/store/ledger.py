@@ -1,4 +1,4 @@
-"""A record of each request and of each administrative action. Nothing deletes them."""
+"""The ledger: a record of each request and of each administrative action. Records are never deleted."""
 
 import logging
 import threading
@@ -24,26 +24,35 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Period:
-    """From `start` up to but not including `end`, in Unix time, for one tenant or all."""
+    """A span of Unix time, from `start` up to but not including `end`, for one tenant or all."""
 
     tenant: str | None = None
     start: float | None = None
     end: float | None = None
 
     def conditions(self, table: Table) -> list[Any]:
-        conditions = [] if self.tenant is None else [table.c.tenant == self.tenant]
-        conditions += [] if self.start is None else [table.c.time >= self.start]
-        return conditions + ([] if self.end is None else [table.c.time < self.end])
+        conditions = []
+        if self.tenant is not None:
+            conditions.append(table.c.tenant == self.tenant)
+        if self.start is not None:
+            conditions.append(table.c.time >= self.start)
+        if self.end is not None:
+            conditions.append(table.c.time < self.end)
+        return conditions
 
 
 class Ledger:
-    """Safe to use from any thread. Requests are written in batches, so a crash loses the last `FLUSH_SECONDS`,
-    except what the caller has flushed."""
+    """Writes and queries usage and audit records.
+
+    It is safe to use from any thread. Requests are written in batches, so a crash loses those of the last
+    `FLUSH_SECONDS`, unless the caller has flushed them.
+    """
 
     def __init__(self, state: State) -> None:
         self._database = state.database
         self._unwritten: deque[tuple[Table, Mapping[str, Any]]] = deque()
-        self._flushing, self._closed = threading.Lock(), threading.Event()
+        self._flushing = threading.Lock()
+        self._closed = threading.Event()
         self._writer = threading.Thread(target=self._write_regularly, name="polyrank-ledger", daemon=True)
         self._writer.start()
 
@@ -53,7 +62,7 @@ class Ledger:
         self.flush()
 
     def add_request(self, record: Mapping[str, Any]) -> None:
-        """Does not wait."""
+        """Queues a usage record, without waiting for it to be written."""
         if len(self._unwritten) < _MOST_UNWRITTEN:
             self._unwritten.append((requests, record))
         else:
@@ -64,32 +73,36 @@ class Ledger:
         self.flush()
 
     def flush(self) -> None:
-        """What cannot be written is kept for the next time."""
+        """Writes the queued records. Those that cannot be written are kept for the next flush."""
         with self._flushing:
-            if not (batch := [self._unwritten.popleft() for _ in range(len(self._unwritten))]):
+            batch = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
+            if not batch:
                 return
             try:
                 with writing(), self._database.write() as connection:
-                    self._database.serialise(connection, "ledger")  # or a reader's cursor could pass a record by
+                    self._database.serialise(connection, "ledger")  # or a paging reader could skip a record
                     for table in requests, audit:
-                        if rows := [row for each, row in batch if each is table]:
+                        if rows := [row for row_table, row in batch if row_table is table]:
                             connection.execute(insert(table), rows)
             except StorageError as error:
                 self._unwritten.extendleft(reversed(batch))
                 logger.error("%d usage and audit records wait to be written: %s", len(batch), error)
 
     def usage(self, period: Period) -> list[Row]:
-        keys, totals = (
-            (requests.c.tenant, requests.c.adapter),
-            (func.sum(requests.c[name]).label(name) for name in _TOTALS),
-        )
+        keys = (requests.c.tenant, requests.c.adapter)
+        totals = (func.sum(requests.c[name]).label(name) for name in _TOTALS)
         query = select(*keys, func.count().label("requests"), *totals).where(*period.conditions(requests))
         return self._rows(query.group_by(*keys).order_by(*keys))
 
     def requests(self, period: Period, after: str | None, limit: int) -> list[Row]:
-        """In the order of their ends. The cursor is a record's id: its number would tell of other tenants' traffic."""
+        """Returns usage records in the order in which their requests ended.
+
+        The cursor `after` is a record's id, because its number would reveal how much traffic other tenants have.
+        """
         known = select(requests.c.number).where(requests.c.id == after, *Period(period.tenant).conditions(requests))
-        conditions = period.conditions(requests) + ([requests.c.number > known.scalar_subquery()] if after else [])
+        conditions = period.conditions(requests)
+        if after:
+            conditions.append(requests.c.number > known.scalar_subquery())
         columns = (column for column in requests.c if column.name != "number")
         return self._rows(select(*columns).where(*conditions).order_by(requests.c.number).limit(limit))
 

@@ -1,4 +1,4 @@
-"""The processes that share a store. Each has a row, with a heartbeat and with what the others must know of it."""
+"""Tracks the processes that share a state. Each has a row, with a heartbeat and what the others must know of it."""
 
 import logging
 import os
@@ -19,30 +19,37 @@ from polyrank.store.state import State, writing
 
 logger = logging.getLogger(__name__)
 
-TICK_SECONDS, BEAT_SECONDS = 0.25, 2.0
+TICK_SECONDS = 0.25
+BEAT_SECONDS = 2.0
 DEAD_SECONDS = 10.0  # without a heartbeat
 _FORGOTTEN_SECONDS = 3600.0
 
 
 class Members:
-    """`together` turns true once another process has been seen, and stays so. A temporary state has no members."""
+    """This process's view of those that share its state.
+
+    `together` turns true once another process has been seen, and stays true. A temporary state has no members.
+    """
 
     def __init__(self, state: State) -> None:
         self.id = f"{socket.gethostname()[:40]}-{os.getpid()}-{secrets.token_hex(3)}"
-        self.database, self.shared, self.together = state.database, state.shared, state.remote
+        self.database = state.database
+        self.shared = state.shared
+        self.together = state.remote
         self.latest: dict[str, int] = {}  # the number of the last change of each kind, as of the last tick
         self.alive = members.c.beat > self.database.now - DEAD_SECONDS
         self._followers: list[tuple[str, Callable[[], object]]] = []
         self._due: set[tuple[str, Callable[[], object]]] = set()
-        self._closed, self._following = threading.Event(), threading.Lock()
+        self._closed = threading.Event()
+        self._following = threading.Lock()
         self._threads = [
-            threading.Thread(target=self._repeat, args=each, name="polyrank-members", daemon=True)
-            for each in ((self.say, BEAT_SECONDS), (self._tick, TICK_SECONDS))
+            threading.Thread(target=self._repeat, args=(work, seconds), name="polyrank-members", daemon=True)
+            for work, seconds in ((self.say, BEAT_SECONDS), (self._tick, TICK_SECONDS))
             if self.shared
         ]
         with self.database.read() as connection:
             self._seen = journal.latest(connection)
-        self._said: dict[str, Any] = {"seen": 0, "held": [], "reported": None}
+        self._published: dict[str, Any] = {"seen": 0, "held": [], "reported": None}
         if self.shared:
             self._forget(members.c.beat < self.database.now - _FORGOTTEN_SECONDS)
             self.say()
@@ -58,26 +65,29 @@ class Members:
             self._forget(members.c.id == self.id)
 
     def follow(self, kind: str, follower: Callable[[], object]) -> None:
-        """It is called at the next tick, after each change of this kind, and for as long as it returns True."""
+        """Registers a callback for a kind of change.
+
+        It is called at the next tick, after each change of this kind, and at every tick for as long as it returns True.
+        """
         with self._following:
             self._followers.append((kind, follower))
             self._due.add((kind, follower))
 
     def unfollow(self, kind: str, follower: Callable[[], object]) -> None:
-        """Returns once it is no longer running."""
+        """Removes a callback, and returns once it is no longer running."""
         with self._following:
             self._followers.remove((kind, follower))
 
     def say(self, **columns: Any) -> None:
-        """Set columns of this process's row. It counts as a heartbeat."""
-        self._said |= {name: columns[name] for name in columns.keys() & self._said.keys()}
+        """Sets columns of this process's row, which also counts as a heartbeat."""
+        self._published |= {name: columns[name] for name in columns.keys() & self._published.keys()}
         values = {"beat": self.database.now, **columns}
         with writing(), self.database.write(durable=False) as connection:
             if not connection.execute(update(members).where(members.c.id == self.id).values(values)).rowcount:
-                connection.execute(insert(members).values({"id": self.id, **self._said, **values}))
+                connection.execute(insert(members).values({"id": self.id, **self._published, **values}))
 
     def others(self, *columns: str) -> Sequence[Row[Any]]:
-        """Those that are alive."""
+        """Returns the id and the given columns of each other live process."""
         if not self.shared:
             return ()
         query = select(members.c.id, *(members.c[name] for name in columns)).where(self.alive, members.c.id != self.id)
@@ -99,13 +109,14 @@ class Members:
         if not self.together:
             self.others()
         with self.database.read() as connection:
-            news = {each.kind: each.number for each in journal.since(connection, self._seen)}
-        self.latest, self._seen = self.latest | news, max([self._seen, *news.values()])
+            changed = {change.kind: change.number for change in journal.since(connection, self._seen)}
+        self.latest = self.latest | changed
+        self._seen = max([self._seen, *changed.values()])
         with self._following:
-            self._due.update(each for each in self._followers if each[0] in news)
-            for each in self._followers:
-                if each in self._due and each[1]() is not True:
-                    self._due.remove(each)
+            self._due.update((kind, follower) for kind, follower in self._followers if kind in changed)
+            for kind, follower in self._followers:
+                if (kind, follower) in self._due and follower() is not True:
+                    self._due.remove((kind, follower))
 
     def _repeat(self, work: Callable[[], None], seconds: float) -> None:
         quiet_until = 0.0

@@ -14,80 +14,84 @@ from polyrank.store.blobs import MARK, Blob, Blobs, checked, damaged
 
 
 @contextmanager
-def _reaching() -> Iterator[None]:
+def _as_storage_error() -> Iterator[None]:
     try:
         yield
     except StorageError:
         raise
-    except Exception as error:  # each file system has its own
+    except Exception as error:  # each file system has its own exception types
         raise StorageError(f"The adapters' storage cannot be used: {type(error).__name__}") from error
 
 
 class RemoteBlobs(Blobs):
-    """`root` is this process's own, for scratch."""
+    """The stored files, in shared storage at `url`. `root` is this process's own folder, for scratch files."""
 
     def __init__(self, root: Path, url: str) -> None:
         super().__init__(root, durable=False)
         try:
-            self._system, top = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+            self._filesystem, top = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
         except (ImportError, ValueError) as error:
             raise ConfigError(f"--storage-url cannot be opened; for S3, install polyrank[s3]: {error}") from error
-        self._top, self._mounted = top.rstrip("/"), "file" in self._system.protocol
+        self._top = top.rstrip("/")
+        self._mounted = "file" in self._filesystem.protocol
         if self._mounted:
-            os.makedirs(self._place(""), mode=0o700, exist_ok=True)
+            os.makedirs(self._remote_path(""), mode=0o700, exist_ok=True)
 
     def stage(self, blob: Blob) -> None:
         with suppress(StorageError):  # `put` tries again, and reports it
             self._send(blob)
 
     def put(self, blob: Blob) -> None:
-        with _reaching():
-            if not self._system.exists(self._place(blob.digest)):  # it was collected after it was staged
+        with _as_storage_error():
+            if not self._filesystem.exists(self._remote_path(blob.digest)):  # it was collected after it was staged
                 self._send(blob)
 
     @contextmanager
     def opened(self, digest: str) -> Iterator[Path]:
         with self.scratch() as scratch:
-            with _reaching():
+            with _as_storage_error():
                 try:
-                    self._system.get_file(self._place(digest), str(path := Path(scratch, digest)))
+                    path = Path(scratch, digest)
+                    self._filesystem.get_file(self._remote_path(digest), str(path))
                 except FileNotFoundError as error:
                     raise damaged(digest) from error
             yield checked(path)
 
     def delete(self, digest: str) -> None:
-        with _reaching():
-            if self._system.exists(self._place(digest)):
-                self._system.rm_file(self._place(digest))
+        with _as_storage_error():
+            if self._filesystem.exists(self._remote_path(digest)):
+                self._filesystem.rm_file(self._remote_path(digest))
 
     def names(self) -> Iterable[str]:
-        with _reaching():
-            return [path.rpartition("/")[2] for path in self._system.find(self._place(""), maxdepth=1)]
+        with _as_storage_error():
+            return [path.rpartition("/")[2] for path in self._filesystem.find(self._remote_path(""), maxdepth=1)]
 
     def read_mark(self) -> str | None:
-        with _reaching():
-            return self._system.read_text(place) if self._system.exists(place := f"{self._top}/{MARK}") else None
+        with _as_storage_error():
+            path = f"{self._top}/{MARK}"
+            return self._filesystem.read_text(path) if self._filesystem.exists(path) else None
 
     def write_mark(self, mark: str) -> None:
-        with self.scratch() as scratch, _reaching():
-            (path := Path(scratch, MARK)).write_text(mark)
+        with self.scratch() as scratch, _as_storage_error():
+            path = Path(scratch, MARK)
+            path.write_text(mark)
             self._upload(path, f"{self._top}/{MARK}")
 
     def _send(self, blob: Blob) -> None:
-        with _reaching():
-            self._upload(blob.path, self._place(blob.digest))
+        with _as_storage_error():
+            self._upload(blob.path, self._remote_path(blob.digest))
 
-    def _place(self, digest: str) -> str:
+    def _remote_path(self, digest: str) -> str:
         return f"{self._top}/blobs/{digest}"
 
-    def _upload(self, path: Path, place: str) -> None:
-        """An object appears whole by itself. In a folder, renaming sees to that."""
+    def _upload(self, path: Path, destination: str) -> None:
+        """Uploads a file atomically. An object store does that by itself; a mounted folder needs a rename."""
         if not self._mounted:
-            return self._system.put_file(str(path), place)  # type: ignore[no-any-return]
-        partial = Path(f"{place}.{secrets.token_hex(8)}")
+            return self._filesystem.put_file(str(path), destination)  # type: ignore[no-any-return]
+        partial = Path(f"{destination}.{secrets.token_hex(8)}")
         try:
             self._flush(shutil.copyfile(path, partial))
-            partial.replace(place)
+            partial.replace(destination)
         finally:
             partial.unlink(missing_ok=True)
         return self._flush(partial.parent)

@@ -1,4 +1,4 @@
-"""The tables as they are today. A change here needs a migration."""
+"""The current database tables. A change here needs a migration."""
 
 from typing import Any
 
@@ -19,9 +19,10 @@ from sqlalchemy import (
 
 
 class String(TypeDecorator[str]):
-    """PostgreSQL refuses a NUL in text, and a path or a query may have one."""
+    """A text column that replaces NUL characters. PostgreSQL refuses them, and a path or a query may have one."""
 
-    impl, cache_ok = sqlalchemy.String, True
+    impl = sqlalchemy.String
+    cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Any) -> str | None:
         return value and value.replace("\0", "\N{REPLACEMENT CHARACTER}")
@@ -33,7 +34,8 @@ facts = Table("facts", metadata, Column("key", String, primary_key=True), Column
 
 blobs = Table("blobs", metadata, Column("digest", String, primary_key=True), Column("size", BigInteger, nullable=False))
 
-# A content's digest is of its maths, and of its owner if that is a tenant. Its blob's is of the file, whoever sent it.
+# A content's digest covers what the adapter computes, and its owner if that is a tenant.
+# Its blob's digest covers only the file's bytes, whoever sent it.
 contents = Table(
     "contents",
     metadata,
@@ -53,7 +55,7 @@ names = Table(
     Column("latest", Integer, nullable=False),  # the highest version that it has ever had
     Column("pinned", Boolean, nullable=False, index=True),
     Column("modality", String, index=True),
-    Column("precedence", BigInteger, nullable=False),  # of the names with one modality, the highest acts
+    Column("precedence", BigInteger, nullable=False),  # of the names with one modality, the highest applies
     Column("launched", String),  # what the command line last registered under it
     UniqueConstraint("owner", "name", name="names_owner_name"),
 )
@@ -65,9 +67,9 @@ versions = Table(
     Column("version", Integer, primary_key=True),
     Column("content", String, ForeignKey("contents.digest"), nullable=False, index=True),
     Column("tokenizer", String, ForeignKey("blobs.digest"), index=True),
-    Column("kept", Boolean, nullable=False),  # whatever the retention limit
+    Column("kept", Boolean, nullable=False),  # exempt from the limit on versions
     Column("text", JSON),
-    Column("details", JSON, nullable=False),  # what is only shown
+    Column("details", JSON, nullable=False),  # facts for display
 )
 
 tenants = Table(
@@ -89,13 +91,13 @@ keys = Table(
     Column("configured", Boolean, nullable=False),
 )
 
-# These two have no foreign keys: they outlive what they speak of.
+# `requests` and `audit` have no foreign keys, because they outlive the tenants and adapters that they name.
 requests = Table(
     "requests",
     metadata,
     Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
     Column("id", String, nullable=False, index=True),
-    Column("time", Double, nullable=False, index=True),  # of its end
+    Column("time", Double, nullable=False, index=True),  # when it ended
     Column("seconds", Double, nullable=False),
     Column("tenant", String, nullable=False, index=True),
     Column("key", String),
@@ -120,7 +122,7 @@ audit = Table(
     Column("details", JSON),
 )
 
-# The rest is what processes that share the state tell each other.
+# The remaining tables are how the processes that share the state communicate.
 changes = Table(
     "changes",
     metadata,
@@ -129,7 +131,7 @@ changes = Table(
     Column("number", BigInteger, nullable=False, index=True),
 )
 
-# Contents and files that nothing names, since the change of that number. A request may still hold them.
+# Contents and files that nothing has referred to since change number `since`. A request may still be using them.
 orphans = Table(
     "orphans", metadata, Column("digest", String, primary_key=True), Column("since", BigInteger, nullable=False)
 )
@@ -139,8 +141,8 @@ members = Table(
     metadata,
     Column("id", String, primary_key=True),
     Column("beat", Double, nullable=False),
-    Column("seen", BigInteger, nullable=False),  # of the orphans up to this change,
-    Column("held", JSON, nullable=False),  # its requests hold these
+    Column("seen", BigInteger, nullable=False),  # the last change whose orphans this process has looked at
+    Column("held", JSON, nullable=False),  # those of the orphans that its requests still use
     Column("reported", BigInteger),  # the last call for reports that it answered; null unless it is a server
     Column("report", JSON),
 )
@@ -151,9 +153,10 @@ buckets = Table(
     Column("tenant", String, primary_key=True),
     Column("requests", Double, nullable=False),
     Column("tokens", Double, nullable=False),
-    Column("time", Double, nullable=False),  # at which that much was spent
+    Column("time", Double, nullable=False),  # when the two amounts spent were last updated
 )
 
+# The open quota reservations of tenants that have a limit on concurrent or queued requests.
 tickets = Table(
     "tickets",
     metadata,

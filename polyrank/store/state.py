@@ -19,11 +19,13 @@ from polyrank.store.blobs import MARK, Blobs
 from polyrank.store.database import Database, Postgres, Sqlite
 from polyrank.store.remote_blobs import RemoteBlobs
 
-_DATABASE, _LOCK = "polyrank.sqlite", "polyrank.lock"
+_DATABASE = "polyrank.sqlite"
+_LOCK = "polyrank.lock"
 
 
 @contextmanager
 def writing() -> Iterator[None]:
+    """Turns a failure to write in the block into a `StorageError`."""
     try:
         yield
     except IntegrityError:
@@ -33,7 +35,7 @@ def writing() -> Iterator[None]:
         raise StorageError(f"The state cannot be written; is its disk full? {cause}") from error
 
 
-def _locks(file: IO[str], kind: int) -> bool:
+def _try_lock(file: IO[str], kind: int) -> bool:
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -42,7 +44,10 @@ def _locks(file: IO[str], kind: int) -> bool:
 
 
 class State:
-    """With neither a `folder` nor the URLs, it is a temporary one that ends with `close`."""
+    """The database and the stored files.
+
+    With neither a `folder` nor the URLs, the state is temporary, and `close` deletes it.
+    """
 
     database: Database
     blobs: Blobs
@@ -52,7 +57,8 @@ class State:
     ) -> None:
         if bool(database_url) != bool(storage_url) or (folder and database_url):
             raise ConfigError("Give either --state-dir, or both --database-url and --storage-url")
-        self.shared, self.remote = bool(folder or database_url), bool(database_url)
+        self.shared = bool(folder or database_url)
+        self.remote = bool(database_url)
         with ExitStack() as stack:
             try:
                 self.folder = Path(folder or tempfile.mkdtemp(prefix="polyrank-")).expanduser()
@@ -71,7 +77,7 @@ class State:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if (folder / MARK).exists():
             raise ConfigError(f"{folder} is the --storage-url of a database. Give that, or use another folder")
-        # Whatever the database does not know of is deleted from these two.
+        # Files in these two folders that the database does not list get deleted, so refuse if it is missing.
         if any(folder.glob("blobs/*")) | any(folder.glob("scratch/*")) and not (folder / _DATABASE).exists():
             raise ConfigError(
                 f"{folder} has files in blobs or scratch, but no {_DATABASE}. Restore it, or use another folder"
@@ -79,8 +85,8 @@ class State:
         self.database = stack.enter_context(closing(Sqlite(folder / _DATABASE, durable=self.shared)))
         presence = stack.enter_context((folder / _LOCK).open("a"))
         with self.database.exclusive:
-            alone = _locks(presence, fcntl.LOCK_EX)
-            if not _locks(presence, fcntl.LOCK_SH):
+            alone = _try_lock(presence, fcntl.LOCK_EX)
+            if not _try_lock(presence, fcntl.LOCK_SH):
                 raise ConfigError(f"Another process is using the state folder {folder}, and cannot share it")
             if self.shared:
                 self.database.migrate()
@@ -92,7 +98,10 @@ class State:
         self.blobs = Blobs(folder, durable=self.shared)
 
     def _connect(self, database_url: str, storage_url: str, stack: ExitStack) -> None:
-        """Files that the database does not know are deleted, so the two must be sure that they belong together."""
+        """Opens PostgreSQL and the shared storage, and checks that they belong together.
+
+        The check matters because files that the database does not list get deleted.
+        """
         self.database = stack.enter_context(closing(Postgres(database_url)))
         self.blobs = blobs = RemoteBlobs(self.folder, storage_url)
         self.database.migrate()
@@ -100,7 +109,8 @@ class State:
             mark = connection.scalar(select(schema.facts.c.value).where(schema.facts.c.key == MARK))
             found = blobs.read_mark()
             if mark is None and found is None and not list(blobs.names()):
-                connection.execute(insert(schema.facts), {"key": MARK, "value": (mark := secrets.token_hex(16))})
+                mark = secrets.token_hex(16)
+                connection.execute(insert(schema.facts), {"key": MARK, "value": mark})
                 blobs.write_mark(mark)
             elif mark is None or mark != found:
                 raise ConfigError(
@@ -109,9 +119,12 @@ class State:
                 )
 
     def claim(self, model: str, fingerprint: str) -> None:
-        """A state belongs to the first model that uses it: its adapters are stored as changes to that one."""
+        """Binds the state to this model, or raises if it is bound to another.
+
+        A state belongs to the first model that uses it, because its adapters are stored as changes to that model.
+        """
         with writing(), self.database.exclusive, self.database.write() as connection:
-            facts = {each.key: each.value for each in connection.execute(select(schema.facts))}
+            facts = {fact.key: fact.value for fact in connection.execute(select(schema.facts))}
             if "fingerprint" not in facts:
                 rows = [{"key": "model", "value": model}, {"key": "fingerprint", "value": fingerprint}]
                 connection.execute(insert(schema.facts), rows)
