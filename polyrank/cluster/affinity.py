@@ -1,7 +1,8 @@
-"""What a request could find cached, as digests for the routing policy. Nothing is tokenised or fetched for them.
+"""Computes a request's routing keys: digests of what a replica may already have cached for it.
 
-They follow the caches' own rules of sharing. Requests that could share no work have no key in common but an
-operator's adapter, so where a request lands says nothing of another tenant's prompts.
+Nothing is tokenised or fetched to compute them. They follow the caches' own sharing rules: requests that could share no
+work have no key in common, apart from an operator's adapter. So the replica that a request lands on reveals nothing
+about another tenant's prompts.
 """
 
 import hashlib
@@ -19,14 +20,18 @@ _MOST_MEDIA = 4
 
 
 def _digest(*parts: bytes) -> bytes:
-    return hashlib.blake2b(b"".join(b"%d:%s" % (len(each), each) for each in parts), digest_size=16).digest()
+    return hashlib.blake2b(b"".join(b"%d:%s" % (len(part), part) for part in parts), digest_size=16).digest()
 
 
 def adapter_names(body: Mapping[str, Any]) -> list[str]:
-    """The body is as the client sent it. A replica will refuse whatever is wrong with it."""
+    """Returns the model or adapter names in a request body.
+
+    The body is unvalidated, so anything malformed is skipped here and left for the replica to refuse.
+    """
     stack = body.get("adapters")
-    levels = stack if isinstance(stack, list) and stack else [body.get("model")]
-    return [name for each in levels if isinstance(name := each.get("name") if isinstance(each, dict) else each, str)]
+    selectors = stack if isinstance(stack, list) and stack else [body.get("model")]
+    names = [selector.get("name") if isinstance(selector, dict) else selector for selector in selectors]
+    return [name for name in names if isinstance(name, str)]
 
 
 def _prefixes(prompt: Any) -> list[bytes]:
@@ -34,16 +39,22 @@ def _prefixes(prompt: Any) -> list[bytes]:
         prompt = prompt[0]
     if not isinstance(prompt, (str, bytes, list)):
         return []
-    lengths = (each * (1 if isinstance(prompt, list) else _BYTES_PER_TOKEN) for each in _PREFIX_TOKENS)
-    starts = (prompt[:each] for each in lengths if each <= len(prompt))
-    return [each if isinstance(each, bytes) else to_json(each) for each in starts]
+    items_per_token = 1 if isinstance(prompt, list) else _BYTES_PER_TOKEN
+    lengths = (tokens * items_per_token for tokens in _PREFIX_TOKENS)
+    prefixes = (prompt[:length] for length in lengths if length <= len(prompt))
+    return [prefix if isinstance(prefix, bytes) else to_json(prefix) for prefix in prefixes]
 
 
 def _parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[tuple[bytes, bool]]:
-    """Each with whether it is media, which stands as a digest. A client's `uuid` is no part of that."""
+    """Yields the messages' roles and content parts as bytes, each with whether it is a media item.
+
+    A media item is represented by its digest, which leaves out the client's `uuid`.
+    """
     for message in messages:
         yield to_json(message.get("role")), False
-        for part in content if isinstance(content := message.get("content"), list) else [content]:
+        content = message.get("content")
+        parts = content if isinstance(content, list) else [content]
+        for part in parts:
             if isinstance(part, dict) and part.get("type") != "text":
                 yield _digest(to_json({name: value for name, value in part.items() if name != "uuid"})), True
             else:
@@ -51,22 +62,30 @@ def _parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[tuple[bytes, bool]
 
 
 def keys_of(body: Mapping[str, Any], scope: Scope, adapters: Sequence[str]) -> tuple[bytes, ...]:
-    """From general to particular. `adapters` are the digests of those that it names."""
-    root, own = " ".join(adapters).encode(), scope.key
-    public = scope.public_key or own
-    keys = [_digest(b"adapter", root)] if adapters else []
-    messages = body.get("messages")
-    if not (isinstance(messages, list) and all(isinstance(each, dict) for each in messages)):
-        return (*keys, *(_digest(own, root, each) for each in _prefixes(body.get("prompt"))))
+    """Returns a request's routing keys, from the most general to the most specific.
 
-    leading = sum(1 for _ in itertools.takewhile(lambda each: each.get("role") in ("system", "developer"), messages))
-    system = to_json(body.get("tools")) + b"".join(part for part, _ in _parts(messages[:leading]))
-    if leading or body.get("tools"):
-        keys.append(_digest(public, root, system))
-    first_turn, later = (list(_parts(each)) for each in (messages[leading : leading + 1], messages[leading + 1 :]))
-    texts = [part for part, _ in first_turn + later]
-    media = [at for at, (_, is_media) in enumerate(first_turn + later) if is_media][:_MOST_MEDIA]
-    keys += [_digest(own, texts[at]) for at in media]  # a tower's work serves other adapters and other prompts too
-    keys += [_digest(public, root, system, *texts[: at + 1]) for at in media[:1]]
+    `adapters` holds the digests of the adapters that the request names.
+    """
+    adapters_key = " ".join(adapters).encode()
+    own_key = scope.key
+    public_key = scope.public_key or own_key
+    keys = [_digest(b"adapter", adapters_key)] if adapters else []
+    messages = body.get("messages")
+    if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
+        return (*keys, *(_digest(own_key, adapters_key, prefix) for prefix in _prefixes(body.get("prompt"))))
+
+    system_count = sum(
+        1 for _ in itertools.takewhile(lambda message: message.get("role") in ("system", "developer"), messages)
+    )
+    system = to_json(body.get("tools")) + b"".join(part for part, _ in _parts(messages[:system_count]))
+    if system_count or body.get("tools"):
+        keys.append(_digest(public_key, adapters_key, system))
+    first_turn = list(_parts(messages[system_count : system_count + 1]))
+    later_turns = list(_parts(messages[system_count + 1 :]))
+    texts = [part for part, _ in first_turn + later_turns]
+    media_indices = [index for index, (_, is_media) in enumerate(first_turn + later_turns) if is_media][:_MOST_MEDIA]
+    # These keys leave out the adapters and the prompt, since a tower's cached output serves other ones too.
+    keys += [_digest(own_key, texts[index]) for index in media_indices]
+    keys += [_digest(public_key, adapters_key, system, *texts[: index + 1]) for index in media_indices[:1]]
     conversation = [b"".join(texts[: len(first_turn)]), *_prefixes(b"".join(texts))]
-    return (*keys, *(_digest(own, root, system, each) for each in sorted(conversation, key=len)))
+    return (*keys, *(_digest(own_key, adapters_key, system, prefix) for prefix in sorted(conversation, key=len)))

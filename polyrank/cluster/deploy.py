@@ -31,19 +31,21 @@ from polyrank.server.app import Server, port_of, run_until_signalled
 
 logger = logging.getLogger(__name__)
 
-_MOST_OPEN = 1 << 16  # the queue that counts is the replica's own, where tenants get their fair turns
+_MOST_OPEN = 1 << 16  # high, so that requests queue in the replica, which is fair to tenants, and not in Ray
 _OBJECT_STORE_BYTES = 1 << 30
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 
 
 def _scaling(settings: Settings, on_gpu: bool) -> dict[str, Any]:
-    """Ray aims at a number of open requests for each replica: by default, a full batch with nobody in the queue."""
+    """Returns the deployment's options for a fixed or an autoscaled number of replicas.
+
+    Ray aims at a number of open requests for each replica: by default, a full batch with an empty queue.
+    """
     if not settings.max_replicas:
         return {"num_replicas": settings.replicas}
     batch = memory_plan.step_size(settings.engine, torch.device("cuda" if on_gpu else "cpu"))[0]
-    if unknown := settings.autoscaling.keys() - (
-        AutoscalingConfig.model_fields.keys() - {"min_replicas", "max_replicas"}
-    ):
+    settable = AutoscalingConfig.model_fields.keys() - {"min_replicas", "max_replicas"}
+    if unknown := settings.autoscaling.keys() - settable:
         raise ConfigError(f"--autoscaling-config cannot set {min(unknown)}")
     fields = {
         "min_replicas": settings.replicas,
@@ -64,7 +66,7 @@ def _replicas(settings: Settings, on_gpu: bool, resources: dict[str, float] | No
         **_scaling(settings, on_gpu),
         ray_actor_options={
             "num_cpus": settings.replica_cpus or ranks,
-            "num_gpus": ranks * on_gpu,
+            "num_gpus": ranks if on_gpu else 0,
             "resources": resources or {},
         },
         max_ongoing_requests=_MOST_OPEN,
@@ -78,12 +80,15 @@ def _replicas(settings: Settings, on_gpu: bool, resources: dict[str, float] | No
 
 
 def _wants_gpus(settings: Settings, present: float) -> bool:
-    if (device := settings.engine.device) not in ("auto", "cpu", "cuda"):
+    device = settings.engine.device
+    if device not in ("auto", "cpu", "cuda"):
         raise ConfigError(f"Ray gives each replica its GPUs, so --device is cpu or cuda, not {device!r}")
     return device == "cuda" or (device == "auto" and present > 0)
 
 
 class _Relayed(Response):
+    """A response that hands the whole ASGI exchange to the gateway."""
+
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
@@ -104,7 +109,7 @@ class Ingress:
 
 
 def application(settings: Settings) -> Any:
-    """For `serve.run`, a Serve config file or KubeRay."""
+    """Builds the Ray Serve application for `serve.run`, a Serve config file or KubeRay."""
     if not settings.engine.database_url:
         raise ConfigError("Ray may put replicas on any host, so they need --database-url and --storage-url")
     if settings.engine.device == "auto":
@@ -121,18 +126,20 @@ def application(settings: Settings) -> Any:
 
 
 def _start_ray(settings: Settings) -> Settings:
-    """On this host alone. Returns the settings with the cores shared out."""
+    """Starts Ray on this host alone, and returns the settings with the cores divided among the replicas."""
     host_limits.fit_threads()
-    most, ranks, gpus = settings.max_replicas or settings.replicas, settings.engine.ranks, torch.cuda.device_count()
+    max_replicas = settings.max_replicas or settings.replicas
+    ranks = settings.engine.ranks
+    gpus = torch.cuda.device_count()
     if _wants_gpus(settings, gpus) and gpus < settings.replicas * ranks:
         raise ConfigError(f"{settings.replicas} replicas need {settings.replicas * ranks} GPUs, but torch sees {gpus}")
-    cpus = settings.replica_cpus or max(1, torch.get_num_threads() // most)
+    cpus = settings.replica_cpus or max(1, torch.get_num_threads() // max_replicas)
     # Without a dashboard, that process only gathers usage statistics. Even when they are off, it asks the clouds'
     # metadata addresses where it is running, and Ray has no setting to leave it out.
     with mock.patch("ray._private.node.Node.start_api_server"):
         ray.init(
             "local",
-            num_cpus=cpus * most,
+            num_cpus=cpus * max_replicas,
             num_gpus=gpus,
             object_store_memory=min(_OBJECT_STORE_BYTES, host_limits.free_bytes() // 8),
             include_dashboard=False,
@@ -142,8 +149,12 @@ def _start_ray(settings: Settings) -> Settings:
 
 
 def _with_state(settings: Settings, stack: ExitStack) -> Settings:
-    """Replicas have another working folder, and need a state that they can share."""
-    config, changes = settings.engine, {}
+    """Returns settings with a state that the replicas can share, and with absolute paths.
+
+    Replicas run in another working folder.
+    """
+    config = settings.engine
+    changes = {}
     if not config.database_url:
         folder = config.state_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="polyrank-"))
         changes["state_dir"] = str(Path(folder).expanduser().absolute())
@@ -156,13 +167,13 @@ def _with_state(settings: Settings, stack: ExitStack) -> Settings:
 
 
 def _cause(error: Exception) -> ConfigError:
-    """Ray reports a replica's failure as the text of its traceback."""
-    ours = re.findall(r"polyrank\.errors\.\w+: (.*)", str(error))
-    return ConfigError(ours[-1] if ours else f"The replicas could not be started: {error}")
+    """Extracts Polyrank's own message from a replica's failure, which Ray reports as the text of a traceback."""
+    messages = re.findall(r"polyrank\.errors\.\w+: (.*)", str(error))
+    return ConfigError(messages[-1] if messages else f"The replicas could not be started: {error}")
 
 
 def run(settings: Settings, address: str | None, listener: socket.socket, metrics: socket.socket | None) -> None:
-    """Until SIGINT or SIGTERM. Without an `address`, Ray is started here and ends with this."""
+    """Serves until SIGINT or SIGTERM. Without an `address`, it starts Ray on this host and stops it at the end."""
     with ExitStack() as stack:
         settings = _with_state(settings, stack)
         _scaling(settings, _wants_gpus(settings, 0))  # to refuse bad settings before Ray starts
@@ -171,10 +182,11 @@ def run(settings: Settings, address: str | None, listener: socket.socket, metric
             ray.init(address, logging_level=logging.WARNING)
         else:
             settings = _start_ray(settings)
-        here = None if settings.engine.database_url else {f"node:{ray.util.get_node_ip_address()}": 0.001}
-        deployment = _replicas(settings, _wants_gpus(settings, ray.cluster_resources().get("GPU", 0)), here)
+        # SQLite state is on this host, so the replicas must be too.
+        resources = None if settings.engine.database_url else {f"node:{ray.util.get_node_ip_address()}": 0.001}
+        deployment = _replicas(settings, _wants_gpus(settings, ray.cluster_resources().get("GPU", 0)), resources)
         name = f"polyrank-{socket.gethostname()}-{port_of(listener)}"
-        if not serve.status().proxies:  # or Serve is there already, for other applications too
+        if not serve.status().proxies:  # otherwise Serve is already running, perhaps for other applications
             serve.start(proxy_location="Disabled", logging_config=_QUIET)
         stack.callback(serve.delete, name)
         try:
@@ -182,8 +194,7 @@ def run(settings: Settings, address: str | None, listener: socket.socket, metric
             facts = replicas.launch.remote(Hint(), settings.lora_modules).result()
         except (RuntimeError, PolyrankError) as error:
             raise _cause(error) from error
-        gateway = stack.enter_context(
-            closing(Gateway(settings, replicas, facts, port_of(metrics) if metrics else None))
-        )
+        metrics_port = port_of(metrics) if metrics else None
+        gateway = stack.enter_context(closing(Gateway(settings, replicas, facts, metrics_port)))
         logger.info("%d replicas are ready, with %s routing", settings.replicas, settings.routing)
         run_until_signalled(Server(gateway, settings.drain_seconds, gateway.cancel_all), listener, metrics)

@@ -1,6 +1,7 @@
-"""The one address of all replicas. It finds out who asks for what, has Ray route that, and passes the answer back.
+"""The gateway, which is the single address of all replicas.
 
-Every answer is a replica's, refusals too, except when no replica can give one.
+It works out a request's tenant and routing keys, has Ray route the request, and relays the response. Every response
+comes from a replica, refusals included, unless no replica can give one.
 """
 
 import asyncio
@@ -41,18 +42,20 @@ from polyrank.store.catalog import Catalog
 from polyrank.store.state import State
 from polyrank.tenants.directory import Directory
 
-ATTEMPTS = 3  # if it is the request that kills replicas, it must not get them all
-WAIT_SECONDS, HEALTH_SECONDS = 60.0, 3.0  # for a replica to take a request
+ATTEMPTS = 3  # limited, so that a request which kills replicas cannot kill them all
+WAIT_SECONDS = 60.0  # for a replica to take a request
+HEALTH_SECONDS = 3.0  # the same, for /health
 _PART_BYTES = 4 << 20  # a longer body goes through Ray's object store, which spills to disk
 _LONG_BODIES = 4  # that one tenant may be sending at once
 _SCOPE = "type", "asgi", "http_version", "method", "scheme", "path", "raw_path", "query_string", "headers", "server"
 
 
-class _Answer:
-    """How far one has come."""
+class _RelayedResponse:
+    """Forwards a replica's response to the client, and tracks how much of it has been sent."""
 
     def __init__(self, send: Send) -> None:
-        self._send, self.started = send, False
+        self._send = send
+        self.started = False
         self._head: Message | None = None
         self.ended = False
 
@@ -74,10 +77,13 @@ class _Answer:
 
 
 class Gateway:
-    """An ASGI application. `replicas` is the handle of their deployment."""
+    """The ASGI application in front of the replicas. `replicas` is the handle of their deployment."""
 
     def __init__(self, settings: Settings, replicas: Any, facts: Facts, metrics_port: int | None = None) -> None:
-        self._keys, self._facts, self._metrics_port, config = settings.keys, facts, metrics_port, settings.engine
+        self._keys = settings.keys
+        self._facts = facts
+        self._metrics_port = metrics_port
+        config = settings.engine
         self._replicas = replicas.options(stream=True)
         self._relays: set[anyio.CancelScope] = set()
         self._long_bodies: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
@@ -96,19 +102,23 @@ class Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return None
-        sent = {name: scope[name] for name in _SCOPE if name in scope}
+        forwarded = {name: scope[name] for name in _SCOPE if name in scope}
         if self._metrics_port and scope["server"][1] == self._metrics_port:
             if scope["path"] != "/metrics":
                 return await ONLY_METRICS(scope, receive, send)
-            sent[SCRAPED] = True
+            forwarded[SCRAPED] = True
         elif scope["path"] == "/live":
             return await JSONResponse({"status": "ok"})(scope, receive, send)
-        answer = _Answer(send)
+        answer = _RelayedResponse(send)
         try:
             with anyio.CancelScope() as relay, suppress(ClientDisconnect):
                 self._relays.add(relay)
-                hint, body = (Hint(), None) if SCRAPED in sent else await self._read(Request(scope, receive))
-                await while_connected(receive, self._relay(hint, sent, body, answer))
+                if SCRAPED in forwarded:
+                    hint = Hint()
+                    body = None
+                else:
+                    hint, body = await self._read(Request(scope, receive))
+                await while_connected(receive, self._relay(hint, forwarded, body, answer))
             if relay.cancelled_caught:
                 raise UnavailableError("The server is shutting down")
         except PolyrankError as error:
@@ -117,27 +127,35 @@ class Gateway:
             self._relays.discard(relay)
 
     async def _read(self, request: Request) -> tuple[Hint, list[Any] | None]:
-        """A body that a replica will refuse unread is not read here either."""
-        most = MAX_MEDIA_BODY_BYTES + is_upload(request) * self._facts.largest_upload
-        if (path := request.scope["path"]) in PUBLIC or int(request.headers.get("content-length", 0)) > most:
+        """Reads the body in parts, and computes the routing hint.
+
+        If a replica would refuse the request without reading its body, the body is not read here either, and is None.
+        """
+        path = request.scope["path"]
+        max_bytes = MAX_MEDIA_BODY_BYTES + (self._facts.largest_upload if is_upload(request) else 0)
+        if path in PUBLIC or int(request.headers.get("content-length", 0)) > max_bytes:
             return Hint(), None
         try:
             tenant = (await authorise(request, self._keys, self._tenants)).tenant.id
         except (HTTPException, RequestError):
             return Hint(), None
-        routed, parts, rest, size = path in GENERATING and not is_upload(request), list[Any](), bytearray(), 0
+        routed = path in GENERATING and not is_upload(request)
+        parts: list[Any] = []
+        rest = bytearray()
+        size = 0
         whole = bytearray()
-        async with AsyncExitStack() as turn:
+        async with AsyncExitStack() as stack:
             async for data in request.stream():
                 rest += data
-                whole += data if routed else b""
-                if (size := size + len(data)) > most:
+                if routed:
+                    whole += data
+                size += len(data)
+                if size > max_bytes:
                     return Hint(), [*parts, bytes(rest)]
                 if len(rest) >= _PART_BYTES:
                     if not parts:
-                        await turn.enter_async_context(
-                            self._long_bodies.setdefault(tenant, asyncio.Semaphore(_LONG_BODIES))
-                        )
+                        semaphore = self._long_bodies.setdefault(tenant, asyncio.Semaphore(_LONG_BODIES))
+                        await stack.enter_async_context(semaphore)
                     parts.append(await asyncio.to_thread(ray.put, bytes(rest)))
                     rest.clear()
             keys = await asyncio.to_thread(self._keys_of, whole, tenant) if routed else ()
@@ -147,12 +165,15 @@ class Gateway:
         if text.count(b"[") + text.count(b"{") > MAX_BRACKETS or text.count(b",") > MAX_COMMAS:
             return ()
         with suppress(ValueError, PolyrankError):
-            if isinstance(body := from_json(text), dict):
-                names = [each.removeprefix(f"{self._facts.name}:") for each in affinity.adapter_names(body)[:MAX_STACK]]
+            body = from_json(text)
+            if isinstance(body, dict):
+                selectors = affinity.adapter_names(body)[:MAX_STACK]
+                names = [selector.removeprefix(f"{self._facts.name}:") for selector in selectors]
                 found = [record for name in names if (record := self._find(name, tenant))]
-                scope = self._tenants.scope(tenant, salt if isinstance(salt := body.get("cache_salt"), str) else None)
-                scope = dataclasses.replace(scope, own_adapter=any(each.owner for each in found))
-                return affinity.keys_of(body, scope, [each.content for each in found])
+                salt = body.get("cache_salt")
+                scope = self._tenants.scope(tenant, salt if isinstance(salt, str) else None)
+                scope = dataclasses.replace(scope, own_adapter=any(record.owner for record in found))
+                return affinity.keys_of(body, scope, [record.content for record in found])
         return ()
 
     def _find(self, selector: str, tenant: str) -> Any:
@@ -162,17 +183,20 @@ class Gateway:
         number = int(version) if version else None
         return self._catalog.find(tenant, name, number) or self._catalog.find("", name, number)
 
-    async def _relay(self, hint: Hint, scope: Scope, body: Sequence[Any] | None, answer: _Answer) -> None:
-        repeatable, deaths = scope["method"] in ("GET", "HEAD") or scope["path"] in GENERATING, 0
+    async def _relay(self, hint: Hint, scope: Scope, body: Sequence[Any] | None, answer: _RelayedResponse) -> None:
+        """Sends the request to a replica, and to another if that one dies before its response has started."""
+        repeatable = scope["method"] in ("GET", "HEAD") or scope["path"] in GENERATING
+        deaths = 0
         while deaths < ATTEMPTS:
-            replies, tried = self._replicas.http.remote(hint, scope, body), ""
+            replies = self._replicas.http.remote(hint, scope, body)
+            tried_replica = ""
             try:
                 async with asyncio.timeout(HEALTH_SECONDS if scope["path"] == "/health" else WAIT_SECONDS) as waiting:
                     async for batch in replies:
                         waiting.reschedule(None)
                         for message in batch:
                             if message["type"] == ACCEPTED:
-                                tried = message["replica"]
+                                tried_replica = message["replica"]
                             elif message["type"] != ELSEWHERE:
                                 await answer.send(message)
             except TimeoutError as error:
@@ -187,5 +211,6 @@ class Gateway:
                     replies.cancel()
             if answer.started:
                 return
-            hint, deaths = hint._replace(avoid=hint.avoid | {tried}), deaths + 1
+            hint = hint._replace(avoid=hint.avoid | {tried_replica})
+            deaths += 1
         raise UnavailableError(f"{ATTEMPTS} replicas in turn died before they could start this request")

@@ -1,4 +1,7 @@
-"""Chooses a replica for each request. It sees only digests and counts, so the simulator runs it as it is."""
+"""Routing policies, which choose a replica for each request.
+
+They see only digests and counts, so the simulator runs them unchanged.
+"""
 
 import hashlib
 import math
@@ -7,21 +10,25 @@ from typing import NamedTuple, Protocol
 
 from cachetools import LRUCache
 
-OPEN_BOUND, OPEN_SLACK = 1.15, 2  # a replica's open requests: this times the mean, and so many more
-SHARE_BOUND, SHARE_SLACK = 1.15, 8  # its recent requests: this times the mean, and so many more
-_RECENT = 512  # requests for each replica, after which the counts are halved
-_FRESH = 32  # requests for each replica, within which a key that it had is surely still cached
+# A replica is passed over once its open requests reach OPEN_BOUND times the mean, plus OPEN_SLACK.
+OPEN_BOUND = 1.15
+OPEN_SLACK = 2
+# The same bound on the number of requests that it has recently been sent.
+SHARE_BOUND = 1.15
+SHARE_SLACK = 8
+_RECENT = 512  # the recent counts are halved once their mean passes this
+_FRESH = 32  # a key that a replica saw within this many requests per replica is surely still cached there
 _REMEMBERED = 1 << 18  # keys
 
 
 class Hint(NamedTuple):
-    keys: tuple[bytes, ...] = ()  # what a replica may have cached for the request, from general to particular
+    keys: tuple[bytes, ...] = ()  # what a replica may have cached for the request, from general to specific
     avoid: frozenset[str] = frozenset()  # replicas that have failed it
 
 
 class Policy(Protocol):
     def choose(self, keys: Sequence[bytes], loads: Mapping[str, int]) -> str:
-        """`loads` has each candidate's open requests."""
+        """Returns a replica's name. `loads` maps each candidate to its number of open requests."""
 
 
 class RoundRobin:
@@ -34,14 +41,15 @@ class RoundRobin:
 
 
 class Affinity:
-    """Among the replicas within the bounds, one that has had the request's most particular keys.
+    """Prefers the replica that has seen the request's most specific keys, among those within the load bounds.
 
-    What no replica has had goes by rendezvous hashing. So several gateways agree without talking, and a replica that
-    comes or goes moves only its own share.
+    A request whose keys no replica has seen is placed by rendezvous hashing. So several gateways agree without
+    communicating, and a replica that comes or goes moves only its own share of the keys.
     """
 
     def __init__(self) -> None:
-        self._holders: LRUCache[bytes, dict[str, int]] = LRUCache(_REMEMBERED)  # with the turn of their last use
+        # For each key, the replicas that have seen it, with the turn at which each last did.
+        self._holders: LRUCache[bytes, dict[str, int]] = LRUCache(_REMEMBERED)
         self._turn = 0
         self._recent: dict[str, float] = {}
 
@@ -49,34 +57,40 @@ class Affinity:
         if not keys:
             return min(loads, key=loads.__getitem__)
         self._turn += 1
-        allowed, warm = self._within_bounds(loads), dict[str, int]()
+        allowed = self._within_bounds(loads)
+        warm: dict[str, int] = {}
         for key in reversed(keys):
-            warm = {
-                each: turn for each, turn in self._holders.get(key, {}).items() if each in (warm or allowed)
-            } or warm
-        # What several replicas have in use evens out the load. Otherwise the latest, so that spare copies age out.
-        if fresh := [each for each, turn in warm.items() if self._turn - turn < _FRESH * len(loads)]:
+            candidates = warm or allowed
+            matching = {replica: turn for replica, turn in self._holders.get(key, {}).items() if replica in candidates}
+            warm = matching or warm
+        # Of the replicas that have used these keys lately, take the least loaded. If there is none, take the last
+        # one that used them, so that the spare copies on the others age out.
+        if fresh := [replica for replica, turn in warm.items() if self._turn - turn < _FRESH * len(loads)]:
             chosen = min(fresh, key=loads.__getitem__)
         elif warm:
             chosen = max(warm, key=warm.__getitem__)
         else:
-            chosen = max(allowed, key=lambda each: hashlib.blake2b(keys[0] + each.encode(), digest_size=8).digest())
+            chosen = max(
+                allowed, key=lambda replica: hashlib.blake2b(keys[0] + replica.encode(), digest_size=8).digest()
+            )
         self._recent[chosen] += 1
         for key in keys:
-            holders = {each: turn for each, turn in self._holders.get(key, {}).items() if each in loads}
+            holders = {replica: turn for replica, turn in self._holders.get(key, {}).items() if replica in loads}
             self._holders[key] = holders | {chosen: self._turn}
         return chosen
 
     def _within_bounds(self, loads: Mapping[str, int]) -> set[str]:
-        recent, mean = self._recent, (sum(loads.values()) + 1) / len(loads)
-        usual = sum(recent.values()) / max(1, len(recent))
-        if recent.keys() != loads.keys() or usual > _RECENT:
-            factor = 0.5 if usual > _RECENT else 1.0
-            recent = self._recent = {each: factor * recent.get(each, usual) for each in loads}
-            usual = sum(recent.values()) / len(recent)
-        most_open, most_recent = math.ceil(OPEN_BOUND * mean) + OPEN_SLACK, SHARE_BOUND * usual + SHARE_SLACK
-        free = {each for each, load in loads.items() if load < most_open}
-        return {each for each in free if recent[each] < most_recent} or free
+        recent = self._recent
+        mean_open = (sum(loads.values()) + 1) / len(loads)
+        mean_recent = sum(recent.values()) / max(1, len(recent))
+        if recent.keys() != loads.keys() or mean_recent > _RECENT:
+            factor = 0.5 if mean_recent > _RECENT else 1.0
+            recent = self._recent = {replica: factor * recent.get(replica, mean_recent) for replica in loads}
+            mean_recent = sum(recent.values()) / len(recent)
+        max_open = math.ceil(OPEN_BOUND * mean_open) + OPEN_SLACK
+        max_recent = SHARE_BOUND * mean_recent + SHARE_SLACK
+        free = {replica for replica, load in loads.items() if load < max_open}
+        return {replica for replica in free if recent[replica] < max_recent} or free
 
 
 POLICIES: dict[str, Callable[[], Policy]] = {"affinity": Affinity, "round-robin": RoundRobin}

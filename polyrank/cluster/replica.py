@@ -18,19 +18,22 @@ from polyrank.server.billing import ON_START
 
 logger = logging.getLogger(__name__)
 
-# Messages beside ASGI's. The first names the replica. Until STARTED nothing was generated, so nothing is lost by
-# sending the request to another one, which ELSEWHERE asks for.
-ACCEPTED, STARTED, ELSEWHERE = "polyrank.accepted", "polyrank.started", "polyrank.elsewhere"
+# Message types that a replica sends to the gateway, in addition to ASGI's own.
+ACCEPTED = "polyrank.accepted"  # always comes first, and names the replica
+STARTED = "polyrank.started"  # before this nothing was generated, so the request can be retried without loss
+ELSEWHERE = "polyrank.elsewhere"  # asks the gateway to retry the request on another replica
 GENERATING = "/v1/chat/completions", "/v1/completions"
 
 
 class Facts(NamedTuple):
+    """What the gateway needs to know about the replicas' engine."""
+
     name: str
     largest_upload: int
 
 
 class _Exchange:
-    """Both ends of one request's ASGI connection. An answer is held back until its first token."""
+    """Both ends of one request's ASGI connection. With `holding`, the response is held back until its first token."""
 
     def __init__(self, body: Sequence[Any] | None, holding: bool) -> None:
         self._body = None if body is None else list(body) or [b""]
@@ -51,10 +54,14 @@ class _Exchange:
         return {"type": "http.disconnect"}
 
     async def send(self, message: Message) -> None:
-        self.outbox.put_nowait(message) if self.held is None else self.held.append(message)
+        if self.held is None:
+            self.outbox.put_nowait(message)
+        else:
+            self.held.append(message)
 
     def start(self) -> None:
-        held, self.held = self.held or [], None
+        held = self.held or []
+        self.held = None
         for message in {"type": STARTED}, *held:
             self.outbox.put_nowait(message)
 
@@ -62,7 +69,8 @@ class _Exchange:
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         settings.start_logging()
-        self._stack, self._tasks = AsyncExitStack(), set[asyncio.Task[None]]()
+        self._stack = AsyncExitStack()
+        self._tasks: set[asyncio.Task[None]] = set()
         options = settings.engine.model_dump(exclude_unset=True)
         self._engine = engine = self._stack.enter_context(await asyncio.to_thread(Engine, **options))
         engine.members.together = True
@@ -72,7 +80,7 @@ class Replica:
         tune_process(engine)
 
     async def __del__(self) -> None:
-        """Ray Serve awaits it once the replica has drained."""
+        """Closes the engine. Ray Serve awaits this once the replica has drained."""
         await self._stack.aclose()
 
     async def check_health(self) -> None:
@@ -80,15 +88,24 @@ class Replica:
             raise UnavailableError("The engine has stopped or stalled")
 
     async def launch(self, _: Hint, adapters: Sequence[tuple[str, str]]) -> Facts:
-        """On one replica, once. If each did it at its start, a new one would bring deleted adapters back."""
+        """Registers the adapters of --lora-modules.
+
+        It is called once, on one replica: if every replica did this as it started, a new one would bring deleted
+        adapters back.
+        """
         await asyncio.to_thread(launch_adapters, self._engine, adapters)
         return Facts(self._engine.name, self._engine.largest_upload)
 
     async def http(self, _: Hint, scope: Scope, body: Sequence[Any] | None) -> AsyncIterator[list[Message]]:
-        """The body's parts are bytes or references to them. It is None if the gateway would not read it."""
+        """Serves one request, and yields its ASGI messages in batches.
+
+        `body` is a list of parts, each either bytes or a reference into Ray's object store. It is None if the gateway
+        declined to read the body.
+        """
         yield [{"type": ACCEPTED, "replica": self._name}]
         exchange = _Exchange(body, holding=scope["path"] in GENERATING)
-        self._tasks.add(task := asyncio.create_task(self._answer(scope, exchange)))
+        task = asyncio.create_task(self._answer(scope, exchange))
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         try:
             while True:
@@ -96,7 +113,7 @@ class Replica:
                     await exchange.outbox.get(),
                     *(exchange.outbox.get_nowait() for _ in range(exchange.outbox.qsize())),
                 ]
-                if messages := [each for each in batch if each]:
+                if messages := [message for message in batch if message]:
                     yield messages
                 if batch[-1] is None:
                     return

@@ -1,4 +1,4 @@
-"""What the gateway and every replica are started with."""
+"""The settings with which the gateway and every replica start."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
