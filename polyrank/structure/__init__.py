@@ -1,1 +1,1 @@
-"""The form of an answer: grammars, tool calls and reasoning."""
+"""Structured answers: grammars, tool calls and reasoning."""

@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next, from llguidance, which is imported at the first grammar."""
+"""Computes which tokens a grammar allows next. It uses llguidance, which is imported when first needed."""
 
 import threading
 from collections.abc import Callable, Collection
@@ -16,16 +16,20 @@ from polyrank.structure.options import MOST_GRAMMAR_CHARACTERS
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_COMPILED = 64
+_CACHED_GRAMMARS = 64
 
 
 class Constraint:
-    """One sequence's place in its grammar. Only the sampler uses it, and `error` may be read once that has failed."""
+    """One sequence's position in its grammar.
+
+    Only the sampler uses it, and `error` may be read once sampling has failed.
+    """
 
     def __init__(self, matcher: "LLMatcher", words: int) -> None:
-        self._start, self.words = matcher, words
+        self._start = matcher
+        self.words = words
         self._matcher: LLMatcher | None = None
-        self._drawn: list[Callable[[], int] | int] = []
+        self._sampled: list[Callable[[], int] | int] = []
         self._consumed = 0
 
     def fresh(self) -> "Constraint":
@@ -36,17 +40,22 @@ class Constraint:
         return self._matcher.get_error() if self._matcher else ""
 
     def expect(self, token: Callable[[], int]) -> None:
-        """After `fill`: how to get the token that was drawn, once it is needed."""
-        self._drawn.append(token)
+        """Registers how to get the token that was sampled after the last `fill`. It is fetched only when needed."""
+        self._sampled.append(token)
 
     def fill(self, mask: NDArray[np.int32], index: int) -> None:
-        """Set a bit for each token that may be the answer's number `index`. A failed step repeats an index."""
-        del self._drawn[index:]
+        """Sets a bit in `mask` for each token allowed at position `index` of the answer.
+
+        After a failed step, the same index is filled again.
+        """
+        del self._sampled[index:]
         if not self._matcher or index < self._consumed:
-            self._matcher, self._consumed = self._start.deep_copy(), 0
-        for at in range(self._consumed, index):
-            token = self._drawn[at]
-            token = self._drawn[at] = token if isinstance(token, int) else token()
+            self._matcher = self._start.deep_copy()
+            self._consumed = 0
+        for position in range(self._consumed, index):
+            token = self._sampled[position]
+            if not isinstance(token, int):
+                token = self._sampled[position] = token()
             if token >= 0 and not self._matcher.is_stopped():
                 self._matcher.consume_token(token)
         self._consumed = index
@@ -56,13 +65,14 @@ class Constraint:
 
 
 class Grammars:
-    """For one tokenizer and its end tokens. Safe to use from any thread."""
+    """Compiles and caches grammars for one tokenizer and its end tokens. It is safe to use from any thread."""
 
     def __init__(self, describe: Callable[[], str], end_tokens: Collection[int]) -> None:
-        self._describe, self._end_tokens = describe, sorted(end_tokens)
+        self._describe = describe
+        self._end_tokens = sorted(end_tokens)
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
-        self._compiled: LRUCache[tuple[bytes, str], Constraint] = LRUCache(_COMPILED)
+        self._compiled: LRUCache[tuple[bytes, str], Constraint] = LRUCache(_CACHED_GRAMMARS)
 
     def _open(self, field: str) -> "LLTokenizer":
         from llguidance import LLTokenizer
@@ -74,28 +84,33 @@ class Grammars:
                 raise RequestError(f"This model's tokenizer cannot follow a grammar: {error}", field) from error
             return self._tokenizer
 
-    def constraint(self, form: AnswerFormat, scope: bytes) -> Constraint:
-        """Grammars are kept by `scope`, or the time to compile would tell one tenant of another's."""
+    def constraint(self, answer_format: AnswerFormat, scope: bytes) -> Constraint:
+        """Returns the compiled constraint for an answer format.
+
+        The cache is keyed by `scope`, since otherwise the time to compile would tell one tenant about another's
+        grammars.
+        """
         from llguidance import LLMatcher, LLParserLimits
 
-        tokenizer = self._open(form.field)
+        tokenizer = self._open(answer_format.field)
 
         def special(text: str) -> int | None:
             tokens = tokenizer.tokenize_str(text, parse_special=True)
             return tokens[0] if len(tokens) == 1 and tokenizer.is_special_token(tokens[0]) else None
 
-        key = scope, form.grammar(special)
-        if len(key[1]) > 2 * MOST_GRAMMAR_CHARACTERS:
-            raise RequestError(f"The grammar has more than {MOST_GRAMMAR_CHARACTERS:,} characters", form.field)
+        grammar = answer_format.grammar(special)
+        key = scope, grammar
+        if len(grammar) > 2 * MOST_GRAMMAR_CHARACTERS:
+            raise RequestError(f"The grammar has more than {MOST_GRAMMAR_CHARACTERS:,} characters", answer_format.field)
         with self._lock:
             known = self._compiled.get(key)
         if not known:
             # llguidance's own bounds on the work for one token come to about 15 ms, for which the batch would wait.
             limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(tokenizer, key[1], log_level=0, limits=limits)
+            matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
             matcher.compute_bitmask()  # builds the lexer's first states here, off the engine's thread
             if matcher.is_error():
-                raise RequestError(f"The grammar cannot be followed: {matcher.get_error()[:500]}", form.field)
+                raise RequestError(f"The grammar cannot be followed: {matcher.get_error()[:500]}", answer_format.field)
             with self._lock:
                 known = self._compiled[key] = Constraint(matcher, ceil_div(tokenizer.vocab_size, 32))
         return known

@@ -1,4 +1,4 @@
-"""All that shapes one request's answer, and the grammar that holds the model to it."""
+"""The format that a request's answer must have, and the grammar that enforces it."""
 
 import json
 from collections.abc import Callable
@@ -9,7 +9,8 @@ from polyrank.errors import RequestError
 from polyrank.structure.options import Function, StructuredOutputs, ToolUse
 from polyrank.structure.tools import HERMES, ToolFormat
 
-THINK, THOUGHT = "<think>", "</think>"
+THINK = "<think>"
+THOUGHT = "</think>"
 
 Thinking = Literal["no", "may", "has begun"]
 SpecialToken = Callable[[str], int | None]  # the token that spells this text, if a grammar can only name it by its id
@@ -21,9 +22,11 @@ _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
 def thinking_after(prompt: str) -> Thinking:
-    """For a model that thinks. Its template may have opened the thought, or closed it."""
+    """Returns where a reasoning model stands after the prompt, whose template may have opened or closed the thought."""
     end = prompt[-64:].rstrip()
-    return "has begun" if end.endswith(THINK) else "no" if end.endswith(THOUGHT) else "may"
+    if end.endswith(THINK):
+        return "has begun"
+    return "no" if end.endswith(THOUGHT) else "may"
 
 
 def _literal(text: str) -> str:
@@ -31,7 +34,10 @@ def _literal(text: str) -> str:
 
 
 def _of_schema(schema: dict[str, Any] | str, options: Any) -> dict[str, Any]:
-    """A schema's own `x-guidance` could switch its checks off, so it is overridden."""
+    """Returns the grammar for a JSON schema.
+
+    The schema's own `x-guidance` is overridden, as it could switch the checks off.
+    """
     from llguidance import LLMatcher
 
     settings: Any = {"lenient": False, "coerce_one_of": False, **options}
@@ -54,6 +60,8 @@ def _of_outputs(outputs: StructuredOutputs) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class AnswerFormat:
+    """Everything that shapes one request's answer: structured outputs, tools and reasoning."""
+
     outputs: StructuredOutputs | None = None
     use: ToolUse = field(default_factory=ToolUse)
     format: ToolFormat = HERMES
@@ -61,18 +69,21 @@ class AnswerFormat:
 
     @property
     def markers(self) -> list[str]:
-        """Those that a reader must see, even where they are special tokens."""
-        return [THINK, THOUGHT] * (self.thinking != "no") + [self.format.opener] * bool(self.use.callable)
+        """The markers that the `AnswerParser` must see in the text, even where they are special tokens."""
+        markers = [] if self.thinking == "no" else [THINK, THOUGHT]
+        if self.use.callable:
+            markers.append(self.format.opener)
+        return markers
 
     @property
     def calls_come_first(self) -> bool:
-        """Or else they may follow some text."""
+        """Whether tool calls must start the answer. Otherwise they may follow some text."""
         return self.format.bare or self.use.forced or self.outputs is not None
 
     @property
     def openers(self) -> list[str]:
-        """Texts that start the calls."""
-        bare = [head for each in self.use.callable for head in self.format.heads(each.name) if self.format.bare]
+        """The texts with which tool calls can start."""
+        bare = [head for function in self.use.callable for head in self.format.heads(function.name) if self.format.bare]
         return [self.format.opener, *bare] if self.use.callable else []
 
     @property
@@ -80,9 +91,9 @@ class AnswerFormat:
         return bool(self.outputs or self.use.callable)
 
     def grammar(self, special: SpecialToken) -> str:
-        """In llguidance's JSON."""
+        """Returns the grammar, in llguidance's JSON format."""
         try:
-            return json.dumps({"grammars": _Writer(self, special).grammars()})
+            return json.dumps({"grammars": _GrammarWriter(self, special).grammars()})
         except (ValueError, RecursionError) as error:
             raise RequestError(f"The grammar cannot be read: {str(error)[:500]}", self.field) from error
 
@@ -91,26 +102,28 @@ class AnswerFormat:
         return "structured_outputs" if self.outputs else "tools"
 
 
-class _Writer:
-    def __init__(self, form: AnswerFormat, special: SpecialToken) -> None:
-        self._form, self._special = form, special
+class _GrammarWriter:
+    def __init__(self, answer_format: AnswerFormat, special: SpecialToken) -> None:
+        self._answer_format = answer_format
+        self._special = special
         self._rules = ["TEXT: /(?s:.*)/"]
-        self._parts: list[dict[str, Any]] = []
+        self._subgrammars: list[dict[str, Any]] = []
 
     def grammars(self) -> list[dict[str, Any]]:
-        form = self._form
-        if form.outputs and form.thinking == "no" and not form.use.callable:
-            return [_of_outputs(form.outputs)]
+        answer_format = self._answer_format
+        if answer_format.outputs and answer_format.thinking == "no" and not answer_format.use.callable:
+            return [_of_outputs(answer_format.outputs)]
         thought = f"{self._until(THOUGHT, 'thought')} /\\n{{1,2}}/?"
-        start = {"no": "", "may": f"({self._marker(THINK)} {thought})?", "has begun": thought}[form.thinking]
+        start = {"no": "", "may": f"({self._marker(THINK)} {thought})?", "has begun": thought}[answer_format.thinking]
         answer = self._answer()
         return [
             {"name": "whole", "lark_grammar": "\n".join([f"start: {start} ({answer})", *self._rules])},
-            *self._parts,
+            *self._subgrammars,
         ]
 
-    def _part(self, grammar: dict[str, Any]) -> str:
-        self._parts.append(grammar | {"name": (name := f"part{len(self._parts)}")})
+    def _add_subgrammar(self, grammar: dict[str, Any]) -> str:
+        name = f"part{len(self._subgrammars)}"
+        self._subgrammars.append(grammar | {"name": name})
         return f"@{name}"
 
     def _marker(self, text: str) -> str:
@@ -118,43 +131,51 @@ class _Writer:
         return _literal(text) if token is None else f"(<[{token}]> | {_literal(text)})"
 
     def _until(self, marker: str, name: str) -> str:
-        """Any text, up to and including the marker's first appearance: as its token, or spelt out."""
+        """Returns a rule for any text up to and including the marker's first appearance, as its token or spelt out."""
         self._rules.append(f"{name}[lazy]: TEXT {_literal(marker)}")
         token = self._special(marker)
         return name if token is None else f"({name} | TEXT <[{token}]>)"
 
     def _arguments(self, function: Function) -> str:
-        """A schema fixes the order of the keys, which a model that was free to call may not expect."""
+        """Returns a rule for a function's arguments.
+
+        Their schema is enforced only for a strict function or a forced call. A schema fixes the order of the keys,
+        which a model that chose to call by itself may not expect.
+        """
         schema = function.parameters or _NO_ARGUMENTS
-        if not (function.strict or self._form.use.forced):
+        if not (function.strict or self._answer_format.use.forced):
             schema = {}
         if schema.get("type", "object") != "object":
             raise ValueError(f"the parameters of {function.name} are not an object")
-        return self._part(_of_schema({**schema, "type": "object"}, _UNSPACED | {"lenient": not function.strict}))
+        return self._add_subgrammar(
+            _of_schema({**schema, "type": "object"}, _UNSPACED | {"lenient": not function.strict})
+        )
 
     def _answer(self) -> str:
-        form, style = self._form, self._form.format
-        if not form.use.callable:
-            assert form.outputs
-            return self._part(_of_outputs(form.outputs))
+        answer_format = self._answer_format
+        tool_format = self._answer_format.format
+        if not answer_format.use.callable:
+            assert answer_format.outputs
+            return self._add_subgrammar(_of_outputs(answer_format.outputs))
         calls = [
-            f'({" | ".join(map(_literal, style.heads(each.name)))}) " " {self._arguments(each)} "}}"'
-            for each in form.use.callable
+            f'({" | ".join(map(_literal, tool_format.heads(function.name)))}) " " {self._arguments(function)} "}}"'
+            for function in answer_format.use.callable
         ]
         self._rules.append("call: " + " | ".join(calls))
-        opener, several = self._marker(style.opener), form.use.several and not style.bare
-        more = f"({_literal(style.between)} call)*" if several and style.between else ""
-        closer = self._marker(style.closer) if style.closer else ""
-        self._rules.append(f"group: {_literal(style.before)} call {more} {_literal(style.after)} {closer}")
-        rest = f'group ("\\n" {opener} group)*' if several and not style.between else "group"
-        if not form.calls_come_first:
-            return f"TEXT | {self._until(style.opener, 'lead')} {rest}"
-        called = f"{opener}{'?' * style.bare} {rest}"
-        if form.use.forced:
+        opener = self._marker(tool_format.opener)
+        several = answer_format.use.several and not tool_format.bare
+        more = f"({_literal(tool_format.between)} call)*" if several and tool_format.between else ""
+        closer = self._marker(tool_format.closer) if tool_format.closer else ""
+        self._rules.append(f"group: {_literal(tool_format.before)} call {more} {_literal(tool_format.after)} {closer}")
+        rest = f'group ("\\n" {opener} group)*' if several and not tool_format.between else "group"
+        if not answer_format.calls_come_first:
+            return f"TEXT | {self._until(tool_format.opener, 'lead')} {rest}"
+        called = f"{opener}? {rest}" if tool_format.bare else f"{opener} {rest}"
+        if answer_format.use.forced:
             return called
-        if not form.outputs:
-            self._rules.append(f"PROSE: TEXT & ~(({' | '.join(map(_literal, form.openers))}) TEXT)")
+        if not answer_format.outputs:
+            self._rules.append(f"PROSE: TEXT & ~(({' | '.join(map(_literal, answer_format.openers))}) TEXT)")
             return f"{called} | PROSE"
-        if style.bare:
+        if tool_format.bare:
             raise ValueError("in Llama 3's format a call cannot be told from structured output; set tool_choice")
-        return f"{called} | {self._part(_of_outputs(form.outputs))}"
+        return f"{called} | {self._add_subgrammar(_of_outputs(answer_format.outputs))}"

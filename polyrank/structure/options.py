@@ -1,4 +1,4 @@
-"""What a request may say about the form of its answer."""
+"""The request options that shape an answer: structured outputs and tools."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -15,7 +15,10 @@ class _Options(BaseModel):
 
 
 class StructuredOutputs(_Options):
-    """vLLM's fields. Exactly one of the first five is set."""
+    """A constraint on the answer, with vLLM's fields.
+
+    Set exactly one of `json`, `json_object`, `regex`, `choice` and `grammar`.
+    """
 
     json_schema: dict[str, Any] | _Source | None = Field(None, alias="json")
     json_object: bool | None = None
@@ -77,7 +80,7 @@ class ToolUse(_Options):
     def callable(self) -> list[Function]:
         functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
         if isinstance(self.tool_choice, NamedTool):
-            return [each for each in functions if each.name == self.tool_choice.function.name]
+            return [function for function in functions if function.name == self.tool_choice.function.name]
         return functions
 
     @property

@@ -1,4 +1,7 @@
-"""Parts an answer's text into reasoning, content and tool calls as it arrives. Any split gives the same result."""
+"""Splits an answer's text into reasoning, content and tool calls as it arrives.
+
+The result is the same however the text is divided into chunks.
+"""
 
 import re
 import secrets
@@ -12,7 +15,7 @@ _CALL = re.compile(r'"name": "([^"]+)", "\w+": ')
 
 @dataclass
 class ToolCall:
-    """In a stream, only a call's first piece has its id and name."""
+    """A tool call, or a streamed fragment of one. In a stream, only the first fragment has the id and the name."""
 
     index: int
     id: str | None = None
@@ -27,96 +30,119 @@ class ParsedText:
     tool_calls: list[ToolCall] = field(default_factory=list)
 
 
-def _open_end(text: str, marker: str) -> int:
-    """Where the end of `text` starts to look like the marker, or like the line breaks before it."""
-    at = next((at for at in range(max(0, len(text) - len(marker)), len(text)) if marker.startswith(text[at:])), None)
-    return len(text[:at].rstrip("\n"))
+def _partial_marker_start(text: str, marker: str) -> int:
+    """Returns where the end of `text` starts to look like the marker, or like the line breaks before it."""
+    candidates = range(max(0, len(text) - len(marker)), len(text))
+    start = next((index for index in candidates if marker.startswith(text[index:])), None)
+    return len(text[:start].rstrip("\n"))
 
 
 class AnswerParser:
-    """Each state takes what it can from the text held, and returns whether to go on. The grammar has made the calls
-    well formed."""
+    """A state machine that parses one answer incrementally.
+
+    Each state is a method that consumes what it can of the buffered text, and returns whether to go on. Tool calls need
+    no validation, since the grammar has made them well formed.
+    """
 
     def __init__(self, form: AnswerFormat) -> None:
-        self._form, self._openers = form, form.openers
-        self._held, self._ended, self._parts = "", False, ParsedText()
-        self._depth, self._quoted, self._escaped = 0, False, False
+        self._format = form
+        self._openers = form.openers
+        self._buffer = ""
+        self._ended = False
+        self._parsed = ParsedText()
+        self._depth = 0
+        self._in_string = False
+        self._escaped = False
         self.calls = 0
         states = {"no": self._start_answer, "may": self._start, "has begun": self._start_thought}
         self._state: Callable[[], bool] = states[form.thinking]
 
     def read(self, text: str, last: bool) -> ParsedText:
-        self._held, self._ended, self._parts = self._held + text, last, ParsedText()
-        while self._held and self._state():
+        self._buffer += text
+        self._ended = last
+        self._parsed = ParsedText()
+        while self._buffer and self._state():
             pass
-        return self._parts
+        return self._parsed
 
     def _take(self, count: int) -> str:
-        taken, self._held = self._held[:count], self._held[count:]
+        taken = self._buffer[:count]
+        self._buffer = self._buffer[count:]
         return taken
 
-    def _go(self, state: Callable[[], bool], skipping: int = 0) -> bool:
+    def _enter(self, state: Callable[[], bool], skipping: int = 0) -> bool:
         self._state = state
         self._take(skipping)
         return True
 
     def _may_become(self, markers: Sequence[str]) -> bool:
-        return not self._ended and any(marker.startswith(self._held) for marker in markers)
+        return not self._ended and any(marker.startswith(self._buffer) for marker in markers)
 
     def _start(self) -> bool:
-        if self._held.startswith(THINK):
-            return self._go(self._start_thought, len(THINK))
-        return not self._may_become([THINK]) and self._go(self._start_answer)
+        if self._buffer.startswith(THINK):
+            return self._enter(self._start_thought, len(THINK))
+        return not self._may_become([THINK]) and self._enter(self._start_answer)
 
     def _start_thought(self) -> bool:
-        self._held = self._held.lstrip("\n")
-        return bool(self._held) and self._go(self._thought)
+        self._buffer = self._buffer.lstrip("\n")
+        return bool(self._buffer) and self._enter(self._thought)
 
     def _thought(self) -> bool:
-        if (at := self._held.find(THOUGHT)) >= 0:
-            self._parts.reasoning += self._take(at).rstrip("\n")
-            return self._go(self._end_thought, len(THOUGHT))
-        self._parts.reasoning += self._take(len(self._held) if self._ended else _open_end(self._held, THOUGHT))
+        at = self._buffer.find(THOUGHT)
+        if at >= 0:
+            self._parsed.reasoning += self._take(at).rstrip("\n")
+            return self._enter(self._end_thought, len(THOUGHT))
+        stop = len(self._buffer) if self._ended else _partial_marker_start(self._buffer, THOUGHT)
+        self._parsed.reasoning += self._take(stop)
         return False
 
     def _end_thought(self) -> bool:
-        self._held = self._held.lstrip("\n")
-        return bool(self._held) and self._go(self._start_answer)
+        self._buffer = self._buffer.lstrip("\n")
+        return bool(self._buffer) and self._enter(self._start_answer)
 
     def _start_answer(self) -> bool:
-        if self._held.startswith(tuple(self._openers)):
-            return self._go(self._before_call)
-        return not self._may_become(self._openers) and self._go(self._content)
+        if self._buffer.startswith(tuple(self._openers)):
+            return self._enter(self._before_call)
+        return not self._may_become(self._openers) and self._enter(self._content)
 
     def _content(self) -> bool:
-        stop = len(self._held)
-        if self._openers and not self._form.calls_come_first:
-            if (at := self._held.find(self._openers[0])) >= 0:
-                self._parts.text += self._take(at).rstrip("\n")
-                return self._go(self._before_call)
-            stop = stop if self._ended else _open_end(self._held, self._openers[0])
-        self._parts.text += self._take(stop)
+        stop = len(self._buffer)
+        if self._openers and not self._format.calls_come_first:
+            at = self._buffer.find(self._openers[0])
+            if at >= 0:
+                self._parsed.text += self._take(at).rstrip("\n")
+                return self._enter(self._before_call)
+            if not self._ended:
+                stop = _partial_marker_start(self._buffer, self._openers[0])
+        self._parsed.text += self._take(stop)
         return False
 
     def _before_call(self) -> bool:
-        if not (found := _CALL.search(self._held)):
+        found = _CALL.search(self._buffer)
+        if not found:
             return False
-        self._parts.tool_calls.append(ToolCall(self.calls, f"call_{secrets.token_hex(12)}", found[1]))
+        call = ToolCall(index=self.calls, id=f"call_{secrets.token_hex(12)}", name=found[1])
+        self._parsed.tool_calls.append(call)
         self.calls += 1
-        return self._go(self._arguments, found.end())
+        return self._enter(self._arguments, found.end())
 
     def _arguments(self) -> bool:
-        if not self._parts.tool_calls:
-            self._parts.tool_calls.append(ToolCall(self.calls - 1))
+        if not self._parsed.tool_calls:
+            self._parsed.tool_calls.append(ToolCall(self.calls - 1))
         count = 0
-        for letter in self._held:
+        for character in self._buffer:
             count += 1
-            if self._quoted:
-                self._quoted, self._escaped = self._escaped or letter != '"', not self._escaped and letter == "\\"
+            if self._in_string:
+                self._in_string = self._escaped or character != '"'
+                self._escaped = not self._escaped and character == "\\"
             else:
-                self._quoted, self._depth = letter == '"', self._depth + (letter == "{") - (letter == "}")
-                if letter == "}" and not self._depth:
-                    self._go(self._before_call)
-                    break
-        self._parts.tool_calls[-1].arguments += self._take(count)
+                self._in_string = character == '"'
+                if character == "{":
+                    self._depth += 1
+                elif character == "}":
+                    self._depth -= 1
+                    if not self._depth:
+                        self._enter(self._before_call)
+                        break
+        self._parsed.tool_calls[-1].arguments += self._take(count)
         return True

@@ -14,37 +14,44 @@ Message = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """Calls are `opener`, `before`, JSON objects with `between` them, `after` and `closer`; or, without `between`, all
-    that for each call, on lines of their own. The opener and the closer may be single tokens."""
+    """The syntax in which a model writes tool calls.
+
+    The calls are written as `opener`, `before`, the JSON objects separated by `between`, `after` and `closer`. If
+    `between` is None, each call is wrapped in all of those by itself, on lines of its own. The opener and the closer
+    may be single tokens.
+    """
 
     opener: str
     before: str = ""
     between: str | None = None
     after: str = ""
     closer: str = ""
-    arguments: str = "arguments"  # their key
+    arguments: str = "arguments"  # the JSON key of a call's arguments
     bare: bool = False  # the answer is one call or none, and the opener may be left out
 
     def heads(self, name: str) -> list[str]:
-        """The ways in which a call's JSON starts, up to the space before its arguments."""
+        """Returns the ways in which a call's JSON can start, up to the space before its arguments."""
         rest = f'"name": "{name}", "{self.arguments}":'
         return ["{" + rest, *(['{"type": "function", ' + rest] if self.bare else [])]
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
         objects = [f"{self.heads(name)[0]} {json.dumps(values, ensure_ascii=False)}}}" for name, values in calls]
         groups = objects if self.between is None else [self.between.join(objects)]
-        return "\n".join(f"{self.opener}{self.before}{each}{self.after}{self.closer}" for each in groups)
+        return "\n".join(f"{self.opener}{self.before}{group}{self.after}{self.closer}" for group in groups)
 
 
-HERMES = ToolFormat("<tool_call>", "\n", None, "\n", "</tool_call>")
-LLAMA = ToolFormat("<|python_tag|>", arguments="parameters", bare=True)
-PHI = ToolFormat("<|tool_call|>", "[", ", ", "]", "<|/tool_call|>")
+HERMES = ToolFormat(opener="<tool_call>", before="\n", between=None, after="\n", closer="</tool_call>")
+LLAMA = ToolFormat(opener="<|python_tag|>", arguments="parameters", bare=True)
+PHI = ToolFormat(opener="<|tool_call|>", before="[", between=", ", after="]", closer="<|/tool_call|>")
 _FUNCTOOLS = replace(PHI, opener="functools", closer="")  # what vLLM's template for Phi-4 asks for
 PARSERS = {"hermes": HERMES, "llama3_json": LLAMA, "phi4_mini_json": PHI}
 
 
 class ToolStyle:
-    """Of one chat template. A template that knows no tools has them written into its messages."""
+    """How one chat template handles tools.
+
+    If the template has no support for them, they are written into its messages.
+    """
 
     def __init__(self, template: str, parser: str | None) -> None:
         self._as_phi = "<|tool|>" in template and "functools" not in template
@@ -72,7 +79,7 @@ class ToolStyle:
         return self._format
 
     def conversation(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Message], dict[str, Any]]:
-        """The messages and the variables for the template."""
+        """Returns the messages and the variables to give the template."""
         listed = [{"type": "function", "function": tool.function.model_dump(exclude_none=True)} for tool in tools]
         parsed = [_with_parsed_calls(message, f"messages.{index}") for index, message in enumerate(messages)]
         if self._native:
@@ -80,8 +87,12 @@ class ToolStyle:
         plain = [self._plain(message) for message in parsed]
         if not listed or not plain:
             return plain, {}
-        functions = json.dumps([each["function"] for each in listed], ensure_ascii=False)
-        first, rest = (plain[0], plain[1:]) if plain[0].get("role") == "system" else ({"role": "system"}, plain)
+        functions = json.dumps([tool["function"] for tool in listed], ensure_ascii=False)
+        if plain[0].get("role") == "system":
+            first, *rest = plain
+        else:
+            first = {"role": "system"}
+            rest = plain
         if self._as_phi:
             return [{"content": "You can call functions.", **first, "tools": functions}, *rest], {}
         example = self.format.write([("function_name", {"argument": "value"})])
@@ -90,7 +101,7 @@ class ToolStyle:
 
     def _plain(self, message: Message) -> Message:
         if calls := message.get("tool_calls"):
-            text = self.format.write([(each["function"]["name"], each["function"]["arguments"]) for each in calls])
+            text = self.format.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
             return {"role": message.get("role"), "content": _joined(message["content"], "\n", text)}
         if message.get("role") != "tool":
             return message
@@ -100,18 +111,22 @@ class ToolStyle:
 
 
 def _joined(first: Any, gap: str, *more: Any) -> Any:
-    """Contents, which are strings or lists of parts."""
-    contents = [each for each in (first, *more) if each]
-    if all(isinstance(each, str) for each in contents):
+    """Joins messages' contents, each of which is a string or a list of parts."""
+    contents = [content for content in (first, *more) if content]
+    if all(isinstance(content, str) for content in contents):
         return gap.join(contents)
-    return [part for each in contents for part in ([{"type": "text", "text": each}] if isinstance(each, str) else each)]
+    parts: list[Any] = []
+    for content in contents:
+        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return parts
 
 
 def _with_parsed_calls(message: Message, path: str) -> Message:
-    """OpenAI's arguments are JSON text, and templates expect the object."""
+    """Parses the arguments of a message's tool calls. OpenAI's API has JSON text where templates expect objects."""
     calls = []
     for index, call in enumerate(message.get("tool_calls") or ()):
-        arguments, place = call["function"].get("arguments") or {}, f"{path}.tool_calls.{index}.function.arguments"
+        arguments = call["function"].get("arguments") or {}
+        place = f"{path}.tool_calls.{index}.function.arguments"
         try:
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         except (ValueError, RecursionError) as error:
