@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from polyrank.errors import ConfigError
 from polyrank.lora.peft.sources import CONFIG, WEIGHTS
 
-_SPREAD = 0.1  # enough to change a greedy answer
+_WEIGHT_STD = 0.1  # enough to change a greedy answer
 
 
 class RandomAdapters:
@@ -27,9 +27,10 @@ class RandomAdapters:
         except (OSError, ValueError) as error:
             raise ConfigError(f"{model} cannot be opened as a model: {error}") from error
         decoder = set(skeleton.get_decoder().modules()) - {skeleton.get_output_embeddings()}
-        linears = ((name, each) for name, each in skeleton.named_modules() if isinstance(each, torch.nn.Linear))
-        self._model, self._linears = model, {name: each for name, each in linears if each in decoder}
-        self._decoder = next(name for name, each in skeleton.named_modules() if each is skeleton.get_decoder())
+        linears = ((name, module) for name, module in skeleton.named_modules() if isinstance(module, torch.nn.Linear))
+        self._model = model
+        self._linears = {name: linear for name, linear in linears if linear in decoder}
+        self._decoder = next(name for name, module in skeleton.named_modules() if module is skeleton.get_decoder())
 
     def write(self, folder: Path, seed: int, rank: int, targets: tuple[str, ...] = ()) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -37,7 +38,7 @@ class RandomAdapters:
             (folder / name).write_bytes(file.read())
 
     def files(self, seed: int, rank: int, targets: tuple[str, ...] = (), **more: Any) -> dict[str, IO[bytes]]:
-        """As PEFT saves them. By default, on every linear layer of the decoder."""
+        """Returns an adapter's files as PEFT saves them. By default it targets every linear layer of the decoder."""
         targets = targets or tuple(sorted({name.rpartition(".")[2] for name in self._linears}))
         settings: dict[str, Any] = {
             "peft_type": "LORA",
@@ -48,14 +49,13 @@ class RandomAdapters:
         pattern = rf"{re.escape(self._decoder)}\..*\.({'|'.join(map(re.escape, targets))})"
         settings |= {"r": rank, "lora_alpha": rank, "target_modules": pattern if self._multimodal else targets, **more}
         generator = torch.Generator().manual_seed(seed)
-        tensors = {
-            f"base_model.model.{name}.lora_{matrix}.weight": (
-                _SPREAD * torch.randn(shape, generator=generator)
-            ).bfloat16()
-            for name, linear in self._linears.items()
-            if name.endswith(tuple(f".{each}" for each in targets))
-            for matrix, shape in (("A", (rank, linear.in_features)), ("B", (linear.out_features, rank)))
-        }
+        suffixes = tuple(f".{target}" for target in targets)
+        tensors = {}
+        for name, linear in self._linears.items():
+            if name.endswith(suffixes):
+                for matrix, shape in ("A", (rank, linear.in_features)), ("B", (linear.out_features, rank)):
+                    weight = _WEIGHT_STD * torch.randn(shape, generator=generator)
+                    tensors[f"base_model.model.{name}.lora_{matrix}.weight"] = weight.bfloat16()
         return {
             CONFIG: io.BytesIO(json.dumps(settings, indent=2).encode()),
             WEIGHTS: io.BytesIO(safetensors.torch.save(tensors)),

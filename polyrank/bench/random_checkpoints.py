@@ -16,7 +16,10 @@ IMAGE_TEMPLATE = (
 
 
 def tokenizer(*specials: str, **options: Any) -> Any:
-    """Token n is byte n, so most characters take several tokens. Special tokens follow from 256."""
+    """Returns a byte-level tokenizer.
+
+    Token n is byte n, so most characters take several tokens. Special tokens follow from 256.
+    """
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     backend = Tokenizer(models.BPE({letter: byte for byte, letter in bytes_to_unicode().items()}, []))
@@ -38,14 +41,15 @@ def save(model: Any, folder: Path, never_said: Collection[int] = ()) -> Path:
         if parameter.ndim > 1:
             parameter.data = noise * parameter[0].numel() ** -0.5
         else:
-            parameter.data = 0.2 * noise + name.endswith("weight")
+            mean = 1 if name.endswith("weight") else 0
+            parameter.data = 0.2 * noise + mean
     model.lm_head.weight.data[list(never_said)] = 0
     model.save_pretrained(folder, max_shard_size="200KB")
     return folder
 
 
 def idefics3(folder: Path, text_config: Mapping[str, Any]) -> Path:
-    """A Llama with a vision tower. A tile is 4 embeddings; a square picture has 5 tiles."""
+    """Saves a Llama with a vision tower. A tile is 4 embeddings, and a square image has 5 tiles."""
     grid = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     text = tokenizer("<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *grid)
     images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})

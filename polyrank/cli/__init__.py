@@ -30,7 +30,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
     argv = list(words)
-    argv[1:], notices = translate(argv[1:]) if argv[:1] == ["serve"] else (argv[1:], [])
+    notices: list[str] = []
+    if argv[:1] == ["serve"]:
+        flags, notices = translate(argv[1:])
+        argv = ["serve", *flags]
     return build_parser().parse_args(argv, argparse.Namespace(argv=argv, notices=notices))
 
 

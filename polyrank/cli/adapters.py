@@ -21,21 +21,31 @@ def _on_adapter(arguments: argparse.Namespace, method: str, *path: str, **option
 def _add(arguments: argparse.Namespace) -> None:
     from polyrank.lora.peft.sources import Source, list_files
 
-    options = {name: value for name in ("modality", "pinned") if (value := getattr(arguments, name)) is not None}
+    given = {"modality": arguments.modality, "pinned": arguments.pinned}
+    options = {name: value for name, value in given.items() if value is not None}
     place = {"source": arguments.source, "revision": arguments.revision, "subfolder": arguments.subfolder}
     if arguments.on_server or not Path(arguments.source).is_dir():
         return _on_adapter(arguments, "PUT", json=place | options)
     with ExitStack() as stack:
         files = {
-            name: (name, stack.enter_context(each())) for name, each in list_files(Source(*place.values())).items()
+            name: (name, stack.enter_context(open_file()))
+            for name, open_file in list_files(Source(*place.values())).items()
         }
         return _on_adapter(arguments, "PUT", files=files, data=options)
 
 
 def _list(arguments: argparse.Namespace) -> None:
     print("NAME\tVERSION\tRANK\tDIGEST\tSOURCE\tTIER")
-    for each in listing(arguments, "adapters", "name", tenant=arguments.tenant):
-        print(each["name"], each["version"], each["rank"], each["digest"][:12], each["source"], each["tier"], sep="\t")
+    for adapter in listing(arguments, "adapters", "name", tenant=arguments.tenant):
+        print(
+            adapter["name"],
+            adapter["version"],
+            adapter["rank"],
+            adapter["digest"][:12],
+            adapter["source"],
+            adapter["tier"],
+            sep="\t",
+        )
 
 
 def _check(arguments: argparse.Namespace) -> None:

@@ -63,15 +63,15 @@ def _bench_serve(arguments: argparse.Namespace) -> None:
     _show(arguments, asyncio.run(measurement), table)
 
 
-def _add_bench_pictures(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=_bench_pictures)
+def _add_bench_images(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_bench_images)
     _add_bench_flags(parser)
     parser.add_argument("--pictures", type=positive, default=5, metavar="N")
     parser.add_argument("--side", type=positive, default=1024, metavar="PIXELS")
-    parser.add_argument("--adapter", metavar="NAME", help="also ask this adapter about each picture")
+    parser.add_argument("--adapter", metavar="NAME", help="also ask this adapter about each image")
 
 
-def _bench_pictures(arguments: argparse.Namespace) -> None:
+def _bench_images(arguments: argparse.Namespace) -> None:
     from polyrank.bench.serving.images import measure, table
 
     measurement = measure(arguments.url, arguments.pictures, arguments.side, arguments.adapter, arguments.api_key)
@@ -91,7 +91,8 @@ def _bench_adapters(arguments: argparse.Namespace) -> None:
 
     adapters = RandomAdapters(arguments.model)
     for index in range(arguments.count):
-        adapters.write(folder := arguments.folder / f"a{index}", index, arguments.rank)
+        folder = arguments.folder / f"a{index}"
+        adapters.write(folder, index, arguments.rank)
         print(f"{folder.name}={folder}")
 
 
@@ -176,7 +177,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     _add_bench_host(benches.add_parser("host", help="measure the host's time for a step, with a stub for the model"))
     add_bench_gpu(benches.add_parser("gpu", help="check, tune and measure the GPU back end, on random weights"))
     add_bench_compare(benches.add_parser("compare", help="measure Polyrank and other servers in turn"))
-    _add_bench_pictures(benches.add_parser("pictures", help="time the first token for new and repeated pictures"))
+    _add_bench_images(benches.add_parser("pictures", help="time the first token for new and repeated images"))
     _add_bench_adapters(benches.add_parser("adapters", help="write seeded adapters, and print NAME=FOLDER for each"))
     _add_bench_registry(benches.add_parser("registry", help="measure thousands of adapters, in an engine of its own"))
     _add_bench_tenants(benches.add_parser("tenants", help="measure fairness between tenants, in an engine of its own"))

@@ -45,7 +45,8 @@ def _pair(text: str) -> tuple[str, str]:
 
 def _amount(text: str) -> float:
     try:
-        if 0 < (value := float(text)) < math.inf:
+        value = float(text)
+        if 0 < value < math.inf:
             return value
     except ValueError:
         pass
@@ -108,11 +109,11 @@ def _peers(arguments: argparse.Namespace) -> list["Peer"]:
     if unused := dtypes.keys() | flags.keys():
         raise ConfigError(f"--dtype or --flags names {min(unused)}, which is not started here or takes no such setting")
     urls: dict[str, dict[bool, str]] = {}
-    for pictures, given in (False, arguments.peer), (True, arguments.image_peer):
+    for images, given in (False, arguments.peer), (True, arguments.image_peer):
         for name, url in given:
-            if pictures in urls.setdefault(name, {}) or name in (peer.name for peer in peers):
+            if images in urls.setdefault(name, {}) or name in (peer.name for peer in peers):
                 raise ConfigError(f"Two servers are named {name}")
-            urls[name][pictures] = url
+            urls[name][images] = url
     return peers + [Started(name, own) for name, own in urls.items()]
 
 
@@ -128,21 +129,23 @@ def _compare(arguments: argparse.Namespace) -> None:
         raise ConfigError("--adapters must be positive here; the `base` workload has none")
     if arguments.drop_below > 1:
         raise ConfigError("--drop-below is a share, of at most 1")
-    if not (cases := cases_of(arguments.workloads, arguments.load_sweep, arguments.adapter_sweep, changes)):
+    cases = cases_of(arguments.workloads, arguments.load_sweep, arguments.adapter_sweep, changes)
+    if not cases:
         raise ConfigError("There is nothing to run: no workload and no sweep is chosen")
-    peers, folder = _peers(arguments), arguments.folder
+    peers = _peers(arguments)
+    folder = arguments.folder
     work = (arguments.work_dir or folder / "work").absolute()
     sources = {
         bool(case.workload.pictures): arguments.image_model if case.workload.pictures else arguments.model
         for case in cases
     }
-    models = {pictures: Fixtures(source, work, pictures) for pictures, source in sources.items()}
-    limits = RunLimits(**{each.name: getattr(arguments, each.name) for each in dataclasses.fields(RunLimits)})
+    models = {images: Fixtures(source, work, images) for images, source in sources.items()}
+    limits = RunLimits(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(RunLimits)})
     comparison = Comparison(peers, models, cases, limits, functools.partial(report.save, folder))
     comparison.report["models"] = list(sources.values())
     if arguments.prepare:
         comparison.prepare(_MOST_PREPARED)
-        print(*(each.folder for each in models.values()), sep="\n")
+        print(*(fixtures.folder for fixtures in models.values()), sep="\n")
         return
     folder.mkdir(parents=True, exist_ok=True)
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the servers are ended too
@@ -152,10 +155,7 @@ def _compare(arguments: argparse.Namespace) -> None:
         signal.signal(signal.SIGTERM, previous)
         print(report.markdown(comparison.report))
         plots.draw(folder, comparison.report)
-    failed = [
-        f"{name}: {cell['failure']}"
-        for name, case in comparison.report["workloads"].items()
-        if RATE not in (cell := case["servers"][peers[0].name])
-    ]
+    our_cells = {name: case["servers"][peers[0].name] for name, case in comparison.report["workloads"].items()}
+    failed = [f"{name}: {cell['failure']}" for name, cell in our_cells.items() if RATE not in cell]
     if failed:
         raise ConfigError(f"Polyrank itself was not measured on {failed[0]}")

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,17 @@ from polyrank.cli.flags import count, positive
 from polyrank.core.config import EngineConfig
 from polyrank.errors import ConfigError
 
-REAL = Fleet(2, 128, held=16, held_on_host=16, kv_tokens=2048, users=8, warm_up=100, requests=500)
-LARGE = Fleet(100, 100_000, held=256, held_on_host=1024, kv_tokens=32768, users=1600, warm_up=200_000, requests=100_000)
+REAL = Fleet(replicas=2, adapters=128, held=16, held_on_host=16, kv_tokens=2048, users=8, warm_up=100, requests=500)
+LARGE = Fleet(
+    replicas=100,
+    adapters=100_000,
+    held=256,
+    held_on_host=1024,
+    kv_tokens=32768,
+    users=1600,
+    warm_up=200_000,
+    requests=100_000,
+)
 _ROUTINGS = "round-robin", "affinity"
 _HELP = {
     "held": "adapters that fit on a replica's device",
@@ -32,7 +42,13 @@ def add_bench_replicas(parser: argparse.ArgumentParser, real: bool) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", nargs=None if real else "?", help="whose steps are timed on this machine")
     for name, default in vars(REAL if real else LARGE).items():
-        kind = float if name == "exponent" else count if name in ("seed", "warm_up", "prefix_tokens") else positive
+        kind: Callable[[str], float]
+        if name == "exponent":
+            kind = float
+        elif name in ("seed", "warm_up", "prefix_tokens"):
+            kind = count
+        else:
+            kind = positive
         add(
             f"--{name.replace('_', '-')}",
             type=kind,

@@ -14,7 +14,10 @@ from polyrank.tenants.settings import ConfiguredTenant, check_id
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        """Keys are text as written, and may not repeat: a second tenant of one name would replace the first."""
+        """Reads keys as the text that was written, and refuses a repeated one.
+
+        Otherwise a second tenant of the same name would silently replace the first.
+        """
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != "tag:yaml.org,2002:merge":
@@ -30,25 +33,26 @@ def _flags(name: str, value: Any) -> list[str]:
     if value is None:
         raise ConfigError(f"{name} has no value")
     if isinstance(value, bool):
-        return [f"--{flag}"] if value else [f"--no-{flag}"] * (name.replace("-", "_") in EngineConfig.model_fields)
+        if value:
+            return [f"--{flag}"]
+        # Only the engine's switches have a --no- form.
+        return [f"--no-{flag}"] if name.replace("-", "_") in EngineConfig.model_fields else []
     if isinstance(value, list):
-        return (
-            [f"--{flag}", *(json.dumps(each) if isinstance(each, dict) else str(each) for each in value)]
-            if value
-            else []
-        )
+        items = [json.dumps(item) if isinstance(item, dict) else str(item) for item in value]
+        return [f"--{flag}", *items] if items else []
     return [f"--{flag}={json.dumps(value, default=str) if isinstance(value, dict) else value}"]
 
 
 def read_config(path: Path) -> tuple[str | None, list[str], dict[str, ConfiguredTenant]]:
-    """The model, the flags and the tenants."""
+    """Returns the file's model, its other settings as command-line flags, and its tenants."""
     try:
         with path.open("rb") as file:  # as a stream, so that an error quotes no line, which might hold a key
             fields = yaml.load(file, _Loader)
         if not isinstance(fields, dict):
             raise ConfigError("it must map the names of flags to their values")
         given = fields.pop("tenants", None) or {}
-        given = {name: each or {} for name, each in given.items()} if isinstance(given, dict) else given
+        if isinstance(given, dict):
+            given = {name: settings or {} for name, settings in given.items()}
         tenants = TypeAdapter(dict[str, ConfiguredTenant]).validate_python(given)
         for tenant in tenants:
             check_id(tenant)

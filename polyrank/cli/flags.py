@@ -27,7 +27,7 @@ def json_value(text: str) -> Any:
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, *omitted: str) -> None:
-    """A flag for each field of `EngineConfig`, which checks the values."""
+    """Adds a flag for each field of `EngineConfig`, which checks the values itself."""
     group = parser.add_argument_group("engine")
     for name, field in EngineConfig.model_fields.items():
         kind = typing.get_origin(field.annotation) or field.annotation

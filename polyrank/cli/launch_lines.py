@@ -27,7 +27,7 @@ _LENGTHS = "--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-byt
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _ENVIRONMENT = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
 
-# vLLM needs these to ask for what is always so here.
+# These vLLM flags ask for what Polyrank always does, so they are dropped without a notice.
 _ALWAYS = """--enable-lora --enable-prompt-tokens-details --enable-tower-connector-lora --enable-mm-embeds
     --enable-auto-tool-choice --enable-chunked-prefill --enable-request-id-headers --trust-request-mm-kwargs
     --disable-log-requests --no-enable-log-requests --disable-uvicorn-access-log --disable-fastapi-docs""".split()
@@ -56,7 +56,7 @@ _SWITCHES = {
     *"--trust-remote-code --specialize-active-lora --use-v2-block-manager".split(),
     *"--fully-sharded-loras --worker-use-ray".split(),
 }
-# The values that change nothing, and what to do in place of any other.
+# For each unsupported flag: the values that are accepted because they change nothing, and advice for any other.
 _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--cpu-offload-gb": (("0",), "Use more devices, or --quantization int8, which halves the weights"),
     "--kv-cache-dtype": (("auto",), "KV has the type of --dtype"),
@@ -125,25 +125,37 @@ def _scalar(text: str) -> Any:
 
 
 def translate(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The words for our own parser, and the notices. Flags that stand for environment variables set those."""
-    rest, ours, notices = list(words), [], []
+    """Returns the words for Polyrank's own parser, and a notice for each ignored flag.
+
+    A flag that stands for an environment variable sets that variable.
+    """
+    rest = list(words)
+    ours = []
+    notices = []
     objects: dict[str, dict[str, Any]] = {}  # given key by key, as in --limit-mm-per-prompt.image 2
     while rest:
-        if not _is_flag(word := rest.pop(0)):
+        word = rest.pop(0)
+        if not _is_flag(word):
             ours.append(word)
             continue
         name, attached, value = re.sub(r"^-O(\d)$", r"-O=\1", word).partition("=")
         name, _, key = name.partition(".")
-        flag = _RENAMED.get(name := name.replace("_", "-"), name)
-        takes_one = flag not in _SWITCHES and rest and not _is_flag(rest[0])
-        values = [value] if attached else [rest.pop(0)] if takes_one else []
+        name = name.replace("_", "-")
+        flag = _RENAMED.get(name, name)
+        if attached:
+            values = [value]
+        elif flag not in _SWITCHES and rest and not _is_flag(rest[0]):
+            values = [rest.pop(0)]
+        else:
+            values = []
         while flag in _NOTICES and flag.endswith("-sizes") and rest and rest[0].isdecimal():
             rest.pop(0)
         if flag in _NOTICES:
             notices.append(f"{flag} has no effect: {_NOTICES[flag]}")
         elif flag in _REFUSED:
-            if not values or values[0] not in _REFUSED[flag][0]:
-                raise ConfigError(f"{' '.join([flag, *values])} is not supported. {_REFUSED[flag][1]}")
+            accepted, advice = _REFUSED[flag]
+            if not values or values[0] not in accepted:
+                raise ConfigError(f"{' '.join([flag, *values])} is not supported. {advice}")
         elif flag in _ENVIRONMENT:
             if values:  # a bare --hf-token means the saved one
                 os.environ[_ENVIRONMENT[flag]] = values[0]
@@ -154,5 +166,8 @@ def translate(words: Sequence[str]) -> tuple[list[str], list[str]]:
         elif flag == "--model":
             ours[:0] = values
         elif flag not in _ALWAYS and (flag, *values) not in (("--max-model-len", "-1"), ("--max-model-len", "auto")):
-            ours += [f"{flag}={_value(flag, value)}"] if attached else [flag, *(_value(flag, each) for each in values)]
+            if attached:
+                ours.append(f"{flag}={_value(flag, value)}")
+            else:
+                ours += [flag, *(_value(flag, text) for text in values)]
     return ours + [f"{flag}={json.dumps(fields)}" for flag, fields in objects.items()], notices

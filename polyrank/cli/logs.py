@@ -29,6 +29,6 @@ def configure_logging(form: str, level: str, requests: bool) -> None:
 
 
 def start_logging_elsewhere(form: str, level: str, requests: bool) -> None:
-    """In a process that Ray has started."""
+    """Sets up logging in a process that Ray has started."""
     start_logging()
     configure_logging(form, level, requests)

@@ -7,16 +7,17 @@ from polyrank.cli.serve import cluster_settings, completed, keys_of
 from polyrank.cluster.deploy import application
 from polyrank.errors import ConfigError
 
-_RAY_S_OWN = "host", "port", "metrics_port", "ray_address"
+_DECIDED_BY_RAY = "host", "port", "metrics_port", "ray_address"
 
 
 def build(args: dict[str, Any]) -> Any:
-    """`args` is `{"flags": [MODEL, ...]}`, with the words of a `polyrank serve` command."""
+    """Builds the application. `args` is `{"flags": [MODEL, ...]}`, with the words of a `polyrank serve` command."""
     if args.keys() != {"flags"} or not isinstance(args["flags"], list):
         raise ConfigError("The application's args must be `flags` alone: a list of the words after `polyrank serve`")
     arguments, tenants = completed(parse(["serve", *map(str, args["flags"])]), on_ray=True)
-    if given := [name for name in _RAY_S_OWN if getattr(arguments, name) != arguments.parser.get_default(name)]:
+    if given := [name for name in _DECIDED_BY_RAY if getattr(arguments, name) != arguments.parser.get_default(name)]:
         raise ConfigError(f"--{given[0].replace('_', '-')} has no meaning here, where Ray Serve has the ports")
-    if keys_of(arguments, tenants)[1]:
+    _, loopback_only = keys_of(arguments, tenants)
+    if loopback_only:
         raise ConfigError("Ray's proxy listens beyond loopback. Set POLYRANK_ADMIN_KEY, or --allow-unauthenticated")
     return application(cluster_settings(arguments, tenants))

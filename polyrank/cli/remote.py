@@ -23,10 +23,12 @@ def add_remote(
 def call(
     arguments: argparse.Namespace, method: str, *path: str, params: dict[str, Any] | None = None, **options: Any
 ) -> Any:
-    """`path` is below /admin. Gives the answer's JSON, or its text if that is CSV."""
+    """Calls the route at `path` below /admin, and returns the response's JSON, or its text if that is CSV."""
     import httpx
 
-    url = "/".join([arguments.url.rstrip("/").removesuffix("/v1"), "admin", *(quote(each, safe="") for each in path)])
+    url = "/".join(
+        [arguments.url.rstrip("/").removesuffix("/v1"), "admin", *(quote(segment, safe="") for segment in path)]
+    )
     options["headers"] = {"authorization": f"Bearer {arguments.admin_key}"} if arguments.admin_key else {}
     params = {name: value for name, value in (params or {}).items() if value is not None}
     try:

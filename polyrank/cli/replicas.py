@@ -26,7 +26,8 @@ def wants_ray(arguments: argparse.Namespace) -> bool:
 
 
 def check_replica_flags(arguments: argparse.Namespace, on_ray: bool) -> None:
-    if not on_ray and (given := [name for name in _NEED_REPLICAS if getattr(arguments, name) is not None]):
+    given = [name for name in _NEED_REPLICAS if getattr(arguments, name) is not None]
+    if given and not on_ray:
         raise ConfigError(f"--{given[0].replace('_', '-')} needs --replicas above 1, --max-replicas or --ray-address")
     if arguments.autoscaling_config is not None and not (
         arguments.max_replicas and isinstance(arguments.autoscaling_config, dict)
@@ -39,7 +40,10 @@ def check_replica_flags(arguments: argparse.Namespace, on_ray: bool) -> None:
 
 
 def prepare_for_ray(own_cluster: bool) -> None:
-    """Before Ray is imported. A cluster of our own listens on loopback only, and wants a token from its callers."""
+    """Sets Ray's environment variables, which must happen before Ray is imported.
+
+    A cluster that Polyrank starts itself listens on loopback only, and requires a token from its callers.
+    """
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     if own_cluster:

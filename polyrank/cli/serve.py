@@ -27,10 +27,11 @@ Tenants = dict[str, ConfiguredTenant]
 
 
 def _lora_module(text: str) -> tuple[str, str]:
-    """NAME=SOURCE, or vLLM's JSON form."""
+    """Parses one of --lora-modules: NAME=SOURCE, or vLLM's JSON form."""
     if text.lstrip().startswith("{"):
         fields = json_value(text)
-        name, source = fields.get("name"), fields.get("path")
+        name = fields.get("name")
+        source = fields.get("path")
         if unknown := fields.keys() - {"name", "path", "base_model_name"}:
             raise argparse.ArgumentTypeError(f"{min(unknown)} is not supported")
     else:
@@ -65,7 +66,7 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
 
 
 def completed(arguments: argparse.Namespace, on_ray: bool = False) -> tuple[argparse.Namespace, Tenants]:
-    """With the --config file's flags and tenants, and checked."""
+    """Merges in the --config file's flags, checks the result, and returns it with the file's tenants."""
     tenants: Tenants = {}
     notices = arguments.notices
     if arguments.config:
@@ -93,21 +94,19 @@ def completed(arguments: argparse.Namespace, on_ray: bool = False) -> tuple[argp
 
 
 def keys_of(arguments: argparse.Namespace, tenants: Tenants) -> tuple["Keys", bool]:
-    """And whether the server must keep to loopback."""
+    """Returns the server's keys, and whether it must listen on loopback only."""
     from polyrank.server.auth import Keys
 
     keys = Keys(arguments.admin_key, arguments.api_key, arguments.gateway_key, any_host=arguments.allow_unauthenticated)
-    unprotected = keys.open and not any(each.keys or each.key_hashes for each in tenants.values())
+    unprotected = keys.open and not any(tenant.keys or tenant.key_hashes for tenant in tenants.values())
     return keys, unprotected and not arguments.allow_unauthenticated
 
 
 def cluster_settings(arguments: argparse.Namespace, tenants: Tenants) -> "Settings":
     from polyrank.cluster.settings import Settings
 
-    options, logs = (
-        engine_options(arguments),
-        (arguments.log_format, arguments.log_level, arguments.enable_log_requests),
-    )
+    options = engine_options(arguments)
+    logs = (arguments.log_format, arguments.log_level, arguments.enable_log_requests)
     return Settings(
         engine=EngineConfig.checked(options.pop("model"), options),
         keys=keys_of(arguments, tenants)[0],

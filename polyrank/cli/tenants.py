@@ -28,13 +28,13 @@ def _suspend_or_resume(arguments: argparse.Namespace) -> None:
 
 def _list(arguments: argparse.Namespace) -> None:
     print("ID\tWEIGHT\tSHARING\tSTATE\tLIMITS")
-    for each in listing(arguments, "tenants", "id"):
-        limits = json.dumps({name: value for name, value in each["limits"].items() if value is not None})
+    for tenant in listing(arguments, "tenants", "id"):
+        limits = json.dumps({name: value for name, value in tenant["limits"].items() if value is not None})
         print(
-            each["id"],
-            each["weight"],
-            each["sharing"],
-            "suspended" if each["suspended"] else "active",
+            tenant["id"],
+            tenant["weight"],
+            tenant["sharing"],
+            "suspended" if tenant["suspended"] else "active",
             limits,
             sep="\t",
         )
@@ -53,7 +53,8 @@ def add_tenants(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def of_one(name: str, text: str, run: Callable[[Any], object]) -> argparse.ArgumentParser:
-        (command := add_remote(commands, name, text, run)).add_argument("id", metavar="ID")
+        command = add_remote(commands, name, text, run)
+        command.add_argument("id", metavar="ID")
         return command
 
     add = of_one("add", "create a tenant, or change those of its settings that are given", _put).add_argument

@@ -7,7 +7,7 @@ from pathlib import Path
 from polyrank.cli.flags import add_engine_flags, engine_options, positive
 from polyrank.core.config import EngineConfig
 
-# The reference would not follow these.
+# These engine flags are left out, because the transformers + PEFT reference would not follow them.
 _NOT_VERIFIED = """tokenizer chat_template served_model_name default_chat_template_kwargs tool_call_parser
     reasoning_parser generation_config override_generation_config seed""".split()
 
@@ -18,8 +18,8 @@ def add_verify(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="hub id or folder of the base model")
     add("adapters", nargs="*", metavar="ADAPTER", help="hub id or folder of a PEFT adapter")
     add("--prompt", default="Describe what you have been given, in one sentence.")
-    add("--image", type=Path, metavar="FILE", help="in place of a drawn picture")
-    add("--audio", type=Path, metavar="FILE", help="in place of a made-up sound")
+    add("--image", type=Path, metavar="FILE", help="in place of a synthetic image")
+    add("--audio", type=Path, metavar="FILE", help="in place of synthetic audio")
     add("--max-tokens", type=positive, default=8, metavar="N")
     add("--tolerance", type=float, default=2e-3, help="in log-probabilities; the default suits float32, as used here")
     add_engine_flags(parser, *_NOT_VERIFIED)
@@ -32,9 +32,10 @@ def _verify(arguments: argparse.Namespace) -> None:
 
     options = {"dtype": "float32", **engine_options(arguments)}
     config = EngineConfig.checked(options.pop("model"), options)
-    files = {name: file for name in ("image", "audio") if (file := getattr(arguments, name))}
+    given = {"image": arguments.image, "audio": arguments.audio}
+    files = {name: file for name, file in given.items() if file}
     findings = verify(config, arguments.adapters, arguments.prompt, files, arguments.max_tokens)
     rich.print(table(findings, arguments.tolerance))
-    if failed := sum(not each.passes(arguments.tolerance) for each in findings):
+    if failed := sum(not finding.passes(arguments.tolerance) for finding in findings):
         sys.exit(f"{failed} of {len(findings)} answers differ from transformers + PEFT by over {arguments.tolerance:g}")
     print(f"All {len(findings)} answers equal transformers + PEFT within {arguments.tolerance:g}")

@@ -21,23 +21,25 @@ from polyrank.server.auth import Keys
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ADAPTERS = Path(__file__).with_name("adapters")
-UNTILED = {"do_image_splitting": False}  # one tower pass for a picture, in place of up to 17
+UNTILED = {"do_image_splitting": False}  # one tower pass for an image, in place of up to 17
 
 _QUESTIONS = ("What is in this picture?", "Describe the picture briefly.")
 
 
-def _picture_url() -> str:
-    picture, file = Image.new("RGB", (256, 256), "white"), io.BytesIO()
-    ImageDraw.Draw(picture).circle((128, 128), 80, fill="red")
-    picture.save(file, "PNG")
+def _image_url() -> str:
+    image = Image.new("RGB", (256, 256), "white")
+    ImageDraw.Draw(image).circle((128, 128), 80, fill="red")
+    file = io.BytesIO()
+    image.save(file, "PNG")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _ask(url: str, question: str, model: str) -> tuple[str, Text, str]:
-    content = [{"type": "image_url", "image_url": {"url": _picture_url()}}, {"type": "text", "text": question}]
+    content = [{"type": "image_url", "image_url": {"url": _image_url()}}, {"type": "text", "text": question}]
     body = {"model": model, "messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 32}
     reply = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=600, trust_env=False).raise_for_status().json()
-    usage, answer = reply["usage"], reply["choices"][0]["message"]["content"]
+    usage = reply["usage"]
+    answer = reply["choices"][0]["message"]["content"]
     return model, Text(answer.strip()), f"{usage['prompt_tokens_details']['cached_tokens']} of {usage['prompt_tokens']}"
 
 

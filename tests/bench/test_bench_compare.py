@@ -39,16 +39,16 @@ def with_adapters(engine, fixtures, *names):
 def compared(fixtures, urls, chosen, **limits):
     """The report, and a copy of it from after each run."""
     saved = []
-    peers = [Started(name, {fixtures.pictures: str(http.base_url)}) for name, http in urls.items()]
+    peers = [Started(name, {fixtures.images: str(http.base_url)}) for name, http in urls.items()]
     usual = {"repeats": 2, "sweep_repeats": 1, "sweep_seconds": 600, "drop_below": 0, "minutes": None}
-    models, limits = {fixtures.pictures: fixtures}, RunLimits(**usual | limits)
+    models, limits = {fixtures.images: fixtures}, RunLimits(**usual | limits)
     comparison = Comparison(peers, models, chosen, limits, lambda report: saved.append(json.loads(json.dumps(report))))
     comparison.run()
     return comparison.report, saved
 
 
 def test_the_command_compares_its_own_server_with_a_started_one(start, lm, tmp_path, capsys):
-    before, fixtures = psutil.Process().children(), Fixtures(lm.source, tmp_path / "work", pictures=False)
+    before, fixtures = psutil.Process().children(), Fixtures(lm.source, tmp_path / "work", images=False)
     engine = with_adapters(start(lm, []), fixtures, "a0", "a1", "s0")
     with serving(engine) as http:
         chosen = "--workloads mixed base ranks --load-sweep 1 2 --adapter-sweep 0 1 5 6 --repeats 2".split()
@@ -88,7 +88,7 @@ def test_the_command_compares_its_own_server_with_a_started_one(start, lm, tmp_p
 
 
 def test_servers_take_turns_and_each_run_is_saved(start, lm, tmp_path):
-    fixtures = Fixtures(lm.source, tmp_path, pictures=False)
+    fixtures = Fixtures(lm.source, tmp_path, images=False)
     with serving(engine := start(lm, [])) as http:
         _, saved = compared(fixtures, {"polyrank": http, "twin": http}, cases_of(["base"], [], [], SIZES))
     runs = [[len(cell[f"{RATE}_by_run"]) for cell in each["workloads"]["base"]["servers"].values()] for each in saved]
@@ -97,7 +97,7 @@ def test_servers_take_turns_and_each_run_is_saved(start, lm, tmp_path):
 
 
 def test_limits_cut_runs_and_say_so(start, lm, tmp_path):
-    fixtures = Fixtures(lm.source, tmp_path, pictures=False)
+    fixtures = Fixtures(lm.source, tmp_path, images=False)
     with serving(with_adapters(start(lm, []), fixtures, "s0")) as http:
         urls, chosen = {"polyrank": http, "one": http, "two": http}, cases_of(["base"], [], [0, 1], SIZES)
         report, _ = compared(fixtures, urls, chosen, drop_below=1, sweep_seconds=1e-9)
@@ -112,7 +112,7 @@ def test_limits_cut_runs_and_say_so(start, lm, tmp_path):
 
 
 def test_a_peer_whose_adapter_does_nothing_gets_no_figure(start, lm, tmp_path):
-    fixtures = Fixtures(lm.source, tmp_path, pictures=False)
+    fixtures = Fixtures(lm.source, tmp_path, images=False)
     idle = shutil.copytree(fixtures.adapter("a1"), tmp_path / "idle")
     tensors = safetensors.torch.load_file(file := idle / "adapter_model.safetensors")
     safetensors.torch.save_file({name: 0 * tensor for name, tensor in tensors.items()}, file)
@@ -124,7 +124,7 @@ def test_a_peer_whose_adapter_does_nothing_gets_no_figure(start, lm, tmp_path):
 
 
 def test_images_are_new_in_each_run_and_a_peer_without_adapters_is_labelled(start, vlm, tmp_path):
-    fixtures = Fixtures(vlm.source, tmp_path, pictures=True)
+    fixtures = Fixtures(vlm.source, tmp_path, images=True)
     engine = with_adapters(start(vlm, []), fixtures, "a0", "a1")
     with serving(engine) as ours, serving(start(vlm, [])) as plain:
         report, _ = compared(fixtures, {"polyrank": ours, "plain": plain}, cases_of(["images"], [], [], SIZES))
@@ -137,7 +137,7 @@ def test_images_are_new_in_each_run_and_a_peer_without_adapters_is_labelled(star
 
 
 def test_static_batches_answer_as_polyrank_does(start, lm, tmp_path):
-    fixtures, names = Fixtures(lm.source, tmp_path, pictures=False), ["a0", None, "s1"]
+    fixtures, names = Fixtures(lm.source, tmp_path, images=False), ["a0", None, "s1"]
     engine, batches = with_adapters(start(lm, []), fixtures, "a0", "s1"), StaticBatches(lm.source, "float32", False)
     batches.load({name: fixtures.adapter(name) for name in ("a0", "s1")})
     jobs = list(zip(Workload(requests=3, prompt_tokens=9).prompts(0), names, strict=True))
@@ -170,7 +170,7 @@ def test_a_peer_that_cannot_start_gives_its_cause_and_is_tried_once(lm, tmp_path
         def _start(self, fixtures, adapters, room):
             return self._serve(fixtures, sys.executable, "-c", "raise ValueError('no LoRA here')")
 
-    peer, fixtures = Broken(), Fixtures(lm.source, tmp_path, pictures=False)
+    peer, fixtures = Broken(), Fixtures(lm.source, tmp_path, images=False)
     for _ in range(2):
         with pytest.raises(BenchError, match="status 1: ValueError: no LoRA here"):
             peer.server(fixtures, [], None)

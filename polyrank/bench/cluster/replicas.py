@@ -42,13 +42,13 @@ async def _tallies(http: aiohttp.ClientSession) -> dict[str, Tally]:
     tallies = defaultdict[str, Tally](Tally)
     async with http.get("metrics", raise_for_status=True) as response:
         for family in text_string_to_metric_families(await response.text()):
-            for sample in (each for each in family.samples if each.name in _SERIES):
+            for sample in (sample for sample in family.samples if sample.name in _SERIES):
                 setattr(tallies[sample.labels["replica"]], _SERIES[sample.name], sample.value)
     return tallies
 
 
 async def drive(url: str, fleet: Fleet) -> dict[str, Any]:
-    """A server whose adapters are named by their numbers."""
+    """Sends the fleet's traffic to a server whose adapters are named by their numbers, and returns the figures."""
     jobs = [(prompt, {"model": str(adapter)}) for adapter, prompt in fleet.traffic()]
     async with client.connected(url, None) as http:
         await client.send_all(http, jobs[: fleet.warm_up], fleet.output_tokens, fleet.users)
@@ -58,14 +58,15 @@ async def drive(url: str, fleet: Fleet) -> dict[str, Any]:
     if len(after) != fleet.replicas or before.keys() != after.keys():
         raise client.BenchError("A replica came or went during the run")
     tallies = [after[name] - before[name] for name in after]
-    return figures(fleet, tallies, run.seconds, [each.arrivals[0] - each.sent for each in run.timings])
+    return figures(fleet, tallies, run.seconds, [timing.arrivals[0] - timing.sent for timing in run.timings])
 
 
 def sizes(model: str, fleet: Fleet) -> list[object]:
-    """The flags that give a float32 replica the fleet's pools. The CPU kernels pad a head to a multiple of 16."""
+    """Returns the flags that give a float32 replica the fleet's pool sizes."""
     config = AutoConfig.from_pretrained(model).get_text_config()
     head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    kv_bytes = fleet.kv_tokens * config.num_hidden_layers * 2 * config.num_key_value_heads * -(-head // 16) * 16 * 4
+    padded_head = -(-head // 16) * 16  # the CPU kernels pad a head to a multiple of 16
+    kv_bytes = fleet.kv_tokens * config.num_hidden_layers * 2 * config.num_key_value_heads * padded_head * 4
     length = fleet.prefix_tokens + fleet.own_tokens + fleet.output_tokens
     return [
         *("--dtype", "float32", "--kv-cache-memory-bytes", kv_bytes, "--max-model-len", length),
@@ -84,15 +85,17 @@ async def _ready(url: str, process: Process) -> None:
 
 
 def measure(model: str, fleet: Fleet, rank: int, cores: int, routings: Sequence[str], log: Path) -> dict[str, Any]:
-    """Each policy gets replicas of its own, so that it starts with empty caches."""
-    results, maker = {}, RandomAdapters(model)
+    """Measures each routing policy on replicas of its own, so that it starts with empty caches."""
+    results = {}
+    maker = RandomAdapters(model)
     with tempfile.TemporaryDirectory(prefix="polyrank-") as work:
         for number in range(fleet.adapters):
             maker.write(Path(work, str(number)), number, rank)
         modules = [f"{number}={work}/{number}" for number in range(fleet.adapters)]
         for routing in routings:
             with socket.create_server(("127.0.0.1", 0)) as probe:
-                url = f"http://127.0.0.1:{(port := probe.getsockname()[1])}"
+                port = probe.getsockname()[1]
+            url = f"http://127.0.0.1:{port}"
             flags = "--port", port, "--replicas", fleet.replicas, "--replica-cpus", cores, "--routing", routing
             command = sys.executable, "-m", "polyrank", "serve", model, *flags, *sizes(model, fleet), "--lora-modules"
             with closing(Process([*command, *modules], log)) as process:

@@ -12,6 +12,8 @@ _TOKENS = range(32, 256)  # in every vocabulary
 
 @dataclass(frozen=True)
 class Fleet:
+    """The size of a cluster, and the Zipf-distributed traffic that it is sent."""
+
     replicas: int
     adapters: int
     held: int  # adapters that fit on a replica's device
@@ -20,15 +22,16 @@ class Fleet:
     users: int  # each sends a request as soon as its last one has ended
     warm_up: int  # requests before those that count
     requests: int
-    exponent: float = 1.0  # the adapter of rank k gets a share in proportion to k to the minus this
+    exponent: float = 1.0  # the k-th most popular adapter gets a share in proportion to k ** -exponent
     prefix_tokens: int = 64  # with which all of an adapter's prompts start, as with a system prompt
     own_tokens: int = 16
     output_tokens: int = 8
     seed: int = 0
 
     def traffic(self) -> Iterator[tuple[int, list[int]]]:
-        """Each request's adapter and prompt."""
-        generator, numbers = random.Random(self.seed), range(self.adapters)
+        """Yields each request's adapter and prompt."""
+        generator = random.Random(self.seed)
+        numbers = range(self.adapters)
         weights = list(itertools.accumulate((1 + number) ** -self.exponent for number in numbers))
         for adapter in generator.choices(numbers, cum_weights=weights, k=self.warm_up + self.requests):
             prefix = random.Random(adapter).choices(_TOKENS, k=self.prefix_tokens)
@@ -37,7 +40,7 @@ class Fleet:
 
 @dataclass
 class Tally:
-    """Of one replica."""
+    """One replica's counters."""
 
     requests: float = 0
     open_seconds: float = 0  # summed over its requests
@@ -51,10 +54,10 @@ class Tally:
 
 def figures(fleet: Fleet, tallies: Sequence[Tally], seconds: float, first_tokens: Sequence[float]) -> dict[str, Any]:
     def total(name: str) -> float:
-        return float(sum(getattr(each, name) for each in tallies))
+        return float(sum(getattr(tally, name) for tally in tallies))
 
     def busiest(name: str) -> float:
-        return float(max(getattr(each, name) for each in tallies) * len(tallies) / total(name))
+        return float(max(getattr(tally, name) for tally in tallies) * len(tallies) / total(name))
 
     return {
         "adapter_loads_per_request": total("adapter_loads") / total("requests"),

@@ -41,7 +41,10 @@ class Case:
 def cases_of(
     workloads: Sequence[str], users: Sequence[int], adapter_counts: Sequence[int], changes: Mapping[str, int]
 ) -> list[Case]:
-    """`changes` are to the workloads' sizes. They give adapters or pictures to none that has none."""
+    """Returns the cases to run.
+
+    `changes` override the workloads' sizes, but never add adapters or images to a workload that has none.
+    """
 
     def changed(workload: Workload) -> Workload:
         return replace(workload, **{name: value for name, value in changes.items() if getattr(workload, name)})
@@ -49,7 +52,8 @@ def cases_of(
     found = []
     for name in dict.fromkeys(workloads):
         workload = changed(WORKLOADS["mixed" if name == "ranks" else name])
-        workload = replace(workload, adapters=1) if name == "single" else workload
+        if name == "single":
+            workload = replace(workload, adapters=1)
         adapters = names(USUAL, workload.adapters)
         if name == "ranks":
             adapters = names(NARROW, workload.adapters - 1) + names(WIDE, 1)
@@ -83,9 +87,10 @@ def _processor() -> str:
 
 
 class Comparison:
-    """`report[section][case]["servers"][peer]` holds figures, a `failure`, or both if a later run failed.
+    """Runs every case against every peer, and fills in `report`.
 
-    `models` are by whether they take pictures. `save` is given the report after every run.
+    `report[section][case]["servers"][peer]` holds figures, a `failure`, or both if a later run failed. `models` is
+    keyed by whether the model takes images. `save` is given the report after every run.
     """
 
     def __init__(
@@ -96,7 +101,11 @@ class Comparison:
         limits: RunLimits,
         save: Callable[[Report], None],
     ) -> None:
-        self._peers, self._models, self._cases, self._limits, self._save = peers, models, cases, limits, save
+        self._peers = peers
+        self._models = models
+        self._cases = cases
+        self._limits = limits
+        self._save = save
         self._runs: dict[tuple[Case, Peer], list[Measured]] = defaultdict(list)
         self._began = time.monotonic()
         self.report: Report = {
@@ -116,36 +125,42 @@ class Comparison:
             fixtures = self._models[bool(case.workload.pictures)]
             for name in case.adapters:
                 fixtures.adapter(name)
-            for peer in self._peers if not case.ours_only and len(case.adapters) <= most_for_peers else ():
+            if case.ours_only or len(case.adapters) > most_for_peers:
+                continue
+            for peer in self._peers:
                 try:
                     peer.prepare(fixtures, case.adapters)
                 except BenchError as error:
                     logger.warning("%s cannot be prepared for %s: %s", peer.name, case.name, error)
 
     def run(self) -> None:
-        """The sweeps come last, so they are what a time limit cuts."""
-        for pictures in sorted(self._models, reverse=True):
-            own = [case for case in self._cases if bool(case.workload.pictures) == pictures]
+        """Runs all the cases. The sweeps come last, so they are what a time limit cuts."""
+        for images in sorted(self._models, reverse=True):
+            cases = [case for case in self._cases if bool(case.workload.pictures) == images]
             room = Room(
-                sequences=max(case.workload.concurrency for case in own),
-                tokens=max(256, *(case.workload.prompt_tokens + case.workload.output_tokens + 1 for case in own)),
-                adapters=len({name for case in own if not case.ours_only for name in case.adapters}),
+                sequences=max(case.workload.concurrency for case in cases),
+                tokens=max(256, *(case.workload.prompt_tokens + case.workload.output_tokens + 1 for case in cases)),
+                adapters=len({name for case in cases if not case.ours_only for name in case.adapters}),
             )
             with contextlib.ExitStack() as running:
                 for peer in self._peers:
                     running.callback(peer.close)
                 for section in SECTIONS:
-                    self._rounds([case for case in own if case.section == section], self._models[pictures], room)
+                    self._rounds([case for case in cases if case.section == section], self._models[images], room)
 
     def _rounds(self, cases: Sequence[Case], fixtures: Fixtures, room: Room) -> None:
         if not cases:
             return
         repeats = self._limits.repeats if cases[0].section == "workloads" else self._limits.sweep_repeats
-        for turn, case, peer in itertools.product(range(repeats), cases, self._peers):
+        for repeat, case, peer in itertools.product(range(repeats), cases, self._peers):
             if case.ours_only and peer.name != OURS:
                 continue
             cell = self.report[case.section][case.name]["servers"].setdefault(peer.name, {"notes": []})
-            if "failure" in cell or len(self._runs[case, peer]) < turn or (turn and self._is_dropped(case, peer, cell)):
+            if (
+                "failure" in cell
+                or len(self._runs[case, peer]) < repeat
+                or (repeat and self._is_dropped(case, peer, cell))
+            ):
                 continue
             try:
                 self._check_time(case, peer, cases[: cases.index(case)])
@@ -160,9 +175,9 @@ class Comparison:
     def _is_dropped(self, case: Case, peer: Peer, cell: Report) -> bool:
         cells = self.report[case.section][case.name]["servers"]
         rates = [
-            each[RATE]
-            for name, each in cells.items()
-            if name != OURS and RATE in each and each["adapted"] == cell["adapted"] and "failure" not in each
+            other[RATE]
+            for name, other in cells.items()
+            if name != OURS and RATE in other and other["adapted"] == cell["adapted"] and "failure" not in other
         ]
         if peer.name == OURS or cell[RATE] >= self._limits.drop_below * max(rates):
             return False
@@ -174,7 +189,8 @@ class Comparison:
             raise BenchError(f"The run's {self._limits.minutes:g} minutes were over")
         if case.section == "workloads" or not earlier or self._runs[case, peer]:
             return
-        if not (last := self._runs[earlier[-1], peer]):
+        last = self._runs[earlier[-1], peer]
+        if not last:
             raise BenchError("It stopped at an earlier point")
         seconds = last[0][0].seconds * case.workload.requests / earlier[-1].workload.requests
         if peer.name != OURS and case.section == "adapters" and seconds > self._limits.sweep_seconds:
@@ -192,7 +208,9 @@ class Comparison:
     def _measure(
         self, case: Case, adapters: Sequence[str], peer: Peer, cell: Report, fixtures: Fixtures, room: Room
     ) -> None:
-        server, workload, runs = peer.server(fixtures, adapters, room), case.workload, self._runs[case, peer]
+        server = peer.server(fixtures, adapters, room)
+        workload = case.workload
+        runs = self._runs[case, peer]
         with server.awake():
             if not runs:
                 server.provide(adapters)

@@ -12,7 +12,10 @@ from polyrank.bench.adapters import RandomAdapters
 from polyrank.errors import ConfigError
 
 # An adapter's name is a letter, which gives its rank and targets, and its seed.
-USUAL, NARROW, WIDE, SMALL = "a", "n", "w", "s"
+USUAL = "a"
+NARROW = "n"
+WIDE = "w"
+SMALL = "s"
 _SHAPES = {USUAL: (16, ()), NARROW: (8, ()), WIDE: (256, ()), SMALL: (8, ("q_proj", "v_proj"))}
 
 
@@ -22,20 +25,23 @@ def names(letter: str, count: int) -> list[str]:
 
 @contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
-    """Another path to write to, so that an interrupted run leaves nothing half made at `path`."""
-    draft = path.with_name(f"draft-{path.name}")
-    if draft.is_dir():
-        shutil.rmtree(draft)
-    yield draft
-    draft.replace(path)
+    """Yields a temporary path that is renamed to `path` at the end, so that an interrupted run leaves nothing half
+    made.
+    """
+    partial = path.with_name(f"draft-{path.name}")
+    if partial.is_dir():
+        shutil.rmtree(partial)
+    yield partial
+    partial.replace(path)
 
 
 class Fixtures:
-    """What is made from the model is kept in `folder`, for later runs."""
+    """One model and the files made from it, which are kept in `folder` for later runs."""
 
-    def __init__(self, source: str, work: Path, pictures: bool) -> None:
+    def __init__(self, source: str, work: Path, images: bool) -> None:
         patterns = "*.json", "*.jinja", "*.safetensors", "merges.txt", "tokenizer.model"
-        self.model, self.pictures = hub.fetch(source, None, patterns, ConfigError).absolute(), pictures
+        self.model = hub.fetch(source, None, patterns, ConfigError).absolute()
+        self.images = images
         if not (self.model / "config.json").is_file():
             raise ConfigError(f"{source} has no config.json")
         self.folder = work / f"{Path(source).name}-{hashlib.sha256(bytes(self.model)).hexdigest()[:8]}"
@@ -46,7 +52,8 @@ class Fixtures:
         return RandomAdapters(str(self.model))
 
     def adapter(self, name: str) -> Path:
-        if not (folder := self.folder / "adapters" / name).exists():
-            with written_whole(folder) as draft:
-                self._maker.write(draft, int(name[1:]), *_SHAPES[name[0]])
+        folder = self.folder / "adapters" / name
+        if not folder.exists():
+            with written_whole(folder) as partial:
+                self._maker.write(partial, int(name[1:]), *_SHAPES[name[0]])
         return folder

@@ -26,7 +26,7 @@ OURS = "polyrank"
 
 @dataclass(frozen=True)
 class Room:
-    """The most that any workload of the run needs. Peers are given no more, as that slows some of them."""
+    """The most capacity that any workload of the run needs. Peers are given no more, as that slows some of them."""
 
     sequences: int
     tokens: int  # in a sequence
@@ -53,20 +53,27 @@ def _output(*command: object) -> str:
 
 
 class Peer(ABC):
-    """Starts servers when they are first needed, and keeps them until `close`. `flags` follow its own."""
+    """One side of the comparison.
+
+    It starts servers when they are first needed, and keeps them until `close`. `flags` are appended to its own.
+    """
 
     name: str
     version = "unknown"
 
     def __init__(self, dtype: str | None = None, flags: Sequence[str] = ()) -> None:
-        self._dtype, self._flags = dtype, flags
+        self._dtype = dtype
+        self._flags = flags
         self._servers: dict[Hashable, Server | BenchError] = {}
 
     def prepare(self, fixtures: Fixtures, adapters: Sequence[str]) -> None:  # noqa: B027
         """Makes any files of its own that a server with these adapters needs."""
 
     def _kind(self, adapters: Sequence[str]) -> Hashable:
-        """Workloads of one kind share a server. A peer's plain model has its own, which pays nothing for LoRA."""
+        """Returns a key such that workloads with the same key share a server.
+
+        A peer's base model gets a server of its own, which pays nothing for LoRA.
+        """
         return bool(adapters)
 
     @abstractmethod
@@ -83,29 +90,37 @@ class Peer(ABC):
         return HttpServer(fixtures, f"http://127.0.0.1:{port}", process, loads)
 
     def server(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
-        """One that failed to start is not tried again."""
-        if (key := (fixtures, self._kind(adapters))) not in self._servers:
+        """Returns the server for these adapters, starting it if need be.
+
+        One that failed to start is not tried again.
+        """
+        key = fixtures, self._kind(adapters)
+        if key not in self._servers:
             try:
                 self.prepare(fixtures, adapters)
                 self._servers[key] = server = self._start(fixtures, adapters, room)
                 with server.awake():
                     server.wait_until_ready()
             except BenchError as error:
-                if isinstance(failed := self._servers.get(key), Server):
+                failed = self._servers.get(key)
+                if isinstance(failed, Server):
                     failed.close()
                 self._servers[key] = error
-        if isinstance(found := self._servers[key], BenchError):
+        found = self._servers[key]
+        if isinstance(found, BenchError):
             raise found
         return found
 
     def close(self) -> None:
         while self._servers:
-            if isinstance(server := self._servers.popitem()[1], Server):
+            _, server = self._servers.popitem()
+            if isinstance(server, Server):
                 server.close()
 
 
 class Polyrank(Peer):
-    name, version = OURS, __version__
+    name = OURS
+    version = __version__
 
     def _kind(self, adapters: Sequence[str]) -> Hashable:
         return None
@@ -116,19 +131,20 @@ class Polyrank(Peer):
 
 
 class Started(Peer):
-    """The user's own. `urls` are by whether the model takes pictures."""
+    """A server that the user has started. `urls` is keyed by whether the model takes images."""
 
     def __init__(self, name: str, urls: Mapping[bool, str]) -> None:
         super().__init__()
-        self.name, self._urls = name, urls
+        self.name = name
+        self._urls = urls
 
     def _kind(self, adapters: Sequence[str]) -> Hashable:
         return None
 
     def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
-        if fixtures.pictures not in self._urls:
-            raise BenchError(f"No {'--image-peer' if fixtures.pictures else '--peer'} gives its address for this model")
-        return HttpServer(fixtures, self._urls[fixtures.pictures])
+        if fixtures.images not in self._urls:
+            raise BenchError(f"No {'--image-peer' if fixtures.images else '--peer'} gives its address for this model")
+        return HttpServer(fixtures, self._urls[fixtures.images])
 
 
 class Vllm(Peer):
@@ -147,7 +163,7 @@ class Vllm(Peer):
         if adapters:
             command += f"--enable-lora --max-lora-rank 16 --max-loras {room.sequences}".split()
             command += f"--max-cpu-loras {max(room.adapters, room.sequences)}".split()
-        if fixtures.pictures:
+        if fixtures.images:
             command += "--mm-processor-kwargs", json.dumps(UNTILED), "--limit-mm-per-prompt", '{"image": 1}'
             command.append("--trust-request-mm-kwargs")
         environment = {
@@ -159,7 +175,8 @@ class Vllm(Peer):
             "VLLM_CPU_KVCACHE_SPACE": "1",
             "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores())),
         }
-        if (openmp := self._python.parents[1] / "lib" / "libiomp5.so").is_file():
+        openmp = self._python.parents[1] / "lib" / "libiomp5.so"
+        if openmp.is_file():
             environment["LD_PRELOAD"] = str(openmp)
         return self._serve(fixtures, *command, loads=True, **environment)
 
@@ -177,7 +194,7 @@ for arguments, draft, final in calls:
 
 
 class LlamaCpp(Peer):
-    """The checkout's own scripts, run by `python`, convert every file."""
+    """llama.cpp's server. The checkout's own scripts, run by `python`, convert every file to GGUF."""
 
     name = "llama.cpp"
 
@@ -185,7 +202,8 @@ class LlamaCpp(Peer):
         self, checkout: Path, binary: Path | None, python: Path | None, dtype: str | None, flags: Sequence[str]
     ) -> None:
         super().__init__(dtype or _fastest_dtype("float16"), flags)
-        self._checkout, self._python = checkout.absolute(), python or sys.executable
+        self._checkout = checkout.absolute()
+        self._python = python or sys.executable
         if not (checkout / "convert_hf_to_gguf.py").is_file():
             raise ConfigError(f"{checkout} is not a checkout of llama.cpp: it has no convert_hf_to_gguf.py")
         self._binary = (binary or checkout / "build" / "bin" / "llama-server").absolute()
@@ -199,20 +217,27 @@ class LlamaCpp(Peer):
         return fixtures.folder / f"gguf-{self._type}" / f"{name}.gguf"
 
     def _convert(self, fixtures: Fixtures, script: str, wanted: Mapping[str, Sequence[object]]) -> None:
-        calls = [
-            ([*map(str, arguments), "--outtype", self._type], str(file.with_suffix(".draft")), str(file))
-            for name, arguments in wanted.items()
-            if not (file := self._file(fixtures, name)).exists()
-        ]
+        calls = []
+        for name, arguments in wanted.items():
+            file = self._file(fixtures, name)
+            if not file.exists():
+                calls.append(
+                    ([*map(str, arguments), "--outtype", self._type], str(file.with_suffix(".draft")), str(file))
+                )
         if calls:
             self._file(fixtures, "base").parent.mkdir(exist_ok=True)
-            (listing := fixtures.folder / "conversions.json").write_text(json.dumps(calls))
+            listing = fixtures.folder / "conversions.json"
+            listing.write_text(json.dumps(calls))
             log = fixtures.folder / "logs" / f"{script}.log"
             Process([self._python, "-c", _REPEAT, self._checkout / script, listing], log).finish()
 
     def _smallest_tiling(self, fixtures: Fixtures) -> Path:
-        """The model, set to one tile a picture. llama.cpp takes that from the projector's file alone."""
-        if not (folder := fixtures.folder / "one-tile").exists():
+        """Returns a copy of the model that is set to one tile an image.
+
+        llama.cpp takes that setting from the projector's file alone.
+        """
+        folder = fixtures.folder / "one-tile"
+        if not folder.exists():
             with written_whole(folder) as draft:
                 draft.mkdir()
                 for file in fixtures.model.iterdir():
@@ -225,7 +250,7 @@ class LlamaCpp(Peer):
         return folder
 
     def prepare(self, fixtures: Fixtures, adapters: Sequence[str]) -> None:
-        projector = {"mmproj": [self._smallest_tiling(fixtures), "--mmproj"]} if fixtures.pictures else {}
+        projector = {"mmproj": [self._smallest_tiling(fixtures), "--mmproj"]} if fixtures.images else {}
         self._convert(fixtures, "convert_hf_to_gguf.py", {"base": [fixtures.model], **projector})
         wanted = {name: [fixtures.adapter(name), "--base", fixtures.model] for name in adapters}
         self._convert(fixtures, "convert_lora_to_gguf.py", wanted)
@@ -233,7 +258,7 @@ class LlamaCpp(Peer):
     def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
         command: list[object] = [self._binary, "-m", self._file(fixtures, "base"), "--offline", "-t", len(cores())]
         command += "-np", room.sequences, "-c", room.sequences * room.tokens
-        if fixtures.pictures:
+        if fixtures.images:
             command += "--mmproj", self._file(fixtures, "mmproj")
         if adapters:
             files = ",".join(str(self._file(fixtures, name)) for name in adapters)
@@ -242,10 +267,12 @@ class LlamaCpp(Peer):
 
 
 class Peft(Peer):
-    name, version = "peft", f"{version('peft')}, with transformers {version('transformers')}"
+    name = "peft"
+    version = f"{version('peft')}, with transformers {version('transformers')}"
 
     def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
-        kind, dtype = "pictures" if fixtures.pictures else "text", self._dtype or _fastest_dtype("float32")
+        kind = "images" if fixtures.images else "text"
+        dtype = self._dtype or _fastest_dtype("float32")
         command = sys.executable, "-m", "polyrank.bench.compare.static_batch", fixtures.model, dtype, kind
         process = Process(command, self._log(fixtures), piped=True)
         return PipedServer(fixtures, process, process.line)

@@ -21,7 +21,8 @@ def _colour(report: Report, peer: str) -> str:
 def _lines(axes: Axes, report: Report, section: str, figure: Callable[[Report], float]) -> None:
     cases = report[section]
     for peer in report["versions"]:
-        cells = {int(name): cell for name, case in cases.items() if RATE in (cell := case["servers"].get(peer, {}))}
+        all_cells = {int(name): case["servers"].get(peer, {}) for name, case in cases.items()}
+        cells = {point: cell for point, cell in all_cells.items() if RATE in cell}
         if cells:
             label = peer if len(cells) == len(cases) else f"{peer} (measured to {max(cells):,})"
             axes.plot(list(cells), [*map(figure, cells.values())], "o-", label=label, color=_colour(report, peer))
@@ -32,7 +33,8 @@ def _lines(axes: Axes, report: Report, section: str, figure: Callable[[Report], 
 
 
 def _adapters(figure: Figure, report: Report) -> None:
-    _lines(axes := figure.subplots(), report, "adapters", lambda cell: cell[RATE])
+    axes = figure.subplots()
+    _lines(axes, report, "adapters", lambda cell: cell[RATE])
     axes.set(xlabel="Distinct adapters in the run", ylabel="Output tokens/s", ylim=(0, None))
     axes.legend(frameon=False)
 
@@ -47,10 +49,13 @@ def _load(figure: Figure, report: Report) -> None:
 
 
 def _memory(figure: Figure, report: Report) -> None:
-    axes, cases, width = figure.subplots(), report["workloads"], 0.8 / len(report["versions"])
+    axes = figure.subplots()
+    cases = report["workloads"]
+    width = 0.8 / len(report["versions"])
     for place, peer in enumerate(report["versions"]):
         peaks = [case["servers"].get(peer, {}).get("peak_memory_bytes") for case in cases.values()]
-        if bars := {at - 0.4 + (place + 0.5) * width: peak / 1e9 for at, peak in enumerate(peaks) if peak}:
+        bars = {index - 0.4 + (place + 0.5) * width: peak / 1e9 for index, peak in enumerate(peaks) if peak}
+        if bars:
             drawn = axes.bar(list(bars), list(bars.values()), width, label=peer, color=_colour(report, peer))
             axes.bar_label(drawn, fmt="%.1f", fontsize=8)
     axes.set_xticks(range(len(cases)), list(cases))
@@ -59,11 +64,12 @@ def _memory(figure: Figure, report: Report) -> None:
 
 
 def draw(folder: Path, report: Report) -> None:
-    """Those for which there are figures."""
+    """Writes each plot for which the report has figures."""
     plots = ("adapters", "adapters", _adapters), ("load", "load", _load), ("memory", "workloads", _memory)
     for name, section, plot in plots:
         if any(RATE in cell for case in report[section].values() for cell in case["servers"].values()):
             with matplotlib.rc_context(_STYLE):
-                plot(figure := Figure((7.5, 3.6), layout="constrained"), report)
+                figure = Figure((7.5, 3.6), layout="constrained")
+                plot(figure, report)
                 figure.suptitle(f"{report['cores']} cores of {report['cpu']}", fontsize=9)
                 figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})

@@ -15,17 +15,23 @@ _MORE_WORK = 1.2  # chat templates differ by a few tokens
 
 
 def _notes(case: Report, name: str) -> list[str]:
-    cell, ours = case["servers"][name], case["servers"].get(OURS, {})
+    cell = case["servers"][name]
+    ours = case["servers"].get(OURS, {})
     notes = [*cell["notes"], *([cell["failure"]] if "failure" in cell else [])]
-    theirs, own = cell.get("prompt_tokens_per_request"), ours.get("prompt_tokens_per_request")
+    theirs = cell.get("prompt_tokens_per_request")
+    own = ours.get("prompt_tokens_per_request")
     if theirs and own and not 1 / _MORE_WORK < theirs / own < _MORE_WORK:
         notes.append(f"not the same work: its prompts have {theirs:.0f} tokens, and Polyrank's {own:.0f}")
     return notes
 
 
 def ratios(report: Report) -> list[Report]:
-    """Of median throughputs. A peer that ran without adapters counts like any other, with its note."""
-    found, own = [], {}
+    """Returns Polyrank's median throughput as a ratio to the fastest peer's, and between its own workloads.
+
+    A peer that ran without adapters counts like any other, with its note.
+    """
+    found = []
+    own = {}
     for name, case in report["workloads"].items():
         rates = {peer: cell[RATE] for peer, cell in case["servers"].items() if RATE in cell}
         if OURS in rates:
@@ -64,13 +70,16 @@ def _figures(cell: Report) -> list[str]:
     return [
         f"{cell[RATE]:.1f}",
         ", ".join(f"{rate:.1f}" for rate in cell[f"{RATE}_by_run"]),
-        *(f"{each['p50']:,.0f} ms" if each else "" for each in times),
+        *(f"{percentiles['p50']:,.0f} ms" if percentiles else "" for percentiles in times),
         f"{peak / 1e9:.2f} GB" if peak else "unknown",
     ]
 
 
 def _settings(report: Report) -> Iterator[list[str]]:
-    """Without the port and the folders; the JSON has each command in full."""
+    """Yields the rows of the settings table.
+
+    Commands are shown without the port and the folders; the JSON has each in full.
+    """
     users: dict[tuple[str, str], list[str]] = {}
     for section in "workloads", "load", "adapters":
         for name, case in report[section].items():
@@ -87,7 +96,8 @@ def markdown(report: Report) -> str:
     lines = [f"# {report['cores']} cores of {report['cpu']}", ""]
     lines.append("Tokens/s are output tokens over a whole run, as the median of the runs shown. Times are medians.")
     rows = (
-        [each["workload"], each["against"], f"{each['ratio']:.2f}", "; ".join(each["notes"])] for each in ratios(report)
+        [ratio["workload"], ratio["against"], f"{ratio['ratio']:.2f}", "; ".join(ratio["notes"])]
+        for ratio in ratios(report)
     )
     lines += _table("Polyrank's throughput as a ratio", ["Workload", "Against", "Ratio", "Notes"], rows)
     figures = ["Server", "Tokens/s", "Runs", "First token", "Between tokens", "Request", "Peak memory", "Notes"]
@@ -111,5 +121,5 @@ def markdown(report: Report) -> str:
 def save(folder: Path, report: Report) -> None:
     whole = json.dumps({"ratios": ratios(report), **report}, indent=1) + "\n"
     for name, text in ("results.json", whole), ("results.md", markdown(report)):
-        with written_whole(folder / name) as draft:
-            draft.write_text(text)
+        with written_whole(folder / name) as partial:
+            partial.write_text(text)

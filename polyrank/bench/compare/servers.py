@@ -30,10 +30,12 @@ _SHORT_PROBE_TOKENS = 6
 
 
 class Server(ABC):
-    """All methods but `close` are for use while it is `awake`."""
+    """A server under measurement. All its methods but `close` are for use while it is `awake`."""
 
     def __init__(self, fixtures: Fixtures, process: Process | None, settings: str) -> None:
-        self.fixtures, self.process, self.settings = fixtures, process, settings
+        self.fixtures = fixtures
+        self.process = process
+        self.settings = settings
         self._loaded: set[str] = set()
 
     def awake(self) -> contextlib.AbstractContextManager[None]:
@@ -53,18 +55,23 @@ class Server(ABC):
     def _send(self, jobs: Sequence[Job], tokens: int, concurrency: int) -> Measured: ...
 
     def provide(self, adapters: Sequence[str]) -> None:
-        """Loads those that are new, and makes sure that they act: all of them, or an even sample of many."""
-        if not (new := [name for name in adapters if name not in self._loaded]):
+        """Loads the adapters that are new, and checks that they change the answer.
+
+        Of many adapters, only an evenly spaced sample is checked.
+        """
+        new = [name for name in adapters if name not in self._loaded]
+        if not new:
             return
         self._load(new)
-        alike = new[:: -(-len(new) // _MOST_PROBED)]
+        unproven = new[:: -(-len(new) // _MOST_PROBED)]
         for tokens in _SHORT_PROBE_TOKENS, PROBE_TOKENS:
-            run, _ = self._send([(PROBE, name) for name in (None, *alike)], tokens, _MOST_PROBED + 1)
+            run, _ = self._send([(PROBE, name) for name in (None, *unproven)], tokens, _MOST_PROBED + 1)
             plain, *answers = (timing.text for timing in run.timings)
-            if not (alike := [name for name, answer in zip(alike, answers, strict=True) if answer == plain]):
+            unproven = [name for name, answer in zip(unproven, answers, strict=True) if answer == plain]
+            if not unproven:
                 self._loaded.update(new)
                 return
-        raise BenchError(f"The adapter {alike[0]} gives the base model's answer")
+        raise BenchError(f"The adapter {unproven[0]} gives the base model's answer")
 
     def run(self, workload: Workload, adapters: Sequence[str], seed: int) -> Measured:
         choices: Sequence[str | None] = adapters or [None]
@@ -73,11 +80,15 @@ class Server(ABC):
 
 
 class HttpServer(Server):
-    """`loads` says that it may be sent adapters. Otherwise it must have them already, under the same names."""
+    """A server with OpenAI's routes.
+
+    With `loads`, it may be sent adapters. Otherwise it must have them already, under the same names.
+    """
 
     def __init__(self, fixtures: Fixtures, url: str, process: Process | None = None, loads: bool = False) -> None:
         super().__init__(fixtures, process, process.line if process else f"started by the user, at {url}")
-        self._url, self._loads = url, loads
+        self._url = url
+        self._loads = loads
         self._selectors: dict[str | None, Selector] = {}
 
     def wait_until_ready(self) -> None:
@@ -102,9 +113,10 @@ class HttpServer(Server):
         base, adapters = await client.served_models(http)
         self._selectors = {None: {"model": base}, **{name: {"model": name} for name in adapters}}
         async with http.get("lora-adapters") as response:  # llama.cpp's, which go by the names of their files
-            for each in await response.json() if response.ok else ():
+            listed = await response.json() if response.ok else ()
+            for adapter in listed:
                 self._selectors[None] = by_number({"model": base}, None)
-                self._selectors[Path(each["path"]).stem] = by_number({"model": base}, each["id"])
+                self._selectors[Path(adapter["path"]).stem] = by_number({"model": base}, adapter["id"])
 
     def _load(self, adapters: Sequence[str]) -> None:
         async def load() -> None:
@@ -114,7 +126,8 @@ class HttpServer(Server):
                     await client.post(http, "v1/load_lora_adapter", body)
                     self._selectors[name] = {"model": name}
 
-        if (missing := [name for name in adapters if name not in self._selectors]) and not self._loads:
+        missing = [name for name in adapters if name not in self._selectors]
+        if missing and not self._loads:
             raise BenchError(f"It lists no adapter named {missing[0]}")
         asyncio.run(load())
 
@@ -130,7 +143,7 @@ class HttpServer(Server):
 
 
 class PipedServer(Server):
-    """The other end is `polyrank.bench.compare.static_batch`."""
+    """A `polyrank.bench.compare.static_batch` process, which is called through a pipe."""
 
     process: Process
 

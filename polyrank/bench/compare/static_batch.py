@@ -1,4 +1,7 @@
-"""transformers + PEFT with no server: one `generate` call a batch. A program that takes pickled calls."""
+"""A program that runs transformers + PEFT with no server, one `generate` call a batch.
+
+It takes pickled calls on its standard input.
+"""
 
 import base64
 import contextlib
@@ -22,7 +25,7 @@ from polyrank.bench.serving.workloads import QUESTION, UNTILED, ImageSpec
 
 
 class _Clock(list[float]):
-    """A streamer. It is given the prompt, and then each step's tokens."""
+    """A transformers streamer that records when it is called: once for the prompt, and then once a step."""
 
     def put(self, _: object) -> None:
         self.append(time.perf_counter())
@@ -32,12 +35,12 @@ class _Clock(list[float]):
 
 
 class StaticBatches:
-    def __init__(self, folder: str, dtype: str, pictures: bool) -> None:
-        loader = transformers.AutoModelForImageTextToText if pictures else transformers.AutoModelForCausalLM
+    def __init__(self, folder: str, dtype: str, images: bool) -> None:
+        loader = transformers.AutoModelForImageTextToText if images else transformers.AutoModelForCausalLM
         self._model = loader.from_pretrained(folder, dtype=dtype, trust_remote_code=False).eval()
         self._model.generation_config.eos_token_id = None
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if pictures:
+        if images:
             self._processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
     def load(self, adapters: Mapping[str, Path]) -> None:
@@ -48,38 +51,43 @@ class StaticBatches:
                 self._model = peft.PeftModel.from_pretrained(self._model, folder, name, autocast_adapter_dtype=False)
 
     def _inputs(self, jobs: Sequence[Job]) -> Mapping[str, Any]:
-        """All of one kind and length."""
+        """Returns the model's inputs for a batch of jobs, which must all be of one kind and length."""
         if urls := [prompt.url for prompt, _ in jobs if isinstance(prompt, ImageSpec)]:
             content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
             text = self._processor.apply_chat_template(
                 [{"role": "user", "content": content}], add_generation_prompt=True
             )
-            images = [[Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))] for url in urls]
-            return dict(self._processor(text=[text] * len(urls), images=images, return_tensors="pt", **UNTILED))
-        ids = torch.tensor([self._tokenizer.encode(each) if isinstance(each, str) else each for each, _ in jobs])
+            decoded = [[Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))] for url in urls]
+            return dict(self._processor(text=[text] * len(urls), images=decoded, return_tensors="pt", **UNTILED))
+        ids = torch.tensor(
+            [self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt, _ in jobs]
+        )
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
     def _batch(self, jobs: Sequence[Job], tokens: int) -> list[Timing]:
-        sent, clock, inputs = time.perf_counter(), _Clock(), dict(self._inputs(jobs))
+        sent = time.perf_counter()
+        clock = _Clock()
+        inputs = dict(self._inputs(jobs))
         if isinstance(self._model, peft.PeftModel):
             inputs["adapter_names"] = [name or "__base__" for _, name in jobs]
         with torch.inference_mode():
             output = self._model.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=clock)
         length = inputs["input_ids"].shape[1]
-        if (made := output.shape[1] - length) != tokens:
-            raise BenchError(f"A batch that asked for {tokens} tokens got {made}")
-        return [Timing(sent, clock[1:], self._tokenizer.decode(row[length:]), made, length) for row in output]
+        generated = output.shape[1] - length
+        if generated != tokens:
+            raise BenchError(f"A batch that asked for {tokens} tokens got {generated}")
+        return [Timing(sent, clock[1:], self._tokenizer.decode(row[length:]), generated, length) for row in output]
 
     def run(self, jobs: Sequence[Job], tokens: int, size: int) -> Run:
         start = time.perf_counter()
-        timings = [each for at in range(0, len(jobs), size) for each in self._batch(jobs[at : at + size], tokens)]
+        timings = [timing for at in range(0, len(jobs), size) for timing in self._batch(jobs[at : at + size], tokens)]
         return Run(time.perf_counter() - start, timings)
 
 
 def main(folder: str, dtype: str, kind: str) -> None:
     with os.fdopen(os.dup(1), "wb") as replies, contextlib.suppress(EOFError):
         os.dup2(2, 1)  # whatever a library prints must not reach the pipe
-        batches = StaticBatches(folder, dtype, kind == "pictures")
+        batches = StaticBatches(folder, dtype, kind == "images")
         while True:
             method, arguments = pickle.load(sys.stdin.buffer)
             pickle.dump(getattr(batches, method)(*arguments), replies)

@@ -10,7 +10,7 @@ from polyrank.core.request import Request, SamplingParams
 
 
 def fresh_request(prompt_tokens: int, output_tokens: int, adapter: str | None = None) -> Request:
-    """Its prompt is new, so no cache knows it."""
+    """Returns a greedy request with a random prompt, which no cache has seen."""
     (prompt,) = Workload(requests=1, prompt_tokens=prompt_tokens).prompts(secrets.randbits(64))
     return Request(
         prompt=prompt, adapter=adapter, params=SamplingParams(max_tokens=output_tokens, temperature=0, ignore_eos=True)

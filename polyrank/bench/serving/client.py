@@ -72,18 +72,22 @@ async def post(http: ClientSession, route: str, body: Mapping[str, Any]) -> None
 
 
 async def served_models(http: ClientSession) -> tuple[str, list[str]]:
-    """The base model's name, and the adapters'."""
+    """Returns the base model's name, and the adapters' names."""
     async with http.get("v1/models") as response:
         await _check(response)
         cards = (await response.json()).get("data", [])
-    if not (bases := [card["id"] for card in cards if not card.get("parent")]):
+    bases = [card["id"] for card in cards if not card.get("parent")]
+    if not bases:
         raise BenchError("The server lists no base model under /v1/models")
     return bases[0], [card["id"] for card in cards if card.get("parent")]
 
 
 class _Exchange:
-    """One greedy request, which must yield exactly `tokens` tokens. The client may share its cores with the server, so
-    the request is encoded before the clock starts, and the reply is parsed after it stops."""
+    """One greedy request, which must yield exactly `tokens` tokens.
+
+    The client may share its cores with the server, so the request is encoded before the clock starts, and the reply is
+    parsed after it stops.
+    """
 
     def __init__(self, selector: Selector, prompt: Prompt | ImageSpec, tokens: int) -> None:
         body: dict[str, Any] = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, **selector}
@@ -94,7 +98,9 @@ class _Exchange:
         else:
             body["prompt"] = prompt
         self._route = "v1/completions" if "prompt" in body else "v1/chat/completions"
-        self._body, self._tokens, self._sent = json.dumps(body).encode(), tokens, 0.0
+        self._body = json.dumps(body).encode()
+        self._tokens = tokens
+        self._sent = 0.0
         self._chunks: list[tuple[float, bytes]] = []
 
     async def send(self, http: ClientSession) -> None:
@@ -124,7 +130,8 @@ class _Exchange:
                     timing.arrivals.append(arrival)
                     timing.text += text
             if usage := event.get("usage"):
-                timing.tokens, timing.prompt_tokens = usage["completion_tokens"], usage.get("prompt_tokens", 0)
+                timing.tokens = usage["completion_tokens"]
+                timing.prompt_tokens = usage.get("prompt_tokens", 0)
         if timing.tokens != self._tokens or not timing.arrivals:
             raise BenchError(
                 f"A request for {self._tokens} tokens reported {timing.tokens}. Does the server honour ignore_eos?"
@@ -139,7 +146,7 @@ async def complete(http: ClientSession, selector: Selector, prompt: Prompt, toke
 async def send_all(
     http: ClientSession, jobs: Iterable[tuple[Prompt | ImageSpec, Selector]], tokens: int, concurrency: int
 ) -> Run:
-    """A closed loop: each of `concurrency` users sends its next request when its last one ends."""
+    """Sends the jobs in a closed loop: each of `concurrency` users sends its next request when its last one ends."""
     exchanges = [_Exchange(selector, prompt, tokens) for prompt, selector in jobs]
     waiting = iter(exchanges)
 
@@ -147,15 +154,17 @@ async def send_all(
         for exchange in waiting:
             await exchange.send(http)
 
-    start, cpu = time.perf_counter(), time.thread_time()
+    start = time.perf_counter()
+    cpu_start = time.thread_time()
     try:
         async with asyncio.TaskGroup() as users:
             for _ in range(concurrency):
                 users.create_task(user())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
-    seconds, cpu = time.perf_counter() - start, time.thread_time() - cpu
-    return Run(seconds, [exchange.timing() for exchange in exchanges], cpu)
+    seconds = time.perf_counter() - start
+    cpu_seconds = time.thread_time() - cpu_start
+    return Run(seconds, [exchange.timing() for exchange in exchanges], cpu_seconds)
 
 
 async def run(http: ClientSession, workload: Workload, selectors: Sequence[Selector], seed: int) -> Run:

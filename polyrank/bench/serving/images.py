@@ -1,4 +1,4 @@
-"""`polyrank bench pictures`: the time to the first token for a new picture, and for one that the server has seen."""
+"""`polyrank bench pictures`: the time to the first token for a new image, and for one that the server has seen."""
 
 import random
 import statistics
@@ -8,7 +8,7 @@ from aiohttp import ClientSession
 from rich.table import Table
 
 from polyrank.bench.serving.client import Report, connected, post, served_models
-from polyrank.bench.serving.workloads import new_picture
+from polyrank.bench.serving.workloads import new_image
 
 _CASES = {
     "cold": "A new picture",
@@ -25,23 +25,24 @@ async def _first_token(http: ClientSession, model: str, url: str, question: str)
     return 1000 * (time.perf_counter() - start)
 
 
-async def measure(url: str, pictures: int, side: int, adapter: str | None, api_key: str | None) -> Report:
-    """Medians in milliseconds. One more picture comes first, to warm up."""
+async def measure(url: str, images: int, side: int, adapter: str | None, api_key: str | None) -> Report:
+    """Reports median times to the first token, in milliseconds. One extra image comes first, to warm up."""
     async with connected(url, api_key) as http:
         base, _ = await served_models(http)
         asks = {"cold": (base, "What is in this picture?"), "repeated": (base, "Name its main colours.")}
         if adapter:
             asks["other_adapter"] = adapter, "Is it a photograph?"
         rounds = [
-            {case: await _first_token(http, model, picture.url, question) for case, (model, question) in asks.items()}
-            for picture in [new_picture(side, random.Random()) for _ in range(1 + pictures)]
+            {case: await _first_token(http, model, image.url, question) for case, (model, question) in asks.items()}
+            for image in [new_image(side, random.Random()) for _ in range(1 + images)]
         ]
-    medians = {case: statistics.median(each[case] for each in rounds[1:]) for case in asks}
-    return {"url": url, "pictures": pictures, "side": side, "first_token_ms": medians}
+    medians = {case: statistics.median(times[case] for times in rounds[1:]) for case in asks}
+    return {"url": url, "pictures": images, "side": side, "first_token_ms": medians}
 
 
 def table(report: Report) -> Table:
-    result, medians = Table("", "First token", "Share of cold"), report["first_token_ms"]
+    result = Table("", "First token", "Share of cold")
+    medians = report["first_token_ms"]
     for case, value in medians.items():
         result.add_row(_CASES[case], f"{value:.1f} ms", f"{value / medians['cold']:.1%}")
     return result

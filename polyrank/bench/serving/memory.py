@@ -14,17 +14,21 @@ _INTERVAL_SECONDS = 0.5
 
 
 def resident_bytes(process: psutil.Process) -> int:
-    """With its children's."""
+    """Returns the resident memory of a process and all its descendants."""
     total = 0
     with contextlib.suppress(psutil.NoSuchProcess):
-        for each in process, *process.children(recursive=True):
+        for member in process, *process.children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
-                total += each.memory_info().rss
+                total += member.memory_info().rss
     return total
 
 
 class MemoryWatch:
-    """Sums a local process and its children; without one, reads the standard gauge on the server's /metrics."""
+    """Tracks a server's peak resident memory.
+
+    Given a `pid`, it sums that process and its children. Otherwise it reads the standard gauge on the server's
+    /metrics.
+    """
 
     def __init__(self, http: ClientSession, pid: int | None) -> None:
         self.peak: int | None = None

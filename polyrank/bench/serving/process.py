@@ -1,4 +1,4 @@
-"""A program that the benchmark starts, and that has the processor only in its turn."""
+"""A program that the benchmark starts, and that runs only while it is being measured."""
 
 import contextlib
 import os
@@ -13,12 +13,16 @@ from polyrank.bench.serving.client import BenchError
 
 
 class Process:
-    """Its process group is its own, so that signals reach its children too. With `piped`, only errors go to `log`."""
+    """A child process with a process group of its own, so that signals reach its children too.
+
+    With `piped`, only its standard error goes to `log`.
+    """
 
     def __init__(
         self, command: Sequence[object], log: Path, environment: Mapping[str, str] = {}, piped: bool = False
     ) -> None:
-        words, self._log = [*map(str, command)], log
+        words = [*map(str, command)]
+        self._log = log
         self.line = shlex.join([*(f"{name}={value}" for name, value in environment.items()), *words])
         inherited = {
             name: value for name, value in os.environ.items() if not re.fullmatch(r"\w+_(API|ADMIN|GATEWAY)_KEY", name)
@@ -40,7 +44,7 @@ class Process:
 
     @contextlib.contextmanager
     def awake(self) -> Iterator[None]:
-        """Outside this block it is suspended, since some servers spin while they wait."""
+        """Lets the process run during the block, and suspends it afterwards. Some servers spin while they wait."""
         self._signal(signal.SIGCONT)
         try:
             yield
@@ -48,8 +52,12 @@ class Process:
             self._signal(signal.SIGSTOP)
 
     def failure(self) -> BenchError:
-        """Once it has ended. The first error is the cause; later ones tend to say that a worker failed."""
-        status, lines = self.child.wait(), self._log.read_text(errors="replace").strip().splitlines()
+        """Waits for the process to end, and returns an error that gives the cause.
+
+        The first error in its log is taken as the cause, since later ones tend to say only that a worker failed.
+        """
+        status = self.child.wait()
+        lines = self._log.read_text(errors="replace").strip().splitlines()
         errors = (found[0] for line in lines if (found := re.search(r"\b\w*(Error|Exception|error): .*", line)))
         cause = next(errors, lines[-1] if lines else "no output")
         return BenchError(f"It ended with status {status}: {cause[:300]} (see {self._log})")

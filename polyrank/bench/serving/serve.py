@@ -20,14 +20,17 @@ PROBE_TOKENS = 24
 
 
 def by_number(base: Selector, index: int | None) -> Selector:
-    """For llama.cpp's server, which needs an explicit zero to switch its adapters off."""
+    """Selects an adapter by index, for llama.cpp's server.
+
+    It needs an explicit scale of zero to switch adapters off.
+    """
     return {**base, "lora": [{"id": index or 0, "scale": int(index is not None)}]}
 
 
 async def _selectors(
     http: ClientSession, workload: Workload, names: Sequence[str], by_index: bool
 ) -> tuple[Selector, list[Selector]]:
-    """How to ask for the base model, and for each adapter of the workload."""
+    """Returns the request fields that select the base model, and those that select each adapter of the workload."""
     base_name, listed = await client.served_models(http)
     base: Selector = {"model": base_name}
     if by_index:
@@ -39,7 +42,7 @@ async def _selectors(
 
 
 async def _check_adapters_act(http: ClientSession, base: Selector, adapters: Sequence[Selector]) -> None:
-    """A server that ignored its adapters would look fast."""
+    """Checks that each adapter changes the answer, since a server that ignored its adapters would look fast."""
     plain = await client.complete(http, base, PROBE, PROBE_TOKENS)
     for adapter in adapters:
         if (await client.complete(http, adapter, PROBE, PROBE_TOKENS)).text == plain.text:
@@ -60,7 +63,9 @@ def summarise(runs: Sequence[Run]) -> Report:
         "between_tokens_ms": _milliseconds([gap for timing in timings for gap in timing.gaps]),
         "request_ms": _milliseconds([timing.arrivals[-1] - timing.sent for timing in timings]),
         "prompt_tokens_per_request": statistics.mean(timing.prompt_tokens for timing in timings),
-        "client_cpu_us_per_token": 1e6 * sum(run.cpu_seconds for run in runs) / sum(each.tokens for each in timings),
+        "client_cpu_us_per_token": 1e6
+        * sum(run.cpu_seconds for run in runs)
+        / sum(timing.tokens for timing in timings),
     }
 
 

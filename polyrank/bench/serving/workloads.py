@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from PIL import Image
 
 _TOKENS = range(200, 20000)  # ordinary tokens in every vocabulary in use
-_PICTURE_SIDE = 512
+_IMAGE_SIDE = 512
 
 QUESTION = "What is in this picture?"
 UNTILED = {"do_image_splitting": False}
@@ -21,7 +21,7 @@ class ImageSpec:
     url: str
 
 
-def new_picture(side: int, generator: random.Random) -> ImageSpec:
+def new_image(side: int, generator: random.Random) -> ImageSpec:
     file = io.BytesIO()
     colours = Image.frombytes("RGB", (32, 32), generator.randbytes(3 * 32 * 32))
     colours.resize((side, side), Image.Resampling.BICUBIC).save(file, "JPEG", quality=90)
@@ -35,20 +35,20 @@ class Workload:
     adapters: int = 16  # taken in turn; 0 for the base model
     prompt_tokens: int = 128
     output_tokens: int = 64
-    pictures: int = 0  # if any, requests ask about these in place of sending prompt tokens
+    pictures: int = 0  # if any, requests ask about this many images in place of sending prompt tokens
 
     def prompts(self, seed: int) -> list[list[int]]:
-        """Token ids, so that every server computes the same amount."""
+        """Returns random prompts as token ids, so that every server computes the same amount."""
         generator = random.Random(seed)
         return [generator.choices(_TOKENS, k=self.prompt_tokens) for _ in range(self.requests)]
 
     def inputs(self, seed: int) -> list[Prompt | ImageSpec]:
-        """One for each request. Those that share a picture follow one another."""
+        """Returns a prompt or an image for each request. Requests that share an image follow one another."""
         if not self.pictures:
             return [*self.prompts(seed)]
         generator = random.Random(seed)
-        pictures = [new_picture(_PICTURE_SIDE, generator) for _ in range(self.pictures)]
-        return [pictures[index * self.pictures // self.requests] for index in range(self.requests)]
+        images = [new_image(_IMAGE_SIDE, generator) for _ in range(self.pictures)]
+        return [images[index * self.pictures // self.requests] for index in range(self.requests)]
 
 
 WORKLOADS = {
