@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 
 class PolyrankError(Exception):
-    """`param` names the request field at fault, where there is one."""
+    """The base of Polyrank's own errors. `param` names the request field at fault, where there is one."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -27,7 +27,7 @@ class AdapterError(RequestError):
 
 
 class NotFoundError(RequestError):
-    """Nothing has that name, or nothing that the caller may know of."""
+    """Nothing has that name, or nothing that the caller is allowed to see."""
 
 
 class ForbiddenError(RequestError):
@@ -35,11 +35,12 @@ class ForbiddenError(RequestError):
 
 
 class LimitError(RequestError):
-    """A tenant is over a limit, or the server is full. `headers` say when to try again, and `limit` names it."""
+    """A tenant is over a limit, or the server is full. `headers` say when to try again, and `limit` names the limit."""
 
     def __init__(self, message: str, headers: Mapping[str, str], limit: str) -> None:
         super().__init__(message)
-        self.headers, self.limit = headers, limit
+        self.headers = headers
+        self.limit = limit
 
 
 class EngineError(PolyrankError):
@@ -59,8 +60,8 @@ class UnreachableError(UnavailableError, StorageError):
 
 
 def describe(error: ValidationError) -> tuple[str, str | None]:
-    """The most specific complaint in a validation error, and the field that it is about."""
-    worst = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+    """Returns the most specific complaint in a validation error, and the field that it is about."""
+    worst = max(error.errors(include_input=False), key=lambda complaint: len(complaint["loc"]))
     # A union's branches appear in the path under names such as `list[int]`; they mean nothing to the caller.
     path = [str(step) for step in worst["loc"] if "[" not in str(step) and step not in ("str", "int", "float", "bool")]
     field = ".".join(path) or None
@@ -71,7 +72,7 @@ def describe(error: ValidationError) -> tuple[str, str | None]:
 
 @contextmanager
 def validating_request() -> Iterator[None]:
-    """A validation error in the block is the caller's fault."""
+    """Turns a validation error in the block into a `RequestError`, as the caller's fault."""
     try:
         yield
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Files of a model or an adapter, from a folder or from the Hugging Face hub."""
+"""Finds the files of a model or an adapter, in a folder or on the Hugging Face hub."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from polyrank.errors import PolyrankError
 
 
 def fetch(source: str, revision: str | None, patterns: Sequence[str], error: type[PolyrankError]) -> Path:
-    """A local folder with those of the source's files that match `patterns`. Nothing else is downloaded."""
+    """Returns a local folder with the source's files that match `patterns`. Nothing else is downloaded."""
     try:
         folder = Path(source).expanduser()
         if source and folder.is_dir():
@@ -24,7 +24,7 @@ def fetch(source: str, revision: str | None, patterns: Sequence[str], error: typ
         return Path(huggingface_hub.snapshot_download(source, revision=revision, allow_patterns=list(patterns)))
     except PolyrankError:
         raise
-    except Exception as cause:  # the hub client passes on those of whichever HTTP library it uses
+    except Exception as cause:  # the hub client passes on the exceptions of whichever HTTP library it uses
         raise error(f"{source!r} is not a folder, and could not be fetched from the hub: {cause}") from cause
 
 
@@ -36,19 +36,21 @@ def fetch_public(
     most_bytes: int,
     error: type[PolyrankError],
 ) -> Path:
-    """For somebody who is not the operator: never a folder, and with neither the operator's token nor cache."""
+    """Downloads a public hub repository for a caller who is not the operator.
+
+    Unlike `fetch`, it never accepts a folder, and it uses neither the operator's token nor the operator's cache.
+    """
     options: dict[str, Any] = {
         "revision": revision,
         "allow_patterns": list(patterns),
         "token": False,
         "cache_dir": cache,
     }
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository) or not re.fullmatch(
-        r"\w[\w.-]*(/\w[\w.-]*)*", revision or "main"
-    ):
+    valid_repository = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository)
+    if not valid_repository or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", revision or "main"):
         raise error("The source must be a public hub id, as OWNER/NAME. Anything else can be uploaded")
     try:
-        size = sum(each.file_size for each in huggingface_hub.snapshot_download(repository, dry_run=True, **options))
+        size = sum(file.file_size for file in huggingface_hub.snapshot_download(repository, dry_run=True, **options))
         folder = None if size > most_bytes else huggingface_hub.snapshot_download(repository, **options)
     except Exception as cause:  # its message may name the server's paths and hosts
         raise error(

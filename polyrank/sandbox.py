@@ -1,7 +1,7 @@
 """Runs an adapter's regular expressions, template and tokenizer in other processes, under limits.
 
 A worker has bounded processor time for each call, bounded memory, none of the server's environment, and no way to
-write a file. One that passes a limit dies, and the next call starts another.
+write a file. One that exceeds a limit dies, and the next call starts another.
 """
 
 import importlib
@@ -21,11 +21,14 @@ WORKERS = 2
 
 
 class SandboxError(Exception):
-    """The function raised, or passed a limit."""
+    """The function raised an exception, or exceeded a limit."""
 
 
 class Sandbox:
-    """Safe to use from any thread. Arguments and results are JSON."""
+    """A pool of worker processes that run functions under limits.
+
+    It is safe to use from any thread. Arguments and results travel as JSON.
+    """
 
     def __init__(self) -> None:
         self._idle: queue.LifoQueue[subprocess.Popen[bytes] | None] = queue.LifoQueue()
@@ -33,14 +36,19 @@ class Sandbox:
             self._idle.put(None)
 
     def call(self, function: Callable[..., Any], *arguments: Any, seconds: float) -> Any:
-        """`function` is at the top of a module that does not import torch."""
-        order = json.dumps([function.__module__, function.__name__, arguments, seconds]).encode() + b"\n"
-        worker, reply = self._idle.get(), b""
+        """Runs `function` in a worker, and returns its result.
+
+        The function must be at the top level of a module that does not import torch.
+        """
+        message = json.dumps([function.__module__, function.__name__, arguments, seconds]).encode() + b"\n"
+        worker = self._idle.get()
+        reply = b""
         try:
-            worker = worker if worker and worker.poll() is None else _start()
+            if not worker or worker.poll() is not None:
+                worker = _start()
             assert worker.stdin and worker.stdout
             with suppress(BrokenPipeError):
-                worker.stdin.write(order)
+                worker.stdin.write(message)
                 worker.stdin.flush()
                 reply = worker.stdout.readline()
         finally:
@@ -82,7 +90,8 @@ def _serve() -> None:
     for limit, value in (resource.RLIMIT_DATA, MEMORY_BYTES), (resource.RLIMIT_FSIZE, 0), (resource.RLIMIT_CORE, 0):
         with suppress(ValueError):  # the limit is already lower
             resource.setrlimit(limit, (value, value))
-    replies, sys.stdout = sys.stdout, sys.stderr
+    replies = sys.stdout
+    sys.stdout = sys.stderr  # so that nothing printed gets mixed into the replies
     for line in sys.stdin.buffer:
         module, name, arguments, seconds = json.loads(line)
         function = getattr(importlib.import_module(module), name)
@@ -90,7 +99,8 @@ def _serve() -> None:
         try:
             reply = json.dumps([function(*arguments), None])
         except MemoryError:
-            os._exit(1)  # at once: the timer could end an orderly exit, and be taken for the cause
+            # Exit at once. The timer could fire during an orderly exit, and time would then be blamed for it.
+            os._exit(1)
         except Exception as error:
             reply = json.dumps([None, str(error)[:1000] or type(error).__name__])
         signal.setitimer(signal.ITIMER_PROF, 0)

@@ -1,4 +1,4 @@
-"""Spans of time from any thread, for a Chrome trace. A process makes one recording at a time."""
+"""Records spans of time from any thread, for a Chrome trace. A process makes one recording at a time."""
 
 import itertools
 import json
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import IO, NamedTuple
 
-_NOTHING = nullcontext()
+_NO_SPAN = nullcontext()
 
 
 class Span(NamedTuple):
@@ -34,11 +34,14 @@ class Recording:
         ]
 
     def add_series(self, names: Iterable[str], category: str, times: Iterable[int]) -> None:
-        """Spans that follow each other, with one more time than names. They cost nothing until they are read."""
+        """Adds back-to-back spans, given their names and the times of their boundaries (one more than the names).
+
+        The spans are not built until they are read, so this costs next to nothing.
+        """
         self._series.append((names, category, times, threading.current_thread().name))
 
     def add(self, name: str, category: str, start: int, end: int, track: str | None = None) -> None:
-        """By default, on this thread's track."""
+        """Adds one span, by default on the calling thread's track."""
         self._spans.append(Span(name, category, start, end, track or threading.current_thread().name))
 
     @contextmanager
@@ -50,8 +53,9 @@ class Recording:
             self.add(name, category, start, time.time_ns(), track)
 
     def write(self, file: IO[str]) -> None:
-        spans, process = sorted(self.spans, key=lambda each: each.start), os.getpid()
-        tracks = {track: number for number, track in enumerate(dict.fromkeys(each.track for each in spans))}
+        spans = sorted(self.spans, key=lambda span: span.start)
+        process = os.getpid()
+        tracks = {track: number for number, track in enumerate(dict.fromkeys(span.track for span in spans))}
         names = [
             {"ph": "M", "name": "thread_name", "pid": process, "tid": number, "args": {"name": track}}
             for track, number in tracks.items()
@@ -74,13 +78,13 @@ def recording() -> Recording | None:
 @contextmanager
 def record() -> Iterator[Recording]:
     global _current
-    _current = made = Recording()
+    _current = new_recording = Recording()
     try:
-        yield made
+        yield new_recording
     finally:
         _current = None
 
 
 def span(name: str, category: str, track: str | None = None) -> AbstractContextManager[None]:
-    """Costs next to nothing while nothing is recorded."""
-    return _current.span(name, category, track) if _current else _NOTHING
+    """Times the block as a span. It costs next to nothing while no recording is being made."""
+    return _current.span(name, category, track) if _current else _NO_SPAN
