@@ -9,7 +9,8 @@ from contextlib import aclosing
 from typing import TypeVar
 
 from polyrank import tracing
-from polyrank.core.frontend.tokenizer import IncrementalDetokenizer, Tokenizer
+from polyrank.core.frontend.detokenizer import IncrementalDetokenizer
+from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.request import SamplingParams
 from polyrank.core.results import Choice, Delta, Result
 from polyrank.core.scheduler.loop import EngineLoop, OutputQueue

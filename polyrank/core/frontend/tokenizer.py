@@ -10,10 +10,11 @@ from collections.abc import Collection, Sequence
 import tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-REPLACEMENT_CHARACTER = "\ufffd"  # what an incomplete UTF-8 character decodes to
+from polyrank.core.frontend.detokenizer import REPLACEMENT_CHARACTER
+from polyrank.core.frontend.detokenizer import IncrementalDetokenizer as IncrementalDetokenizer
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
-_CONTEXT_TOKENS = 4
 
 
 class Tokenizer:
@@ -81,76 +82,3 @@ class Tokenizer:
             if set(spelling) <= _BYTE_OF.keys():
                 return bytes(map(_BYTE_OF.__getitem__, spelling))
         return text.encode()
-
-
-class IncrementalDetokenizer:
-    """Decodes an answer as its tokens arrive.
-
-    It holds back an incomplete character, and any text that may be the start of a stop string. The special tokens in
-    `markers` are never skipped.
-    """
-
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        prompt: Sequence[int],
-        stops: Sequence[str],
-        skip_special_tokens: bool,
-        markers: Collection[str] = (),
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._stops = stops
-        self._skip = skip_special_tokens and not markers
-        self._hidden = tokenizer.special_tokens(markers) if skip_special_tokens and markers else None
-        self._context = list(prompt[-_CONTEXT_TOKENS:])  # decoded with the new tokens, for the spaces between them
-        if self._decode(self._context).endswith(REPLACEMENT_CHARACTER):
-            self._context = []
-        self._pending: list[int] = []
-        self._held = ""
-        self.length = 0  # of the text decoded so far
-        self.stopped = False
-
-    def push(self, token: int, may_stop: bool) -> str:
-        """Adds a token, and returns the text that can now be sent."""
-        self._pending.append(token)
-        text = self._pending_text()
-        if text.endswith(REPLACEMENT_CHARACTER):
-            return ""
-        if text:
-            self._context = self._pending
-        self._pending = []
-        return self._release(text, may_stop)
-
-    def flush(self) -> str:
-        """Returns the text that is still held back, at the end of the answer."""
-        if self.stopped:
-            return ""
-        return self._release(self._pending_text(), may_stop=True) + self._held
-
-    def _decode(self, tokens: list[int]) -> str:
-        shown = [token for token in tokens if token not in self._hidden] if self._hidden else tokens
-        return self._tokenizer.decode(shown, self._skip)
-
-    def _pending_text(self) -> str:
-        before = self._decode(self._context)
-        after = self._decode(self._context + self._pending)
-        # With byte tokens, one bad byte spoils the whole run of them, characters already sent included.
-        return after[len(before) :] if after.startswith(before) else self._decode(self._pending)
-
-    def _release(self, new: str, may_stop: bool) -> str:
-        self.length += len(new)
-        old = len(self._held)
-        text = self._held + new
-        found = []  # (end, start) of each stop string that ends in the new text
-        for stop in self._stops:
-            start = text.find(stop, max(0, old - len(stop) + 1))
-            if start >= 0:
-                found.append((start + len(stop), start))
-        if found and may_stop:
-            self.stopped = True
-            self._held = ""
-            return text[: min(found)[1]]
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        hold_from = next(starts, len(text)) if self._stops else len(text)
-        self._held = text[hold_from:]
-        return text[:hold_from]

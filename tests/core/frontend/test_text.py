@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers
 
-from polyrank.core.frontend.tokenizer import IncrementalDetokenizer, Tokenizer
+from polyrank.core.frontend.detokenizer import IncrementalDetokenizer
+from polyrank.core.frontend.tokenizer import Tokenizer
 from tests.support import tiny
 
 
