@@ -11,7 +11,6 @@ import tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from polyrank.core.frontend.detokenizer import REPLACEMENT_CHARACTER
-from polyrank.core.frontend.detokenizer import IncrementalDetokenizer as IncrementalDetokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}

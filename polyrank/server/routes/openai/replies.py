@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from polyrank.core.frontend.tokenizer import IncrementalDetokenizer, Tokenizer
+from polyrank.core.frontend.detokenizer import IncrementalDetokenizer
+from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.results import Choice, Result
 from polyrank.core.scheduler.output import Token
 from polyrank.server.schemas import ChatBody, CompletionBody, InferenceBody
