@@ -43,7 +43,7 @@ def save(model: Any, folder: Path, never_said: Collection[int] = ()) -> Path:
         else:
             mean = 1 if name.endswith("weight") else 0
             parameter.data = 0.2 * noise + mean
-    model.lm_head.weight.data[list(never_said)] = 0
+    model.get_output_embeddings().weight.data[list(never_said)] = 0
     model.save_pretrained(folder, max_shard_size="200KB")
     return folder
 

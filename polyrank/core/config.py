@@ -47,14 +47,17 @@ class EngineConfig(BaseModel):
     quantization: str | None = Field(
         None, description="int8 or fp8 quantises the decoder at load; a quantised checkpoint needs no flag"
     )
+    model_impl: Literal["auto", "native", "transformers"] = Field(
+        "auto", description="a native family, or the general model on transformers' code; auto prefers a native family"
+    )
     kernels: Literal["auto", "cpu", "triton", "reference"] = Field("auto", description="kernel back end")
     enforce_eager: bool = Field(False, description="do not capture and replay decode steps")
-    self_check: bool = Field(True, description="on a GPU, compare kernels and a graph with the reference at start")
+    self_check: bool = Field(True, description="at start, check the GPU kernels, a graph and the general model")
     async_scheduling: bool | None = Field(
         None, description="prepare a step while the last one runs (default: on a GPU, and with over two CPU threads)"
     )
     speculative_config: SpeculativeConfig | None = Field(
-        None, description='guess tokens from the text so far, as JSON: {"method": "ngram", "num_speculative_tokens": 4}'
+        None, description='draft tokens from the text so far, as JSON: {"method": "ngram", "num_speculative_tokens": 4}'
     )
     trace_file: str | Path | None = Field(None, description="write a Chrome trace of the first steps here")
     trace_steps: int = Field(200, ge=1, le=10000, description="steps in that trace")
@@ -117,7 +120,13 @@ class EngineConfig(BaseModel):
         from polyrank.models.checkpoint import Checkpoint  # here, so that `--help` imports no torch
 
         checkpoint = Checkpoint(
-            self.model, self.revision, self.tokenizer, self.processor, self.processor_revision, self.quantization
+            self.model,
+            self.revision,
+            self.tokenizer,
+            self.processor,
+            self.processor_revision,
+            self.quantization,
+            self.model_impl,
         )
         checkpoint.configure_media(self.mm_processor_kwargs)
         return checkpoint

@@ -137,12 +137,14 @@ class Engine:
         stack.callback(self._input_processor.close)
         self.codec, self.kernels = languages.base.codec, kernels.name
         logger.info(
-            "%s is loaded on %s in %s. Kernels: %s. KV pool: %s tokens. Adapter pool: %s MiB",
-            *(self.name, ", ".join(map(str, devices)), str(kernels.dtype).removeprefix("torch."), kernels.name),
-            *(
-                f"{limits.kv_pages // limits.kv_columns * limits.page_tokens:,}",
-                f"{limits.adapter_pages * layout.page_bytes >> 20:,}",
-            ),
+            "%s is loaded as %s on %s in %s. Kernels: %s. KV pool: %s tokens. Adapter pool: %s MiB",
+            self.name,
+            checkpoint.family.description,
+            ", ".join(map(str, devices)),
+            str(kernels.dtype).removeprefix("torch."),
+            kernels.name,
+            f"{limits.kv_pages // limits.kv_columns * limits.page_tokens:,}",
+            f"{limits.adapter_pages * layout.page_bytes >> 20:,}",
         )
 
     def __enter__(self) -> Self:

@@ -52,6 +52,7 @@ class Target:
     kind: Literal["linear", "embedding", "head", "norm"] = "linear"
     factor: float = 1.0  # folded into a norm's weights
     shard: Shard = UNSHARDED  # `inputs` and `outputs` are the sizes after sharding
+    transposed: bool = False  # the checkpoint has its weight as [inputs, outputs]
 
     @property
     def tokens(self) -> range | None:

@@ -20,15 +20,12 @@ from polyrank.lora.layout import Layout
 from polyrank.lora.own_text import SAMPLING_DEFAULTS, BaseText
 from polyrank.lora.peft.base import Base, Readers
 from polyrank.lora.weights import LoraWeights
-from polyrank.models.decoder import Decoder
-from polyrank.models.dialect import check_decoder
 from polyrank.models.encoder import Encoder
 from polyrank.models.families import family_of
 from polyrank.models.model import Model
 from polyrank.models.placement import WHOLE, Placement
 from polyrank.models.quantization.config import quantisation_of
 from polyrank.models.quantization.unpacking import SHAPE, Stored, dequantised, gathered
-from polyrank.models.rope import check_rope, longest_sequence
 from polyrank.models.rounding import ROUNDINGS, rounded
 from polyrank.models.weights import Weights, fetch_shards, open_shards
 from polyrank.multimodal.modality import Modality, share_settings
@@ -40,7 +37,7 @@ _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """One rank's weights on its device."""
+    """One rank's weights on its device: the language model, an encoder for each modality, and where adapters act."""
 
     decoder: Model
     encoders: Mapping[str, Encoder]
@@ -57,9 +54,17 @@ def _read_dequantised(read: Callable[[], Tensor | Quantised]) -> Tensor:
     return dequantised(read())
 
 
+def _read_rounded(read: Callable[[], Tensor], method: str) -> Tensor | Quantised:
+    tensor = read()
+    return rounded(tensor, *ROUNDINGS[method]) if tensor.ndim == 2 else tensor
+
+
 class Checkpoint:
-    """`processor` and `tokenizer` are other sources for those files. Without a `processor`, its revision is one of
-    the model's."""
+    """A model's config, tokenizer, processor and weight files.
+
+    `processor` and `tokenizer` are other sources for those files. Without a `processor`, its revision is one of the
+    model's.
+    """
 
     def __init__(
         self,
@@ -69,23 +74,24 @@ class Checkpoint:
         processor: str | None = None,
         processor_revision: str | None = None,
         quantization: str | None = None,
+        model_impl: str = "auto",
     ) -> None:
-        self.source, self.revision = source, revision
-        if source.lower().endswith(".gguf") or not (path := self.fetch(["config.json"]) / "config.json").exists():
-            raise ConfigError(f"{source} has no config.json. Polyrank reads transformers' checkpoints, not GGUF")
-        fields = hub.read_json(path, ConfigError)
-        self.family, self.quantisation = family_of(fields), quantisation_of(fields, quantization)
-        self.folder = processor_folder = self.fetch(_SMALL_FILES)
+        self.source = source
+        self.revision = revision
+        fields = self._read_config_file()
+        self.family = family_of(fields, model_impl)
+        self.quantisation = quantisation_of(fields, quantization)
+        self.folder = self.fetch(_SMALL_FILES)
+        processor_folder = self.folder
         if processor or processor_revision:
             if not self.family.plugins:
                 raise ConfigError("--processor or --processor-revision is set, but this model takes only text")
             processor_folder = hub.fetch(processor or source, processor_revision, _SMALL_FILES, ConfigError)
-        tokenizer_folder = self.folder if (self.folder / "tokenizer_config.json").is_file() else processor_folder
+        self._tokenizer_folder = self.folder if (self.folder / "tokenizer_config.json").is_file() else processor_folder
         if tokenizer:
-            tokenizer_folder = hub.fetch(tokenizer, None, _SMALL_FILES, ConfigError)
-        self._tokenizer_folder = tokenizer_folder
+            self._tokenizer_folder = hub.fetch(tokenizer, None, _SMALL_FILES, ConfigError)
         try:
-            self._load_settings(tokenizer_folder, processor_folder)
+            self._load_settings(processor_folder)
         except PolyrankError:
             raise
         except Exception as error:  # transformers raises many kinds on files that are missing or do not fit
@@ -94,39 +100,8 @@ class Checkpoint:
     def fetch(self, patterns: Sequence[str]) -> Path:
         return hub.fetch(self.source, self.revision, patterns, ConfigError)
 
-    def _load_settings(self, tokenizer_folder: Path, processor_folder: Path) -> None:
-        self.config = self.family.config(self.folder)
-        self.config._attn_implementation = "sdpa"
-        self._text = self.config.get_text_config()
-        if not (dialect := self.family.dialect(self._text)):
-            raise ConfigError(f"The text model type {self._text.model_type!r} is not supported")
-        self._dialect = dialect
-        check_decoder(self._text)
-        check_rope(self._text)
-        generation = self.folder / "generation_config.json"
-        self.generation = hub.read_json(generation, ConfigError) if generation.is_file() else {}
-        self.modalities: dict[str, Modality] = {}
-        if self.family.plugins:
-            self._load_processor(tokenizer_folder, processor_folder)
-        else:
-            self.tokenizer = self.family.tokenizer(tokenizer_folder)
-            self.chat_template = self.tokenizer.chat_template
-
-    def _load_processor(self, tokenizer_folder: Path, folder: Path) -> None:
-        processor = self.family.processor(folder)
-        self.tokenizer = processor.tokenizer if tokenizer_folder == folder else self.family.tokenizer(tokenizer_folder)
-        self.chat_template = processor.chat_template or self.tokenizer.chat_template
-        for name, plugin in self.family.plugins.items():
-            self.modalities[name] = plugin.modality(processor, self.config)
-            placeholder = self.modalities[name].placeholder
-            ours, theirs = (
-                each.added_tokens_encoder.get(placeholder) for each in (self.tokenizer, processor.tokenizer)
-            )
-            if ours is None or ours != theirs:
-                raise ConfigError(f"The tokenizer lacks {placeholder}, or gives it another id than the processor does")
-
     def configure_media(self, settings: Mapping[str, Any]) -> None:
-        """Take the operator's `mm_processor_kwargs`."""
+        """Takes the operator's `mm_processor_kwargs`."""
         try:
             for name, own in share_settings(self.modalities.values(), settings).items():
                 self.modalities[name].configure(own)
@@ -144,114 +119,143 @@ class Checkpoint:
 
     @property
     def longest_sequence(self) -> int:
-        return longest_sequence(self._text)
+        return self.family.longest_sequence(self._text)
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        """Those that transformers stops on, and the tokenizer's own, which chat fine-tunes often set alone."""
-        tokens = self.generation.get("eos_token_id", self._text.eos_token_id)
+        """The tokens that transformers stops on, and the tokenizer's own, which chat fine-tunes often set alone."""
+        tokens = self.generation.get("eos_token_id", getattr(self._text, "eos_token_id", None))
         listed = tokens if isinstance(tokens, list) else [tokens]
         more = [self.tokenizer.eos_token_id, *map(self.tokenizer.added_tokens_encoder.get, self.family.end_tokens)]
         return frozenset(token for token in [*listed, *more] if token is not None and 0 <= token < self.vocabulary)
 
     @property
     def text(self) -> BaseText:
-        defaults = {name: value for name in SAMPLING_DEFAULTS if (value := self.generation.get(name)) is not None}
+        defaults = {name: self.generation[name] for name in SAMPLING_DEFAULTS if self.generation.get(name) is not None}
         placeholders = tuple(modality.placeholder for modality in self.modalities.values())
         return BaseText(
             self.tokenizer, self._tokenizer_folder, self.chat_template, self.end_tokens, defaults, placeholders
         )
 
-    @property
-    def _tied(self) -> bool:
-        return any(getattr(each, "tie_word_embeddings", False) for each in (self.config, self._text))
-
     @cached_property
     def shards(self) -> list[Path]:
-        """Downloads them."""
+        """The weight files, which are downloaded at the first use."""
         return fetch_shards(self.source, self.folder, self.fetch)
 
-    def _stored(self, readers: Readers) -> Stored:
-        if not (quantisation := self.quantisation):
-            return readers
-        if not quantisation.at_load:
-            return gathered(readers, quantisation.schemes)
-
-        def quantised(name: str) -> Tensor | Quantised:
-            return rounded(each, *ROUNDINGS[quantisation.method]) if (each := readers[name]()).ndim == 2 else each
-
-        layers, rename = f"{self.family.decoder_path}.layers.", self.family.rename
-        chosen = [name for name in readers if rename(name).startswith(layers) and rename(name).endswith("_proj.weight")]
-        return {**readers, **{name: partial(quantised, name) for name in chosen}}
-
     def served(self, readers: Readers) -> Readers:
-        """The shards' tensors with the values that the engine computes with: quantised matrices come widened."""
+        """The shards' tensors with the values that the engine computes with: quantised matrices come dequantised."""
         return {name: partial(_read_dequantised, read) for name, read in self._stored(readers).items()}
 
     def weights(self, kernels: Kernels) -> Weights:
-        """On the meta device, only their shapes are worked out."""
+        """Opens the weights for loading. On the meta device, only their shapes are worked out."""
         readers = open_shards(self.shards)
         if kernels.device.type == "meta":
             readers |= {name: partial(read().to, "meta") for name, read in readers.items() if not name.endswith(SHAPE)}
-        elif quantisation := self.quantisation:
-            logger.info("The weights are quantised%s: %s", " at load" * quantisation.at_load, quantisation.method)
-            if quantisation.activations:
+        elif self.quantisation:
+            when = " at load" if self.quantisation.at_load else ""
+            logger.info("The weights are quantised%s: %s", when, self.quantisation.method)
+            if self.quantisation.activations:
                 logger.info(
                     "Activations and KV are not quantised; the checkpoint's scales and rules for them are unused"
                 )
         return Weights(self._stored(readers), kernels, self.family.rename)
 
     def base(self) -> Base:
-        shards, rename = self.shards, self.family.rename
+        """The base model's tensors, for whatever is defined against them."""
+        shards = self.shards
 
         def open_files() -> Readers:
-            return {rename(key): read for key, read in open_shards(shards).items()}
+            return {self.family.rename(key): read for key, read in open_shards(shards).items()}
 
         return Base(self.source, open_files, self.served, self._tied)
 
     def load(self, weights: Weights, length: int, added_tokens: int = 0) -> tuple[LoadedModel, dict[str, LoraWeights]]:
-        """Put the weights on their device, for sequences of up to `length` tokens. Also gives the checkpoint's own
-        adapters, by modality."""
+        """Loads the whole model for sequences of up to `length` tokens, and its built-in adapters by modality."""
         model = self.load_shard(weights, length, added_tokens, WHOLE)
         return model, self._finish(weights, model.layout)
 
     def check_placement(self, placement: Placement) -> None:
-        placement.check(self._text)
+        self.family.check_placement(self._text, placement)
 
     def load_shard(self, weights: Weights, length: int, added_tokens: int, placement: Placement) -> LoadedModel:
-        """Only what this rank holds is read. Each part of the first stage has the whole towers."""
-        family, plugins = self.family, self.family.plugins.items() if placement.first else ()
-        decoder = Decoder(
-            self._text,
-            self._dialect,
-            weights,
-            path=family.decoder_path,
-            tied=self._tied,
-            length=length,
-            added_tokens=added_tokens,
-            placement=placement,
-            build_layer=family.layer,
+        """Reads only what this rank holds. Each rank of the first pipeline stage has the whole towers."""
+        family = self.family
+        decoder = family.load_model(
+            self._text, weights, tied=self._tied, length=length, added_tokens=added_tokens, placement=placement
         )
+        plugins = family.plugins.items() if placement.first else ()
         encoders = {name: plugin.encoder(self.config, weights) for name, plugin in plugins}
-        deepest = max((encoder.levels - 1 for encoder in encoders.values()), default=0)
-        if deepest > len(decoder.layers) and not placement.last:
-            raise ConfigError(
-                f"The tower feeds the first {deepest} layers, but the first stage has only {len(decoder.layers)}. "
-                "Lower --pipeline-parallel-size"
-            )
-        spare_rows = decoder.vocabulary.rows - len(
-            range(self.vocabulary)[decoder.vocabulary.tokens.start : decoder.vocabulary.tokens.stop]
-        )
+        if not placement.last:
+            self._check_first_stage(encoders, len(placement.layers(self._text.num_hidden_layers)))
+        own_tokens = decoder.vocabulary.tokens
+        spare_rows = decoder.vocabulary.rows - len(range(self.vocabulary)[own_tokens.start : own_tokens.stop])
         layout = Layout(weights.targets, weights.kernels.dtype, family.rename, weights.parameters, spare_rows)
         return LoadedModel(decoder, encoders, layout)
 
     def survey(self, kernels: Kernels, added_tokens: int) -> tuple[LoadedModel, dict[str, LoraWeights]]:
-        """What `load` would say of adapters, with no layer's values read."""
+        """Does what `load` does, but with the model on the meta device, so that no layer's values are read."""
         with self.weights(ReferenceKernels(torch.device("meta"), kernels.dtype)) as shapes:
             model = self.load_shard(shapes, 2, added_tokens, WHOLE)
         with Weights(self._stored(open_shards(self.shards)), kernels, self.family.rename) as rest:
             rest.follow(shapes)
             return model, self._finish(rest, model.layout)
+
+    @property
+    def _tied(self) -> bool:
+        return any(getattr(config, "tie_word_embeddings", False) for config in (self.config, self._text))
+
+    def _read_config_file(self) -> dict[str, Any]:
+        if not self.source.lower().endswith(".gguf"):
+            path = self.fetch(["config.json"]) / "config.json"
+            if path.exists():
+                return hub.read_json(path, ConfigError)
+        raise ConfigError(f"{self.source} has no config.json. Polyrank reads transformers' checkpoints, not GGUF")
+
+    def _load_settings(self, processor_folder: Path) -> None:
+        self.config = self.family.config(self.folder)
+        self.config._attn_implementation = "sdpa"
+        self._text = self.config.get_text_config()
+        self.family.check(self.config)
+        generation = self.folder / "generation_config.json"
+        self.generation = hub.read_json(generation, ConfigError) if generation.is_file() else {}
+        self.modalities: dict[str, Modality] = {}
+        if self.family.plugins:
+            self._load_processor(processor_folder)
+        else:
+            self.tokenizer = self.family.tokenizer(self._tokenizer_folder)
+            self.chat_template = self.tokenizer.chat_template
+
+    def _load_processor(self, folder: Path) -> None:
+        processor = self.family.processor(folder)
+        if self._tokenizer_folder == folder:
+            self.tokenizer = processor.tokenizer
+        else:
+            self.tokenizer = self.family.tokenizer(self._tokenizer_folder)
+        self.chat_template = processor.chat_template or self.tokenizer.chat_template
+        for name, plugin in self.family.plugins.items():
+            self.modalities[name] = plugin.modality(processor, self.config)
+            placeholder = self.modalities[name].placeholder
+            token = self.tokenizer.added_tokens_encoder.get(placeholder)
+            if token is None or token != processor.tokenizer.added_tokens_encoder.get(placeholder):
+                raise ConfigError(f"The tokenizer lacks {placeholder}, or gives it another id than the processor does")
+
+    def _stored(self, readers: Readers) -> Stored:
+        """The tensors as the engine holds them: each quantised matrix is one `Quantised`."""
+        if not self.quantisation:
+            return readers
+        if not self.quantisation.at_load:
+            return gathered(readers, self.quantisation.schemes)
+        chosen = [name for name in readers if self.family.is_quantised_at_load(self.family.rename(name))]
+        return {**readers, **{name: partial(_read_rounded, readers[name], self.quantisation.method) for name in chosen}}
+
+    @staticmethod
+    def _check_first_stage(encoders: Mapping[str, Encoder], layers: int) -> None:
+        deepest = max((encoder.levels - 1 for encoder in encoders.values()), default=0)
+        if deepest > layers:
+            raise ConfigError(
+                f"The tower feeds the first {deepest} layers, but the first stage has only {layers}. "
+                "Lower --pipeline-parallel-size"
+            )
 
     def _finish(self, weights: Weights, layout: Layout) -> dict[str, LoraWeights]:
         built_in = self.family.built_in_adapters(weights, layout, self)

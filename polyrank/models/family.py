@@ -6,21 +6,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+import torch
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
+from polyrank.errors import ConfigError
 from polyrank.layers.block import Layer
 from polyrank.lora.layout import Layout
 from polyrank.lora.peft.base import Base
 from polyrank.lora.weights import LoraWeights
-from polyrank.models.dialect import DIALECTS, Dialect
+from polyrank.models import rope
+from polyrank.models.decoder import Decoder
+from polyrank.models.dialect import DIALECTS, Dialect, check_decoder
 from polyrank.models.encoder import Encoder
 from polyrank.models.layer_loader import LayerLoader
+from polyrank.models.model import Model
+from polyrank.models.placement import Placement
 from polyrank.models.weights import Weights
 from polyrank.multimodal.modality import Modality
 
+# Takes a function from token ids to the right logits. Says how the loaded model differs, or returns None.
+Comparison = Callable[[Callable[[torch.Tensor], torch.Tensor]], str | None]
+
 
 class Files(Protocol):
-    """Of a checkpoint."""
+    """The files of a checkpoint."""
 
     def fetch(self, patterns: Sequence[str]) -> Path: ...
 
@@ -36,8 +45,9 @@ class Plugin:
 
 
 class Family:
-    """As it stands, this is a text model that transformers can open. Subclasses say what differs."""
+    """Describes the checkpoints of one `model_type`. This is a text model like Llama; subclasses say what differs."""
 
+    description: ClassVar[str] = "a native family"  # for the log
     decoder_path: ClassVar[str] = "model"
     plugins: ClassVar[Mapping[str, Plugin]] = {}
     # Patterns and replacements that turn the paths in checkpoints and adapters into those of today's transformers.
@@ -62,16 +72,57 @@ class Family:
     def dialect(self, text_config: Any) -> Dialect | None:
         return DIALECTS.get(text_config.model_type)
 
+    def check(self, config: Any) -> None:
+        """Raises a `ConfigError` if the model cannot be served. `config` is the whole checkpoint's."""
+        text_config = config.get_text_config()
+        if not self.dialect(text_config):
+            raise ConfigError(f"The text model type {text_config.model_type!r} is not supported")
+        check_decoder(text_config)
+        rope.check_rope(text_config)
+
+    def longest_sequence(self, config: Any) -> int:
+        """The model's context length. Here and below, `config` is the text model's."""
+        return rope.longest_sequence(config)
+
+    def check_placement(self, config: Any, placement: Placement) -> None:
+        """Raises a `ConfigError` if the model cannot be sharded in this way."""
+        placement.check(config)
+
+    def is_quantised_at_load(self, name: str) -> bool:
+        """Whether --quantization applies to this tensor."""
+        return name.startswith(f"{self.decoder_path}.layers.") and name.endswith("_proj.weight")
+
+    def load_model(
+        self, config: Any, weights: Weights, *, tied: bool, length: int, added_tokens: int, placement: Placement
+    ) -> Model:
+        """Loads one rank's shard of the language model."""
+        dialect = self.dialect(config)
+        assert dialect
+        return Decoder(
+            config,
+            dialect,
+            weights,
+            path=self.decoder_path,
+            tied=tied,
+            length=length,
+            added_tokens=added_tokens,
+            placement=placement,
+            build_layer=self.layer,
+        )
+
+    def check_loaded(self, files: Files, dtype: torch.dtype, compare: Comparison) -> None:
+        """May hold the loaded model against an oracle, and raise a `ConfigError`. A native family has tests instead."""
+
     def layer(self, loader: LayerLoader) -> Layer:
         """Composes one decoder layer from blocks."""
         return loader.layer_from_dialect()
 
     def built_in_adapters(self, weights: Weights, layout: Layout, files: Files) -> dict[str, LoraWeights]:
-        """By modality: adapters that are part of the checkpoint."""
+        """The adapters that are part of the checkpoint, by modality."""
         return {}
 
     def adapted_modalities(self, present: Collection[str]) -> Sequence[str]:
-        """Whose adapters act on a request that has these kinds of media."""
+        """The modalities whose adapters act on a request that has these kinds of media."""
         return sorted(present)
 
     def variant(self, modality: str, present: Collection[str]) -> str:

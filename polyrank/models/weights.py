@@ -28,7 +28,7 @@ INDEX = "model.safetensors.index.json"
 
 
 def fetch_shards(source: str, folder: Path, fetch: Callable[[Sequence[str]], Path]) -> list[Path]:
-    """Only the shards in the index count: some repositories hold the same weights twice."""
+    """Downloads the weight files. Only those in the index count: some repositories hold the same weights twice."""
     names = ["model.safetensors"]
     if (folder / INDEX).is_file():
         names = sorted(set(hub.read_json(folder / INDEX, ConfigError)["weight_map"].values()))
@@ -39,7 +39,7 @@ def fetch_shards(source: str, folder: Path, fetch: Callable[[Sequence[str]], Pat
 
 
 def open_shards(paths: Sequence[Path]) -> dict[str, Callable[[], Tensor]]:
-    """A reader for each tensor."""
+    """Returns a function for each tensor that reads it."""
     try:
         shards = [safe_open(path, "pt") for path in paths]
     except (SafetensorError, OSError) as error:
@@ -47,7 +47,7 @@ def open_shards(paths: Sequence[Path]) -> dict[str, Callable[[], Tensor]]:
     return {name: partial(shard.get_tensor, name) for shard in shards for name in shard.keys()}  # noqa: SIM118
 
 
-def _kept(matrix: Tensor | Quantised, shard: Shard) -> Tensor | Quantised:
+def _shard_of(matrix: Tensor | Quantised, shard: Shard) -> Tensor | Quantised:
     inputs, outputs = shard
     if not isinstance(matrix, Quantised):
         matrix = rows_of(matrix, outputs) if outputs else matrix
@@ -59,7 +59,7 @@ def _kept(matrix: Tensor | Quantised, shard: Shard) -> Tensor | Quantised:
 
 
 class Weights:
-    """Each tensor must be taken exactly once, by its name after `rename`.
+    """The tensors of a checkpoint that is being loaded. Each must be taken exactly once, by its name after `rename`.
 
     `targets` collects the layers made, and `parameters` whatever else of a tower or projector an adapter may replace.
     """
@@ -88,7 +88,7 @@ class Weights:
         self.targets, self._left = other.targets, {name: self._left[name] for name in other._left}
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """The result may map the file: copy what you keep. A quantised matrix comes widened."""
+        """Returns a tensor of this shape, dequantised. It may map the file, so copy what you keep."""
         return dequantised(self._take(name, shape))
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Tensor | Quantised:
@@ -113,44 +113,68 @@ class Weights:
         return AdaptedNorm(self.kernels, Norm(weight, eps), target)
 
     def linear(
-        self, modules: Sequence[str], widths: Sequence[int], inputs: int, part: Part, patch: tuple[int, ...] = (),
+        self,
+        modules: Sequence[str],
+        widths: Sequence[int],
+        inputs: int,
+        part: Part,
+        patch: tuple[int, ...] = (),
         cuts: Sequence[Shard] = (),
-    ) -> Linear:  # fmt: skip
-        """Fuses the modules, which read the same input. With a `patch` they are convolutions over `inputs` channels.
+        transposed: bool = False,
+    ) -> Linear:
+        """Makes one fused layer of modules that read the same input.
 
-        With `cuts`, only that much of each is kept. Of the ranks that share out the inputs, the first has the bias.
+        With a `patch` they are convolutions over `inputs` channels. With `cuts`, only that shard of each is kept. With
+        `transposed`, the checkpoint has their weights as [inputs, outputs].
         """
         layers = list(zip(modules, widths, cuts or [UNSHARDED] * len(modules), strict=True))
-        matrices = [
-            _kept(self._take(f"{module}.weight", (width, inputs, *patch)), shard) for module, width, shard in layers
-        ]
-        weight = self._pack(modules[0], matrices if part == DECODER else [dequantised(each) for each in matrices])
-        bias, kept_inputs = None, layers[0][2].inputs
-        if f"{modules[0]}.bias" in self and not (kept_inputs and kept_inputs.start):
-            biases = [
-                rows_of(self.take(f"{name}.bias", width), shard.outputs or [range(width)])
-                for name, width, shard in layers
-            ]
-            bias = self.on_device(torch.cat(biases), self.kernels.activation_dtype)
+        matrices = []
+        for module, width, shard in layers:
+            if transposed:
+                matrix: Tensor | Quantised = self.take(f"{module}.weight", inputs, width).T
+            else:
+                matrix = self._take(f"{module}.weight", (width, inputs, *patch))
+            matrix = _shard_of(matrix, shard)
+            matrices.append(matrix if part == DECODER else dequantised(matrix))
+        weight = self._pack(modules[0], matrices)
+
         first_target = len(self.targets)
         for module, width, shard in layers:
             outputs = sum(map(len, shard.outputs)) if shard.outputs else width
-            self.targets.append(Target(module, part, weight.inputs, outputs, patch, shard=shard))
-        return Linear(
-            self.kernels, weight, bias, first_target, tuple(each.outputs for each in self.targets[first_target:])
-        )
+            self.targets.append(Target(module, part, weight.inputs, outputs, patch, shard=shard, transposed=transposed))
+        own_widths = tuple(target.outputs for target in self.targets[first_target:])
+        return Linear(self.kernels, weight, self._bias(layers), first_target, own_widths)
+
+    def discard(self, is_unused: Callable[[str], bool]) -> None:
+        """Forgets those of the remaining tensors that the architecture is known not to use."""
+        self._left = {name: read for name, read in self._left.items() if not is_unused(name)}
+
+    def _bias(self, layers: Sequence[tuple[str, int, Shard]]) -> Tensor | None:
+        """The fused bias. Of the ranks that each have some of the inputs, and sum their outputs, the first has it."""
+        first_module, _, first_shard = layers[0]
+        if f"{first_module}.bias" not in self or (first_shard.inputs and first_shard.inputs.start):
+            return None
+        biases = [
+            rows_of(self.take(f"{module}.bias", width), shard.outputs or [range(width)])
+            for module, width, shard in layers
+        ]
+        return self.on_device(torch.cat(biases), self.kernels.activation_dtype)
 
     def _pack(self, module: str, matrices: Sequence[Tensor | Quantised]) -> Weight:
-        """Scales belong to outputs, so those of fused matrices may differ. Their codes' type and groups may not."""
-        coded = [each for each in matrices if isinstance(each, Quantised)]
-        if len(coded) == len(matrices) and len({(each.codes.dtype, each.group) for each in coded}) == 1:
-            codes, scales = torch.cat([each.codes for each in coded]), torch.cat([each.scales for each in coded])
-            zeros = [each.zeros for each in coded if each.zeros is not None]
-            fused = Quantised(codes, scales, torch.cat(zeros) if zeros else None, coded[0].group)
+        """Stacks matrices. They stay quantised if they agree in type and group size; their scales may differ."""
+        quantised = [matrix for matrix in matrices if isinstance(matrix, Quantised)]
+        if len(quantised) == len(matrices) and len({(matrix.codes.dtype, matrix.group) for matrix in quantised}) == 1:
+            zeros = [matrix.zeros for matrix in quantised if matrix.zeros is not None]
+            fused = Quantised(
+                codes=torch.cat([matrix.codes for matrix in quantised]),
+                scales=torch.cat([matrix.scales for matrix in quantised]),
+                zeros=torch.cat(zeros) if zeros else None,
+                group=quantised[0].group,
+            )
             return self.kernels.pack_quantised(fused)
-        if coded:
+        if quantised:
             self._mixed.append(module)
-        return self.kernels.pack(torch.cat([dequantised(each) for each in matrices]).flatten(1))
+        return self.kernels.pack(torch.cat([dequantised(matrix) for matrix in matrices]).flatten(1))
 
     def finish(self) -> None:
         if unused := [name for name in self._left if not name.endswith((".inv_freq", ".position_ids"))]:

@@ -91,7 +91,7 @@ class Reference:
         An answer that crosses LongRoPE's switch takes two passes.
         """
         self._activate(adapters)
-        rope = self._model.config.get_text_config().rope_parameters
+        rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
         switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
         short = switch + 1 - inputs["input_ids"].shape[1]
         logprobs = self._forward(inputs, answer)
@@ -107,7 +107,7 @@ class Reference:
         inputs = {name: tensor.to(self._device) for name, tensor in inputs.items()}
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             logits: Tensor = self._model(**inputs, logits_to_keep=len(answer), use_cache=False).logits
-        return logits[0].log_softmax(-1).cpu()
+        return logits[0, -len(answer) :].log_softmax(-1).cpu()
 
     def _activate(self, adapters: Sequence[Registration]) -> None:
         for adapter in adapters:

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from polyrank.core.distributed.workers import Workers
 from polyrank.core.kv_cache.groups import CacheGroup
 from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.worker import memory_plan, self_check
+from polyrank.core.worker.model_check import find_disagreement
 from polyrank.core.worker.model_runner import ModelRunner
 from polyrank.kernels import select_kernels
 from polyrank.kernels.base import Kernels
@@ -93,6 +95,8 @@ def _assemble_alone(config: EngineConfig, checkpoint: Checkpoint, device: torch.
     kernels = _kernels(config, checkpoint, device)
     with checkpoint.weights(kernels) as weights:
         model, built_in = checkpoint.load(weights, length, config.max_added_tokens)
+    if config.self_check:
+        checkpoint.family.check_loaded(checkpoint, kernels.dtype, partial(find_disagreement, model, length=length))
     built_in, sizes = _wanted_adapters(config, model.layout, built_in)
     groups = memory_plan.cache_groups(model.decoder, length)
     limits, length = memory_plan.plan_capacity(config, model, checkpoint.modalities.values(), sizes, length, groups)

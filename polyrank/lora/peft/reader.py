@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn import functional
 
 from polyrank.errors import AdapterError
 from polyrank.lora.layout import Layout
@@ -78,6 +79,7 @@ class _Reading:
             module_weights = self._module_weights(target, module, scales.get(module.path))
             if module_weights.tensors:
                 by_module[target.module] = module_weights
+        self._check_nothing_else_changes()
         self._saved.finish()
         invocation_tokens = tuple(self._settings.alora_invocation_tokens or ())
         if invocation_tokens:
@@ -109,7 +111,8 @@ class _Reading:
         """Returns the matrix that the LoRA is added to, as [outputs, inputs] in float32."""
         if target.kind == "linear":
             name = f"{target.module}.weight"
-            return self._parameters.get(name, self._base[name]).float().flatten(1)
+            weight = self._parameters.get(name, self._base[name]).float().flatten(1)
+            return weight.T if target.transposed else weight
         matrix = base_table(target.kind, self._layout, self._base)[: self._vocabulary].float()
         if target.kind in self._tables:
             matrix = self._tables[target.kind].over(matrix, self._vocabulary)
@@ -130,14 +133,35 @@ class _Reading:
             module_weights = self._lora(target, module, *rank_and_scale)
         if own := self._tables.get(target.kind):
             module_weights = replace(module_weights, tokens=own.tokens, rows=own.rows)
+        return replace(module_weights, shift=self._bias_shift(target, module, module_weights))
+
+    def _bias_shift(self, target: Target, module: SavedModule, module_weights: ModuleWeights) -> Tensor | None:
+        """Returns what must be added to a layer's outputs for its bias to be the adapter's, or to stay the base's."""
         bias = self._base.get(f"{target.module}.bias")
-        if bias is not None and ("bias" in module or module_weights.gain is not None):
-            wanted = module.take("bias", target.outputs) if "bias" in module else bias
-            # `gain` multiplies the layer's bias too. DoRA does not, so the shift takes that back.
-            gained_bias = 0 if module_weights.gain is None else module_weights.gain * bias
-            shift = wanted.float() - bias.float() - gained_bias
-            module_weights = replace(module_weights, shift=shift if shift.any() else None)
-        return module_weights
+        if bias is None:
+            return None
+        outputs = self._vocabulary if target.kind == "head" else target.outputs
+        bias = functional.pad(bias.float(), (0, outputs - len(bias)))
+        wanted = module.take("bias", outputs).float() if "bias" in module else bias
+        applied = bias.clone()
+        if module_weights.tokens is not None:  # an adapter's own row of the head replaces the bias too
+            applied[module_weights.tokens] = 0
+        shift = wanted - applied
+        if module_weights.gain is not None:  # `gain` multiplies the layer's bias too, which DoRA does not
+            shift -= module_weights.gain * applied
+        return shift if shift.any() else None
+
+    def _check_nothing_else_changes(self) -> None:
+        """Names a module that the model has but no adapter can change, such as a LayerNorm of the general model."""
+        for name, module in self._saved.modules.items():
+            if module.tensors and not self._layout.target(name) and self._is_frozen(f"{name}.weight"):
+                raise AdapterError(
+                    f"The adapter changes {module.path}, but on this model adapters act only on linear layers, "
+                    f"the token embedding and the head. {MERGE}"
+                )
+
+    def _is_frozen(self, name: str) -> bool:
+        return name not in self._layout.parameters and self._base.get(name) is not None
 
     def _lora(self, target: Target, module: SavedModule, rank: int, scale: float) -> ModuleWeights:
         settings = self._settings
@@ -204,6 +228,6 @@ class _Reading:
             on_tokens = target.kind == "head" or (target.part, target.kind) == (DECODER, "linear")
             if module_weights.gain is not None or (module_weights.a is not None and not on_tokens):
                 raise AdapterError(
-                    f"alora_invocation_tokens is set, but an activated LoRA has no meaning with DoRA or on {name}. "
+                    f"alora_invocation_tokens is set, but an aLoRA has no meaning with DoRA or on {name}. "
                     "Train a plain one on the decoder's linear layers only"
                 )

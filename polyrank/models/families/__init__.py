@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
 from polyrank.errors import ConfigError
 from polyrank.models.dialect import DIALECTS
 from polyrank.models.families import gemma3, idefics3, llava, phi4mm, qwen3_vl, qwen_vl
@@ -24,15 +26,30 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
-def family_of(fields: Mapping[str, Any]) -> Family:
-    """An entry point comes before a family of our own, so that a package can extend one."""
-    kind, architectures = str(fields.get("model_type")), fields.get("architectures") or []
+def family_of(fields: Mapping[str, Any], model_impl: str = "auto") -> Family:
+    """The family for the fields of a config.json, under --model-impl.
+
+    An entry point comes before a family of our own, so that a package can extend one.
+    """
+    kind = str(fields.get("model_type"))
+    architectures = fields.get("architectures") or []
     outside = entry_points(group=ENTRY_POINT_GROUP)
-    generates = all(name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in architectures)
-    if kind not in FAMILIES.keys() | outside.names or not generates:
+    native = FAMILIES.keys() | outside.names
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+    if model_impl == "transformers" or (model_impl == "auto" and kind not in native):
+        if causal and (not architectures or causal in architectures):
+            from polyrank.models.general.family import GeneralFamily  # here, so that a native start does not import it
+
+            return GeneralFamily()
+        supported = False
+    else:
+        generates = all(name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in architectures)
+        supported = kind in native and generates
+    if not supported:
         raise ConfigError(
-            f"The architecture {', '.join(architectures) or kind} (model type {kind!r}) is not supported. "
-            f"Polyrank serves generative models of these types: {', '.join(sorted(FAMILIES.keys() | outside.names))}"
+            f"The architecture {', '.join(architectures) or kind} (model type {kind!r}) is not supported with "
+            f"--model-impl {model_impl}. The general model serves transformers' causal language models, and there are "
+            f"native families for generative models of these types: {', '.join(sorted(native))}"
         )
     if kind not in outside.names:
         return FAMILIES[kind]()
