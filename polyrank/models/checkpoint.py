@@ -241,6 +241,7 @@ class Checkpoint:
 
     def _stored(self, readers: Readers) -> Stored:
         """The tensors as the engine holds them: each quantised matrix is one `Quantised`."""
+        readers = self.family.with_tied_tensors(readers)
         if not self.quantisation:
             return readers
         if not self.quantisation.at_load:

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from polyrank.errors import ConfigError
 from polyrank.layers.block import Layer
 from polyrank.lora.layout import Layout
-from polyrank.lora.peft.base import Base
+from polyrank.lora.peft.base import Base, Readers
 from polyrank.lora.weights import LoraWeights
 from polyrank.models import rope
 from polyrank.models.decoder import Decoder
@@ -79,6 +79,10 @@ class Family:
             raise ConfigError(f"The text model type {text_config.model_type!r} is not supported")
         check_decoder(text_config)
         rope.check_rope(text_config)
+
+    def with_tied_tensors(self, readers: Readers) -> Readers:
+        """Adds the tensors that a checkpoint leaves out because they equal others. A tied head needs no mention."""
+        return readers
 
     def longest_sequence(self, config: Any) -> int:
         """The model's context length. Here and below, `config` is the text model's."""

@@ -16,6 +16,9 @@ from polyrank.cli import build_parser, main
 from polyrank.core.config import EngineConfig
 from polyrank.demo import MODEL
 from tests.support.engines import eventually
+from tests.support.internals import (
+    scheduler_of,
+)
 from tests.support.paths import ROOT
 from tests.support.serving import launched, serving
 
@@ -109,14 +112,14 @@ def test_bench_serve_refuses_figures_that_would_mislead(bench):
         run()
     with pytest.raises(SystemExit, match="gives the base model's answer"):
         run("--adapter-names", "base")
-    commit = engine._loop.scheduler.commit
+    commit = scheduler_of(engine).commit
 
     def stop_early(step, result):
-        for sequence in engine._loop.scheduler.running.values():
+        for sequence in scheduler_of(engine).running.values():
             sequence.max_tokens = 1
         return commit(step, result)
 
-    engine._loop.scheduler.commit = stop_early
+    scheduler_of(engine).commit = stop_early
     with pytest.raises(SystemExit, match="ignore_eos"):
         run("--workload", "base")
 

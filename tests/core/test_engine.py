@@ -14,6 +14,12 @@ from polyrank import EngineError, NotFoundError, Request, RequestError, Sampling
 from polyrank.lora.peft.reader import AdapterReader
 from tests.support.engines import Gate, eventually, greedy, is_idle, random_prompt, together
 from tests.support.failures import ENGINE_DIED, STEP_FAILED
+from tests.support.internals import (
+    host_tier_of,
+    runner_of,
+    scheduler_of,
+    unread_messages,
+)
 
 PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4
 
@@ -124,7 +130,7 @@ def test_loading_disturbs_no_stream(start, lm, background):
     engine = start(lm, "AB", max_loras=2)
     with Gate(engine) as gate:
         streams = {name: background(engine, random_prompt(9), name, 40) for name in "AB"}
-        eventually(lambda: gate.steps and engine.stats().running + engine._loop._messages.qsize() == 2)
+        eventually(lambda: gate.steps and engine.stats().running + unread_messages(engine) == 2)
         gate.allow(3)
         assert engine.widest_mix == 2
         for name in "CD":
@@ -179,7 +185,7 @@ def test_memory_returns_after_200_cycles(start, lm):
     engine, weights = start(lm, []), []
     for cycle in range(200):
         engine.add_adapter("x", lm.adapters["ABCD"[cycle % 4]])
-        weights.append(weakref.ref(engine._adapters.host._weights[engine.adapter("x").digest].result().pages))
+        weights.append(weakref.ref(host_tier_of(engine)._weights[engine.adapter("x").digest].result().pages))
         engine.generate([cycle], "x", max_tokens=2)
         engine.remove_adapter("x")
     eventually(lambda: not any(each() is not None for each in weights))
@@ -190,7 +196,7 @@ def test_memory_returns_after_200_cycles(start, lm):
 @pytest.mark.parametrize("depth", [1, 2])
 def test_a_request_that_breaks_a_step_fails_alone(start, lm, depth):
     engine = start(lm, depth=depth, max_num_batched_tokens=16)
-    launch = engine._loop.runner.launch
+    launch = runner_of(engine).launch
     raised = []
 
     def fragile(step):
@@ -199,7 +205,7 @@ def test_a_request_that_breaks_a_step_fails_alone(start, lm, depth):
             raise MemoryError("no room")
         return launch(step)
 
-    engine._loop.runner.launch = fragile
+    runner_of(engine).launch = fragile
 
     async def scenario():
         requests = [greedy(random_prompt(5), "A", 30), greedy([*random_prompt(30), 13, 1], "B"), greedy([4], None)]
@@ -235,7 +241,7 @@ def test_a_stopped_engine_answers_what_was_waiting(start, lm, background, how):
         running = background(engine, [1], None, 400)
         gate.allow(1)
         if how == "died":
-            engine._loop.scheduler.commit = None
+            scheduler_of(engine).commit = None
         else:
             threading.Thread(target=engine.close).start()
             eventually(lambda: not engine.healthy)

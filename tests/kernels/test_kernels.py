@@ -207,13 +207,18 @@ def test_embedding_head_and_norm_of_adapters(kernels):
 
 
 @pytest.mark.parametrize(
-    ("heads", "rotating", "normed", "window"),
-    [(Heads(6, 2, 64), 64, False, 1 << 30), (Heads(2, 2, 24), 12, True, 21), (Heads(7, 1, 80), 80, True, 70)],
+    ("heads", "rotating", "normed", "window", "soft_cap"),
+    [
+        (Heads(6, 2, 64), 64, False, 1 << 30, 0.0),
+        (Heads(2, 2, 24), 12, True, 21, 0.0),
+        (Heads(7, 1, 80), 80, True, 70, 0.0),
+        (Heads(2, 1, 32), 0, False, 40, 1.5),
+    ],
 )
-def test_rotation_and_paged_attention(kernels, heads, rotating, normed, window):
+def test_rotation_and_paged_attention(kernels, heads, rotating, normed, window, soft_cap):
     """Three sequences on shuffled pages of a cache full of NaN: a chunk, another, and then a decode step.
 
-    The tokens of the last sequence's second chunk attend to each other both ways.
+    The tokens of the last sequence's second chunk attend to each other both ways. Pages behind the window are gone.
     """
     ends = [(0, 0, 0), (1, 37, 80), (16, 38, 149), (17, 39, 150)]
     cache = torch.full((31, *kernels.kv_page_shape(heads)), torch.nan, dtype=kernels.dtype, device=kernels.device)
@@ -225,6 +230,8 @@ def test_rotation_and_paged_attention(kernels, heads, rotating, normed, window):
 
     def rotate(x, norm):
         x = rms_norm(x, norm) if norm else x
+        if not rotating:
+            return x
         turned = torch.complex(*x[..., :rotating].chunk(2, dim=-1)) * torch.exp(1j * angles)[:, None]
         return torch.cat([turned.real, turned.imag, x[..., rotating:]], dim=-1)
 
@@ -233,6 +240,8 @@ def test_rotation_and_paged_attention(kernels, heads, rotating, normed, window):
     k, v = (each.repeat_interleave(heads.group, dim=2) for each in (k, v))
     distance = torch.arange(150)[:, None] - torch.arange(150)
     scores = torch.einsum("sqhd,skhd->shqk", q, k) / heads.size**0.5
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
     later = (distance < 0).repeat(3, 1, 1, 1)
     later[2, :, 80:149, 80:149] = False
     weights = scores.masked_fill(later | (distance >= window), -torch.inf).softmax(-1)
@@ -250,8 +259,10 @@ def test_rotation_and_paged_attention(kernels, heads, rotating, normed, window):
         paged = PagedRows(ints(kernels, slots), ints(kernels, [*tiles, (0,) * 5]), ints(kernels, pages), tile_rows)
         sequences, positions = map(list, zip(*rows, strict=True))
         qkv, out = raw[sequences, positions].flatten(1), noise(kernels, len(rows), heads.queries * heads.size)
+        for index, start in enumerate(starts):
+            cache[pages[10 * index :][: max(0, start + 1 - window) // PAGE_TOKENS]] = torch.nan
         kernels.rotate_and_store(qkv, cache, paged, heads, rotation[positions], norms)
-        kernels.attention(out, qkv, cache, paged, heads, window)
+        kernels.attention(out, qkv, cache, paged, heads, window, soft_cap)
         assert_near(out, expected[sequences, positions], kernels.dtype)
 
 

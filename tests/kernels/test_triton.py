@@ -13,9 +13,12 @@ from polyrank.core.kv_cache.groups import FULL_ATTENTION_ONLY
 from polyrank.core.worker.memory_plan import plan_capacity
 from tests.support import tiny
 from tests.support.engines import greedy, random_prompt, together
+from tests.support.internals import (
+    runner_of,
+)
 from tests.support.kinds import KindsOracle, check_kinds
 from tests.support.media import check
-from tests.support.oracle import reported
+from tests.support.oracle import Oracle, reported
 from tests.support.paths import SUPPORT
 from tests.support.pictures import picture, says
 from tests.support.tiny_media import GEMMA_SHAPE
@@ -100,9 +103,17 @@ def test_dora_tables_and_norms_in_a_captured_step(start_on_triton, tmp_path):
     check_kinds(start_on_triton(oracle, max_num_seqs=2, max_num_batched_tokens=32, max_added_tokens=2), oracle, [1], 3)
 
 
+def test_the_general_model_on_triton(start_on_triton, tmp_path):
+    settings = {"num_hidden_layers": 2, "head_dim": 16, "sliding_window": 5, "attn_logit_softcapping": 1.5}
+    oracle = Oracle(tiny.text_model(tmp_path / "model", "gemma2", **settings), tmp_path)
+    oracle.make_adapter("A", target_modules=["q_proj"])
+    engine = start_on_triton(oracle, max_num_seqs=2, max_num_batched_tokens=32, self_check=False)
+    oracle.check(engine.batch([greedy(random_prompt(22), "A", 2)])[0], "A")
+
+
 def test_gpu_pools_stay_within_the_memory_allowed(start, lm, monkeypatch):
     engine = start(lm, [], kernels="reference", device="cpu")
-    model = engine._loop.runner.model
+    model = runner_of(engine).model
     monkeypatch.setattr(model.decoder.kernels, "device", torch.device("cuda"))
     monkeypatch.setattr(model.decoder.kernels, "empty", lambda shape, dtype: torch.empty(shape, dtype=dtype))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60 << 30, 80 << 30))

@@ -18,6 +18,9 @@ from polyrank import AdapterError, NotFoundError
 from polyrank.lora.peft import patterns
 from polyrank.lora.peft.settings import INERT, REFUSED, Settings
 from tests.support.engines import checked_engine, greedy, random_prompt, together
+from tests.support.internals import (
+    registry_of,
+)
 from tests.support.oracle import Oracle
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -266,7 +269,7 @@ def test_folders_as_trainers_leave_them(engine, lm, folder, changes, files, noti
     registration = engine.add_adapter("x", folder)
     assert registration.digest == engine.adapter("A").digest
     assert [notice in each for each in registration.notices] == [True] * bool(notice)
-    assert engine._registry.resolve([("x", 1.0)], "default", modal=False).text is None
+    assert registry_of(engine).resolve([("x", 1.0)], "default", modal=False).text is None
 
 
 def test_keys_that_still_have_the_adapter_s_name(engine, folder):

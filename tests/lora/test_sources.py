@@ -15,6 +15,9 @@ from safetensors.torch import load_file
 from polyrank import AdapterError, ConfigError, NotFoundError
 from polyrank.cli import main
 from tests.support.engines import checked_engine, greedy
+from tests.support.internals import (
+    registry_of,
+)
 from tests.support.kinds import KINDS, KindsOracle
 from tests.support.serving import serving
 
@@ -69,9 +72,9 @@ def test_bad_uploads_are_named(http, engine, lm, monkeypatch):
     put(400, "source: this field is not supported", files=files, data={"source": "x"})
     put(400, "cannot be read", content=b"x", headers={"content-type": "multipart/form-data"})
     put(400, "cannot be read", content=b"nonsense" * 9, headers={"content-type": "multipart/form-data; boundary=x"})
-    monkeypatch.setattr(type(engine._registry.intake), "most_bytes", 999)
+    monkeypatch.setattr(type(registry_of(engine).intake), "most_bytes", 999)
     put(400, "larger than the limit of 999", files=files)
-    monkeypatch.setattr(type(engine._registry.intake), "most_uploaded_bytes", 999)
+    monkeypatch.setattr(type(registry_of(engine).intake), "most_uploaded_bytes", 999)
     put(413, "larger than 999", files=files)
     assert http.get("/admin/adapters/up").status_code == 404
 

@@ -24,6 +24,11 @@ from polyrank.lora.memory.host import PATIENCE, HostTier
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.registry.registry import AdapterRegistry
 from tests.support.engines import Gate, checked_engine, eventually, greedy, is_idle, random_prompt
+from tests.support.internals import (
+    host_tier_of,
+    registry_of,
+    unread_messages,
+)
 
 
 def test_a_batch_with_more_adapters_than_the_host_holds(start, lm):
@@ -59,7 +64,7 @@ def test_a_slow_copy_delays_only_its_own_request(start, lm, monkeypatch, owner, 
             gate.allow(1)
             monkeypatch.setattr(owner, method, lambda *given: (copying.set(), release.wait(60), copy(*given))[2])
             cold = pool.submit(engine.batch, [greedy([1], "C")])
-            eventually(lambda: copying.is_set() or engine._loop._messages.qsize())
+            eventually(lambda: copying.is_set() or unread_messages(engine))
         lm.check(stream.result()[0], "A")
         assert (copying.is_set(), cold.done()) == (True, False)
         release.set()
@@ -183,7 +188,7 @@ def test_any_interleaving_gives_right_answers_and_balanced_accounting(lm, monkey
             for answer, stack in self.running:
                 lm.check(answer.result(60), stack)
             self.running.clear()
-            host = engine._adapters.host
+            host = host_tier_of(engine)
             eventually(
                 lambda: (
                     is_idle(engine)
@@ -196,7 +201,7 @@ def test_any_interleaving_gives_right_answers_and_balanced_accounting(lm, monkey
         checked_engine(lm, [], depth=2, kv_cache_memory_bytes=8 * 8192, **limits) as engine,
         start_blocking_portal() as portal,
     ):
-        blobs = engine._registry._blobs._folder
+        blobs = registry_of(engine)._blobs._folder
         run_state_machine_as_test(
             LifeCycle,
             settings=settings(max_examples=30, stateful_step_count=30, deadline=None, derandomize=True, database=None),

@@ -10,6 +10,10 @@ from safetensors.torch import load_file, save_file
 from polyrank import AdapterError, RequestError
 from tests.support import tiny_media
 from tests.support.engines import greedy, together
+from tests.support.internals import (
+    modalities_of,
+    runner_of,
+)
 from tests.support.media import FAMILIES, ROOMY, check, own_adapters
 from tests.support.oracle import MediaOracle
 from tests.support.pictures import encoded, picture, says
@@ -64,14 +68,14 @@ def test_the_encoder_caches_key_on_what_changed_them(start, oracle):
 def test_caches_too_small_for_any_item(start, oracle):
     engine = start(oracle, ["whole"], encoder_cache_tokens=1, tower_cache_gb=0, mm_processor_cache_gb=0, **ROOMY)
     check(engine, oracle, [(SEVERAL, "whole"), (SEVERAL, None), (ONE, None)])
-    encoder_runner = engine._loop.runner.encoder_runner
+    encoder_runner = runner_of(engine).encoder_runner
     assert (len(encoder_runner.features), len(encoder_runner.embeddings)) == (1, 1)
 
 
 def test_the_placeholder_in_text_stays_text(start, oracle):
     """vllm#57740"""
     engine = start(oracle, [], **ROOMY)
-    placeholder = engine._modalities["image"].placeholder
+    placeholder = modalities_of(engine)["image"].placeholder
     for items in [], [X]:
         spelt, plain = (engine.chat(says(*items, text), max_tokens=1) for text in (f"{placeholder}?", "?"))
         assert len(spelt.prompt_token_ids) == len(plain.prompt_token_ids) + len(placeholder)
@@ -131,7 +135,7 @@ def test_no_chunk_or_hit_ends_inside_a_gemma_picture(start, families):
     """The second prompt evicts the end of the first one's picture, which lies across two pages."""
     oracle = families("gemma3")
     engine = start(oracle, [], kv_cache_memory_bytes=4 * 3 * 8192, max_num_batched_tokens=5)
-    runner, ends = engine._loop.runner, []
+    runner, ends = runner_of(engine), []
     launch = runner.launch
     runner.launch = lambda step: (ends.extend(chunk.end for chunk in step.chunks), launch(step))[1]
     (cold,) = check(engine, oracle, [([X, "?"], None)])

@@ -21,6 +21,9 @@ from polyrank.models.rounding import ROUNDINGS, rounded
 from tests.models.test_families import edit
 from tests.support import tiny, tiny_media
 from tests.support.engines import greedy, random_prompt, together
+from tests.support.internals import (
+    runner_of,
+)
 from tests.support.kinds import KINDS, KindsOracle
 from tests.support.oracle import TOLERANCE, reported
 from tests.support.pictures import picture
@@ -115,7 +118,7 @@ def test_in_tensor_parts(start, quantised, name):
     oracle = quantised(name)
     engine = start(oracle, ["lora", "dora"], tensor_parallel_size=2, device="cpu")
     check_batch(engine, oracle, ["lora", "dora"])
-    assert engine._loop.runner.model.decoder.linears()[3].weight.scales is not None
+    assert runner_of(engine).model.decoder.linears()[3].weight.scales is not None
 
 
 @pytest.mark.parametrize("group", [32, 64, 96, 200])

@@ -12,6 +12,9 @@ from polyrank import RequestError
 from polyrank.multimodal.image_decoding import as_seen
 from polyrank.multimodal.inline import Base64
 from tests.support.engines import checked_engine, eventually, greedy, is_idle, together
+from tests.support.internals import (
+    runner_of,
+)
 from tests.support.pictures import encoded, picture, says
 
 X, Y = picture(1), picture(2, (40, 100))
@@ -107,7 +110,7 @@ def test_an_encoder_cache_for_one_image(start, vlm, depth):
     for result, messages in zip(results, conversations, strict=True):
         vlm.check(result, "A", vlm.inputs(messages)[1])
     eventually(lambda: is_idle(engine))
-    assert sum(map(len, engine._loop.runner.encoder_runner.embeddings.values())) <= 20
+    assert sum(map(len, runner_of(engine).encoder_runner.embeddings.values())) <= 20
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

@@ -19,6 +19,10 @@ from polyrank import Engine
 from polyrank.server import http as limits
 from polyrank.server.schemas import MOST_MESSAGES
 from tests.support.engines import eventually, is_idle, random_prompt
+from tests.support.internals import (
+    host_tier_of,
+    scheduler_of,
+)
 from tests.support.pictures import encoded, picture, says
 from tests.support.serving import serving
 from tests.support.tenants import ADMIN, tenant
@@ -79,8 +83,8 @@ def test_a_soak_of_ten_thousand_requests(lm):
         names = {engine.add_adapter("A", lm.adapters[name]).digest: name for name in "BCDA"}
         asyncio.run(run(http.base_url, [tenant(http, name, weight=weight) for weight, name in enumerate("abc", 1)]))
         eventually(lambda: is_idle(engine) and not http.get("/admin/requests", headers=ADMIN).json()["data"])
-        engine._loop.scheduler.check()
-        engine._adapters.host.residency.check([])
+        scheduler_of(engine).check()
+        host_tier_of(engine).residency.check([])
     assert statuses == {200, 201, 400, 404}
     assert len(answers) == 5 * len(prompts)
     for digest, prompt, tokens in answers:
@@ -99,7 +103,7 @@ def test_fuzzing_every_route_finds_no_server_error(start, lm, monkeypatch, tmp_p
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
     engine, tried = start(lm, max_model_len=24), set()
-    engine._loop.scheduler.check = lambda: None
+    scheduler_of(engine).check = lambda: None
     with serving(engine, admin="boss") as http:
         schema = schemathesis.openapi.from_dict(http.get("/openapi.json", headers=ADMIN).json())
         for operation, mode in itertools.product(

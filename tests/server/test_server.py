@@ -19,6 +19,10 @@ from polyrank.server import http as http_module
 from polyrank.server.app import bind
 from tests.support.engines import Gate, checked_engine, eventually, is_idle
 from tests.support.failures import STEP_FAILED
+from tests.support.internals import (
+    runner_of,
+    unread_messages,
+)
 from tests.support.oracle import TOLERANCE
 from tests.support.pictures import encoded, picture, says
 from tests.support.serving import serving
@@ -267,8 +271,8 @@ def test_a_disconnect_frees_the_request(start, lm, stream, stage, steps, request
             with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
                 connection.sendall((head + body).encode())
                 gate.allow(steps)
-                eventually(lambda: len(gate.steps) > steps and engine._loop._messages.qsize() == (stage == "queued"))
-            eventually(lambda: engine._loop._messages.qsize() > (stage == "queued"))
+                eventually(lambda: len(gate.steps) > steps and unread_messages(engine) == (stage == "queued"))
+            eventually(lambda: unread_messages(engine) > (stage == "queued"))
         engine.remove_adapter("A")
         eventually(lambda: is_idle(engine) and engine.stats().adapters_on_device == 0)
         assert engine.stats().generated_tokens <= max(1, steps - 10)
@@ -277,7 +281,7 @@ def test_a_disconnect_frees_the_request(start, lm, stream, stage, steps, request
 @pytest.mark.expects_failure(STEP_FAILED)
 def test_a_failure_is_an_error_and_a_dead_engine_is_unhealthy(start, lm):
     engine = start(lm)
-    engine._loop.runner.launch = None
+    runner_of(engine).launch = None
     with serving(engine) as http, openai_client(http) as client:
         with pytest.raises(openai.InternalServerError):
             client.completions.create(model="A", prompt="x")

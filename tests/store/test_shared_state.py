@@ -18,6 +18,9 @@ from polyrank import ConfigError
 from polyrank.store import members, schema
 from polyrank.store.state import State
 from tests.support.engines import Gate, checked_engine, eventually, greedy, random_prompt
+from tests.support.internals import (
+    host_tier_of,
+)
 from tests.support.serving import serving
 from tests.support.tenants import ADMIN, Client, tenant
 
@@ -58,7 +61,7 @@ def test_an_answered_change_of_an_adapter_holds_for_the_next_request_elsewhere(p
     lm.check(first.batch([greedy(PROMPT, "x", tenant="acme")])[0], "A")
     pair.one.patch("/admin/adapters/x?tenant=acme", json={"suspended": True, "pinned": True}, headers=ADMIN)
     assert two.ask(model="x").status_code == 403
-    eventually(lambda: second._adapters.host.residency.pinned)
+    eventually(lambda: host_tier_of(second).residency.pinned)
     assert len(pair.files()) == 2
     one.delete("/v1/adapters/x").raise_for_status()
     assert two.ask(model="x").status_code == 404

@@ -23,6 +23,9 @@ from polyrank.store import schema
 from polyrank.store.state import State
 from tests.support import tiny
 from tests.support.engines import Gate, eventually, greedy, is_idle, random_prompt
+from tests.support.internals import (
+    registry_of,
+)
 from tests.support.kinds import KINDS, KindsOracle, check_kinds
 from tests.support.media import ROOMY
 from tests.support.oracle import Oracle
@@ -194,7 +197,7 @@ def test_a_damaged_file_fails_its_own_requests_until_it_is_registered_again(star
 def test_a_full_disk_gets_a_507_and_changes_nothing(start, lm, state, full):
     engine = start(lm, ["B"], state_dir=state, lora_disk_bytes=20_000 if full == "budget" else None)
     before, limits = files(state), resource.getrlimit(resource.RLIMIT_FSIZE)
-    database = engine._registry.catalog._database._engine
+    database = registry_of(engine).catalog._database._engine
 
     def cap(connection, *_):
         connection.execute("PRAGMA max_page_count = 1")
@@ -217,7 +220,7 @@ def test_a_full_disk_gets_a_507_and_changes_nothing(start, lm, state, full):
 
 def test_a_temporary_state_ends_with_its_engine(start, lm):
     engine = start(lm)
-    folder = engine._registry._blobs._folder
+    folder = registry_of(engine)._blobs._folder
     assert len(os.listdir(folder)) == 4
     engine.close()
     assert not folder.parent.exists()

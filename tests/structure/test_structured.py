@@ -12,6 +12,9 @@ from polyrank.cli import main
 from polyrank.structure.constraint import Constraint
 from tests.support.engines import greedy, is_idle, random_prompt, together
 from tests.support.failures import STEP_FAILED
+from tests.support.internals import (
+    runner_of,
+)
 from tests.support.oracle import TOLERANCE
 
 PERSON = {
@@ -98,14 +101,14 @@ def test_greedy_takes_peft_s_best_allowed_token(start, lm, mode, depth):
 @pytest.mark.parametrize("depth", [1, 2])
 def test_a_grammar_keeps_its_place_when_a_step_fails(start, lm, depth):
     engine, requests = start(lm, [], depth=depth), [held({"json": PERSON}, seed=seed) for seed in range(3)]
-    expected, launch, steps = [each.text for each in engine.batch(requests)], engine._loop.runner.launch, []
+    expected, launch, steps = [each.text for each in engine.batch(requests)], runner_of(engine).launch, []
 
     def failing(step):
         wait = launch(step)
         steps.append(step)
         return (lambda: 1 / 0) if len(steps) == 9 else wait
 
-    engine._loop.runner.launch = failing
+    runner_of(engine).launch = failing
     assert [each.text for each in together(engine, requests)] == expected
 
 

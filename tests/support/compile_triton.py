@@ -98,6 +98,9 @@ def compile_layer(architecture, dtype, heads, hidden, inner, rotating, head_norm
     for tile_rows in 1, kernels.attention_tile_rows(heads):
         paged = PagedRows(ints(rows), ints(2, 5), ints(999), tile_rows)
         kernels.attention(tensor(rows, widths[0]), qkv, cache, paged, heads, 1 << 30)
+    if heads.size > 128:  # as the general model runs Gemma 2
+        kernels.attention(tensor(rows, widths[0]), qkv, cache, paged, heads, 4096, soft_cap=50.0)
+        kernels.rotate_and_store(qkv, cache, paged, heads, floats(rows, 0), ())
     norms = [Norm(floats(heads.size), 1e-6)] * 2 * head_norms
     kernels.rotate_and_store(qkv, cache, paged, heads, floats(rows, rotating), norms)
     entries = tensor(64, 224, len(ENTRY), dtype=torch.int64)

@@ -7,6 +7,12 @@ from dataclasses import replace
 
 from polyrank import Engine, Request, SamplingParams
 from polyrank.core.scheduler.output import LAST_SAMPLED
+from tests.support.internals import (
+    loop_of,
+    on_the_engine_s_thread,
+    runner_of,
+    unread_messages,
+)
 from tests.support.oracle import GREEDY
 
 
@@ -18,7 +24,7 @@ def checked_engine(oracle, adapters=None, depth=None, **options):
     if depth:
         defaults |= {"async_scheduling": depth > 1}
     engine = Engine(oracle.source, **defaults | options)
-    loop, launch = engine._loop, engine._loop.runner.launch
+    loop, launch = loop_of(engine), runner_of(engine).launch
     loop.depth = depth or loop.depth
     engine.widest_mix, repeater = 0, Repeater()
 
@@ -52,13 +58,13 @@ def eventually(condition, seconds=60, pause=0.002):
 
 def together(engine, requests):
     """`engine.batch`, with all the requests in the queue before the first step."""
-    inbox, queued = engine._loop._messages, threading.Event()
+    queued = threading.Event()
 
     def hold():
         queued.set()
-        eventually(lambda: inbox.qsize() >= len(requests))
+        eventually(lambda: unread_messages(engine) >= len(requests))
 
-    inbox.put(hold)
+    on_the_engine_s_thread(engine, hold)
     queued.wait()
     return engine.batch(requests)
 
@@ -72,7 +78,7 @@ class Gate:
     """Lets an engine take only the steps that a test allows, until the block ends."""
 
     def __init__(self, engine):
-        self._runner, self._launch = engine._loop.runner, engine._loop.runner.launch
+        self._runner, self._launch = runner_of(engine), runner_of(engine).launch
         self._permits, self._open = threading.Semaphore(0), False
         self.steps = []  # launched or waiting at the gate
         self.passed = 0

@@ -103,7 +103,7 @@ class KindsOracle(MediaOracle):
         yield adapted
 
 
-def check_kinds(engine, oracle, prompt, max_tokens=6):
+def check_kinds(engine, oracle, prompt, max_tokens=6, captured=True):
     """Every adapter and the base in one batch. Each prompt has the last token of its vocabulary."""
     names, requests = [*oracle.adapters, None], []
     for name in names:
@@ -116,5 +116,5 @@ def check_kinds(engine, oracle, prompt, max_tokens=6):
         except AssertionError as error:
             raise AssertionError(name) from error
     assert engine.widest_mix >= len(names)
-    assert engine.stats().graph_replays >= replays + max_tokens - 1
+    assert (engine.stats().graph_replays >= replays + max_tokens - 1) == captured
     return results

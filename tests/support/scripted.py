@@ -6,6 +6,9 @@ import torch
 import transformers
 
 from tests.support import tiny
+from tests.support.internals import (
+    runner_of,
+)
 from tests.support.oracle import Oracle
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]  # plain added tokens, as in Qwen's tokenizers
@@ -49,7 +52,7 @@ def saying(engine, script):
     """The model much prefers the script's next token, which is text or token ids, and then to end. A grammar may still
     forbid that."""
     tokens = engine.codec.encode(script, add_special_tokens=False) if isinstance(script, str) else script
-    sampler, wanted = engine._loop.runner.sampler, iter(tokens)
+    sampler, wanted = runner_of(engine).sampler, iter(tokens)
     sample = sampler.sample
 
     def nudged(logits, *rest):

@@ -8,6 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.engines import checked_engine, greedy, together
+from tests.support.internals import (
+    runner_of,
+    scheduler_of,
+)
 from tests.support.pictures import picture, says
 
 _numbers = itertools.count()
@@ -173,11 +177,11 @@ def test_another_s_prompt_matters_only_through_an_identical_whole_prefix(vlm, tm
         seen.add((bool(hit), pictures, bool(own_adapter)))
 
     with checked_engine(vlm, ["A"], max_num_batched_tokens=64, kv_cache_memory_bytes=1 << 25) as engine:
-        computed, seen, launch = [], set(), engine._loop.runner.launch
-        engine._loop.runner.launch = lambda step: (
+        computed, seen, launch = [], set(), runner_of(engine).launch
+        runner_of(engine).launch = lambda step: (
             computed.extend([*(len(each.tokens) for each in step.chunks), *[1] * len(step.decode_slots)]),
             launch(step),
         )[1]
-        engine._loop.scheduler.check = lambda: None  # it walks every page
+        scheduler_of(engine).check = lambda: None  # it walks every page
         check()
     assert seen >= {(False, 0, False), (False, 0, True), (True, 0, False), (True, 1, False), (True, 2, False)}

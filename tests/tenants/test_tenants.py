@@ -14,6 +14,9 @@ from polyrank.cli import main
 from polyrank.server.app import create_app
 from polyrank.server.auth import Keys
 from tests.support.engines import Gate, eventually, is_idle
+from tests.support.internals import (
+    open_sequences,
+)
 from tests.support.serving import serving
 from tests.support.tenants import ASK, Client, tenant
 
@@ -199,7 +202,7 @@ def test_suspension_aborts_and_refuses_until_it_ends(http, admin, engine, what):
         with Gate(engine) as gate:
             streamed, whole = (pool.submit(alice.ask, model="A", max_tokens=400, stream=each) for each in (True, False))
             other = pool.submit(bob.ask, max_tokens=9)
-            eventually(lambda: gate.steps and len(engine._loop._open) == 3)
+            eventually(lambda: gate.steps and open_sequences(engine) == 3)
             gate.allow(3)
             listed = admin.get("/admin/requests").json()["data"]
             assert sorted((each["tenant"], each["adapters"]) for each in listed) == [("alice", ["A"])] * 2 + [
@@ -260,7 +263,7 @@ def test_requests_in_flight(http, engine, limit):
     with ThreadPoolExecutor() as pool:
         with Gate(engine) as gate:
             answers = [pool.submit(client.ask, max_tokens=30) for _ in range(2)]
-            eventually(lambda: len(engine._loop._open) == 2)
+            eventually(lambda: open_sequences(engine) == 2)
             refused = client.ask()
             assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
             gate.allow(3)
@@ -290,7 +293,7 @@ def test_a_full_server_sheds_the_heaviest_tenant_first(engine):
         with Gate(engine):
             for count in range(1, 5):
                 answers.append(pool.submit(heavy.ask))
-                eventually(lambda count=count: len(engine._loop._open) == count)
+                eventually(lambda count=count: open_sequences(engine) == count)
             assert message(heavy.ask()) == (429, "The server is full")
             answers.append(pool.submit(light.ask))
             assert answers[3].result().headers["retry-after"] == "1"

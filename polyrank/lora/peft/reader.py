@@ -141,6 +141,8 @@ class _Reading:
         if bias is None:
             return None
         outputs = self._vocabulary if target.kind == "head" else target.outputs
+        if "bias" in module and "original_module.bias" in module:  # PEFT saves it beside the copy that replaces it
+            module.take("original_module.bias", outputs)
         bias = functional.pad(bias.float(), (0, outputs - len(bias)))
         wanted = module.take("bias", outputs).float() if "bias" in module else bias
         applied = bias.clone()

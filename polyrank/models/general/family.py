@@ -12,11 +12,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from polyrank.errors import ConfigError, PolyrankError
+from polyrank.lora.peft.base import Readers
 from polyrank.models import rope
 from polyrank.models.family import Comparison, Family, Files
 from polyrank.models.general.model import GeneralModel
 from polyrank.models.general.plain import plain_logits
-from polyrank.models.general.probe import probe
+from polyrank.models.general.probe import check_modules, probe
 from polyrank.models.general.skeleton import Skeleton, Unsupported, is_transposed
 from polyrank.models.model import Model
 from polyrank.models.placement import Placement
@@ -36,6 +37,7 @@ class GeneralFamily(Family):
         with self._refusing_on_error():
             if config.get_text_config() is not config:
                 raise Unsupported("a multimodal model, or one with an encoder")
+            check_modules(config)
             skeleton = Skeleton(config)
             self._read_names(skeleton)
             self._length = _longest_sequence(config)
@@ -45,7 +47,7 @@ class GeneralFamily(Family):
         with self._refusing_on_error():
             disagreement = compare(partial(plain_logits, self._config, files.base().open(), dtype))
             if disagreement:
-                raise Unsupported(f"it rightly: on a short prompt in chunks, {disagreement}")
+                raise Unsupported(f"it correctly: on a short prompt in chunks, {disagreement}")
 
     @contextmanager
     def _refusing_on_error(self) -> Iterator[None]:
@@ -67,6 +69,11 @@ class GeneralFamily(Family):
         if path.partition(".")[0] in self._decoder_children:
             return f"{self._decoder_prefix}.{path}"
         return path
+
+    def with_tied_tensors(self, readers: Readers) -> Readers:
+        by_name = {self.rename(key): read for key, read in readers.items()}
+        missing = {name: source for name, source in self._ties.items() if name not in by_name and source in by_name}
+        return {**readers, **{name: by_name[source] for name, source in missing.items()}}
 
     def longest_sequence(self, config: Any) -> int:
         return self._length
@@ -96,6 +103,8 @@ class GeneralFamily(Family):
         self._renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
         self._decoder_prefix = model.base_model_prefix
         self._decoder_children = _child_names(model.base_model) - _child_names(model)
+        ties = model.all_tied_weights_keys.items()
+        self._ties = {name: source for name, source in ties if name != f"{skeleton.head_path}.weight"}
         self._linear_weights = {f"{path}.weight" for path in skeleton.linears}
         self._has_transposed_weights = any(map(is_transposed, skeleton.linears.values()))
         # Older checkpoints hold buffers, such as causal masks, that are now computed or gone.

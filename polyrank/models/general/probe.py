@@ -57,7 +57,6 @@ transformers.AttentionMaskInterface.register(_PROBE, _mask_with_its_rule)
 
 def probe(skeleton: Skeleton, length: int) -> Behaviour:
     """Returns the behaviour of the model for sequences of up to `length` tokens. The skeleton is used up."""
-    _check_modules(skeleton)
     head_outputs = _stand_in_logits(skeleton.head.out_features)
     for path, linear in skeleton.linears.items():
         take_over(linear, partial(_stand_in_linear, path, linear_shape(linear)[0]), torch.float32, _CPU)
@@ -95,8 +94,13 @@ def embedding_scale(embedding: nn.Embedding, dtype: torch.dtype) -> float:
     return float(one_row(torch.zeros(1, 1, dtype=torch.int64)).flatten()[0])
 
 
-def _check_modules(skeleton: Skeleton) -> None:
-    for path, module in skeleton.model.named_modules():
+def check_modules(config: Any) -> None:
+    """Refuses kinds of layer that are not served. It comes first, since experts can be too large even to describe."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), attn_implementation="eager", trust_remote_code=False
+        )
+    for path, module in model.named_modules():
         if isinstance(module, (nn.Conv1d, nn.RNNBase)):
             raise Unsupported(f"a recurrent or convolutional layer ({path})")
         if path.endswith(".experts"):

@@ -50,7 +50,7 @@ class Skeleton:
         self.model.eval().requires_grad_(False)
         self.embedding = self.model.get_input_embeddings()
         self.head = self.model.get_output_embeddings()
-        if not isinstance(self.embedding, nn.Embedding) or not isinstance(self.head, nn.Linear):
+        if not isinstance(self.embedding, nn.Embedding) or not _is_plain_linear(self.head):
             raise Unsupported("an embedding or an LM head that is not a plain matrix")
         paths = {module: path for path, module in self.model.named_modules()}
         self.embedding_path: str = paths[self.embedding]
@@ -100,4 +100,15 @@ def take_over(module: Any, forward: Callable[..., Tensor], dtype: torch.dtype, d
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
-    return type(module).forward in (nn.Linear.forward, Conv1D.forward)
+    """Whether it computes x Wᵀ + bias. A subclass with a forward pass of its own is tried on a small matrix."""
+    if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    if not isinstance(module, nn.Linear) or module.state_dict().keys() - {"weight", "bias"}:
+        return False
+    values = torch.tensor([[0.3, -1.7], [2.9, 0.1]], device="cpu")
+    parameters = {"weight": values} if module.bias is None else {"weight": values, "bias": values[0]}
+    try:
+        output = torch.func.functional_call(module, parameters, values)
+    except RuntimeError:  # it depends on its real sizes
+        return False
+    return bool(torch.allclose(output, nn.functional.linear(values, *parameters.values())))

@@ -12,6 +12,14 @@ from polyrank.lora.layout import Layout
 from tests.support import tiny
 from tests.support.engines import checked_engine, eventually, greedy, random_prompt, together
 from tests.support.failures import ENGINE_DIED, RANK_DIED, STEP_FAILED
+from tests.support.internals import (
+    layout_of,
+    loop_of,
+    registry_of,
+    runner_of,
+    scheduler_of,
+    steps_in_flight,
+)
 from tests.support.kinds import KINDS, MORE_KINDS, TRIGGER, KindsOracle
 from tests.support.media import stack_for
 from tests.support.oracle import TOLERANCE, Oracle
@@ -26,7 +34,7 @@ def sized(stages, parts):
 
 
 def workers_of(engine):
-    return [worker.process for worker in engine._loop.runner._workers.all]
+    return [worker.process for worker in runner_of(engine)._workers.all]
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +89,7 @@ def test_stacks_scores_grammars_and_seeds_are_one_device_s(engine, kinds, start)
 
 def test_a_rank_holds_only_its_piece(engine):
     stages, parts = engine.config.pipeline_parallel_size, engine.config.tensor_parallel_size
-    runner = engine._loop.runner
+    runner = runner_of(engine)
     decoder = runner.model.decoder
     assert (len(decoder.layers), len(runner.forward.kv), decoder.cache_specs[0].heads.keys) == (
         2 // stages,
@@ -93,7 +101,7 @@ def test_a_rank_holds_only_its_piece(engine):
 
 
 def test_an_adapter_takes_the_room_of_its_largest_shard(engine, kinds):
-    registry, layout = engine._registry, engine._adapters._layout
+    registry, layout = registry_of(engine), layout_of(engine)
     for name in kinds.adapters:
         (level,) = registry.resolve([(name, 1.0)], "", False).named
         packed = registry.read(level.adapter)
@@ -104,7 +112,7 @@ def test_an_adapter_takes_the_room_of_its_largest_shard(engine, kinds):
 
 
 def test_adapters_add_no_collective(engine):
-    runner, counts = engine._loop.runner, []
+    runner, counts = runner_of(engine), []
     if not (all_reduce := runner.model.decoder.all_reduce):
         pytest.skip("Stages have no collectives")
     runner.model.decoder.all_reduce = lambda tensor: (counts.append(tensor.shape), all_reduce(tensor))
@@ -120,8 +128,8 @@ def test_adapters_add_no_collective(engine):
 def test_each_stage_has_a_micro_batch_in_flight(engine):
     if engine.config.pipeline_parallel_size == 1:
         pytest.skip("There is one stage")
-    loop, launch, seen = engine._loop, engine._loop.runner.launch, []
-    loop.runner.launch = lambda step: (seen.append([step, *(each for each, _ in loop._in_flight)]), launch(step))[1]
+    loop, launch, seen = loop_of(engine), runner_of(engine).launch, []
+    loop.runner.launch = lambda step: (seen.append([step, *steps_in_flight(engine)]), launch(step))[1]
     try:
         together(engine, [greedy(random_prompt(5, seed), max_tokens=12) for seed in range(20, 26)])
     finally:
@@ -204,7 +212,7 @@ def test_copied_kv_heads_speculation_and_loads_in_the_background(start, tmp_path
     for name in "ABC":
         oracle.make_adapter(name, r=8)
     engine = start(oracle, speculative_config={"method": "ngram", "num_speculative_tokens": 3}, **sized(2, 2))
-    scheduler = engine._loop.scheduler
+    scheduler = scheduler_of(engine)
     acquire, backgrounds = scheduler.adapters.acquire, []
     scheduler.adapters.acquire = lambda *given, background: (backgrounds.append(1), acquire(*given, True))[1]
     results = together(engine, [greedy(random_prompt(6, 1) * 4, name, 30) for name in "ABC"])

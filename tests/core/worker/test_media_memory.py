@@ -12,6 +12,10 @@ from polyrank import ConfigError, Engine, Precomputer
 from polyrank.core.worker import media_profile, memory_plan
 from polyrank.multimodal.image import ImageModality
 from tests.support.engines import greedy, together
+from tests.support.internals import (
+    modalities_of,
+    runner_of,
+)
 from tests.support.media import FAMILIES, ROOMY
 from tests.support.oracle import Oracle
 from tests.support.pictures import clip, encoded, picture, says
@@ -85,9 +89,9 @@ def test_the_profile_covers_the_largest_media(start, families, name):
     """With caches of no size, what is set aside is that for one item: its working memory and its two outputs."""
     oracle, options = families(name), {"encoder_cache_tokens": 1, "tower_cache_gb": 0}
     engine = start(oracle, ["whole"], **options, **ROOMY)
-    runner, peaks = engine._loop.runner, []
+    runner, peaks = runner_of(engine), []
     length = min(engine.max_model_len, 4096)
-    reserved = media_profile.media_bytes(engine.config, runner.model, engine._modalities.values(), length, 1, 64)
+    reserved = media_profile.media_bytes(engine.config, runner.model, modalities_of(engine).values(), length, 1, 64)
     execute = runner.encoder_runner.execute
 
     def measured(order):
@@ -108,7 +112,7 @@ def test_the_kv_pool_gives_way_to_media(vlm, monkeypatch):
 
     def kv_bytes(**options):
         with Engine(vlm.source, tower_cache_gb=2**-6, **options) as engine:
-            return engine._loop.scheduler.limits.kv_pages * 8192
+            return engine.stats().kv_pages * 8192
 
     assert kv_bytes(limit_mm_per_prompt={"image": 0}) == 32 << 20
     assert 16 << 20 < kv_bytes() < 22 << 20  # half of what is left by the caches' 20 MiB and a tower's work

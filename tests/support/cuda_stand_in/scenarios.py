@@ -14,6 +14,9 @@ from polyrank.kernels.cuda import GraphRecorder
 from polyrank.kernels.triton import TritonKernels
 from tests.support.cuda_stand_in import counts
 from tests.support.engines import Gate, eventually, greedy, random_prompt, together
+from tests.support.internals import (
+    unread_messages,
+)
 from tests.support.pictures import picture, says
 
 DEVICE = "cuda:1"  # so that whatever assumes the first GPU shows
@@ -52,7 +55,7 @@ def _load_in_the_background(engine, adapter):
             running = users.submit(engine.batch, [_plain([1], None, 9)])
             eventually(lambda: gate.steps)
             loading = users.submit(engine.batch, [_plain([1], adapter, 1)])
-            eventually(engine._loop._messages.qsize)
+            eventually(lambda: unread_messages(engine))
         running.result()
         loading.result()
 
