@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def select_kernels(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
-    """The back end called `name`; `auto` is the fastest one installed for the device."""
+    """Returns the back end called `name`; `auto` is the fastest one installed for the device."""
     if name == "reference":
         return ReferenceKernels(device, dtype)
     if name == "triton" or (name == "auto" and device.type == "cuda"):

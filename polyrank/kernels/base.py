@@ -1,4 +1,4 @@
-"""What a back end provides. Kernels write into buffers that the caller owns and never wait for the device.
+"""The interface of a back end. Kernels write into buffers that the caller owns and never wait for the device.
 
 Everything that varies between two steps of one size reaches a kernel through a tensor, never through a Python value.
 That is what lets a step be captured once and replayed with other requests and other adapters.
@@ -34,7 +34,7 @@ class Kernels:
         self.activation_dtype = activation_dtype
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Uninitialised memory for something large and long-lived."""
+        """Allocate uninitialised memory for something large and long-lived."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def pack(self, weight: Tensor) -> Weight:
@@ -43,15 +43,17 @@ class Kernels:
     def pack_quantised(self, weight: Quantised) -> Weight:
         """Lays out a quantised matrix, which only `linear` can read."""
         zeros = None if weight.zeros is None else weight.zeros.to(self.device, copy=True)
-        codes, scales = (each.to(self.device, copy=True) for each in (weight.codes, weight.scales))
-        return Weight(codes, codes.shape[0], codes.shape[1], scales, zeros, weight.group)
+        codes = weight.codes.to(self.device, copy=True)
+        scales = weight.scales.to(self.device, copy=True)
+        outputs, inputs = codes.shape
+        return Weight(data=codes, outputs=outputs, inputs=inputs, scales=scales, zeros=zeros, group=weight.group)
 
     def kv_page_shape(self, heads: Heads) -> tuple[int, ...]:
         """The shape of one layer's KV page. Only `rotate_and_store` and `attention` look inside it."""
         return heads.keys, 2, PAGE_TOKENS, heads.size
 
     def lora_tile_rows(self, longest_run: int) -> int:
-        """The tile height to use when at most `longest_run` rows in a row share their adapters."""
+        """The tile height to use when at most `longest_run` consecutive rows share their adapters."""
         return longest_run
 
     def lora_scratch_bytes(self, rows: int, max_summed_rank: int) -> int:
@@ -77,11 +79,11 @@ class Kernels:
         calls()
 
     def capture(self, calls: Callable[[], None]) -> Callable[[], None]:
-        """Record such a function, to be replayed on the same buffers. Recording may run it."""
+        """Record a function like `run`'s, to be replayed on the same buffers. Recording may run it."""
         return calls
 
     def graph_break(self, operation: Callable[[], None]) -> None:
-        """Within such a function: runs torch operations or a collective, after the calls so far and before the next.
+        """Run torch operations or a collective within `run` or `capture`, after the calls so far and before the next.
 
         A replay runs it again. A CUDA graph holds it whole, so there it must not read a tensor's values on the host.
         """
@@ -108,9 +110,15 @@ class Kernels:
         self.graph_break(partial(torch_ops.lora, out, x, rows, first_target, widths))
 
     def adapted_linear(
-        self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, rows: LoraRows, first_target: int,
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None,
+        rows: LoraRows,
+        first_target: int,
         widths: Sequence[int],
-    ) -> None:  # fmt: skip
+    ) -> None:
         """`linear` and then `lora`, which a back end may fuse or overlap."""
         self.linear(out, x, weight, bias)
         self.lora(out, x, rows, first_target, widths)
@@ -118,11 +126,11 @@ class Kernels:
     def adapt_embedding(
         self, out: Tensor, ids: Tensor, rows: LoraRows, target: int, vocabulary: int, scale: float
     ) -> None:
-        """After `embed`: an adapter's own rows, then `lora` with a one-hot x and no bias or shift."""
+        """Adapt `embed`'s output: put in an adapter's own rows, then `lora` with a one-hot x and no bias or shift."""
         self.graph_break(partial(torch_ops.adapt_embedding, out, ids, rows, target, vocabulary, scale))
 
     def adapt_head(self, out: Tensor, x: Tensor, rows: LoraRows, target: int) -> None:
-        """After `linear`: a column becomes x · an adapter's own row for it, or -inf if the adapter removes it."""
+        """Adapt the head's output: a column becomes x · an adapter's own row for it, or -inf if it is removed."""
         self.graph_break(partial(torch_ops.adapt_head, out, x, rows, target))
 
     def scale_logits(self, logits: Tensor, scale: float, soft_cap: float) -> None:
@@ -160,7 +168,7 @@ class Kernels:
         self.graph_break(partial(torch_ops.attention, out, qkv, cache, rows, heads, window, soft_cap))
 
     def sample(self, tokens: Tensor, logits: Tensor, inputs: sampling.SamplingInputs) -> None:
-        """An int32 token for each row of float32 logits, or -1 if the row has a NaN or no finite peak.
+        """Sample an int32 token for each row of float32 logits, or -1 if the row has a NaN or no finite peak.
 
         A row with a temperature is left holding the weights that it was sampled by.
         """

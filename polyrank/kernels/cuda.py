@@ -1,4 +1,4 @@
-"""What CUDA keeps for a whole process, and engines therefore share: graph captures and cached memory."""
+"""Manages graph captures and cached memory, which CUDA keeps for a whole process and engines therefore share."""
 
 import gc
 import threading
@@ -14,7 +14,7 @@ _engines = 0
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A garbage collection could destroy old graphs, which CUDA forbids on a thread that is capturing."""
+    """Pauses garbage collection. It could destroy old graphs, which CUDA forbids on a thread that is capturing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -46,9 +46,9 @@ class GraphRecorder:
         return graph.replay
 
     def _abandon_capture(self, own_stream: torch.cuda.Stream) -> None:
-        """After CUDA has refused a capture, torch stays on its stream and goes on allocating from its pool."""
+        """Cleans up after CUDA refuses a capture: torch would stay on its stream and keep allocating from its pool."""
         torch.cuda.set_stream(own_stream)
-        with suppress(RuntimeError):  # unless the capture did end, and the error came from the calls
+        with suppress(RuntimeError):  # raised if the capture did end, and the calls themselves failed
             torch._C._cuda_endAllocateToPool(self._stream.device_index, self._pool)
             torch._C._cuda_releasePool(self._stream.device_index, self._pool)
 

@@ -10,10 +10,12 @@ PAGE_TOKENS = 16  # tokens in a KV page
 NO_WINDOW = 1 << 30  # the window of full attention
 MAX_STACK = 4  # adapters that may act on one row
 ROW_ALIGN = 16  # rows in the adapter pool are zero-padded to a multiple of this many values
-GROUP_ALIGN = 32  # of the inputs that share a quantised matrix's scale
+GROUP_ALIGN = 32  # the inputs that share a quantised matrix's scale come in multiples of this
 # An entry of the adapter table: a rank, then offsets, which are 0 for what the adapter does not have.
 ENTRY = ("rank", "a", "b", "bias", "gain", "shift", "row_map", "rows")
-KEPT, REMOVED = 0, -1  # in a row map; n > 0 is the adapter's own row n - 1
+# The values in a row map. Any n > 0 stands for the adapter's own row n - 1.
+KEPT = 0
+REMOVED = -1
 
 
 def ceil_div(value: int, unit: int) -> int:
@@ -37,19 +39,26 @@ class Quantised:
         def spread(groups: Tensor) -> Tensor:
             return groups.repeat_interleave(self.group, dim=1)[:, : self.codes.shape[1]]
 
-        return (self.codes.float() - (0 if self.zeros is None else spread(self.zeros))) * spread(self.scales)
+        values = self.codes.float() - (0 if self.zeros is None else spread(self.zeros))
+        return values * spread(self.scales)
 
     widened = dequantised  # the released name
 
     def columns(self, kept: range) -> "Quantised | Tensor":
-        """A cut through a group makes smaller groups with the same scale, or if they would be too small, values."""
+        """Returns the matrix with only the columns `kept`.
+
+        A cut through a group makes smaller groups with the same scale. If those would be too small, the result is
+        dequantised.
+        """
         codes = self.codes[:, kept.start : kept.stop]
         if self.scales.shape[1] == 1:
             return Quantised(codes, self.scales, self.zeros, len(kept))
-        if (group := math.gcd(self.group, kept.start)) % GROUP_ALIGN:
+        group = math.gcd(self.group, kept.start)
+        if group % GROUP_ALIGN:
             return self.dequantised()[:, kept.start : kept.stop]
         groups = [start // self.group for start in kept[::group]]
-        return Quantised(codes, self.scales[:, groups], None if self.zeros is None else self.zeros[:, groups], group)
+        zeros = None if self.zeros is None else self.zeros[:, groups]
+        return Quantised(codes, self.scales[:, groups], zeros, group)
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,7 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in (self.data, self.scales, self.zeros) if each is not None)
+        return sum(tensor.nbytes for tensor in (self.data, self.scales, self.zeros) if tensor is not None)
 
 
 @dataclass(frozen=True)
@@ -104,8 +113,8 @@ class LoraRows:
 class PagedRows:
     """Where each row's keys and values go, and what it attends to. A tile is consecutive tokens of one sequence.
 
-    A row sees no later position, except those below its tile's horizon, which is 0 unless the tile is in a picture
-    whose tokens attend to each other both ways.
+    A row sees no later position, except those below its tile's horizon, which is 0 unless the tile is in an image
+    whose tokens attend to each other bidirectionally.
     """
 
     slots: Tensor  # int32 [rows]: page * PAGE_TOKENS + place in the page

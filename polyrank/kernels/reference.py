@@ -10,7 +10,7 @@ from polyrank.kernels.interface import Weight
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """The largest difference, over the largest expected value.
+    """Returns the largest difference divided by the largest expected value.
 
     It is infinite for a NaN, and if only zeros are expected: a device that computes nothing must not pass for right.
     """

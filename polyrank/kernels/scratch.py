@@ -1,3 +1,3 @@
-"""The bound that the GPU back end keeps to, and that the capacity plan sets aside."""
+"""The bound on scratch memory that the GPU back end keeps to, and that the memory plan sets aside."""
 
-SCRATCH_BYTES = 256 << 20  # for one call's copy of KV or of widened weights; more is done in several passes
+SCRATCH_BYTES = 256 << 20  # for one call's copy of KV or of dequantised weights; more is done in several passes

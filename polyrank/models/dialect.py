@@ -7,19 +7,20 @@ from polyrank.errors import ConfigError
 from polyrank.kernels.interface import GELU_TANH, SILU, Gate
 
 _GATES = {"silu": SILU, "gelu_pytorch_tanh": GELU_TANH}
-_UNSERVED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+_UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """Biases need no mention: they are found in the checkpoint."""
+    """How a decoder differs from Llama's. Biases need no field: they are found in the checkpoint."""
 
     fused: bool = False  # it stores qkv_proj and gate_up_proj, and adapters target those
     head_norms: bool = False  # queries and keys are normalised per head before they rotate
     sliding: bool = False  # it obeys `sliding_window`, on the layers that `layer_types` names or else on all
     sandwich: bool = False  # each block's output is normalised too, before it joins the residual
     norm_offset: float = 0.0  # added to the stored weights of every norm
-    scaled: bool = False  # embeddings by sqrt(hidden), and scores by `query_pre_attn_scalar`; needs `head_norms`
+    # Embeddings are scaled by sqrt(hidden), and attention scores by `query_pre_attn_scalar`. This needs `head_norms`.
+    scaled: bool = False
     mrope_section: tuple[int, int, int] | None = None  # M-RoPE: the default counts of time, row and column frequencies
     mrope_interleaved: bool = False
 
@@ -43,6 +44,6 @@ def gate_of(config: Any) -> Gate:
 
 def check_decoder(config: Any) -> None:
     gate_of(config)
-    for name in _UNSERVED:
+    for name in _UNSUPPORTED:
         if getattr(config, name, None):
             raise ConfigError(f"The model sets {name}, which is not supported")

@@ -16,30 +16,41 @@ from polyrank.kernels.interface import PAGE_TOKENS, Heads, PagedRows, ceil_div
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def attend_both_ways(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """On [pieces, heads, tokens, size]. Each piece is a sequence with pages of its own, all within the horizon."""
-    (pieces, count, tokens, size), height = query.shape, kernels.attention_tile_rows(Heads(1, 1, query.shape[3]))
-    heads, pages = Heads(count, count, size), ceil_div(tokens, PAGE_TOKENS)
-    qkv = torch.cat([each.transpose(1, 2) for each in (query, key, value)], dim=2).view(pieces * tokens, -1)
+def bidirectional_attention(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """Runs unmasked attention on [sequences, heads, tokens, size] through the paged kernels.
+
+    Each sequence, such as a tile of an image, gets pages of its own. Its horizon is its length, so that every token
+    sees every other.
+    """
+    sequences, head_count, tokens, size = query.shape
+    tile_rows = kernels.attention_tile_rows(Heads(1, 1, size))
+    heads = Heads(head_count, head_count, size)
+    sequence_pages = ceil_div(tokens, PAGE_TOKENS)
+    total_pages = sequences * sequence_pages
+    qkv = torch.cat([tensor.transpose(1, 2) for tensor in (query, key, value)], dim=2).view(sequences * tokens, -1)
     if scale is not None and scale != size**-0.5:
-        qkv[:, : count * size] *= scale * size**0.5
+        qkv[:, : head_count * size] *= scale * size**0.5
     tiles = [
-        (piece * tokens + at, min(height, tokens - at), at, piece * pages, tokens)
-        for piece in range(pieces)
-        for at in range(0, tokens, height)
+        (sequence * tokens + start, min(tile_rows, tokens - start), start, sequence * sequence_pages, tokens)
+        for sequence in range(sequences)
+        for start in range(0, tokens, tile_rows)
     ]
-    slots = torch.arange(pieces * pages * PAGE_TOKENS).view(pieces, -1)[:, :tokens].flatten()
-    tables = (each.to(query.device, torch.int32) for each in (slots, torch.tensor(tiles), torch.arange(pieces * pages)))
-    rows = PagedRows(next(tables), next(tables), next(tables), height)
-    cache = query.new_empty((pieces * pages, *kernels.kv_page_shape(heads)), dtype=kernels.dtype)
-    out = query.new_empty(pieces * tokens, count * size)
+    slots = torch.arange(total_pages * PAGE_TOKENS).view(sequences, -1)[:, :tokens].flatten()
+    rows = PagedRows(
+        slots=slots.to(query.device, torch.int32),
+        tiles=torch.tensor(tiles).to(query.device, torch.int32),
+        pages=torch.arange(total_pages).to(query.device, torch.int32),
+        tile_rows=tile_rows,
+    )
+    cache = query.new_empty((total_pages, *kernels.kv_page_shape(heads)), dtype=kernels.dtype)
+    out = query.new_empty(sequences * tokens, head_count * size)
     kernels.rotate_and_store(qkv, cache, rows, heads, qkv.new_empty(len(qkv), 0), ())
     kernels.attention(out, qkv, cache, rows, heads, tokens)
-    return out.view(pieces, tokens, count, size).transpose(1, 2)
+    return out.view(sequences, tokens, head_count, size).transpose(1, 2)
 
 
 class OwnAttention(TorchFunctionMode):
-    """Within it, attention with no mask goes to `kernels`. Anything else stays with torch."""
+    """A context that sends attention with no mask to `kernels`. Anything else stays with torch."""
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()
@@ -51,12 +62,12 @@ class OwnAttention(TorchFunctionMode):
             plain = kwargs.get("attn_mask") is None and not kwargs.get("is_causal") and not kwargs.get("dropout_p")
             shape = args[0].shape
             if plain and shape == args[1].shape == args[2].shape and len(shape) == 4 and shape[3] % 2 == 0:
-                return attend_both_ways(self._kernels, args[0], args[1], args[2], kwargs.get("scale"))
+                return bidirectional_attention(self._kernels, args[0], args[1], args[2], kwargs.get("scale"))
         return func(*args, **kwargs)
 
 
 def tower_attention(kernels: Kernels) -> AbstractContextManager[object]:
-    """The context in which a tower or a projector runs."""
+    """Returns the context in which a tower or a projector runs."""
     if kernels.attends_for_towers:
         return OwnAttention(kernels)
     if kernels.device.type == "cuda":

@@ -45,14 +45,15 @@ def load(instruction_set: str) -> ctypes.CDLL:
     library.polyrank_supports.argtypes = [ctypes.c_char_p]
     library.polyrank_supports.restype = ctypes.c_bool
     library.polyrank_multiplies_bfloat16.restype = ctypes.c_bool
-    number, address = ctypes.c_int64, ctypes.c_void_p
+    number = ctypes.c_int64
+    address = ctypes.c_void_p
     library.polyrank_run.argtypes = [ctypes.c_char_p, number, number, address, number, address]
     library.polyrank_run.restype = ctypes.c_int32
     return library
 
 
 def usable_instruction_sets() -> list[str]:
-    """Those that were built and that this processor has, fastest first."""
+    """Returns the instruction sets that were built and that this processor has, fastest first."""
     if _path("portable") is None:
         return []
     return [name for name in INSTRUCTION_SETS if _path(name) and load("portable").polyrank_supports(name.encode())]
@@ -68,16 +69,16 @@ def best_instruction_set() -> str | None:
 
 @cache
 def _parallel_for() -> ctypes.c_void_p:
-    """torch's thread pool, through its stable C interface. A pool of our own would fight it for the cores."""
+    """Returns torch's thread pool, through its stable C interface. A second pool would compete for the cores."""
     return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
 
 
 @cache
 def _layout(kinds: tuple[type, ...]) -> tuple[struct.Struct, list[int]]:
-    """Of a call with fields of these types, and which of them are pointers."""
-    codes = "".join("d" if kind is float else "q" for kind in kinds)
-    pointers = [at for at, kind in enumerate(kinds) if not issubclass(kind, (int, float))]
-    return struct.Struct(f"q{codes}{_CALL_BYTES - 8 - 8 * len(kinds)}x"), pointers
+    """Returns the struct layout of a call with fields of these types, and the indices of those that are pointers."""
+    formats = "".join("d" if kind is float else "q" for kind in kinds)
+    pointers = [index for index, kind in enumerate(kinds) if not issubclass(kind, (int, float))]
+    return struct.Struct(f"q{formats}{_CALL_BYTES - 8 - 8 * len(kinds)}x"), pointers
 
 
 class CallList:
@@ -94,17 +95,19 @@ class CallList:
         """`fields` are those of the op's struct, in order."""
         layout, pointers = _layout(tuple(map(type, fields)))
         values: list[Any] = list(fields)
-        for at in pointers:
-            values[at] = 0 if values[at] is None else values[at].data_ptr()
+        for index in pointers:
+            values[index] = 0 if values[index] is None else values[index].data_ptr()
         self._names.append(_NAMES[op])
         self._calls.append(layout.pack(op, *values))
         self._fields.append(fields)
 
     def __call__(self) -> None:
-        count, recording = len(self._calls), tracing.recording()
+        count = len(self._calls)
+        recording = tracing.recording()
         times = (ctypes.c_int64 * (1 + count))() if recording else None
-        arguments = b"".join(self._calls), count, self._type, _parallel_for(), torch.get_num_threads(), times
-        if self._library.polyrank_run(*arguments):
+        calls = b"".join(self._calls)
+        failed = self._library.polyrank_run(calls, count, self._type, _parallel_for(), torch.get_num_threads(), times)
+        if failed:
             raise MemoryError("The CPU kernels could not get their scratch memory or their threads")
         if recording and times:
             recording.add_series(self._names, "kernel", times)

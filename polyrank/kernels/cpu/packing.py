@@ -11,15 +11,16 @@ _STRIP = 32
 
 
 def panels(matrix: Tensor, panel: int, paired: bool) -> Tensor:
-    """[panels, inputs, panel, 1], or [panels, inputs / 2, panel, 2]."""
-    (outputs, inputs), pair = matrix.shape, 1 + paired
+    """Returns the matrix as [panels, inputs, panel, 1], or if `paired` as [panels, inputs / 2, panel, 2]."""
+    outputs, inputs = matrix.shape
+    pair = 2 if paired else 1
     if inputs % _STRIP or outputs % panel:
         matrix = functional.pad(matrix, (0, -inputs % _STRIP, 0, -outputs % panel))
     return matrix.reshape(-1, panel, matrix.shape[1] // pair, pair).transpose(1, 2)
 
 
 def quantised_panels(weight: Quantised, panel: int, paired: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Codes, scales and zeros."""
+    """Returns the quantised weights, their scales and their zero points, each laid out in panels."""
 
     def by_group(factors: Tensor) -> Tensor:
         padded = functional.pad(factors, (0, 0, 0, -len(factors) % panel))

@@ -1,4 +1,4 @@
-"""The GPU back end: Triton kernels, cuBLAS for the base products, and CUDA graphs.
+"""The GPU back end: Triton kernels, cuBLAS for the base matmuls, and CUDA graphs.
 
 Shapes of the model are compile-time constants and nothing else is, so a model compiles a handful of kernels once.
 """
@@ -29,14 +29,14 @@ from polyrank.kernels.interface import (
 from polyrank.kernels.scratch import SCRATCH_BYTES
 from polyrank.kernels.triton import attention, prefill, quantised, rowwise, sgmv, tables, tiling
 from polyrank.kernels.triton.tile_tables import find_table
-from polyrank.kernels.triton.tiling import CODE_COLUMNS, LEAST_TILE, TALL_TILE, Tiling, power_of_two
+from polyrank.kernels.triton.tiling import LEAST_TILE, QUANTISED_COLUMNS, TALL_TILE, Tiling, power_of_two
 
 _ROW_BLOCK = 1024
 _TABLE_COLUMNS = 64
 _HEAD_WORKERS = 256
 
 
-def _product(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None:
+def _matmul(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None:
     if bias is None:
         torch.mm(x, matrix.T, out=out)
     else:
@@ -49,7 +49,7 @@ class TritonKernels(Kernels):
     processors = 1  # streaming multiprocessors; the interpreter runs one program at a time
     scratch_bytes = SCRATCH_BYTES
     least_flash_rows = 512  # a shorter chunk would not repay its own launches
-    most_fused_rows = 256  # above this, quantised weights are widened once, for cuBLAS
+    most_fused_rows = 256  # above this, quantised weights are dequantised once, for cuBLAS
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         if device.type == "cpu" and not triton.knobs.runtime.interpret:
@@ -66,14 +66,16 @@ class TritonKernels(Kernels):
             self.processors = torch.cuda.get_device_properties(device).multi_processor_count
             self.tiling = Tiling(dtype, find_table(torch.cuda.get_device_name(device)))
             self._recorder = GraphRecorder(device)
-            self._streams, self._side = torch.cuda, torch.cuda.Stream(device, priority=-1)
+            self._streams = torch.cuda
+            self._side = torch.cuda.Stream(device, priority=-1)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: float) -> None:
-        """Every launch passes through here, where tests record or compile it."""
+        """Launches a Triton kernel. Every launch passes through here, so that tests can record or compile it."""
         kernel[grid](*arguments, **constants)
 
     def pack_quantised(self, weight: Quantised) -> Weight:
-        return quantised.pack(weight, tiling.code_depth(weight.codes.shape[1], weight.group, self.dtype), self.device)
+        depth = tiling.quantised_depth(weight.codes.shape[1], weight.group, self.dtype)
+        return quantised.pack(weight, depth, self.device)
 
     def lora_tile_rows(self, longest_run: int) -> int:
         return LEAST_TILE if longest_run <= 2 * LEAST_TILE else TALL_TILE
@@ -85,7 +87,9 @@ class TritonKernels(Kernels):
         return max(1, (64 if self.dtype.itemsize == 2 else 32) // heads.group)
 
     def bucket(self, rows: int) -> int:
-        return power_of_two(rows) if rows <= 8 else round_up(rows, 8 if rows <= 64 else 16)
+        if rows <= 8:
+            return power_of_two(rows)
+        return round_up(rows, 8 if rows <= 64 else 16)
 
     def capture(self, calls: Callable[[], None]) -> Callable[[], None]:
         self._capturing = True
@@ -124,33 +128,42 @@ class TritonKernels(Kernels):
 
     def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
         if weight.scales is None:
-            _product(out, x, weight.data, bias)
+            _matmul(out, x, weight.data, bias)
         elif len(x) <= self.most_fused_rows:
-            self._multiply_codes(out, x, weight, bias)
+            self._quantised_matmul(out, x, weight, bias)
         else:
-            self._widen_and_multiply(out, x, weight, bias)
+            self._dequantise_and_matmul(out, x, weight, bias)
 
-    def _codes(self, weight: Weight) -> tuple[tuple[Tensor | None, ...], dict[str, int]]:
-        """The arguments and constants of every kernel that reads quantised weights."""
-        return (weight.data.view(torch.uint8), weight.scales, weight.zeros), {
+    def _quantised_arguments(self, weight: Weight) -> tuple[tuple[Tensor | None, ...], dict[str, int]]:
+        """Returns the arguments and constants of every kernel that reads quantised weights."""
+        tensors = weight.data.view(torch.uint8), weight.scales, weight.zeros
+        return tensors, {
             "KIND": quantised.KINDS[weight.data.dtype],
             "OUTPUTS": weight.outputs,
             "INPUTS": weight.inputs,
             "GROUP": weight.group,
-            "DEPTH": tiling.code_depth(weight.inputs, weight.group, self.dtype),
-            "COLUMNS": CODE_COLUMNS,
+            "DEPTH": tiling.quantised_depth(weight.inputs, weight.group, self.dtype),
+            "COLUMNS": QUANTISED_COLUMNS,
         }
 
-    def _multiply_codes(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
-        (codes, constants), rows, steps = self._codes(weight), len(x), len(weight.data)
+    def _quantised_matmul(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+        tensors, constants = self._quantised_arguments(weight)
+        rows = len(x)
+        steps = len(weight.data)
         height = LEAST_TILE if rows <= LEAST_TILE or self.dtype == torch.float32 else TALL_TILE
         choice = self.tiling.quantised(weight.data.dtype, height)
-        splits = tiling.code_splits(weight.outputs, steps, choice.resident * self.processors)
-        parts = out if splits == 1 else torch.empty((splits, *out.shape), dtype=torch.float32, device=out.device)
+        splits = tiling.quantised_splits(weight.outputs, steps, choice.resident * self.processors)
+        partial_sums = out
+        if splits > 1:
+            partial_sums = torch.empty((splits, *out.shape), dtype=torch.float32, device=out.device)
         self.launch(
             quantised.multiply_codes,
-            (ceil_div(rows, height), ceil_div(weight.outputs, CODE_COLUMNS), splits),
-            *(parts, x, *codes, bias if splits == 1 else None, rows),
+            (ceil_div(rows, height), ceil_div(weight.outputs, QUANTISED_COLUMNS), splits),
+            partial_sums,
+            x,
+            *tensors,
+            bias if splits == 1 else None,
+            rows,
             ROWS=height,
             STEPS=ceil_div(steps, splits),
             num_warps=choice.warps,
@@ -158,21 +171,31 @@ class TritonKernels(Kernels):
             **constants,
         )
         if splits > 1:
-            grid, sizes = (rows, ceil_div(weight.outputs, _ROW_BLOCK)), {"OUTPUTS": weight.outputs, "SPLITS": splits}
-            self.launch(quantised.add_splits, grid, out, parts, bias, **sizes, BLOCK=_ROW_BLOCK)
+            grid = rows, ceil_div(weight.outputs, _ROW_BLOCK)
+            self.launch(
+                quantised.add_splits,
+                grid,
+                out,
+                partial_sums,
+                bias,
+                OUTPUTS=weight.outputs,
+                SPLITS=splits,
+                BLOCK=_ROW_BLOCK,
+            )
 
-    def _widen_and_multiply(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
-        codes, constants = self._codes(weight)
-        height = max(1, self.scratch_bytes // (CODE_COLUMNS * weight.inputs * x.itemsize)) * CODE_COLUMNS
+    def _dequantise_and_matmul(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+        tensors, constants = self._quantised_arguments(weight)
+        height = max(1, self.scratch_bytes // (QUANTISED_COLUMNS * weight.inputs * x.itemsize)) * QUANTISED_COLUMNS
         scratch = torch.empty((min(height, weight.outputs), weight.inputs), dtype=x.dtype, device=x.device)
         for first in range(0, weight.outputs, height):
-            matrix, columns = scratch[: weight.outputs - first], slice(first, first + height)
-            grid = ceil_div(len(matrix), CODE_COLUMNS), len(weight.data)
-            self.launch(quantised.widen_codes, grid, matrix, *codes, first // CODE_COLUMNS, **constants)
-            _product(out[:, columns], x, matrix, None if bias is None else bias[columns])
+            matrix = scratch[: weight.outputs - first]
+            columns = slice(first, first + height)
+            grid = ceil_div(len(matrix), QUANTISED_COLUMNS), len(weight.data)
+            self.launch(quantised.widen_codes, grid, matrix, *tensors, first // QUANTISED_COLUMNS, **constants)
+            _matmul(out[:, columns], x, matrix, None if bias is None else bias[columns])
 
-    def _pool(self, rows: LoraRows, target: int) -> tuple[tuple[Tensor, ...], dict[str, int]]:
-        """The arguments and constants of every kernel that reads adapters."""
+    def _adapter_arguments(self, rows: LoraRows, target: int) -> tuple[tuple[Tensor, ...], dict[str, int]]:
+        """Returns the arguments and constants of every kernel that reads adapters."""
         table = rows.table
         constants = {
             "TARGETS": table.entries.shape[1],
@@ -188,8 +211,13 @@ class TritonKernels(Kernels):
     def _sgmv(
         self, out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]
     ) -> tuple[Callable[[], None], Callable[[], None]]:
-        """The launches of shrink and expand. Their scratch belongs to the current stream, and lives while they do."""
-        tiles, slices, (pool, shared) = len(rows.tiles), len(widths), self._pool(rows, first_target)
+        """Returns functions that launch shrink and expand.
+
+        Their scratch belongs to the current stream, and lives as long as they do.
+        """
+        tiles = len(rows.tiles)
+        slices = len(widths)
+        pool, shared = self._adapter_arguments(rows, first_target)
         shrinking = self.tiling.shrink(1 if x is None else x.shape[1], rows.tile_rows)
         workers = shrinking.workers
         low_width = tiling.low_width(rows.table.max_summed_rank, workers)
@@ -216,8 +244,13 @@ class TritonKernels(Kernels):
             self.launch(
                 sgmv.expand,
                 (tiles, sum(ceil_div(width, columns) for width in widths)),
-                *(out, low, rows.tiles, rows.scales, *pool, rows.table.scales[0, first_target:]),
-                **{f"WIDTH_{part}": widths[part] if part < slices else 0 for part in range(3)},
+                out,
+                low,
+                rows.tiles,
+                rows.scales,
+                *pool,
+                rows.table.scales[0, first_target:],
+                **{f"WIDTH_{index}": widths[index] if index < slices else 0 for index in range(3)},
                 COLUMNS=columns,
                 num_warps=warps,
                 num_stages=1,  # its loop over blocks of ranks mostly runs once
@@ -231,10 +264,18 @@ class TritonKernels(Kernels):
             launch()
 
     def adapted_linear(
-        self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, rows: LoraRows, first_target: int,
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None,
+        rows: LoraRows,
+        first_target: int,
         widths: Sequence[int],
-    ) -> None:  # fmt: skip
-        """In a graph, shrink is a branch beside the base product. Outside one, forking would cost the host too much.
+    ) -> None:
+        """Runs `linear` and `lora`. In a graph, shrink runs on a side stream, in parallel with the base matmul.
+
+        Outside a graph, forking the stream would cost the host too much.
 
         The side stream allocates nothing and is joined before anything is freed, so the allocator need not know of it.
         """
@@ -252,11 +293,17 @@ class TritonKernels(Kernels):
     def adapt_embedding(
         self, out: Tensor, ids: Tensor, rows: LoraRows, target: int, vocabulary: int, scale: float
     ) -> None:
-        pool, constants = self._pool(rows, target)
+        pool, constants = self._adapter_arguments(rows, target)
         self.launch(
             tables.adapt_embedding,
             (len(rows.tiles), ceil_div(out.shape[1], _TABLE_COLUMNS)),
-            *(out, ids, rows.tiles, rows.scales, *pool, rows.table.scales[0, target:], float(scale)),
+            out,
+            ids,
+            rows.tiles,
+            rows.scales,
+            *pool,
+            rows.table.scales[0, target:],
+            float(scale),
             VOCABULARY=vocabulary,
             WIDTH=out.shape[1],
             COLUMNS=_TABLE_COLUMNS,
@@ -265,11 +312,14 @@ class TritonKernels(Kernels):
         )
 
     def adapt_head(self, out: Tensor, x: Tensor, rows: LoraRows, target: int) -> None:
-        pool, constants = self._pool(rows, target)
+        pool, constants = self._adapter_arguments(rows, target)
         self.launch(
             tables.adapt_head,
             (len(rows.tiles), min(_HEAD_WORKERS, ceil_div(out.shape[1], _TABLE_COLUMNS))),
-            *(out, x, rows.tiles, *pool),
+            out,
+            x,
+            rows.tiles,
+            *pool,
             VOCABULARY=out.shape[1],
             INPUTS=x.shape[1],
             COLUMNS=_TABLE_COLUMNS,
@@ -281,11 +331,23 @@ class TritonKernels(Kernels):
         self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm, delta_norm: Norm | None = None
     ) -> None:
         rows, width = out.shape
-        inner = (delta_norm.weight, delta_norm.eps) if delta_norm else (None, 0.0)
-        arguments, block = (out, residual, delta, norm.weight, norm.eps, *inner), power_of_two(width)
+        block = power_of_two(width)
         warps = min(8, ceil_div(block, 256))  # spare warps would read the residual again, while others update it
-        sizes = {"WIDTH": width, "BLOCK": block, "WEIGHT_STRIDE": width * (norm.weight.ndim - 1)}
-        self.launch(rowwise.add_norm, (rows,), *arguments, **sizes, num_warps=warps)
+        self.launch(
+            rowwise.add_norm,
+            (rows,),
+            out,
+            residual,
+            delta,
+            norm.weight,
+            norm.eps,
+            delta_norm.weight if delta_norm else None,
+            delta_norm.eps if delta_norm else 0.0,
+            WIDTH=width,
+            BLOCK=block,
+            WEIGHT_STRIDE=width * (norm.weight.ndim - 1),
+            num_warps=warps,
+        )
 
     def gate(self, out: Tensor, gate_up: Tensor, gate: Gate) -> None:
         rows, width = out.shape
@@ -295,11 +357,15 @@ class TritonKernels(Kernels):
     def rotate_and_store(
         self, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, rotation: Tensor, norms: Sequence[Norm]
     ) -> None:
+        norm_arguments = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
         self.launch(
             attention.rotate_and_store,
             (len(qkv), heads.keys),
-            *(qkv, cache, rows.slots, rotation),
-            *((norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)),
+            qkv,
+            cache,
+            rows.slots,
+            rotation,
+            *norm_arguments,
             QUERIES=heads.queries,
             KEYS=heads.keys,
             SIZE=heads.size,
@@ -312,15 +378,16 @@ class TritonKernels(Kernels):
     def attention(
         self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int, soft_cap: float = 0.0
     ) -> None:
-        done = []
-        for span in rows.spans if self._has_flash and not soft_cap else ():
+        flash_spans = []
+        candidates = rows.spans if self._has_flash and not soft_cap else ()
+        for span in candidates:
             if span[1] < self.least_flash_rows:
                 continue
             if at_once := prefill.heads_at_once(span, heads, window, self.scratch_bytes):
                 for first in range(0, heads.keys, at_once):
                     prefill.attend(out, qkv, cache, rows.pages, span, heads, slice(first, first + at_once))
-                done.append(span)
-        for tiles in prefill.tiles_outside(rows, done):
+                flash_spans.append(span)
+        for tiles in prefill.tiles_outside(rows, flash_spans):
             self._paged_attention(out, qkv, cache, rows, heads, window, soft_cap, tiles)
 
     def _paged_attention(
@@ -338,12 +405,20 @@ class TritonKernels(Kernels):
         choice = self.tiling.attention(heads.size, block_queries, rows.tile_rows == 1)
         splits = tiling.key_splits(len(tiles) * heads.keys, choice.resident * self.processors)
         records = len(tiles) * rows.tile_rows * heads.queries * splits if splits > 1 else 1
-        parts = torch.empty((records, heads.size + attention.RECORD_TAIL.value), dtype=torch.float32, device=out.device)
+        record_width = heads.size + attention.RECORD_TAIL.value
+        partial_sums = torch.empty((records, record_width), dtype=torch.float32, device=out.device)
         sizes = {"SIZE": heads.size, "BLOCK_SIZE": max(LEAST_TILE, power_of_two(heads.size))}
         self.launch(
             attention.attention,
             (len(tiles), heads.keys, splits),
-            *(out, parts, qkv, cache, rows.tiles, rows.pages, heads.size**-0.5, tiles.start),
+            out,
+            partial_sums,
+            qkv,
+            cache,
+            rows.tiles,
+            rows.pages,
+            heads.size**-0.5,
+            tiles.start,
             WINDOW=window,
             SOFT_CAP=soft_cap,
             ROWS=rows.tile_rows,
@@ -356,5 +431,14 @@ class TritonKernels(Kernels):
             **sizes,
         )
         if splits > 1:
-            grid, arguments = (len(tiles), rows.tile_rows, heads.queries), (out, parts, rows.tiles, tiles.start, splits)
-            self.launch(attention.join_splits, grid, *arguments, BLOCK_SPLITS=tiling.MOST_KEY_SPLITS, **sizes)
+            self.launch(
+                attention.join_splits,
+                (len(tiles), rows.tile_rows, heads.queries),
+                out,
+                partial_sums,
+                rows.tiles,
+                tiles.start,
+                splits,
+                BLOCK_SPLITS=tiling.MOST_KEY_SPLITS,
+                **sizes,
+            )

@@ -7,7 +7,7 @@ from polyrank.kernels import interface
 
 PAGE = tl.constexpr(interface.PAGE_TOKENS)
 LOG2_E = tl.constexpr(1.4426950408889634)
-RECORD_TAIL = tl.constexpr(4)  # one value is used; the rest keep records aligned
+RECORD_TAIL = tl.constexpr(4)  # values after a split's result: its log-weight, then padding for alignment
 
 
 @triton.jit
@@ -27,7 +27,10 @@ def rotate_and_store(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Grid: rows, key heads. A program takes a key head, its value head and the query heads of its group."""
+    """Implements `Kernels.rotate_and_store`. Grid: rows, key heads.
+
+    A program takes a key head, its value head and the query heads of its group.
+    """
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     group: tl.constexpr = QUERIES // KEYS
     lanes = tl.arange(0, BLOCK_HEADS)[:, None]  # the group's queries, then the key

@@ -16,7 +16,7 @@ from polyrank.kernels.reference import ReferenceKernels, relative_error
 from polyrank.kernels.triton import quantised
 
 KERNELS = "embed gather linear lora adapt_embedding adapt_head add_norm gate rotate_and_store attention".split()
-_BLOCK_VALUES = 1 << 25  # of a weight that are in float32 at once
+_BLOCK_VALUES = 1 << 25  # the most values of a weight that are converted to float32 at once
 
 
 class _Reference(ReferenceKernels):
@@ -26,9 +26,10 @@ class _Reference(ReferenceKernels):
         height = max(1, _BLOCK_VALUES // weight.inputs)
         for first in range(0, weight.outputs, height):
             block = slice(first, first + height)
-            matrix = (
-                weight.data[block].float() if weight.scales is None else quantised.unpack(weight, block).dequantised()
-            )
+            if weight.scales is None:
+                matrix = weight.data[block].float()
+            else:
+                matrix = quantised.unpack(weight, block).dequantised()
             out[:, block] = functional.linear(x, matrix, None if bias is None else bias[block])
 
 
@@ -40,7 +41,7 @@ def _float32_copy(argument: Any) -> Any:
 
 @contextmanager
 def compared(kernels: Kernels) -> Iterator[dict[str, float]]:
-    """Within the block, the reference repeats each call on copies of its arguments. Gives the errors, by kernel."""
+    """Repeats each call in the block on the reference, with copies of its arguments. Yields the errors by kernel."""
     reference = _Reference(kernels.device, kernels.dtype)
     errors: dict[str, float] = {}
     called = set()
@@ -61,4 +62,5 @@ def compared(kernels: Kernels) -> Iterator[dict[str, float]]:
     finally:
         for name in KERNELS:
             delattr(kernels, name)
-    errors.update(dict.fromkeys(called - errors.keys(), math.inf))  # zeros that equal zeros show nothing
+    # A kernel that only ever gave zeros, as the reference did, has not been shown to work.
+    errors.update(dict.fromkeys(called - errors.keys(), math.inf))

@@ -1,6 +1,6 @@
 """Long chunks of a prompt go through torch's FlashAttention, on a contiguous copy of their sequence's KV.
 
-cuDNN's attention is passed over: it builds a plan for each new pair of lengths, and a server's hardly ever repeat.
+cuDNN's attention is not used: it builds a plan for each new pair of lengths, and in a server those hardly ever repeat.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from polyrank.kernels.interface import PAGE_TOKENS, Heads, PagedRows, ceil_div
 
-Span = tuple[int, int, int, int]
+Span = tuple[int, int, int, int]  # first row, rows, position, start of its pages
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
@@ -21,44 +21,49 @@ def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def heads_at_once(span: Span, heads: Heads, window: int, scratch_bytes: int) -> int:
-    """How many key heads' KV fits the scratch, or 0 if the span is not for FlashAttention."""
+    """Returns how many key heads' KV fits the scratch, or 0 if the span is not for FlashAttention."""
     _, count, position, _ = span
     if position + count > window or heads.size % 8 or heads.size > 256:
         return 0
     head_bytes = ceil_div(position + count, PAGE_TOKENS) * 2 * PAGE_TOKENS * heads.size * 2
-    return scratch_bytes // (2 * head_bytes)  # the pages, and the same by head
+    return scratch_bytes // (2 * head_bytes)  # two copies: the gathered pages, and the same rearranged by head
 
 
 def tiles_outside(rows: PagedRows, spans: list[Span]) -> Iterator[range]:
-    """The runs of tiles that belong to none of `spans`. Tiles are in the order of the spans, and full but for each
-    span's last."""
-    start = at = 0
-    for span in rows.spans if spans else ():
-        stop = at + ceil_div(span[1], rows.tile_rows)
+    """Yields the runs of tiles that belong to none of `spans`.
+
+    Tiles are in the order of the spans, and full but for each span's last.
+    """
+    start = 0
+    span_start = 0
+    all_spans = rows.spans if spans else ()
+    for span in all_spans:
+        stop = span_start + ceil_div(span[1], rows.tile_rows)
         if span in spans:
-            if start < at:
-                yield range(start, at)
+            if start < span_start:
+                yield range(start, span_start)
             start = stop
-        at = stop
+        span_start = stop
     if start < len(rows.tiles):
         yield range(start, len(rows.tiles))
 
 
 def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Each is [1, heads, tokens, size], and the queries are the last tokens."""
+    """Runs causal attention on tensors of [1, heads, tokens, size]. The queries are the last tokens."""
     if q.is_cpu:
         seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
         return functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
     # What `causal_lower_right` dispatches to. Unlike the public function, it aligns the mask with the last key.
-    mixed: Tensor = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
-    return mixed
+    result: Tensor = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
+    return result
 
 
 def attend(out: Tensor, qkv: Tensor, cache: Tensor, pages: Tensor, span: Span, heads: Heads, keys: slice) -> None:
-    """One span's attention, for the query heads of the key heads `keys`."""
+    """Computes one span's attention, for the query heads of the key heads `keys`."""
     row, count, position, first_page = span
-    own = pages[first_page : first_page + ceil_div(position + count, PAGE_TOKENS)]
-    k, v = cache[own, keys].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, : position + count]
+    span_pages = pages[first_page : first_page + ceil_div(position + count, PAGE_TOKENS)]
+    k, v = cache[span_pages, keys].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, : position + count]
     queries = slice(keys.start * heads.group, min(keys.stop, heads.keys) * heads.group)
-    q, mixed = (each[None, row : row + count].unflatten(2, (-1, heads.size))[:, :, queries] for each in (qkv, out))
-    mixed.copy_(causal(q.transpose(1, 2), k, v).transpose(1, 2))
+    q = qkv[None, row : row + count].unflatten(2, (-1, heads.size))[:, :, queries]
+    span_out = out[None, row : row + count].unflatten(2, (-1, heads.size))[:, :, queries]
+    span_out.copy_(causal(q.transpose(1, 2), k, v).transpose(1, 2))

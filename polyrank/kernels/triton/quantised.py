@@ -1,8 +1,8 @@
-"""Products with quantised weights, which are widened in registers.
+"""Matmuls with quantised weights, which are dequantised in registers.
 
-Codes are bytes, [steps, outputs, DEPTH] for steps of DEPTH inputs, so a program reads one contiguous block a step.
-With 4 bits, a byte holds an input from the step's first half, and above it the one DEPTH / 2 later. Scales and zeros
-are [groups, outputs].
+The weights (`codes`) are bytes, [steps, outputs, DEPTH] for steps of DEPTH inputs, so a program reads one contiguous
+block a step. With 4 bits, a byte holds an input from the step's first half, and above it the one DEPTH / 2 later.
+Scales and zeros are [groups, outputs].
 """
 
 import torch
@@ -28,7 +28,8 @@ def pack(weight: Quantised, depth: int, device: torch.device) -> Weight:
 
     zeros = None if weight.zeros is None else laid_out(weight.zeros.T)
     data = laid_out(codes).view(weight.codes.dtype)
-    return Weight(data, outputs, inputs, laid_out(weight.scales.T), zeros, weight.group)
+    scales = laid_out(weight.scales.T)
+    return Weight(data=data, outputs=outputs, inputs=inputs, scales=scales, zeros=zeros, group=weight.group)
 
 
 def unpack(weight: Weight, outputs: slice) -> Quantised:
@@ -51,7 +52,7 @@ def _biased(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _values(codes: tl.tensor, zeros: tl.tensor, half: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
-    """Before scaling, in float32. Every 16-bit type holds them exactly."""
+    """Returns the weights before scaling, in float32. Every 16-bit type holds them exactly."""
     if KIND == INT4:
         values = _biased((codes >> 4 * half) & 15) - _biased(zeros)[:, None]
     elif KIND == INT8:
@@ -82,7 +83,7 @@ def multiply_codes(
 ) -> None:
     """out[split] = x Wᵀ over the split's `STEPS` steps, + bias. Grid: row blocks, column blocks, splits.
 
-    It computes W xᵀ, since only the left operand of a tensor core product may stay in registers. Scales apply to the
+    It computes W xᵀ, since only the left operand of a tensor core matmul may stay in registers. Scales apply to the
     float32 sums, so no weight is rounded.
     """
     halves: tl.constexpr = 2 if KIND == INT4 else 1

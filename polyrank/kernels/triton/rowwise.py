@@ -8,7 +8,7 @@ import triton.language as tl
 def gather(
     out: tl.tensor, source: tl.tensor, index: tl.tensor, scale: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """Grid: rows, column blocks. Converts to the type of `out`."""
+    """out[i] = scale · source[index[i]], converted to the type of `out`. Grid: rows, column blocks."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(source + tl.load(index + row).to(tl.int64) * WIDTH + columns, mask=columns < WIDTH)
@@ -30,7 +30,7 @@ def add_norm(
     BLOCK: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
 ) -> None:
-    """Grid: rows."""
+    """Implements `Kernels.add_norm`. Grid: rows."""
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -50,7 +50,7 @@ def add_norm(
 def gate(
     out: tl.tensor, gate_up: tl.tensor, linear: float, cubic: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """Grid: rows, column blocks."""
+    """Implements `Kernels.gate`. Grid: rows, column blocks."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH

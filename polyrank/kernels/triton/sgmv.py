@@ -10,7 +10,7 @@ import triton.language as tl
 
 from polyrank.kernels import interface
 
-RANK_BLOCK = tl.constexpr(16)  # the least that a tensor core product accepts
+RANK_BLOCK = tl.constexpr(16)  # the least that a tensor core matmul accepts
 MAX_STACK = tl.constexpr(interface.MAX_STACK)
 ROW_ALIGN = tl.constexpr(interface.ROW_ALIGN)
 ENTRY = tl.constexpr(len(interface.ENTRY))
@@ -27,10 +27,11 @@ def _row_starts(
     PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Where the given rows of a matrix start in the pool."""
+    """Returns where the given rows of a matrix start in the pool."""
     at = offset + ranks * (tl.cdiv(width, ROW_ALIGN) * ROW_ALIGN)
     page = tl.load(pages + at // PAGE_SIZE, mask=live, other=0).to(tl.int64)
-    return (page * (PAGE_STRIDE // ROW_ALIGN) + at % PAGE_SIZE // ROW_ALIGN) * ROW_ALIGN  # visibly aligned
+    # In this form the compiler can see that the result is aligned.
+    return (page * (PAGE_STRIDE // ROW_ALIGN) + at % PAGE_SIZE // ROW_ALIGN) * ROW_ALIGN
 
 
 @triton.jit
@@ -44,7 +45,7 @@ def _vector(
     PAGE_STRIDE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """[1, COLUMNS] of a bias, gain or shift, or zeros if the adapter has none."""
+    """Loads [1, COLUMNS] of a bias, gain or shift, or zeros if the adapter has none."""
     start = _row_starts(pages, offset + first_column, 0, offset > 0, ROW_ALIGN, PAGE_SIZE, PAGE_STRIDE)
     return tl.load(values + start + tl.arange(0, COLUMNS)[None, :], inside & (offset > 0), 0.0).to(tl.float32)
 
@@ -104,7 +105,7 @@ def shrink(
             first_piece += blocks * splits
 
 
-@triton.jit(do_not_specialize_on_alignment=["scales"])  # it starts at the first target's
+@triton.jit(do_not_specialize_on_alignment=["scales"])  # a view from the first target on, so not aligned
 def expand(
     out: tl.tensor,
     low: tl.tensor,

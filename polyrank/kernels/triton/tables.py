@@ -1,4 +1,4 @@
-"""What adapters do to the embedding, and their own rows of the head."""
+"""The kernels for embedding and head LoRA, including the rows that an adapter replaces or adds."""
 
 import triton
 import triton.language as tl
@@ -18,14 +18,15 @@ from polyrank.kernels.triton.sgmv import (
     _vector,
 )
 
-KEPT, REMOVED = tl.constexpr(interface.KEPT), tl.constexpr(interface.REMOVED)
+KEPT = tl.constexpr(interface.KEPT)
+REMOVED = tl.constexpr(interface.REMOVED)
 
 
 @triton.jit
 def _addresses(
     pages: tl.tensor, at: tl.tensor, live: tl.tensor, PAGE_SIZE: tl.constexpr, PAGE_STRIDE: tl.constexpr
 ) -> tl.tensor:
-    """Where single values are in the pool."""
+    """Returns the addresses in the adapter pool of single values, given their offsets in an adapter."""
     return tl.load(pages + at // PAGE_SIZE, live, 0).to(tl.int64) * PAGE_STRIDE + at % PAGE_SIZE
 
 
@@ -64,7 +65,7 @@ def adapt_embedding(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Grid: tiles, column blocks."""
+    """Implements `Kernels.adapt_embedding`. Grid: tiles, column blocks."""
     tile = tiles + tl.program_id(0) * (2 + MAX_STACK)
     count = tl.load(tile + 1)
     if count == 0:
@@ -122,7 +123,10 @@ def adapt_head(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Grid: tiles, workers. They share the blocks of columns; a program for each block would mostly find nothing."""
+    """Implements `Kernels.adapt_head`. Grid: tiles, workers.
+
+    The workers share out the blocks of columns, since a program for each block would mostly find nothing to do.
+    """
     tile = tiles + tl.program_id(0) * (2 + MAX_STACK)
     count = tl.load(tile + 1)
     if count == 0:

@@ -52,9 +52,10 @@ def read_table(path: Path) -> TileTable:
 
 
 def add_to_table(folder: Path, gpu: str, tiles: TileTable) -> None:
-    """Entries that the table has already are kept, unless `tiles` has the same key."""
+    """Adds `tiles` to the GPU model's table. Its other entries are kept; those with the same key are replaced."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / file_name(gpu)
-    table = {**(read_table(path) if path.exists() else {}), **tiles}
+    existing = read_table(path) if path.exists() else {}
+    table = {**existing, **tiles}
     content = {"gpu": gpu, "torch": torch.__version__, "triton": triton.__version__, "tiles": table}
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")

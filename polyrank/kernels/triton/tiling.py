@@ -1,9 +1,9 @@
-"""How each kernel's work is cut up, for a shape.
+"""Chooses how each kernel's work is cut into tiles, for a shape.
 
 The defaults come from the hardware's sizes. A GPU model's tuned table, if there is one, takes their place for 16-bit
 types. Nothing is tuned at run time: that would lengthen start-up, and change the order of sums from run to run.
 
-A sum is split only when its outputs are too few to fill the device. The splits of products depend on the weight and
+A sum is split only when its outputs are too few to fill the device. The splits of matmuls depend on the weight and
 not on the batch, so they compile once.
 """
 
@@ -16,11 +16,11 @@ import torch
 
 from polyrank.kernels.interface import GROUP_ALIGN, MAX_STACK, ceil_div, round_up
 
-LEAST_TILE = 16  # of a tensor core product, in any dimension
+LEAST_TILE = 16  # the smallest size of a tensor core matmul, in any dimension
 TALL_TILE = 64  # rows, where many share their adapters or their weights
 MOST_WORKERS = 16
 MOST_KEY_SPLITS = 32
-CODE_COLUMNS = 64  # the least that Hopper's tensor cores take from registers
+QUANTISED_COLUMNS = 64  # the least that Hopper's tensor cores take from registers
 _WORKER_INPUTS = 512
 
 TileTable = Mapping[str, Mapping[str, int]]  # tuned choices, by a key that starts with the kernel's name
@@ -67,13 +67,13 @@ def power_of_two(value: int) -> int:
 
 
 class Tiling:
-    """The choices for one type of weights. Widths in keys are rounded up, so that a table serves many models."""
+    """The tile choices for one type of weights. Widths in keys are rounded up, so that a table serves many models."""
 
     def __init__(self, dtype: torch.dtype, table: TileTable) -> None:
         self._float32 = dtype == torch.float32
         self._table = {} if self._float32 else table
         self.used: dict[str, dict[str, int]] = {}  # what has been asked for so far, as a table
-        # An eager step asks several hundred times.
+        # These are cached, because an eager step asks for them several hundred times.
         self.shrink = cache(self._shrink)
         self.expand = cache(self._expand)
         self.attention = cache(self._attention)
@@ -93,7 +93,7 @@ class Tiling:
         return self._tuned(f"shrink inputs={power_of_two(inputs)} rows={tile_rows}", default)
 
     def _expand(self, outputs: int, tile_rows: int, overhang: int) -> ExpandTiles:
-        """`overhang` is how many columns one look-up in the adapter pool may read."""
+        """Chooses expand's tiles. `overhang` is how many columns one look-up in the adapter pool may read."""
         short = tile_rows <= LEAST_TILE
         # A short tile's time goes on looking its adapters up, so wide outputs take fewer, wider programs.
         wide = short and outputs >= 8192 and not self._float32
@@ -102,7 +102,7 @@ class Tiling:
         return tiles if tiles.columns <= overhang else tiles._replace(columns=128)
 
     def _attention(self, head_size: int, block_queries: int, decoding: bool) -> AttentionTiles:
-        keys = 64 if decoding else 32  # or it spills
+        keys = 64 if decoding else 32  # more would spill registers
         default = AttentionTiles(
             keys=16 if self._float32 else keys,
             warps=8 if self._float32 or head_size > 128 else 4,
@@ -112,28 +112,28 @@ class Tiling:
         phase = "decode" if decoding else "prefill"
         return self._tuned(f"attention {phase} head={power_of_two(head_size)} queries={block_queries}", default)
 
-    def _quantised(self, codes: torch.dtype, tile_rows: int) -> QuantisedTiles:
-        # The parts of a split sum are written out, so two programs for each multiprocessor will do.
+    def _quantised(self, weight_dtype: torch.dtype, tile_rows: int) -> QuantisedTiles:
+        # The partial sums of a split are written to memory, so two programs for each multiprocessor will do.
         default = QuantisedTiles(warps=4, stages=4 if tile_rows == LEAST_TILE else 3, resident=2)
-        return self._tuned(f"quantised {str(codes).removeprefix('torch.')} rows={tile_rows}", default)
+        return self._tuned(f"quantised {str(weight_dtype).removeprefix('torch.')} rows={tile_rows}", default)
 
 
 def low_width(summed_rank: int, workers: int) -> int:
-    """The columns of scratch that shrink may fill for one row and slice."""
+    """Returns the columns of scratch that shrink may fill for one row and slice."""
     return round_up(summed_rank, LEAST_TILE) + MAX_STACK * workers * LEAST_TILE
 
 
 def key_splits(programs: int, wanted_programs: int) -> int:
-    """Into how many parts attention cuts each sequence, when it would have `programs` without."""
+    """Returns the number of splits of each sequence's keys, given that attention has `programs` without splitting."""
     return max(1, min(MOST_KEY_SPLITS, wanted_programs // programs))
 
 
-def code_depth(inputs: int, group: int, dtype: torch.dtype) -> int:
-    """The inputs in one step of a quantised product. They share a scale."""
+def quantised_depth(inputs: int, group: int, dtype: torch.dtype) -> int:
+    """Returns the number of inputs in one step of a quantised matmul. They share a scale."""
     most = GROUP_ALIGN if dtype == torch.float32 else 128
     return most if group >= inputs else math.gcd(most, group)
 
 
-def code_splits(outputs: int, steps: int, wanted_programs: int) -> int:
-    """Into how many parts a quantised product cuts its sum. Each has steps enough to fill the pipeline of loads."""
-    return max(1, min(8, steps // 4, wanted_programs // ceil_div(outputs, CODE_COLUMNS)))
+def quantised_splits(outputs: int, steps: int, wanted_programs: int) -> int:
+    """Returns the number of splits of a quantised matmul's sum. Each has steps enough to fill the pipeline of loads."""
+    return max(1, min(8, steps // 4, wanted_programs // ceil_div(outputs, QUANTISED_COLUMNS)))
