@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-DORMANT_SECONDS = 600  # after which an owner's share of a cache is no longer kept for it
+DORMANT_SECONDS = 600  # an owner inactive for this long no longer has its share of a cache kept for it
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -26,7 +26,7 @@ ANYONE = Share()
 
 @dataclass
 class Hits:
-    """What a cache was asked for, and how much of that it had: from the asker's tenant or group, or from another."""
+    """A cache's lookups and hits. A hit is on an entry of the asker's own tenant or group, or on another tenant's."""
 
     lookups: int = 0
     own: int = 0
@@ -41,13 +41,14 @@ class Hits:
 class FairQueues(Generic[Item]):
     """A queue for each tenant, and a counter of the service that it has had, divided by its weight.
 
-    A tenant that returns to the queue is raised to the level of those in it, so that idling earns no credit.
+    When a tenant returns to the queue, its counter is raised to the lowest counter among the queued tenants, so that
+    idling earns no credit.
     """
 
     def __init__(self) -> None:
         self.queues: dict[str, deque[Item]] = {}
         self._served: dict[str, float] = {}
-        self._level = 0.0  # of the last tenant to leave the queue
+        self._level = 0.0  # the service counter of the last tenant to leave the queue
         self._length = 0
 
     def __len__(self) -> int:
@@ -67,7 +68,10 @@ class FairQueues(Generic[Item]):
             level = min(map(self.served, self.queues), default=self._level)
             self._served[share.name] = max(self._served.get(share.name, level), level)
         queue = self.queues.setdefault(share.name, deque())
-        queue.appendleft(item) if first else queue.append(item)
+        if first:
+            queue.appendleft(item)
+        else:
+            queue.append(item)
         self._length += 1
 
     def remove(self, name: str, item: Item) -> None:
@@ -78,14 +82,15 @@ class FairQueues(Generic[Item]):
             self._level = self.served(name)
 
     def pop(self) -> Item:
-        """The first of the tenant that has had least."""
+        """Removes and returns the first item of the tenant that has had the least service."""
         name = min(self.queues, key=self.served)
-        self.remove(name, item := self.queues[name][0])
+        item = self.queues[name][0]
+        self.remove(name, item)
         return item
 
 
 class FairExecutor:
-    """Threads that take the next job from the tenant that has had least of their time."""
+    """A thread pool that takes its next job from the tenant that has had the least of its time."""
 
     def __init__(self, workers: int, name: str, initializer: Callable[[], None] | None = None) -> None:
         self._threads = ThreadPoolExecutor(workers, f"polyrank-{name}", initializer)
@@ -134,8 +139,10 @@ class _Account(Generic[Key]):
 
 
 class FairEviction(Generic[Key]):
-    """Who uses how much of a cache, and which of its idle entries goes next: the least recently used one of a dormant
-    owner, or else of the owner that uses most for its weight."""
+    """Accounts for each owner's use of a cache, and chooses which idle entry to evict next.
+
+    That is the least recently used entry of a dormant owner, or else of the owner that uses most for its weight.
+    """
 
     def __init__(self) -> None:
         self._accounts: OrderedDict[str, _Account[Key]] = OrderedDict()  # the longest inactive first
@@ -159,7 +166,7 @@ class FairEviction(Generic[Key]):
             del self._accounts[owner.name]
 
     def unpin(self, key: Key, owner: Share, size: int) -> None:
-        """Something that the owner has taken may now be evicted."""
+        """Marks an entry that the owner has taken as idle, so that it may be evicted."""
         account = self._idle[key] = self._active(owner)
         account.idle[key] = size
         account.idle_size += size
@@ -169,10 +176,13 @@ class FairEviction(Generic[Key]):
             account.idle_size -= account.idle.pop(key)
 
     def victim(self, spared: Callable[[Key], bool] = lambda key: False) -> Key:
-        """A spared entry goes only if there is no other."""
-        accounts = [each for each in self._accounts.values() if each.idle]
+        """Returns the idle entry to evict next. A spared entry is chosen only if there is no other."""
+        accounts = [account for account in self._accounts.values() if account.idle]
         while accounts:
-            account = accounts[0] if accounts[0].dormant else max(accounts, key=lambda each: each.used / each.weight)
+            if accounts[0].dormant:
+                account = accounts[0]
+            else:
+                account = max(accounts, key=lambda candidate: candidate.used / candidate.weight)
             for key in account.idle:
                 if not spared(key):
                     return key
@@ -180,13 +190,18 @@ class FairEviction(Generic[Key]):
         return next(iter(self))
 
     def kept_from(self, owner: Share, capacity: int) -> int:
-        """How much of what is idle lies within the shares of other owners."""
-        others = [each for name, each in self._accounts.items() if name != owner.name and not each.dormant]
-        unit = capacity / (owner.weight + sum(each.weight for each in others))
-        return sum(max(0, each.idle_size - max(0, each.used - int(unit * each.weight))) for each in others)
+        """Returns the total size of the idle entries that lie within other owners' fair shares."""
+        others = [account for name, account in self._accounts.items() if name != owner.name and not account.dormant]
+        capacity_per_weight = capacity / (owner.weight + sum(account.weight for account in others))
+        kept = 0
+        for account in others:
+            over_share = max(0, account.used - int(capacity_per_weight * account.weight))
+            kept += max(0, account.idle_size - over_share)
+        return kept
 
     def _active(self, owner: Share) -> _Account[Key]:
         account = self._accounts.get(owner.name) or self._accounts.setdefault(owner.name, _Account(owner.weight))
-        account.weight, account.active_at = owner.weight, time.monotonic()
+        account.weight = owner.weight
+        account.active_at = time.monotonic()
         self._accounts.move_to_end(owner.name)
         return account

@@ -13,7 +13,7 @@ from polyrank.errors import ConfigError, describe
 if TYPE_CHECKING:
     from polyrank.models.checkpoint import Checkpoint
 
-_USUAL_MEDIA_LIMIT = 16
+_DEFAULT_MEDIA_LIMIT = 16
 
 
 class EngineConfig(BaseModel):
@@ -113,7 +113,7 @@ class EngineConfig(BaseModel):
 
     @property
     def ranks(self) -> int:
-        """The devices, or on a CPU the processes, that hold one copy of the model."""
+        """The number of devices, or on a CPU of processes, that hold one copy of the model."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     def open_checkpoint(self) -> "Checkpoint":
@@ -132,4 +132,4 @@ class EngineConfig(BaseModel):
         return checkpoint
 
     def media_limit(self, modality: str) -> int:
-        return self.limit_mm_per_prompt.get(modality, _USUAL_MEDIA_LIMIT)
+        return self.limit_mm_per_prompt.get(modality, _DEFAULT_MEDIA_LIMIT)

@@ -48,7 +48,10 @@ logger = logging.getLogger(__name__)
 
 
 def tune_interpreter() -> None:
-    """For a process that is there to serve. Call it once the engine is up; it changes settings of the whole process."""
+    """Tunes garbage collection and thread switching for a process that exists to serve.
+
+    Call it once the engine is up; it changes settings of the whole process.
+    """
     gc.freeze()  # a full collection would otherwise walk all of torch and transformers, stalling every stream
     gc.set_threshold(20_000)  # a large batch would set a collection off at every few steps, with nothing to collect
     sys.setswitchinterval(0.0003)  # a step takes the GIL several times, and would wait 5 ms each time for a busy thread
@@ -56,7 +59,7 @@ def tune_interpreter() -> None:
 
 @dataclass(kw_only=True)
 class Stats(Counts):
-    """Totals since the start, and the present load."""
+    """An engine's totals since its start, and its present load."""
 
     running: int
     waiting: int
@@ -71,7 +74,7 @@ class Stats(Counts):
     adapter_disk_bytes: int
     processor_runs: int
     processor: Hits
-    steps_by_adapters: dict[int, int]  # by the distinct adapters or stacks in them
+    steps_by_adapters: dict[int, int]  # steps, by the number of distinct adapters or stacks in them
     kv_pages: int
     adapter_slots: int
     graph_captures: int
@@ -86,7 +89,8 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self.config = config = EngineConfig.checked(model, options)
+        config = EngineConfig.checked(model, options)
+        self.config = config
         self.name = config.served_model_name or config.model
         with ExitStack() as stack:
             self._start(stack)
@@ -94,21 +98,23 @@ class Engine:
         atexit.register(self.close)  # the interpreter must not exit in the middle of a step
 
     def _start(self, stack: ExitStack) -> None:
-        config, devices = self.config, memory_plan.choose_devices(self.config)
+        config = self.config
+        devices = memory_plan.choose_devices(config)
         device = devices[0]
         memory_plan.step_size(config, device)  # to refuse bad sizes before anything downloads
         host_limits.fit_threads()
         depth = memory_plan.steps_in_flight(config, device)
         state = stack.enter_context(closing(State(config.state_dir, config.database_url, config.storage_url)))
-        self.members, sandbox = stack.enter_context(closing(Members(state))), stack.enter_context(closing(Sandbox()))
+        self.members = stack.enter_context(closing(Members(state)))
+        sandbox = stack.enter_context(closing(Sandbox()))
         checkpoint = config.open_checkpoint()
-        self._modalities, length = checkpoint.modalities, _longest(config, checkpoint)
-        if unknown := sorted(config.default_mm_loras.keys() - self._modalities.keys()):
+        self._modalities = checkpoint.modalities
+        length = _max_model_len(config, checkpoint)
+        unknown = sorted(config.default_mm_loras.keys() - self._modalities.keys())
+        if unknown:
             raise ConfigError(f"--default-mm-loras names {unknown[0]!r}, which this model does not take")
-        languages, self._prompts = (
-            TextProfiles(checkpoint, config, sandbox),
-            PromptBuilder(config, checkpoint),
-        )
+        text_profiles = TextProfiles(checkpoint, config, sandbox)
+        self._prompts = PromptBuilder(config, checkpoint)
         stack.callback(self._prompts.media.close)
 
         runner, kernels, layout, limits, self.max_model_len, built_in = assemble(
@@ -125,17 +131,18 @@ class Engine:
         self.members.follow(journal.TENANT, self.tenants.refresh)
         self.ledger = stack.enter_context(closing(Ledger(state)))
         self._input_processor = InputProcessor(
-            checkpoint,
-            languages,
-            self._prompts,
-            self._adapters,
-            self._loop,
-            self.tenants,
-            self.max_model_len,
-            config.seed,
+            checkpoint=checkpoint,
+            text_profiles=text_profiles,
+            prompts=self._prompts,
+            adapters=self._adapters,
+            loop=self._loop,
+            tenants=self.tenants,
+            length=self.max_model_len,
+            seed=config.seed,
         )
         stack.callback(self._input_processor.close)
-        self.codec, self.kernels = languages.base.codec, kernels.name
+        self.codec = text_profiles.base.codec
+        self.kernels = kernels.name
         logger.info(
             "%s is loaded as %s on %s in %s. Kernels: %s. KV pool: %s tokens. Adapter pool: %s MiB",
             self.name,
@@ -192,11 +199,10 @@ class Engine:
             raise AdapterError(f"There is no modality {modality[:80]!r}; this model takes {takes}", "modality")
         if modality and tenant:
             raise AdapterError("A modality's adapter acts for every tenant, so it cannot belong to one", "modality")
-        origin = (
-            Source("upload", files=source)
-            if isinstance(source, Mapping)
-            else Source(os.fspath(source), revision, subfolder, public=public)
-        )
+        if isinstance(source, Mapping):
+            origin = Source("upload", files=source)
+        else:
+            origin = Source(os.fspath(source), revision, subfolder, public=public)
         return self._registry.register(
             name,
             origin,
@@ -215,8 +221,12 @@ class Engine:
         if tenant is None:
             return OPERATOR
         found = self._tenant(tenant)
-        limits = found.limits.max_adapters, found.limits.max_adapter_bytes
-        return Allowance(Share(tenant, found.weight), *limits, lambda: self._tenant(found.id))
+        return Allowance(
+            share=Share(tenant, found.weight),
+            most_names=found.limits.max_adapters,
+            most_bytes=found.limits.max_adapter_bytes,
+            check=lambda: self._tenant(found.id),
+        )
 
     def _owner(self, tenant: str | None) -> str:
         return "" if tenant is None else self._tenant(tenant).id
@@ -231,7 +241,10 @@ class Engine:
             self.tenants.refresh()
 
     def remove_adapter(self, name: str, tenant: str | None = None) -> Registration:
-        """With all its versions. Returns at once; the weights go when the last request that uses them ends."""
+        """Remove an adapter with all its versions.
+
+        This returns at once; the weights are freed when the last request that uses them ends.
+        """
         return self._registry.remove(name, self._owner(tenant))
 
     def roll_back_adapter(self, name: str, version: int | None = None, tenant: str | None = None) -> Registration:
@@ -246,26 +259,29 @@ class Engine:
         suspended: bool | None = None,
         tenant: str | None = None,
     ) -> Registration:
-        """`name` may be `name@version`. A `pinned` name stays in memory; a `kept` version outlasts newer ones."""
+        """Change an adapter's flags. `name` may be `name@version`.
+
+        A `pinned` name stays in memory; a `kept` version outlasts newer ones.
+        """
         return self._registry.update(name, self._owner(tenant), kept, pinned=pinned, suspended=suspended)
 
     def adapter(self, name: str, tenant: str | None = None) -> Registration:
-        """`name` may be `name@version`."""
+        """Look up an adapter's registration. `name` may be `name@version`."""
         return self._registry.get(name, self._owner(tenant))
 
     def adapter_versions(self, name: str, tenant: str | None = None) -> list[Registration]:
         return self._registry.history(name, self._owner(tenant))
 
     def adapters(self, after: str = "", limit: int | None = None, tenant: str | None = None) -> list[Registration]:
-        """The current versions, by name."""
+        """List the current version of each adapter, in order of name."""
         return self._registry.all(self._owner(tenant), after, limit)
 
     def suspended_adapters(self) -> list[tuple[str | None, str]]:
-        """Their tenants, or None for the operator's, and their names."""
-        return [(each.owner or None, each.name) for each in self._adapters.registry.catalog.suspended()]
+        """List the suspended adapters as (tenant, name). The tenant is None for the operator's adapters."""
+        return [(entry.owner or None, entry.name) for entry in self._adapters.registry.catalog.suspended()]
 
     def adapter_tier(self, adapter: Registration) -> Literal["device", "host", "disk"]:
-        """The fastest that holds it now."""
+        """Return the fastest memory tier that holds the adapter now."""
         digest = owned_digest(adapter.digest, adapter.tenant or "")
         if digest in self._loop.scheduler.adapters.residency.sizes:
             return "device"
@@ -288,7 +304,8 @@ class Engine:
         """Run requests together, under any mix of adapters. If one is refused, none runs."""
 
         async def run() -> list[Result]:
-            return await asyncio.gather(*(each.complete() for each in await self.prepare_all(requests)))
+            generations = await self.prepare_all(requests)
+            return await asyncio.gather(*(generation.complete() for generation in generations))
 
         self._refresh()
         with start_blocking_portal() as portal:  # a loop of its own, so that this works in a notebook too
@@ -299,12 +316,15 @@ class Engine:
         return (await self.prepare_all([request]))[0]
 
     async def prepare_all(self, requests: Sequence[Request]) -> list[Generation]:
-        """A name means the same weights in all of them, even if it is replaced meanwhile."""
+        """Prepare several requests at once.
+
+        An adapter's name means the same weights in all of them, even if the adapter is replaced meanwhile.
+        """
         self._loop.check_alive()
         return await self._input_processor.prepare(requests)
 
     async def tokenize(self, request: Request) -> tuple[list[int], Tokenizer]:
-        """A request's prompt, with its template and media, and the tokenizer of its adapter."""
+        """Return a request's prompt tokens, with its template and media, and the tokenizer of its adapter."""
         self._loop.check_alive()
         return await self._input_processor.tokenize(request)
 
@@ -318,15 +338,18 @@ class Engine:
         return self._loop.alive
 
     def stats(self) -> Stats:
-        scheduler, graphs, host = self._loop.scheduler, self._runner.graphs, self._adapters.host
-        device, catalog = scheduler.adapters.residency, self._adapters.registry.catalog
+        scheduler = self._loop.scheduler
+        graphs = self._runner.graphs
+        host = self._adapters.host
+        residency = scheduler.adapters.residency
+        catalog = self._adapters.registry.catalog
         return Stats(
             **vars(copy.deepcopy(scheduler.counts)),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(host.waiting),
             kv_usage=1 - scheduler.kv.pool.available / scheduler.kv.pool.size,
-            adapters_on_device=len(device.sizes),
-            adapter_pool_usage=device.used_pages / device.pages,
+            adapters_on_device=len(residency.sizes),
+            adapter_pool_usage=residency.used_pages / residency.pages,
             adapters_on_host=len(host.residency.sizes),
             adapter_host_usage=host.residency.used_pages / max(1, host.residency.pages),
             adapter_host_loads=host.loads,
@@ -344,7 +367,7 @@ class Engine:
         )
 
 
-def _longest(config: EngineConfig, checkpoint: Checkpoint) -> int:
+def _max_model_len(config: EngineConfig, checkpoint: Checkpoint) -> int:
     length = config.max_model_len or checkpoint.longest_sequence
     if length > checkpoint.longest_sequence:
         raise ConfigError(f"--max-model-len is {length}, but the model reaches only {checkpoint.longest_sequence}")
@@ -352,7 +375,7 @@ def _longest(config: EngineConfig, checkpoint: Checkpoint) -> int:
 
 
 def _request(**options: Any) -> Request:
-    own = {field.name: options.pop(field.name) for field in fields(Request) if field.name in options}
+    request_fields = {field.name: options.pop(field.name) for field in fields(Request) if field.name in options}
     with validating_request():
-        params = SamplingParams(**dict(own.pop("params", ()), **options))
-    return Request(params=params, **own)
+        params = SamplingParams(**dict(request_fields.pop("params", ()), **options))
+    return Request(params=params, **request_fields)

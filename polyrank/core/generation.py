@@ -1,4 +1,4 @@
-"""A checked request, and its answer as it arrives. This runs on the caller's event loop."""
+"""Submits a validated request and assembles its answer as it arrives. This runs on the caller's event loop."""
 
 import asyncio
 import time
@@ -25,12 +25,18 @@ from polyrank.structure.reader import AnswerParser
 _Value = TypeVar("_Value")
 
 
-async def _outcome(shared: Future[_Value]) -> _Value:
-    return shared.result() if shared.done() else await asyncio.shield(asyncio.wrap_future(shared))
+async def _await_shared(shared: Future[_Value]) -> _Value:
+    """Awaits a future that other requests may await too, so cancelling this one must not cancel it."""
+    if shared.done():
+        return shared.result()
+    return await asyncio.shield(asyncio.wrap_future(shared))
 
 
 class Generation:
-    """Nothing runs until `stream` or `complete` is used, once. `result` fills up as the answer arrives."""
+    """A validated request that is ready to run.
+
+    Nothing runs until `stream` or `complete` is used, once. `result` fills up as the answer arrives.
+    """
 
     def __init__(
         self,
@@ -42,42 +48,50 @@ class Generation:
         form: AnswerFormat,
         prompt_only: bool,
     ) -> None:
-        prompt, params = list(sequences[0].tokens), sequences[0].params
+        prompt = list(sequences[0].tokens)
+        params = sequences[0].params
         self.result = Result(prompt, adapters, [Choice(index) for index in range(len(sequences))])
         self.params: SamplingParams = params
         self.media = Counter(item.modality for item in sequences[0].media)
-        self.codec, self._loop, self._host = codec, loop, host
+        self.codec = codec
+        self._loop = loop
+        self._host = host
         self._unsent = sequences
-        self._open = {sequence.id: index for index, sequence in enumerate(sequences)}
-        self._texts = [
+        self._unfinished = {sequence.id: index for index, sequence in enumerate(sequences)}  # to the choice's index
+        self._detokenizers = [
             IncrementalDetokenizer(codec, prompt, params.stop, params.skip_special_tokens, form.markers)
             for _ in sequences
         ]
-        self._readers = [AnswerParser(form) for _ in sequences if form.markers]
+        self._parsers = [AnswerParser(form) for _ in sequences if form.markers]
         self._constraints = [sequence.constraint for sequence in sequences]
-        self._report, self._form, self._prompt_only = sequences[0].report, form, prompt_only
+        self._report = sequences[0].report
+        self._form = form
+        self._prompt_only = prompt_only
 
     async def stream(self) -> AsyncGenerator[Delta, None]:
-        """Closing or cancelling it frees the request."""
+        """Runs the request and yields its deltas. Closing or cancelling the stream frees the request."""
         if not self._unsent:
             raise RuntimeError("A generation runs only once")
         output_queue = OutputQueue(asyncio.get_running_loop(), asyncio.Queue())
         lease = self._lease(self._unsent[0])
         try:
             await self._submit(lease, output_queue)
-            early: list[EngineOutput] = []  # of other choices, before the first has the prompt's scores
-            while self._open:
-                early.append(progress := await output_queue.queue.get())
-                if not progress.error and self._report.unscored(len(self.result.prompt_token_ids)) is not None:
+            # The outputs of other choices are held back until the first has the prompt's log-probabilities.
+            pending: list[EngineOutput] = []
+            while self._unfinished:
+                output = await output_queue.queue.get()
+                pending.append(output)
+                if not output.error and self._report.unscored(len(self.result.prompt_token_ids)) is not None:
                     continue
-                while early:
-                    if (progress := early.pop(0)).sequence in self._open:
+                while pending:
+                    output = pending.pop(0)
+                    if output.sequence in self._unfinished:
                         with tracing.span("detokenise", "text"):
-                            delta = self._read(progress)
+                            delta = self._read(output)
                         yield delta
         finally:
-            for number in self._open:
-                self._loop.abort(number)
+            for sequence_id in self._unfinished:
+                self._loop.abort(sequence_id)
             if lease:
                 self._host.release(lease)
             del lease  # a cancellation's traceback keeps this frame, which must not keep the adapters
@@ -86,9 +100,10 @@ class Generation:
         return self._host.lease(sequence.plan.adapters, sequence.scope.share) if sequence.plan.stack else None
 
     async def _submit(self, lease: HostLease | None, output_queue: OutputQueue) -> None:
-        sequences, self._unsent = self._unsent, []  # they hold the adapters and the media
-        loading = await _outcome(lease.granted) if lease else {}
-        weights = {digest: await _outcome(each) for digest, each in loading.items()}
+        sequences = self._unsent
+        self._unsent = []  # sequences hold the adapters and the media, which this object must not keep alive
+        loading = await _await_shared(lease.granted) if lease else {}
+        weights = {digest: await _await_shared(future) for digest, future in loading.items()}
         for sequence in sequences:
             sequence.weights = weights
         self._loop.submit(sequences, output_queue)
@@ -99,45 +114,47 @@ class Generation:
                 pass
         return self.result
 
-    def _read(self, progress: EngineOutput) -> Delta:
-        if progress.error is not None:
-            if (
-                (constraint := self._constraints[self._open[progress.sequence]])
-                and progress.finish
-                and constraint.error
-            ):
+    def _read(self, output: EngineOutput) -> Delta:
+        if output.error is not None:
+            constraint = self._constraints[self._unfinished[output.sequence]]
+            if constraint and output.finish and constraint.error:
                 raise RequestError(f"The grammar could not be followed: {constraint.error[:500]}", self._form.field)
-            raise (EngineError if progress.finish else UnavailableError)(progress.error)
-        delta = Delta(self._open[progress.sequence])
-        text, before = self._texts[delta.index], len(self.result.choices[delta.index].tokens)
-        for count, token in enumerate(() if self._prompt_only else progress.tokens, 1):
+            if output.finish:
+                raise EngineError(output.error)
+            raise UnavailableError(output.error)
+        delta = Delta(self._unfinished[output.sequence])
+        detokenizer = self._detokenizers[delta.index]
+        earlier_tokens = len(self.result.choices[delta.index].tokens)
+        new_tokens = () if self._prompt_only else output.tokens
+        for count, token in enumerate(new_tokens, 1):
             delta.tokens.append(token)
-            delta.offsets.append(text.length)
-            if progress.finish != "stop" or count < len(progress.tokens):
-                delta.text += text.push(token.id, may_stop=before + count >= self.params.min_tokens)
-            if text.stopped:
-                self._loop.abort(progress.sequence)
+            delta.offsets.append(detokenizer.length)
+            if output.finish != "stop" or count < len(output.tokens):
+                delta.text += detokenizer.push(token.id, may_stop=earlier_tokens + count >= self.params.min_tokens)
+            if detokenizer.stopped:
+                self._loop.abort(output.sequence)
                 break
-        if progress.finish or text.stopped:
-            delta.text += text.flush()
-            cut_off = self._prompt_only or (progress.finish == "length" and not text.stopped)
+        if output.finish or detokenizer.stopped:
+            delta.text += detokenizer.flush()
+            cut_off = self._prompt_only or (output.finish == "length" and not detokenizer.stopped)
             delta.finish_reason = "length" if cut_off else "stop"
-            del self._open[progress.sequence]
-        if self._readers:
-            self._part(delta)
+            del self._unfinished[output.sequence]
+        if self._parsers:
+            self._parse(delta)
         if delta.index == 0:
-            self.result.cached_tokens = progress.cached_tokens
+            self.result.cached_tokens = output.cached_tokens
         if not self.result.started:
-            self.result.started, self.result.prompt_logprobs = (
-                self._report.started or time.time(),
-                self._report.scores or [],
-            )
+            self.result.started = self._report.started or time.time()
+            self.result.prompt_logprobs = self._report.scores or []
         self.result.add(delta)
         return delta
 
-    def _part(self, delta: Delta) -> None:
-        reader = self._readers[delta.index]
-        parts = reader.read(delta.text, last=bool(delta.finish_reason))
-        delta.text, delta.reasoning, delta.tool_calls = parts.text, parts.reasoning, parts.tool_calls
-        if delta.finish_reason == "stop" and reader.calls and not self._texts[delta.index].stopped:
+    def _parse(self, delta: Delta) -> None:
+        """Splits the delta's text into content, reasoning and tool calls."""
+        parser = self._parsers[delta.index]
+        parts = parser.read(delta.text, last=bool(delta.finish_reason))
+        delta.text = parts.text
+        delta.reasoning = parts.reasoning
+        delta.tool_calls = parts.tool_calls
+        if delta.finish_reason == "stop" and parser.calls and not self._detokenizers[delta.index].stopped:
             delta.finish_reason = "tool_calls"

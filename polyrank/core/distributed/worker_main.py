@@ -23,9 +23,10 @@ class _Messages:
     """The driver's messages. They are read ahead, so that the driver never waits for this rank to take one."""
 
     def __init__(self, pipe: Connection) -> None:
-        self._pipe, self._lock = pipe, threading.Lock()
+        self._pipe = pipe
+        self._lock = threading.Lock()
         self._queue: queue.SimpleQueue[tuple[int | None, Any]] = queue.SimpleQueue()
-        self.number: int | None = None  # of the last one taken
+        self.number: int | None = None  # of the last message taken, or None if that needs no answer
         threading.Thread(target=self._read, daemon=True).start()
 
     def take(self) -> Any:
@@ -33,7 +34,9 @@ class _Messages:
         return message
 
     def answer(self, value: object, number: int | None = None) -> None:
-        if (number := self.number if number is None else number) is not None:
+        if number is None:
+            number = self.number
+        if number is not None:
             with self._lock:
                 post(self._pipe, (number, value))
 
@@ -47,7 +50,7 @@ class _Messages:
 
 
 def _start(messages: _Messages) -> WorkerRunner:
-    """A worker's side of a start. `startup.py` has the driver's."""
+    """Runs a worker's side of start-up. `startup.py` has the driver's side."""
     config, placement, device, length, threads = messages.take()
     torch.set_num_threads(threads)
     loader = RankLoader(config, config.open_checkpoint(), placement, device, length)
@@ -66,11 +69,13 @@ def main(messages: _Messages, weight_pipe: Connection) -> None:
     except Exception as error:
         messages.answer(ConfigError(str(error) if isinstance(error, PolyrankError) else f"A rank failed: {error!r}"))
         raise
-    runner.receive_weights, runner.on_copied = weight_pipe.recv, report_copy
+    runner.receive_weights = weight_pipe.recv
+    runner.on_copied = report_copy
     runner.warm_up()
     gc.freeze()
     while True:
-        if (message := messages.take()) == RESET:
+        message = messages.take()
+        if message == RESET:
             runner.reset()
         else:
             runner.launch(message)
@@ -78,7 +83,7 @@ def main(messages: _Messages, weight_pipe: Connection) -> None:
 
 
 def run(messages: int, weight_pipe: int) -> NoReturn:
-    """The whole life of the process, given the file descriptors of its two pipes."""
+    """Runs the worker until its process exits, given the file descriptors of its two pipes."""
     logging.basicConfig(format=f"%(asctime)s %(levelname)s Process {os.getpid()}: %(message)s", datefmt="%H:%M:%S")
     try:
         main(_Messages(Connection(messages)), Connection(weight_pipe, writable=False))

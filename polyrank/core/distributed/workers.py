@@ -1,4 +1,4 @@
-"""The processes of the ranks beyond the first, and the driver's messages to them.
+"""Starts a worker process for each rank beyond the first, and carries the driver's messages to them.
 
 Messages are pickles, so they go over inherited pipes that no other process can reach. A worker ends when its pipe does.
 """
@@ -24,15 +24,19 @@ from polyrank.models.placement import Placement
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """torch would send all the memory that a tensor is a view of: the whole image, with each of its tiles."""
+        """Pickles a view of a tensor as a copy.
+
+        torch would send all the memory that it is a view of: the whole image, with each of its tiles.
+        """
         if isinstance(value, Tensor) and value.untyped_storage().nbytes() > value.nbytes:
             return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented
 
 
 def post(pipe: Connection, value: object) -> None:
-    """Not `pipe.send`, which would move tensors to shared memory; a container has little of that."""
-    _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    """Pickles the value and sends it. `pipe.send` would move tensors to shared memory, and a container has little."""
+    buffer = io.BytesIO()
+    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
     pipe.send_bytes(buffer.getbuffer())
 
 
@@ -48,28 +52,34 @@ def start_rank(messages: int, weight_pipe: int) -> subprocess.Popen[bytes]:
 
 
 class Worker:
-    """One worker process. A message that is asked has a number, which comes back with a value or an exception."""
+    """The driver's handle on one worker process.
+
+    A message that needs an answer has a number, which comes back with a value or an exception.
+    """
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
-        (self.pipe, messages), (weight_pipe, self._weight_pipe) = Pipe(), Pipe(duplex=False)
+        self.pipe, messages = Pipe()
+        weight_pipe, self._weight_pipe = Pipe(duplex=False)
         with messages, weight_pipe:
             self.process = start_rank(messages.fileno(), weight_pipe.fileno())
         self._transfer_thread = ThreadPoolExecutor(1, "polyrank-weights")
         self._numbers = itertools.count()
-        self._asked: dict[int, Future[Any]] = {}
-        self._lock, self._lost = threading.Lock(), ""
+        self._pending: dict[int, Future[Any]] = {}
+        self._lock = threading.Lock()
+        self._lost = ""  # why the process has ended, once it has
 
     def tell(self, message: object, number: int | None = None) -> None:
         with suppress(OSError):  # `Workers` learns of its death too, and knows the cause
             post(self.pipe, (number, message))
 
     def expect(self) -> tuple[int, Future[Any]]:
-        number, answer = next(self._numbers), Future[Any]()
+        number = next(self._numbers)
+        answer: Future[Any] = Future()
         with self._lock:
             if self._lost:
                 raise UnavailableError(self._lost)
-            self._asked[number] = answer
+            self._pending[number] = answer
         return number, answer
 
     def ask(self, message: object) -> Future[Any]:
@@ -84,15 +94,21 @@ class Worker:
     def read_answer(self) -> None:
         number, value = self.pipe.recv()
         with self._lock:
-            answer = self._asked.pop(number, None)
-        if answer:
-            answer.set_exception(value) if isinstance(value, Exception) else answer.set_result(value)
+            answer = self._pending.pop(number, None)
+        if not answer:
+            return
+        if isinstance(value, Exception):
+            answer.set_exception(value)
+        else:
+            answer.set_result(value)
 
     def end(self, reason: str) -> None:
         self.process.kill()
         with self._lock:
-            self._lost, asked, self._asked = reason, self._asked, {}
-        for answer in asked.values():
+            self._lost = reason
+            pending = self._pending
+            self._pending = {}
+        for answer in pending.values():
             answer.set_exception(UnavailableError(reason))
 
     def close(self) -> None:
@@ -103,10 +119,13 @@ class Worker:
 
 
 class Workers:
-    """Ranks cannot go on without each other, so the end of one is the end of all. `on_lost` is then told why."""
+    """All the workers of an engine.
+
+    Ranks cannot go on without each other, so when one ends, all are ended. `on_lost` is then told why.
+    """
 
     def __init__(self, placements: Sequence[Placement]) -> None:
-        self.all = [Worker(item) for item in placements]
+        self.all = [Worker(placement) for placement in placements]
         self.lost = ""
         self.on_lost: Callable[[str], None] = lambda reason: None
         self._lock = threading.Lock()
@@ -126,7 +145,10 @@ class Workers:
             worker.end(reason)
 
     def fail(self, error: Exception) -> None:
-        """The engine's own rank has failed. If that is for want of another, the other's death is the reason."""
+        """Ends the workers after the driver's own rank has failed.
+
+        If a worker's death caused the failure, the listener gets a moment to report that as the reason instead.
+        """
         self._listener.join(1)
         self.end(f"The engine has died: {error!r}")
 
@@ -139,7 +161,9 @@ class Workers:
     def _listen(self) -> None:
         while True:
             ready = wait([worker.pipe for worker in self.all])
-            for worker in (item for item in self.all if item.pipe in ready):
+            for worker in self.all:
+                if worker.pipe not in ready:
+                    continue
                 try:
                     worker.read_answer()
                 except (EOFError, OSError):

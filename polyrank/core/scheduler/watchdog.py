@@ -13,18 +13,23 @@ logger = logging.getLogger(__name__)
 
 def log_stacks(reason: str) -> None:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    frames = sys._current_frames().items()
-    stacks = (
-        f"Thread {names.get(number, number)}:\n{''.join(traceback.format_stack(frame))}" for number, frame in frames
-    )
+    frames = sys._current_frames()
+    stacks = []
+    for thread_id, frame in frames.items():
+        stack = "".join(traceback.format_stack(frame))
+        stacks.append(f"Thread {names.get(thread_id, thread_id)}:\n{stack}")
     logger.error("%s\n%s", reason, "\n".join(stacks))
 
 
 class Watchdog:
-    """`on_stall` is called once for each stall, on the watchdog's thread. A stall is over if its step does end."""
+    """Watches, from a thread of its own, for a step that takes longer than `seconds`.
+
+    `on_stall` is called once for each stall, on that thread. A stall is over if its step does end.
+    """
 
     def __init__(self, seconds: float, on_stall: Callable[[str], None]) -> None:
-        self._seconds, self._on_stall = seconds, on_stall
+        self._seconds = seconds
+        self._on_stall = on_stall
         self._started: float | None = None
         self._stalled: float | None = None  # the start of the last step that stalled
         self._closed = threading.Event()

@@ -14,11 +14,16 @@ _TYPES = {np.dtype(name): getattr(torch, name) for name in ("int32", "int64", "f
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     tensor = torch.as_tensor(values, dtype=dtype)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 class StagingBuffer:
-    """Arrays that reach the device in one copy: put them in by name, `send`, and take them out as tensors."""
+    """Packs arrays so that they reach the device in one copy.
+
+    Put them in by name, call `send`, and take them out as tensors.
+    """
 
     def __init__(self) -> None:
         self._bytes = bytearray(_ALIGN)  # never empty
@@ -43,7 +48,7 @@ class StagingBuffer:
 
 
 def download(tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
-    """Starts the copies. The function returned waits for them and gives each tensor as a list."""
+    """Starts copying the tensors to the host. The function returned waits for them and gives each tensor as a list."""
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
     done = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
 

@@ -16,14 +16,19 @@ logger = logging.getLogger(__name__)
 
 
 class Trace:
-    """It is used on the engine's thread. Kernels that do not time themselves are left to torch's profiler."""
+    """Records the first `steps` steps and writes them to `path`.
+
+    It is used on the engine's thread. Kernels that do not time themselves are left to torch's profiler.
+    """
 
     def __init__(self, path: str | Path, steps: int, kernels: Kernels) -> None:
         try:
             Path(path).write_text("")
         except OSError as error:
             raise ConfigError(f"--trace-file cannot be written: {error}") from error
-        self._path, self._steps_left, self._stack = Path(path), steps, ExitStack()
+        self._path = Path(path)
+        self._steps_left = steps
+        self._stack = ExitStack()
         self._recording: tracing.Recording | None = None
         self._writer: threading.Thread | None = None
         activity = ProfilerActivity.CUDA if kernels.device.type == "cuda" else ProfilerActivity.CPU
@@ -51,8 +56,9 @@ class Trace:
             self._writer.start()
 
     def _write(self, recording: tracing.Recording) -> None:
-        if self._profiler and self._profiler.profiler and (results := self._profiler.profiler.kineto_results):
-            for event in results.events():
+        profiler = self._profiler.profiler if self._profiler else None
+        if profiler and profiler.kineto_results:
+            for event in profiler.kineto_results.events():
                 track = f"{event.device_type().name} {event.device_resource_id()}"
                 recording.add(event.name(), "kernel", event.start_ns(), event.end_ns(), track)
         with self._path.open("w") as file:
