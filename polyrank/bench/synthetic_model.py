@@ -37,7 +37,7 @@ _GREEDY = Sample(SamplingParams(temperature=0), 0, 0, (), None)
 
 @dataclass(frozen=True)
 class Work:
-    """What no implementation can avoid: bytes of weights, adapters and KV from memory, and arithmetic."""
+    """The work that no implementation can avoid: bytes of weights, adapters and KV read from memory, and arithmetic."""
 
     bytes: float = 0
     flops: float = 0
@@ -46,7 +46,7 @@ class Work:
         return Work(self.bytes + other.bytes, self.flops + other.flops)
 
     def seconds(self, rates: "Work") -> float:
-        """At best, on a machine that does `rates` in a second."""
+        """Returns the least time that this takes on a machine that does `rates` in a second."""
         return max(self.bytes / rates.bytes, self.flops / rates.flops)
 
 
@@ -61,25 +61,25 @@ class RandomWeights(Weights):
         return values.uniform_(-spread, spread, generator=self._generator) if len(shape) > 1 else values.fill_(1)
 
 
-def random_changes(targets: Sequence[Target], rank: int, seed: int) -> LoraWeights:
-    """A LoRA on every linear layer. Its matrices are windows on one run of noise, which is quick to make."""
+def random_lora_weights(targets: Sequence[Target], rank: int, seed: int) -> LoraWeights:
+    """Returns a LoRA on every linear layer. Its matrices are views of one run of noise, which is quick to make."""
     linears = [target for target in targets if target.kind == "linear"]
     widest = max(max(target.inputs, target.outputs) for target in linears)
     noise = torch.randn(rank * widest + len(linears) + 1, generator=torch.Generator().manual_seed(seed))
     return LoraWeights(
         {
             target.module: ModuleWeights(
-                noise[at : at + rank * target.inputs].view(rank, -1),
-                noise[at + 1 : at + 1 + rank * target.outputs].view(rank, -1).T,
+                noise[offset : offset + rank * target.inputs].view(rank, -1),
+                noise[offset + 1 : offset + 1 + rank * target.outputs].view(rank, -1).T,
                 0.25 * (rank * target.inputs) ** -0.5,
             )
-            for at, target in enumerate(linears)
+            for offset, target in enumerate(linears)
         }
     )
 
 
 def random_model(config: Any, weights: Weights, length: int) -> LoadedModel:
-    """`config` is transformers' for a text model."""
+    """Builds a decoder from `weights`, given transformers' config for a text model."""
     with weights:
         decoder = Decoder(
             config, DIALECTS[config.model_type], weights, path="model", tied=config.tie_word_embeddings, length=length
@@ -88,12 +88,12 @@ def random_model(config: Any, weights: Weights, length: int) -> LoadedModel:
 
 
 def projections(model: LoadedModel, name: str) -> list[Linear]:
-    """One of PROJECTIONS, from every layer of a `random_model`."""
+    """Returns one of PROJECTIONS from every layer of a `random_model`."""
     return list(model.decoder.linears()[PROJECTIONS.index(name) :: len(PROJECTIONS)])
 
 
 class SyntheticModel:
-    """There is an adapter in slot n for each of `ranks`.
+    """A model on a runner, with a random adapter of rank `ranks[n]` in each slot n.
 
     Sequences have pages of their own for `length` tokens, unless the pool is given a size in `kv_tokens`.
     """
@@ -108,12 +108,25 @@ class SyntheticModel:
         eager: bool = False,
         kv_tokens: int | None = None,
     ) -> None:
-        self.model, self.kernels, self.ranks = model, model.decoder.kernels, ranks
+        self.model = model
+        self.kernels = model.decoder.kernels
+        self.ranks = ranks
         self._sequence_pages = ceil_div(length, PAGE_TOKENS)
         self._adapter_pages = [model.layout.lora_pages(rank) for rank in ranks]
-        slots, pages = max(1, len(ranks)), max(1, sum(self._adapter_pages))
+        slots = max(1, len(ranks))
+        pages = max(1, sum(self._adapter_pages))
         kv_pages = sequences * self._sequence_pages if kv_tokens is None else kv_tokens // PAGE_TOKENS + sequences
-        limits = SchedulerLimits(sequences, step_tokens, 1, kv_pages, PAGE_TOKENS, slots, pages, 1, 1)
+        limits = SchedulerLimits(
+            sequences=sequences,
+            step_tokens=step_tokens,
+            step_tiles=1,
+            kv_pages=kv_pages,
+            page_tokens=PAGE_TOKENS,
+            adapter_slots=slots,
+            adapter_pages=pages,
+            encoder_rows=1,
+            feature_values=1,
+        )
         self.pool = AdapterPool(self.kernels, model.layout, slots, pages, max(ranks, default=1))
         self.runner = ModelRunner(model, self.pool, limits, length, eager, processed_logprobs=False)
         generator = torch.Generator(self.kernels.device).manual_seed(0)
@@ -123,19 +136,23 @@ class SyntheticModel:
             self.load(slot, seed=slot)
 
     def adapter(self, slot: int, seed: int) -> Load:
-        layout, first = self.model.layout, sum(self._adapter_pages[:slot])
-        packed = layout.pack(random_changes(layout.targets, self.ranks[slot], seed))
+        layout = self.model.layout
+        first = sum(self._adapter_pages[:slot])
+        packed = layout.pack(random_lora_weights(layout.targets, self.ranks[slot], seed))
         return Load(packed, slot, tuple(range(first, first + len(packed.pages))))
 
     def load(self, slot: int, seed: int) -> None:
         self.pool.load(self.adapter(slot, seed))
 
     def step(self, slots: Sequence[int | None], start: int, tokens: int = 1) -> SchedulerOutput:
-        """A sequence for each of `slots` (None is the base model) computes `tokens` more after `start`, and draws."""
+        """Returns a step with a sequence for each of the adapter `slots`, where None is the base model.
+
+        Each sequence computes `tokens` more after `start`, and samples.
+        """
         return self.uneven_step([(slot, start, tokens) for slot in slots], least_pages=self._sequence_pages)
 
     def uneven_step(self, sequences: Sequence[tuple[int | None, int, int]], least_pages: int = 0) -> SchedulerOutput:
-        """The same, with a slot, a start and a number of tokens for each sequence."""
+        """Like `step`, but with an adapter slot, a start and a number of tokens for each sequence."""
         generator = random.Random(0)
         chunks = []
         first_page = NULL_PAGE + 1
@@ -144,39 +161,55 @@ class SyntheticModel:
             assert pages[-1] < self.runner.forward.kv.shape[1], "The step does not fit the KV pool"
             first_page += max(least_pages, len(pages))
             ids = generator.choices(range(self.model.decoder.vocabulary.size), k=tokens)
-            chunks.append(
-                Chunk(batch_slot, batch_slot, start, ids, pages, 0, () if slot is None else ((slot, 1.0),), (), _GREEDY)
+            chunk = Chunk(
+                sequence=batch_slot,
+                batch_slot=batch_slot,
+                start=start,
+                tokens=ids,
+                pages=pages,
+                rope_offset=0,
+                stack=() if slot is None else ((slot, 1.0),),
+                media=(),
+                output=_GREEDY,
             )
+            chunks.append(chunk)
         return SchedulerOutput(chunks=chunks, sequences=set(range(len(sequences))))
 
     def batch(self, step: SchedulerOutput, lora_tile_rows: int) -> Batch:
-        """The device's view of a step, for calling single kernels."""
+        """Returns the device's view of a step, for calling single kernels."""
         rows = InputBatch(step.chunks)
         attention_tile_rows = 1 if rows.decoding else self.runner.forward.prefill_tile_rows
-        shape = BatchDescriptor.fitting(rows, attention_tile_rows, lora_tile_rows, kv_columns=1)
-        return shape.view(torch.from_numpy(shape.fill(rows)).to(self.kernels.device), self.pool.table)
+        descriptor = BatchDescriptor.fitting(rows, attention_tile_rows, lora_tile_rows, kv_columns=1)
+        table = torch.from_numpy(descriptor.fill(rows)).to(self.kernels.device)
+        return descriptor.view(table, self.pool.table)
 
     def seconds(self, step: SchedulerOutput, repeats: int) -> float:
-        """The mean of steps run as the engine runs them: each is launched before the last is waited for."""
+        """Returns the mean time of a step. As in the engine, each is launched before the last is waited for."""
         self.runner.launch(step)()
         wait: Callable[[], object] = dict
         start = time.perf_counter()
         for _ in range(repeats):
-            earlier, wait = wait, self.runner.launch(step)
+            earlier = wait
+            wait = self.runner.launch(step)
             earlier()
         wait()
         return (time.perf_counter() - start) / repeats
 
     def work(self, step: SchedulerOutput) -> dict[str, Work]:
-        """Of `linear` (with the head), `adapters` and `attention`."""
-        decoder, size, chunks = self.model.decoder, self.kernels.dtype.itemsize, step.chunks
+        """Returns the step's work by kind: `linear` (with the head), `adapters` and `attention`."""
+        decoder = self.model.decoder
+        size = self.kernels.dtype.itemsize
+        chunks = step.chunks
         weights = [linear.weight for linear in decoder.linears()]
         assert decoder.vocabulary.head
-        rows, head = sum(len(chunk.tokens) for chunk in chunks), decoder.vocabulary.head.linear.weight
+        rows = sum(len(chunk.tokens) for chunk in chunks)
+        head = decoder.vocabulary.head.linear.weight
         linear = Work(head.nbytes, 2 * len(chunks) * head.inputs * head.outputs)
-        linear += Work(sum(each.nbytes for each in weights), 2 * rows * sum(w.inputs * w.outputs for w in weights))
+        parameters = sum(weight.inputs * weight.outputs for weight in weights)
+        linear += Work(sum(weight.nbytes for weight in weights), 2 * rows * parameters)
 
-        per_rank = sum(each.inputs + each.outputs for each in self.model.layout.targets if each.kind == "linear")
+        targets = self.model.layout.targets
+        per_rank = sum(target.inputs + target.outputs for target in targets if target.kind == "linear")
         uses = [(slot, len(chunk.tokens)) for chunk in chunks for slot, _ in chunk.stack]
         held = sum(self.ranks[slot] for slot in dict(uses))
         adapters = Work(held * per_rank * size, 2 * per_rank * sum(self.ranks[slot] * count for slot, count in uses))
@@ -186,6 +219,6 @@ class SyntheticModel:
             heads = spec.heads
             window = spec.window or NO_WINDOW
             keys = sum(min(chunk.end, window + len(chunk.tokens) - 1) for chunk in chunks)
-            pairs = sum(min(at + 1, window) for chunk in chunks for at in range(chunk.start, chunk.end))
+            pairs = sum(min(position + 1, window) for chunk in chunks for position in range(chunk.start, chunk.end))
             attention += Work(2 * keys * heads.keys * heads.size * size, 4 * pairs * heads.queries * heads.size)
         return {"linear": linear, "adapters": adapters, "attention": attention}

@@ -24,7 +24,8 @@ from polyrank.kernels.interface import PAGE_TOKENS
 from polyrank.lora.plan import AdapterPlan
 from polyrank.tenants.scope import Scope
 
-_DRAWN, _SCOPE = (Token(1),), Scope()
+_SAMPLED = (Token(1),)
+_SCOPE = Scope()
 _NO_WEIGHTS: Any = None
 
 
@@ -35,35 +36,59 @@ def _plan(adapter: int) -> AdapterPlan:
 
 class _Replica:
     def __init__(self, name: str, fleet: Fleet, costs: StepCosts) -> None:
-        pools = fleet.kv_tokens // PAGE_TOKENS, PAGE_TOKENS, fleet.held, fleet.held, 0, 0
-        self.scheduler = Scheduler(
-            SchedulerLimits(costs.sequences, costs.step_tokens, 1, *pools, step_load_pages=fleet.held)
+        limits = SchedulerLimits(
+            sequences=costs.sequences,
+            step_tokens=costs.step_tokens,
+            step_tiles=1,
+            kv_pages=fleet.kv_tokens // PAGE_TOKENS,
+            page_tokens=PAGE_TOKENS,
+            adapter_slots=fleet.held,
+            adapter_pages=fleet.held,
+            encoder_rows=0,
+            feature_values=0,
+            step_load_pages=fleet.held,
         )
-        self.name, self.busy, self._requests, self._open_seconds = name, False, 0, 0.0
+        self.scheduler = Scheduler(limits)
+        self.name = name
+        self.busy = False
+        self._requests = 0
+        self._open_seconds = 0.0
         self.host: LRUCache[int, float] = LRUCache(fleet.held_on_host)  # when each adapter has been read
 
     def count(self, seconds: float) -> None:
-        self._requests, self._open_seconds = self._requests + 1, self._open_seconds + seconds
+        self._requests += 1
+        self._open_seconds += seconds
 
     def tally(self) -> Tally:
         counts = self.scheduler.counts
         return Tally(
-            self._requests, self._open_seconds, counts.adapter_loads, counts.prompt_tokens, counts.cached_tokens
+            requests=self._requests,
+            open_seconds=self._open_seconds,
+            adapter_loads=counts.adapter_loads,
+            prompt_tokens=counts.prompt_tokens,
+            cached_tokens=counts.cached_tokens,
         )
 
 
 class _Simulation:
     def __init__(self, fleet: Fleet, costs: StepCosts, routing: str) -> None:
-        self._fleet, self._costs, self._policy, self._traffic = fleet, costs, POLICIES[routing](), fleet.traffic()
+        self._fleet = fleet
+        self._costs = costs
+        self._policy = POLICIES[routing]()
+        self._traffic = fleet.traffic()
         self.replicas = {name: _Replica(name, fleet, costs) for name in map(str, range(fleet.replicas))}
         self._loads = dict.fromkeys(self.replicas, 0)
         self._events: list[tuple[float, int, Callable[[], None]]] = []
-        self._order, self._arrivals, self._unanswered = itertools.count(), dict[int, float](), set[int]()
-        self.now, self._left = 0.0, 0
+        self._order = itertools.count()
+        self._arrivals: dict[int, float] = {}
+        self._unanswered: set[int] = set()
+        self.now = 0.0
+        self._left = 0
         self.first_tokens: list[float] = []
 
     def run(self, requests: int) -> None:
-        self._left, self.first_tokens = requests, []
+        self._left = requests
+        self.first_tokens = []
         for _ in range(self._fleet.users):
             self._send()
         while self._events:
@@ -78,8 +103,10 @@ class _Simulation:
             return
         self._left -= 1
         adapter, prompt = next(self._traffic)
-        digest = (plan := _plan(adapter)).adapters[0].digest
-        replica = self.replicas[self._policy.choose(keys_of({"prompt": prompt}, _SCOPE, [digest]), self._loads)]
+        plan = _plan(adapter)
+        digest = plan.adapters[0].digest
+        keys = keys_of({"prompt": prompt}, _SCOPE, [digest])
+        replica = self.replicas[self._policy.choose(keys, self._loads)]
         sequence = Sequence(
             prompt, GREEDY, self._fleet.output_tokens, plan=plan, scope=_SCOPE, weights={digest: _NO_WEIGHTS}
         )
@@ -95,18 +122,19 @@ class _Simulation:
             self._step(replica)
 
     def _step(self, replica: _Replica) -> None:
-        replica.busy = (step := replica.scheduler.schedule()) is not None
+        step = replica.scheduler.schedule()
+        replica.busy = step is not None
         if step:
             self._at(self.now + self._costs.of(step, replica.scheduler), partial(self._commit, replica, step))
 
     def _commit(self, replica: _Replica, step: SchedulerOutput) -> None:
-        drawing = step.sequences.difference(chunk.sequence for chunk in step.chunks if not chunk.sample)
-        for progress in replica.scheduler.commit(step, dict.fromkeys(drawing, _DRAWN)):
-            if progress.sequence in self._unanswered:
-                self._unanswered.remove(progress.sequence)
-                self.first_tokens.append(self.now - self._arrivals[progress.sequence])
-            if progress.finish:
-                replica.count(self.now - self._arrivals.pop(progress.sequence))
+        sampling = step.sequences.difference(chunk.sequence for chunk in step.chunks if not chunk.sample)
+        for output in replica.scheduler.commit(step, dict.fromkeys(sampling, _SAMPLED)):
+            if output.sequence in self._unanswered:
+                self._unanswered.remove(output.sequence)
+                self.first_tokens.append(self.now - self._arrivals[output.sequence])
+            if output.finish:
+                replica.count(self.now - self._arrivals.pop(output.sequence))
                 self._loads[replica.name] -= 1
                 self._send()
         self._step(replica)
@@ -117,7 +145,9 @@ def simulate(fleet: Fleet, costs: StepCosts, routing: str) -> dict[str, Any]:
         raise ConfigError("--kv-tokens is too small for a single request")
     simulation = _Simulation(fleet, costs, routing)
     simulation.run(fleet.warm_up)
-    start, before = simulation.now, [each.tally() for each in simulation.replicas.values()]
+    start = simulation.now
+    before = [replica.tally() for replica in simulation.replicas.values()]
     simulation.run(fleet.requests)
-    tallies = [each.tally() - earlier for each, earlier in zip(simulation.replicas.values(), before, strict=True)]
+    after = [replica.tally() for replica in simulation.replicas.values()]
+    tallies = [later - earlier for later, earlier in zip(after, before, strict=True)]
     return figures(fleet, tallies, simulation.now - start, simulation.first_tokens)

@@ -1,4 +1,4 @@
-"""What a step costs on this machine, as a linear function of what is in it, fitted to timed steps of the real model."""
+"""Models a step's time as a linear function of its contents, fitted to the real model's steps on this machine."""
 
 import dataclasses
 import random
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from polyrank.bench.cluster.zipf import Fleet
-from polyrank.bench.synthetic_model import random_changes
+from polyrank.bench.synthetic_model import random_lora_weights
 from polyrank.core.config import EngineConfig
 from polyrank.core.distributed.startup import assemble
 from polyrank.core.request import SamplingParams
@@ -46,39 +46,50 @@ class StepCosts:
 
 
 def amounts(step: SchedulerOutput, scheduler: Scheduler) -> tuple[int, ...]:
-    """Of each of TERMS."""
+    """Returns how much of each of TERMS the step has."""
     sequences = [scheduler.running[number] for number in step.sequences]
-    drawn = len(step.decode_slots) + sum(chunk.sample is not None for chunk in step.chunks)
+    sampled = len(step.decode_slots) + sum(chunk.sample is not None for chunk in step.chunks)
     prompts = [chunk for chunk in step.chunks if len(chunk.tokens) > 1]
-    attended = sum(len(each.tokens) for each in sequences) + sum(len(each.tokens) * each.end // 2 for each in prompts)
-    adapters = len({adapter.digest for each in sequences for adapter, _ in each.plan.stack})
-    return 1, drawn, sum(len(each.tokens) for each in prompts), attended, adapters, len(step.loads)
+    attended = sum(len(sequence.tokens) for sequence in sequences)
+    attended += sum(len(chunk.tokens) * chunk.end // 2 for chunk in prompts)
+    adapters = len({adapter.digest for sequence in sequences for adapter, _ in sequence.plan.stack})
+    prompt_tokens = sum(len(chunk.tokens) for chunk in prompts)
+    return 1, sampled, prompt_tokens, attended, adapters, len(step.loads)
 
 
 def numbered_adapter(number: int, pages: int) -> Adapter:
-    return Adapter(Manifest(digest=(digest := f"{number:064x}"), parts=(("decoder", "", digest),)), pages)
+    digest = f"{number:064x}"
+    return Adapter(Manifest(digest=digest, parts=(("decoder", "", digest),)), pages)
 
 
 def _fit(rows: list[tuple[int, ...]], times: list[float]) -> tuple[dict[str, float], float]:
-    """Least squares, without the terms that would come out negative."""
-    matrix, kept = np.array(rows, float), list(range(len(TERMS)))
-    while (solution := np.linalg.lstsq(matrix[:, kept], times, rcond=None)[0]).min() < 0:
-        del kept[int(solution.argmin())]
-    seconds = dict.fromkeys(TERMS, 0.0) | {TERMS[at]: float(value) for at, value in zip(kept, solution, strict=True)}
+    """Fits by least squares, without the terms that would come out negative. Returns the costs and the fit's error."""
+    matrix = np.array(rows, float)
+    kept = list(range(len(TERMS)))
+    while True:
+        solution = np.linalg.lstsq(matrix[:, kept], times, rcond=None)[0]
+        if solution.min() < 0:
+            del kept[int(solution.argmin())]
+        else:
+            break
+    fitted = {TERMS[term]: float(value) for term, value in zip(kept, solution, strict=True)}
+    seconds = dict.fromkeys(TERMS, 0.0) | fitted
     return seconds, float(np.median(abs(matrix[:, kept] @ solution / times - 1)))
 
 
-def _read(changes: LoraWeights, layout: Layout) -> tuple[Packed, float]:
-    apart = {
-        module: ModuleWeights(
-            scale=each.scale, **{name: tensor.to(layout.dtype, copy=True) for name, tensor in each.tensors.items()}
-        )
-        for module, each in changes.updates.items()
-    }
+def _read(lora: LoraWeights, layout: Layout) -> tuple[Packed, float]:
+    """Stores the adapter and reads it back. Returns it packed, and the median time of a read."""
+    copies = {}
+    for module, weights in lora.updates.items():
+        tensors = {name: tensor.to(layout.dtype, copy=True) for name, tensor in weights.tensors.items()}
+        copies[module] = ModuleWeights(scale=weights.scale, **tensors)
     with tempfile.TemporaryDirectory(prefix="polyrank-") as folder:
-        LoraWeights(apart).save(path := Path(folder, "adapter"))
-        blobs, times = Blobs(Path(folder), durable=False), []
-        blobs.put(blob := blobs.prepare(path))
+        path = Path(folder, "adapter")
+        LoraWeights(copies).save(path)
+        blobs = Blobs(Path(folder), durable=False)
+        blob = blobs.prepare(path)
+        blobs.put(blob)
+        times = []
         for _ in range(5):
             start = time.perf_counter()
             with blobs.opened(blob.digest) as stored:
@@ -89,16 +100,23 @@ def _read(changes: LoraWeights, layout: Layout) -> tuple[Packed, float]:
 
 @torch.no_grad()
 def measure(config: EngineConfig, fleet: Fleet, rank: int) -> StepCosts:
-    """Batches up to twice the fleet's mean run through the real scheduler and runner, one step at a time."""
-    generator, longest = random.Random(0), fleet.prefix_tokens + fleet.own_tokens
-    rows, times = list[tuple[int, ...]](), list[float]()
+    """Times steps and fits their costs.
+
+    Batches up to twice the fleet's mean run through the real scheduler and runner, one step at a time.
+    """
+    generator = random.Random(0)
+    longest = fleet.prefix_tokens + fleet.own_tokens
+    rows: list[tuple[int, ...]] = []
+    times: list[float] = []
     with ExitStack() as stack:
-        length, devices = 2 * (longest + fleet.output_tokens), memory_plan.choose_devices(config)
+        length = 2 * (longest + fleet.output_tokens)
+        devices = memory_plan.choose_devices(config)
         runner, _, layout, limits, _, _ = assemble(config, config.open_checkpoint(), devices, length, stack)
         stack.callback(runner.close)
         runner.warm_up()
-        changes = random_changes([each for each in layout.targets if each.part.kind == "decoder"], rank, 0)
-        (packed, read_seconds), pages = _read(changes, layout), layout.adapter(layout.measure(changes)).page_count
+        lora = random_lora_weights([target for target in layout.targets if target.part.kind == "decoder"], rank, 0)
+        packed, read_seconds = _read(lora, layout)
+        pages = layout.adapter(layout.measure(lora)).page_count
         slots = min(limits.adapter_slots, fleet.held)
         scheduler = Scheduler(dataclasses.replace(limits, adapter_slots=slots, step_load_pages=limits.adapter_pages))
         for number in range(_ROUNDS):
@@ -107,9 +125,14 @@ def measure(config: EngineConfig, fleet: Fleet, rank: int) -> StepCosts:
             for _ in range(batch):
                 adapter = numbered_adapter(generator.choice(choice), pages)
                 prompt = generator.choices(range(32, 256), k=generator.choice([fleet.own_tokens, longest]))
-                answer, plan = generator.randint(1, 2 * fleet.output_tokens), AdapterPlan(((adapter, 1.0),))
+                answer = generator.randint(1, 2 * fleet.output_tokens)
+                plan = AdapterPlan(((adapter, 1.0),))
                 scheduler.add(Sequence(prompt, GREEDY, answer, plan=plan, weights={adapter.digest: packed}))
-            while (start := time.perf_counter()) and (step := scheduler.schedule()):
+            while True:
+                start = time.perf_counter()
+                step = scheduler.schedule()
+                if not step:
+                    break
                 row = amounts(step, scheduler)
                 scheduler.commit(step, runner.launch(step)())
                 if number > 1:  # the first rounds touch the memory

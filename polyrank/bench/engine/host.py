@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import LlamaConfig
 
 from polyrank.bench.serving.client import Report
-from polyrank.bench.synthetic_model import RandomWeights, random_changes, random_model
+from polyrank.bench.synthetic_model import RandomWeights, random_lora_weights, random_model
 from polyrank.core.engine import tune_interpreter
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.limits import SchedulerLimits
@@ -29,7 +29,11 @@ from polyrank.kernels.sampling import SamplingInputs
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.plan import AdapterPlan
 
-BATCH, ADAPTERS, PROMPT, ANSWER, QUEUE = 256, 64, 128, 512, 256
+BATCH = 256
+ADAPTERS = 64
+PROMPT = 128
+ANSWER = 512
+QUEUE = 256
 _TINY: dict[str, Any] = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 
@@ -42,7 +46,7 @@ class _Stub(ReferenceKernels):
     def capture(self, calls: Callable[[], None]) -> Callable[[], None]:
         return lambda: None
 
-    def sample(self, tokens: Tensor, logits: Tensor, draws: SamplingInputs) -> None:
+    def sample(self, tokens: Tensor, logits: Tensor, inputs: SamplingInputs) -> None:
         tokens.fill_(1)
 
 
@@ -52,39 +56,57 @@ class _Timed(ModelRunner):
     launches: list[tuple[float, int]]  # time, sequences
 
     def overlap(self) -> None:
-        """Two steps are in flight, but all is done on one thread, as it is for a GPU."""
+        """Does nothing, so that two steps are in flight but all is done on one thread, as it is for a GPU."""
 
     def launch(self, step: SchedulerOutput) -> Callable[[], RunnerOutput]:
         self.launches.append((time.thread_time(), len(step.sequences)))
         return super().launch(step)
 
 
-class _Deaf(asyncio.SelectorEventLoop):
-    """It is woken as the front end's loop is, and drops its mail: reading that is not the engine's work."""
+class _DiscardingLoop(asyncio.SelectorEventLoop):
+    """An event loop that is woken as the front end's is, but drops its messages: reading them is not engine work."""
 
     def call_soon_threadsafe(self, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         return super().call_soon_threadsafe(int)
 
 
 def _run(batch: int, adapters: int, prompt: int, queue: int, steps: int, temperature: float) -> dict[str, float]:
-    """Answers have 1 to 2 · ANSWER tokens, so about every other step ends one and admits another."""
-    before, length, generator = psutil.Process().memory_info().rss, prompt + 2 * ANSWER, random.Random(0)
+    """Times `steps` steps of a full batch.
+
+    Answers have 1 to 2 · ANSWER tokens, so about every other step ends one and admits another.
+    """
+    before = psutil.Process().memory_info().rss
+    length = prompt + 2 * ANSWER
+    generator = random.Random(0)
     kernels = _Stub(torch.device("cpu"), torch.float32)
     model = random_model(LlamaConfig(vocab_size=1024, **_TINY), RandomWeights(kernels), length)
-    changes = [random_changes(model.layout.targets, 1, seed) for seed in range(adapters)]
-    plans = [AdapterPlan(((model.layout.adapter(model.layout.describe(each)), 1.0),)) for each in changes]
-    weights = {plan.adapters[0].digest: model.layout.pack(each) for plan, each in zip(plans, changes, strict=True)}
+    loras = [random_lora_weights(model.layout.targets, 1, seed) for seed in range(adapters)]
+    plans = [AdapterPlan(((model.layout.adapter(model.layout.describe(lora)), 1.0),)) for lora in loras]
+    weights = {plan.adapters[0].digest: model.layout.pack(lora) for plan, lora in zip(plans, loras, strict=True)}
     pages = batch * ceil_div(length, PAGE_TOKENS)
-    limits = SchedulerLimits(batch, 4096, 1, pages, PAGE_TOKENS, adapters, adapters, 1, 1, step_load_pages=adapters)
-    runner = _Timed(model, AdapterPool(kernels, model.layout, adapters, adapters, 1), limits, length, False, False)
-    runner.launches, params = [], SamplingParams(temperature=temperature)
+    limits = SchedulerLimits(
+        sequences=batch,
+        step_tokens=4096,
+        step_tiles=1,
+        kv_pages=pages,
+        page_tokens=PAGE_TOKENS,
+        adapter_slots=adapters,
+        adapter_pages=adapters,
+        encoder_rows=1,
+        feature_values=1,
+        step_load_pages=adapters,
+    )
+    pool = AdapterPool(kernels, model.layout, slots=adapters, pages=adapters, max_rank=1)
+    runner = _Timed(model, pool, limits, length, eager=False, processed_logprobs=False)
+    runner.launches = []
+    params = SamplingParams(temperature=temperature)
     filling = ceil_div(batch * prompt, limits.step_tokens - batch) + ANSWER // 8
     sequences = [
         Sequence(tokens, params, generator.randint(1, 2 * ANSWER), seed=number, plan=plan, weights=weights)
         for number, plan in zip(range(batch + queue + (filling + steps) * batch // ANSWER), itertools.cycle(plans))
         for tokens in [generator.choices(range(1024), k=prompt)]
     ]
-    listener = _Deaf()
+    listener = _DiscardingLoop()
     loop = EngineLoop(Scheduler(limits), runner, depth=2, stall_seconds=600)
     tune_interpreter()
     loop.submit(sequences, OutputQueue(listener, asyncio.Queue()))
@@ -109,7 +131,10 @@ def measure(repeats: int, fraction: float = 1.0) -> Report:
     usual = {name: max(2, round(value * fraction)) for name, value in usual.items()}
     cases: dict[str, dict[str, Any]] = {"greedy": {}, "sampled": {"temperature": 1}}
     cases |= {f"ten times the {name}": {name: 10 * usual[name]} for name in ("adapters", "prompt", "queue")}
-    runs = [{name: _run(**{"temperature": 0, **usual, **own}) for name, own in cases.items()} for _ in range(repeats)]
+    runs = [
+        {name: _run(**{"temperature": 0, **usual, **overrides}) for name, overrides in cases.items()}
+        for _ in range(repeats)
+    ]
     return {
         name: {figure: statistics.median(run[name][figure] for run in runs) for figure in runs[0][name]}
         for name in cases

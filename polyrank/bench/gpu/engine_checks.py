@@ -87,12 +87,12 @@ class _Fixture:
         return [{"role": "user", "content": content}]
 
     def sampling(self) -> dict[str, Any]:
-        """transformers would take a placeholder in the answer for part of the image."""
+        """Returns greedy settings that ban the image token, which transformers would take for part of the image."""
         tokens = self._plan.answer_tokens
         return {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "logit_bias": {self.image_token: -100}}
 
     def _logprobs(self, dtype: torch.dtype, answers: Sequence[_Answer], adapted: bool = True) -> torch.Tensor:
-        """Those of transformers + PEFT, for every id that the answers report."""
+        """Returns the log-probabilities of transformers + PEFT for every id that the answers report."""
         import peft
 
         from polyrank.verify.reference import Reference
@@ -137,7 +137,7 @@ def _engine_options(plan: Plan) -> dict[str, Any]:
 
 
 def check_engine(plan: Plan) -> Figures:
-    """A mixed batch, cold and then from the caches. One prompt is long enough for FlashAttention."""
+    """Runs a mixed batch, cold and then from the caches. One prompt is long enough for FlashAttention."""
     from polyrank.core.engine import Engine
     from polyrank.core.request import Request, SamplingParams
 
@@ -146,7 +146,10 @@ def check_engine(plan: Plan) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         fixture = _Fixture(plan, Path(folder))
         params = SamplingParams(**fixture.sampling(), logprobs=_ALTERNATIVES)
-        requests = [Request(messages=fixture.messages(q), adapter=q.adapter, params=params) for q in questions]
+        requests = [
+            Request(messages=fixture.messages(question), adapter=question.adapter, params=params)
+            for question in questions
+        ]
         start = time.perf_counter()
         with Engine(fixture.model, **_engine_options(plan)) as engine:
             yield "start_seconds", time.perf_counter() - start
@@ -170,7 +173,7 @@ def check_engine(plan: Plan) -> Figures:
 
 @contextmanager
 def _server(plan: Plan, model: Path) -> Iterator[httpx.Client]:
-    """A client of `polyrank serve`, which must end cleanly at SIGTERM."""
+    """Starts `polyrank serve` and yields a client of it. The server must end cleanly at SIGTERM."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in _engine_options(plan).items()]

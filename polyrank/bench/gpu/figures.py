@@ -1,4 +1,4 @@
-"""Times the decoder's steps, without scheduler or HTTP. Each ratio comes from timings that take turns."""
+"""Times the decoder's steps, without scheduler or HTTP. Each ratio comes from interleaved timings."""
 
 import dataclasses
 import threading
@@ -14,7 +14,7 @@ from polyrank.bench.gpu.kernel_checks import error_figures
 from polyrank.bench.gpu.parts import Figures
 from polyrank.bench.gpu.plan import LLAMA, Plan, random_quantised
 from polyrank.bench.gpu.timing import call_seconds, medians, step_seconds
-from polyrank.bench.synthetic_model import PROJECTIONS, SyntheticModel, Work, projections, random_changes
+from polyrank.bench.synthetic_model import PROJECTIONS, SyntheticModel, Work, projections, random_lora_weights
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.output import Sample, SchedulerOutput
 from polyrank.kernels.interface import LoraRows
@@ -26,14 +26,17 @@ _TOP_P = Sample(SamplingParams(temperature=0.7, top_p=0.9), seed=0, index=0, ban
 
 
 def _rates(plan: Plan) -> Work:
-    """The faster of reading and copying far more than the caches hold, and cuBLAS on large squares."""
+    """Measures the device's memory bandwidth and arithmetic rate.
+
+    The first is the faster of reading and copying far more than the caches hold. The second is cuBLAS on large squares.
+    """
     source, copy = torch.randn(2, 8, plan.side, plan.side, dtype=plan.dtype, device=plan.device)
     calls = source.sum, partial(copy.copy_, source), partial(torch.mm, source[0], source[1], out=copy[0])
-    reading, copying, product = call_seconds(plan, *calls)
-    return Work(source.nbytes / min(reading, copying / 2), 2 * plan.side**3 / product)
+    reading, copying, matmul = call_seconds(plan, *calls)
+    return Work(source.nbytes / min(reading, copying / 2), 2 * plan.side**3 / matmul)
 
 
-def _decode_rig(plan: Plan, model: LoadedModel) -> SyntheticModel:
+def _decode_model(plan: Plan, model: LoadedModel) -> SyntheticModel:
     return SyntheticModel(model, plan.batch, plan.context, plan.batch, [plan.rank] * plan.adapters)
 
 
@@ -58,27 +61,33 @@ def _prefill(plan: Plan, model: LoadedModel, rates: Work) -> Figures:
 
 
 def _gather_and_bmm(out: Tensor, x: Tensor, a: Tensor, b: Tensor, slots: Tensor) -> None:
-    """`a` and `b` are [adapters, rank, width]."""
+    """Adds LoRA's output the baseline way, in plain torch. `a` and `b` are [adapters, rank, width]."""
     out += torch.bmm(torch.bmm(x[:, None], a.index_select(0, slots).mT), b.index_select(0, slots))[:, 0]
 
 
 def _sgmv(plan: Plan, synthetic: SyntheticModel) -> Figures:
-    """All the adapters' work in one decode step, both ways, as graphs."""
-    kernels, targets, slots = synthetic.kernels, synthetic.model.layout.targets, plan.slots()
+    """Times all the adapters' work in one decode step as a graph, with SGMV and with gather and bmm."""
+    kernels = synthetic.kernels
+    targets = synthetic.model.layout.targets
+    slots = plan.slots()
     runs = [(slots.index(slot), slots.count(slot), ((slot, 1.0),)) for slot in range(plan.adapters)]
-    tiles, factors = (torch.from_numpy(each).to(plan.device) for each in tile_tables(runs, kernels.lora_tile_rows(1)))
-    rows, index = (
-        LoraRows(synthetic.pool.table, tiles, factors, kernels.lora_tile_rows(1)),
-        tiles.new_tensor(slots).long(),
-    )
-    adapters = [random_changes(targets, plan.rank, slot).updates for slot in range(plan.adapters)]
+    tile_rows = kernels.lora_tile_rows(1)
+    tiles, factors = (torch.from_numpy(table).to(plan.device) for table in tile_tables(runs, tile_rows))
+    rows = LoraRows(synthetic.pool.table, tiles, factors, tile_rows)
+    index = tiles.new_tensor(slots).long()
+    adapters = [random_lora_weights(targets, plan.rank, slot).updates for slot in range(plan.adapters)]
 
     def stacked(target: int, field: str) -> Tensor:
-        updates = [each[targets[target].module] for each in adapters]
-        matrices = [each.tensors["a"] if field == "a" else each.tensors["b"].T * each.scale for each in updates]
-        return torch.stack([each.to(plan.device) for each in matrices]).to(plan.dtype)
+        modules = [adapter[targets[target].module] for adapter in adapters]
+        if field == "a":
+            matrices = [module.tensors["a"] for module in modules]
+        else:
+            matrices = [module.tensors["b"].T * module.scale for module in modules]
+        return torch.stack([matrix.to(plan.device) for matrix in matrices]).to(plan.dtype)
 
-    ours, theirs, outs = [], [], []
+    ours = []
+    theirs = []
+    outs = []
     for name in PROJECTIONS:
         linears = projections(synthetic.model, name)
         x = torch.randn(plan.batch, linears[0].weight.inputs, dtype=plan.dtype, device=plan.device)
@@ -124,7 +133,7 @@ def device_rates(plan: Plan) -> Figures:
 
 
 def decode(plan: Plan, shape: str) -> Figures:
-    synthetic = _decode_rig(plan, plan.model(shape, plan.kernels()))
+    synthetic = _decode_model(plan, plan.model(shape, plan.kernels()))
     yield from _decode(plan, synthetic, _rates(plan))
     yield from _sgmv(plan, synthetic)
     yield from _loading(plan, synthetic)  # last, since it replaces an adapter
@@ -139,12 +148,12 @@ def quantised(plan: Plan, form: str) -> Figures:
     for linear in model.decoder.linears():
         linear.weight = linear.kernels.pack_quantised(random_quantised(linear.weight, form))
     rates = _rates(plan)
-    yield from _decode(plan, _decode_rig(plan, model), rates)
+    yield from _decode(plan, _decode_model(plan, model), rates)
     yield from _prefill(plan, model, rates)
 
 
 def mixed_steps(plan: Plan) -> Figures:
-    """A step in which a prompt takes the place of one decoding sequence, beside a step without it."""
+    """Times a step in which a prompt takes the place of one decoding sequence, beside a step without it."""
     model = plan.model(LLAMA, plan.kernels())
     synthetic = SyntheticModel(
         model, plan.batch, plan.context, plan.batch + plan.arriving_tokens, [plan.rank] * plan.adapters
@@ -157,7 +166,7 @@ def mixed_steps(plan: Plan) -> Figures:
 
 
 def large_batch(plan: Plan) -> Figures:
-    """Decode steps of the base model, with adapters, and with adapters and top-p."""
+    """Times decode steps of the base model, with adapters, and with adapters and top-p."""
     model = plan.model(LLAMA, plan.kernels())
     synthetic = SyntheticModel(model, plan.large_batch, plan.context, plan.large_batch, [plan.rank] * plan.adapters)
     base = synthetic.step([None] * plan.large_batch, plan.context - 1)
@@ -171,7 +180,7 @@ def large_batch(plan: Plan) -> Figures:
 
 
 def uneven_contexts(plan: Plan) -> Figures:
-    """A decode step in which one context is long, beside a step in which none is."""
+    """Times a decode step in which one context is long, beside a step in which none is."""
     model = plan.model(LLAMA, plan.kernels())
     kv_tokens = plan.batch * plan.context + plan.long_context
     synthetic = SyntheticModel(model, plan.batch, plan.long_context, plan.batch, [], kv_tokens=kv_tokens)
@@ -183,7 +192,7 @@ def uneven_contexts(plan: Plan) -> Figures:
 
 
 def adapter_uploads(plan: Plan) -> Figures:
-    """An adapter's copy to the device, and what copies without a pause cost the decoding of other adapters."""
+    """Times an adapter's copy to the device, and how much continuous copying slows decoding with other adapters."""
     model = plan.model(LLAMA, plan.kernels())
     synthetic = SyntheticModel(model, plan.batch, plan.context, plan.batch, [plan.rank] * (plan.adapters + 1))
     step = synthetic.step(plan.slots(), plan.context - 1)

@@ -27,11 +27,11 @@ from polyrank.lora.weights import LoraWeights, ModuleWeights
 KERNEL_ERROR = 2  # the most allowed
 # A step has a dozen roundings on the way. In the comparison with gather and bmm, both sides round.
 _ALLOWED = {"graph_replay": 4, "gather_and_bmm": 2 * KERNEL_ERROR}
-_RANKS = 64, 16, 5  # the first slot's pages then go to an adapter on the tables and norms
+_RANKS = 64, 16, 5  # the first slot is then reloaded with an adapter on the embedding, the head and the norms
 
 
 def error_figures(plan: Plan, errors: Mapping[str, float]) -> Figures:
-    """Gives relative errors in epsilons, and then raises if any is more than is allowed."""
+    """Yields relative errors in epsilons, and then raises if any is more than is allowed."""
     epsilons = {name: error / torch.finfo(plan.dtype).eps for name, error in errors.items()}
     yield from ((f"{name}_error", error) for name, error in epsilons.items() if math.isfinite(error))
     failed = [f"{name} by {error:.3g}" for name, error in epsilons.items() if error > _ALLOWED.get(name, KERNEL_ERROR)]
@@ -39,20 +39,21 @@ def error_figures(plan: Plan, errors: Mapping[str, float]) -> Figures:
         raise PolyrankError(f"Too many epsilons from the reference: {', '.join(failed)}")
 
 
-def _rig(plan: Plan, shape: str, kernels: Kernels) -> SyntheticModel:
+def _one_layer_model(plan: Plan, shape: str, kernels: Kernels) -> SyntheticModel:
     model = plan.model(shape, kernels, num_hidden_layers=1)
-    synthetic, layout = (
-        SyntheticModel(model, plan.batch, 2 * plan.context, 2 * plan.context, _RANKS, eager=True),
-        model.layout,
-    )
-    hidden, noise = model.decoder.residual.width, partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    synthetic = SyntheticModel(model, plan.batch, 2 * plan.context, 2 * plan.context, _RANKS, eager=True)
+    layout = model.layout
+    hidden = model.decoder.residual.width
+    noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     tokens = torch.tensor(sorted({1, *synthetic.step([0], 0, 3).chunks[0].tokens}))
-    own: dict[str, Any] = {"tokens": tokens, "rows": noise(len(tokens), hidden) * hidden**-0.5}
+    own_rows: dict[str, Any] = {"tokens": tokens, "rows": noise(len(tokens), hidden) * hidden**-0.5}
     updates = {
         target.module: ModuleWeights(shift=noise(hidden) / 4) for target in layout.targets if target.kind == "norm"
     }
     for table in layout.tables.values():
-        updates[table.module] = ModuleWeights(noise(2, table.inputs), noise(table.outputs, 2), hidden**-0.5 / 4, **own)
+        updates[table.module] = ModuleWeights(
+            noise(2, table.inputs), noise(table.outputs, 2), hidden**-0.5 / 4, **own_rows
+        )
     packed = layout.pack(LoraWeights(updates))
     synthetic.pool.load(Load(packed, 0, tuple(range(len(packed.pages)))))
     return synthetic
@@ -79,27 +80,29 @@ class _Replays:
 
 
 def check_shape(plan: Plan, shape: str) -> Figures:
-    kernels, reference = plan.kernels(), plan.kernels("reference")
-    synthetic = _rig(plan, shape, kernels)
+    kernels = plan.kernels()
+    reference = plan.kernels("reference")
+    synthetic = _one_layer_model(plan, shape, kernels)
     mixed = [(1, 2, None)[3 * row // plan.batch] for row in range(plan.batch)]
     with compared(kernels) as errors:
         for chunks in (
             _chunks(synthetic, [1], plan.context // 3, plan.context),  # FlashAttention, and tall tiles of adapters
-            _chunks(synthetic, [0], plan.context, 3),  # split attention, and the tables
+            _chunks(synthetic, [0], plan.context, 3),  # split attention, and embedding and head LoRA
             _chunks(synthetic, mixed, plan.context),
         ):
             synthetic.runner.launch(SchedulerOutput(chunks=chunks))()
 
-    other = _rig(plan, shape, reference)
+    reference_model = _one_layer_model(plan, shape, reference)
     worst = 0.0
-    other.runner.forward.kv.copy_(synthetic.runner.forward.kv)
-    replays, expected = _Replays(synthetic, plan.batch), _Replays(other, plan.batch)
+    reference_model.runner.forward.kv.copy_(synthetic.runner.forward.kv)
+    replays = _Replays(synthetic, plan.batch)
+    expected = _Replays(reference_model, plan.batch)
     batches: list[Sequence[int | None]] = [[None], mixed, (0, 1, None)[: plan.batch]]
     for seed, slots in enumerate(batches, len(_RANKS)):
         chunks = _chunks(synthetic, slots, plan.context + seed)
         replays.logits(chunks, filled=False)
-        for each in synthetic, other:  # after the capture
-            each.load(1, seed)
+        for model in synthetic, reference_model:  # after the capture
+            model.load(1, seed)
         worst = max(worst, relative_error(replays.logits(chunks), expected.logits(chunks)))
     yield from error_figures(plan, errors | {"graph_replay": worst})
 
@@ -110,10 +113,12 @@ def check_format(plan: Plan, form: str) -> Figures:
     worst = 0.0
     for linear in plan.model(LLAMA, kernels, num_hidden_layers=1).decoder.linears():
         matrix = random_quantised(linear.weight, form)
-        weight, plain = kernels.pack_quantised(matrix), reference.pack_quantised(matrix)
+        weight = kernels.pack_quantised(matrix)
+        plain = reference.pack_quantised(matrix)
         for rows in 1, plan.batch, plan.context:
             x = torch.randn(rows, weight.inputs, dtype=plan.dtype, device=plan.device)
-            out, expected = (kernels.empty((rows, weight.outputs), dtype) for dtype in (plan.dtype, torch.float32))
+            out = kernels.empty((rows, weight.outputs), plan.dtype)
+            expected = kernels.empty((rows, weight.outputs), torch.float32)
             kernels.linear(out, x, weight, None)
             reference.linear(expected, x.float(), plain, None)
             worst = max(worst, relative_error(out, expected))

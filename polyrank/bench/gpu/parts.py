@@ -16,13 +16,13 @@ logger = logging.getLogger(__name__)
 Figures = Iterator[tuple[str, float]]
 Report = dict[str, dict[str, Any]]
 
-GRACE_SECONDS = 40  # that a running part gets after the time is up
+GRACE_SECONDS = 40  # how long a running part may go on after the time is up
 _EXIT_SECONDS = 3
 
 
 class Part(NamedTuple):
     name: str
-    run: Callable[[], Figures]  # it must pickle
+    run: Callable[[], Figures]  # it is sent to the worker, so it must be picklable
 
 
 def _work(pipe: Connection) -> None:

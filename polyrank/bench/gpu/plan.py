@@ -28,12 +28,13 @@ SHAPES: dict[str, dict[str, Any]] = {
         tie_word_embeddings=True,
     ),
 }
-FORMATS = {"int8": (torch.int8, None), "FP8": (torch.float8_e4m3fn, None), "4-bit": (torch.uint8, 128)}  # and group
+# Each format's type, and its group size if it has groups.
+FORMATS = {"int8": (torch.int8, None), "FP8": (torch.float8_e4m3fn, None), "4-bit": (torch.uint8, 128)}
 _NO_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 
 
 def _engine_sizes(*sizes: int) -> dict[str, Any]:
-    """Of the model that whole engines are checked on. Its vocabulary is the bytes, and some special tokens."""
+    """Returns the config of the model that engines are checked on. Its vocabulary is the bytes and special tokens."""
     return dict(zip(_SIZES, (*sizes, 320), strict=True), max_position_embeddings=2048) | _NO_TOKENS
 
 
@@ -79,19 +80,23 @@ class Plan:
         return random_model(self.config(shape, **sizes), RandomWeights(kernels), length)
 
     def slots(self, batch: int | None = None) -> list[int]:
-        """An adapter for each row of the batch. Rows that share one are neighbours, as the runner sorts them."""
+        """Returns an adapter slot for each row. Rows that share one are neighbours, as the runner sorts them."""
         batch = batch or self.batch
         return [row * self.adapters // batch for row in range(batch)]
 
 
 def gpu_plan(name: str, small: bool = False) -> Plan:
-    if not torch.cuda.is_available() or (device := choose_device(name)).type != "cuda":
+    device = choose_device(name) if torch.cuda.is_available() else None
+    if device is None or device.type != "cuda":
         raise ConfigError("This benchmark needs an NVIDIA GPU. With --tiny, it checks its own code on the CPU")
     return dataclasses.replace(tiny_plan(), device=device, dtype=torch.bfloat16) if small else Plan(device)
 
 
 def tiny_plan() -> Plan:
-    """In float16, since the interpreter's bfloat16 is wrong. The thresholds let so little take every path."""
+    """Returns a plan small enough for Triton's interpreter.
+
+    It is in float16, since the interpreter's bfloat16 is wrong. Its lowered thresholds let tiny inputs take every path.
+    """
     return Plan(
         torch.device("cpu"),
         torch.float16,
@@ -118,8 +123,9 @@ def tiny_plan() -> Plan:
 
 
 def random_quantised(like: Weight, form: str) -> Quantised:
-    """Its products are about as large as their inputs."""
-    (kind, group), device = FORMATS[form], like.data.device
+    """Returns a random quantised matrix shaped as `like`. A matmul's outputs are about as large as its inputs."""
+    kind, group = FORMATS[form]
+    device = like.data.device
     groups = like.outputs, ceil_div(like.inputs, group or like.inputs)
     generator = torch.Generator(device).manual_seed(0)
 
@@ -129,4 +135,5 @@ def random_quantised(like: Weight, form: str) -> Quantised:
     low, high = (0, 15.99) if kind == torch.uint8 else (-127, 127)
     zeros = uniform(groups, 6, 10).to(kind) if kind == torch.uint8 else None
     scales = uniform(groups, 2, 4) / ((high - low) * like.inputs**0.5)
-    return Quantised(uniform((like.outputs, like.inputs), low, high).to(kind), scales, zeros, group or like.inputs)
+    codes = uniform((like.outputs, like.inputs), low, high).to(kind)
+    return Quantised(codes, scales, zeros, group or like.inputs)

@@ -32,14 +32,14 @@ _LOGPROB_BOUND = 1e-4
 
 def _sample(kernels: Kernels, logits: Tensor) -> list[Token]:
     sampler = Sampler(kernels, _ROWS, logits.shape[1])
-    draws = {}
+    samples = {}
     for row in range(_ROWS):
         params = SamplingParams(**_SETTINGS[row % len(_SETTINGS)], logprobs=2)
-        draws[row] = Sample(params, seed=row, index=0, banned=(), history=([1, 2], [5]))
+        samples[row] = Sample(params, seed=row, index=0, banned=(), history=([1, 2], [5]))
     tokens: list[Token] = []
     for step in range(_STEPS):
         staging = StagingBuffer()
-        sampling = sampler.prepare(staging, np.arange(_ROWS), {} if step else draws)
+        sampling = sampler.prepare(staging, np.arange(_ROWS), {} if step else samples)
         staging.send(kernels.device)
         wait = sampler.sample(logits.to(kernels.device, copy=True), sampling, staging)
         tokens += [sampled[0] if sampled else Token(-1) for sampled in wait()]

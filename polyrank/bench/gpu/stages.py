@@ -1,4 +1,4 @@
-"""The parts of each stage, the most wanted first."""
+"""Lists the parts of each stage. The most important come first, in case time runs out."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

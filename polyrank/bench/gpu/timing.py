@@ -1,4 +1,4 @@
-"""Medians of timings that take turns, so that a change of clock speed falls on all."""
+"""Takes medians of interleaved timings, so that a change of clock speed affects all of them alike."""
 
 import statistics
 import time
@@ -18,7 +18,7 @@ def medians(plan: Plan, *timings: Callable[[], float]) -> list[float]:
 
 
 def seconds_until_done(plan: Plan, call: Callable[[], object], repeats: int = 1) -> float:
-    """The mean time of a call, with the work that it leaves to the device."""
+    """Returns the mean time of a call, including the work that it leaves to the device."""
     device_module = torch.get_device_module(plan.device)
     device_module.synchronize(plan.device)
     start = time.perf_counter()

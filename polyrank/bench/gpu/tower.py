@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from polyrank.bench.gpu.parts import Figures
 from polyrank.bench.gpu.plan import Plan
 from polyrank.bench.gpu.timing import medians, seconds_until_done
-from polyrank.bench.synthetic_model import RandomWeights, random_changes
+from polyrank.bench.synthetic_model import RandomWeights, random_lora_weights
 from polyrank.lora.layout import Layout
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.memory.slots import Load
@@ -35,20 +35,20 @@ def tower_figures(plan: Plan) -> Figures:
     with RandomWeights(kernels) as weights:
         encoder = Qwen25Encoder(config, weights)
     layout = Layout(weights.targets, plan.dtype)
-    packed = layout.pack(random_changes(layout.targets, plan.rank, seed=0))
+    packed = layout.pack(random_lora_weights(layout.targets, plan.rank, seed=0))
     pool = AdapterPool(kernels, layout, slots=1, pages=len(packed.pages), max_rank=plan.rank)
     pool.load(Load(packed, 0, tuple(range(len(packed.pages)))))
     adapted = ActiveAdapters(partial(pool.on_all_rows, ((0, 1.0),)))
     vision = config.vision_config
 
-    def seconds_per_patch(columns: int, acting: ActiveAdapters) -> float:
+    def seconds_per_patch(columns: int, adapters: ActiveAdapters) -> float:
         geometry = 1, plan.image_patches, columns
         patches = plan.image_patches * columns
         pixels = torch.randn(patches, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2)
 
         def encode() -> None:
-            features = encoder.run_tower(({"pixels": pixels, "grid": torch.tensor([geometry])},), acting)
-            encoder.run_projector(features, geometry, "", acting)
+            features = encoder.run_tower(({"pixels": pixels, "grid": torch.tensor([geometry])},), adapters)
+            encoder.run_projector(features, geometry, "", adapters)
 
         return seconds_until_done(plan, encode) / patches
 

@@ -42,7 +42,7 @@ class Sweep:
         self._wrong: list[str] = []
 
     def tune(self, kernel: str, calls: Sequence[Call], outputs: Sequence[Tensor]) -> Figures:
-        """`calls` use one entry for `kernel`, and write or add to `outputs`."""
+        """Tunes the one entry for `kernel` that `calls` use. They write or add to `outputs`."""
         default_graph, expected = self._try({}, calls, outputs)
         ((key, best),) = ((key, tiles) for key, tiles in self._kernels.tiling.used.items() if key.startswith(kernel))
         best_graph = default_graph
@@ -72,7 +72,7 @@ class Sweep:
             add_to_table(self._plan.tiles_folder, self._plan.device_name, {key: best})
 
     def finish(self) -> None:
-        """A choice that changes the result shows a fault in the kernel, such as a race."""
+        """Raises if any choice changed the result, which shows a fault in the kernel, such as a race."""
         if self._wrong:
             raise PolyrankError(f"{len(self._wrong)} choices do not give the default's result: {self._wrong}")
 
@@ -118,7 +118,7 @@ def tune_sgmv(plan: Plan, decoding: bool) -> Figures:
 
 
 def tune_attention(plan: Plan, decoding: bool) -> Figures:
-    """Decode is timed on a full batch, and on a few long contexts, which are split."""
+    """Tunes paged attention. Decode is timed on a full batch, and on a few long contexts, which are split."""
     model = plan.model(LLAMA, plan.kernels())
     heads = model.decoder.cache_specs[0].heads
     few = max(1, plan.batch // 8)
@@ -153,10 +153,10 @@ def tune_quantised(plan: Plan, form: str) -> Figures:
     for rows in LEAST_TILE, min(TALL_TILE, plan.context - 1):
         calls: list[Call] = []
         outputs = []
-        for same in weights:
-            x = _noise(plan, rows, same[0].inputs)
-            out = _noise(plan, rows, same[0].outputs)
+        for weight_copies in weights:
+            x = _noise(plan, rows, weight_copies[0].inputs)
+            out = _noise(plan, rows, weight_copies[0].outputs)
             outputs.append(out)
-            calls += [partial(kernels.linear, out, x, weight, None) for weight in same]
+            calls += [partial(kernels.linear, out, x, weight, None) for weight in weight_copies]
         yield from sweep.tune("quantised", calls, outputs)
     sweep.finish()

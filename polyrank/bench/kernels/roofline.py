@@ -18,8 +18,13 @@ from polyrank.core.worker import host_limits, memory_plan
 from polyrank.kernels import select_kernels
 from polyrank.kernels.cpu import CpuKernels
 
-BATCH, PROMPT, CONTEXT, RANK = 16, 128, 160, 16  # the `mixed` workload, halfway through an answer
-_PROBE_BYTES, _PROBE_FLOPS = 1 << 30, 10**10
+# The `mixed` workload, halfway through an answer.
+BATCH = 16
+PROMPT = 128
+CONTEXT = 160
+RANK = 16
+_PROBE_BYTES = 1 << 30
+_PROBE_FLOPS = 10**10
 _READERS = ((1, 0), (1, 2048), (2, 0), (4, 0), (4, 1024), (8, 0))  # streams, and bytes fetched ahead
 _KINDS = {"adapted_linear": "linear", "lora": "linear"}
 
@@ -32,18 +37,22 @@ def _seconds(call: Callable[[], object]) -> float:
 
 class Probes:
     def __init__(self, kernels: CpuKernels, fraction: float) -> None:
-        self._kernels, self._flops = kernels, int(_PROBE_FLOPS * fraction)
-        self._memory = kernels.empty((max(1, int(fraction * _PROBE_BYTES) >> 21) << 21,), torch.uint8).fill_(1)
+        self._kernels = kernels
+        self._flops = int(_PROBE_FLOPS * fraction)
+        huge_pages = max(1, int(fraction * _PROBE_BYTES) >> 21)
+        self._memory = kernels.empty((huge_pages << 21,), torch.uint8).fill_(1)
 
     def rates(self) -> Work:
-        """Each is the best of several tries, the bandwidth also of several ways to read."""
-        reading = min(_seconds(partial(self._kernels.probe_memory, self._memory, *each)) for each in _READERS)
+        """Measures bandwidth and arithmetic. Each is the best of several tries, or of several ways to read."""
+        reading = min(
+            _seconds(partial(self._kernels.probe_memory, self._memory, streams, ahead)) for streams, ahead in _READERS
+        )
         multiplying = min(_seconds(partial(self._kernels.probe_arithmetic, self._flops)) for _ in range(3))
         return Work(len(self._memory) / reading, self._flops / multiplying)
 
 
 def _profile(synthetic: SyntheticModel, step: SchedulerOutput, repeats: int) -> dict[str, float]:
-    """Median seconds: of the whole step from launch to tokens, and of each kind of kernel in it."""
+    """Returns the median seconds of the whole step from launch to tokens, and of each kind of kernel in it."""
     synthetic.runner.launch(step)()
     runs = []
     for _ in range(repeats):
@@ -57,9 +66,9 @@ def _profile(synthetic: SyntheticModel, step: SchedulerOutput, repeats: int) -> 
 
 
 def _limits(work: Mapping[str, Work], rates: Work) -> dict[str, float]:
-    products = work["linear"] + work["adapters"]
-    parts = {"step": products + work["attention"], "linear": products, "attention": work["attention"]}
-    return {kind: each.seconds(rates) for kind, each in parts.items()}
+    matmuls = work["linear"] + work["adapters"]
+    parts = {"step": matmuls + work["attention"], "linear": matmuls, "attention": work["attention"]}
+    return {kind: part.seconds(rates) for kind, part in parts.items()}
 
 
 def open_synthetic_model(config: EngineConfig, length: int, ranks: list[int]) -> SyntheticModel:
@@ -74,7 +83,7 @@ def open_synthetic_model(config: EngineConfig, length: int, ranks: list[int]) ->
 
 
 def measure(config: EngineConfig, rounds: int, fraction: float = 1.0) -> Report:
-    """The probes run again in each round, beside the steps, and every figure is the median of the rounds."""
+    """Times the steps and the probes side by side in each round. Every figure is the median of the rounds."""
     synthetic = open_synthetic_model(config, CONTEXT + 1, [RANK] * BATCH + [8] * BATCH + [256])
     assert isinstance(synthetic.kernels, CpuKernels)
     low = list(range(BATCH, 2 * BATCH))
@@ -87,44 +96,52 @@ def measure(config: EngineConfig, rounds: int, fraction: float = 1.0) -> Report:
         "prefill": synthetic.step([None] * 4, 0, PROMPT),
         "prefill, adapters": synthetic.step(range(4), 0, PROMPT),
     }
-    probes, work = Probes(synthetic.kernels, fraction), {name: synthetic.work(step) for name, step in steps.items()}
-    rates, times = [], []
+    probes = Probes(synthetic.kernels, fraction)
+    work = {name: synthetic.work(step) for name, step in steps.items()}
+    rates = []
+    times = []
     for _ in range(rounds):
         rates.append(probes.rates())
         repeats = {name: max(1, round(fraction * (5 if "prefill" in name else 30))) for name in steps}
         times.append({name: _profile(synthetic, step, repeats[name]) for name, step in steps.items()})
 
     def figures(name: str, kind: str) -> dict[str, float]:
-        found = {"ms": 1000 * statistics.median(each[name].get(kind, 0) for each in times)}
-        if kind in (limits := [_limits(work[name], each) for each in rates])[0]:
-            shares = (limit[kind] / each[name][kind] for limit, each in zip(limits, times, strict=True))
+        found = {"ms": 1000 * statistics.median(timing[name].get(kind, 0) for timing in times)}
+        limits = [_limits(work[name], rate) for rate in rates]
+        if kind in limits[0]:
+            shares = (limit[kind] / timing[name][kind] for limit, timing in zip(limits, times, strict=True))
             found["share_of_limit"] = statistics.median(shares)
         return found
 
-    even, uneven = "decode, rank 8", "decode, rank 8 and one of 256"
-    predicted = (_limits(work[uneven], each)["step"] / _limits(work[even], each)["step"] for each in rates)
+    even = "decode, rank 8"
+    uneven = "decode, rank 8 and one of 256"
+    predicted = (_limits(work[uneven], rate)["step"] / _limits(work[even], rate)["step"] for rate in rates)
     return {
         "kernels": synthetic.kernels.name,
         "threads": torch.get_num_threads(),
-        "bytes_per_second": statistics.median(each.bytes for each in rates),
-        "flops": statistics.median(each.flops for each in rates),
+        "bytes_per_second": statistics.median(rate.bytes for rate in rates),
+        "flops": statistics.median(rate.flops for rate in rates),
         "steps": {name: {kind: figures(name, kind) for kind in times[0][name]} for name in steps},
-        "high_rank_cost": statistics.median(each[uneven]["step"] / each[even]["step"] for each in times),
+        "high_rank_cost": statistics.median(timing[uneven]["step"] / timing[even]["step"] for timing in times),
         "high_rank_cost_predicted": statistics.median(predicted),
     }
 
 
 def table(report: Report) -> Table:
     machine = f"{report['bytes_per_second'] / 1e9:.1f} GB/s and {report['flops'] / 1e9:.0f} GFLOP/s"
-    cost, predicted = report["high_rank_cost"], report["high_rank_cost_predicted"]
+    cost = report["high_rank_cost"]
+    predicted = report["high_rank_cost_predicted"]
     result = Table(
-        *("SchedulerOutput", "Part", "Time", "Share of its limit"),
+        "SchedulerOutput",
+        "Part",
+        "Time",
+        "Share of its limit",
         title=f"{report['kernels']}, {report['threads']} threads: {machine}",
         caption=f"The adapter of rank 256 makes a step {cost:.2f} times as long; its work predicts {predicted:.2f}",
     )
     for name, parts in report["steps"].items():
-        for kind, each in sorted(parts.items(), key=lambda part: -part[1]["ms"]):
-            share = f"{each['share_of_limit']:.0%}" if "share_of_limit" in each else ""
-            result.add_row(name if kind == "step" else "", kind.replace("_", " "), f"{each['ms']:.2f} ms", share)
+        for kind, measured in sorted(parts.items(), key=lambda part: -part[1]["ms"]):
+            share = f"{measured['share_of_limit']:.0%}" if "share_of_limit" in measured else ""
+            result.add_row(name if kind == "step" else "", kind.replace("_", " "), f"{measured['ms']:.2f} ms", share)
         result.add_section()
     return result
