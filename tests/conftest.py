@@ -1,9 +1,13 @@
 import functools
+import gc
 import os
 import re
 
 import pytest
-import torch
+
+gc.set_threshold(20_000)  # as the command does, before the long imports
+
+import torch  # noqa: E402
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
@@ -24,7 +28,7 @@ from tests.support.tiny_phi4 import Phi4Oracle  # noqa: E402
 DECODER = r"^model\.(language_model\.|text_model\.)?layers\."
 TOWER = r"vision_tower|vision_model|visual\.blocks|img_processor|audio_embed\.encoder"
 PROJECTOR = r"projector|connector|merger|img_projection|_proj_for_"
-LONGEST = "real_models replicas triton cuda_path scripts robustness storage install parallel kernels".split()
+LONGEST = "replicas triton real_models cuda_path robustness scripts storage general_model cli install parallel".split()
 
 
 def pytest_configure():

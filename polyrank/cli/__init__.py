@@ -1,6 +1,7 @@
 """The `polyrank` command. Each command imports what it needs, so that `--help` is quick."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -39,6 +40,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     start_logging()
+    gc.set_threshold(20_000)  # collections take a quarter of the time of importing torch and transformers
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
         arguments.run(arguments)

@@ -11,7 +11,7 @@ from polyrank.cli.remote import add_remote, listing, show
 from polyrank.core.config import EngineConfig
 
 # The engine's flags that bear on an adapter.
-_CHECKED = {"revision", "dtype", "quantization", "max_lora_rank", "max_added_tokens"}
+_CHECKED = {"revision", "dtype", "quantization", "model_impl", "max_lora_rank", "max_added_tokens"}
 
 
 def _on_adapter(arguments: argparse.Namespace, method: str, *path: str, **options: Any) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import torch
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from polyrank.errors import ConfigError
 from polyrank.layers.block import Layer
@@ -67,6 +67,8 @@ class Family:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def processor(self, folder: Path) -> Any:
+        from transformers import AutoProcessor  # here, since it takes seconds to import and text models need none
+
         return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
     def dialect(self, text_config: Any) -> Dialect | None:

@@ -39,7 +39,9 @@ class Placement:
         return self.stage == self.stages - 1
 
     def __str__(self) -> str:
-        return f"Rank {self.rank} (stage {self.stage + 1} of {self.stages}, part {self.tp_rank + 1} of {self.tp_size})"
+        return (
+            f"Rank {self.rank} (stage {self.stage + 1} of {self.stages}, TP rank {self.tp_rank + 1} of {self.tp_size})"
+        )
 
     def layers(self, count: int) -> range:
         """Returns this stage's layers. The last stage also has the head, so it never gets a leftover layer."""

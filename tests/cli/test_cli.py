@@ -116,7 +116,7 @@ def test_bench_serve_refuses_figures_that_would_mislead(bench):
 
     def stop_early(step, result):
         for sequence in scheduler_of(engine).running.values():
-            sequence.max_tokens = 1
+            sequence.max_length = sequence.prompt_length + 1
         return commit(step, result)
 
     scheduler_of(engine).commit = stop_early

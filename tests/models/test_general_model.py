@@ -124,7 +124,7 @@ def test_narrow_weights_pass_the_check_at_start(start, tmp_path, options):
 def test_verify_and_the_adapter_check_work_with_it(tmp_path, capsys):
     oracle = build(tmp_path, "gpt_neox")
     folder = str(oracle.make_adapter("A"))
-    main(["verify", oracle.source, "--adapter", folder])
+    main(["verify", oracle.source, folder])
     assert "DIFFERS" not in capsys.readouterr().out
     main(["adapters", "check", folder])
     assert "decoder" in capsys.readouterr().out

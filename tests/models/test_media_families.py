@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from polyrank import AdapterError, RequestError
+from polyrank.core.kv_cache.groups import FULL_ATTENTION_ONLY
 from tests.support import tiny_media
 from tests.support.engines import greedy, together
 from tests.support.internals import (
@@ -131,8 +132,12 @@ def test_llava_with_several_feature_layers_and_its_class_token(start, tmp_path):
     check(start(oracle), oracle, [(SEVERAL, None)])
 
 
-def test_no_chunk_or_hit_ends_inside_a_gemma_picture(start, families):
-    """The second prompt evicts the end of the first one's picture, which lies across two pages."""
+def test_no_chunk_or_hit_ends_inside_a_gemma_image(start, families, monkeypatch):
+    """The second prompt evicts the end of the first one's image, which lies across two pages.
+
+    Window groups would lose the start of the image first, so all layers keep their whole KV here.
+    """
+    monkeypatch.setattr("polyrank.core.worker.memory_plan.cache_groups", lambda *_: FULL_ATTENTION_ONLY)
     oracle = families("gemma3")
     engine = start(oracle, [], kv_cache_memory_bytes=4 * 3 * 8192, max_num_batched_tokens=5)
     runner, ends = runner_of(engine), []

@@ -220,7 +220,7 @@ def test_the_commands_take_a_quantised_base(start, quantised, capsys, name):
     [("awq", "awq"), ("awq", "awq_marlin"), ("fp8-blocks", "fp8"), ("packed-4", "compressed-tensors")],
 )
 def test_the_flag_may_name_the_checkpoint_s_method(quantised, name, value):
-    ours, theirs = (load(quantised(name).source, each).layers[0].down.weight for each in (value, None))
+    ours, theirs = (load(quantised(name).source, each).linears()[3].weight for each in (value, None))
     assert torch.equal(ours.scales, theirs.scales)
 
 

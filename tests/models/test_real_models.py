@@ -1,7 +1,13 @@
-"""SmolLM2 and SmolVLM, on their published weights."""
+"""SmolLM2 and SmolVLM, on their published weights.
+
+Where rounding must add up over all layers, a test has the whole model. The others have its first layers.
+"""
+
+import functools
 
 import pytest
 import torch
+import transformers
 from torch.overrides import TorchFunctionMode
 
 from polyrank import Engine
@@ -16,7 +22,8 @@ pytestmark = pytest.mark.real
 
 LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Here is a question that is long enough to fill several pages of the cache. What could this be about?"
-PAGE_BYTES = 30 * 3 * 2 * 16 * 64 * 4  # of both models, in float32
+FIRST_LAYERS = 4
+PAGE_BYTES = FIRST_LAYERS * 3 * 2 * 16 * 64 * 4  # of both models, in float32
 ADAPTERS = ["rank-4", "rank-16", "rank-64", None]
 OPTIONS = {"lora_memory_bytes": 1 << 28, "kv_cache_memory_bytes": 1 << 27}
 
@@ -33,15 +40,15 @@ class WideProducts(TorchFunctionMode):
 class Case:
     """One prompt for the base and for three adapters. On SmolVLM it has a picture, and one adapter is on the tower."""
 
-    def __init__(self, source, folder):
+    def __init__(self, name, source, folder):
         self.oracle = oracle = Oracle(source, folder)
-        decoder = r".*text_model.*" if source == VLM else ".*"
+        decoder = r".*text_model.*" if name == VLM else ".*"
         oracle.make_adapter("rank-4", 0.1, r=4, target_modules=["q_proj", "v_proj"])
         oracle.make_adapter("rank-16", 0.1, r=16, target_modules=f"{decoder}_proj")
         oracle.make_adapter(
             "rank-64", 0.1, r=64, lora_alpha=8, use_rslora=True, target_modules=f"{decoder}(k|down)_proj"
         )
-        if source == VLM:
+        if name == VLM:
             self.messages, self.fields = says(picture(0), QUESTION), {"mm_processor_kwargs": UNTILED}
             self.tokens, self.pixels = oracle.inputs(self.messages, **UNTILED)
         else:
@@ -61,15 +68,40 @@ class Case:
         return [result.cached_tokens for result in results]
 
 
+@pytest.fixture(scope="module")
+def first_layers_of(tmp_path_factory):
+    """Saves a published model with only the first layers of its decoder and of its tower."""
+
+    @functools.cache
+    def save(name):
+        folder = tmp_path_factory.mktemp("first-layers")
+        config = transformers.AutoConfig.from_pretrained(name)
+        config.get_text_config().num_hidden_layers = FIRST_LAYERS
+        loader = transformers.AutoModelForCausalLM
+        if name == VLM:
+            config.vision_config.num_hidden_layers = 1
+            loader = transformers.AutoModelForImageTextToText
+        loader.from_pretrained(name, config=config).save_pretrained(folder)
+        transformers.AutoProcessor.from_pretrained(name).save_pretrained(folder)
+        return folder
+
+    return save
+
+
 @pytest.fixture(scope="module", params=[LM, VLM], ids=["SmolLM2", "SmolVLM"])
-def case(request, tmp_path_factory):
-    return Case(request.param, tmp_path_factory.mktemp("adapters"))
+def whole(request, tmp_path_factory):
+    return Case(request.param, request.param, tmp_path_factory.mktemp("adapters"))
 
 
-def test_cold_and_cached(start, case):
-    engine = start(case.oracle, **OPTIONS)
-    assert case.check(engine) == [0] * 4
-    assert case.check(engine) == [len(case.tokens) - 1] * 4
+@pytest.fixture(scope="module", params=[LM, VLM], ids=["SmolLM2", "SmolVLM"])
+def case(request, first_layers_of, tmp_path_factory):
+    return Case(request.param, first_layers_of(request.param), tmp_path_factory.mktemp("adapters"))
+
+
+def test_cold_and_cached(start, whole):
+    engine = start(whole.oracle, **OPTIONS)
+    assert whole.check(engine) == [0] * 4
+    assert whole.check(engine) == [len(whole.tokens) - 1] * 4
 
 
 @pytest.mark.parametrize(("stages", "parts"), [(2, 1), (1, 3), (2, 3)])
@@ -93,15 +125,15 @@ def test_after_preemption(start, case):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bit_error_is_no_worse_than_transformers(start, case, dtype):
-    results = case.run(start(case.oracle, dtype=dtype, **OPTIONS))
-    narrow = Oracle(case.oracle.source, None, getattr(torch, dtype))
-    narrow.adapters = case.oracle.adapters
+def test_16_bit_error_is_no_worse_than_transformers(start, whole, dtype):
+    results = whole.run(start(whole.oracle, dtype=dtype, **OPTIONS))
+    narrow = Oracle(whole.oracle.source, None, getattr(torch, dtype))
+    narrow.adapters = whole.oracle.adapters
     ours, theirs = [], []
     for result, name in zip(results, ADAPTERS, strict=True):
         values, places = reported(result.choices[0].tokens)
-        question = name, case.tokens, result.choices[0].token_ids, case.pixels
-        truth = case.oracle.logprobs(*question)[places]
+        question = name, whole.tokens, result.choices[0].token_ids, whole.pixels
+        truth = whole.oracle.logprobs(*question)[places]
         ours.append((values - truth).abs())
         with WideProducts():
             theirs.append((narrow.logprobs(*question)[places] - truth).abs())
@@ -111,19 +143,19 @@ def test_16_bit_error_is_no_worse_than_transformers(start, case, dtype):
     assert ours.max() <= theirs.max()
 
 
-def test_every_kind_of_adapter_beside_the_base(start, tmp_path):
-    oracle = KindsOracle(LM, tmp_path)
+def test_every_kind_of_adapter_beside_the_base(start, first_layers_of, tmp_path):
+    oracle = KindsOracle(first_layers_of(LM), tmp_path)
     for name, settings in KINDS.items():
         oracle.make_adapter(name, 0.1, **settings)
     engine = start(oracle, lora_memory_bytes=1 << 30, kv_cache_memory_bytes=1 << 27)
     check_kinds(engine, oracle, oracle.processor.encode(QUESTION))
 
 
-def test_tiles_and_text_between_pictures_give_the_processor_s_answer(tmp_path):
-    oracle, settings = Oracle(VLM, tmp_path), {"size": {"longest_edge": 600}}
+def test_tiles_and_text_between_pictures_give_the_processor_s_answer(first_layers_of, tmp_path):
+    oracle, settings = Oracle(first_layers_of(VLM), tmp_path), {"size": {"longest_edge": 600}}
     messages = says("First:\n", picture(1, (300, 100)), "\n\nand then ", picture(2, (20, 90)), " Compare them.")
     tokens, pixels = oracle.inputs(messages, **settings)
-    with Engine(VLM, dtype="float32") as engine:
+    with Engine(oracle.source, dtype="float32") as engine:
         (result,) = engine.batch([greedy(messages, mm_processor_kwargs=settings)])
         plain = engine.chat([{"role": "user", "content": "what is <image>?"}], max_tokens=1)
     assert (result.prompt_token_ids, pixels.shape[1]) == (tokens, 6)

@@ -81,7 +81,7 @@ class Oracle:
                     embeddings[slots] = self._features(pixels, key)
                     inputs = {"inputs_embeds": embeddings}
                 logits = model(**inputs, logits_to_keep=len(answer), use_cache=False).logits
-            self._known[key] = logits[0].float().log_softmax(-1)
+            self._known[key] = logits[0, -len(answer) :].float().log_softmax(-1)
         return self._known[key]
 
     def _features(self, pixels, key):

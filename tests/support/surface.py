@@ -21,7 +21,7 @@ from tests.support.serving import serving
 # All that these modules define without an underscore is public.
 MODULES = """
     errors demo cli.ray_service core.config core.engine core.precompute core.request core.results
-    models.dialect models.encoder models.family models.rounding
+    layers.block layers.workspace models.dialect models.encoder models.family models.layer_loader models.rounding
     multimodal.audio multimodal.image multimodal.item multimodal.modality
 """.split()
 # What a program builds and passes in, or calls.

@@ -132,7 +132,7 @@ def table(report: Report) -> Table:
     cost = report["high_rank_cost"]
     predicted = report["high_rank_cost_predicted"]
     result = Table(
-        "SchedulerOutput",
+        "Step",
         "Part",
         "Time",
         "Share of its limit",

@@ -214,7 +214,7 @@ def test_copied_kv_heads_speculation_and_loads_in_the_background(start, tmp_path
     engine = start(oracle, speculative_config={"method": "ngram", "num_speculative_tokens": 3}, **sized(2, 2))
     scheduler = scheduler_of(engine)
     acquire, backgrounds = scheduler.adapters.acquire, []
-    scheduler.adapters.acquire = lambda *given, background: (backgrounds.append(1), acquire(*given, True))[1]
+    scheduler.adapters.acquire = lambda *given: (backgrounds.append(1), acquire(*given[:-1], True))[1]
     results = together(engine, [greedy(random_prompt(6, 1) * 4, name, 30) for name in "ABC"])
     for result, name in zip(results, "ABC", strict=True):
         oracle.check(result, name)

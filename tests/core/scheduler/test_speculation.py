@@ -16,15 +16,15 @@ FEW = dict.fromkeys((40, 41, 42), 12.0)  # a bias that makes a random model repe
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_guess_follows_the_last_of_the_longest_matches(seed):
+def test_the_draft_follows_the_last_of_the_longest_matches(seed):
     rng = random.Random(seed)
-    lookup, tokens = NgramProposer(SpeculativeConfig(prompt_lookup_min=2, prompt_lookup_max=5)), []
+    proposer, tokens = NgramProposer(SpeculativeConfig(prompt_lookup_min=2, prompt_lookup_max=5)), []
     for _ in range(60):
         tokens += rng.choices([0, 0xD800, 1_200_000], k=rng.randint(1, 3))
         ends = [
             at for size in range(2, 6) for at in range(size, len(tokens)) if tokens[at - size : at] == tokens[-size:]
         ]
-        assert lookup.guess(tokens, 3) == ((tokens[ends[-1] :] * 3)[:3] if ends else [])
+        assert proposer.propose(tokens, 3) == ((tokens[ends[-1] :] * 3)[:3] if ends else [])
 
 
 @pytest.mark.parametrize("options", [{}, {"enforce_eager": True}, {"kv_cache_memory_bytes": 12 * 8192}])
