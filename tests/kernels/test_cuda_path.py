@@ -124,7 +124,7 @@ def test_no_garbage_collection_interrupts_a_capture(counting):
 def test_the_self_check_compiles_nothing_more_and_fails_a_device_that_computes_nothing(counting, qwen, seen):
     message, compiled = counting("start_where_nothing_is_computed", qwen.source)
     assert "wrong results on Stand-in H100" in message
-    assert compiled == 0
+    assert not [module for module in compiled if module.startswith("polyrank")]
 
 
 EVERY_KERNEL = ["embed", "gather", "add_norm", "linear", "lora", "rotate_and_store", "attention", "gate"]

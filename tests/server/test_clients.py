@@ -126,8 +126,9 @@ def test_langchain(http, engine):
         chunks = list(model.stream("Hi", stream_usage=True))
     assert "".join(each.content for each in chunks) == "Hello!"
     assert sum(each.usage_metadata["output_tokens"] for each in chunks if each.usage_metadata) == 7
-    for method in "json_schema", "function_calling":
-        with saying(engine, THOUGHT):
+    # A tool that is not strict may have further arguments, which a random model could go on inventing.
+    for method, script in ("json_schema", THOUGHT), ("function_calling", THOUGHT + CALLS):
+        with saying(engine, script):
             assert isinstance(model.with_structured_output(Weather, method=method).invoke("Hi"), Weather)
     with saying(engine, CALLS):
         called = model.bind_tools([Weather]).invoke("Hi")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
+import triton
 
 from polyrank import ConfigError, Engine, Request, SamplingParams
 from polyrank.kernels.cuda import GraphRecorder
@@ -152,14 +153,15 @@ def collection_during_a_capture():
 
 
 def start_where_nothing_is_computed(model):
-    """Returns the error, and how many kernels the self-check has compiled."""
+    """Returns the error, and the modules of the kernels that the self-check has compiled. torch has some of its own."""
     message = None
-    with counts.during() as change:
+    compiled = []
+    with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", lambda fn, **_: compiled.append(fn.module)):
         try:
             Engine(model, device=DEVICE, dtype="bfloat16").close()
         except ConfigError as error:
             message = str(error)
-    return message, change["modules_loaded"]
+    return message, compiled
 
 
 # The rest need values.
