@@ -89,15 +89,16 @@ def claim(scheduler: SchedulerState, claimant: Sequence, need: int, usage: Usage
 
     That is the newest sequence of the tenant that holds most for its weight.
     """
-    if _room_is_coming(scheduler):
+    tenant = claimant.scope.tenant
+    others = [sequence for sequence in scheduler.running.values() if sequence.scope.tenant != tenant]
+    if not others or _room_is_coming(scheduler):
         return
-    tenants = by_tenant(scheduler.running.values())
-    own_usage = usage(scheduler, tenants.pop(claimant.scope.tenant, []))
-    heaviest = _heaviest(scheduler, tenants.values(), usage)
+    own_usage = usage(scheduler, scheduler.running_of(tenant))
+    heaviest = _heaviest(scheduler, by_tenant(others).values(), usage)
     victim = next((sequence for sequence in reversed(heaviest) if usage(scheduler, [sequence])), None)
     if victim is None:
         return
-    lead = scheduler.waiting.served(victim.scope.tenant) - scheduler.waiting.served(claimant.scope.tenant)
+    lead = scheduler.waiting.served(victim.scope.tenant) - scheduler.waiting.served(tenant)
     usage_left = usage(scheduler, [sequence for sequence in heaviest if sequence is not victim])
     above_share = usage_left / victim.scope.weight >= (own_usage + need) / claimant.scope.weight
     past_grace = lead >= (GRACE if own_usage else 0)
