@@ -62,6 +62,7 @@ class KVCacheManager:
         self._groups = list(enumerate(groups))
         self._window_groups = [(number, group) for number, group in self._groups if group.window is not None]
         self._first_columns = [sum(group.columns for group in groups[:number]) for number in range(len(groups))]
+        self._empty_entry = array("i", [NULL_PAGE] * self.columns)
         self._root = Node((), None, [None] * len(groups))
         self._unwritten: set[CachedPages] = set()  # the step being scheduled computes them
 
@@ -116,7 +117,7 @@ class KVCacheManager:
         """Returns the block table of a sequence of `length` tokens, and the pages to copy: (source, destination)."""
         starts = [self._first_entry(group, match.tokens) for _, group in self._groups]
         stops = [self._stop_entry(group, length, match.tokens) for _, group in self._groups]
-        pages = array("i", [NULL_PAGE]) * (max(stops) * self.columns)
+        pages = self._empty_entry * max(stops)
         table = BlockTable(owner, pages, list(match.path), starts, stops)
         self._tip(table).tables += 1
 
@@ -154,7 +155,7 @@ class KVCacheManager:
         for number, group in self._groups:
             for entry in range(table.stops[number], self._stop_entry(group, length, computed)):
                 if entry * self.columns == len(table.pages):
-                    table.pages.extend([NULL_PAGE] * self.columns)
+                    table.pages += self._empty_entry
                 self._set_pages(table, number, entry, self.pool.allocate(table.owner, group.columns))
                 table.stops[number] = entry + 1
 
@@ -271,17 +272,21 @@ class KVCacheManager:
         return table.path[-1] if table.path else self._root
 
     def _append_node(self, table: BlockTable, node: Node) -> None:
-        self._tip(table).tables -= 1
+        assert node.parent
+        node.parent.tables -= 1
         table.path.append(node)
         node.tables += 1
 
     def _extend_path(self, table: BlockTable, keys: Sequence[int], tokens: int) -> range:
         """Gives each whole entry among the first `tokens` its node. Returns the entries that had none."""
         entries = range(len(table.path), tokens // self._page_tokens if self._prefix_caching else 0)
+        node = self._tip(table)
+        node.tables -= 1
         for entry in entries:
-            parent = self._tip(table)
             page_keys = tuple(keys[entry * self._page_tokens : (entry + 1) * self._page_tokens])
-            self._append_node(table, parent.children.get(page_keys) or parent.add_child(page_keys, table.owner))
+            node = node.children.get(page_keys) or node.add_child(page_keys, table.owner)
+            table.path.append(node)
+        node.tables += 1
         return entries
 
     def _cache(self, table: BlockTable, number: int, entry: int) -> CachedPages:

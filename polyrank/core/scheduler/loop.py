@@ -227,8 +227,9 @@ class EngineLoop:
     def _deliver(self, outputs: list[EngineOutput]) -> None:
         """Hands outputs to their requests, and wakes each event loop once for the whole step."""
         by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[OutputQueue, EngineOutput]]] = defaultdict(list)
+        open_requests = self._open
         for output in outputs:
-            request = self._open.pop(output.sequence, None) if output.finish else self._open.get(output.sequence)
+            request = open_requests.pop(output.sequence, None) if output.finish else open_requests.get(output.sequence)
             if request:
                 output_queue = request[1]
                 by_loop[output_queue.loop].append((output_queue, output))

@@ -44,9 +44,10 @@ def can_step(scheduler: SchedulerState, sequence: Sequence) -> bool:
 
 def preempt_those_due(scheduler: SchedulerState, sequences: list[Sequence]) -> None:
     """Preempts those that were marked for it, that cross LongRoPE's switch, or that must leave a suspect alone."""
+    any_may_be_due = scheduler.suspects or scheduler.limits.rope_switch
     for sequence in sequences:
         state = sequence.state
-        if not (state.preempting or scheduler.suspects or scheduler.limits.rope_switch):
+        if not (state.preempting or any_may_be_due):
             continue
         length = sequence.next_length()
         if length is None:
