@@ -45,14 +45,14 @@ def _ask(url: str, question: str, model: str) -> tuple[str, Text, str]:
 
 def _show(engine: Engine, url: str) -> None:
     models = [engine.name, *(adapter.name for adapter in engine.adapters())]
-    print(f"\nSending a picture of a red circle to {len(models)} models at once, twice.\n", flush=True)
+    print(f"\nSending an image of a red circle to {len(models)} models at once, twice.\n", flush=True)
     for question in _QUESTIONS:
         table = Table("Model", "Answer", "Cached tokens", title=question)
         with ThreadPoolExecutor(len(models)) as clients:
             for row in clients.map(partial(_ask, url, question), models):
                 table.add_row(*row)
         rich.print(table)
-    print(f"Requests with the picture: {len(models) * len(_QUESTIONS)}. Tower runs: {engine.stats().encoder_runs}.")
+    print(f"Requests with the image: {len(models) * len(_QUESTIONS)}. Tower runs: {engine.stats().encoder_runs}.")
     body = {"model": "pirate", "messages": [{"role": "user", "content": "What is the capital of Spain?"}]}
     data = shlex.quote(json.dumps(body | {"temperature": 0, "max_tokens": 32}))
     print("\nThe server stays up until Ctrl-C. Try:\n")

@@ -190,4 +190,4 @@ def test_the_demo_shows_each_adapter_and_its_curl_line_works(tmp_path):
         assert "red" in first[1]
         assert int(first[2].split()[0]) == 0
         assert int(second[2].split()[0]) > 64
-    assert "Requests with the picture: 8. Tower runs: 1." in lines
+    assert "Requests with the image: 8. Tower runs: 1." in lines

@@ -11,9 +11,9 @@ from polyrank.bench.serving.client import Report, connected, post, served_models
 from polyrank.bench.serving.workloads import new_image
 
 _CASES = {
-    "cold": "A new picture",
-    "repeated": "The same picture, a new question",
-    "other_adapter": "The same picture under an adapter",
+    "cold": "A new image",
+    "repeated": "The same image, a new question",
+    "other_adapter": "The same image under an adapter",
 }
 
 
