@@ -153,3 +153,11 @@ def test_a_bad_graph_falls_back_to_eager_steps_with_a_warning(computing, one_lay
     warned = any(re.match(f"{BAD_GRAPH} on Stand-in H100", text) for text in seen["warnings"])
     assert (seen["stats"].graph_fallback, warned, seen["replays"]) == ((True, True, 0) if fault else (False, False, 2))
     assert (seen["stats"].failed_steps, seen["bytes after close"]) == (0, 0)
+
+
+def test_the_general_model_passes_its_checks_and_frees_its_memory(computing, one_layer):
+    result, failed_steps, bytes_held = computing(
+        "serve_with_the_general_model", one_layer.source, one_layer.adapters["A"]
+    )
+    one_layer.check(result, "A")
+    assert (failed_steps, bytes_held) == (0, 0)

@@ -92,6 +92,8 @@ def host_tier(config: EngineConfig, layout: Layout, limits: SchedulerLimits) -> 
 
 
 def cache_groups(whole_model: Model, length: int) -> tuple[CacheGroup, ...]:
+    if len({spec.page_shape for spec in whole_model.cache_specs}) != 1:
+        raise ConfigError("The KV pool needs at least one layer with a cache, and the same size of KV in all of them")
     return plan_groups([spec.window for spec in whole_model.cache_specs], length)
 
 

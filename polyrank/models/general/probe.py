@@ -81,7 +81,7 @@ def probe(skeleton: Skeleton, length: int) -> Behaviour:
         logits = skeleton.model(input_ids=torch.ones_like(positions), position_ids=positions, use_cache=False).logits
     if not calls:
         raise Unsupported("no layer that goes through transformers' attention interface")
-    if len({call.heads.keys * call.heads.size for call in calls}) > 1:
+    if len({(call.heads.keys, call.heads.size) for call in calls}) > 1:
         raise Unsupported("layers whose keys differ in size")
     return Behaviour(calls, *_fit_logits(head_outputs, logits))
 

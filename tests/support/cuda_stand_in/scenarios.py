@@ -224,3 +224,11 @@ def serve_with_graphs(model, adapter, fault):
         "warnings": [warning.getMessage() for warning in warnings.buffer],
         "bytes after close": counts.now()["used_bytes"],
     }
+
+
+def serve_with_the_general_model(model, adapter):
+    with _without_the_collector():
+        with Engine(model, model_impl="transformers", **_SMALL) as engine:
+            engine.add_adapter("A", adapter)
+            (result,) = engine.batch([greedy([7, 8, 9], "A", 2)])
+        return result, engine.stats().failed_steps, counts.now()["used_bytes"]
