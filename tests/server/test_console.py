@@ -117,7 +117,7 @@ def test_the_playground_asks_several_adapters_about_one_picture(visit, start, vl
         page = visit(http)
         page.get_by_role("link", name="Playground").click()
         page.get_by_label("Prompt").fill("What?")
-        page.get_by_label("Picture", exact=True).set_input_files(tmp_path / "picture.png")
+        page.get_by_label("Image", exact=True).set_input_files(tmp_path / "picture.png")
         page.get_by_label("Tokens", exact=True).fill("12")
         expect(page.locator("#preview")).to_be_visible()
         expect(page.locator("#choices label")).to_have_count(3)
