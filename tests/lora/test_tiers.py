@@ -171,6 +171,11 @@ def test_any_interleaving_gives_right_answers_and_balanced_accounting(lm, monkey
                 (portal.start_task_soon(run), tuple(self.versions[name][self.current[name]] for name in names))
             )
 
+        @rule()
+        def generate_with_each(self):
+            for name in list(self.versions):
+                self.generate([name], 3, delayed=False)
+
         @precondition(lambda self: self.running)
         @rule()
         def abort(self):

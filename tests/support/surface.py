@@ -21,19 +21,19 @@ from tests.support.serving import serving
 # All that these modules define without an underscore is public.
 MODULES = """
     errors demo cli.ray_service core.config core.engine core.precompute core.request core.results
-    layers.block layers.workspace models.dialect models.encoder models.family models.layer_loader models.rounding
+    layers.block models.dialect models.encoder models.family models.layer_loader models.rounding
     multimodal.audio multimodal.image multimodal.item multimodal.modality
 """.split()
 # What a program builds and passes in, or calls.
 NAMES = """
-    cli:main kernels.cpu:usable_instruction_sets core.lookup:Speculation lora.changes:Changes lora.changes:Update
-    structure.options:StructuredOutputs tenants.settings:TenantSettings
+    cli:main kernels.cpu:usable_instruction_sets core.lookup:Speculation layers.workspace:Buffer lora.changes:Changes
+    lora.changes:Update structure.options:StructuredOutputs tenants.settings:TenantSettings
 """.split()
 # What a program only receives, so that the constructors are not public.
 RETURNED = """
     core.generation:Generation core.step:Token core.text:Codec fairness:Hits kernels.interface:Quantised
-    lora.registration:Registration models.weights:Weights structure.reader:ToolCall tenants.directory:Directory
-    tenants.settings:Tenant
+    layers.workspace:Workspace lora.registration:Registration models.weights:Weights structure.reader:ToolCall
+    tenants.directory:Directory tenants.settings:Tenant
 """.split()
 
 

@@ -19,6 +19,7 @@ from tests.support.interpreter import set_up_the_interpreter, teach_the_interpre
 CPU = torch.device("cpu")
 aten = torch.ops.aten
 _WITHOUT_VALUES = ("empty", "record_stream", "pin", "set_", "resize_", "detach", "_unsafe_view", "_has_compatible")
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SIZED_BY_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 library.stand_in_host_address.restype = ctypes.c_void_p
@@ -111,6 +112,9 @@ def _run_only_on_the_cpu(operation, args, kwargs):
 class _RepeatOnCpu(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if operation.is_view and operation.has_kernel_for_dispatch_key(_COMPOSITE):
+            with self:  # inference mode hands on `to` and `reshape` whole, and they may copy
+                return operation.decompose(*args, **kwargs)
         has_values = not operation.is_view and not any(word in operation.name() for word in _WITHOUT_VALUES)
         if not has_values or not any(map(_is_on_device, tree_leaves((args, kwargs)))):
             return operation(*args, **kwargs)
