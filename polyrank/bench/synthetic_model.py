@@ -20,6 +20,7 @@ from polyrank.core.worker.model_runner import ModelRunner
 from polyrank.kernels.base import Kernels
 from polyrank.kernels.interface import NO_WINDOW, PAGE_TOKENS, ceil_div
 from polyrank.layers.batch import Batch
+from polyrank.layers.cache_spec import attention_specs
 from polyrank.layers.linear import Linear
 from polyrank.lora.layout import Layout
 from polyrank.lora.memory.pool import AdapterPool
@@ -215,7 +216,7 @@ class SyntheticModel:
         adapters = Work(held * per_rank * size, 2 * per_rank * sum(self.ranks[slot] * count for slot, count in uses))
 
         attention = Work()
-        for spec in decoder.cache_specs:
+        for spec in attention_specs(decoder.cache_specs):
             heads = spec.heads
             window = spec.window or NO_WINDOW
             keys = sum(min(chunk.end, window + len(chunk.tokens) - 1) for chunk in chunks)

@@ -10,8 +10,22 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from polyrank.kernels import sampling, torch_ops
-from polyrank.kernels.interface import PAGE_TOKENS, Gate, Heads, LoraRows, LoraTable, Norm, PagedRows, Quantised, Weight
+from polyrank.kernels import sampling, torch_experts, torch_ops, torch_recurrent
+from polyrank.kernels.interface import (
+    PAGE_TOKENS,
+    Convolution,
+    DeltaRule,
+    ExpertsLayer,
+    Gate,
+    Heads,
+    LoraRows,
+    LoraTable,
+    Norm,
+    PagedRows,
+    Quantised,
+    RecurrentRows,
+    Weight,
+)
 
 
 class Kernels:
@@ -20,7 +34,8 @@ class Kernels:
     A back end that changes the layout in `pack` or `kv_page_shape` must replace the kernels that read it.
 
     Weights, adapters and KV are held in `dtype`, activations and biases in `activation_dtype`. Sums are float32.
-    The residual stream, norm weights and rotation rows are always float32. All tensors are contiguous.
+    The residual stream, norm weights and rotation rows are always float32. Tensors are contiguous, but
+    for KV pages, recurrent states and the inputs of `gate`, whose first dimension may have a wider stride.
     """
 
     name: str
@@ -41,7 +56,7 @@ class Kernels:
         return Weight(weight.to(self.device, self.dtype, copy=True), *weight.shape)
 
     def pack_quantised(self, weight: Quantised) -> Weight:
-        """Lays out a quantised matrix, which only `linear` can read."""
+        """Lays out a quantised matrix, which only `linear` and `experts` can read."""
         zeros = None if weight.zeros is None else weight.zeros.to(self.device, copy=True)
         codes = weight.codes.to(self.device, copy=True)
         scales = weight.scales.to(self.device, copy=True)
@@ -59,6 +74,10 @@ class Kernels:
     def lora_scratch_bytes(self, rows: int, max_summed_rank: int) -> int:
         """The working memory of `lora` on this many rows."""
         return 0
+
+    def experts_scratch_bytes(self, layer: ExpertsLayer, pairs: int, max_summed_rank: int) -> int:
+        """The working memory of `experts` on this many pairs of a row and an expert."""
+        return pairs * (2 * layer.gate_up.outputs + layer.down.outputs) * torch.float32.itemsize
 
     def attention_tile_rows(self, heads: Heads) -> int:
         """The tile height to use for prefill."""
@@ -138,34 +157,110 @@ class Kernels:
         self.graph_break(partial(torch_ops.scale_logits, logits, scale, soft_cap))
 
     def add_norm(
-        self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm, delta_norm: Norm | None = None
+        self,
+        out: Tensor,
+        residual: Tensor,
+        delta: Tensor | None,
+        norm: Norm,
+        delta_norm: Norm | None = None,
+        delta_scale: float = 1.0,
+        sum_scale: float = 1.0,
     ) -> None:
-        """residual += delta_norm(delta); out = norm(residual)."""
-        self.graph_break(partial(torch_ops.add_norm, out, residual, delta, norm, delta_norm))
+        """With a `delta`, residual = sum_scale · (residual + delta_scale · delta_norm(delta)). out = norm(residual)."""
+        self.graph_break(partial(torch_ops.add_norm, out, residual, delta, norm, delta_norm, delta_scale, sum_scale))
 
-    def gate(self, out: Tensor, gate_up: Tensor, gate: Gate) -> None:
-        """out = gate(the first half of a row) · its second half."""
-        self.graph_break(partial(torch_ops.gate, out, gate_up, gate))
+    def normalise(self, out: Tensor, x: Tensor, norm: Norm, add: bool = False) -> None:
+        """out = norm(x), or with `add`, out += norm(x). Each run of columns as wide as the norm is normalised apart.
+
+        Either tensor may be float32, and they may be the same one.
+        """
+        self.graph_break(partial(torch_ops.normalise, out, x, norm, add))
+
+    def select_columns(self, out: Tensor, x: Tensor, columns: Tensor) -> None:
+        """out[:, j] = x[:, columns[j]]. The columns are int32, and x may be float32."""
+        self.graph_break(partial(torch_ops.select_columns, out, x, columns))
+
+    def gate(self, out: Tensor, gates: Tensor, values: Tensor, gate: Gate) -> None:
+        """out = the values, each scaled by its gate. `out` may be one of the inputs, and the values may be float32."""
+        self.graph_break(partial(torch_ops.gate, out, gates, values, gate))
 
     def rotate_and_store(
-        self, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, rotation: Tensor, norms: Sequence[Norm]
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        rows: PagedRows,
+        heads: Heads,
+        rotation: Tensor,
+        norms: Sequence[Norm],
+        normalise_values: bool = False,
+        query_scales: Tensor | None = None,
     ) -> None:
         """Rotate the queries in place; write the rotated keys and the values to their slots.
 
         `rotation` is [rows, 2h]: h cosines, then h sines. Dimension i of a head pairs with i + h; those from 2h on do
-        not rotate. `norms` is empty, or holds the per-head norms for queries and for keys, which come first.
+        not rotate. `norms` is empty, or holds the per-head norms for queries and for keys, which come first. Values
+        may be normalised too, without weights. `query_scales`, float32 [rows, 1], multiply each row's queries.
         """
-        self.graph_break(partial(torch_ops.rotate_and_store, qkv, cache, rows, heads, rotation, norms))
+        arguments = qkv, cache, rows, heads, rotation, norms, normalise_values, query_scales
+        self.graph_break(partial(torch_ops.rotate_and_store, *arguments))
 
     def attention(
-        self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int, soft_cap: float = 0.0
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        cache: Tensor,
+        rows: PagedRows,
+        heads: Heads,
+        window: int,
+        soft_cap: float = 0.0,
+        sinks: Tensor | None = None,
+        causal: bool = False,
     ) -> None:
         """softmax(q Kᵀ / sqrt(size)) V over the cache. A row sees back `window` positions, itself included.
 
-        With a `soft_cap`, each score s becomes soft_cap · tanh(s / soft_cap) first. Slots past the end of a sequence,
-        and pages that lie wholly behind a tile's window, may hold anything, NaN included.
+        With a `soft_cap`, each score s becomes soft_cap · tanh(s / soft_cap) first. `sinks`, float32 [query heads], are
+        one more score for each head, whose value is zero. `causal` ignores the tiles' horizons. Slots past the end of a
+        sequence, and pages that lie wholly behind a tile's window, may hold anything, NaN included.
         """
-        self.graph_break(partial(torch_ops.attention, out, qkv, cache, rows, heads, window, soft_cap))
+        self.graph_break(partial(torch_ops.attention, out, qkv, cache, rows, heads, window, soft_cap, sinks, causal))
+
+    def route(
+        self, chosen: Tensor, weights: Tensor, logits: Tensor, renormalise: bool, expert_scales: Tensor | None = None
+    ) -> None:
+        """Choose each row's best experts, as int32 [rows, k], and give each its softmax weight, in float32.
+
+        With `renormalise` the softmax is over the chosen ones alone. `expert_scales` then multiply the weights. If
+        `weights` has a column more, that is for a shared expert: the sigmoid of the last logit, which is no expert's.
+        A row's choices are k different experts whatever its logits are, NaN included.
+        """
+        self.graph_break(partial(torch_experts.route, chosen, weights, logits, renormalise, expert_scales))
+
+    def experts(
+        self, out: Tensor, x: Tensor, chosen: Tensor, weights: Tensor, layer: ExpertsLayer, rows: LoraRows | None
+    ) -> None:
+        """out[i] = Σ weights[i, j] · (the MLP of expert chosen[i, j], with row i's adapters)(x[i]).
+
+        If `weights` has a column more than `chosen`, `out` comes holding a shared expert's output, which joins the sum.
+        """
+        self.graph_break(partial(torch_experts.experts, out, x, chosen, weights, layer, rows))
+
+    def convolve(self, out: Tensor, x: Tensor, state: Tensor, rows: RecurrentRows, convolution: Convolution) -> None:
+        """out = SiLU(convolution(the first columns of x)). Or if it is gated, x is [B, C, v] and out = C · conv(B · v).
+
+        `state`, float32 [batch slots, state size], keeps each sequence's last inputs. Rows in no span are left alone.
+        """
+        self.graph_break(partial(torch_recurrent.convolve, out, x, state, rows, convolution))
+
+    def delta_rule(
+        self, out: Tensor, qkv: Tensor, gates: Tensor, state: Tensor, rows: RecurrentRows, rule: DeltaRule
+    ) -> None:
+        """The gated delta rule. A row of `gates` has b for each value head, and then a for each.
+
+        q and k are scaled to length 1, and q is divided by sqrt(key size). Then, for each token and value head:
+        S *= exp(decay_rate · softplus(a + decay_bias)); S += sigmoid(b) · k (v - Sᵀk)ᵀ; out = Sᵀq.
+        `state`, float32 [batch slots, state size], keeps each sequence's S. Rows in no span are left alone.
+        """
+        self.graph_break(partial(torch_recurrent.delta_rule, out, qkv, gates, state, rows, rule))
 
     def sample(self, tokens: Tensor, logits: Tensor, inputs: sampling.SamplingInputs) -> None:
         """Sample an int32 token for each row of float32 logits, or -1 if the row has a NaN or no finite peak.

@@ -1,9 +1,10 @@
 """The kernels' arguments: constants, weights, and the tables that say which rows have which pages and adapters."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 PAGE_TOKENS = 16  # tokens in a KV page
@@ -13,6 +14,12 @@ ROW_ALIGN = 16  # rows in the adapter pool are zero-padded to a multiple of this
 GROUP_ALIGN = 32  # the inputs that share a quantised matrix's scale come in multiples of this
 # An entry of the adapter table: a rank, then offsets, which are 0 for what the adapter does not have.
 ENTRY = ("rank", "a", "b", "bias", "gain", "shift", "row_map", "rows")
+# The entry of a target that is a projection of all of a layer's experts. Expert e has its rows of A at
+# a + e · a_stride, and likewise those of B. A stride of 0 means that the experts share that factor.
+EXPERT_ENTRY = ("rank", "a", "b", "a_stride", "b_stride")
+# A layer's experts are these consecutive targets. The first has one A for gate and up; the next two have one each.
+EXPERT_TARGETS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
+EXPERT_ALIGN = 32  # in a stack of experts' matrices, each one's outputs are padded to a multiple of this
 # The values in a row map. Any n > 0 stands for the adapter's own row n - 1.
 KEPT = 0
 REMOVED = -1
@@ -26,23 +33,41 @@ def round_up(value: int, unit: int) -> int:
     return ceil_div(value, unit) * unit
 
 
+def _e2m1_values(codes: Tensor) -> Tensor:
+    """A code is a sign bit, and below it the index of the magnitude among 0, 0.5, 1, 1.5, 2, 3, 4 and 6."""
+    index = (codes & 7).float()
+    magnitude = torch.where(index <= 4, index / 2, torch.where(index <= 6, index - 2, 6))
+    return torch.where(codes >= 8, -magnitude, magnitude)
+
+
 @dataclass(frozen=True)
 class Quantised:
-    """A matrix whose value at [o, i] is (codes[o, i] - zeros[o, i // group]) · scales[o, i // group]."""
+    """A matrix whose value at [o, i] is (codes[o, i] - zeros[o, i // group]) · scales[o, i // group].
+
+    MXFP4 is told by its uint8 `scales`, which stand for 2^(scale - 127). Its codes are 4-bit floats, with no zeros.
+    A layer's experts are one `Quantised`, with a first dimension for the expert in every tensor.
+    """
 
     codes: Tensor  # [outputs, inputs]: int8, float8_e4m3fn, or uint8 with 4-bit values
     scales: Tensor  # float32 [outputs, ceil(inputs / group)]
-    zeros: Tensor | None  # uint8, shaped like `scales`: for 4-bit values, and only for them
+    zeros: Tensor | None  # uint8, shaped like `scales`: for 4-bit integers, and only for them
     group: int  # a multiple of GROUP_ALIGN, or all the inputs
 
     def dequantised(self) -> Tensor:
         def spread(groups: Tensor) -> Tensor:
-            return groups.repeat_interleave(self.group, dim=1)[:, : self.codes.shape[1]]
+            return groups.repeat_interleave(self.group, dim=-1)[..., : self.codes.shape[-1]]
 
+        if not self.scales.is_floating_point():
+            return _e2m1_values(self.codes) * spread(torch.exp2(self.scales.float() - 127))
         values = self.codes.float() - (0 if self.zeros is None else spread(self.zeros))
         return values * spread(self.scales)
 
     widened = dequantised  # the released name
+
+    def by_outputs(self, change: Callable[[Tensor], Tensor]) -> "Quantised":
+        """Applies a function that selects, pads or stacks outputs, and leaves the last dimension alone."""
+        codes = change(self.codes.view(torch.uint8)).view(self.codes.dtype)  # torch has few operations for FP8
+        return Quantised(codes, change(self.scales), None if self.zeros is None else change(self.zeros), self.group)
 
     def columns(self, kept: range) -> "Quantised | Tensor":
         """Returns the matrix with only the columns `kept`.
@@ -50,15 +75,15 @@ class Quantised:
         A cut through a group makes smaller groups with the same scale. If those would be too small, the result is
         dequantised.
         """
-        codes = self.codes[:, kept.start : kept.stop]
-        if self.scales.shape[1] == 1:
+        codes = self.codes[..., kept.start : kept.stop]
+        if self.scales.shape[-1] == 1:
             return Quantised(codes, self.scales, self.zeros, len(kept))
         group = math.gcd(self.group, kept.start)
         if group % GROUP_ALIGN:
-            return self.dequantised()[:, kept.start : kept.stop]
+            return self.dequantised()[..., kept.start : kept.stop]
         groups = [start // self.group for start in kept[::group]]
-        zeros = None if self.zeros is None else self.zeros[:, groups]
-        return Quantised(codes, self.scales[:, groups], zeros, group)
+        zeros = None if self.zeros is None else self.zeros[..., groups]
+        return Quantised(codes, self.scales[..., groups], zeros, group)
 
 
 @dataclass(frozen=True)
@@ -71,6 +96,10 @@ class Weight:
     scales: Tensor | None = None  # these three only if it is quantised
     zeros: Tensor | None = None
     group: int = 0
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.scales is not None and not self.scales.is_floating_point()
 
     @property
     def nbytes(self) -> int:
@@ -149,11 +178,81 @@ class Norm:
 
 @dataclass(frozen=True)
 class Gate:
-    """An MLP's activation: x · sigmoid(linear · x + cubic · x³)."""
+    """How a gate g scales a value v: g · sigmoid(linear · g + cubic · g³) · (v + offset).
+
+    First, g is capped at `limit`, and v at plus and minus `limit`. A `plain_sigmoid` leaves out the first factor.
+    """
 
     linear: float
     cubic: float
+    limit: float = math.inf
+    offset: float = 0.0
+    plain_sigmoid: bool = False
 
 
 SILU = Gate(1.0, 0.0)
 GELU_TANH = Gate(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # as 1 + tanh(u) = 2 sigmoid(2u)
+SIGMOID = Gate(1.0, 0.0, plain_sigmoid=True)
+
+
+@dataclass(frozen=True)
+class ExpertMatrices:
+    """One projection of all of a layer's experts."""
+
+    weight: Weight  # [experts · stride, inputs]
+    bias: Tensor | None  # [experts, outputs]
+    outputs: int  # of one expert
+
+    @property
+    def stride(self) -> int:
+        """The rows of `weight` from one expert's first to the next one's."""
+        return round_up(self.outputs, EXPERT_ALIGN)
+
+
+@dataclass(frozen=True)
+class ExpertsLayer:
+    """Gated MLPs of one shape. The first half of `gate_up`'s outputs is the gate."""
+
+    count: int
+    gate_up: ExpertMatrices
+    down: ExpertMatrices
+    activation: Gate
+    first_target: int  # of `EXPERT_TARGETS`
+
+
+@dataclass(frozen=True)
+class RecurrentRows:
+    """Which rows continue which batch slot's state. A span is all of one sequence's rows; one with none is padding."""
+
+    spans: Tensor  # int32 [spans, 4]: first row, rows, batch slot, position. At position 0 the state counts as zeros
+    decoding: bool  # a hint that spans are short; a kernel must be right for any
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A causal depthwise convolution. The last tap multiplies the row itself."""
+
+    weight: Tensor  # float32 [taps, channels]
+    bias: Tensor | None  # float32 [channels]
+    gated: bool
+
+    @property
+    def state_size(self) -> int:
+        taps, channels = self.weight.shape
+        return (taps - 1) * channels
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The shape and the parameters of the gated delta rule. Each key head serves neighbouring value heads."""
+
+    key_heads: int
+    key_size: int
+    value_heads: int
+    value_size: int
+    decay_rates: Tensor  # float32 [value heads], negative
+    decay_bias: Tensor  # float32 [value heads]
+
+    @property
+    def state_size(self) -> int:
+        return self.value_heads * self.key_size * self.value_size

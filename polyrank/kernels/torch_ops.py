@@ -1,4 +1,4 @@
-"""Every kernel in plain torch, computed in float32. `Kernels` gives their formulas, and uses them as its defaults."""
+"""The kernels of dense layers in plain torch, in float32. `Kernels` gives their formulas and has them as defaults."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from polyrank.kernels.interface import (
     ENTRY,
+    EXPERT_ENTRY,
     KEPT,
     PAGE_TOKENS,
     REMOVED,
@@ -42,12 +43,12 @@ def linear(out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
 def lora(out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
     inputs = out[:, :0] if x is None else x
     for target, columns in enumerate(out.split(list(widths), dim=1), first_target):
-        for tile, entry in _entries(rows, target):
+        for tile, entry in adapter_entries(rows, target):
             entry.apply(columns[tile], inputs[tile].float() @ entry.rows("a", None, inputs.shape[1]).T)
 
 
 def adapt_embedding(out: Tensor, ids: Tensor, rows: LoraRows, target: int, vocabulary: int, scale: float) -> None:
-    for tile, entry in _entries(rows, target):
+    for tile, entry in adapter_entries(rows, target):
         if entry.fields["row_map"]:
             own = entry.row_map(vocabulary)[ids[tile]]
             out[tile][own > KEPT] = scale * entry.rows("rows", own[own > KEPT] - 1, out.shape[1])
@@ -55,7 +56,7 @@ def adapt_embedding(out: Tensor, ids: Tensor, rows: LoraRows, target: int, vocab
 
 
 def adapt_head(out: Tensor, x: Tensor, rows: LoraRows, target: int) -> None:
-    for tile, entry in _entries(rows, target):
+    for tile, entry in adapter_entries(rows, target):
         if entry.fields["row_map"]:
             own = entry.row_map(out.shape[1])
             logits = x[tile].float() @ entry.rows("rows", own[own > KEPT] - 1, x.shape[1]).T
@@ -70,33 +71,73 @@ def scale_logits(logits: Tensor, scale: float, soft_cap: float) -> None:
     logits.copy_(scaled)
 
 
-def add_norm(out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm, delta_norm: Norm | None) -> None:
+def add_norm(
+    out: Tensor,
+    residual: Tensor,
+    delta: Tensor | None,
+    norm: Norm,
+    delta_norm: Norm | None,
+    delta_scale: float,
+    sum_scale: float,
+) -> None:
     if delta is not None:
-        residual += _normalised(delta, delta_norm) if delta_norm else delta
+        residual += delta_scale * (_normalised(delta, delta_norm) if delta_norm else delta.float())
+        residual *= sum_scale
     out.copy_(_normalised(residual, norm))
 
 
-def gate(out: Tensor, gate_up: Tensor, activation: Gate) -> None:
-    x, up = gate_up.float().chunk(2, dim=1)
-    out.copy_(x * torch.sigmoid(activation.linear * x + activation.cubic * x * x * x) * up)
+def normalise(out: Tensor, x: Tensor, norm: Norm, add: bool) -> None:
+    result = _normalised(x.unflatten(1, (-1, norm.weight.shape[-1])), norm).flatten(1)
+    out.copy_(out + result if add else result)
+
+
+def select_columns(out: Tensor, x: Tensor, columns: Tensor) -> None:
+    out.copy_(x.index_select(1, columns))
+
+
+def gate(out: Tensor, gates: Tensor, values: Tensor, activation: Gate) -> None:
+    gates = gates.float().clamp(max=activation.limit)
+    values = values.float().clamp(-activation.limit, activation.limit) + activation.offset
+    factors = torch.sigmoid(activation.linear * gates + activation.cubic * gates * gates * gates)
+    out.copy_(factors * values if activation.plain_sigmoid else gates * factors * values)
 
 
 def rotate_and_store(
-    qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, rotation: Tensor, norms: Sequence[Norm]
+    qkv: Tensor,
+    cache: Tensor,
+    rows: PagedRows,
+    heads: Heads,
+    rotation: Tensor,
+    norms: Sequence[Norm],
+    normalise_values: bool,
+    query_scales: Tensor | None,
 ) -> None:
     q, k, v = qkv.unflatten(1, (-1, heads.size)).split([heads.queries, heads.keys, heads.keys], dim=1)
-    q.copy_(_rotated(_normalised(q, norms[0]) if norms else q, rotation))
+    rotated = _rotated(_normalised(q, norms[0]) if norms else q, rotation)
+    q.copy_(rotated if query_scales is None else rotated * query_scales[:, None])
     k = _rotated(_normalised(k, norms[1]) if norms else k, rotation)
+    if normalise_values:
+        v = functional.rms_norm(v.float(), v.shape[-1:], eps=norms[0].eps)
     cache[rows.slots // PAGE_TOKENS, :, :, rows.slots % PAGE_TOKENS] = torch.stack([k, v], dim=2).to(cache.dtype)
 
 
 def attention(
-    out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int, soft_cap: float
+    out: Tensor,
+    qkv: Tensor,
+    cache: Tensor,
+    rows: PagedRows,
+    heads: Heads,
+    window: int,
+    soft_cap: float,
+    sinks: Tensor | None,
+    causal: bool,
 ) -> None:
     queries = qkv.unflatten(1, (-1, heads.size))[:, : heads.queries]
     for start, count, position, first_page, horizon in rows.tiles.tolist():
         if not count:
             continue
+        if causal:
+            horizon = 0
         seen = torch.arange(max(0, position + 1 - window), max(position + count, horizon), device=out.device)
         kv = cache[rows.pages[first_page + seen // PAGE_TOKENS], :, :, seen % PAGE_TOKENS]
         k, v = kv.float().permute(2, 1, 0, 3).repeat_interleave(heads.group, dim=1)
@@ -105,7 +146,10 @@ def attention(
             scores = _soft_capped(scores, soft_cap)
         distance = torch.arange(position, position + count, device=out.device)[:, None] - seen
         visible = ((distance >= 0) | (seen < horizon)) & (distance < window)
-        mixed = scores.masked_fill_(~visible, -torch.inf).softmax(-1) @ v
+        scores.masked_fill_(~visible, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, count, 1)], dim=-1)
+        mixed = scores.softmax(-1)[..., : len(seen)] @ v
         out[start : start + count] = mixed.transpose(0, 1).flatten(1)
 
 
@@ -126,13 +170,16 @@ def _rotated(x: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
-class _Entry:
+class AdapterEntry:
     """What one adapter of a tile's stack does to one target."""
 
     def __init__(self, table: LoraTable, slot: int, target: int, factor: float) -> None:
         self._table = table
         self._slot = slot
-        self.fields: dict[str, int] = dict(zip(ENTRY, table.entries[slot, target].tolist(), strict=True))
+        entry = table.entries[slot, target].tolist()
+        self.fields: dict[str, int] = dict(zip(ENTRY, entry, strict=True)) | dict(
+            zip(EXPERT_ENTRY, entry, strict=False)
+        )
         self.scale = factor * float(table.scales[slot, target])
 
     def _values(self, offsets: Tensor) -> Tensor:
@@ -144,6 +191,11 @@ class _Entry:
         columns = torch.arange(width, device=self._table.values.device)
         numbers = torch.arange(self.fields["rank"], device=columns.device) if numbers is None else numbers
         return self._values(self.fields[field] + numbers[:, None] * round_up(width, ROW_ALIGN) + columns).float()
+
+    def of_expert(self, field: str, expert: int, width: int) -> Tensor:
+        """Reads one expert's rows of A or of B."""
+        first = expert * self.fields[f"{field}_stride"] // round_up(width, ROW_ALIGN)
+        return self.rows(field, first + torch.arange(self.fields["rank"], device=self._table.values.device), width)
 
     def vector(self, field: str, width: int) -> Tensor | float:
         return self.rows(field, self._table.entries.new_zeros(1), width) if self.fields[field] else 0.0
@@ -158,8 +210,9 @@ class _Entry:
         out.mul_(1 + self.vector("gain", width)).add_(self.vector("shift", width))
 
 
-def _entries(rows: LoraRows, target: int) -> Iterator[tuple[slice, _Entry]]:
+def adapter_entries(rows: LoraRows, target: int) -> Iterator[tuple[slice, AdapterEntry]]:
+    """Yields each tile's rows with each adapter of its stack."""
     for (start, count, *slots), factors in zip(rows.tiles.tolist(), rows.scales.tolist(), strict=True):
         for slot, factor in zip(slots, factors, strict=True):
             if count and slot >= 0:
-                yield slice(start, start + count), _Entry(rows.table, slot, target, factor)
+                yield slice(start, start + count), AdapterEntry(rows.table, slot, target, factor)

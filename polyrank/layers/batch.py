@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from polyrank.kernels.interface import LoraRows, PagedRows
+from polyrank.kernels.interface import LoraRows, PagedRows, RecurrentRows
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,22 @@ class Batch:
     adapters: LoraRows | None
     outputs: Tensor  # int32: the rows whose logits are wanted
     embedding_head_lora: EmbeddingHeadLora | None = None
+    recurrent: RecurrentRows | None = None  # for a model with recurrent layers
     media: Sequence[MediaRows] = ()
     grids: Sequence[GridRows] = ()
 
 
-class LayerCache(NamedTuple):
-    """One block's part of the KV cache."""
+class LayerKV(NamedTuple):
+    """One attention block's part of the KV cache."""
 
     pages: Tensor  # [pages, *page shape]
     column: int  # of the block tables, and so its index in `Batch.paged`
+
+
+class LayerState(NamedTuple):
+    """One recurrent block's part of each batch slot's state."""
+
+    values: Tensor  # float32 [batch slots, size]
+
+
+LayerCache = LayerKV | LayerState

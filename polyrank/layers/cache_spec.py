@@ -1,6 +1,10 @@
-"""What a block keeps between steps. The memory plan and the KV cache manager work from these alone."""
+"""What a block keeps between steps. The memory plan and the KV cache manager work from these alone.
+
+Blocks that hold the very same spec object share one cache.
+"""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,7 +14,7 @@ from polyrank.kernels.base import Kernels
 from polyrank.kernels.interface import Heads
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _AttentionSpec:
     heads: Heads  # this rank's
     page_shape: tuple[int, ...]  # of one layer's KV for a page of tokens
@@ -21,24 +25,36 @@ class _AttentionSpec:
         return math.prod(self.page_shape) * self.dtype.itemsize
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FullAttentionSpec(_AttentionSpec):
     """The KV of all of a sequence's tokens."""
 
     window: ClassVar[None] = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SlidingWindowSpec(_AttentionSpec):
     """The KV of a sequence's last `window` tokens."""
 
     window: int
 
 
-CacheSpec = FullAttentionSpec | SlidingWindowSpec
+@dataclass(frozen=True, eq=False)
+class RecurrentSpec:
+    """A state of float32 values for each sequence. It cannot be rewound, so prefix caching keeps snapshots of it."""
+
+    size: int
 
 
-def attention_spec(kernels: Kernels, heads: Heads, window: int | None) -> CacheSpec:
+AttentionSpec = FullAttentionSpec | SlidingWindowSpec
+CacheSpec = AttentionSpec | RecurrentSpec
+
+
+def attention_specs(specs: Iterable[CacheSpec]) -> list[AttentionSpec]:
+    return [spec for spec in specs if not isinstance(spec, RecurrentSpec)]
+
+
+def attention_spec(kernels: Kernels, heads: Heads, window: int | None) -> AttentionSpec:
     page_shape = kernels.kv_page_shape(heads)
     if window is None:
         return FullAttentionSpec(heads, page_shape, kernels.dtype)

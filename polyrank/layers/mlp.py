@@ -6,14 +6,13 @@ from torch import Tensor
 
 from polyrank.kernels.interface import Gate
 from polyrank.layers.batch import Batch, LayerCache
+from polyrank.layers.block import Block
 from polyrank.layers.linear import Linear
 from polyrank.layers.workspace import Buffer, Workspace
 
 
-class GatedMlp:
-    """A `Block` that keeps nothing between steps."""
-
-    cache = None
+class GatedMlp(Block):
+    """It keeps nothing between steps."""
 
     def __init__(self, gate_up: Linear, down: Linear, activation: Gate) -> None:
         self._kernels = gate_up.kernels
@@ -32,6 +31,7 @@ class GatedMlp:
     def __call__(self, out: Tensor, x: Tensor, batch: Batch, work: Workspace, cache: LayerCache | None) -> None:
         gate_up = work[self._projected]
         gated = work[self._gated]
+        gates, values = gate_up.chunk(2, dim=1)
         self._gate_up(gate_up, x, batch.adapters)
-        self._kernels.gate(gated, gate_up, self._activation)
+        self._kernels.gate(gated, gates, values, self._activation)
         self._down(out, gated, batch.adapters)

@@ -17,7 +17,7 @@ class AdaptedNorm:
 
     kernels: Kernels
     base: Norm
-    target: int
+    target: int | None  # None for weights that are no module's, and so no adapter's
 
 
 def norm_buffers(width: int) -> list[Buffer]:
@@ -35,6 +35,7 @@ def norms_for(batch: Batch, work: Workspace, norms: Sequence[AdaptedNorm]) -> li
     for norm, buffer in zip(norms, norm_buffers(width), strict=False):
         weights = work[buffer]
         norm.kernels.gather(weights, norm.base.weight[None], lora.zeros)
-        norm.kernels.lora(weights, None, lora.rows, norm.target, [width])
+        if norm.target is not None:
+            norm.kernels.lora(weights, None, lora.rows, norm.target, [width])
         by_row.append(Norm(weights, norm.base.eps))
     return by_row

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from polyrank.errors import AdapterError
-from polyrank.kernels.interface import ENTRY, REMOVED, ROW_ALIGN, ceil_div, round_up
+from polyrank.kernels.interface import ENTRY, EXPERT_ENTRY, REMOVED, ROW_ALIGN, ceil_div, round_up
 from polyrank.lora.adapter import Adapter, Manifest, Packed
 from polyrank.lora.targets import ALORA, DECODER, HEAD, Part, Target
 from polyrank.lora.weights import LoraWeights, ModuleWeights
 
 _LEAST_OVERHANG = 128  # kernels read this many columns of a wide row for one look-up
 _MAP_ROWS = 2  # an int32 takes two 16-bit values
+_RANK_PAGES = 64  # the most that a LoRA takes for each unit of its rank, which keeps the page tables small
+_ON_LINEAR_LAYERS = ("linear", "experts")
 _SCALED = ("a", "b", "bias")  # the fields of `ModuleWeights` that a scale applies to
 
 
@@ -29,12 +31,12 @@ class _Block:
     """
 
     field: str
-    rows: Tensor
+    rows: Tensor  # [rows, width], or for experts [experts, rows, width]
     wide: bool
 
     @property
     def size(self) -> int:
-        return 0 if self.wide else len(self.rows) * round_up(self.rows.shape[1], ROW_ALIGN)
+        return 0 if self.wide else math.prod(self.rows.shape[:-1]) * round_up(self.rows.shape[-1], ROW_ALIGN)
 
 
 def _blocks(target: Target, module_weights: ModuleWeights) -> Iterator[_Block]:
@@ -43,7 +45,13 @@ def _blocks(target: Target, module_weights: ModuleWeights) -> Iterator[_Block]:
             by_input_token = target.kind == "embedding" and name == "a"
             by_output_token = target.kind == "head" and name not in ("a", "rows")
             wide = by_input_token or by_output_token
-            yield _Block(name, tensor.T if name == "b" else torch.atleast_2d(tensor), wide)
+            yield _Block(name, tensor.mT if name == "b" else torch.atleast_2d(tensor), wide)
+
+
+def _values_per_rank(target: Target) -> int:
+    if target.kind == "experts" and target.module.endswith("gate_up_proj"):
+        return 0  # the separate gate and up have more, and an adapter has one form or the other
+    return max(1, target.experts) * (round_up(target.inputs, ROW_ALIGN) + round_up(target.outputs, ROW_ALIGN))
 
 
 class Layout:
@@ -63,6 +71,7 @@ class Layout:
         parameters: Mapping[str, Part] | None = None,
         added_tokens: int = 0,
         least_overhang: int = _LEAST_OVERHANG,
+        least_page_size: int = 0,
     ) -> None:
         self.targets = tuple(targets)
         self.dtype = dtype
@@ -79,10 +88,12 @@ class Layout:
         )
         self.vocabulary, self._hidden = next(sizes, (0, 0))
         self._wide = round_up(self.vocabulary + added_tokens, ROW_ALIGN)
-        self._linears = [target for target in targets if target.kind == "linear"]
+        self._linears = [target for target in targets if target.kind in _ON_LINEAR_LAYERS]
         widths = (width for target in self._linears for width in (target.inputs, target.outputs))
         self.overhang = round_up(max(least_overhang, *widths), ROW_ALIGN)
-        self.page_size = 1 << (32 * self.overhang - 1).bit_length()  # the overhang wastes 3% at most
+        self._values_per_rank = sum(map(_values_per_rank, self._linears))
+        least_page_size = max(least_page_size, self._values_per_rank // _RANK_PAGES)
+        self.page_size = 1 << (max(least_page_size, 32 * self.overhang) - 1).bit_length()  # the overhang is 3% at most
         self.page_bytes = (self.page_size + self.overhang) * dtype.itemsize
 
     def target(self, module: str) -> Target | None:
@@ -90,8 +101,7 @@ class Layout:
 
     def lora_pages(self, rank: int) -> int:
         """Returns the pages that a LoRA of this rank on every linear layer takes."""
-        widths = (round_up(width, ROW_ALIGN) for target in self._linears for width in (target.inputs, target.outputs))
-        return ceil_div(ROW_ALIGN + rank * sum(widths), self.page_size)
+        return ceil_div(ROW_ALIGN + rank * self._values_per_rank, self.page_size)
 
     def most_pages(self, rank: int) -> int:
         """Returns an upper bound on the pages of any adapter of this rank.
@@ -112,10 +122,11 @@ class Layout:
         for target in self.targets:
             if target.module not in modules:
                 continue
-            rank, vectors, rows = modules[target.module]
+            rank, vectors, rows, *copies = modules[target.module]
+            a_copies, b_copies = copies or (1, 1)
             inputs = self._wide if target.kind == "embedding" else round_up(target.inputs, ROW_ALIGN)
             outputs = self._wide if target.kind == "head" else round_up(target.outputs, ROW_ALIGN)
-            size += rank * (inputs + outputs) + vectors * outputs
+            size += rank * (a_copies * inputs + b_copies * outputs) + vectors * outputs
             if rows >= 0:
                 size += min(rows, self._wide) * round_up(self._hidden, ROW_ALIGN) + _MAP_ROWS * self._wide
         return size
@@ -157,7 +168,7 @@ class Layout:
             outline=weights.outline(),
             trigger=weights.trigger,
             vocabulary=weights.vocabulary,
-            extras=any(self.targets[self.numbers[module]].kind != "linear" for module in weights.updates),
+            extras=any(self.targets[self.numbers[module]].kind not in _ON_LINEAR_LAYERS for module in weights.updates),
             **{name: tuple(sorted(names)) for name, names in regions.items()},
         )
 
@@ -173,7 +184,7 @@ class Layout:
         values += sum(round_up(tensor.numel(), ROW_ALIGN) for tensor in weights.parameters.values())
         maps = sum(module.tokens is not None for module in modules)
         wide_rows = _MAP_ROWS * maps + sum(len(block.rows) for block in blocks if block.wide)
-        rank = max((len(module.a) for module in modules if module.a is not None), default=0)
+        rank = max((module.rank for module in modules), default=0)
         return Manifest(digest="", parts=(), rank=rank, values=values, wide_rows=wide_rows)
 
     def pack(self, weights: LoraWeights) -> Packed:
@@ -185,9 +196,9 @@ class Layout:
         def place(name: str, rows: Tensor, width: int) -> int:
             nonlocal offset
             start = offset
-            offset += len(rows) * width
-            placed = values[start:offset].view(len(rows), width)
-            placed[:, : rows.shape[1]] = rows
+            offset += math.prod(rows.shape[:-1]) * width
+            placed = values[start:offset].view(*rows.shape[:-1], width)
+            placed[..., : rows.shape[-1]] = rows
             if len(rows) and not all(map(math.isfinite, torch.aminmax(placed))):
                 raise AdapterError(f"The adapter's weights for {name} are not finite in {self.dtype}")
             return start
@@ -197,10 +208,12 @@ class Layout:
         for module, module_weights in weights.updates.items():
             number = self.numbers[module]
             target = self.targets[number]
-            entry = {"rank": 0 if module_weights.a is None else len(module_weights.a)}
+            entry = {"rank": module_weights.rank}
             for block in _blocks(target, module_weights):
-                width = self._wide if block.wide else round_up(block.rows.shape[1], ROW_ALIGN)
+                width = self._wide if block.wide else round_up(block.rows.shape[-1], ROW_ALIGN)
                 entry[block.field] = place(module, block.rows, width)
+                if target.experts and len(block.rows) > 1:
+                    entry[f"{block.field}_stride"] = module_weights.rank * width
             if module_weights.tokens is not None:
                 entry["row_map"] = offset
                 offset += _MAP_ROWS * self._wide
@@ -208,7 +221,8 @@ class Layout:
                 if weights.vocabulary is not None:
                     row_map[weights.vocabulary : self.vocabulary] = REMOVED
                 row_map[module_weights.tokens] = torch.arange(1, len(module_weights.tokens) + 1, dtype=torch.int32)
-            entries[number] = [entry.get(name, 0) for name in ENTRY]
+            fields = EXPERT_ENTRY if target.experts else ENTRY
+            entries[number][: len(fields)] = [entry.get(name, 0) for name in fields]
             scales[number] = module_weights.scale
         parameters = {}
         for name, tensor in weights.parameters.items():

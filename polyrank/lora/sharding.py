@@ -20,6 +20,9 @@ from polyrank.lora.weights import LoraWeights, ModuleWeights, read_outline
 
 
 def rows_of(tensor: Tensor, runs: Sequence[range]) -> Tensor:
+    """Selects outputs of a vector, of a matrix, or of each expert's matrix."""
+    if tensor.ndim == 3:
+        return torch.cat([tensor[:, run.start : run.stop] for run in runs], dim=1)
     return torch.cat([tensor[run.start : run.stop] for run in runs])
 
 
@@ -29,7 +32,7 @@ def _shard_module(module_weights: ModuleWeights, target: Target) -> ModuleWeight
     if outputs is not None:
         kept |= {name: rows_of(kept[name], outputs) for name in kept.keys() & {"b", "bias", "gain", "shift"}}
     if inputs is not None and module_weights.a is not None:
-        kept["a"] = module_weights.a[:, inputs.start : inputs.stop]
+        kept["a"] = module_weights.a[..., inputs.start : inputs.stop]
     if inputs is not None and inputs.start:  # the all-reduce sums the ranks, so only the first keeps the constant terms
         kept = {name: tensor for name, tensor in kept.items() if name not in ("bias", "shift")}
     tokens = target.tokens
@@ -66,8 +69,9 @@ class ShardedLayout(Layout):
 
     def __init__(self, whole: Layout, shards: Sequence[Layout]) -> None:
         super().__init__(whole.targets, whole.dtype, whole.rename, whole.parameters, whole.added_tokens)
+        sizes = self.overhang, self.page_size
         self.shards = tuple(
-            Layout(shard.targets, shard.dtype, shard.rename, shard.parameters, shard.added_tokens, self.overhang)
+            Layout(shard.targets, shard.dtype, shard.rename, shard.parameters, shard.added_tokens, *sizes)
             for shard in shards
         )
         self.ranks = len(shards)

@@ -41,7 +41,8 @@ UNSHARDED = Shard()
 class Target:
     """A module that an adapter may change. Its index among the model's targets is its column in the slot table.
 
-    An embedding is treated as a linear layer on one-hot inputs, and a decoder's norm as one with no inputs.
+    An embedding is treated as a linear layer on one-hot inputs, and a decoder's norm as one with no inputs. One
+    projection of all a layer's experts is one target, with the sizes of one expert. Its path is the parameter's.
     """
 
     module: str  # its path in the transformers model, which PEFT's tensor names repeat
@@ -49,10 +50,12 @@ class Target:
     inputs: int
     outputs: int
     patch: tuple[int, ...] = ()  # for a convolution whose patches do not overlap, their size; `inputs` includes it
-    kind: Literal["linear", "embedding", "head", "norm"] = "linear"
+    kind: Literal["linear", "embedding", "head", "norm", "experts"] = "linear"
     factor: float = 1.0  # folded into a norm's weights
     shard: Shard = UNSHARDED  # `inputs` and `outputs` are the sizes after sharding
     transposed: bool = False  # the checkpoint has its weight as [inputs, outputs]
+    experts: int = 0
+    interleaved: bool = False  # the checkpoint has gate and up in alternate outputs; `ModuleWeights` never does
 
     @property
     def tokens(self) -> range | None:

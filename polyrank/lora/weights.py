@@ -21,7 +21,8 @@ class ModuleWeights:
     """What an adapter does to one module.
 
     The module's output y becomes (1 + gain) (y + scale (B A x + bias)) + shift. In an embedding or a head, `rows` first
-    replace the base model's rows for `tokens`.
+    replace the base model's rows for `tokens`. For experts there are only `a` and `b`, each with a first dimension for
+    the expert, which is 1 if they all share it.
     """
 
     a: Tensor | None = None  # [rank, inputs]
@@ -32,6 +33,10 @@ class ModuleWeights:
     shift: Tensor | None = None
     tokens: Tensor | None = None  # int64, ascending
     rows: Tensor | None = None
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.a is None else self.a.shape[-2]
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -55,15 +60,15 @@ class LoraWeights:
     def outline(self) -> str:
         """Returns a compressed summary of the sizes, enough to size the shards without reading the weights.
 
-        For each module it holds the rank, the number of vectors and the number of own rows (-1 for none). For each
-        parameter it holds the number of values.
+        For each module it holds the rank, the number of vectors and the number of own rows (-1 for none). For experts
+        the numbers of their As and of their Bs follow. For each parameter it holds the number of values.
         """
 
-        def sizes(module_weights: ModuleWeights) -> tuple[int, int, int]:
+        def sizes(module_weights: ModuleWeights) -> list[int]:
             vectors = len(module_weights.tensors.keys() & {"bias", "gain", "shift"})
-            rank = 0 if module_weights.a is None else len(module_weights.a)
             rows = -1 if module_weights.rows is None else len(module_weights.rows)
-            return rank, vectors, rows
+            copies = [len(factor) for factor in module_weights.tensors.values() if factor.ndim == 3]
+            return [module_weights.rank, vectors, rows, *copies]
 
         modules = {module: sizes(module_weights) for module, module_weights in sorted(self.updates.items())}
         text = json.dumps([modules, {name: tensor.numel() for name, tensor in sorted(self.parameters.items())}])

@@ -25,6 +25,7 @@ from polyrank.models.families import family_of
 from polyrank.models.model import Model
 from polyrank.models.placement import WHOLE, Placement
 from polyrank.models.quantization.config import quantisation_of
+from polyrank.models.quantization.experts import split_off_experts
 from polyrank.models.quantization.unpacking import SHAPE, Stored, dequantised, gathered
 from polyrank.models.rounding import ROUNDINGS, rounded
 from polyrank.models.weights import Weights, fetch_shards, open_shards
@@ -54,8 +55,11 @@ def _read_dequantised(read: Callable[[], Tensor | Quantised]) -> Tensor:
     return dequantised(read())
 
 
-def _read_rounded(read: Callable[[], Tensor], method: str) -> Tensor | Quantised:
-    tensor = read()
+def _read_rounded(read: Callable[[], Tensor | Quantised], method: str) -> Tensor | Quantised:
+    tensor = dequantised(read())
+    if tensor.ndim == 3:  # experts
+        rows = rounded(tensor.flatten(0, 1), *ROUNDINGS[method])
+        return rows.by_outputs(lambda values: values.unflatten(0, tensor.shape[:2]))
     return rounded(tensor, *ROUNDINGS[method]) if tensor.ndim == 2 else tensor
 
 
@@ -241,13 +245,17 @@ class Checkpoint:
 
     def _stored(self, readers: Readers) -> Stored:
         """The tensors as the engine holds them: each quantised matrix is one `Quantised`."""
-        readers = self.family.with_tied_tensors(readers)
-        if not self.quantisation:
-            return readers
-        if not self.quantisation.at_load:
-            return gathered(readers, self.quantisation.schemes)
-        chosen = [name for name in readers if self.family.is_quantised_at_load(self.family.rename(name))]
-        return {**readers, **{name: partial(_read_rounded, readers[name], self.quantisation.method) for name in chosen}}
+        quantisation = self.quantisation
+        schemes = quantisation.schemes if quantisation else ()
+        is_transposed = partial(self.family.has_transposed_experts, self._text)
+        experts, others = split_off_experts(self.family.with_tied_tensors(readers), schemes, is_transposed)
+        if quantisation and not quantisation.at_load:
+            return {**gathered(others, schemes), **experts}
+        stored = {**others, **experts}
+        for name, read in stored.items():
+            if quantisation and self.family.is_quantised_at_load(self.family.rename(name)):
+                stored[name] = partial(_read_rounded, read, quantisation.method)
+        return stored
 
     @staticmethod
     def _check_first_stage(encoders: Mapping[str, Encoder], layers: int) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,19 +10,31 @@ import torch
 from torch import Tensor
 
 from polyrank.kernels.base import Kernels
+from polyrank.kernels.interface import ExpertsLayer
 from polyrank.layers.batch import Batch, LayerCache
-from polyrank.layers.block import Layer, Sublayer
+from polyrank.layers.block import AllReduce, Layer, Sublayer
 from polyrank.layers.cache_spec import CacheSpec
 from polyrank.layers.linear import Linear
 from polyrank.layers.norm import AdaptedNorm, norm_buffers, norms_for
 from polyrank.layers.workspace import Buffer, Workspace
 from polyrank.lora.targets import HEAD
-from polyrank.models.dialect import Dialect
-from polyrank.models.layer_loader import LayerLoader, head_size_of
+from polyrank.models.dialect import Dialect, layer_config, norm_eps_of
+from polyrank.models.layer_loader import LayerLoader
 from polyrank.models.placement import WHOLE, Placement
 from polyrank.models.rope import build_rope
 from polyrank.models.vocabulary import VocabularySpec, load_vocabulary
 from polyrank.models.weights import Weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class OuterLayers:
+    """What a decoder does outside its layers, where that differs from Llama."""
+
+    last_norm: str = "norm"
+    embedding_scale: float = 1.0
+    query_scales: Callable[[Tensor], Tensor] | None = None  # from positions to factors on their queries
+    logit_scale: float = 1.0
+    logit_soft_cap: float = 0.0
 
 
 class Decoder:
@@ -45,11 +58,13 @@ class Decoder:
         added_tokens: int = 0,
         placement: Placement = WHOLE,
         build_layer: Callable[[LayerLoader], Layer] = LayerLoader.layer_from_dialect,
+        outer: OuterLayers | None = None,
     ) -> None:
+        outer = outer or OuterLayers()
         self.kernels: Kernels = weights.kernels
         self.placement = placement
-        self.all_reduce: Callable[[Tensor], None] | None = None
-        self.rope = build_rope(config, dialect, head_size_of(config), length, self.kernels.device)
+        self._all_reduce = AllReduce(self.kernels)
+        self.rope = build_rope(config, dialect, length, self.kernels.device)
         self.rope_switch = self.rope.switch
 
         hidden = config.hidden_size
@@ -62,46 +77,73 @@ class Decoder:
             Buffer(f"rotation {index}", table.shape[1], torch.float32) for index, table in enumerate(self.rope.tables)
         ]
 
+        self._query_scales = Buffer("query scales", 1, torch.float32)
+        self._query_scale_table = None
+        if outer.query_scales:
+            self._query_scale_table = outer.query_scales(torch.arange(length)[:, None]).to(self.kernels.device)
+
         self.layers: list[Layer] = []
         for index in placement.layers(config.num_hidden_layers):
             loader = LayerLoader(
-                config=config,
+                config=layer_config(config, index),
                 dialect=dialect,
                 weights=weights,
                 placement=placement,
                 path=f"{path}.layers.{index}",
                 index=index,
                 rotation=self._rotations[self.rope.table_of_layer[index]],
+                earlier_layers=self.layers,
+                query_scales=self._query_scales if outer.query_scales else None,
+                residual=self.residual,
+                all_reduce=self._all_reduce,
             )
             self.layers.append(build_layer(loader))
         self.cache_specs = self._cache_specs()
         if placement.last:
-            self._last_norm = weights.norm(f"{path}.norm", hidden, config.rms_norm_eps, dialect.norm_offset, HEAD)
+            module = f"{path}.{outer.last_norm}"
+            self._last_norm = weights.norm(module, hidden, norm_eps_of(config), dialect.norm_offset, HEAD)
         else:  # only the sum with the residual is wanted of that kernel, so any norm will do
             self._last_norm = self.layers[-1][-1].norm
 
         # Rounded to the weights' type, as transformers rounds it.
-        scale = float(torch.tensor(hidden**0.5).to(self.kernels.dtype)) if dialect.scaled else 1.0
+        scale = float(torch.tensor(hidden**0.5).to(self.kernels.dtype)) if dialect.scaled else outer.embedding_scale
         spec = VocabularySpec(
             embedding_path=f"{path}.embed_tokens",
             tokens=config.vocab_size,
             width=hidden,
             tied=tied,
             embedding_scale=scale,
+            logit_scale=outer.logit_scale,
+            logit_soft_cap=outer.logit_soft_cap,
         )
         self.vocabulary = load_vocabulary(spec, weights, added_tokens, placement)
 
+    @property
+    def all_reduce(self) -> Callable[[Tensor], None] | None:
+        return self._all_reduce.collective
+
+    @all_reduce.setter
+    def all_reduce(self, collective: Callable[[Tensor], None] | None) -> None:
+        self._all_reduce.collective = collective
+
     def buffers(self) -> Sequence[Buffer]:
-        own = [self.residual, self.hidden_states, self._delta, self._local_tokens, *self._rotations]
+        own = [self.residual, self.hidden_states, self._delta, self._local_tokens, self._query_scales, *self._rotations]
         of_blocks = [buffer for sublayer in self._sublayers() for buffer in sublayer.block.buffers()]
         return own + norm_buffers(self.residual.width) + of_blocks
 
     def linears(self) -> Sequence[Linear]:
         return [linear for sublayer in self._sublayers() for linear in sublayer.block.linears()]
 
+    def experts(self) -> Sequence[tuple[ExpertsLayer, int]]:
+        return [experts for sublayer in self._sublayers() for experts in sublayer.block.experts()]
+
     def abridged(self) -> "Decoder":
+        first_of_each_kind: dict[tuple[object, ...], Layer] = {}
+        for layer in self.layers:
+            kind = tuple((type(sublayer.block), *sublayer.block.buffers()) for sublayer in layer)
+            first_of_each_kind.setdefault(kind, layer)
         abridged = copy.copy(self)
-        abridged.layers = self.layers[:1]
+        abridged.layers = list(first_of_each_kind.values())
         abridged.cache_specs = abridged._cache_specs()
         return abridged
 
@@ -110,15 +152,16 @@ class Decoder:
         self._look_up_rotations(batch, work)
         delta = work[self._delta]
         hidden_states = work[self.hidden_states]
-        unused_caches = iter(caches)
+        cache_of = dict(zip(self.cache_specs, caches, strict=True))
         levels = max((item.embeddings.shape[1] // self.residual.width for item in batch.media), default=0)
         previous = None
         for index, layer in enumerate(self.layers):
             for sublayer in layer:
                 self._add_and_normalise(batch, work, previous, sublayer.norm)
-                cache = next(unused_caches) if sublayer.block.cache else None
-                sublayer.block(delta, hidden_states, batch, work, cache)
-                self._all_reduce(delta)
+                spec = sublayer.block.cache
+                sublayer.block(delta, hidden_states, batch, work, cache_of[spec] if spec else None)
+                if sublayer.sharded:
+                    self._all_reduce(delta)
                 previous = sublayer
             if index + 1 < levels:
                 self.kernels.graph_break(partial(self._add_media_level, batch, work, index + 1))
@@ -128,7 +171,7 @@ class Decoder:
         return [sublayer for layer in self.layers for sublayer in layer]
 
     def _cache_specs(self) -> Sequence[CacheSpec]:
-        return [sublayer.block.cache for sublayer in self._sublayers() if sublayer.block.cache]
+        return list(dict.fromkeys(sublayer.block.cache for sublayer in self._sublayers() if sublayer.block.cache))
 
     def _embed(self, batch: Batch, work: Workspace) -> None:
         """Fills the residual. A later pipeline stage has received it instead."""
@@ -164,6 +207,8 @@ class Decoder:
     def _look_up_rotations(self, batch: Batch, work: Workspace) -> None:
         for buffer, table in zip(self._rotations, self.rope.tables, strict=True):
             self.kernels.gather(work[buffer], table, batch.positions)
+        if self._query_scale_table is not None:
+            self.kernels.gather(work[self._query_scales], self._query_scale_table, batch.positions)
         if batch.grids:
             self.kernels.graph_break(partial(self._look_up_grid_rotations, batch, work))
 
@@ -176,10 +221,12 @@ class Decoder:
 
     def _add_and_normalise(self, batch: Batch, work: Workspace, previous: Sublayer | None, norm: AdaptedNorm) -> None:
         """Adds the previous sublayer's output to the residual, and leaves the normalised sum in the hidden states."""
-        delta = work[self._delta] if previous else None
-        norms = [norm, previous.output_norm] if previous and previous.output_norm else [norm]
-        self.kernels.add_norm(work[self.hidden_states], work[self.residual], delta, *norms_for(batch, work, norms))
-
-    def _all_reduce(self, partial_sums: Tensor) -> None:
-        if self.all_reduce:
-            self.kernels.graph_break(partial(self.all_reduce, partial_sums))
+        out = work[self.hidden_states]
+        residual = work[self.residual]
+        if previous is None:
+            self.kernels.add_norm(out, residual, None, norms_for(batch, work, [norm])[0])
+            return
+        norms = norms_for(batch, work, [norm, previous.output_norm] if previous.output_norm else [norm])
+        delta_norm = norms[1] if previous.output_norm else None
+        scales = previous.output_scale, previous.sum_scale
+        self.kernels.add_norm(out, residual, work[self._delta], norms[0], delta_norm, *scales)

@@ -35,8 +35,21 @@ DIALECTS = {
 }
 
 
+def layer_config(config: Any, index: int) -> Any:
+    """The config with one layer's own settings, for a model whose layers differ in shape."""
+    return config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
+
+
+def head_size_of(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def norm_eps_of(config: Any) -> float:
+    return float(config.rms_norm_eps if hasattr(config, "rms_norm_eps") else config.norm_eps)
+
+
 def gate_of(config: Any) -> Gate:
-    name = getattr(config, "hidden_activation", None) or config.hidden_act
+    name = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "silu")
     if name not in _GATES:
         raise ConfigError(f"The activation {name!r} is not supported")
     return _GATES[name]

@@ -15,7 +15,7 @@ from polyrank.lora.layout import Layout
 from polyrank.lora.peft.base import Base, Readers
 from polyrank.lora.weights import LoraWeights
 from polyrank.models import rope
-from polyrank.models.decoder import Decoder
+from polyrank.models.decoder import Decoder, OuterLayers
 from polyrank.models.dialect import DIALECTS, Dialect, check_decoder
 from polyrank.models.encoder import Encoder
 from polyrank.models.layer_loader import LayerLoader
@@ -26,6 +26,9 @@ from polyrank.multimodal.modality import Modality
 
 # Takes a function from token ids to the right logits. Says how the loaded model differs, or returns None.
 Comparison = Callable[[Callable[[torch.Tensor], torch.Tensor]], str | None]
+
+
+_LARGE_MATRIX = re.compile(r"(_proj|\.in_proj_(qkvz?|z)|\.w[123])\.weight$|\.experts\.(gate_up|down)_proj$")
 
 
 class Files(Protocol):
@@ -49,6 +52,8 @@ class Family:
 
     description: ClassVar[str] = "a native family"  # for the log
     decoder_path: ClassVar[str] = "model"
+    decoder_class: ClassVar[type[Decoder]] = Decoder
+    unused_prefixes: ClassVar[tuple[str, ...]] = ()  # of tensors that its checkpoints hold and transformers ignores
     plugins: ClassVar[Mapping[str, Plugin]] = {}
     # Patterns and replacements that turn the paths in checkpoints and adapters into those of today's transformers.
     renames: ClassVar[Sequence[tuple[str, str]]] = ()
@@ -96,7 +101,15 @@ class Family:
 
     def is_quantised_at_load(self, name: str) -> bool:
         """Whether --quantization applies to this tensor."""
-        return name.startswith(f"{self.decoder_path}.layers.") and name.endswith("_proj.weight")
+        return name.startswith(f"{self.decoder_path}.layers.") and bool(_LARGE_MATRIX.search(name))
+
+    def has_transposed_experts(self, config: Any, name: str, shape: torch.Size) -> bool:
+        """Whether the checkpoint has this tensor of all a layer's experts as [experts, inputs, outputs]."""
+        return bool(shape[2 if name.endswith("gate_up_proj") else 1] != config.hidden_size)
+
+    def outer_layers(self, config: Any) -> OuterLayers:
+        """What the decoder does before its first layer and after its last."""
+        return OuterLayers()
 
     def load_model(
         self, config: Any, weights: Weights, *, tied: bool, length: int, added_tokens: int, placement: Placement
@@ -104,7 +117,8 @@ class Family:
         """Loads one rank's shard of the language model."""
         dialect = self.dialect(config)
         assert dialect
-        return Decoder(
+        weights.discard(lambda name: name.startswith(self.unused_prefixes))
+        return self.decoder_class(
             config,
             dialect,
             weights,
@@ -114,6 +128,7 @@ class Family:
             added_tokens=added_tokens,
             placement=placement,
             build_layer=self.layer,
+            outer=self.outer_layers(config),
         )
 
     def check_loaded(self, files: Files, dtype: torch.dtype, compare: Comparison) -> None:

@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from polyrank.kernels.base import Kernels
+from polyrank.kernels.interface import ExpertsLayer
 from polyrank.layers.batch import Batch, LayerCache
 from polyrank.layers.cache_spec import CacheSpec
 from polyrank.layers.linear import Linear
@@ -25,7 +26,7 @@ class Model(Protocol):
     rope_switch: int | None  # the length beyond which a sequence must be computed again, with other RoPE frequencies
     hidden_states: Buffer  # where `forward` leaves the head's input for every row
     residual: Buffer  # what one pipeline stage sends to the next
-    scratch_row_bytes: int  # the most that `forward` allocates for a token, besides its buffers
+    scratch_row_bytes: int  # the most that `forward` allocates for a token, besides its buffers and its kernels' own
     all_reduce: Callable[[Tensor], None] | None  # with tensor parallelism, the runner sets it
 
     def buffers(self) -> Sequence[Buffer]:
@@ -33,6 +34,9 @@ class Model(Protocol):
 
     def linears(self) -> Sequence[Linear]:
         """Its linear layers, without the head."""
+
+    def experts(self) -> Sequence[tuple[ExpertsLayer, int]]:
+        """Each layer's experts, and how many of them a row chooses."""
 
     def abridged(self) -> "Model":
         """The same model with as few of its layers as call every kernel, for the self-check."""

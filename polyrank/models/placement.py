@@ -5,6 +5,7 @@ from typing import Any
 
 from polyrank.errors import ConfigError
 from polyrank.kernels.interface import GROUP_ALIGN, ceil_div
+from polyrank.models.dialect import layer_config
 
 
 @dataclass(frozen=True)
@@ -68,17 +69,21 @@ class Placement:
     def check(self, config: Any) -> None:
         """Refuses parallel sizes that do not fit the model. `config` is transformers' config of the text model."""
         queries = config.num_attention_heads
-        keys = config.num_key_value_heads
+        layers = config.num_hidden_layers
+        keys = max(layer_config(config, index).num_key_value_heads for index in range(layers))
+        linear_keys = getattr(config, "linear_num_key_heads", None)
         # The query heads must divide evenly. The KV heads must too, or else be replicated evenly.
         sizes = [
-            size for size in range(1, queries + 1) if queries % size == 0 and (keys % size == 0 or size % keys == 0)
+            size
+            for size in range(1, queries + 1)
+            if queries % size == (linear_keys or 0) % size == 0 and (keys % size == 0 or size % keys == 0)
         ]
         if self.tp_size not in sizes:
+            linear = f", and {linear_keys} key heads of linear attention" if linear_keys else ""
             raise ConfigError(
                 f"--tensor-parallel-size {self.tp_size} does not divide this model's {queries} query heads and {keys} "
-                f"KV heads. These sizes do: {', '.join(map(str, sizes))}"
+                f"KV heads{linear}. These sizes do: {', '.join(map(str, sizes))}"
             )
-        layers = config.num_hidden_layers
         if self.stages > layers:
             raise ConfigError(f"--pipeline-parallel-size is {self.stages}, but this model has only {layers} layers")
 

@@ -8,9 +8,10 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from polyrank.errors import ConfigError
-from polyrank.models.dialect import Dialect
+from polyrank.models.dialect import Dialect, head_size_of, layer_config
 
 _SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
+_SCALINGS_BY_LAYER_TYPE = ("default", "linear", "dynamic", "yarn", "llama3", "proportional")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def _by_layer_type(config: Any) -> dict[str | None, dict[str, Any]]:
 def check_rope(config: Any) -> None:
     for layer_type, parameters in _by_layer_type(config).items():
         kind = parameters["rope_type"]
-        if kind not in _SCALINGS or (layer_type and kind == "longrope"):
+        if kind not in (_SCALINGS_BY_LAYER_TYPE if layer_type else _SCALINGS):
             raise ConfigError(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
 
 
@@ -55,15 +56,14 @@ def longest_sequence(config: Any) -> int:
     return int(longest)
 
 
-def build_rope(config: Any, dialect: Dialect, head_size: int, length: int, device: torch.device) -> Rope:
+def build_rope(config: Any, dialect: Dialect, length: int, device: torch.device) -> Rope:
     kinds = list(_by_layer_type(config))
     switch = None
     if config.rope_parameters.get("rope_type") == "longrope":
         short = config.rope_parameters["original_max_position_embeddings"]
         switch = short if short < length else None
     tables = tuple(
-        torch.cat([_rotations(config, kind, head_size, rows) for rows in (switch, length) if rows]).to(device)
-        for kind in kinds
+        torch.cat([_rotations(config, kind, rows) for rows in (switch, length) if rows]).to(device) for kind in kinds
     )
     of_layer = (0,) * config.num_hidden_layers if kinds == [None] else tuple(map(kinds.index, config.layer_types))
     axes = _axes(config, dialect, tables[0].shape[1] // 2).repeat(2).to(device) if dialect.mrope_section else None
@@ -80,10 +80,12 @@ def _axes(config: Any, dialect: Dialect, frequencies: int) -> Tensor:
     return torch.arange(3).repeat_interleave(sections)
 
 
-def _rotations(config: Any, layer_type: str | None, head_size: int, length: int) -> Tensor:
+def _rotations(config: Any, layer_type: str | None, length: int) -> Tensor:
+    if layer_type:
+        config = layer_config(config, config.layer_types.index(layer_type))
     parameters = _by_layer_type(config)[layer_type]
     if parameters["rope_type"] == "default":
-        size = int(head_size * parameters.get("partial_rotary_factor", 1.0))
+        size = int(head_size_of(config) * parameters.get("partial_rotary_factor", 1.0))
         frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
         gain = 1.0
     else:

@@ -47,14 +47,13 @@ def open_shards(paths: Sequence[Path]) -> dict[str, Callable[[], Tensor]]:
     return {name: partial(shard.get_tensor, name) for shard in shards for name in shard.keys()}  # noqa: SIM118
 
 
-def _shard_of(matrix: Tensor | Quantised, shard: Shard) -> Tensor | Quantised:
+def shard_of(matrix: Tensor | Quantised, shard: Shard) -> Tensor | Quantised:
     inputs, outputs = shard
     if not isinstance(matrix, Quantised):
         matrix = rows_of(matrix, outputs) if outputs else matrix
-        return matrix[:, inputs.start : inputs.stop] if inputs else matrix
+        return matrix[..., inputs.start : inputs.stop] if inputs else matrix
     if outputs:
-        zeros = None if matrix.zeros is None else rows_of(matrix.zeros, outputs)
-        matrix = Quantised(rows_of(matrix.codes, outputs), rows_of(matrix.scales, outputs), zeros, matrix.group)
+        matrix = matrix.by_outputs(partial(rows_of, runs=outputs))
     return matrix.columns(inputs) if inputs else matrix
 
 
@@ -90,6 +89,9 @@ class Weights:
     def take(self, name: str, *shape: int) -> Tensor:
         """Returns a tensor of this shape, dequantised. It may map the file, so copy what you keep."""
         return dequantised(self._take(name, shape))
+
+    def take_as_stored(self, name: str, *shape: int) -> Tensor | Quantised:
+        return self._take(name, shape)
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Tensor | Quantised:
         if name not in self._left:
@@ -134,9 +136,9 @@ class Weights:
                 matrix: Tensor | Quantised = self.take(f"{module}.weight", inputs, width).T
             else:
                 matrix = self._take(f"{module}.weight", (width, inputs, *patch))
-            matrix = _shard_of(matrix, shard)
+            matrix = shard_of(matrix, shard)
             matrices.append(matrix if part == DECODER else dequantised(matrix))
-        weight = self._pack(modules[0], matrices)
+        weight = self.pack(modules[0], matrices)
 
         first_target = len(self.targets)
         for module, width, shard in layers:
@@ -160,7 +162,7 @@ class Weights:
         ]
         return self.on_device(torch.cat(biases), self.kernels.activation_dtype)
 
-    def _pack(self, module: str, matrices: Sequence[Tensor | Quantised]) -> Weight:
+    def pack(self, module: str, matrices: Sequence[Tensor | Quantised]) -> Weight:
         """Stacks matrices. They stay quantised if they agree in type and group size; their scales may differ."""
         quantised = [matrix for matrix in matrices if isinstance(matrix, Quantised)]
         if len(quantised) == len(matrices) and len({(matrix.codes.dtype, matrix.group) for matrix in quantised}) == 1:

@@ -100,7 +100,7 @@ def test_norm_and_activation(kernels, weights):
     gate_up[0, :2] = torch.tensor([-200.0, -80])
     x, up = exact(gate_up).chunk(2, dim=1)
     for gate, activated in (SILU, functional.silu(x)), (GELU_TANH, functional.gelu(x, approximate="tanh")):
-        kernels.gate(out, gate_up, gate)
+        kernels.gate(out, *gate_up.chunk(2, dim=1), gate)
         assert_near(out, activated * up, out.dtype)
 
 

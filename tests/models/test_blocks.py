@@ -6,7 +6,7 @@ import torch
 
 from polyrank.kernels.base import Kernels
 from polyrank.kernels.cpu import CpuKernels
-from polyrank.layers.block import Sublayer
+from polyrank.layers.block import Block, Sublayer
 from polyrank.layers.workspace import Buffer
 from polyrank.models.dialect import Dialect
 from polyrank.models.families import FAMILIES
@@ -16,10 +16,8 @@ from tests.support.engines import greedy, random_prompt, together
 from tests.support.oracle import Oracle
 
 
-class SquaredReluMlp:
+class SquaredReluMlp(Block):
     """A block whose activation has no kernel."""
-
-    cache = None
 
     def __init__(self, loader):
         width = loader.config.intermediate_size

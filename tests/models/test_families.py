@@ -85,7 +85,10 @@ def edit(path, **changes):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM"),
+        (
+            {"model_type": "mamba2", "architectures": ["Mamba2ForCausalLM"], "num_heads": 2, "head_dim": 64},
+            "Mamba2ForCausalLM",
+        ),
         ({"model_type": "custom", "architectures": None, "auto_map": {"AutoConfig": "code.Config"}}, "custom"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),

@@ -61,7 +61,9 @@ def test_a_mixed_batch_equals_peft_chunked_and_cached(start, tmp_path, kind):
     oracle = build(tmp_path, kind)
     oracle.make_adapter("low", r=3)
     oracle.make_adapter("high", r=20)
-    check_mixed_batch(start(oracle, max_num_batched_tokens=29, depth=2), oracle, random_prompt(70))
+    check_mixed_batch(
+        start(oracle, max_num_batched_tokens=29, depth=2, model_impl="transformers"), oracle, random_prompt(70)
+    )
 
 
 @pytest.mark.real
@@ -134,8 +136,8 @@ def test_verify_and_the_adapter_check_work_with_it(tmp_path, capsys):
     ("kind", "settings", "cause"),
     [
         ("bloom", {}, "no layer that goes through transformers' attention interface"),
-        ("mixtral", {}, r"a mixture of experts \(model\.layers\.0"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "a recurrent or convolutional layer"),
+        ("olmoe", {}, r"a mixture of experts \(model\.layers\.0"),
+        ("jamba", {"num_experts": 1}, "a recurrent or convolutional layer"),
         ("bert", {"is_decoder": False}, "bidirectional attention"),
         ("minicpm3", EVERY_HEAD, "latent attention"),
         ("llama4_text", {"moe_layers": [], "attention_chunk_size": 100}, "neither causal nor a sliding window"),

@@ -90,7 +90,7 @@ def compile_layer(architecture, dtype, heads, hidden, inner, rotating, head_norm
     widths = [heads.queries * heads.size, heads.keys * heads.size, heads.keys * heads.size]
     x, qkv, cache = tensor(rows, hidden), tensor(rows, sum(widths)), tensor(9, *kernels.kv_page_shape(heads))
     kernels.embed(floats(rows, hidden), kernels.pack(tensor(99, hidden)), ints(rows))
-    kernels.gate(tensor(rows, inner), tensor(rows, 2 * inner), SILU)
+    kernels.gate(tensor(rows, inner), *tensor(rows, 2 * inner).chunk(2, dim=1), SILU)
     norm = Norm(floats(hidden), 1e-5)
     by_row = Norm(floats(rows, hidden), 1e-5)
     for arguments in (None, norm), (x, norm), (x, norm, norm), (x, by_row, by_row):

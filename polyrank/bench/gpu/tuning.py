@@ -23,6 +23,7 @@ from polyrank.kernels.reference import relative_error
 from polyrank.kernels.triton import TritonKernels
 from polyrank.kernels.triton.tile_tables import add_to_table
 from polyrank.kernels.triton.tiling import CHOICES, LEAST_TILE, TALL_TILE, Tiling
+from polyrank.layers.cache_spec import attention_specs
 
 _LEAST_GAIN = 1.03  # a smaller one may be noise
 _WEIGHT_COPIES = 8
@@ -120,7 +121,7 @@ def tune_sgmv(plan: Plan, decoding: bool) -> Figures:
 def tune_attention(plan: Plan, decoding: bool) -> Figures:
     """Tunes paged attention. Decode is timed on a full batch, and on a few long contexts, which are split."""
     model = plan.model(LLAMA, plan.kernels())
-    heads = model.decoder.cache_specs[0].heads
+    heads = attention_specs(model.decoder.cache_specs)[0].heads
     few = max(1, plan.batch // 8)
     synthetic = SyntheticModel(
         model, plan.batch, 8 * plan.context, plan.context, [], eager=True, kv_tokens=8 * few * plan.context

@@ -156,6 +156,8 @@ class DriverRunner(RankRunner):
             message = SchedulerOutput(
                 loads=[self._load_for(worker, load) for load in step.loads],
                 encoder_ops=step.encoder_ops if worker.placement.first else [],
+                saves=step.saves,
+                restores=step.restores,
                 copies=step.copies,
                 chunks=chunks,
                 decode_slots=step.decode_slots,

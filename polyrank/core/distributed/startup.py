@@ -146,6 +146,8 @@ def _assemble_ranks(
 def _smallest(plans: Sequence[SchedulerLimits]) -> SchedulerLimits:
     return dataclasses.replace(
         plans[0],
+        sequences=min(limits.sequences for limits in plans),
+        snapshot_pages=max(limits.snapshot_pages for limits in plans),
         kv_pages=min(limits.kv_pages for limits in plans),
         adapter_pages=min(limits.adapter_pages for limits in plans),
         adapter_slots=min(limits.adapter_slots for limits in plans),

@@ -3,8 +3,12 @@
 The pool is [depth, pages, page], so a page holds the KV of `depth` layers for `page_tokens` tokens. A group of more
 layers than that takes several pages for the same tokens, which are its columns in a block table. Gemma 3 4B has 5
 full-attention layers and 29 sliding-window ones: the depth is 5, and its two groups have 1 column and 6.
+
+Where layers differ in the size of their KV, as in Gemma 4, the depth counts the largest, and smaller ones lie side by
+side in the room of one.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,40 +48,54 @@ class LayerPlace(NamedTuple):
 
     depth: int
     column: int
+    offset: int = 0  # of a smaller layer, within the room of the largest
 
 
 def _ceil_div(value: int, unit: int) -> int:
     return -(-value // unit)
 
 
-def plan_groups(windows: Sequence[int | None], max_length: int) -> tuple[CacheGroup, ...]:
+def plan_groups(windows: Sequence[int | None], max_length: int, sizes: Sequence[int] = ()) -> tuple[CacheGroup, ...]:
     """Groups a whole model's layers, given the window of each. A window that no sequence outgrows counts as none.
 
     It takes the greatest depth, and so the fewest columns, that pads little and never pads the full-attention layers.
+    `sizes` are those of the layers' KV, if they differ.
     """
-    counts = Counter(window if window is not None and window < max_length else None for window in windows)
+    sizes = sizes or [1] * len(windows)
+    shares: dict[int | None, float] = {}
+    for window, size in zip(windows, sizes, strict=True):
+        group_window = window if window is not None and window < max_length else None
+        shares[group_window] = shares.get(group_window, 0) + 1 / (max(sizes) // size)
+    counts = Counter({window: math.ceil(round(share, 6)) for window, share in shares.items()})
     for depth in range(max(counts.values()), 0, -1):
         groups = tuple(CacheGroup(window, _ceil_div(count, depth)) for window, count in counts.items())
-        padding = depth * sum(group.columns for group in groups) - len(windows)
-        if counts[None] % depth == 0 and padding <= _MOST_PADDING * len(windows):
+        padding = depth * sum(group.columns for group in groups) - counts.total()
+        if counts[None] % depth == 0 and padding <= _MOST_PADDING * counts.total():
             break
     return groups
 
 
-def place_layers(groups: Sequence[CacheGroup], windows: Sequence[int | None]) -> list[LayerPlace]:
+def place_layers(
+    groups: Sequence[CacheGroup], windows: Sequence[int | None], sizes: Sequence[int] = ()
+) -> list[LayerPlace]:
     """Places one rank's layers. A pipeline stage has fewer layers than the model, so its pool is less deep."""
+    sizes = sizes or [1] * len(windows)
     first_columns: dict[int | None, int] = {}
     columns: dict[int | None, int] = {}
     for group in groups:
         first_columns[group.window] = sum(columns.values())
         columns[group.window] = group.columns
-    placed: Counter[int | None] = Counter()
+    filled: dict[int | None, list[int]] = {window: [] for window in columns}  # of each room that a group has opened
     places = []
-    for window in windows:
+    for window, size in zip(windows, sizes, strict=True):
         group_window = window if window in columns else None
-        depth, offset = divmod(placed[group_window], columns[group_window])
-        places.append(LayerPlace(depth, first_columns[group_window] + offset))
-        placed[group_window] += 1
+        rooms = filled[group_window]
+        room = next((room for room, used in enumerate(rooms) if used + size <= max(sizes)), len(rooms))
+        if room == len(rooms):
+            rooms.append(0)
+        depth, column = divmod(room, columns[group_window])
+        places.append(LayerPlace(depth, first_columns[group_window] + column, offset=rooms[room]))
+        rooms[room] += size
     return places
 
 

@@ -2,16 +2,19 @@
 
 Whole pages are shared in place. Where a prompt agrees with only the start of a page, that page is copied, so a prefix
 match is exact to the token. An "entry" is one row of a block table: the pages for `page_tokens` consecutive positions.
+
+A model with recurrent layers can go on only from a snapshot of their state. Snapshots take pages of the same pool, hang
+on the same tree, and are evicted in the same way, so they have the keys and the owner of the KV before them.
 """
 
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from polyrank.core.kv_cache.groups import FULL_ATTENTION_ONLY, NULL_PAGE, CacheGroup
 from polyrank.core.kv_cache.page_pool import PagePool
-from polyrank.core.kv_cache.radix import CachedPages, Node
+from polyrank.core.kv_cache.radix import SNAPSHOT, CachedPages, Node
 from polyrank.fairness import ANYONE, Share
 
 Sources = Mapping[tuple[int, int], Sequence[int]]  # pages that may be copied, by group and entry
@@ -25,6 +28,7 @@ class PrefixMatch:
     path: list[Node]  # whose pages are shared in place
     sources: Sources = field(default_factory=dict)  # for whatever else those tokens need
     partial: Node | None = None  # the node that the sources are from, if it is the sequence's own scope's
+    snapshot: CachedPages | None = None  # of the recurrent state after those tokens
 
 
 @dataclass(eq=False, slots=True)
@@ -53,17 +57,19 @@ class KVCacheManager:
         prefix_caching: bool = True,
         groups: Sequence[CacheGroup] = FULL_ATTENTION_ONLY,
         max_chunk: int = 1,
+        snapshot_pages: int = 0,
     ) -> None:
         self.pool = PagePool(pages)
         self.columns = sum(group.columns for group in groups)
         self._page_tokens = page_tokens
         self._prefix_caching = prefix_caching
         self._max_chunk = max_chunk
+        self._snapshot_pages = snapshot_pages
         self._groups = list(enumerate(groups))
         self._window_groups = [(number, group) for number, group in self._groups if group.window is not None]
         self._first_columns = [sum(group.columns for group in groups[:number]) for number in range(len(groups))]
         self._empty_entry = array("i", [NULL_PAGE] * self.columns)
-        self._root = Node((), None, [None] * len(groups))
+        self._root = Node((), None, [None] * (len(groups) + 1))
         self._unwritten: set[CachedPages] = set()  # the step being scheduled computes them
 
     def begin_step(self) -> None:
@@ -82,17 +88,40 @@ class KVCacheManager:
     def match(self, keys: Sequence[int]) -> PrefixMatch:
         """The longest start of `keys` from which every group can go on. It changes nothing."""
         path, tokens = self._root.walk(keys, self._page_tokens)
+        if self._snapshot_pages:
+            return self._match_snapshot(keys, path[: tokens // self._page_tokens])
         if tokens % self._page_tokens and not self._unwritten.isdisjoint(path[-1].cached):
             tokens -= tokens % self._page_tokens  # a step makes its copies first, before this page has its contents
         missing = self._first_missing_entry(path, tokens)
         while missing is not None:
             tokens = missing * self._page_tokens
             missing = self._first_missing_entry(path, tokens)
-        whole, rest = divmod(tokens, self._page_tokens)
-        if not rest:
-            return PrefixMatch(tokens, path[:whole])
-        sources = {(cached.group, whole): cached.pages for cached in path[whole].cached if cached}
-        return PrefixMatch(tokens, path[:whole], sources, path[whole])
+        return self._match_of(path, tokens)
+
+    def known_tokens(self, keys: Sequence[int]) -> int:
+        """How long a start of `keys` the tree has seen, whether or not one could go on from there."""
+        return self._root.walk(keys, self._page_tokens)[1]
+
+    def snapshot_after(self, keys: Sequence[int]) -> CachedPages | None:
+        """The snapshot after exactly these keys, which are whole pages."""
+        path, tokens = self._root.walk(keys, self._page_tokens)
+        return path[-1].cached[SNAPSHOT] if path and tokens == len(keys) else None
+
+    def add_snapshot(self, table: BlockTable, tokens: int) -> Sequence[int]:
+        """Returns cached pages for the state after the first `tokens`, at which a node of the table's path ends.
+
+        There are none if that snapshot exists, or if they would push other tenants' cache below their shares.
+        """
+        node = table.path[self.entries_for(tokens) - 1]
+        if snapshot := node.cached[SNAPSHOT]:
+            self.pool.touch(snapshot)
+            return ()
+        if self._snapshot_pages > self.pool.available or not self.pool.spares_others(table.owner, self._snapshot_pages):
+            return ()
+        snapshot = CachedPages(node, SNAPSHOT, self.pool.allocate(table.owner, self._snapshot_pages), users=1)
+        node.cached[SNAPSHOT] = snapshot
+        self.pool.unpin(snapshot)
+        return snapshot.pages
 
     def cached_sources(self, keys: Sequence[int]) -> Sources | None:
         """The pages that a copy of all of `keys` needs, if the tree had them before this step."""
@@ -132,6 +161,8 @@ class KVCacheManager:
                     private.append((number, entry))
         if match.partial:
             self._touch(match.partial)
+        if match.snapshot and match.snapshot.node in match.path[-1:]:  # never another scope's
+            self.pool.touch(match.snapshot)
 
         # Allocating may evict the sources. They are all still read before the step overwrites any page.
         copies: list[tuple[int, int]] = []
@@ -181,25 +212,30 @@ class KVCacheManager:
                 if node.cached[number] is None and entry >= table.starts[number]:
                     self._unwritten.add(self._cache(table, number, entry))
 
-    def release(self, table: BlockTable, keys: Sequence[int], tokens: int) -> None:
-        """Ends a block table that no step in flight uses, and keeps the KV of its first `tokens` cached."""
+    def release(self, table: BlockTable, keys: Sequence[int], tokens: int, snapshot: bool = False) -> Sequence[int]:
+        """Ends a block table that no step in flight uses, and keeps the KV of its first `tokens` cached.
+
+        With `snapshot`, it returns what `add_snapshot` does for those tokens.
+        """
         self._extend_path(table, keys, tokens)
         last_keys = tuple(keys[len(table.path) * self._page_tokens : tokens]) if self._prefix_caching else ()
         if last_keys:
             twin, shared = self._tip(table).nearest_child(last_keys)
-            if twin is None or shared < len(last_keys):
+            if twin is None or shared < len(last_keys) or (snapshot and twin.keys != last_keys):
                 self._append_node(table, self._tip(table).add_child(last_keys, table.owner))
             elif twin.keys == last_keys:
                 self._append_node(table, twin)
             else:
                 self._touch(twin)
 
+        snapshot_pages = self.add_snapshot(table, tokens) if snapshot else ()  # while its own KV cannot be evicted
         for entry in reversed(range(min(table.starts), max(table.stops))):  # so a prefix is evicted from its end
             for number, _ in self._groups:
                 if table.starts[number] <= entry < table.stops[number]:
                     self._let_go(table, number, entry)
         self._tip(table).tables -= 1
         self._tip(table).prune()
+        return snapshot_pages
 
     def check(self, tables: Iterable[BlockTable]) -> None:
         """Asserts that every page has exactly one owner, and that every pin has a holder."""
@@ -228,6 +264,27 @@ class KVCacheManager:
             assert node.sorted_keys == sorted(node.children)
         unpinned = sum(len(cached.pages) for cached in self.pool.unpinned)
         assert self.pool.available == len(self.pool.free_pages) + unpinned
+
+    def _match_of(self, path: list[Node], tokens: int) -> PrefixMatch:
+        whole, rest = divmod(tokens, self._page_tokens)
+        if not rest:
+            return PrefixMatch(tokens, path[:whole])
+        sources = {(cached.group, whole): cached.pages for cached in path[whole].cached[:SNAPSHOT] if cached}
+        return PrefixMatch(tokens, path[:whole], sources, path[whole])
+
+    def _match_snapshot(self, keys: Sequence[int], whole_pages: list[Node]) -> PrefixMatch:
+        """The longest start of `keys` that has a snapshot and all its KV."""
+        lacking = self._first_missing_entry(whole_pages, len(whole_pages) * self._page_tokens)
+        for entry in range(len(whole_pages) if lacking is None else lacking, -1, -1):
+            start = entry * self._page_tokens
+            parent = whole_pages[entry - 1] if entry else self._root
+            node = parent.child_with_snapshot(tuple(keys[start : start + self._page_tokens]))
+            if node is None:
+                continue
+            path = [*whole_pages[:entry], node]
+            if self._first_missing_entry(path, start + len(node.keys)) is None:
+                return replace(self._match_of(path, start + len(node.keys)), snapshot=node.cached[SNAPSHOT])
+        return PrefixMatch(0, [])
 
     def _first_entry(self, group: CacheGroup, position: int) -> int:
         return group.first_position(position) // self._page_tokens

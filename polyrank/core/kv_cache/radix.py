@@ -8,10 +8,15 @@ from polyrank.fairness import ANYONE, Share
 
 Keys = tuple[int, ...]
 
+SNAPSHOT = -1  # the index of a node's snapshot among its groups
+
 
 @dataclass(eq=False, slots=True)
 class CachedPages:
-    """One cache group's KV for one node's tokens: a page for each of the group's columns."""
+    """One cache group's KV for one node's tokens: a page for each of the group's columns.
+
+    Or it is a snapshot of the recurrent state after the node's last token, which counts as a last group.
+    """
 
     node: "Node"
     group: int
@@ -64,6 +69,14 @@ class Node:
             length += shared
             node = child
         return path, length
+
+    def child_with_snapshot(self, keys: Keys) -> "Node | None":
+        """The longest child that has a snapshot, and whose tokens are all at the start of `keys`."""
+        for length in range(len(keys), 0, -1):
+            child = self.children.get(keys[:length])
+            if child and child.cached[SNAPSHOT]:
+                return child
+        return None
 
     def prune(self) -> None:
         """Removes this node and then its ancestors, as long as they have no pages, children or block tables."""

@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterator
 
 from polyrank.core.kv_cache.manager import BlockTable, PrefixMatch
-from polyrank.core.scheduler import preemption
+from polyrank.core.scheduler import preemption, snapshots
+from polyrank.core.scheduler.output import StateCopy
 from polyrank.core.scheduler.sequence import AdapterPhase, RunningState, Sequence
 from polyrank.core.scheduler.state import SchedulerState
 from polyrank.core.scheduler.step_builder import StepBuilder
@@ -118,11 +119,12 @@ class Admission:
             self._held_back.add(sequence.scope.tenant)
             return
 
+        snapshots_due = snapshots.plan(scheduler, sequence, keys, match.tokens)
         table, copies = kv.admit(match, length, owner)
         self._builder.step.copies += copies
         if sequence.cached_tokens is None:
             self._count_first_admission(sequence, own_match.tokens, match.tokens)
-        self._start(sequence, table, keys, match.tokens)
+        self._start(sequence, table, keys, match, snapshots_due)
 
     def _match_own_scope(self, sequence: Sequence, keys: list[int]) -> PrefixMatch | None:
         """Returns None if a running sequence is about to compute more of the prefix."""
@@ -151,6 +153,8 @@ class Admission:
     def _is_being_computed(self, keys: list[int], cached_tokens: int) -> bool:
         """Whether a running sequence is about to compute the next page of these keys."""
         limits = self._scheduler.limits
+        if limits.snapshot_pages:
+            return snapshots.is_coming(self._scheduler, keys, cached_tokens)
         stop = (cached_tokens // limits.page_tokens + 1) * limits.page_tokens
         if stop > len(keys) or not limits.prefix_caching:
             return False
@@ -169,7 +173,9 @@ class Admission:
         counts.kv.own += own_tokens
         counts.kv.cross_tenant += cached_tokens - own_tokens
 
-    def _start(self, sequence: Sequence, table: BlockTable, keys: list[int], cached_tokens: int) -> None:
+    def _start(
+        self, sequence: Sequence, table: BlockTable, keys: list[int], match: PrefixMatch, snapshots_due: list[int]
+    ) -> None:
         scheduler = self._scheduler
         phases = []
         for start, plan in sequence.plan.phases():
@@ -182,8 +188,11 @@ class Admission:
             phases=phases,
             rope_offset=scheduler.limits.rope_offset(len(keys)),
             keys=keys,
-            computed_tokens=cached_tokens,
+            computed_tokens=match.tokens,
+            snapshots_due=snapshots_due,
         )
+        if match.snapshot:
+            self._builder.step.restores.append(StateCopy(sequence.state.batch_slot, match.snapshot.pages))
         scheduler.running[sequence.id] = sequence
         self._admitted.append(sequence)
         self._builder.step.sequences.add(sequence.id)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from cachetools import LRUCache
 
 from polyrank.core.kv_cache.manager import KVCacheManager, PrefixMatch, Sources
+from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.scheduler.sequence import Sequence
 
 _REMEMBERED_PREFIXES = 1 << 16
@@ -17,8 +18,9 @@ _REMEMBERED_PREFIXES = 1 << 16
 class Boundaries:
     """An index from the public digest of a prefix to the scope that last computed it."""
 
-    def __init__(self, kv: KVCacheManager) -> None:
+    def __init__(self, kv: KVCacheManager, limits: SchedulerLimits) -> None:
         self._kv = kv
+        self._limits = limits
         # By digest and RoPE offset: the first key of that scope's path in the radix tree.
         self._first_keys: LRUCache[tuple[bytes, int], int] = LRUCache(_REMEMBERED_PREFIXES)
 
@@ -42,6 +44,8 @@ class Boundaries:
 
         For the sequences with a chunk in this step, `written_tokens` says how much KV the earlier steps wrote.
         """
+        if self._limits.snapshot_pages:
+            return self._extend_to_snapshot(match, sequence, keys, rope_offset, running)
         for position, digest in reversed(sequence.prefix_keys.public_prefixes.items()):
             if not match.tokens < position < len(keys):
                 continue
@@ -63,5 +67,31 @@ class Boundaries:
             if sources is not None:
                 return replace(match, tokens=position, sources=sources)
             if under_way:
+                return None
+        return match
+
+    def _extend_to_snapshot(
+        self, match: PrefixMatch, sequence: Sequence, keys: list[int], rope_offset: int, running: Collection[Sequence]
+    ) -> PrefixMatch | None:
+        """With recurrent layers, a boundary's snapshot is at the end of the last whole page before it."""
+        for boundary, digest in reversed(sequence.prefix_keys.public_prefixes.items()):
+            position = boundary - boundary % self._limits.page_tokens
+            if not match.tokens < position <= boundary < len(keys):
+                continue
+            others = [
+                other
+                for other in running
+                if other.prefix_keys.public_prefixes.get(boundary) == digest and other.state.rope_offset == rope_offset
+            ]
+            first_keys = {other.state.keys[0] for other in others}
+            if (digest, rope_offset) in self._first_keys:
+                first_keys.add(self._first_keys[digest, rope_offset])
+            for first_key in first_keys - {keys[0]}:
+                their_keys = [first_key, *keys[1:position]]
+                snapshot = self._kv.snapshot_after(their_keys)
+                sources = self._kv.cached_sources(their_keys) if snapshot else None
+                if sources is not None:
+                    return replace(match, tokens=position, sources=sources, snapshot=snapshot)
+            if any(position in other.state.snapshots_due and not other.finish for other in others):
                 return None
         return match

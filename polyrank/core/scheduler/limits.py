@@ -28,6 +28,7 @@ class SchedulerLimits:
     speculation: SpeculativeConfig | None = None
     stages: int = 1  # of a pipeline, each of which works on another step
     cache_groups: tuple[CacheGroup, ...] = FULL_ATTENTION_ONLY
+    snapshot_pages: int = 0  # that a snapshot of one sequence's recurrent state takes; 0 without recurrent layers
 
     @property
     def max_chunk(self) -> int:

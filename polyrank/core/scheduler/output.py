@@ -118,12 +118,21 @@ class Supply:
 EncoderOp = Drop | Encode | Project | Supply
 
 
+class StateCopy(NamedTuple):
+    """A batch slot's recurrent state, and the pages of the KV pool that hold a snapshot of it."""
+
+    batch_slot: int
+    pages: Sequence[int]
+
+
 @dataclass
 class SchedulerOutput:
-    """One step. A runner executes steps in order: first the loads, encoder ops and copies, then the forward pass."""
+    """One step. A runner executes steps in order, and within a step the fields up to `chunks` in their order."""
 
     loads: list[Load] = field(default_factory=list)
     encoder_ops: list[EncoderOp] = field(default_factory=list)
+    saves: list[StateCopy] = field(default_factory=list)
+    restores: list[StateCopy] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # KV pages, source and destination: all at once
     chunks: list[Chunk] = field(default_factory=list)
     # For a sequence that is only decoding, the runner gets just its batch slot, and a block table if that has grown.

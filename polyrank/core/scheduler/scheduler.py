@@ -7,7 +7,7 @@ stream. The rest of the budget goes, as chunked prefill, to the tenants that hav
 
 import math
 
-from polyrank.core.scheduler import preemption, speculation
+from polyrank.core.scheduler import preemption, snapshots, speculation
 from polyrank.core.scheduler.admission import Admission
 from polyrank.core.scheduler.commit import commit, recover
 from polyrank.core.scheduler.output import EngineOutput, RunnerOutput, SchedulerOutput
@@ -40,6 +40,8 @@ class Scheduler(SchedulerState):
         builder = StepBuilder(self)
 
         decoding, others = self._split_off_fast_path()
+        if self.limits.snapshot_pages:
+            snapshots.save_those_due(self, others)
         preemption.preempt_those_due(self, others)
         ready, pool_is_full = preemption.allocate_or_preempt(self, others)
         if pool_is_full:

@@ -42,6 +42,7 @@ class RunningState:
     rope_offset: int
     keys: list[int]  # of the radix tree; `Sequence.cache_keys` brings them up to date
     computed_tokens: int  # positions whose KV is computed, or will be by a step in flight
+    snapshots_due: list[int] = field(default_factory=list)  # where its recurrent state is to be saved, in order
     preempting: bool = False  # it is preempted once its steps in flight have committed
 
     # Asynchronous scheduling: a step is scheduled before the one before it has committed.

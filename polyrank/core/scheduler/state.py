@@ -6,6 +6,7 @@ from polyrank.core.kv_cache.manager import KVCacheManager
 from polyrank.core.scheduler.boundaries import Boundaries
 from polyrank.core.scheduler.encoder_cache import EncoderCache
 from polyrank.core.scheduler.limits import Counts, SchedulerLimits
+from polyrank.core.scheduler.output import StateCopy
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.fairness import FairQueues
 from polyrank.lora.memory.slots import AdapterSlots
@@ -33,8 +34,11 @@ class SchedulerState:
             prefix_caching=limits.prefix_caching,
             groups=limits.cache_groups,
             max_chunk=limits.max_chunk,
+            snapshot_pages=limits.snapshot_pages,
         )
-        self.boundaries = Boundaries(self.kv)
+        # The next step does these first, so no sequence has changed their batch slots or read their pages by then.
+        self.pending_saves: list[StateCopy] = []
+        self.boundaries = Boundaries(self.kv, limits)
         self.adapters = AdapterSlots(limits.adapter_slots, limits.adapter_pages)
         self.encoder_cache = EncoderCache(limits.encoder_rows, limits.feature_values, self.counts)
         self.free_batch_slots = list(reversed(range(limits.sequences)))
@@ -56,11 +60,13 @@ class SchedulerState:
         sequence.holds_adapters = False
 
     def free(self, sequence: Sequence) -> None:
-        """Takes a sequence with no step in flight out of the batch. Its KV goes to the prefix cache."""
+        """Takes a sequence with no step in flight out of the batch. Its KV and state go to the prefix cache."""
         state = sequence.state
         keys = sequence.cache_keys()
         self.boundaries.record(sequence)
-        self.kv.release(state.block_table, keys, min(state.computed_tokens, len(keys)))
+        tokens = min(state.computed_tokens, len(keys))
+        if pages := self.kv.release(state.block_table, keys, tokens, snapshot=self._is_worth_a_snapshot(sequence)):
+            self.pending_saves.append(StateCopy(state.batch_slot, pages))
         if sequence.finish:
             self.release_adapters(sequence)
         self.encoder_cache.release(sequence)
@@ -76,3 +82,10 @@ class SchedulerState:
         self.adapters.check(sequence.plan for sequence in sequences if sequence.holds_adapters)
         batch_slots = self.free_batch_slots + [state.batch_slot for state in states]
         assert sorted(batch_slots) == list(range(self.limits.sequences))
+
+    def _is_worth_a_snapshot(self, sequence: Sequence) -> bool:
+        """Not if the state has gone past the known tokens, as it may in the steps that were in flight at the end."""
+        limits = self.limits
+        if not (limits.snapshot_pages and limits.prefix_caching) or sequence.finish == "error":
+            return False
+        return limits.page_tokens <= sequence.state.computed_tokens <= len(sequence.tokens)

@@ -38,7 +38,11 @@ class StepBuilder:
         step.sequences.update(self._decoding)
         if self._scheduler.limits.stages > 1:
             step.decode_tokens = [running[number].tokens[-1] for number in self._decoding]
-        return step if step.sequences or step.loads else None
+        if not (step.sequences or step.loads):
+            return None
+        step.saves = self._scheduler.pending_saves
+        self._scheduler.pending_saves = []
+        return step
 
     def add_decodes(self, sequences: list[Sequence]) -> None:
         """The fast path of `add_chunk`, for sequences that only decode. Most of a large batch is here at every step."""
@@ -125,12 +129,12 @@ class StepBuilder:
         self._scheduler.kv.publish(sequence.state.block_table, keys, min(tokens, len(keys)))
 
     def _chunk_end(self, sequence: Sequence, length: int, most_tokens: int) -> int:
-        """A chunk has one stack of adapters, and splits no bidirectional block."""
+        """A chunk has one stack of adapters, passes no snapshot's position, and splits no bidirectional block."""
         state = sequence.state
         while len(state.phases) > 1 and state.phases[1].start <= state.computed_tokens:
             del state.phases[0]
         phase_end = state.phases[1].start if len(state.phases) > 1 else length
-        end = min(phase_end, state.computed_tokens + most_tokens)
+        end = min(phase_end, state.computed_tokens + most_tokens, *state.snapshots_due[:1])
         block = sequence.block_around(end)
         if block is None:
             return end

@@ -13,11 +13,12 @@ from polyrank.core.kv_cache.groups import NULL_PAGE
 from polyrank.core.scheduler.output import LAST_SAMPLED
 from polyrank.core.worker.attention_metadata import attention_tiles, in_column, sequence_spans
 from polyrank.core.worker.input_batch import AdapterRuns, InputBatch, Integers, split_into_tiles
-from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, LoraRows, LoraTable, PagedRows, round_up
+from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, LoraRows, LoraTable, PagedRows, RecurrentRows, round_up
 from polyrank.layers.batch import Batch, EmbeddingHeadLora
 
 _Table = NDArray[np.int32]
 _ATTENTION_TILE_WIDTH = 5
+_SPAN_WIDTH = 4
 _LORA_TILE_WIDTH = 2 + MAX_STACK
 
 
@@ -37,10 +38,11 @@ class BatchDescriptor:
     lora_tile_rows: int
     head_tiles: int  # only a step with some has an `EmbeddingHeadLora`
     kv_columns: int
+    recurrent_spans: int
 
     @classmethod
     def fitting(
-        cls, rows: InputBatch, attention_tile_rows: int, lora_tile_rows: int, kv_columns: int
+        cls, rows: InputBatch, attention_tile_rows: int, lora_tile_rows: int, kv_columns: int, recurrent: bool = False
     ) -> "BatchDescriptor":
         return cls(
             rows=rows.tokens,
@@ -51,22 +53,7 @@ class BatchDescriptor:
             lora_tile_rows=lora_tile_rows,
             head_tiles=len(rows.counts) if rows.embedding_head_lora else 0,
             kv_columns=kv_columns,
-        )
-
-    @classmethod
-    def padded(
-        cls, rows: int, lora_tile_rows: int, kv_columns: int, adapted: bool, embedding_head_lora: bool
-    ) -> "BatchDescriptor":
-        """Holds any decode step of up to `rows` sequences, even if each has another adapter."""
-        return cls(
-            rows=rows,
-            outputs=rows,
-            attention_tiles=rows,
-            attention_tile_rows=1,
-            lora_tiles=rows if adapted else 0,
-            lora_tile_rows=lora_tile_rows,
-            head_tiles=rows if embedding_head_lora else 0,
-            kv_columns=kv_columns,
+            recurrent_spans=len(rows.counts) if recurrent else 0,
         )
 
     def table_size(self, pages: int) -> int:
@@ -93,6 +80,9 @@ class BatchDescriptor:
         self._put(table, "outputs", rows.first_rows[rows.sampling] + rows.counts[rows.sampling] - 1)
 
         self._fill_attention(table, rows, positions, first_pages)
+        if self.recurrent_spans:
+            spans = np.stack([rows.first_rows, rows.counts, rows.batch_slots, rows.starts], axis=1)
+            self._put(table, "recurrent spans", spans.ravel())
         if self.lora_tiles:
             self._fill_lora(table, "lora", rows.runs)
         if self.head_tiles:
@@ -121,6 +111,9 @@ class BatchDescriptor:
         embedding_head_lora = None
         if self.head_tiles:
             embedding_head_lora = EmbeddingHeadLora(lora_rows("lora"), lora_rows("head"), section["zeros"])
+        recurrent = None
+        if self.recurrent_spans:
+            recurrent = RecurrentRows(section["recurrent spans"].view(-1, _SPAN_WIDTH), self.attention_tile_rows == 1)
         return Batch(
             tokens=section["tokens"],
             positions=section["positions"],
@@ -128,6 +121,7 @@ class BatchDescriptor:
             adapters=lora_rows("lora") if self.lora_tiles else None,
             outputs=section["outputs"],
             embedding_head_lora=embedding_head_lora,
+            recurrent=recurrent,
         )
 
     @cached_property
@@ -141,6 +135,7 @@ class BatchDescriptor:
             "head tiles": self.head_tiles * _LORA_TILE_WIDTH,
             "head scales": self.head_tiles * MAX_STACK,
             "zeros": self.rows if self.head_tiles else 0,
+            "recurrent spans": self.recurrent_spans * _SPAN_WIDTH,
         }
         for column in range(self.kv_columns):
             sizes[f"slots {column}"] = self.rows

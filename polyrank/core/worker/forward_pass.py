@@ -5,25 +5,22 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from polyrank.core.kv_cache.groups import CacheGroup, place_layers
+from polyrank.core.kv_cache.groups import CacheGroup
 from polyrank.core.worker.batch_descriptor import BatchDescriptor
+from polyrank.core.worker.cache_memory import CacheMemory
 from polyrank.core.worker.input_batch import InputBatch
 from polyrank.kernels.interface import LoraRows, LoraTable
-from polyrank.layers.batch import Batch, LayerCache
+from polyrank.layers.batch import Batch
+from polyrank.layers.cache_spec import RecurrentSpec, attention_specs
 from polyrank.layers.workspace import Workspace
 from polyrank.models.model import Model
 
 
-def pool_depth(model: Model, groups: Sequence[CacheGroup]) -> int:
-    """How many layers' KV one page of this rank's pool holds."""
-    places = place_layers(groups, [spec.window for spec in model.cache_specs])
-    return 1 + max(place.depth for place in places)
-
-
 class ForwardPass:
-    """Owns the KV pool, the workspace, the logits and the step's table of integers. Their addresses never change.
+    """Owns the caches, the workspace, the logits and the step's table of integers. Their addresses never change.
 
-    `block_table_pages` is the most that all the block tables of a step list together.
+    `block_table_pages` is the most that all the block tables of a step list together. A step has at most
+    `max_outputs` sequences, which is also the number of batch slots.
     """
 
     def __init__(
@@ -42,24 +39,39 @@ class ForwardPass:
         self.adapters = adapters
         self.kv_columns = sum(group.columns for group in groups)
 
-        first_spec = model.cache_specs[0]  # all have pages of one size
-        self.kv = kernels.empty((pool_depth(model, groups), 1 + kv_pages, *first_spec.page_shape), first_spec.dtype)
-        places = place_layers(groups, [spec.window for spec in model.cache_specs])
-        self.caches = [LayerCache(self.kv[place.depth], place.column) for place in places]
-        self.prefill_tile_rows = min(kernels.attention_tile_rows(spec.heads) for spec in model.cache_specs)
+        self.cache = CacheMemory(model, groups, kv_pages, batch_slots=max_outputs)
+        self.kv = self.cache.kv
+        self.caches = self.cache.layers
+        self.recurrent = any(isinstance(spec, RecurrentSpec) for spec in model.cache_specs)
+        heights = [kernels.attention_tile_rows(spec.heads) for spec in attention_specs(model.cache_specs)]
+        self.prefill_tile_rows = min(heights, default=max(2, max_rows))
 
         self.work = Workspace.allocate(kernels, model.buffers(), max_rows)
         logit_columns = model.vocabulary.rows if model.vocabulary.head else 0
         self.logits = kernels.empty((max_outputs, logit_columns), kernels.activation_dtype)
         self._output_states = kernels.empty((max_outputs, model.hidden_states.width), model.hidden_states.dtype)
-        largest = BatchDescriptor.padded(max_rows, 1, self.kv_columns, adapted=True, embedding_head_lora=True)
+        largest = self.padded(max_rows, lora_tile_rows=1, adapted=True, embedding_head_lora=True)
         self.table = kernels.empty((largest.table_size(block_table_pages),), torch.int32)
 
     def describe(self, rows: InputBatch) -> BatchDescriptor:
         """The descriptor that fits these rows exactly, for a step that is not captured."""
         attention_tile_rows = 1 if rows.decoding else self.prefill_tile_rows
         lora_tile_rows = self.model.kernels.lora_tile_rows(int(rows.runs.counts.max(initial=1)))
-        return BatchDescriptor.fitting(rows, attention_tile_rows, lora_tile_rows, self.kv_columns)
+        return BatchDescriptor.fitting(rows, attention_tile_rows, lora_tile_rows, self.kv_columns, self.recurrent)
+
+    def padded(self, rows: int, lora_tile_rows: int, adapted: bool, embedding_head_lora: bool) -> BatchDescriptor:
+        """A descriptor that holds any decode step of up to `rows` sequences, even if each has another adapter."""
+        return BatchDescriptor(
+            rows=rows,
+            outputs=rows,
+            attention_tiles=rows,
+            attention_tile_rows=1,
+            lora_tiles=rows if adapted else 0,
+            lora_tile_rows=lora_tile_rows,
+            head_tiles=rows if embedding_head_lora else 0,
+            kv_columns=self.kv_columns,
+            recurrent_spans=rows if self.recurrent else 0,
+        )
 
     def set_table(self, table: Tensor) -> None:
         self.table[: len(table)].copy_(table)

@@ -34,8 +34,8 @@ class DecodeGraphs:
         bucket = min(self._kernels.bucket(rows), self._max_rows)
         key = bucket, adapted, embedding_head_lora
         if key not in self._descriptors:
-            self._descriptors[key] = BatchDescriptor.padded(
-                bucket, self._kernels.lora_tile_rows(1), self._forward.kv_columns, adapted, embedding_head_lora
+            self._descriptors[key] = self._forward.padded(
+                bucket, self._kernels.lora_tile_rows(1), adapted, embedding_head_lora
             )
         return self._descriptors[key]
 

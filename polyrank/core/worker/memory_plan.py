@@ -11,10 +11,11 @@ from polyrank.core.config import EngineConfig
 from polyrank.core.kv_cache.groups import CacheGroup, peak_pages, plan_groups
 from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.worker import host_limits, media_profile
-from polyrank.core.worker.forward_pass import pool_depth
+from polyrank.core.worker.cache_memory import CacheLayout
 from polyrank.errors import ConfigError
 from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS
 from polyrank.kernels.scratch import SCRATCH_BYTES
+from polyrank.layers.cache_spec import attention_specs
 from polyrank.lora.adapter import Adapter
 from polyrank.lora.layout import Layout
 from polyrank.models.checkpoint import LoadedModel
@@ -92,9 +93,10 @@ def host_tier(config: EngineConfig, layout: Layout, limits: SchedulerLimits) -> 
 
 
 def cache_groups(whole_model: Model, length: int) -> tuple[CacheGroup, ...]:
-    if len({spec.page_shape for spec in whole_model.cache_specs}) != 1:
-        raise ConfigError("The KV pool needs at least one layer with a cache, and the same size of KV in all of them")
-    return plan_groups([spec.window for spec in whole_model.cache_specs], length)
+    specs = attention_specs(whole_model.cache_specs)
+    if not specs:
+        raise ConfigError("The model has no attention layer, and the KV pool needs at least one")
+    return plan_groups([spec.window for spec in specs], length, [spec.page_bytes for spec in specs])
 
 
 def plan_capacity(
@@ -115,14 +117,20 @@ def plan_capacity(
     if media_bytes:
         logger.info("%s MiB are set aside for media", f"{media_bytes >> 20:,}")
 
-    page_bytes = pool_depth(model.decoder, groups) * model.decoder.cache_specs[0].page_bytes
+    cache = CacheLayout(model.decoder, groups)
+    page_bytes = cache.page_bytes
     on_gpu = model.decoder.kernels.device.type == "cuda"
     if on_gpu:
         free = _free_gpu_bytes(config, model.decoder, limits) - media_bytes
+    else:
+        free = host_limits.free_bytes() // config.ranks - media_bytes
+    if cache.snapshot_pages:
+        limits = _with_recurrent_state(config, limits, cache, free)
+        free -= limits.sequences * cache.state_bytes
+    if on_gpu:
         adapter_pages = _adapter_pages(config, layout, built_in, limits.adapter_rank, usual_bytes=free // 5)
         kv_bytes = free - adapter_pages * layout.page_bytes
     else:  # host pools cost memory only as they fill, and other programs need some too
-        free = host_limits.free_bytes() // config.ranks - media_bytes
         largest_adapter = layout.lora_pages(limits.adapter_rank) * layout.page_bytes
         usual_bytes = min(free // 4, max(2 * _GIB, largest_adapter))
         adapter_pages = _adapter_pages(config, layout, built_in, limits.adapter_rank, usual_bytes)
@@ -177,6 +185,21 @@ def _limits_without_pools(
     )
 
 
+def _with_recurrent_state(
+    config: EngineConfig, limits: SchedulerLimits, cache: CacheLayout, free_bytes: int
+) -> SchedulerLimits:
+    """Every batch slot has a state, so by default there are only as many as fit a third of the free memory."""
+    if config.speculative_config:
+        raise ConfigError("--speculative-config is not supported with recurrent layers: their state cannot be rewound")
+    if config.max_num_seqs and config.max_num_seqs * cache.state_bytes > free_bytes:
+        raise ConfigError(
+            f"A sequence's recurrent state takes {cache.state_bytes:,} bytes, and {max(0, free_bytes):,} are free. "
+            "Lower --max-num-seqs"
+        )
+    sequences = config.max_num_seqs or max(1, min(limits.sequences, free_bytes // 3 // cache.state_bytes))
+    return replace(limits, sequences=sequences, snapshot_pages=cache.snapshot_pages)
+
+
 def _peak_pages(limits: SchedulerLimits, length: int) -> int:
     return peak_pages(limits.cache_groups, length, limits.max_chunk, limits.page_tokens)
 
@@ -202,7 +225,10 @@ def _free_gpu_bytes(config: EngineConfig, model: Model, limits: SchedulerLimits)
     logits = (
         limits.sequences * model.vocabulary.size * (logit_copies * kernels.activation_dtype.itemsize + sampler_bytes)
     )
-    scratch = kernels.lora_scratch_bytes(3 * limits.max_chunk, MAX_STACK * limits.adapter_rank)  # q, k and v
+    summed_rank = MAX_STACK * limits.adapter_rank
+    scratch = kernels.lora_scratch_bytes(3 * limits.max_chunk, summed_rank)  # q, k and v
+    for layer, choices in model.experts():
+        scratch = max(scratch, kernels.experts_scratch_bytes(layer, limits.max_chunk * choices, summed_rank))
     scratch += 2 * SCRATCH_BYTES  # graphs have memory of their own
     libraries_and_graphs = _GIB
     return min(free, allowed) - workspace - logits - scratch - libraries_and_graphs

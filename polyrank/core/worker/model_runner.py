@@ -19,13 +19,11 @@ from polyrank.core.worker.forward_pass import ForwardPass
 from polyrank.core.worker.graphs import DecodeGraphs
 from polyrank.core.worker.input_batch import BatchSlots, InputBatch
 from polyrank.core.worker.sampler import Sampler, SamplingMetadata, score
-from polyrank.core.worker.staging import StagingBuffer, upload
+from polyrank.core.worker.staging import StagingBuffer
 from polyrank.kernels.interface import ceil_div
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.memory.slots import Load
 from polyrank.models.checkpoint import LoadedModel
-
-_PAGES_PER_COPY = 1024  # of one layer each; bounds the memory in between
 
 Wait = Callable[[], RunnerOutput]  # waits for the device, and returns a step's result
 
@@ -141,7 +139,7 @@ class ModelRunner:
         attention_heights = 1, self.forward.prefill_tile_rows
         lora_heights = kernels.lora_tile_rows(1), kernels.lora_tile_rows(max_rows)
         for attention_rows, lora_rows, head_lora in itertools.product(attention_heights, lora_heights, (False, True)):
-            descriptor = BatchDescriptor.padded(1, lora_rows, self.forward.kv_columns, True, head_lora)
+            descriptor = self.forward.padded(1, lora_rows, adapted=True, embedding_head_lora=head_lora)
             self._run_padding(replace(descriptor, attention_tile_rows=attention_rows), captured=False)
         for linear in self.model.linears():
             kernels.warm_up_linear(linear.weight, linear.bias, self._pool.table, linear.first_target, linear.widths)
@@ -179,8 +177,12 @@ class ModelRunner:
         for op in step.encoder_ops:
             with tracing.span(type(op).__name__.lower(), "runner"):
                 self.encoder_runner.execute(op)
+        for save in step.saves:
+            self.forward.cache.save_state(save)
+        for restore in step.restores:
+            self.forward.cache.restore_state(restore)
         if step.copies:
-            self._copy_pages(step.copies)
+            self.forward.cache.copy_pages(step.copies)
         if prepared.descriptor.rows:
             with tracing.span("decode" if prepared.rows.decoding else "prefill", "runner"):
                 prepared.staging.send(self.device)
@@ -198,11 +200,6 @@ class ModelRunner:
 
     def _report_copy(self, number: int, copy: Future[None]) -> None:
         self.on_copied(number, copy)
-
-    def _copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
-        sources, destinations = upload(copies, torch.int64, self.device).T
-        for layers in self.forward.kv.split(max(1, _PAGES_PER_COPY // len(sources))):
-            layers[:, destinations] = layers[:, sources]
 
     def _receive_inputs(self, prepared: PreparedStep) -> None:
         """Fills in the tokens that the host did not know yet."""

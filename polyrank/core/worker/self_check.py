@@ -51,7 +51,7 @@ def _write_test_adapter(table: LoraTable, layout: Layout) -> None:
     entries = torch.zeros(table.entries.shape[1:], dtype=torch.int64)
     scales = torch.zeros(len(entries))
     for number, target in enumerate(layout.targets):
-        if target.kind == "linear":
+        if target.kind in ("linear", "experts"):  # with strides of 0, all experts share their A and B
             entries[number, ENTRY.index("rank")] = rank
             entries[number, ENTRY.index("a")] = ROW_ALIGN
             entries[number, ENTRY.index("b")] = ROW_ALIGN + table.page_size // 2
@@ -60,14 +60,14 @@ def _write_test_adapter(table: LoraTable, layout: Layout) -> None:
     table.scales[0] = scales
 
 
-def _chunk(layout: Layout, start: int, length: int, adapted: bool, kv_columns: int = 1) -> Chunk:
+def _chunk(layout: Layout, start: int, length: int, adapted: bool, kv_columns: int = 1, batch_slot: int = 0) -> Chunk:
     """Random tokens of one sequence, which has the first pages of the cache."""
     tokens = random.Random(start).choices(range(max(1, layout.vocabulary)), k=length)
     pages = array("i", range(NULL_PAGE + 1, NULL_PAGE + 1 + kv_columns * ceil_div(start + length, PAGE_TOKENS)))
     stack = _ADAPTER_STACK if adapted else ()
     return Chunk(
         sequence=0,
-        batch_slot=0,
+        batch_slot=batch_slot,
         start=start,
         tokens=tokens,
         pages=pages,
@@ -88,7 +88,7 @@ def _run(forward: ForwardPass, chunks: Sequence[Chunk]) -> None:
 
 
 def check_kernels(model: LoadedModel, limits: SchedulerLimits, length: int) -> None:
-    """Raises if a kernel of the first layer differs from the reference. It runs before the pools take the memory."""
+    """Raises if a kernel of one layer of each kind differs from the reference. It runs before the pools are made."""
     from polyrank.kernels.triton.comparison import compared
 
     kernels = model.decoder.kernels
@@ -104,14 +104,15 @@ def check_kernels(model: LoadedModel, limits: SchedulerLimits, length: int) -> N
         FULL_ATTENTION_ONLY,
         kv_pages=pages,
         max_rows=longest,
-        max_outputs=1,
+        max_outputs=2,
         block_table_pages=2 * pages,
     )
     _fill_with_noise(forward.kv)
+    _fill_with_noise(forward.cache.states)
     with compared(kernels) as errors:
         _run(forward, [_chunk(layout, 0, longest, adapted=True)])
         _run(forward, [_chunk(layout, longest - short, short, adapted=True)])
-        _run(forward, [_chunk(layout, longest - 1, 1, adapted=True), _chunk(layout, 0, 1, adapted=False)])
+        _run(forward, [_chunk(layout, longest - 1, 1, adapted=True), _chunk(layout, 0, 1, adapted=False, batch_slot=1)])
 
     bound = max(_LEAST_KERNEL_BOUND, _KERNEL_EPSILONS * torch.finfo(kernels.dtype).eps)
     wrong = [f"{name} by {error:.2g}" for name, error in errors.items() if error > bound]
@@ -131,7 +132,9 @@ def graphs_are_right(graphs: DecodeGraphs, forward: ForwardPass, layout: Layout,
     """
     model = forward.model
     _write_test_adapter(forward.adapters, layout)
-    chunks = [_chunk(layout, start, 1, adapted=start < 2, kv_columns=forward.kv_columns) for start in range(rows)]
+    chunks = [
+        _chunk(layout, row, 1, adapted=row < 2, kv_columns=forward.kv_columns, batch_slot=row) for row in range(rows)
+    ]
     descriptor = graphs.descriptor(rows, adapted=True, embedding_head_lora=False)
     forward.set_table(torch.from_numpy(descriptor.fill(InputBatch(chunks))))
     residual = forward.work[model.residual][: descriptor.rows]
@@ -140,6 +143,7 @@ def graphs_are_right(graphs: DecodeGraphs, forward: ForwardPass, layout: Layout,
     results = []
     for run in graphs.run_eagerly, graphs.replay:
         forward.kv[:, NULL_PAGE + 1 : NULL_PAGE + 1 + forward.kv_columns] = 0
+        forward.cache.states[:rows] = 0
         result.zero_()
         _fill_with_noise(residual)
         run(descriptor)

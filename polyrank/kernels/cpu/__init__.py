@@ -10,18 +10,22 @@ from torch import Tensor
 
 from polyrank.errors import ConfigError
 from polyrank.kernels.base import Kernels
-from polyrank.kernels.cpu import library, packing
+from polyrank.kernels.cpu import fields, library, packing
+from polyrank.kernels.cpu.fields import checked
 from polyrank.kernels.cpu.library import CallList, Field, Op, best_instruction_set, usable_instruction_sets
 from polyrank.kernels.interface import (
     GROUP_ALIGN,
-    MAX_STACK,
     PAGE_TOKENS,
+    Convolution,
+    DeltaRule,
+    ExpertsLayer,
     Gate,
     Heads,
     LoraRows,
     Norm,
     PagedRows,
     Quantised,
+    RecurrentRows,
     Weight,
     ceil_div,
     round_up,
@@ -30,26 +34,10 @@ from polyrank.kernels.sampling import SamplingInputs
 
 __all__ = ["CpuKernels", "best_instruction_set", "usable_instruction_sets"]
 
-# These mirror the headers in csrc/.
-_HEAD_ALIGN = 16
-_LORA_TILE_ROWS = 24
+_HEAD_ALIGN = 16  # mirrors csrc/attention.h
 
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 64 << 20
-
-
-def _checked(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Returns the tensor if it has this shape and type. The C++ side trusts its pointers, so this is the only check."""
-    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_contiguous() or not tensor.is_cpu:
-        raise ValueError(f"Expected a contiguous {dtype} CPU tensor {shape}, got {tensor.dtype} {tuple(tensor.shape)}")
-    return tensor
-
-
-def _norm_weights(norms: Sequence[Norm | None], rows: int, width: int) -> tuple[list[Tensor | None], int]:
-    """Returns the norms' checked weights, and the stride from one row's weights to the next row's."""
-    shape = (rows, width) if norms[0] and norms[0].weight.ndim == 2 else (width,)
-    weights = [_checked(norm.weight, *shape) if norm else None for norm in norms]
-    return weights, width * (len(shape) - 1)
 
 
 def _map(size: int) -> Tensor:
@@ -91,7 +79,7 @@ class CpuKernels(Kernels):
     def pack_quantised(self, weight: Quantised) -> Weight:
         paired = self.dtype == torch.bfloat16 and self._library.polyrank_multiplies_bfloat16()
         codes, scales, zeros = packing.quantised_panels(weight, self._panel, paired)
-        scales = self._copy_to_arena(scales, torch.float32)
+        scales = self._copy_to_arena(scales, scales.dtype)
         if zeros is not None:
             zeros = self._copy_to_arena(zeros, torch.uint8)
         outputs, inputs = weight.codes.shape
@@ -113,7 +101,7 @@ class CpuKernels(Kernels):
         return heads.keys, 2, PAGE_TOKENS * round_up(heads.size, _HEAD_ALIGN)
 
     def lora_tile_rows(self, longest_run: int) -> int:
-        return _LORA_TILE_ROWS
+        return fields.LORA_TILE_ROWS
 
     def attention_tile_rows(self, heads: Heads) -> int:
         return 12
@@ -149,82 +137,27 @@ class CpuKernels(Kernels):
         else:
             self._recording.add(op, *fields)
 
-    def _checked_cache(self, cache: Tensor, heads: Heads) -> Tensor:
-        return _checked(cache, cache.shape[0], *self.kv_page_shape(heads), dtype=self.dtype)
+    def _heads_fields(self, cache: Tensor, heads: Heads) -> fields.Fields:
+        stride = fields.stride_of(cache, cache.shape[0], *self.kv_page_shape(heads), dtype=self.dtype)
+        return heads.queries, heads.keys, heads.size, stride
 
     def embed(self, out: Tensor, weight: Weight, ids: Tensor, scale: float = 1.0) -> None:
         rows = out.shape[0]
         width = weight.inputs
-        _checked(out, rows, width)
-        _checked(ids, rows, dtype=torch.int32)
+        checked(out, rows, width)
+        checked(ids, rows, dtype=torch.int32)
         self._call(Op.EMBED, out, weight.data, ids, rows, width, float(scale))
 
     def gather(self, out: Tensor, source: Tensor, index: Tensor) -> None:
         rows, width = out.shape
-        _checked(out, rows, width)
-        _checked(source, source.shape[0], width)
-        _checked(index, rows, dtype=torch.int32)
+        checked(out, rows, width)
+        checked(source, source.shape[0], width)
+        checked(index, rows, dtype=torch.int32)
         self._call(Op.GATHER, out, source, index, rows, width)
-
-    def _linear_fields(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> tuple[Field, ...]:
-        rows = x.shape[0]
-        outputs = weight.outputs
-        inputs = weight.inputs
-        bias = None if bias is None else _checked(bias, outputs)
-        return (
-            _checked(out, rows, outputs),
-            _checked(x, rows, inputs),
-            weight.data,
-            bias,
-            weight.scales,
-            weight.zeros,
-            rows,
-            outputs,
-            inputs,
-            weight.group,
-            packing.FORMATS.get(weight.data.dtype, 0),
-        )
-
-    def _lora_fields(
-        self,
-        out: Tensor,
-        x: Tensor | None,
-        inputs: int,
-        rows: LoraRows,
-        target: int,
-        widths: Sequence[int],
-        embedding_scale: float = 1.0,
-    ) -> tuple[Field, ...]:
-        table = rows.table
-        tiles = rows.tiles.shape[0]
-        three_widths = (*widths, 0, 0)[:3]
-        if rows.tile_rows > _LORA_TILE_ROWS or len(widths) > 3 or table.values.dtype != self.dtype:
-            raise ValueError("These tiles, slices or adapter values were not made for these kernels")
-        return (
-            _checked(out, out.shape[0], sum(widths)),
-            x,
-            _checked(rows.tiles, tiles, 2 + MAX_STACK, dtype=torch.int32),
-            _checked(rows.scales, tiles, MAX_STACK),
-            table.values,
-            table.pages,
-            table.entries,
-            table.scales,
-            tiles,
-            inputs,
-            out.shape[1],
-            table.page_size.bit_length() - 1,
-            table.values.shape[1],
-            table.pages.shape[1],
-            table.entries.shape[1],
-            target,
-            len(widths),
-            *three_widths,
-            float(embedding_scale),
-        )
 
     def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
         if x.shape[0]:
-            self._call(Op.LINEAR, *self._linear_fields(out, x, weight, bias))
+            self._call(Op.LINEAR, *fields.linear(out, x, weight, bias))
 
     def adapted_linear(
         self,
@@ -236,110 +169,231 @@ class CpuKernels(Kernels):
         first_target: int,
         widths: Sequence[int],
     ) -> None:
-        if not x.shape[0] or any(width % self._panel for width in widths[:-1]):
+        if not x.shape[0] or weight.is_mxfp4 or any(width % self._panel for width in widths[:-1]):
             return super().adapted_linear(out, x, weight, bias, rows, first_target, widths)
-        adapters = self._lora_fields(out, x, weight.inputs, rows, first_target, widths)
-        return self._call(Op.ADAPTED_LINEAR, *self._linear_fields(out, x, weight, bias), *adapters)
+        adapters = fields.lora(out, x, weight.inputs, rows, self.dtype, first_target, widths)
+        return self._call(Op.ADAPTED_LINEAR, *fields.linear(out, x, weight, bias), *adapters)
 
     def lora(self, out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
-        inputs = 0 if x is None else _checked(x, out.shape[0], x.shape[1]).shape[1]
-        self._call(Op.LORA, *self._lora_fields(out, x, inputs, rows, first_target, widths))
+        inputs = 0 if x is None else checked(x, out.shape[0], x.shape[1]).shape[1]
+        self._call(Op.LORA, *fields.lora(out, x, inputs, rows, self.dtype, first_target, widths))
 
     def adapt_embedding(
         self, out: Tensor, ids: Tensor, rows: LoraRows, target: int, vocabulary: int, scale: float
     ) -> None:
-        ids = _checked(ids, out.shape[0], dtype=torch.int32)
-        self._call(Op.ADAPT_EMBEDDING, *self._lora_fields(out, ids, vocabulary, rows, target, out.shape[1:], scale))
+        ids = checked(ids, out.shape[0], dtype=torch.int32)
+        self._call(
+            Op.ADAPT_EMBEDDING, *fields.lora(out, ids, vocabulary, rows, self.dtype, target, out.shape[1:], scale)
+        )
 
     def adapt_head(self, out: Tensor, x: Tensor, rows: LoraRows, target: int) -> None:
-        inputs = _checked(x, out.shape[0], x.shape[1]).shape[1]
-        self._call(Op.ADAPT_HEAD, *self._lora_fields(out, x, inputs, rows, target, out.shape[1:]))
+        inputs = checked(x, out.shape[0], x.shape[1]).shape[1]
+        self._call(Op.ADAPT_HEAD, *fields.lora(out, x, inputs, rows, self.dtype, target, out.shape[1:]))
 
     def add_norm(
-        self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm, delta_norm: Norm | None = None
+        self,
+        out: Tensor,
+        residual: Tensor,
+        delta: Tensor | None,
+        norm: Norm,
+        delta_norm: Norm | None = None,
+        delta_scale: float = 1.0,
+        sum_scale: float = 1.0,
     ) -> None:
         rows, width = out.shape
-        delta = None if delta is None else _checked(delta, rows, width)
-        weights, stride = _norm_weights([norm, delta_norm], rows, width)
+        weights, stride = fields.norm_weights([norm, delta_norm], rows, width)
         self._call(
             Op.ADD_NORM,
-            _checked(out, rows, width),
-            _checked(residual, rows, width),
-            delta,
+            checked(out, rows, width),
+            checked(residual, rows, width),
+            fields.optional(delta, rows, width),
             *weights,
             rows,
             width,
             stride,
             float(norm.eps),
             float((delta_norm or norm).eps),
+            float(delta_scale),
+            float(sum_scale),
         )
 
-    def gate(self, out: Tensor, gate_up: Tensor, gate: Gate) -> None:
+    def normalise(self, out: Tensor, x: Tensor, norm: Norm, add: bool = False) -> None:
+        rows = out.shape[0]
+        size = norm.weight.shape[-1]
+        width = round_up(out.shape[1], size)
+        weights, stride = fields.norm_weights([norm], rows, size)
+        buffers = checked(out, rows, width), checked(x, rows, width)
+        self._call(Op.NORMALISE, *buffers, *weights, rows, width, size, stride, int(add), float(norm.eps))
+
+    def select_columns(self, out: Tensor, x: Tensor, columns: Tensor) -> None:
+        rows, outputs = out.shape
+        inputs = x.shape[1]
+        buffers = checked(out, rows, outputs), checked(x, rows, inputs)
+        self._call(Op.SELECT_COLUMNS, *buffers, checked(columns, outputs, dtype=torch.int32), rows, outputs, inputs)
+
+    def gate(self, out: Tensor, gates: Tensor, values: Tensor, gate: Gate) -> None:
         rows, width = out.shape
-        _checked(out, rows, width)
-        _checked(gate_up, rows, 2 * width)
-        self._call(Op.GATE, out, gate_up, rows, width, float(gate.linear), float(gate.cubic))
+        strides = fields.stride_of(gates, rows, width), fields.stride_of(values, rows, width)
+        self._call(Op.GATE, checked(out, rows, width), gates, values, rows, width, *strides, *fields.activation(gate))
 
     def rotate_and_store(
-        self, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, rotation: Tensor, norms: Sequence[Norm]
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        rows: PagedRows,
+        heads: Heads,
+        rotation: Tensor,
+        norms: Sequence[Norm],
+        normalise_values: bool = False,
+        query_scales: Tensor | None = None,
     ) -> None:
         height = qkv.shape[0]
         half = rotation.shape[1] // 2
-        weights, stride = _norm_weights(norms or [None, None], height, heads.size)
+        weights, stride = fields.norm_weights(norms or [None, None], height, heads.size)
         self._call(
             Op.ROTATE_AND_STORE,
-            _checked(qkv, height, (heads.queries + 2 * heads.keys) * heads.size),
-            self._checked_cache(cache, heads),
-            _checked(rows.slots, height, dtype=torch.int32),
-            _checked(rotation, height, 2 * half),
+            checked(qkv, height, (heads.queries + 2 * heads.keys) * heads.size),
+            cache,
+            checked(rows.slots, height, dtype=torch.int32),
+            checked(rotation, height, 2 * half),
             *weights,
+            fields.optional(query_scales, height, 1),
             height,
             half,
             stride,
-            heads.queries,
-            heads.keys,
-            heads.size,
+            int(normalise_values),
+            *self._heads_fields(cache, heads),
             float(norms[0].eps if norms else 0),
         )
 
     def attention(
-        self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int, soft_cap: float = 0.0
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        cache: Tensor,
+        rows: PagedRows,
+        heads: Heads,
+        window: int,
+        soft_cap: float = 0.0,
+        sinks: Tensor | None = None,
+        causal: bool = False,
     ) -> None:
         height = qkv.shape[0]
         tiles = rows.tiles.shape[0]
         self._call(
             Op.ATTENTION,
-            _checked(out, height, heads.queries * heads.size),
-            _checked(qkv, height, (heads.queries + 2 * heads.keys) * heads.size),
-            self._checked_cache(cache, heads),
-            _checked(rows.tiles, tiles, 5, dtype=torch.int32),
-            _checked(rows.pages, rows.pages.shape[0], dtype=torch.int32),
+            checked(out, height, heads.queries * heads.size),
+            checked(qkv, height, (heads.queries + 2 * heads.keys) * heads.size),
+            cache,
+            checked(rows.tiles, tiles, 5, dtype=torch.int32),
+            checked(rows.pages, rows.pages.shape[0], dtype=torch.int32),
+            fields.optional(sinks, heads.queries),
             tiles,
             window,
-            heads.queries,
-            heads.keys,
-            heads.size,
+            int(causal),
+            *self._heads_fields(cache, heads),
             float(soft_cap),
+        )
+
+    def route(
+        self, chosen: Tensor, weights: Tensor, logits: Tensor, renormalise: bool, expert_scales: Tensor | None = None
+    ) -> None:
+        rows, choices = chosen.shape
+        shared = int(weights.shape[1] > choices)
+        experts = max(choices, logits.shape[1] - shared)
+        self._call(
+            Op.ROUTE,
+            checked(chosen, rows, choices, dtype=torch.int32),
+            checked(weights, rows, choices + shared),
+            checked(logits, rows, experts + shared),
+            fields.optional(expert_scales, experts),
+            rows,
+            experts,
+            choices,
+            shared,
+            int(renormalise),
+        )
+
+    def experts(
+        self, out: Tensor, x: Tensor, chosen: Tensor, weights: Tensor, layer: ExpertsLayer, rows: LoraRows | None
+    ) -> None:
+        height, choices = chosen.shape
+        shared = int(weights.shape[1] > choices)
+        self._call(
+            Op.EXPERTS,
+            *fields.expert_linear(None, x, layer.gate_up, layer.count, height),
+            *fields.expert_linear(out, None, layer.down, layer.count, height),
+            checked(chosen, height, choices, dtype=torch.int32),
+            checked(weights, height, choices + shared),
+            layer.count,
+            choices,
+            shared,
+            *fields.activation(layer.activation),
+            *(fields.lora(out, None, 0, rows, self.dtype, layer.first_target, out.shape[1:]) if rows else ()),
+        )
+
+    def convolve(self, out: Tensor, x: Tensor, state: Tensor, rows: RecurrentRows, convolution: Convolution) -> None:
+        height = out.shape[0]
+        spans = rows.spans.shape[0]
+        taps, channels = convolution.weight.shape
+        inputs = 3 * channels if convolution.gated else max(channels, x.shape[1])
+        self._call(
+            Op.CONVOLVE,
+            checked(out, height, channels),
+            checked(x, height, inputs),
+            state,
+            checked(rows.spans, spans, 4, dtype=torch.int32),
+            checked(convolution.weight, taps, channels),
+            fields.optional(convolution.bias, channels),
+            spans,
+            fields.stride_of(state, state.shape[0], convolution.state_size),
+            inputs,
+            taps,
+            channels,
+            int(convolution.gated),
+        )
+
+    def delta_rule(
+        self, out: Tensor, qkv: Tensor, gates: Tensor, state: Tensor, rows: RecurrentRows, rule: DeltaRule
+    ) -> None:
+        height = out.shape[0]
+        spans = rows.spans.shape[0]
+        value_width = rule.value_heads * rule.value_size
+        self._call(
+            Op.DELTA_RULE,
+            checked(out, height, value_width),
+            checked(qkv, height, 2 * rule.key_heads * rule.key_size + value_width),
+            checked(gates, height, 2 * rule.value_heads),
+            state,
+            checked(rows.spans, spans, 4, dtype=torch.int32),
+            checked(rule.decay_rates, rule.value_heads),
+            checked(rule.decay_bias, rule.value_heads),
+            spans,
+            fields.stride_of(state, state.shape[0], rule.state_size),
+            rule.key_heads,
+            rule.key_size,
+            rule.value_heads,
+            rule.value_size,
         )
 
     def sample(self, tokens: Tensor, logits: Tensor, inputs: SamplingInputs) -> None:
         rows, width = logits.shape
-        _checked(tokens, rows, dtype=torch.int32)
-        _checked(logits, rows, width)
+        checked(tokens, rows, dtype=torch.int32)
+        checked(logits, rows, width)
         mask_fields: tuple[Field, ...] = (None, None, 0, 0)
         if inputs.masks:
             masked_rows, bitmasks = inputs.masks
             count = len(masked_rows)
             words = max(bitmasks.shape[1], ceil_div(width, 32))
-            _checked(masked_rows, count, dtype=torch.int64)
-            _checked(bitmasks, count, words, dtype=torch.int32)
+            checked(masked_rows, count, dtype=torch.int64)
+            checked(bitmasks, count, words, dtype=torch.int32)
             mask_fields = masked_rows, bitmasks, count, words
-        settings = _checked(inputs.settings, rows, 5, dtype=torch.float64)
+        settings = checked(inputs.settings, rows, 5, dtype=torch.float64)
         self._call(Op.DRAW, tokens, logits, settings, rows, width, *mask_fields)
 
     def probe_memory(self, memory: Tensor, streams: int, ahead: int) -> None:
         """Read these bytes as fast as possible. Each thread follows some `streams`, and fetches `ahead` bytes early."""
-        self._call(Op.PROBE_MEMORY, _checked(memory, len(memory), dtype=torch.uint8), len(memory), streams, ahead)
+        self._call(Op.PROBE_MEMORY, checked(memory, len(memory), dtype=torch.uint8), len(memory), streams, ahead)
 
     def probe_arithmetic(self, flops: int) -> None:
         """Multiply and add in registers, with the instruction that `linear` uses."""

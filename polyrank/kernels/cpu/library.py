@@ -20,12 +20,12 @@ INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "portable")  # fastest firs
 Op = enum.IntEnum(
     "Op",
     "EMBED GATHER LINEAR ADAPTED_LINEAR LORA ADAPT_EMBEDDING ADAPT_HEAD ADD_NORM GATE ROTATE_AND_STORE ATTENTION "
-    "DRAW PROBE_MEMORY PROBE_ARITHMETIC",
+    "NORMALISE SELECT_COLUMNS ROUTE EXPERTS CONVOLVE DELTA_RULE DRAW PROBE_MEMORY PROBE_ARITHMETIC",
     start=0,
 )
 _NAMES = [op.name.lower() for op in Op]
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
-_CALL_BYTES = 33 * 8
+_CALL_BYTES = 56 * 8
 
 Field = Tensor | int | float | None
 

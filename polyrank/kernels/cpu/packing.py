@@ -4,10 +4,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from polyrank.kernels.interface import Quantised
+from polyrank.kernels.interface import Quantised, Weight
 
-FORMATS = {torch.int8: 1, torch.float8_e4m3fn: 2, torch.uint8: 3}
+_FORMATS = {torch.int8: 1, torch.float8_e4m3fn: 2, torch.uint8: 3}
+_MXFP4 = 4
 _STRIP = 32
+
+
+def format_of(weight: Weight) -> int:
+    return _MXFP4 if weight.is_mxfp4 else _FORMATS.get(weight.data.dtype, 0)
 
 
 def panels(matrix: Tensor, panel: int, paired: bool) -> Tensor:
@@ -27,7 +32,7 @@ def quantised_panels(weight: Quantised, panel: int, paired: bool) -> tuple[Tenso
         return padded.reshape(-1, panel, factors.shape[1]).transpose(1, 2)
 
     codes = panels(weight.codes.view(torch.uint8), panel, paired)
-    if weight.zeros is None:
+    if weight.codes.dtype != torch.uint8:
         return codes.view(weight.codes.dtype), by_group(weight.scales), None
     low, high = codes.reshape(-1, 2, panel).unbind(1)
-    return low | high << 4, by_group(weight.scales), by_group(weight.zeros)
+    return low | high << 4, by_group(weight.scales), None if weight.zeros is None else by_group(weight.zeros)

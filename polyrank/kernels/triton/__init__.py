@@ -328,7 +328,14 @@ class TritonKernels(Kernels):
         )
 
     def add_norm(
-        self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm, delta_norm: Norm | None = None
+        self,
+        out: Tensor,
+        residual: Tensor,
+        delta: Tensor | None,
+        norm: Norm,
+        delta_norm: Norm | None = None,
+        delta_scale: float = 1.0,
+        sum_scale: float = 1.0,
     ) -> None:
         rows, width = out.shape
         block = power_of_two(width)
@@ -343,19 +350,31 @@ class TritonKernels(Kernels):
             norm.eps,
             delta_norm.weight if delta_norm else None,
             delta_norm.eps if delta_norm else 0.0,
+            float(delta_scale),
+            float(sum_scale),
             WIDTH=width,
             BLOCK=block,
             WEIGHT_STRIDE=width * (norm.weight.ndim - 1),
             num_warps=warps,
         )
 
-    def gate(self, out: Tensor, gate_up: Tensor, gate: Gate) -> None:
+    def gate(self, out: Tensor, gates: Tensor, values: Tensor, gate: Gate) -> None:
         rows, width = out.shape
         grid = rows, ceil_div(width, _ROW_BLOCK)
-        self.launch(rowwise.gate, grid, out, gate_up, gate.linear, gate.cubic, WIDTH=width, BLOCK=_ROW_BLOCK)
+        strides = {"GATES_STRIDE": gates.stride(0), "VALUES_STRIDE": values.stride(0)}
+        constants = rowwise.gate_constants(gate)
+        self.launch(rowwise.gate, grid, out, gates, values, WIDTH=width, BLOCK=_ROW_BLOCK, **strides, **constants)
 
     def rotate_and_store(
-        self, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, rotation: Tensor, norms: Sequence[Norm]
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        rows: PagedRows,
+        heads: Heads,
+        rotation: Tensor,
+        norms: Sequence[Norm],
+        normalise_values: bool = False,
+        query_scales: Tensor | None = None,
     ) -> None:
         norm_arguments = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
         self.launch(
@@ -366,6 +385,9 @@ class TritonKernels(Kernels):
             rows.slots,
             rotation,
             *norm_arguments,
+            query_scales,
+            NORMALISE_VALUES=int(normalise_values),
+            PAGE_STRIDE=cache.stride(0),
             QUERIES=heads.queries,
             KEYS=heads.keys,
             SIZE=heads.size,
@@ -376,10 +398,19 @@ class TritonKernels(Kernels):
         )
 
     def attention(
-        self, out: Tensor, qkv: Tensor, cache: Tensor, rows: PagedRows, heads: Heads, window: int, soft_cap: float = 0.0
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        cache: Tensor,
+        rows: PagedRows,
+        heads: Heads,
+        window: int,
+        soft_cap: float = 0.0,
+        sinks: Tensor | None = None,
+        causal: bool = False,
     ) -> None:
         flash_spans = []
-        candidates = rows.spans if self._has_flash and not soft_cap else ()
+        candidates = rows.spans if self._has_flash and not soft_cap and sinks is None else ()
         for span in candidates:
             if span[1] < self.least_flash_rows:
                 continue
@@ -388,7 +419,7 @@ class TritonKernels(Kernels):
                     prefill.attend(out, qkv, cache, rows.pages, span, heads, slice(first, first + at_once))
                 flash_spans.append(span)
         for tiles in prefill.tiles_outside(rows, flash_spans):
-            self._paged_attention(out, qkv, cache, rows, heads, window, soft_cap, tiles)
+            self._paged_attention(out, qkv, cache, rows, heads, window, soft_cap, sinks, causal, tiles)
 
     def _paged_attention(
         self,
@@ -399,6 +430,8 @@ class TritonKernels(Kernels):
         heads: Heads,
         window: int,
         soft_cap: float,
+        sinks: Tensor | None,
+        causal: bool,
         tiles: range,
     ) -> None:
         block_queries = max(LEAST_TILE, power_of_two(rows.tile_rows * heads.group))
@@ -417,10 +450,13 @@ class TritonKernels(Kernels):
             cache,
             rows.tiles,
             rows.pages,
+            sinks,
             heads.size**-0.5,
             tiles.start,
             WINDOW=window,
             SOFT_CAP=soft_cap,
+            CAUSAL=int(causal),
+            PAGE_STRIDE=cache.stride(0),
             ROWS=rows.tile_rows,
             QUERIES=heads.queries,
             KEYS=heads.keys,

@@ -19,11 +19,14 @@ def rotate_and_store(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     eps: float,
+    query_scales: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SIZE: tl.constexpr,
     HALF: tl.constexpr,
     NORM_STRIDE: tl.constexpr,
+    NORMALISE_VALUES: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
@@ -59,11 +62,16 @@ def rotate_and_store(
         cos = tl.load(angles, mask=turns, other=1.0)
         sin = tl.load(angles + HALF, mask=turns, other=0.0)
         own = own * cos + tl.where(dims < HALF, -other, other) * sin
+    if query_scales is not None:
+        own *= tl.where(is_query, tl.load(query_scales + row), 1.0)
     turned = own.to(qkv.dtype.element_ty)
 
     slot = tl.load(slots + row).to(tl.int64)
-    key = cache + ((slot // PAGE * KEYS + head) * 2 * PAGE + slot % PAGE) * SIZE + dims
-    value = tl.load(first + (QUERIES + KEYS + head) * SIZE + dims, mask=inside)
+    key = cache + slot // PAGE * PAGE_STRIDE + (head * 2 * PAGE + slot % PAGE) * SIZE + dims
+    value = tl.load(first + (QUERIES + KEYS + head) * SIZE + dims, mask=inside, other=0.0)
+    if NORMALISE_VALUES:
+        wide = value.to(tl.float32)
+        value = (wide * tl.rsqrt(tl.sum(wide * wide) / SIZE + eps)).to(value.dtype)
     tl.debug_barrier()  # every thread has read its partner before any overwrites it
     tl.store(heads + dims, turned, mask=is_query & inside)
     tl.store(key + 0 * lanes, turned, mask=is_key & inside)
@@ -78,10 +86,13 @@ def attention(
     cache: tl.tensor,
     tiles: tl.tensor,
     pages: tl.tensor,
+    sinks: tl.tensor,
     scale: float,
     first_tile: int,
     WINDOW: tl.constexpr,
     SOFT_CAP: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -115,17 +126,20 @@ def attention(
     peak = tl.full((BLOCK_QUERIES,), -1e30, tl.float32)  # finite: a row may see nothing in the first blocks
     total = tl.zeros((BLOCK_QUERIES,), tl.float32)
     mixed = tl.zeros((BLOCK_QUERIES, BLOCK_SIZE), tl.float32)
-    horizon = tl.load(tile + 4)
+    horizon = 0 if CAUSAL else tl.load(tile + 4)
     end = tl.maximum(position + count, horizon)
     newest = tl.maximum(position + tokens, horizon - 1)[:, None]
     split, splits = tl.program_id(2), tl.num_programs(2)
+    if sinks is not None:  # the first split starts as if it had seen them
+        peak = tl.where(split == 0, tl.load(sinks + head * group + lanes % group) * LOG2_E, peak)
+        total += tl.where(split == 0, 1.0, 0.0)
     first_seen = tl.maximum(position + 1 - WINDOW, 0)  # the pages before it may have been freed
     oldest = first_seen // BLOCK_KEYS * BLOCK_KEYS
     share = tl.cdiv(tl.cdiv(end - oldest, BLOCK_KEYS), splits) * BLOCK_KEYS
     for start in range(oldest + split * share, tl.minimum(oldest + (split + 1) * share, end), BLOCK_KEYS):
         keys = start + tl.arange(0, BLOCK_KEYS)
         page = tl.load(pages + keys // PAGE, mask=keys < end, other=0).to(tl.int64)
-        where = cache + (((page * KEYS + head) * 2 * PAGE + keys % PAGE) * SIZE)[:, None] + dims
+        where = cache + (page * PAGE_STRIDE + (head * 2 * PAGE + keys % PAGE) * SIZE)[:, None] + dims
         written = ((keys >= first_seen) & (keys < end))[:, None] & (dims < SIZE)
         k = tl.load(where, mask=written, other=0.0)
         v = tl.load(where + PAGE * SIZE, mask=written, other=0.0)

@@ -1,7 +1,11 @@
 """The kernels that treat each row by itself."""
 
+import math
+
 import triton
 import triton.language as tl
+
+from polyrank.kernels.interface import Gate
 
 
 @triton.jit
@@ -26,6 +30,8 @@ def add_norm(
     eps: float,
     delta_weight: tl.tensor,
     delta_eps: float,
+    delta_scale: float,
+    sum_scale: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     WEIGHT_STRIDE: tl.constexpr,
@@ -40,21 +46,62 @@ def add_norm(
         added = tl.load(delta + at, mask=inside, other=0.0).to(tl.float32)
         if delta_weight is not None:
             added *= tl.rsqrt(tl.sum(added * added) / WIDTH + delta_eps) * tl.load(delta_weight + own, inside, 0.0)
-        x += added
+        x = (x + delta_scale * added) * sum_scale
         tl.store(residual + at, x, mask=inside)
     x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + own, mask=inside, other=0.0)
     tl.store(out + at, x.to(out.dtype.element_ty), mask=inside)
 
 
 @triton.jit
+def _gated(
+    gates: tl.tensor,
+    values: tl.tensor,
+    LINEAR: tl.constexpr,
+    CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
+    PLAIN_SIGMOID: tl.constexpr,
+) -> tl.tensor:
+    """The formula of `Gate`, in float32. A `LIMIT` of 0 is none."""
+    if LIMIT > 0:
+        gates = tl.where(gates > LIMIT, LIMIT, gates)
+        values = tl.where(values > LIMIT, LIMIT, tl.where(values < -LIMIT, -LIMIT, values))
+    result = tl.sigmoid(gates * (LINEAR + CUBIC * gates * gates)) * (values + OFFSET)
+    if not PLAIN_SIGMOID:
+        result *= gates
+    return result
+
+
+def gate_constants(activation: Gate) -> dict[str, float]:
+    return {
+        "LINEAR": activation.linear,
+        "CUBIC": activation.cubic,
+        "LIMIT": activation.limit if math.isfinite(activation.limit) else 0.0,
+        "OFFSET": activation.offset,
+        "PLAIN_SIGMOID": int(activation.plain_sigmoid),
+    }
+
+
+@triton.jit
 def gate(
-    out: tl.tensor, gate_up: tl.tensor, linear: float, cubic: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    out: tl.tensor,
+    gates: tl.tensor,
+    values: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATES_STRIDE: tl.constexpr,
+    VALUES_STRIDE: tl.constexpr,
+    LINEAR: tl.constexpr,
+    CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
+    PLAIN_SIGMOID: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Implements `Kernels.gate`. Grid: rows, column blocks."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    x = tl.load(gate_up + row * 2 * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-    gated = x * tl.sigmoid(x * (linear + cubic * x * x)) * up
+    own_gates = tl.load(gates + row * GATES_STRIDE + columns, mask=inside, other=0.0).to(tl.float32)
+    own_values = tl.load(values + row * VALUES_STRIDE + columns, mask=inside, other=0.0).to(tl.float32)
+    gated = _gated(own_gates, own_values, LINEAR, CUBIC, LIMIT, OFFSET, PLAIN_SIGMOID)
     tl.store(out + row * WIDTH + columns, gated.to(out.dtype.element_ty), mask=inside)

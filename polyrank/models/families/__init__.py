@@ -8,7 +8,23 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from polyrank.errors import ConfigError
 from polyrank.models.dialect import DIALECTS
-from polyrank.models.families import gemma3, idefics3, llava, phi4mm, qwen3_vl, qwen_vl
+from polyrank.models.families import (
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    idefics3,
+    lfm2,
+    llava,
+    ministral3,
+    mixtral,
+    phi4mm,
+    qwen3_5,
+    qwen3_moe,
+    qwen3_next,
+    qwen3_vl,
+    qwen_vl,
+)
 from polyrank.models.family import Family
 
 ENTRY_POINT_GROUP = "polyrank.families"
@@ -16,13 +32,28 @@ ENTRY_POINT_GROUP = "polyrank.families"
 FAMILIES: dict[str, type[Family]] = {
     **dict.fromkeys(DIALECTS, Family),
     "gemma3": gemma3.Gemma3,
+    "gemma4_text": gemma4.Gemma4Text,
+    "gemma4_unified_text": gemma4.Gemma4Text,
+    "gpt_oss": gpt_oss.GptOss,
+    "granite": granite.Granite,
+    "granitemoe": granite.GraniteMoe,
     "idefics3": idefics3.Idefics3,
+    "lfm2": lfm2.Lfm2,
     "llava": llava.Llava,
+    "ministral3": ministral3.Ministral3,
+    "mixtral": mixtral.Mixtral,
     "phi4_multimodal": phi4mm.NativePhi4,
     "phi4mm": phi4mm.PublishedPhi4,
     "qwen2_vl": qwen_vl.Qwen2,
     "qwen2_5_vl": qwen_vl.Qwen25,
+    "qwen3_5": qwen3_5.Qwen35,
+    "qwen3_5_moe": qwen3_5.Qwen35,
+    "qwen3_5_moe_text": qwen3_5.Qwen35Text,
+    "qwen3_5_text": qwen3_5.Qwen35Text,
+    "qwen3_moe": qwen3_moe.Qwen3Moe,
+    "qwen3_next": qwen3_next.Qwen3Next,
     "qwen3_vl": qwen3_vl.Qwen3,
+    "qwen3_vl_moe": qwen3_moe.Qwen3VlMoe,
 }
 
 

@@ -17,6 +17,23 @@ from polyrank.models.weights import Weights
 from polyrank.multimodal.item import Pieces
 
 
+def interpolation_lookups(encoder: Qwen2Encoder, grid: Tensor) -> dict[str, Tensor]:
+    """Where each patch lies among the tower's learned position embeddings."""
+    from transformers.vision_utils import get_vision_interpolation_indices_and_weights
+
+    visual = encoder.visual
+    indices, weights = get_vision_interpolation_indices_and_weights(
+        grid,
+        num_grid_per_side=visual.num_grid_per_side,
+        mode=visual.interpolation_mode,
+        align_corners=visual.interpolation_align_corners,
+        spatial_merge_size=visual.spatial_merge_size,
+    )
+    indices = encoder.on_device(indices)
+    weights = weights.to(indices.device, non_blocking=True)  # they stay float32, as in transformers
+    return {"interp_indices": indices, "interp_weights": weights}
+
+
 class Qwen3Encoder(Qwen2Encoder):
     def __init__(self, config: Any, weights: Weights) -> None:
         super().__init__(config, weights)
@@ -30,18 +47,7 @@ class Qwen3Encoder(Qwen2Encoder):
         return transformers.Qwen3VLVisionModel(config)
 
     def lookups(self, grid: Tensor) -> dict[str, Tensor]:
-        from transformers.vision_utils import get_vision_interpolation_indices_and_weights
-
-        indices, weights = get_vision_interpolation_indices_and_weights(
-            grid,
-            num_grid_per_side=self.visual.num_grid_per_side,
-            mode=self.visual.interpolation_mode,
-            align_corners=self.visual.interpolation_align_corners,
-            spatial_merge_size=self.visual.spatial_merge_size,
-        )
-        indices = self.on_device(indices)
-        weights = weights.to(indices.device, non_blocking=True)  # they stay float32, as in transformers
-        return super().lookups(grid) | {"interp_indices": indices, "interp_weights": weights}
+        return super().lookups(grid) | interpolation_lookups(self, grid)
 
     def tower(self, pieces: Pieces) -> Tensor:
         output = self.run_visual(pieces)

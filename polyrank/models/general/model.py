@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from polyrank.kernels.base import Kernels
+from polyrank.kernels.interface import ExpertsLayer
 from polyrank.layers.batch import Batch, LayerCache
 from polyrank.layers.cache_spec import CacheSpec, attention_spec
 from polyrank.layers.linear import Linear
@@ -65,6 +66,9 @@ class GeneralModel:
 
     def linears(self) -> Sequence[Linear]:
         return self._linears
+
+    def experts(self) -> Sequence[tuple[ExpertsLayer, int]]:
+        return ()
 
     def abridged(self) -> "GeneralModel":
         return self

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from polyrank.kernels.interface import NO_WINDOW
-from polyrank.layers.batch import Batch, LayerCache
-from polyrank.layers.cache_spec import CacheSpec
+from polyrank.layers.batch import Batch, LayerCache, LayerKV
+from polyrank.layers.cache_spec import AttentionSpec, CacheSpec
 from polyrank.layers.linear import Linear
 from polyrank.layers.vocabulary import Embedding
 from polyrank.models.general.skeleton import attending_with
@@ -72,6 +72,8 @@ class Replacements:
     ) -> Tensor:
         """Takes [1, heads, tokens, size], already rotated, and returns [1, tokens, heads, size]."""
         spec, cache = next(self._unused_caches)
+        assert isinstance(spec, AttentionSpec)
+        assert isinstance(cache, LayerKV)
         heads = spec.heads
         rows = query.shape[2]
         qkv = torch.cat([query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=1)

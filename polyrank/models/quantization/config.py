@@ -138,11 +138,19 @@ class _CompressedTensors(BaseModel):
         return schemes, bool(self.kv_cache_scheme) or activations
 
 
-_METHODS: dict[str, type[_Fp8 | _Awq | _CompressedTensors]] = {
+class _Mxfp4(BaseModel):
+    """Only fused experts have it, and their tensors say all."""
+
+    def read(self) -> tuple[list[Scheme], bool]:
+        return [], False
+
+
+_METHODS: dict[str, type[_Fp8 | _Awq | _CompressedTensors | _Mxfp4]] = {
     "awq": _Awq,
     "compressed-tensors": _CompressedTensors,
     "fbgemm_fp8": _Fp8,
     "fp8": _Fp8,
+    "mxfp4": _Mxfp4,
 }
 
 

@@ -11,11 +11,11 @@ namespace {
 constexpr int PAGE = 16, HEAD_ALIGN = 16, KEYS_AHEAD = 4 * PAGE;
 
 struct Heads {
-  i64 queries, keys, size;
+  i64 queries, keys, size, page_stride;
 
   i64 padded() const { return round_up(size, HEAD_ALIGN); }
   i64 qkv_width() const { return (queries + 2 * keys) * size; }
-  i64 keys_at(i64 page, i64 head) const { return (page * keys + head) * 2 * PAGE * padded(); }
+  i64 keys_at(i64 page, i64 head) const { return page * page_stride + head * 2 * PAGE * padded(); }
   i64 values_at(i64 page, i64 head) const { return keys_at(page, head) + PAGE * padded(); }
 };
 
@@ -23,8 +23,8 @@ struct RotateAndStore {
   float* qkv;
   void* cache;
   const int32_t* slots;
-  const float *rotation, *query_norm, *key_norm;
-  i64 rows, half, norm_stride;
+  const float *rotation, *query_norm, *key_norm, *query_scales;
+  i64 rows, half, norm_stride, normalise_values;
   Heads heads;
   double eps;
 
@@ -43,16 +43,19 @@ struct RotateAndStore {
           store(x + half + i, b * c + a * s, left);
         }
       }
+      if (query_scales)
+        for (i64 i = 0; i < heads.queries * size; ++i) first[i] *= query_scales[row];
       i64 page = slots[row] / PAGE, place = slots[row] % PAGE;
       for (i64 head = 0; head < heads.keys; ++head) {
         const float *key = first + (heads.queries + head) * size, *value = key + heads.keys * size;
+        const float value_scale = normalise_values ? inverse_rms(value, size, eps) : 1;
         constexpr int P = PAIR<T>;
         T* keys = static_cast<T*>(cache) + heads.keys_at(page, head) + place * P;
         T* values = static_cast<T*>(cache) + heads.values_at(page, head) + place / P * P * heads.padded() + place % P;
         for (i64 first = 0; first < size; first += LANES) {
           T narrow[2][LANES];
           store(narrow[0], load(key + first, size - first));
-          store(narrow[1], load(value + first, size - first));
+          store(narrow[1], load(value + first, size - first) * value_scale);
           UNROLL for (int i = 0; i < LANES; i += P) std::memcpy(keys + (first + i) * PAGE, narrow[0] + i, P * sizeof(T));
           UNROLL for (int i = 0; i < LANES; ++i) values[(first + i) * P] = narrow[1][i];
         }
@@ -61,11 +64,13 @@ struct RotateAndStore {
   }
 };
 
-// Stages the unnormalised weights of scale · scores[first, last), and zeros in the rest of the `width`. Returns their sum.
-template <class Left> NOINLINE float softmax(Left* weights, float* scores, float scale, i64 first, i64 last, i64 width) {
+// Stages the unnormalised weights of scale · scores[first, last), and zeros in the rest of the `width`. Returns their sum,
+// with the weight of one more score, the `sink`.
+template <class Left>
+NOINLINE float softmax(Left* weights, float* scores, float sink, float scale, i64 first, i64 last, i64 width) {
   std::fill(scores, scores + first, -INFINITY);
   std::fill(scores + last, scores + width, -INFINITY);
-  Vec highest[2] = {splat(-INFINITY), splat(-INFINITY)}, total{};
+  Vec highest[2] = {splat(sink), splat(sink)}, total{};
   for (i64 i = 0; i < width; i += 2 * LANES)
     UNROLL for (int v = 0; v < 2; ++v) highest[v] = larger(highest[v], load(scores + i + v * LANES));
   const float peak = largest(larger(highest[0], highest[1]));
@@ -75,7 +80,7 @@ template <class Left> NOINLINE float softmax(Left* weights, float* scores, float
     stage(weights + i, both[0], both[1]);
     total += both[0] + both[1];
   }
-  return sum(total);
+  return sink == -INFINITY ? sum(total) : sum(total) + std::exp((sink - peak) * scale);
 }
 
 // scores = cap · tanh(scores / cap)
@@ -101,12 +106,15 @@ struct Attention {
   const void* cache;
   const AttentionTile* tiles;
   const int32_t* pages;
-  i64 tile_count, window;
+  const float* sinks;
+  i64 tile_count, window, causal;
   Heads heads;
   double soft_cap;
 
   i64 oldest(const AttentionTile& tile, i64 token) const { return std::max<i64>(0, tile.position + token + 1 - window); }
-  static i64 past_newest(const AttentionTile& tile, i64 token) { return std::max<i64>(tile.horizon, tile.position + token + 1); }
+  i64 past_newest(const AttentionTile& tile, i64 token) const {
+    return std::max<i64>(causal ? 0 : tile.horizon, tile.position + token + 1);
+  }
 
   template <class T> Context<T> context(const AttentionTile& tile, i64 head, i64 first_token, i64 last_token) const {
     const i64 begin = oldest(tile, first_token) / PAGE * PAGE, end = tile.rows ? past_newest(tile, last_token) : 0;
@@ -178,10 +186,12 @@ struct Attention {
     score<Rows>(scores, width, queries, stride, seen, first == 0);
     for (int r = 0; soft_cap && r < Rows; ++r)  // the scores are not yet divided by sqrt(size)
       cap_softly(scores + r * width, soft_cap * std::sqrt(float(size)), seen.end - seen.begin);
-    for (int r = 0; r < Rows; ++r)
-      totals[r] = softmax(weights + r * width, scores + r * width, 1 / std::sqrt(float(size)),
+    for (int r = 0; r < Rows; ++r) {
+      const float sink = sinks ? sinks[head * group + (first + r) % group] * std::sqrt(float(size)) : -INFINITY;
+      totals[r] = softmax(weights + r * width, scores + r * width, sink, 1 / std::sqrt(float(size)),
                           oldest(tile, tokens[r]) - seen.begin, past_newest(tile, tokens[r]) - seen.begin,
                           round_up(seen.end - seen.begin, 2 * LANES));
+    }
     for (i64 column = 0; column < size; column += TILE_COLUMNS, next = nullptr)
       with_constant<TILE_VECS>(ceil_div(size - column, LANES), [&](auto vecs) {
         mix<Rows, vecs.value>(to, totals, column, weights, width, seen, next);

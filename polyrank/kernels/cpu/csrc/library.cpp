@@ -4,8 +4,10 @@
 
 #include "attention.h"
 #include "draw.h"
+#include "experts.h"
 #include "fused.h"
 #include "probes.h"
+#include "recurrent.h"
 #include "rowwise.h"
 
 namespace {
@@ -13,7 +15,7 @@ namespace {
 // Mirrored in library.py. Every field of a call is eight bytes wide.
 enum Op : i64 {
   EMBED, GATHER, LINEAR, ADAPTED_LINEAR, LORA, ADAPT_EMBEDDING, ADAPT_HEAD, ADD_NORM, GATE, ROTATE_AND_STORE, ATTENTION,
-  DRAW, PROBE_MEMORY, PROBE_ARITHMETIC
+  NORMALISE, SELECT_COLUMNS, ROUTE, EXPERTS, CONVOLVE, DELTA_RULE, DRAW, PROBE_MEMORY, PROBE_ARITHMETIC
 };
 enum Type : i64 { FLOAT32, BFLOAT16, FLOAT16 };
 
@@ -29,20 +31,28 @@ struct Call {
     Gate gate;
     RotateAndStore rotate_and_store;
     Attention attention;
+    Normalise normalise;
+    SelectColumns select_columns;
+    Route route;
+    Experts experts;
+    Convolve convolve;
+    DeltaRule delta_rule;
     Draw draw;
     MemoryProbe memory_probe;
     ArithmeticProbe arithmetic_probe;
-    i64 fields[32];
+    i64 fields[55];
   };
 };
-static_assert(sizeof(Call) == 33 * 8);
-constexpr int MOST_PHASES_PER_CALL = 3;
+static_assert(sizeof(Call) == 56 * 8);
+
+int most_phases(const Call& call) { return call.op == EXPERTS ? Experts::PHASES : 3; }
 
 struct Job {
   const Call* calls;
   i64 count;
   Worker worker;
   Plan& plan;
+  ExpertPlan& expert_plan;
   std::atomic<i64>* times;
 };
 
@@ -54,6 +64,11 @@ void note(std::atomic<i64>& time) {
 }
 
 bool is_product(const Call& call) { return call.op == LINEAR || call.op == ADAPTED_LINEAR; }
+
+i64 scratch_bytes(const Call& call) {
+  if (call.op == EXPERTS) return call.experts.scratch_bytes();
+  return is_product(call) ? call.linear.scratch_bytes() : 0;
+}
 
 template <class T> void work(i64 thread, i64, void* context) try {
   const Job& job = *static_cast<const Job*>(context);
@@ -77,6 +92,12 @@ template <class T> void work(i64 thread, i64, void* context) try {
       case GATE: call->gate.run<T>(worker); break;
       case ROTATE_AND_STORE: call->rotate_and_store.run<T>(worker); break;
       case ATTENTION: call->attention.run<T>(worker); break;
+      case NORMALISE: call->normalise.run<T>(worker); break;
+      case SELECT_COLUMNS: call->select_columns.run<T>(worker); break;
+      case ROUTE: call->route.run(worker); break;
+      case EXPERTS: call->experts.run<T>(worker, job.expert_plan); break;
+      case CONVOLVE: call->convolve.run(worker); break;
+      case DELTA_RULE: call->delta_rule.run(worker); break;
       case DRAW: call->draw.run(worker); break;
       case PROBE_MEMORY: call->memory_probe.run(worker); break;
       case PROBE_ARITHMETIC: call->arithmetic_probe.run<T>(worker); break;
@@ -115,14 +136,17 @@ int32_t polyrank_run(const void* list, i64 count, i64 type, ParallelFor parallel
   auto* calls = static_cast<const Call*>(list);
   thread_local std::vector<Line> shared;
   thread_local Plan plan;
-  for (const Call* call = calls; call < calls + count; ++call)
-    if (is_product(*call))
-      shared.resize(std::max<size_t>(shared.size(), ceil_div(call->linear.scratch_bytes(), sizeof(Line))));
-  std::vector<Phase> phases(count * MOST_PHASES_PER_CALL);
+  thread_local ExpertPlan expert_plan;
+  i64 phase_count = 0;
+  for (const Call* call = calls; call < calls + count; ++call) {
+    shared.resize(std::max<size_t>(shared.size(), ceil_div(scratch_bytes(*call), sizeof(Line))));
+    phase_count += most_phases(*call);
+  }
+  std::vector<Phase> phases(phase_count);
   std::atomic<bool> out_of_memory{false};
   std::vector<Cursor> cursors(threads);
   Worker worker{phases.data(), cursors.data(), threads, reinterpret_cast<char*>(shared.data()), &out_of_memory};
-  Job job{calls, count, worker, plan, static_cast<std::atomic<i64>*>(times)};
+  Job job{calls, count, worker, plan, expert_plan, static_cast<std::atomic<i64>*>(times)};
   auto body = type == FLOAT32 ? work<float> : type == BFLOAT16 ? work<BFloat> : work<Half>;
   return parallel_for(0, threads, 1, body, &job) || out_of_memory;
 } catch (const std::bad_alloc&) {

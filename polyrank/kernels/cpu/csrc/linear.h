@@ -35,7 +35,17 @@ struct Linear {
   i64 panels() const { return ceil_div(outputs, PANEL); }
 
   template <class T> i64 panel_bytes() const {
-    return PANEL * depth() * (format == PLAIN ? 2 * sizeof(T) : format == INT4 ? 1 : 2) / 2;
+    return PANEL * depth() * (format == PLAIN ? 2 * sizeof(T) : format >= INT4 ? 1 : 2) / 2;
+  }
+
+  // The same product from a later panel on.
+  template <class T> Linear from_panel(i64 panel) const {
+    const i64 factors = format == PLAIN ? 0 : panel * ceil_div(depth(), group) * PANEL;
+    Linear rest = *this;
+    rest.weight = static_cast<const char*>(weight) + panel * panel_bytes<T>();
+    if (scales) rest.scales += factors;
+    if (zeros) rest.zeros += factors;
+    return rest;
   }
 
   // Of blocks. If there are several, each thread gets whole ones, and so the same rows as in the kernels around.
@@ -54,11 +64,13 @@ struct Linear {
     return reinterpret_cast<Staged<T>*>(worker.shared) + block * BLOCK_ROWS * depth();
   }
 
-  template <class T> NOINLINE void stage_block(const Worker& worker, i64 block) const {
+  // With an `index`, row i is x[index[i]].
+  template <class T> NOINLINE void stage_block(const Worker& worker, i64 block, const int32_t* index = nullptr) const {
     const i64 first = first_row(block), height = first_row(block + 1) - first;
     for (i64 r = 0; r < height; ++r) {
       Staged<T>* to = staged<T>(worker, block) + r * STRIP;
-      for (i64 k = 0; k < inputs; k += STRIP) stage(to + k * BLOCK_ROWS, x + (first + r) * inputs + k, inputs - k, STRIP);
+      const float* from = x + (index ? index[first + r] : first + r) * inputs;
+      for (i64 k = 0; k < inputs; k += STRIP) stage(to + k * BLOCK_ROWS, from + k, inputs - k, STRIP);
     }
   }
 
@@ -96,9 +108,10 @@ struct Linear {
   void sweep_quantised(const Worker& worker, i64 first, i64 last, i64 panel, i64 next, const char* ahead,
                        const Epilogue& epilogue) const {
     const i64 bytes = panel_bytes<T>(), factors = ceil_div(depth(), group) * PANEL;
-    const QuantisedPanel<Staged<T>, Codes> own{static_cast<const uint8_t*>(weight) + panel * bytes, scales + panel * factors,
+    const QuantisedPanel<Staged<T>, Codes> own{static_cast<const uint8_t*>(weight) + panel * bytes,
+                                               scales + (scales ? panel * factors : 0),
                                                zeros + (zeros ? panel * factors : 0), group, depth()};
-    prefetch(scales + next * factors, factors * sizeof(float));
+    if (scales) prefetch(scales + next * factors, factors * sizeof(float));
     if (zeros) prefetch(zeros + next * factors, factors);
     if (rows <= FEW_ROWS)
       return compute(0, panel * PANEL, epilogue, [&](Block& sums, i64 height) {
@@ -111,23 +124,35 @@ struct Linear {
     sweep<T>(worker, first, last, panel * PANEL, wide, ahead, bytes, epilogue);
   }
 
-  template <class T, class Epilogue> void multiply_panels(Worker& worker, const Epilogue& epilogue) const {
-    const i64 count = groups<T>(worker), bytes = panel_bytes<T>();
+  // Blocks `first` to `last` against a panel. Meanwhile panel `next` is fetched, or in a thread's last task, the
+  // start of the next product's weights.
+  template <class T, class Epilogue>
+  INLINE void multiply_panel(Worker& worker, i64 first, i64 last, i64 panel, i64 next, bool is_last,
+                             const Epilogue& epilogue) const {
+    const i64 bytes = panel_bytes<T>();
     const char* values = static_cast<const char*>(weight);
+    const char* ahead = values + next * bytes;
+    if (is_last && worker.upcoming.at < worker.upcoming.end) ahead = worker.upcoming.skip(bytes);
+    switch (format) {
+      case INT8: return sweep_quantised<T, INT8>(worker, first, last, panel, next, ahead, epilogue);
+      case FP8: return sweep_quantised<T, FP8>(worker, first, last, panel, next, ahead, epilogue);
+      case INT4: return sweep_quantised<T, INT4>(worker, first, last, panel, next, ahead, epilogue);
+      case MXFP4:
+        if constexpr (std::is_same_v<Epilogue, NoEpilogue>)  // only experts have this format
+          sweep_quantised<T, MXFP4>(worker, first, last, panel, next, ahead, epilogue);
+        return;
+      case PLAIN:
+        const T* own = reinterpret_cast<const T*>(values + panel * bytes);
+        return sweep<T>(worker, first, last, panel * PANEL, own, ahead, bytes, epilogue);
+    }
+  }
+
+  template <class T, class Epilogue> void multiply_panels(Worker& worker, const Epilogue& epilogue) const {
+    const i64 count = groups<T>(worker);
     worker.upcoming = worker.following;
     worker.run(count * panels(), [&](i64 task, i64 next_task) {
       const i64 first = task / panels() * blocks() / count, last = (task / panels() + 1) * blocks() / count;
-      const i64 panel = task % panels(), next = next_task % panels();
-      const char* ahead = values + next * bytes;
-      if (next_task == task && worker.upcoming.at < worker.upcoming.end) ahead = worker.upcoming.skip(bytes);
-      switch (format) {
-        case INT8: return sweep_quantised<T, INT8>(worker, first, last, panel, next, ahead, epilogue);
-        case FP8: return sweep_quantised<T, FP8>(worker, first, last, panel, next, ahead, epilogue);
-        case INT4: return sweep_quantised<T, INT4>(worker, first, last, panel, next, ahead, epilogue);
-        case PLAIN:
-          const T* own = reinterpret_cast<const T*>(values + panel * bytes);
-          return sweep<T>(worker, first, last, panel * PANEL, own, ahead, bytes, epilogue);
-      }
+      multiply_panel<T>(worker, first, last, task % panels(), next_task % panels(), next_task == task, epilogue);
     });
   }
 

@@ -27,7 +27,7 @@ NOINLINE void multiply(Block& out, const Left* block, const T* panel, i64 depth,
     UNROLL for (int v = 0; v < 2; ++v) store(out[r] + v * LANES, sums[r][v]);
 }
 
-enum Format : i64 { PLAIN, INT8, FP8, INT4 };  // mirrored in packing.py
+enum Format : i64 { PLAIN, INT8, FP8, INT4, MXFP4 };  // mirrored in packing.py
 
 template <bool Signed> INLINE Ints load_bytes(const uint8_t* from) {
 #if defined(__AVX512F__)
@@ -56,14 +56,29 @@ INLINE Vec load_fp8_over_256(const uint8_t* from) {
   return load(reinterpret_cast<const Half*>(&bits));
 }
 
+// The low four bits as a float with a sign, two bits of exponent and one of mantissa.
+INLINE Vec from_e2m1(Ints codes) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps((__m512i)codes, Vec{0, .5, 1, 1.5, 2, 3, 4, 6, 0, -.5, -1, -1.5, -2, -3, -4, -6});
+#else
+#if defined(__AVX2__)
+  Words magnitude = (Words)_mm256_permutevar8x32_ps(Vec{0, .5, 1, 1.5, 2, 3, 4, 6}, (__m256i)codes);
+#else
+  Ints index = codes & 7;
+  Words magnitude = (Words)(index < 2 ? -index & 126 << 23 : (index << 22) + (126 << 23));
+#endif
+  return (Vec)(magnitude | (Words)(codes & 8) << 28);
+#endif
+}
+
 // Its codes are in the order of a right operand of type Wide. With 4 bits, two steps of depth are PANEL bytes: their
 // first half in the low bits, and their second in the high.
 template <class Wide, Format Codes> struct QuantisedPanel {
-  static constexpr i64 STEP_BYTES = Codes == INT4 ? PANEL : 2 * PANEL;
+  static constexpr i64 STEP_BYTES = Codes >= INT4 ? PANEL : 2 * PANEL;
 
   const uint8_t* codes;
   const float* scales;   // [groups][PANEL]
-  const uint8_t* zeros;  // likewise
+  const uint8_t* zeros;  // likewise. MXFP4 has the exponents of its scales here
   i64 group, depth;
 
   // Calls body(k, values) with steps k and k + 1 of depth, widened.
@@ -73,7 +88,9 @@ template <class Wide, Format Codes> struct QuantisedPanel {
       float factors[2 * PANEL], offsets[2 * PANEL];
       UNROLL for (int i = 0; i < 2 * PANEL; i += LANES) {
         const i64 column = first / group * PANEL + (PAIR<Wide> == 2 ? i / PANEL * LANES : i % PANEL);
-        Vec scale = load(scales + column) * (Codes == FP8 ? 256.f : 1.f), offset{};
+        Vec scale, offset{};
+        if constexpr (Codes == MXFP4) scale = (Vec)(load_bytes<false>(zeros + column) << 23);
+        else scale = load(scales + column) * (Codes == FP8 ? 256.f : 1.f);
         if constexpr (Codes == INT4) offset = -scale * __builtin_convertvector(load_bytes<false>(zeros + column), Vec);
         store(factors + i, PAIR<Wide> == 2 ? doubled(scale, i / LANES % 2) : scale);
         store(offsets + i, PAIR<Wide> == 2 ? doubled(offset, i / LANES % 2) : offset);
@@ -85,6 +102,9 @@ template <class Wide, Format Codes> struct QuantisedPanel {
           if constexpr (Codes == INT4) {
             Ints both = load_bytes<false>(at + v % 2 * LANES);
             values[v] = __builtin_convertvector(v < 2 ? both & 15 : both >> 4, Vec) * factor + load(offsets + v * LANES);
+          } else if constexpr (Codes == MXFP4) {
+            Ints both = load_bytes<false>(at + v % 2 * LANES);
+            values[v] = from_e2m1(v < 2 ? both : both >> 4) * factor;
           } else if constexpr (Codes == INT8) {
             values[v] = __builtin_convertvector(load_bytes<true>(at + v * LANES), Vec) * factor;
           } else {

@@ -23,36 +23,86 @@ struct AddNorm {
   float *out, *residual;
   const float *delta, *weight, *delta_weight;
   i64 rows, width, weight_stride;
-  double eps, delta_eps;
+  double eps, delta_eps, delta_scale, sum_scale;
 
   template <class> void run(Worker& worker) const {
     worker.for_rows(rows, [&](i64 row) {
       const i64 at = row * width, own = row * weight_stride;
+      const float kept = sum_scale;
+      float scale = delta_scale * sum_scale;
       if (delta && delta_weight) {
-        float scale = inverse_rms(delta + at, width, delta_eps);
-        for (i64 i = 0; i < width; ++i) residual[at + i] += delta[at + i] * scale * delta_weight[own + i];
+        scale *= inverse_rms(delta + at, width, delta_eps);
+        for (i64 i = 0; i < width; ++i)
+          residual[at + i] = residual[at + i] * kept + delta[at + i] * scale * delta_weight[own + i];
       } else if (delta) {
-        for (i64 i = 0; i < width; ++i) residual[at + i] += delta[at + i];
+        for (i64 i = 0; i < width; ++i) residual[at + i] = residual[at + i] * kept + delta[at + i] * scale;
       }
       normalise(out + at, residual + at, weight + own, width, eps);
     });
   }
 };
 
-struct Gate {
+struct Normalise {
   float* out;
-  const float* gate_up;
-  i64 rows, width;
-  double linear, cubic;
+  const float *x, *weight;
+  i64 rows, width, size, weight_stride, add;
+  double eps;
 
   template <class> void run(Worker& worker) const {
-    worker.for_rows(rows, [*this, linear = float(linear), cubic = float(cubic)](i64 row) {
-      const float* from = gate_up + 2 * row * width;
-      for (i64 i = 0; i < width; i += LANES) {
-        Vec x = load(from + i, width - i), up = load(from + width + i, width - i);
-        Vec logit = x * (linear + cubic * x * x);
-        store(out + row * width + i, x / (1.f + exponential(-logit)) * up, width - i);
+    worker.for_rows(rows, [&](i64 row) {
+      const float* own = weight + row * weight_stride;
+      for (i64 at = row * width; at < (row + 1) * width; at += size) {
+        const float scale = inverse_rms(x + at, size, eps);
+        for (i64 i = 0; i < size; i += LANES) {
+          Vec value = load(x + at + i, size - i) * scale * load(own + i, size - i);
+          store(out + at + i, add ? value + load(out + at + i, size - i) : value, size - i);
+        }
       }
+    });
+  }
+};
+
+INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exponential(-x)); }
+
+struct Activation {
+  double linear, cubic, limit, offset;
+  i64 plain_sigmoid;
+
+  NOINLINE void apply(float* out, const float* gates, const float* values, i64 width) const {
+    const float linear = this->linear, cubic = this->cubic, offset = this->offset;
+    const Vec most = splat(limit);
+    for (i64 i = 0; i < width; i += LANES) {
+      Vec gate = load(gates + i, width - i), value = load(values + i, width - i);
+      gate = gate > most ? most : gate;
+      value = (value > most ? most : value < -most ? -most : value) + offset;
+      if (!plain_sigmoid) value *= gate;
+      store(out + i, value / (1.f + exponential(-gate * (linear + cubic * gate * gate))), width - i);
+    }
+  }
+};
+
+struct Gate {
+  float* out;
+  const float *gates, *values;
+  i64 rows, width, gates_stride, values_stride;
+  Activation activation;
+
+  template <class> void run(Worker& worker) const {
+    worker.for_rows(rows, [&](i64 row) {
+      activation.apply(out + row * width, gates + row * gates_stride, values + row * values_stride, width);
+    });
+  }
+};
+
+struct SelectColumns {
+  float* out;
+  const float* x;
+  const int32_t* columns;
+  i64 rows, outputs, inputs;
+
+  template <class> void run(Worker& worker) const {
+    worker.for_rows(rows, [&](i64 row) {
+      for (i64 i = 0; i < outputs; ++i) out[row * outputs + i] = x[row * inputs + columns[i]];
     });
   }
 };
