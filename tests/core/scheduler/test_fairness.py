@@ -11,9 +11,9 @@ from polyrank.core.scheduler.preemption import TIME_SLICE
 from polyrank.fairness import FairEviction, FairExecutor, Share
 from polyrank.lora.memory.host import HostTier
 from polyrank.tenants.scope import Scope
-from tests.core.scheduler.test_scheduler import PAGE, ROOMY, Simulation, fake_adapter, image
 from tests.support.engines import eventually
 from tests.support.pictures import picture, says
+from tests.support.simulation import PAGE, ROOMY, Simulation, fake_adapter, image
 
 FLOOD, LIGHT = Scope("flood"), Scope("light")
 _fresh = itertools.count(1000)
