@@ -16,9 +16,11 @@ COMMON = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-wrapv"]
 COMMON += ["-Wno-uninitialized"]  # GCC 12 raises it inside its own AVX-512 header
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+AVX512_BF16 = [*AVX512, "-mavx512bf16"]
+AMX = [*AVX512_BF16, "-mamx-tile", "-mamx-bf16"]
 INSTRUCTION_SETS = {"portable": []}
 if platform.machine() == "x86_64":
-    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": AVX512_BF16, "amx": AMX}
 
 
 class BuildApart(build_ext):

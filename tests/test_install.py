@@ -7,15 +7,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from polyrank.kernels.cpu import usable_instruction_sets
+from polyrank.kernels.cpu.library import best_instruction_set, instruction_set_for
 from tests.support.oracle import TOLERANCE
 from tests.support.serving import launched
 
 pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).parents[1]
-TUNED = f"Kernels: cpu ({next(iter(usable_instruction_sets()), None)})"
+TUNED = f"Kernels: cpu ({instruction_set_for(torch.float32, best_instruction_set())})"
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from polyrank.lora.layout import Layout
 from polyrank.lora.targets import DECODER, Target
 from polyrank.lora.weights import LoraWeights
 from polyrank.models.tower_attention import OwnAttention
-from tests.kernels.test_kernels import applied, assert_near, exact, noise, pooled, random_update
+from tests.kernels.test_kernels import applied, assert_near, exact, noise, pooled, random_update, with_types
 
 STACK = (3, 0.5), (0, -1.0), (2, 1.0), (1, 2.0)
 RUNS = [
@@ -25,7 +25,7 @@ RUNS = [
 ]
 
 
-@pytest.fixture(params=itertools.product(usable_instruction_sets(), ["float32", "bfloat16", "float16"]), ids="-".join)
+@pytest.fixture(params=with_types(usable_instruction_sets()), ids="-".join)
 def kernels(request):
     torch.manual_seed(0)
     return CpuKernels(getattr(torch, request.param[1]), request.param[0])

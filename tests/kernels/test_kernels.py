@@ -12,6 +12,7 @@ from torch.nn import functional
 from polyrank.errors import ConfigError
 from polyrank.kernels import select_kernels
 from polyrank.kernels.cpu import CpuKernels, usable_instruction_sets
+from polyrank.kernels.cpu.library import instruction_set_for
 from polyrank.kernels.interface import ENTRY, GELU_TANH, PAGE_TOKENS, SILU, Heads, LoraRows, Norm, PagedRows
 from polyrank.lora.layout import Layout
 from polyrank.lora.memory.pool import AdapterPool, tile_tables
@@ -24,7 +25,13 @@ CPU = torch.device("cpu")
 BACK_ENDS = ["reference", *usable_instruction_sets(), *["triton"] * bool(importlib.util.find_spec("triton"))]
 
 
-@pytest.fixture(params=itertools.product(BACK_ENDS, ["float32", "bfloat16", "float16"]), ids="-".join)
+def with_types(back_ends):
+    """Each back end with each type that it has kernels of its own for."""
+    pairs = itertools.product(back_ends, ["float32", "bfloat16", "float16"])
+    return [(name, dtype) for name, dtype in pairs if instruction_set_for(getattr(torch, dtype), name) == name]
+
+
+@pytest.fixture(params=with_types(BACK_ENDS), ids="-".join)
 def kernels(request, monkeypatch):
     name, dtype = request.param[0], getattr(torch, request.param[1])
     torch.manual_seed(0)
@@ -268,7 +275,7 @@ def test_rotation_and_paged_attention(kernels, heads, rotating, normed, window, 
 
 def test_the_cpu_kernels_were_built():
     assert "portable" in usable_instruction_sets()
-    assert select_kernels("auto", CPU, torch.float32).name == f"cpu ({usable_instruction_sets()[0]})"
+    assert select_kernels("auto", CPU, torch.bfloat16).name == f"cpu ({usable_instruction_sets()[0]})"
 
 
 def test_the_instruction_set_can_be_chosen(monkeypatch):

@@ -56,6 +56,7 @@ class CpuKernels(Kernels):
 
     def __init__(self, dtype: torch.dtype, instruction_set: str) -> None:
         super().__init__(torch.device("cpu"), dtype, torch.float32)
+        instruction_set = library.instruction_set_for(dtype, instruction_set)
         self.name = f"cpu ({instruction_set})"
         self._library = library.load(instruction_set)
         self._panel: int = self._library.polyrank_panel()

@@ -14,7 +14,8 @@ from torch import Tensor
 from polyrank import tracing
 from polyrank.errors import ConfigError
 
-INSTRUCTION_SETS = ("avx512_bf16", "avx512", "avx2", "portable")  # fastest first
+INSTRUCTION_SETS = ("amx", "avx512_bf16", "avx512", "avx2", "portable")  # fastest first
+_ONLY_FOR_BFLOAT16 = ("amx", "avx512_bf16")
 
 # These mirror csrc/library.cpp.
 Op = enum.IntEnum(
@@ -57,6 +58,11 @@ def usable_instruction_sets() -> list[str]:
     if _path("portable") is None:
         return []
     return [name for name in INSTRUCTION_SETS if _path(name) and load("portable").polyrank_supports(name.encode())]
+
+
+def instruction_set_for(dtype: torch.dtype, best: str) -> str:
+    """Returns the instruction set that weights of this type run on, given the best that may be used."""
+    return "avx512" if best in _ONLY_FOR_BFLOAT16 and dtype != torch.bfloat16 else best
 
 
 def best_instruction_set() -> str | None:

@@ -181,13 +181,14 @@ struct AdaptedLinear {
           for (i64 r = 0; r < rows; ++r)
             UNROLL for (int v = 0; v < 2; ++v) add(r, v, load(piece.expanded + (own + r) * piece.width + at + v * LANES));
         } else if (piece.ranks) {
-          with_constant<BLOCK_ROWS>(rows, [&](auto height) {
-            Vec expanded[height.value][2] = {};
-            const auto* b = reinterpret_cast<const T* const*>(piece.b);
-            accumulate(expanded, piece.low + own * RANK_BLOCK, RANK_BLOCK, b, at, piece.ranks);
-            UNROLL for (int r = 0; r < height.value; ++r)
-              UNROLL for (int v = 0; v < 2; ++v) add(r, v, expanded[r][v]);
-          });
+          for (i64 top = 0; top < rows; top += REGISTER_ROWS)
+            with_constant<REGISTER_ROWS>(rows - top, [&](auto height) {
+              Vec expanded[height.value][2] = {};
+              const auto* b = reinterpret_cast<const T* const*>(piece.b);
+              accumulate(expanded, piece.low + (own + top) * RANK_BLOCK, RANK_BLOCK, b, at, piece.ranks);
+              UNROLL for (int r = 0; r < height.value; ++r)
+                UNROLL for (int v = 0; v < 2; ++v) add(top + r, v, expanded[r][v]);
+            });
         }
         if (piece.vectors) {
           const i64 width = std::min<i64>(PANEL, piece.b_stride - at);

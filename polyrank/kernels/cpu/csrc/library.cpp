@@ -1,6 +1,11 @@
 // The C ABI: run a list of kernel calls on torch's worker threads. Compiled once for each instruction set.
 #include <chrono>
 #include <string_view>
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #include "attention.h"
 #include "draw.h"
@@ -74,6 +79,9 @@ template <class T> void work(i64 thread, i64, void* context) try {
   const Job& job = *static_cast<const Job*>(context);
   Worker worker = job.worker;
   worker.thread = thread;
+#ifdef __AMX_BF16__
+  const AmxTiles tiles;
+#endif
   if (job.times) note(job.times[0]);
   for (const Call *call = job.calls, *end = call + job.count; call < end; ++call) {
     if (is_product(*call)) {
@@ -110,6 +118,18 @@ template <class T> void work(i64 thread, i64, void* context) try {
 
 using ParallelFor = int32_t (*)(i64 begin, i64 end, i64 grain, void (*body)(i64, i64, void*), void* context);
 
+// Linux gives a process the tile registers only once it has asked for them.
+bool may_use_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr unsigned AMX_BF16 = 1 << 22, AMX_TILE = 1 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
+  unsigned eax, ebx, ecx, edx = 0;
+  __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
+  return edx & AMX_BF16 && edx & AMX_TILE && !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 extern "C" {
@@ -127,6 +147,7 @@ bool polyrank_supports(const char* instruction_set) {
   if (name == "avx2") return avx2;
   if (name == "avx512") return avx512;
   if (name == "avx512_bf16") return avx512 && __builtin_cpu_supports("avx512bf16");
+  if (name == "amx") return avx512 && __builtin_cpu_supports("avx512bf16") && may_use_amx();
 #endif
   return name == "portable";
 }
@@ -147,7 +168,11 @@ int32_t polyrank_run(const void* list, i64 count, i64 type, ParallelFor parallel
   std::vector<Cursor> cursors(threads);
   Worker worker{phases.data(), cursors.data(), threads, reinterpret_cast<char*>(shared.data()), &out_of_memory};
   Job job{calls, count, worker, plan, expert_plan, static_cast<std::atomic<i64>*>(times)};
+#ifdef __AVX512BF16__  // the avx512 library has the other types
+  auto body = work<BFloat>;
+#else
   auto body = type == FLOAT32 ? work<float> : type == BFLOAT16 ? work<BFloat> : work<Half>;
+#endif
   return parallel_for(0, threads, 1, body, &job) || out_of_memory;
 } catch (const std::bad_alloc&) {
   return 1;

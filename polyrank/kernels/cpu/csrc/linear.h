@@ -97,9 +97,7 @@ struct Linear {
     const i64 steps = depth() / 2, pace = ceil_div(bytes, steps * (last - first));
     for (i64 block = first; block < last; ++block, next += pace * steps)
       compute(block, column, epilogue, [&](Block& sums, i64 height) {
-        with_constant<BLOCK_ROWS>(height, [&](auto constant) {
-          multiply<constant.value>(sums, staged<T>(worker, block), panel, depth(), next, pace);
-        });
+        multiply(sums, height, staged<T>(worker, block), panel, depth(), next, pace);
       });
   }
 
@@ -113,12 +111,13 @@ struct Linear {
                                                zeros + (zeros ? panel * factors : 0), group, depth()};
     if (scales) prefetch(scales + next * factors, factors * sizeof(float));
     if (zeros) prefetch(zeros + next * factors, factors);
-    if (rows <= FEW_ROWS)
-      return compute(0, panel * PANEL, epilogue, [&](Block& sums, i64 height) {
-        with_constant<FEW_ROWS>(height, [&](auto constant) {
-          own.template multiply<constant.value>(sums, staged<T>(worker, 0), ahead);
+    if constexpr (FEW_ROWS > 0)
+      if (rows <= FEW_ROWS)
+        return compute(0, panel * PANEL, epilogue, [&](Block& sums, i64 height) {
+          with_constant<FEW_ROWS>(height, [&](auto constant) {
+            own.template multiply<constant.value>(sums, staged<T>(worker, 0), ahead);
+          });
         });
-      });
     Staged<T>* wide = own_scratch<Staged<T>>(depth() * PANEL);
     own.widen_into(wide);
     sweep<T>(worker, first, last, panel * PANEL, wide, ahead, bytes, epilogue);

@@ -4,12 +4,19 @@
 // back. The rows are staged in blocks, [depth / STRIP][BLOCK_ROWS][STRIP].
 #pragma once
 
+#include "amx.h"
 #include "product.h"
 
 namespace {
 
-constexpr int PANEL = 2 * LANES, STRIP = 32, BLOCK_ROWS = REGISTERS == 32 ? 12 : 6;
+constexpr int PANEL = 2 * LANES, STRIP = 32;
+constexpr int REGISTER_ROWS = REGISTERS == 32 ? 12 : 6;  // whose sums for a panel fit in the vector registers
+#ifdef __AMX_BF16__
+constexpr int BLOCK_ROWS = 2 * AMX_ROWS, FEW_ROWS = 0;
+#else
+constexpr int BLOCK_ROWS = REGISTER_ROWS;
 constexpr int FEW_ROWS = REGISTERS / 8;  // that leave registers enough to widen a quantised panel on the way
+#endif
 using Block = float[BLOCK_ROWS][PANEL];
 
 // Meanwhile `ahead` is fetched, `pace` bytes for every two steps of depth.
@@ -25,6 +32,15 @@ NOINLINE void multiply(Block& out, const Left* block, const T* panel, i64 depth,
   }
   UNROLL for (int r = 0; r < Rows; ++r)
     UNROLL for (int v = 0; v < 2; ++v) store(out[r] + v * LANES, sums[r][v]);
+}
+
+template <class Left, class T>
+INLINE void multiply(Block& out, i64 height, const Left* block, const T* panel, i64 depth, const char* ahead, i64 pace) {
+#ifdef __AMX_BF16__
+  (height > AMX_ROWS ? multiply_in_tiles<true> : multiply_in_tiles<false>)(out[0], block, panel, depth, ahead, pace);
+#else
+  with_constant<BLOCK_ROWS>(height, [&](auto rows) { multiply<rows.value>(out, block, panel, depth, ahead, pace); });
+#endif
 }
 
 enum Format : i64 { PLAIN, INT8, FP8, INT4, MXFP4 };  // mirrored in packing.py

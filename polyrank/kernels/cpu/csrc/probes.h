@@ -1,7 +1,7 @@
 // The machine's limits: loops that do nothing but read memory, or nothing but multiply and add.
 #pragma once
 
-#include "product.h"
+#include "panel.h"
 #include "team.h"
 
 namespace {
@@ -46,6 +46,19 @@ struct ArithmeticProbe {
     _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; ++i) *out += sums[i];
   }
 
+#ifdef __AMX_BF16__
+  template <class T> void run(Worker& worker) const {
+    constexpr i64 step_flops = 2 * BLOCK_ROWS * PANEL * AMX_DEPTH;
+    worker.run(ceil_div(flops, TASK_STEPS * step_flops), [&](i64, i64) {
+      for (i64 step = 0; step < TASK_STEPS; ++step) {
+        _tile_dpbf16ps(0, 4, 6);
+        _tile_dpbf16ps(1, 4, 7);
+        _tile_dpbf16ps(2, 5, 6);
+        _tile_dpbf16ps(3, 5, 7);
+      }
+    });
+  }
+#else
   template <class T> void run(Worker& worker) const {
     constexpr i64 step_flops = 2 * SUMS * sizeof(Vec) / sizeof(Staged<T>);
     worker.run(ceil_div(flops, TASK_STEPS * step_flops), [&](i64, i64) {
@@ -59,6 +72,7 @@ struct ArithmeticProbe {
       keep(total);
     });
   }
+#endif
 };
 
 }  // namespace
