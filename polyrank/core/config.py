@@ -3,12 +3,13 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from polyrank.core.scheduler.ngram_proposer import SpeculativeConfig
 from polyrank.errors import ConfigError, describe
+from polyrank.structure.options import ReasoningParserName, ToolParserName
 
 if TYPE_CHECKING:
     from polyrank.models.checkpoint import Checkpoint
@@ -27,11 +28,11 @@ class EngineConfig(BaseModel):
     processor_revision: str | None = Field(None, description="revision of that processor, or of the model's own")
     chat_template: str | None = Field(None, description="another chat template, or a file that holds one")
     default_chat_template_kwargs: dict[str, Any] = Field({}, description="default variables of the template, as JSON")
-    tool_call_parser: Literal["hermes", "llama3_json", "phi4_mini_json"] | None = Field(
-        None, description="hermes, llama3_json or phi4_mini_json (default: what the chat template uses)"
+    tool_call_parser: ToolParserName | None = Field(
+        None, description=f"{', '.join(get_args(ToolParserName))} (default: what the chat template uses)"
     )
-    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1"] = Field(
-        "auto", description="whether <think> is read as reasoning; auto does if the chat template has it"
+    reasoning_parser: ReasoningParserName = Field(
+        "auto", description=f"{', '.join(get_args(ReasoningParserName))}; auto reads what the chat template has"
     )
     generation_config: str = Field(
         "auto", description="where sampling defaults come from: auto (the model), vllm (nowhere) or a folder"

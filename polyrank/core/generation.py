@@ -20,7 +20,6 @@ from polyrank.errors import EngineError, RequestError, UnavailableError
 from polyrank.lora.memory.host import HostLease, HostTier
 from polyrank.lora.registration import Registration
 from polyrank.structure.form import AnswerFormat
-from polyrank.structure.reader import AnswerParser
 
 _Value = TypeVar("_Value")
 
@@ -62,7 +61,7 @@ class Generation:
             IncrementalDetokenizer(codec, prompt, params.stop, params.skip_special_tokens, form.markers)
             for _ in sequences
         ]
-        self._parsers = [AnswerParser(form) for _ in sequences if form.markers]
+        self._parsers = [form.parser() for _ in sequences if form.markers]
         self._constraints = [sequence.constraint for sequence in sequences]
         self._report = sequences[0].report
         self._form = form

@@ -67,7 +67,7 @@ class Request:
     """One request to generate. Give either `prompt` (text or token ids) or `messages` (in OpenAI's form).
 
     `adapters` is a stack in place of `adapter`: each is a name, or `{"name": ..., "scale": ...}`. `tools`,
-    `tool_choice` and `parallel_tool_calls` are OpenAI's.
+    `tool_choice`, `parallel_tool_calls` and `reasoning_effort` are OpenAI's.
     """
 
     prompt: str | Sequence[int] | None = None
@@ -82,6 +82,7 @@ class Request:
     tools: Sequence[Any] = ()
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
     add_special_tokens: bool | None = None  # by default, unless the chat template writes them
     prompt_logprobs: bool = False  # report the prompt's tokens too, with `params.logprobs` alternatives
     prompt_only: bool = False  # generate nothing

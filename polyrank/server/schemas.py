@@ -138,6 +138,7 @@ class Conversing(Strict):
     continue_final_message: bool = False
     mm_processor_kwargs: dict[str, Any] = {}
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
 
     def conversation(self, messages: list[Message]) -> dict[str, Any]:
         if self.continue_final_message and self.add_generation_prompt:
@@ -150,6 +151,7 @@ class Conversing(Strict):
             "tools": self.tools,
             "mm_processor_kwargs": self.mm_processor_kwargs,
             "chat_template_kwargs": variables,
+            "reasoning_effort": self.reasoning_effort,
         }
 
 

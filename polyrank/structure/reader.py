@@ -1,16 +1,11 @@
-"""Splits an answer's text into reasoning, content and tool calls as it arrives.
+"""The parts of an answer, and the base of the parsers that find them as the text arrives."""
 
-The result is the same however the text is divided into chunks.
-"""
-
-import re
+import json
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from polyrank.structure.form import THINK, THOUGHT, AnswerFormat
-
-_CALL = re.compile(r'"name": "([^"]+)", "\w+": ')
+State = Callable[[], bool]
 
 
 @dataclass
@@ -30,32 +25,30 @@ class ParsedText:
     tool_calls: list[ToolCall] = field(default_factory=list)
 
 
-def _partial_marker_start(text: str, marker: str) -> int:
-    """Returns where the end of `text` starts to look like the marker, or like the line breaks before it."""
-    candidates = range(max(0, len(text) - len(marker)), len(text))
-    start = next((index for index in candidates if marker.startswith(text[index:])), None)
-    return len(text[:start].rstrip("\n"))
+def json_characters(text: str) -> str:
+    """Returns a text as it stands between the quotes of a JSON string."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-class AnswerParser:
-    """A state machine that parses one answer incrementally.
+def _partial_marker_start(text: str, markers: Sequence[str]) -> int:
+    """Returns where the end of `text` starts to look like one of the markers."""
+    candidates = range(max(0, len(text) - max(map(len, markers), default=0)), len(text))
+    return next((at for at in candidates if any(marker.startswith(text[at:]) for marker in markers)), len(text))
+
+
+class Parser:
+    """A state machine that parses one answer incrementally, with the same result however the text is divided.
 
     Each state is a method that consumes what it can of the buffered text, and returns whether to go on. Tool calls need
     no validation, since the grammar has made them well formed.
     """
 
-    def __init__(self, form: AnswerFormat) -> None:
-        self._format = form
-        self._openers = form.openers
+    def __init__(self, state: State) -> None:
+        self._state = state
         self._buffer = ""
         self._ended = False
         self._parsed = ParsedText()
-        self._depth = 0
-        self._in_string = False
-        self._escaped = False
         self.calls = 0
-        states = {"no": self._start_answer, "may": self._start, "has begun": self._start_thought}
-        self._state: Callable[[], bool] = states[form.thinking]
 
     def read(self, text: str, last: bool) -> ParsedText:
         self._buffer += text
@@ -70,7 +63,22 @@ class AnswerParser:
         self._buffer = self._buffer[count:]
         return taken
 
-    def _enter(self, state: Callable[[], bool], skipping: int = 0) -> bool:
+    def _take_until(self, markers: Sequence[str], trim: bool = False) -> tuple[str, str | None]:
+        """Consumes the text up to and including the first marker, and returns the two.
+
+        If there is none yet, it leaves what may be the start of one. `trim` drops the line breaks before a marker.
+        """
+        found = [(at, marker) for marker in markers if (at := self._buffer.find(marker)) >= 0]
+        if found:
+            at, marker = min(found)
+            text = self._take(at + len(marker))[:at]
+            return text.rstrip("\n") if trim else text, marker
+        if self._ended:
+            return self._take(len(self._buffer)), None
+        stop = _partial_marker_start(self._buffer, markers)
+        return self._take(len(self._buffer[:stop].rstrip("\n")) if trim else stop), None
+
+    def _enter(self, state: State, skipping: int = 0) -> bool:
         self._state = state
         self._take(skipping)
         return True
@@ -78,71 +86,13 @@ class AnswerParser:
     def _may_become(self, markers: Sequence[str]) -> bool:
         return not self._ended and any(marker.startswith(self._buffer) for marker in markers)
 
-    def _start(self) -> bool:
-        if self._buffer.startswith(THINK):
-            return self._enter(self._start_thought, len(THINK))
-        return not self._may_become([THINK]) and self._enter(self._start_answer)
-
-    def _start_thought(self) -> bool:
-        self._buffer = self._buffer.lstrip("\n")
-        return bool(self._buffer) and self._enter(self._thought)
-
-    def _thought(self) -> bool:
-        at = self._buffer.find(THOUGHT)
-        if at >= 0:
-            self._parsed.reasoning += self._take(at).rstrip("\n")
-            return self._enter(self._end_thought, len(THOUGHT))
-        stop = len(self._buffer) if self._ended else _partial_marker_start(self._buffer, THOUGHT)
-        self._parsed.reasoning += self._take(stop)
-        return False
-
-    def _end_thought(self) -> bool:
-        self._buffer = self._buffer.lstrip("\n")
-        return bool(self._buffer) and self._enter(self._start_answer)
-
-    def _start_answer(self) -> bool:
-        if self._buffer.startswith(tuple(self._openers)):
-            return self._enter(self._before_call)
-        return not self._may_become(self._openers) and self._enter(self._content)
-
-    def _content(self) -> bool:
-        stop = len(self._buffer)
-        if self._openers and not self._format.calls_come_first:
-            at = self._buffer.find(self._openers[0])
-            if at >= 0:
-                self._parsed.text += self._take(at).rstrip("\n")
-                return self._enter(self._before_call)
-            if not self._ended:
-                stop = _partial_marker_start(self._buffer, self._openers[0])
-        self._parsed.text += self._take(stop)
-        return False
-
-    def _before_call(self) -> bool:
-        found = _CALL.search(self._buffer)
-        if not found:
-            return False
-        call = ToolCall(index=self.calls, id=f"call_{secrets.token_hex(12)}", name=found[1])
-        self._parsed.tool_calls.append(call)
+    def _begin_call(self, name: str) -> None:
+        self._parsed.tool_calls.append(ToolCall(index=self.calls, id=f"call_{secrets.token_hex(12)}", name=name))
         self.calls += 1
-        return self._enter(self._arguments, found.end())
 
-    def _arguments(self) -> bool:
+    def _add_arguments(self, text: str) -> None:
+        if not text:
+            return
         if not self._parsed.tool_calls:
             self._parsed.tool_calls.append(ToolCall(self.calls - 1))
-        count = 0
-        for character in self._buffer:
-            count += 1
-            if self._in_string:
-                self._in_string = self._escaped or character != '"'
-                self._escaped = not self._escaped and character == "\\"
-            else:
-                self._in_string = character == '"'
-                if character == "{":
-                    self._depth += 1
-                elif character == "}":
-                    self._depth -= 1
-                    if not self._depth:
-                        self._enter(self._before_call)
-                        break
-        self._parsed.tool_calls[-1].arguments += self._take(count)
-        return True
+        self._parsed.tool_calls[-1].arguments += text

@@ -1,7 +1,5 @@
 """What only the CPU back end does: SGMV fused with the base product, quantised panels, and the towers' attention."""
 
-import itertools
-
 import pytest
 import torch
 from torch.nn import functional

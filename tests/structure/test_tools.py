@@ -8,9 +8,8 @@ import pytest
 
 from polyrank import RequestError
 from polyrank.structure.form import AnswerFormat
+from polyrank.structure.formats.json_calls import HERMES, LLAMA, PHI
 from polyrank.structure.options import ToolUse
-from polyrank.structure.reader import AnswerParser
-from polyrank.structure.tools import HERMES, LLAMA, PHI
 from tests.support.engines import checked_engine
 from tests.support.scripted import TEMPLATES, marked_model, saying
 
@@ -265,7 +264,7 @@ def test_any_split_of_the_text_reads_the_same(seed):
     whole = f"<think>\n{thought}\n</think>\n\n{text}"
     whole += style.write([(name, json.loads(values)) for name, values in made]) if made else ""
     reader, cuts = (
-        AnswerParser(AnswerFormat(None, ToolUse(tools=TOOLS), style, "may")),
+        AnswerFormat(None, ToolUse(tools=TOOLS), style, "may").parser(),
         sorted(rng.choices(range(len(whole)), k=40)),
     )
     parts = [reader.read(whole[a:b], last=b is None) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]

@@ -12,6 +12,7 @@ import jinja2
 from polyrank.errors import RequestError
 from polyrank.multimodal.modality import Modality
 from polyrank.sandbox import SandboxError
+from polyrank.structure.formats.base import plain_text
 
 Render = Callable[[Sequence[Mapping[str, Any]], Mapping[str, Any]], str]  # from a conversation and variables
 
@@ -64,10 +65,7 @@ class ChatTemplate:
         if reserved := sorted(variables.keys() & _RESERVED):
             raise RequestError(f"chat_template_kwargs may not set {reserved[0]}", "chat_template_kwargs")
         media: list[MediaPart] = []
-        conversation = [
-            {**message, "content": self._content(message.get("content"), f"messages.{index}.content", media)}
-            for index, message in enumerate(messages)
-        ]
+        conversation = [self._message(message, f"messages.{index}", media) for index, message in enumerate(messages)]
         try:
             text = self._render(conversation, {**self._special_tokens, "add_generation_prompt": True, **variables})
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, SandboxError) as error:
@@ -83,6 +81,12 @@ class ChatTemplate:
         for placeholder, escape in self._escapes.items():
             texts = [segment.replace(escape, placeholder) for segment in texts]
         return texts, [queues[placeholder].popleft() for placeholder in placed]
+
+    def _message(self, message: Mapping[str, Any], path: str, media: list[MediaPart]) -> dict[str, Any]:
+        content = self._content(message.get("content"), f"{path}.content", media)
+        if message.get("role") == "tool" and (text := plain_text(content)) is not None:
+            content = text  # Mistral's multimodal templates would print a list of parts as Python does
+        return {**message, "content": content}
 
     def _content(self, content: Any, path: str, media: list[MediaPart]) -> str | list[dict[str, str]]:
         """Converts a message's content: to a string for a text model, or to a list of parts for a multimodal one."""

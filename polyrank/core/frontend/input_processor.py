@@ -21,8 +21,7 @@ from polyrank.lora.own_text import OwnText
 from polyrank.lora.registration import Selection
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.structure.constraint import Constraint
-from polyrank.structure.form import AnswerFormat, thinking_after
-from polyrank.structure.tools import HERMES
+from polyrank.structure.form import AnswerFormat
 from polyrank.tenants.directory import Directory
 from polyrank.tenants.scope import Scope
 
@@ -32,12 +31,11 @@ _MOST_TOKENIZED = 1 << 20
 
 def _answer_format(rendered: RenderedPrompt) -> AnswerFormat:
     request = rendered.request
-    text_profile = rendered.text_profile
-    use = rendered.request.tool_use
-    thinks = text_profile.thinks and request.messages is not None
-    thinking = thinking_after(rendered.texts[-1]) if thinks else "no"
-    tool_format = text_profile.tools.format if use.callable else HERMES
-    return AnswerFormat(request.params.structured_outputs, use, tool_format, thinking)
+    outputs = request.params.structured_outputs
+    use = request.tool_use
+    if request.messages is None:
+        return AnswerFormat(outputs, use)
+    return rendered.text_profile.style.answer_format(outputs, use, rendered.texts[-1])
 
 
 class InputProcessor:
@@ -133,7 +131,10 @@ class InputProcessor:
         rendered, scope = await self._render(request, selection, self._room_for_prompt(request))
         registrations, plan = selection.under(self._family.adapted_modalities(rendered.modalities))
         self._adapters.check_room(plan)
-        answer_format = _answer_format(rendered)
+        if request.tools:
+            answer_format = await asyncio.wrap_future(self._compilers.submit(scope.share, _answer_format, rendered))
+        else:
+            answer_format = _answer_format(rendered)
         constraint = await self._constraint(rendered, answer_format, scope)
         tokens, media = await self._prompts.complete(rendered, plan, scope)
         plan = plan.triggered_by(tokens)

@@ -134,7 +134,8 @@ class PromptBuilder:
         texts: list[str] = []
         parts: list[MediaPart] = []
         if request.messages is not None and request.prompt is None:
-            messages, variables = text_profile.tools.conversation(request.messages, request.tool_use.tools)
+            messages, variables = text_profile.style.conversation(request.messages, request.tool_use.tools)
+            variables |= text_profile.style.effort_variables(request.reasoning_effort)
             variables = {**self._config.default_chat_template_kwargs, **request.chat_template_kwargs, **variables}
             request = replace(request, messages=messages, chat_template_kwargs=variables)
             texts, parts = text_profile.template.render(messages, variables)
@@ -142,6 +143,8 @@ class PromptBuilder:
             tokens = self._encode(texts, parts, request, text_profile, longest)
         elif request.messages is not None or request.prompt is None or request.chat_template_kwargs or request.tools:
             raise RequestError("A request has either a prompt, or messages with their tools and chat_template_kwargs")
+        elif request.reasoning_effort is not None:
+            raise RequestError("reasoning_effort goes with messages, not with a prompt", "reasoning_effort")
         elif isinstance(request.prompt, str):
             tokens = self._encode([request.prompt], parts, request, text_profile, longest)
         else:

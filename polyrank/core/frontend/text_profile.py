@@ -21,8 +21,7 @@ from polyrank.lora.own_text import SAMPLING_DEFAULTS, TEMPLATE_SECONDS, OwnText,
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.sandbox import Sandbox
 from polyrank.structure.constraint import Grammars
-from polyrank.structure.form import THINK, THOUGHT
-from polyrank.structure.tools import ToolStyle
+from polyrank.structure.style import ChatStyle
 
 _TOKENIZERS = 8  # each takes up to a few hundred megabytes
 
@@ -37,8 +36,7 @@ class TextProfile:
     end_tokens: frozenset[int]
     defaults: Mapping[str, Any]
     grammars: Grammars
-    tools: ToolStyle
-    thinks: bool  # whether its answers may start with reasoning
+    style: ChatStyle
 
 
 def _read_template_option(setting: str) -> str:
@@ -101,12 +99,13 @@ class TextProfiles:
         if own.template:
             render = partial(self._sandbox.call, rendering.render_within_limits, own.template, seconds=TEMPLATE_SECONDS)
         template = ChatTemplate(render, special, list(checkpoint.modalities.values()), checkpoint.family.string_content)
-        ends = self._text.end_tokens | set(own.end_tokens)
         source = own.template or self._template or ""
-        parser = self._config.reasoning_parser
+        style = ChatStyle(source, self._config.tool_call_parser, self._config.reasoning_parser)
+        spelt = [tokenizer.encode(end, add_special_tokens=False) for end in style.ends]
+        format_ends = {tokens[0] for tokens in spelt if len(tokens) == 1 and tokens[0] < checkpoint.vocabulary}
+        ends = self._text.end_tokens | set(own.end_tokens) | format_ends
         with self._grammars_lock:
             grammars = self._grammars.setdefault((tokenizer, ends), Grammars(tokenizer.describe, ends))
-        thinks = (THINK in source or THOUGHT in source) if parser == "auto" else parser != "none"
         return TextProfile(
             codec=tokenizer,
             template=template,
@@ -114,6 +113,5 @@ class TextProfiles:
             end_tokens=ends,
             defaults={**self._defaults, **own.defaults},
             grammars=grammars,
-            tools=ToolStyle(source, self._config.tool_call_parser),
-            thinks=thinks,
+            style=style,
         )

@@ -1,0 +1,90 @@
+"""Chooses the formats of tool calls and reasoning, from a chat template's source or a parser's name."""
+
+import re
+
+from polyrank.structure.formats import harmony, mistral
+from polyrank.structure.formats.base import ToolFormat
+from polyrank.structure.formats.gemma4 import GEMMA4
+from polyrank.structure.formats.harmony import HARMONY, HarmonyCalls
+from polyrank.structure.formats.json_calls import FUNCTOOLS, GRANITE, HERMES, LLAMA, PHI
+from polyrank.structure.formats.lfm2 import LFM2
+from polyrank.structure.formats.mistral import MISTRAL, MISTRAL_LIST
+from polyrank.structure.formats.qwen_xml import QWEN_XML
+from polyrank.structure.reasoning import GEMMA4_CHANNEL, MISTRAL_THINK, THINK_TAGS, ReasoningFormat
+
+Reasoning = ReasoningFormat | HarmonyCalls | None  # Harmony is one format for both
+
+# The names are vLLM's.
+TOOL_PARSERS: dict[str, ToolFormat] = {
+    "hermes": HERMES,
+    "llama3_json": LLAMA,
+    "phi4_mini_json": PHI,
+    "granite": GRANITE,
+    "mistral": MISTRAL,
+    "qwen3_xml": QWEN_XML,
+    "qwen3_coder": QWEN_XML,
+    "gemma4": GEMMA4,
+    "openai": HARMONY,
+    "lfm2": LFM2,
+}
+REASONING_PARSERS: dict[str, Reasoning] = {
+    "none": None,
+    "qwen3": THINK_TAGS,
+    "deepseek_r1": THINK_TAGS,
+    "mistral": MISTRAL_THINK,
+    "gemma4": GEMMA4_CHANNEL,
+    "openai_gptoss": HARMONY,
+}
+
+
+def lists_tools_as_phi(template: str) -> bool:
+    """Returns whether the template takes the tools from a field of the system message, as Phi-4's does."""
+    return "<|tool|>" in template and "functools" not in template
+
+
+def lists_tools(template: str) -> bool:
+    """Returns whether the template uses the variable `tools`."""
+    return not lists_tools_as_phi(template) and bool(re.search(r"{[{%][^}]*\btools\b", template))
+
+
+def _is_harmony(template: str) -> bool:
+    return f"{harmony.CHANNEL}final{harmony.MESSAGE}" in template
+
+
+def tool_format(template: str, parser: str | None) -> ToolFormat | None:
+    """Returns the format of calls, or None if the template asks for one that is not known."""
+    if "functools" in template and parser in (None, "phi4_mini_json"):
+        return FUNCTOOLS
+    if mistral.OPENER in template and parser in (None, "mistral"):
+        return MISTRAL if mistral.ARGUMENTS in template else MISTRAL_LIST
+    if parser:
+        return TOOL_PARSERS[parser]
+    if lists_tools_as_phi(template):
+        return PHI
+    if _is_harmony(template):
+        return HARMONY
+    if not lists_tools(template):
+        return HERMES
+    if HERMES.opener in template:
+        if "<function=" not in template:
+            return HERMES
+        if "<parameter=" in template:
+            return QWEN_XML
+    if GEMMA4.opener in template:
+        return GEMMA4
+    if LFM2.opener in template or re.search(r"List of tools: (<\|tool_list_start\|>)?\[", template):
+        return LFM2
+    if GRANITE.opener in template and "<|start_of_role|>" in template:
+        return GRANITE
+    return LLAMA if "ipython" in template else None
+
+
+def reasoning_format(template: str, parser: str) -> Reasoning:
+    if parser != "auto":
+        return REASONING_PARSERS[parser]
+    if _is_harmony(template):
+        return HARMONY
+    for candidate in GEMMA4_CHANNEL, THINK_TAGS, MISTRAL_THINK:
+        if candidate.opener in template or candidate.closer in template:
+            return candidate
+    return None

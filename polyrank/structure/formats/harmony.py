@@ -1,0 +1,170 @@
+"""Harmony, the format of gpt-oss. An answer is a series of messages, each with a header that names its channel.
+
+`analysis` is reasoning, and `final` is content. `commentary` is content too, unless it is addressed to a function.
+The token `<|call|>` ends the answer, so there is at most one call.
+"""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from polyrank.structure.formats.base import Call, Message, ToolFormat, joined
+from polyrank.structure.lark import SPACED, GrammarBuilder, literal
+from polyrank.structure.options import Function, ToolUse
+from polyrank.structure.reader import Parser, State
+from polyrank.structure.reasoning import Thinking
+
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+CONSTRAIN = "<|constrain|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
+
+_HEADER_STARTS = (START, CHANNEL, CONSTRAIN, MESSAGE)
+_RECIPIENT = re.compile(r" to=functions\.([^\s<]+)")
+
+
+def thinking_after(prompt: str) -> Thinking:
+    """Returns whether the prompt ends within the analysis, within another message, or before a header."""
+    header, opened, body = prompt.rpartition(START)[2].partition(MESSAGE)
+    if not opened or body.endswith((END, *HARMONY.ends)):
+        return "may"
+    return "has begun" if f"{CHANNEL}analysis" in header else "no"
+
+
+def header_end(builder: GrammarBuilder) -> str:
+    """Returns the expression for the end of a header, which may say that the message is JSON."""
+    return builder.rule(f'(" json" | " "? {builder.marker(CONSTRAIN)} "json")? {builder.marker(MESSAGE)}')
+
+
+class HarmonyCalls(ToolFormat):
+    opener = ""  # a call starts with a header, as every message does
+    ends = ("<|call|>", "<|return|>")
+
+    @property
+    def markers(self) -> list[str]:
+        return [*_HEADER_STARTS, END]
+
+    def grammar(self, builder: GrammarBuilder, use: ToolUse) -> str:
+        # The template names the function before the channel, and the model names it after.
+        channel = builder.rule(f'{builder.marker(CHANNEL)} ("commentary" | "analysis")')
+        calls = []
+        for function in use.callable:
+            recipient = literal(f" to=functions.{function.name}")
+            header = f"({recipient} {channel} | {channel} {recipient}) {header_end(builder)}"
+            calls.append(f"{header} {builder.json_arguments(function, use.forced, SPACED)}")
+        return builder.rule(" | ".join(calls))
+
+    def readers(self, functions: Sequence[Function]) -> Callable[[], Parser]:
+        return partial(HarmonyParser, "may", constrained=True)
+
+    def write(self, calls: Sequence[Call]) -> str:
+        written = [
+            f"{CHANNEL}commentary to=functions.{name} json{MESSAGE}{json.dumps(arguments, ensure_ascii=False)}"
+            for name, arguments in calls
+        ]
+        return f"{END}{START}assistant".join(written)
+
+    def declaration(self, function: Function) -> dict[str, Any]:
+        return super().declaration(function) | {"description": function.description or ""}
+
+    def history(self, messages: Sequence[Message]) -> list[Message]:
+        """Rearranges what the template would drop or mistake.
+
+        It shows only one system message and one call of a message, and takes each result for that of the latest call.
+        """
+        system = [message.get("content") for message in messages if message.get("role") == "system"]
+        history: list[Message] = [{"role": "system", "content": joined("", "\n\n", *system)}] if system else []
+        waiting: list[Message] = []  # a message for each call of the last turn that is not in the history yet
+        for message in messages:
+            if message.get("role") == "tool" and waiting:
+                ids = [call["tool_calls"][0].get("id") for call in waiting]
+                answered = message.get("tool_call_id")
+                history += [waiting.pop(ids.index(answered) if answered in ids else 0), message]
+            elif message.get("role") != "system":
+                history += waiting
+                waiting = _one_call_each(message)
+                history += [] if waiting else [message]
+        return history + waiting
+
+
+def _one_call_each(message: Message) -> list[Message]:
+    messages = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in message.get("tool_calls", ())]
+    if messages:
+        # The template shows either of these as the analysis, and refuses a message that has both.
+        messages[0]["content"] = joined(message.get("reasoning"), "\n\n", message["content"])
+    return list(messages)
+
+
+class HarmonyParser(Parser):
+    """Reads an answer's messages. Those of one kind are joined by line breaks.
+
+    Under a grammar, which `constrained` tells of, the final message and a call run to the end of the answer, whatever
+    they spell. Without one there are no calls, and any marker ends a message.
+    """
+
+    def __init__(self, thinking: Thinking, constrained: bool) -> None:
+        self._constrained = constrained
+        self._ends = [END] if constrained else [END, *_HEADER_STARTS]
+        states: dict[Thinking, State] = {"no": self._final, "may": self._before_header, "has begun": self._analysis}
+        super().__init__(states[thinking])
+        self._header_pieces: list[str] = []
+        self._kinds_written: set[str] = set()
+        self._starts_message = False
+
+    def _before_header(self) -> bool:
+        starts = (*_HEADER_STARTS, " to=")
+        if self._buffer.startswith(starts):
+            return self._enter(self._header)
+        return not self._may_become(starts) and self._enter(self._final)
+
+    def _header(self) -> bool:
+        text, marker = self._take_until([MESSAGE])
+        self._header_pieces.append(text)
+        if not marker:
+            return False
+        header = "".join(self._header_pieces)
+        self._header_pieces = []
+        self._starts_message = True
+        recipient = _RECIPIENT.search(header)
+        if recipient and self._constrained:
+            self._begin_call(recipient[1])
+            return self._enter(self._arguments)
+        if f"{CHANNEL}analysis" in header:
+            return self._enter(self._analysis)
+        return self._enter(self._final if f"{CHANNEL}final" in header else self._commentary)
+
+    def _body(self, kind: str, ends: Sequence[str]) -> tuple[str, bool]:
+        """Consumes what it can of a message. Returns that, and whether the message has ended."""
+        text, marker = self._take_until(ends)
+        if text:
+            text = f"\n{text}" if self._starts_message and kind in self._kinds_written else text
+            self._kinds_written.add(kind)
+            self._starts_message = False
+        if marker and marker != END:
+            self._buffer = marker + self._buffer
+        return text, bool(marker) and self._enter(self._before_header)
+
+    def _analysis(self) -> bool:
+        text, ended = self._body("reasoning", self._ends)
+        self._parsed.reasoning += text
+        return ended
+
+    def _commentary(self) -> bool:
+        text, ended = self._body("content", self._ends)
+        self._parsed.text += text
+        return ended
+
+    def _final(self) -> bool:
+        text, ended = self._body("content", [] if self._constrained else self._ends)
+        self._parsed.text += text
+        return ended
+
+    def _arguments(self) -> bool:
+        self._add_arguments(self._take(len(self._buffer)))
+        return False
+
+
+HARMONY = HarmonyCalls()

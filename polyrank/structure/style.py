@@ -1,0 +1,134 @@
+"""How tools, earlier calls and reasoning reach a chat template, and the format that its answers then have."""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from polyrank.errors import RequestError
+from polyrank.structure import detection
+from polyrank.structure.form import AnswerFormat, HarmonyAnswer
+from polyrank.structure.formats import harmony
+from polyrank.structure.formats.base import REASONING_KEYS, Message, ToolFormat, joined
+from polyrank.structure.formats.harmony import HARMONY
+from polyrank.structure.formats.json_calls import HERMES, JsonCalls
+from polyrank.structure.options import StructuredOutputs, Tool, ToolUse
+from polyrank.structure.reasoning import MISTRAL_THINK, ReasoningFormat
+
+
+class ChatStyle:
+    """How one chat template handles tools and reasoning.
+
+    What the template has no support for, of tools, calls and results, is written into its messages.
+    """
+
+    def __init__(self, template: str, tool_parser: str | None, reasoning_parser: str) -> None:
+        self._as_phi = detection.lists_tools_as_phi(template)
+        self._lists_tools = detection.lists_tools(template)
+        self._writes_calls = self._lists_tools and "tool_calls" in template
+        self._format = detection.tool_format(template, tool_parser)
+        self._template_format = detection.tool_format(template, None)  # whatever the model is held to
+        self._reasoning = detection.reasoning_format(template, reasoning_parser)
+        self._thinks_in_content = MISTRAL_THINK.opener in template
+        self._takes_effort = "reasoning_effort" in template
+
+    @property
+    def format(self) -> ToolFormat:
+        if not self._format:
+            raise RequestError(
+                "This chat template writes tool calls in a format that Polyrank does not know. "
+                f"--tool-call-parser holds the model to one of: {', '.join(detection.TOOL_PARSERS)}",
+                "tools",
+            )
+        return self._format
+
+    @property
+    def ends(self) -> set[str]:
+        """The tokens that end an answer in these formats."""
+        formats = self._format, self._template_format, self._reasoning
+        return {end for known in formats if isinstance(known, ToolFormat) for end in known.ends}
+
+    def answer_format(self, outputs: StructuredOutputs | None, use: ToolUse, prompt: str) -> AnswerFormat:
+        """Returns the format of the answer that follows a rendered conversation."""
+        tool_format = self.format if use.callable else None
+        if (tool_format or self._reasoning) is HARMONY:
+            return HarmonyAnswer(outputs, use, HARMONY, harmony.thinking_after(prompt))
+        if not isinstance(self._reasoning, ReasoningFormat):
+            return AnswerFormat(outputs, use, tool_format or HERMES)
+        thinking = self._reasoning.thinking_after(prompt)
+        return AnswerFormat(outputs, use, tool_format or HERMES, thinking, self._reasoning)
+
+    def effort_variables(self, reasoning_effort: str | None) -> dict[str, Any]:
+        """Returns the template's variables for a request's `reasoning_effort`."""
+        if reasoning_effort is None:
+            return {}
+        if not self._takes_effort:
+            raise RequestError("This model's chat template has no use for reasoning_effort", "reasoning_effort")
+        return {"reasoning_effort": reasoning_effort}
+
+    def conversation(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Message], dict[str, Any]]:
+        """Returns the messages and the variables to give the template."""
+        own = self._template_format or HERMES
+        functions = [own.declaration(tool.function) for tool in tools]
+        history = [self._normalised(message, f"messages.{index}") for index, message in enumerate(messages)]
+        history = own.history(history) if self._writes_calls else list(map(self._with_written_calls, history))
+        if self._lists_tools:
+            listed = [{"type": "function", "function": function} for function in functions]
+            return history, {"tools": listed} if listed else {}
+        history = self._with_written_results(history)
+        return self._with_written_tools(history, functions) if functions and history else history, {}
+
+    def _normalised(self, message: Message, path: str) -> Message:
+        """Returns a message with its calls' arguments parsed, and its reasoning under each name that templates use."""
+        normalised = {key: value for key, value in message.items() if key != "tool_calls"}
+        if reasoning := next(filter(None, map(message.get, REASONING_KEYS)), None):
+            normalised |= dict.fromkeys(REASONING_KEYS, reasoning)
+            if self._thinks_in_content:
+                thought = f"{MISTRAL_THINK.opener}{reasoning}{MISTRAL_THINK.closer}"
+                normalised["content"] = joined(thought, "", message.get("content"))
+        if calls := message.get("tool_calls"):
+            normalised["tool_calls"] = [
+                self._parsed(call, f"{path}.tool_calls.{index}.function.arguments") for index, call in enumerate(calls)
+            ]
+        if calls or message.get("role") == "tool":
+            normalised["content"] = normalised.get("content") or ""
+        return normalised
+
+    def _parsed(self, call: Mapping[str, Any], place: str) -> Mapping[str, Any]:
+        """Parses a call's arguments. OpenAI's API has JSON text where templates expect objects."""
+        arguments = call["function"].get("arguments") or {}
+        try:
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"{place} is not JSON: {error}", place) from error
+        if not isinstance(arguments, Mapping) and not isinstance(self._format, JsonCalls | None):
+            raise RequestError(f"{place} is not a JSON object", place)
+        return {**call, "function": {**call["function"], "arguments": arguments}}
+
+    def _with_written_calls(self, message: Message) -> Message:
+        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
+        if not calls:
+            return message
+        return {"role": message.get("role"), "content": joined(message["content"], "\n", self.format.write(calls))}
+
+    def _with_written_results(self, messages: Sequence[Message]) -> list[Message]:
+        history: list[Message] = []
+        for role, run in itertools.groupby(messages, lambda message: message.get("role")):
+            if role != "tool":
+                history += run
+            elif self._as_phi:
+                history += [{"role": "tool_response", "content": message["content"]} for message in run]
+            else:
+                # In one turn, since some templates refuse two in a row from the user.
+                results = [joined("<tool_response>", "\n", message["content"], "</tool_response>") for message in run]
+                history.append({"role": "user", "content": joined("", "\n", *results)})
+        return history
+
+    def _with_written_tools(self, messages: Sequence[Message], functions: list[dict[str, Any]]) -> list[Message]:
+        listed = json.dumps(functions, ensure_ascii=False)
+        first, *rest = messages if messages[0].get("role") == "system" else [{"role": "system"}, *messages]
+        if self._as_phi:
+            return [{"content": "You can call functions.", **first, "tools": listed}, *rest]
+        example = self.format.write([("function_name", {"argument": "value"})])
+        text = f"You can call these functions:\n{listed}\nTo call one, answer in this form:\n{example}"
+        return [{**first, "content": joined(first.get("content"), "\n\n", text)}, *rest]
