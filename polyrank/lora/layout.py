@@ -79,6 +79,7 @@ class Layout:
         self.parameters = parameters or {}
         self.added_tokens = added_tokens
         self.numbers = {target.module: index for index, target in enumerate(targets)}
+        self.expert_modules = {target.module.rpartition(".")[0] for target in targets if target.experts}
         self.tables: dict[str, Target] = {
             target.kind: target for target in targets if target.kind in ("embedding", "head")
         }

@@ -34,7 +34,8 @@ class Oracle:
         adapted = peft.get_peft_model(self.model, peft.LoraConfig(**defaults | settings))
         for key, parameter in adapted.named_parameters():
             if ".lora_B." in key:
-                parameter.data.normal_(std=strength * parameter.shape[-1] ** -0.5)
+                experts = getattr(adapted.get_submodule(key.partition(".lora_B.")[0]), "num_experts", 1)
+                parameter.data.normal_(std=strength * (parameter.shape[-1] // experts) ** -0.5)
         adapted.save_pretrained(self.folder / name)
         self._unload(adapted)
         self.adapters[name] = self.folder / name

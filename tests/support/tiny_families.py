@@ -1,6 +1,7 @@
 """Tiny random checkpoints of the families with experts, recurrent layers or other heads than Llama's."""
 
 import pytest
+import torch
 import transformers
 
 from tests.support import tiny
@@ -118,3 +119,32 @@ def build(folder, name, **changes):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"This transformers has no {kind}")
     return sharpen(tiny.text_model(folder, kind, **settings | changes))
+
+
+def expert_parameters(model):
+    """The names by which PEFT targets a model's routers that are no linear layers, and its experts."""
+    routers, experts = set(), set()
+    for path, module in model.named_modules():
+        ending = ".".join(path.split(".")[-2:])
+        for name, parameter in module.named_parameters(recurse=False):
+            if path.endswith(".experts") and parameter.ndim == 3:
+                experts.add(f"experts.{name}")
+            elif path.endswith((".gate", ".router")) and name == "weight" and not isinstance(module, torch.nn.Linear):
+                routers.add(f"{ending}.weight")
+    return sorted(routers), sorted(experts)
+
+
+def make_adapters(oracle):
+    """Three adapters. "A" is on every linear layer, with the experts and the routers; "B" is on some of attention and
+    on the experts' second matrix alone; "C" is on some linear layers and on no expert."""
+    routers, experts = expert_parameters(oracle.model)
+    modules = oracle.model.named_modules()
+    paths = [path for path, module in modules if isinstance(module, torch.nn.Linear) and path != "lm_head"]
+    # With their parents' names, since PEFT would take a bare `down_proj` to mean the experts' too.
+    linears = sorted({".".join(path.split(".")[-2:]) for path in paths})
+    attention = [path for path in linears if path.endswith(("q_proj", "o_proj", "out_proj"))]
+    others = [path for path in linears if path.endswith(("k_proj", "v_proj", "in_proj", "_qkv", "_qkvz", "in_proj_b"))]
+    oracle.make_adapter("A", r=4, target_modules=linears, target_parameters=[*routers, *experts] or None)
+    oracle.make_adapter("B", r=7, target_modules=attention, target_parameters=experts[:1] or None)
+    oracle.make_adapter("C", r=2, target_modules=others, strength=0.6)
+    return oracle

@@ -44,7 +44,7 @@ def inspect_adapter(source: Source, options: dict[str, Any]) -> dict[str, Any]:
             layout = checkpoint.load(weights, 2, config.max_added_tokens)[0].layout
         reader = AdapterReader(layout, checkpoint.base(), config.max_lora_rank, sandbox)
         intake = Intake(reader, TextReader(checkpoint.text, sandbox), check=lambda _, text: check_defaults(text))
-        found = intake.examine_staged(folder, notices)
+        found = intake.examine_staged(folder, notices, source.expert_layout)
     manifest = found.adapter.manifest
     return {
         "model": model,

@@ -8,7 +8,7 @@ from polyrank.errors import AdapterError
 from polyrank.lora.adapter import Adapter, Packed
 from polyrank.lora.own_text import OwnText, TextReader
 from polyrank.lora.peft.reader import AdapterReader
-from polyrank.lora.peft.sources import SMALL_FILES, Source, stage
+from polyrank.lora.peft.sources import SMALL_FILES, ExpertLayout, Source, stage
 from polyrank.lora.weights import LoraWeights
 
 _WIDEST_TYPE = 8
@@ -51,10 +51,10 @@ class Intake:
 
     def examine(self, source: Source, scratch: Path) -> Candidate:
         """Copies the source into `scratch` and checks it. The result's tensors memory-map a file there."""
-        return self.examine_staged(scratch, stage(source, scratch, self.most_bytes))
+        return self.examine_staged(scratch, stage(source, scratch, self.most_bytes), source.expert_layout)
 
-    def examine_staged(self, scratch: Path, notices: list[str]) -> Candidate:
-        weights, reader_notices = self.reader.read(scratch)
+    def examine_staged(self, scratch: Path, notices: list[str], expert_layout: ExpertLayout | None) -> Candidate:
+        weights, reader_notices = self.reader.read(scratch, expert_layout)
         text, tokenizer = self.text_reader.read(scratch, weights.vocabulary or self.reader.layout.vocabulary)
         return Candidate(*self._admit(weights, text), text, tokenizer, (*reader_notices, *notices))
 

@@ -14,9 +14,12 @@ from torch.nn import functional
 from polyrank.errors import AdapterError
 from polyrank.lora.layout import Layout
 from polyrank.lora.peft.base import Base, BaseTensors
-from polyrank.lora.peft.saved import Saved, SavedModule
+from polyrank.lora.peft.expert_layouts import unpack_parameters
+from polyrank.lora.peft.experts import RanksAndScales, SavedExperts
+from polyrank.lora.peft.saved import WRAPPED, Saved, SavedModule
 from polyrank.lora.peft.settings import MERGE, Settings, read_settings
-from polyrank.lora.peft.sources import CONFIG, WEIGHTS
+from polyrank.lora.peft.sources import CONFIG, WEIGHTS, ExpertLayout
+from polyrank.lora.peft.split_qkv import fused_lora, split_projections
 from polyrank.lora.peft.tables import base_table, read_tables
 from polyrank.lora.targets import DECODER, Target
 from polyrank.lora.weights import LoraWeights, ModuleWeights
@@ -30,12 +33,12 @@ class AdapterReader:
     max_rank: int
     sandbox: Sandbox
 
-    def read(self, folder: Path) -> tuple[LoraWeights, list[str]]:
+    def read(self, folder: Path, expert_layout: ExpertLayout | None = None) -> tuple[LoraWeights, list[str]]:
         """Returns the adapter's weights, and the warnings to show to whoever registered it.
 
         The tensors memory-map the weights file, so that must be a copy that no trainer overwrites.
         """
-        settings = read_settings(folder / CONFIG)
+        settings = read_settings(folder / CONFIG, expert_layout)
         notices = []
         try:
             tensors = load_file(folder / WEIGHTS)
@@ -46,7 +49,10 @@ class AdapterReader:
         trained_on = settings.base_model_name_or_path or self.base.name
         if Path(trained_on).name.lower() not in self.base.name.lower().split("/"):
             notices.append(f"It was trained on {trained_on[:200]!r}. Its shapes fit, but is that the same model?")
-        return _Reading(self, settings, Saved(tensors, self.layout)).weights(), notices
+        saved = Saved(tensors, self.layout)
+        if not unpack_parameters(saved, settings, self.layout) and settings.expert_layout:
+            notices.append("expert_layout is not used: the adapter has no tensor that it could describe")
+        return _Reading(self, settings, saved).weights(), notices
 
 
 class _Reading:
@@ -65,18 +71,24 @@ class _Reading:
     def weights(self) -> LoraWeights:
         layout = self._layout
         modules = self._saved.modules
-        adapted = [
-            module
-            for name, module in modules.items()
-            if layout.target(name) and ("lora_A" in module or "lora_B" in module)
-        ]
-        scales = self._settings.ranks_and_scales([module.path for module in adapted], self._reader.sandbox)
+        experts = SavedExperts(self._saved, self._settings, layout)
+        split = split_projections(self._saved, self._settings, layout)
+        targets = [target for target in layout.targets if not target.experts]
+        adapted = [modules[target.module] for target in targets if target.module in modules]
+        adapted = [module for module in adapted if "lora_A" in module or "lora_B" in module]
+        adapted += [module for parts in split.values() for module in parts]
+        paths = [*(module.path for module in adapted), *experts.paths()]
+        scales = self._settings.ranks_and_scales(paths, self._reader.sandbox)
         for name, module in modules.items():
             self._read_parameters(name, module)
-        by_module = {}
-        for target in layout.targets:
+        by_module = self._experts(experts, scales)
+        for target in targets:
             module = modules.get(target.module, SavedModule(target.module))
             module_weights = self._module_weights(target, module, scales.get(module.path))
+            if target.module in split:
+                lora = fused_lora(target, split[target.module], scales)
+                self._check_rank(lora.rank, f"{target.module} has rank {lora.rank}, the sum of q's, k's and v's")
+                module_weights = replace(lora, shift=module_weights.shift)
             if module_weights.tensors:
                 by_module[target.module] = module_weights
         self._check_nothing_else_changes()
@@ -86,6 +98,16 @@ class _Reading:
             self._check_alora(by_module, invocation_tokens)
         vocabulary = None if self._vocabulary == layout.vocabulary else self._vocabulary
         return LoraWeights(by_module, self._parameters, invocation_tokens, vocabulary)
+
+    def _experts(self, experts: SavedExperts, scales: RanksAndScales) -> dict[str, ModuleWeights]:
+        for path in experts.paths():
+            rank, _ = scales[path]
+            self._check_rank(rank, f"{path} has rank {rank}")
+        return experts.weights(scales)
+
+    def _check_rank(self, served_rank: int, finding: str) -> None:
+        if served_rank > self._reader.max_rank:
+            raise AdapterError(f"{finding}, above the limit of {self._reader.max_rank} (--max-lora-rank)")
 
     def _check_copies(self) -> None:
         """Refuses an adapter that lacks one of its `modules_to_save`, since the base's would silently be used."""
@@ -156,6 +178,9 @@ class _Reading:
     def _check_nothing_else_changes(self) -> None:
         """Names a module that the model has but no adapter can change, such as a LayerNorm of the general model."""
         for name, module in self._saved.modules.items():
+            if module.tensors and name.replace(WRAPPED, "") in self._layout.expert_modules:
+                key, _ = next(iter(module.tensors.values()))
+                raise AdapterError(f"The adapter holds {key}, but experts take only a LoRA. {MERGE}")
             if module.tensors and not self._layout.target(name) and self._is_frozen(f"{name}.weight"):
                 raise AdapterError(
                     f"The adapter changes {module.path}, but on this model adapters act only on linear layers, "
@@ -169,12 +194,9 @@ class _Reading:
         settings = self._settings
         weight = cache(lambda: self._base_weight(target))
         converted = settings.init_lora_weights in ("pissa", "olora") and target.kind != "embedding"
-        served_rank = 2 * rank if converted else rank
-        if served_rank > self._reader.max_rank:
-            note = ", twice that once converted" if converted else ""
-            raise AdapterError(
-                f"{module.path} has rank {rank}{note}, above the limit of {self._reader.max_rank} (--max-lora-rank)"
-            )
+        if converted:
+            self._check_rank(2 * rank, f"{module.path} has rank {rank}, twice that once converted")
+        self._check_rank(rank, f"{module.path} has rank {rank}")
         inputs = self._vocabulary if target.kind == "embedding" else target.inputs
         outputs = self._vocabulary if target.kind == "head" else target.outputs
         a = self._matrix(module, "A", rank, inputs)

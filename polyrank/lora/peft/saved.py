@@ -12,12 +12,32 @@ from polyrank.lora.layout import Layout
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _KEY = re.compile(
     r"(?:base_model\.model\.)?(?P<path>.+?)"
-    r"(?:\.(?:token_adapter|base_layer|modules_to_save(?:\.default)?))*"
+    r"(?P<wrappers>(?:\.(?:token_adapter|base_layer|modules_to_save(?:\.default)?))*)"
     r"\.(?P<role>lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta|original_module|\w+$)"
     r"(?:\.default)?(?:\.weight|(?P<bias>\.bias))?"
 )
 _FOR_TRAINING = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 _ROLES = {"lora_embedding_A": "lora_A", "lora_embedding_B": "lora_B"}
+WRAPPED = ".base_layer"  # PEFT nests a wrapper for each of a module's target parameters
+# What trainers with models of their own call a module. Each applies only if the model has no module of that path.
+_ALIASES = (
+    (re.compile(r"^model\.(language_model\.)?(unembed_tokens|lm_head)$"), "lm_head"),  # Tinker
+    (re.compile(r"\.attn\."), ".self_attn."),  # Tinker's gpt-oss
+    (re.compile(r"\.router\.linear$"), ".router"),  # Unsloth's gpt-oss
+)
+_WITH_TOWER = "model.language_model."
+
+
+def _in_this_model(name: str, layout: Layout) -> str:
+    """Maps a path of the same decoder in another model class, or in another trainer, to this model's."""
+    if name in layout.numbers:
+        return name
+    if layout.tables["embedding"].module.startswith(_WITH_TOWER):
+        name = re.sub(r"^model\.(?=layers\.|embed_tokens$|norm$)", _WITH_TOWER, name)
+    elif name.startswith(_WITH_TOWER):
+        name = f"model.{name.removeprefix(_WITH_TOWER)}"
+    aliases = (pattern.sub(replacement, name) for pattern, replacement in _ALIASES)
+    return next((alias for alias in aliases if alias in layout.numbers), name)
 
 
 class SavedModule:
@@ -28,14 +48,21 @@ class SavedModule:
     def __contains__(self, role: str) -> bool:
         return role in self.tensors
 
+    def shape(self, role: str) -> tuple[int, ...]:
+        self._check_present(role)
+        return tuple(self.tensors[role][1].shape)
+
+    def _check_present(self, role: str) -> None:
+        if role not in self:
+            suffix = ".weight" if role.endswith(("_A", "_B")) else ""
+            raise AdapterError(f"{self.path}.{role}{suffix} is missing")
+
     def take(self, role: str, *shape: int | None) -> Tensor:
         """Removes and returns the tensor with this role, after checking its shape.
 
         A size of None matches any size. Trailing sizes of 1, such as those of a convolution's B, are ignored.
         """
-        if role not in self:
-            suffix = ".weight" if role.endswith(("_A", "_B")) else ""
-            raise AdapterError(f"{self.path}.{role}{suffix} is missing")
+        self._check_present(role)
         key, tensor = self.tensors.pop(role)
         fitted = tensor.flatten(len(shape) - 1) if tensor.ndim > len(shape) > 0 else tensor
         if fitted.ndim != len(shape) or any(
@@ -52,6 +79,7 @@ class SavedModule:
 class Saved:
     def __init__(self, tensors: Mapping[str, Tensor], layout: Layout) -> None:
         self.modules: dict[str, SavedModule] = {}  # by the module's path in current transformers
+        self.values = sum(tensor.numel() for tensor in tensors.values())
         self._strays = []
         for key, tensor in tensors.items():
             if _FOR_TRAINING.search(key):
@@ -69,6 +97,9 @@ class Saved:
             path = match["path"]
             role = _ROLES.get(match["role"], match["role"]) + (match["bias"] or "")
             name, _, role = layout.rename(f"{path}.{role.replace('.', ' ')}").rpartition(".")
+            name = _in_this_model(name, layout)
+            if name in layout.expert_modules:
+                name += WRAPPED * match["wrappers"].count(WRAPPED)
             module = self.modules.setdefault(name, SavedModule(path))
             _, first = module.tensors.setdefault(role.replace(" ", "."), (key, tensor))
             if module.path != path or not (first is tensor or torch.equal(first, tensor)):

@@ -10,13 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 from polyrank import hub
 from polyrank.errors import AdapterError, describe
 from polyrank.lora.peft import patterns
+from polyrank.lora.peft.sources import ExpertLayout
 from polyrank.sandbox import Sandbox, SandboxError
 
 # Settings that only steer training or record its origin. The initialisers' own settings matter only through
 # `init_lora_weights`. QA-LoRA acts only on a GPTQ base, where its A has a shape that fits no other base.
 # The last three are written by ms-swift.
 INERT = frozenset({
-    "auto_mapping", "revision", "peft_version", "inference_mode", "runtime_config", "lora_dropout", "fan_in_fan_out",
+    "revision", "inference_mode", "runtime_config", "lora_dropout", "fan_in_fan_out",
     "megatron_config", "megatron_core", "use_qalora", "qalora_group_size", "velora_config", "monteclora_config",
     "eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config",
     "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr",
@@ -25,7 +26,6 @@ MERGE = "Merge it into its base with PEFT's merge_and_unload, and serve the resu
 REFUSED = {
     "layer_replication": f"it changes the number of layers. {MERGE}",
     "kasa_config": f"KaSA changes the base weights. {MERGE}",
-    "target_parameters": "these models have no parameters that need it. Train with target_modules",
     "arrow_config": "Arrow only routes between other adapters. Register those, and stack them in the request",
 }
 _KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -60,6 +60,7 @@ class Settings(BaseModel):
     rank_pattern: dict[str, _Rank] | None = None
     alpha_pattern: dict[str, _Alpha] | None = None
     target_modules: list[str] | str | None = None
+    target_parameters: list[str] | None = None
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
     layers_pattern: list[str] | str | None = None
@@ -71,6 +72,12 @@ class Settings(BaseModel):
     trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] | None = None
     ensure_weight_tying: bool | None = False
     alora_invocation_tokens: list[NonNegativeInt] | None = Field(None, max_length=1024)
+    # These say how tensors for all of a layer's experts are laid out. The first is ours, and the last two Unsloth's.
+    expert_layout: ExpertLayout | None = None
+    peft_version: Any = None
+    auto_mapping: dict[str, Any] | None = None
+    lora_b_layout: str | None = Field(None, alias="lora_B_layout")
+    unsloth_fused_expert_lora: dict[str, Any] | None = None
 
     def ranks_and_scales(self, modules: Sequence[str], sandbox: Sandbox) -> dict[str, tuple[int, float]]:
         """Returns each module's rank and scale, as PEFT computes them.
@@ -85,16 +92,20 @@ class Settings(BaseModel):
                 found = sandbox.call(patterns.look_up, fields, modules, seconds=_PATTERN_SECONDS)
         except SandboxError as error:
             raise AdapterError(f"The patterns in adapter_config.json cannot be matched: {error}") from error
+        selectors = "target_modules and target_parameters" if self.target_parameters else "target_modules"
         result = {}
         for module, (selected, rank, alpha) in zip(modules, found, strict=True):
             if not selected and not (self.ensure_weight_tying and module.endswith("lm_head")):
-                raise AdapterError(f"The adapter has weights for {module}, which its target_modules do not select")
+                raise AdapterError(f"The adapter has weights for {module}, which its {selectors} do not select")
             result[module] = rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
         return result
 
     def saves(self, module: str) -> bool:
         """Returns whether the module is among `modules_to_save`, so that PEFT trained a copy of it."""
         return module.endswith(tuple(self.modules_to_save or ()))
+
+
+_SERVED = {field.alias or name for name, field in Settings.model_fields.items()}
 
 
 def _refusal(fields: dict[str, Any]) -> str | None:
@@ -106,7 +117,7 @@ def _refusal(fields: dict[str, Any]) -> str | None:
     if task in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
         return f"task_type is {task}: it is a classifier, and Polyrank only generates text. Serve it with transformers"
     for name, value in fields.items():
-        if value and name not in Settings.model_fields.keys() | INERT:
+        if value and name not in _SERVED | INERT:
             unknown = "Polyrank does not know this setting. If it changes nothing at inference, delete it"
             return f"it sets {name[:80]}: {REFUSED.get(name, unknown)}"
     initialiser = fields.get("init_lora_weights")
@@ -123,8 +134,11 @@ def _refusal(fields: dict[str, Any]) -> str | None:
     return None
 
 
-def read_settings(path: Path) -> Settings:
+def read_settings(path: Path, expert_layout: ExpertLayout | None = None) -> Settings:
+    """An `expert_layout` that is given at registration takes the place of the file's."""
     fields = hub.read_json(path, AdapterError)
+    if expert_layout:
+        fields["expert_layout"] = expert_layout
     if refusal := _refusal(fields):
         raise AdapterError(f"{path.name} cannot be served: {refusal}")
     try:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, Literal, get_args
 
 from polyrank import hub
 from polyrank.errors import AdapterError
@@ -28,6 +28,8 @@ _UNUSED = {
 _KNOWN = (WEIGHTS, *SMALL_FILES, *_MORE_WEIGHTS, *_UNUSED)
 
 Files = Mapping[str, Callable[[], IO[bytes]]]
+ExpertLayout = Literal["rank_major", "rank_major_transposed", "grouped_by_expert", "grouped_by_expert_transposed"]
+EXPERT_LAYOUTS: tuple[str, ...] = get_args(ExpertLayout)
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Source:
     """Where an adapter's files come from.
 
     For an upload, `files` holds them and `location` is only a label. A `public` source is a hub id, fetched with no
-    token.
+    token. `expert_layout` says how to read tensors for experts that could be read in more than one way.
     """
 
     location: str
@@ -43,6 +45,11 @@ class Source:
     subfolder: str | None = None
     files: Mapping[str, IO[bytes]] | None = None
     public: bool = False
+    expert_layout: ExpertLayout | None = None
+
+    def __post_init__(self) -> None:
+        if self.expert_layout not in (None, *EXPERT_LAYOUTS):
+            raise AdapterError(f"expert_layout must be one of {', '.join(EXPERT_LAYOUTS)}", "expert_layout")
 
 
 def _in_folder(source: Source, subfolder: PurePosixPath) -> Files:
