@@ -16,7 +16,7 @@ pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.failures"]
 
 from polyrank.core.engine import tune_interpreter  # noqa: E402
-from tests.support import tiny, tiny_media  # noqa: E402
+from tests.support import tiny, tiny_media, tiny_towers  # noqa: E402
 from tests.support.cuda_stand_in.build import Unavailable, build  # noqa: E402
 from tests.support.engines import checked_engine  # noqa: E402
 from tests.support.forked_ranks import ForkedRank  # noqa: E402
@@ -87,7 +87,8 @@ def families(tmp_path_factory):
         if name == "phi4mm":
             oracle = Phi4Oracle(folder)
         else:
-            oracle = MediaOracle(getattr(tiny if name == "idefics3" else tiny_media, name)(folder / "model"), folder)
+            module = next(module for module in (tiny, tiny_media, tiny_towers) if hasattr(module, name))
+            oracle = MediaOracle(getattr(module, name)(folder / "model"), folder)
         for part, pattern in {"decoder": DECODER, "tower": TOWER, "projector": PROJECTOR, "whole": ""}.items():
             layers = oracle.model.named_modules()
             paths = [path for path, each in layers if type(each) is torch.nn.Linear and re.search(pattern, path)]

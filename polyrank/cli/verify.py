@@ -20,6 +20,7 @@ def add_verify(parser: argparse.ArgumentParser) -> None:
     add("--prompt", default="Describe what you have been given, in one sentence.")
     add("--image", type=Path, metavar="FILE", help="in place of a synthetic image")
     add("--audio", type=Path, metavar="FILE", help="in place of synthetic audio")
+    add("--video", type=Path, metavar="FILE", help="in place of a synthetic video")
     add("--max-tokens", type=positive, default=8, metavar="N")
     add("--tolerance", type=float, default=2e-3, help="in log-probabilities; the default suits float32, as used here")
     add_engine_flags(parser, *_NOT_VERIFIED)
@@ -32,7 +33,7 @@ def _verify(arguments: argparse.Namespace) -> None:
 
     options = {"dtype": "float32", **engine_options(arguments)}
     config = EngineConfig.checked(options.pop("model"), options)
-    given = {"image": arguments.image, "audio": arguments.audio}
+    given = {"image": arguments.image, "audio": arguments.audio, "video": arguments.video}
     files = {name: file for name, file in given.items() if file}
     findings = verify(config, arguments.adapters, arguments.prompt, files, arguments.max_tokens)
     rich.print(table(findings, arguments.tolerance))

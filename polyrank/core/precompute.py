@@ -59,8 +59,10 @@ class Precomputer:
         checkpoint = self._checkpoint
         dtype = memory_plan.choose_dtype(config.dtype, checkpoint.dtype)
         kernels = select_kernels(config.kernels, memory_plan.choose_device(config.device), dtype)
+        build = checkpoint.family.plugins["image"].encoder
+        assert build
         with checkpoint.weights(kernels) as weights:
-            return checkpoint.family.plugins["image"].encoder(checkpoint.config, weights)
+            return build(checkpoint.config, weights)
 
     def _part(self, kind: str, image: Picture, settings: Mapping[str, Any]) -> dict[str, str]:
         images = self._images

@@ -38,7 +38,7 @@ _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """One rank's weights on its device: the language model, an encoder for each modality, and where adapters act."""
+    """One rank's weights on its device: the language model, the encoders by modality, and where adapters act."""
 
     decoder: Model
     encoders: Mapping[str, Encoder]
@@ -187,8 +187,8 @@ class Checkpoint:
         decoder = family.load_model(
             self._text, weights, tied=self._tied, length=length, added_tokens=added_tokens, placement=placement
         )
-        plugins = family.plugins.items() if placement.first else ()
-        encoders = {name: plugin.encoder(self.config, weights) for name, plugin in plugins}
+        plugins = family.plugins_for(self.config).items() if placement.first else ()
+        encoders = {name: plugin.encoder(self.config, weights) for name, plugin in plugins if plugin.encoder}
         if not placement.last:
             self._check_first_stage(encoders, len(placement.layers(self._text.num_hidden_layers)))
         own_tokens = decoder.vocabulary.tokens
@@ -223,7 +223,7 @@ class Checkpoint:
         generation = self.folder / "generation_config.json"
         self.generation = hub.read_json(generation, ConfigError) if generation.is_file() else {}
         self.modalities: dict[str, Modality] = {}
-        if self.family.plugins:
+        if self.family.plugins_for(self.config):
             self._load_processor(processor_folder)
         else:
             self.tokenizer = self.family.tokenizer(self._tokenizer_folder)
@@ -236,7 +236,7 @@ class Checkpoint:
         else:
             self.tokenizer = self.family.tokenizer(self._tokenizer_folder)
         self.chat_template = processor.chat_template or self.tokenizer.chat_template
-        for name, plugin in self.family.plugins.items():
+        for name, plugin in self.family.plugins_for(self.config).items():
             self.modalities[name] = plugin.modality(processor, self.config)
             placeholder = self.modalities[name].placeholder
             token = self.tokenizer.added_tokens_encoder.get(placeholder)

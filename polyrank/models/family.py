@@ -44,7 +44,7 @@ class Plugin:
     """One modality of a family: its half in the front end, and its half on the device."""
 
     modality: Callable[[Any, Any], Modality]  # from transformers' processor and config
-    encoder: Callable[[Any, Weights], Encoder]  # from the config
+    encoder: Callable[[Any, Weights], Encoder] | None = None  # from the config; None if the modality `shares` one
 
 
 class Family:
@@ -75,6 +75,10 @@ class Family:
         from transformers import AutoProcessor  # here, since it takes seconds to import and text models need none
 
         return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+
+    def plugins_for(self, config: Any) -> Mapping[str, Plugin]:
+        """Those of `plugins` whose towers this checkpoint has."""
+        return self.plugins
 
     def dialect(self, text_config: Any) -> Dialect | None:
         return DIALECTS.get(text_config.model_type)

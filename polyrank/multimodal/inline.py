@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from polyrank.errors import RequestError
 
-MAX_BYTES = 32 << 20  # of an encoded image or clip
+MAX_BYTES = 32 << 20  # of an encoded image, video or clip
 _SLICE = 1 << 14
 
 

@@ -53,6 +53,7 @@ class MediaLoader:
         self._capacity = cache_bytes
         self._size = 0
         self._workers = FairExecutor(_WORKERS, "media")
+        self._slow_workers = FairExecutor(_WORKERS, "slow-media")
         self._hashers = FairExecutor(_WORKERS, "digest")
         self._lock = threading.Lock()
         self._cache: dict[bytes, tuple[Processed, Share]] = {}
@@ -77,12 +78,14 @@ class MediaLoader:
                 self._idle.unpin(key, owner, processed.nbytes)
                 return digest, processed
             if key not in self._running:
-                self._running[key] = self._workers.submit(requester.share, self._process, key, requester.owner, *work)
+                workers = self._slow_workers if modality.is_slow else self._workers
+                self._running[key] = workers.submit(requester.share, self._process, key, requester.owner, *work)
             job = self._running[key]
         return digest, await asyncio.shield(asyncio.wrap_future(job))  # others may be waiting for it too
 
     def close(self) -> None:
         self._workers.close()
+        self._slow_workers.close()
         self._hashers.close()
 
     def _key(self, requester: Requester, digest: bytes) -> bytes:

@@ -46,8 +46,11 @@ class Modality(ABC):
     precomputed: ClassVar[Mapping[str, Stage]] = {}  # the content parts that hold arrays, with their stages
     settings_type: ClassVar[type[Settings]] = Settings
     marker: ClassVar[re.Pattern[str] | None] = None  # what users may write in a message's text to place an item
+    is_slow: ClassVar[bool] = False  # whether an item may take so long to process that other kinds must not wait for it
 
     longest_block = 0  # the longest run of embeddings with bidirectional attention
+    wrapper: tuple[str, str] | None = None  # text around the placeholder that an item's tokens replace too
+    shares = ""  # the modality whose tower and projector its items go through, if it has none of its own
 
     def __init__(self, processor: Any, config: Any, placeholder: str) -> None:
         """Takes transformers' `processor` and `config`, and the text that the chat template writes for an item."""
@@ -56,6 +59,11 @@ class Modality(ABC):
         self.placeholder = placeholder
         # A subclass puts the processor's defaults here, and `configure` overrides them.
         self.defaults: dict[str, Any] = {}
+
+    @property
+    def encoder(self) -> str:
+        """The modality under whose name its tower and projector are known."""
+        return self.shares or self.name
 
     def settings(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the defaults with these overrides, checked and fit for JSON."""

@@ -21,7 +21,7 @@ from polyrank.core.worker import memory_plan
 from polyrank.errors import AdapterError, ConfigError, RequestError
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.models.families.phi4mm import NativePhi4
-from polyrank.multimodal import audio_decoding, image_decoding
+from polyrank.multimodal import audio_decoding, image_decoding, video_decoding
 from polyrank.multimodal.audio import AudioModality
 from polyrank.verify.phi4mm import Phi4Reference
 from polyrank.verify.reference import Reference
@@ -45,6 +45,11 @@ class Finding:
         return self.error is not None and self.error <= tolerance
 
 
+def _synthetic_image() -> Image.Image:
+    fractal = Image.effect_mandelbrot((256, 256), (-2, -1.3, 0.6, 1.3), 30)
+    return Image.merge("RGB", [fractal, Image.linear_gradient("L"), Image.radial_gradient("L")]).resize((400, 300))
+
+
 def _media(checkpoint: Checkpoint, files: Mapping[str, Path]) -> dict[str, Any]:
     """Returns an item of each kind that the model takes: the user's file, or else a synthetic one."""
     if unknown := sorted(files.keys() - checkpoint.modalities.keys()):
@@ -53,12 +58,7 @@ def _media(checkpoint: Checkpoint, files: Mapping[str, Path]) -> dict[str, Any]:
     try:
         name = "image"
         if name in checkpoint.modalities:
-            if name in files:
-                media[name] = image_decoding.as_seen(files[name].read_bytes())
-            else:
-                fractal = Image.effect_mandelbrot((256, 256), (-2, -1.3, 0.6, 1.3), 30)
-                drawn = Image.merge("RGB", [fractal, Image.linear_gradient("L"), Image.radial_gradient("L")])
-                media[name] = drawn.resize((400, 300))
+            media[name] = image_decoding.as_seen(files[name].read_bytes()) if name in files else _synthetic_image()
         name = "audio"
         audio = checkpoint.modalities.get(name)
         if isinstance(audio, AudioModality):
@@ -69,6 +69,13 @@ def _media(checkpoint: Checkpoint, files: Mapping[str, Path]) -> dict[str, Any]:
                 chirp = np.sin(2000 * seconds**2) / 2 + np.random.default_rng(0).normal(0, 0.01, len(seconds))
                 samples = chirp.astype(np.float32)
             media[name] = samples, audio.rate
+        name = "video"
+        if name in files:
+            media[name] = files[name].read_bytes()
+            video_decoding.open_video(media[name])
+        elif name in checkpoint.modalities:
+            turning = [_synthetic_image().rotate(30 * second).resize((160, 120)) for second in range(4)]
+            media[name] = np.stack([np.asarray(frame) for frame in turning]), 1.0
     except RequestError as error:
         raise ConfigError(f"{files[name]} cannot be used: {error}") from error
     return media
@@ -111,6 +118,7 @@ def verify(
     """
     checkpoint = config.open_checkpoint()
     media = _media(checkpoint, files)
+    media = {name: item for name, item in media.items() if name in files or config.media_limit(name)}
     names = {f"adapter-{index}": source for index, source in enumerate(adapters, 1)}
     if media and not checkpoint.chat_template:
         raise ConfigError("The model has no chat template, so no message can be built for its media")

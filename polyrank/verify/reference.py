@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import peft
 import torch
 import transformers
@@ -20,6 +21,8 @@ from polyrank.lora.peft.sources import CONFIG, WEIGHTS
 from polyrank.lora.registration import Registration
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.models.weights import open_shards
+from polyrank.multimodal.video import VideoModality
+from polyrank.multimodal.video_decoding import open_video
 
 PREFIX = "base_model.model."
 
@@ -77,12 +80,26 @@ class Reference:
             tokenize=False,
         )
         started = not modalities or bool(tokenizer.bos_token and text.startswith(tokenizer.bos_token))
-        given = {"images": [media["image"]], **settings} if "image" in media else {}
+        given: dict[str, Any] = {}
+        if "image" in media:
+            given |= {"images": [media["image"]], "images_kwargs": dict(settings)}
+        if "video" in media:
+            given |= self._video_inputs(media["video"])
         if "audio" in media:
             given |= {"audio": [media["audio"][0]], "sampling_rate": media["audio"][1]}
         processor = next((modality.processor for modality in modalities.values()), tokenizer)
         inputs = processor(text=text, **given, add_special_tokens=not started, return_tensors="pt")
-        return {name: tensor for name, tensor in inputs.items() if name != "attention_mask"}
+        return {name: tensor for name, tensor in inputs.items() if name not in ("attention_mask", "video_metadata")}
+
+    def _video_inputs(self, content: Any) -> dict[str, Any]:
+        """Returns the processor's arguments for a video: the frames that it samples, at their full size."""
+        videos = self.checkpoint.modalities["video"]
+        assert isinstance(videos, VideoModality)
+        video = open_video(content)
+        metadata = videos.sample(video, videos.defaults)
+        frames = np.stack(list(video.read(metadata.frames_indices)))
+        options = {"video_metadata": [metadata], "do_sample_frames": False, **videos.sizing(videos.defaults)}
+        return {"videos": [frames], "videos_kwargs": options}
 
     @torch.no_grad()
     def logprobs(self, inputs: Mapping[str, Tensor], answer: Sequence[int], adapters: Sequence[Registration]) -> Tensor:

@@ -35,11 +35,11 @@ def verify(capsys, monkeypatch):
 def test_every_family(verify, families, name):
     oracle = families(name)
     effects = verify(oracle.source, oracle.adapters["whole"], oracle.adapters["tower"])
-    assert len(effects) == 6
+    mixes = ["image", "video", "image + video"] if name.startswith("qwen") else ["image"]
+    assert len(effects) == 3 * (1 + len(mixes))
     assert {case for case, effect in effects.items() if effect > 0.02} == {
         ("text", "adapter-1"),
-        ("image", "adapter-1"),
-        ("image", "adapter-2"),
+        *((mix, adapter) for mix in mixes for adapter in ("adapter-1", "adapter-2")),
     }
 
 

@@ -113,13 +113,16 @@ class MediaOracle(Oracle):
     """For any family: the processor's whole output goes through the model's own forward pass."""
 
     def inputs(self, messages, **settings):
-        """Image parts hold PIL images, and audio parts 16 kHz samples."""
+        """Image parts hold PIL images, audio parts 16 kHz samples, and video parts all their frames with the rate."""
         parts = [part for message in messages for part in message["content"]]
         media = {
             "images": [part["image"] for part in parts if part["type"] == "image"],
             "audio": [part["audio"][0] for part in parts if part["type"] == "audio"],
         }
         media = {name: items for name, items in media.items() if items}
+        if videos := [part["video"] for part in parts if part["type"] == "video"]:
+            media["videos"] = [frames for frames, _ in videos]
+            settings = self._with_video_settings(videos, settings)
         text, start = (
             self.processor.apply_chat_template(messages, add_generation_prompt=True),
             self.processor.tokenizer.bos_token,
@@ -128,7 +131,24 @@ class MediaOracle(Oracle):
         settings["add_special_tokens"] = not (start and text.startswith(start))
         inputs = dict(self.processor(text=text, **media, return_tensors="pt", **settings))
         del inputs["attention_mask"]
+        inputs.pop("video_metadata", None)
         return inputs.pop("input_ids")[0].tolist(), inputs
+
+    def _with_video_settings(self, videos, settings):
+        """Has the processor sample the frames itself, and gives the engine's settings the names that it knows."""
+        processor = self.processor.video_processor
+        metadata = [{"total_num_frames": len(frames), "fps": fps} for frames, fps in videos]
+        options = {"video_metadata": metadata, "do_sample_frames": True}
+        if settings.keys() & {"fps", "num_frames"}:
+            options |= {name: settings.pop(name, None) for name in ("fps", "num_frames")}
+        elif not processor.num_frames:
+            options["fps"] = 2
+        if "video_max_pixels" in settings:
+            least = processor.size["shortest_edge"]
+            options["size"] = {"shortest_edge": least, "longest_edge": settings.pop("video_max_pixels")}
+        if "video_max_soft_tokens" in settings:
+            options["max_soft_tokens"] = settings.pop("video_max_soft_tokens")
+        return {"videos_kwargs": options, "images_kwargs": settings}
 
     @torch.no_grad()
     def logprobs(self, adapter, prompt, answer, pixels=None):

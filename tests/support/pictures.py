@@ -1,5 +1,6 @@
 import base64
 import io
+from fractions import Fraction
 
 import numpy as np
 import soundfile
@@ -28,6 +29,27 @@ def clip(seed, seconds=1.0, rate=16000):
 def recorded(samples, rate, kind="WAV", subtype=None):
     file = io.BytesIO()
     soundfile.write(file, samples, rate, subtype, format=kind)
+    return file.getvalue()
+
+
+def video(seed, count=10, fps=4.0, size=(84, 56)):
+    """A part whose frames all differ."""
+    frames = [np.asarray(picture(1000 * seed + index, size)) for index in range(count)]
+    return {"type": "video", "video": (np.stack(frames), fps)}
+
+
+def filmed(frames, fps, container="mp4", codec="libx264rgb", pixels="rgb24", **options):
+    """A video file. The default codec loses nothing."""
+    import av
+
+    file = io.BytesIO()
+    with av.open(file, "w", format=container) as output:
+        track = output.add_stream(codec, rate=Fraction(fps), options=options or {"qp": "0"})
+        track.height, track.width = frames[0].shape[:2]
+        track.pix_fmt = pixels
+        for frame in frames:
+            output.mux(track.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        output.mux(track.encode())
     return file.getvalue()
 
 

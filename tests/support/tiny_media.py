@@ -16,7 +16,7 @@ LLAVA_TEMPLATE = (
 )
 QWEN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}{% for p in m.content %}"
-    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if p.type == 'image' else p.text }}{% endfor %}<|im_end|>"
+    "{{ p.text if p.type == 'text' else '<|vision_start|><|' + p.type + '_pad|><|vision_end|>' }}{% endfor %}<|im_end|>"
     "{% endfor %}<|im_start|>assistant"
 )
 GEMMA_TEMPLATE = (
@@ -98,7 +98,7 @@ def gemma3(folder):
     return _as_on_the_hub(folder, {"language_model", "vision_tower", "multi_modal_projector"})
 
 
-def _qwen(folder, name, tower, text_settings, patch=14):
+def qwen(folder, name, tower, text_settings, patch=14):
     tokens = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
     roles = ["vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"]
     config = getattr(transformers, f"{name}Config")(
@@ -109,8 +109,12 @@ def _qwen(folder, name, tower, text_settings, patch=14):
     )
     size = {"shortest_edge": (4 * patch) ** 2, "longest_edge": (16 * patch) ** 2}
     images = transformers.Qwen2VLImageProcessor(size=size, patch_size=patch)
-    videos = transformers.Qwen3VLVideoProcessor() if name == "Qwen3VL" else transformers.Qwen2VLVideoProcessor()
-    processor = getattr(transformers, f"{name}Processor")
+    if name.startswith("Qwen3"):
+        videos = transformers.Qwen3VLVideoProcessor(size=size | {"longest_edge": 2 * size["longest_edge"]})
+        processor = transformers.Qwen3VLProcessor
+    else:
+        videos = transformers.Qwen2VLVideoProcessor(size=size)
+        processor = getattr(transformers, f"{name}Processor")
     processor(images, tiny.tokenizer(*tokens), videos, chat_template=QWEN_TEMPLATE).save_pretrained(folder)
     return tiny.save(getattr(transformers, f"{name}ForConditionalGeneration")(config), folder, [260, 261])
 
@@ -127,16 +131,18 @@ def _flattened(folder):
 
 
 def qwen2_vl(folder):
-    return _flattened(_qwen(folder, "Qwen2VL", {"embed_dim": 32, "hidden_size": 64, "mlp_ratio": 2}, {}))
+    return _flattened(qwen(folder, "Qwen2VL", {"embed_dim": 32, "hidden_size": 64, "mlp_ratio": 2}, {}))
 
 
 def qwen2_5_vl(folder):
     tower = {"hidden_size": 32, "intermediate_size": 40, "out_hidden_size": 64}
-    return _flattened(_qwen(folder, "Qwen2_5_VL", tower | {"window_size": 56, "fullatt_block_indexes": [1]}, {}))
+    return _flattened(qwen(folder, "Qwen2_5_VL", tower | {"window_size": 56, "fullatt_block_indexes": [1]}, {}))
 
 
-def qwen3_vl(folder):
-    tower = {"hidden_size": 32, "intermediate_size": 40, "out_hidden_size": 64, "num_position_embeddings": 25}
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 3, 3], "mrope_interleaved": True}
-    text = {"num_hidden_layers": 3, "head_dim": 24, "rope_parameters": rope}
-    return _qwen(folder, "Qwen3VL", tower | {"deepstack_visual_indexes": [0, 1]}, text, patch=16)
+QWEN3_TOWER = {"hidden_size": 32, "intermediate_size": 40, "out_hidden_size": 64, "num_position_embeddings": 25}
+QWEN3_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 3, 3], "mrope_interleaved": True}
+
+
+def qwen3_vl(folder, name="Qwen3VL", **settings):
+    text = {"num_hidden_layers": 3, "head_dim": 24, "rope_parameters": QWEN3_ROPE, **settings}
+    return qwen(folder, name, QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}, text, patch=16)

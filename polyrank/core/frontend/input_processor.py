@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from polyrank import sandbox
 from polyrank.core.frontend.adapters import Adapters
-from polyrank.core.frontend.prompt import PromptBuilder, RenderedPrompt, check_tokens
+from polyrank.core.frontend.prompt import PromptBuilder, RenderedPrompt, check_tokens, extra_positions
 from polyrank.core.frontend.text_profile import TextProfile, TextProfiles
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.generation import Generation
@@ -152,7 +152,7 @@ class InputProcessor:
             ("stop_token_ids", params.stop_token_ids),
         ):
             check_tokens(ids, field, vocabulary)
-        max_tokens = params.max_tokens or self._length - len(tokens)
+        max_tokens = params.max_tokens or self._length - len(tokens) - extra_positions(media)
         stops = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else text_profile.end_tokens)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         system = rendered.system

@@ -42,7 +42,7 @@ def check_tokens(tokens: Sequence[int], field: str, vocabulary: int) -> None:
 def _check_no_bypass(part: MediaPart, plan: AdapterPlan) -> None:
     """Refuses a precomputed item that would skip a tower or projector which the request's adapters change."""
     kind = part.content["type"]
-    name = part.modality.name
+    name = part.modality.encoder
     stage = part.modality.precomputed.get(kind, Stage.INPUTS)
     for skipped in (tower_of(name), projector_of(name))[:stage]:
         if plan.acting_on(skipped).stack:
@@ -51,6 +51,22 @@ def _check_no_bypass(part: MediaPart, plan: AdapterPlan) -> None:
                 "Send the image, or an earlier stage of it",
                 part.path,
             )
+
+
+def _without_wrappers(texts: Sequence[str], parts: Sequence[MediaPart]) -> list[str]:
+    """Removes the text that the template wrote around a placeholder, where the item's own tokens replace it."""
+    texts = list(texts)
+    for index, part in enumerate(parts):
+        opening, closing = part.modality.wrapper or ("", "")
+        if texts[index].endswith(opening) and texts[index + 1].startswith(closing):
+            texts[index] = texts[index].removesuffix(opening)
+            texts[index + 1] = texts[index + 1].removeprefix(closing)
+    return texts
+
+
+def extra_positions(items: Sequence[MediaItem]) -> int:
+    """How many more positions than tokens the items take. M-RoPE may give a video one for each half second."""
+    return sum(max(0, -item.positions.shift) for item in items)
 
 
 @dataclass(frozen=True)
@@ -120,9 +136,15 @@ class PromptBuilder:
             name = part.modality.name
             positions = replace(item.positions, start=len(tokens))
             variant = self._family.variant(name, rendered.modalities)
-            items.append(MediaItem(modality=name, digest=digest, positions=positions, data=item.data, variant=variant))
+            items.append(MediaItem(name, digest, positions, item.data, variant=variant, shares=part.modality.shares))
             tokens += [*item.tokens, *after]
         self._check_length(len(tokens), rendered.longest, rendered.request)
+        if len(tokens) + extra_positions(items) > rendered.longest:
+            raise RequestError(
+                f"The prompt's videos last so long that it takes {len(tokens) + extra_positions(items):,} positions, "
+                f"but the model's maximum context length (--max-model-len) leaves room for {rendered.longest:,}",
+                "messages",
+            )
         if not tokens:
             raise RequestError("The prompt is empty", "prompt")
         return tokens, tuple(items)
@@ -140,6 +162,7 @@ class PromptBuilder:
             request = replace(request, messages=messages, chat_template_kwargs=variables)
             texts, parts = text_profile.template.render(messages, variables)
             self._check_counts(parts)
+            texts = _without_wrappers(texts, parts)
             tokens = self._encode(texts, parts, request, text_profile, longest)
         elif request.messages is not None or request.prompt is None or request.chat_template_kwargs or request.tools:
             raise RequestError("A request has either a prompt, or messages with their tools and chat_template_kwargs")

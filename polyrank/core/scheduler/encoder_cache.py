@@ -23,7 +23,7 @@ StackOn = Callable[[Part], Stack]  # a sequence's adapters on one part of the mo
 class Entry:
     size: int
     owner: Share
-    done: int = 0  # tiles of features, or 1 for embeddings; steps in flight included
+    done: int = 0  # tiles, or 1 for embeddings that are made at once; steps in flight included
     users: int = 0
 
 
@@ -101,15 +101,18 @@ class EncoderCache:
         keys = sequence.prefix_keys.media[index]
         entry = self.embeddings[keys.embeddings]
         data = item.data
-        if not entry.done:
+        if data.by_tile:
+            if not self._project_tiles(sequence, index, most_tiles, stack_on, ops):
+                return False
+        elif not entry.done:
             if data.stage is Stage.INPUTS and not self._encode(sequence, index, most_tiles, stack_on, ops):
                 return False
             if data.stage is Stage.EMBEDS and data.values is not None:
-                ops.append(Supply(keys.embeddings, item.modality, data.values))
+                ops.append(Supply(keys.embeddings, item.encoder, data.values))
             else:
                 features = keys.features if data.values is None else data.values
-                stack = stack_on(projector_of(item.modality))
-                ops.append(Project(keys.embeddings, item.modality, features, data.geometry, item.variant, stack))
+                stack = stack_on(projector_of(item.encoder))
+                ops.append(Project(keys.embeddings, item.encoder, features, data.geometry, item.variant, stack))
             entry.done = 1
         if self._held_features.get(sequence.id) == keys.features:
             self.features.release(self._held_features.pop(sequence.id))  # a later drop comes later among the ops
@@ -148,6 +151,33 @@ class EncoderCache:
             self._public[public_digest] = keys
         return True
 
+    def _project_tiles(
+        self, sequence: Sequence, index: int, most_tiles: int, stack_on: StackOn, ops: list[EncoderOp]
+    ) -> bool:
+        """Takes the item's next tiles through the tower and the projector. Returns whether all are then projected."""
+        item = sequence.media[index]
+        keys = sequence.prefix_keys.media[index]
+        entry = self.embeddings[keys.embeddings]
+        count = len(item.data.pieces)
+        if entry.done == count:
+            return True
+        self._encode(sequence, index, most_tiles, stack_on, ops)
+        encoded = self.features[keys.features].done if sequence.id in self._held_features else 0
+        if tiles := range(entry.done, min(encoded, entry.done + most_tiles)):
+            project = Project(
+                key=keys.embeddings,
+                modality=item.encoder,
+                features=keys.features,
+                geometry=item.data.geometry,
+                variant=item.variant,
+                stack=stack_on(projector_of(item.encoder)),
+                tiles=tiles,
+                tile_count=count,
+            )
+            ops.append(project)
+            entry.done = tiles.stop
+        return entry.done == count
+
     def _encode(self, sequence: Sequence, index: int, most_tiles: int, stack_on: StackOn, ops: list[EncoderOp]) -> bool:
         """Runs the tower on the item's next tiles. Returns whether it has then seen them all."""
         item = sequence.media[index]
@@ -159,7 +189,7 @@ class EncoderCache:
         entry = self.features[key]
         tiles = item.data.pieces[entry.done : entry.done + most_tiles]
         if tiles:
-            stack = stack_on(tower_of(item.modality))
-            ops.append(Encode(key, item.modality, tiles, first=not entry.done, stack=stack))
+            stack = stack_on(tower_of(item.encoder))
+            ops.append(Encode(key, item.encoder, tiles, first=not entry.done, stack=stack))
             entry.done += len(tiles)
         return entry.done == len(item.data.pieces)

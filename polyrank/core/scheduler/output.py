@@ -61,7 +61,7 @@ class Chunk(NamedTuple):
     start: int
     tokens: Sequence[int]
     pages: "array[int]"  # the sequence's block table
-    rope_offset: int  # a token's row in the RoPE table less its position, after the media that end before the chunk
+    rope_offset: int  # a token's row in the RoPE table less its position, after the grids that end before the chunk
     stack: Stack
     media: Sequence[tuple[bytes, Positions]]  # the embeddings that these tokens need
     output: Sample | Score | None  # what the chunk yields besides its KV
@@ -96,7 +96,7 @@ class Encode:
 
 @dataclass(frozen=True, slots=True)
 class Project:
-    """Runs the projector, which makes the embeddings `key`."""
+    """Runs the projector, which makes the embeddings `key`, or those of some `tiles` if it can go tile by tile."""
 
     key: bytes
     modality: str
@@ -104,6 +104,8 @@ class Project:
     geometry: tuple[int, ...]
     variant: str
     stack: Stack
+    tiles: range = range(1)
+    tile_count: int = 1  # of the whole item, which counts as one tile unless it goes tile by tile
 
 
 @dataclass(frozen=True, slots=True)

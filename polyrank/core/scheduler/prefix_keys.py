@@ -61,8 +61,8 @@ class PrefixKeys:
         return keys
 
     def _fold_in(self, item: MediaItem, plan: AdapterPlan) -> MediaKeys:
-        features = _digest(item.digest, plan.key(tower_of(item.modality)))
-        embeddings = _digest(features, plan.key(projector_of(item.modality)), b"variant:", item.variant.encode())
+        features = _digest(item.digest, plan.key(tower_of(item.encoder)))
+        embeddings = _digest(features, plan.key(projector_of(item.encoder)), b"variant:", item.variant.encode())
         key = _as_key(embeddings)
         for position in item.positions.within(0, len(self._prompt_keys)):
             self._prompt_keys[position] = key

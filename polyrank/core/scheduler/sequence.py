@@ -138,5 +138,5 @@ class Sequence:
 
     def rope_offset_at(self, position: int) -> int:
         """A running sequence's row in the RoPE table less its position. With M-RoPE, an image takes fewer rows."""
-        shift = sum(item.positions.shift for item in self.media if item.positions.stop <= position)
+        shift = sum(item.positions.shift_before(position) for item in self.media)
         return self.state.rope_offset - shift

@@ -176,7 +176,7 @@ class StepBuilder:
         for op in ops[earlier_ops:]:
             self.step.sequences.add(sequence.id)
             if isinstance(op, Project):
-                scheduler.counts.projector_runs += 1
+                scheduler.counts.projector_runs += not op.tiles.start
             elif isinstance(op, Encode):
                 scheduler.counts.encoder_runs += op.first
                 self._tile_budget -= len(op.tiles)

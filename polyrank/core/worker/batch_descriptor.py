@@ -75,7 +75,8 @@ class BatchDescriptor:
             if chunk.tokens[0] != LAST_SAMPLED:
                 table[row : row + len(chunk.tokens)] = chunk.tokens
             for _, item in chunk.media:
-                rope_rows[row + item.stop - chunk.start : row + len(chunk.tokens)] -= item.shift
+                for run in item.grids_within(chunk.start, chunk.end):
+                    rope_rows[row + run.stop - chunk.start : row + len(chunk.tokens)] -= item.run_shift
         self._put(table, "positions", rope_rows)
         self._put(table, "outputs", rows.first_rows[rows.sampling] + rows.counts[rows.sampling] - 1)
 

@@ -24,7 +24,7 @@ class EncoderRunner:
         self._encoders = encoders
         self._pool = pool
         self._device = device
-        self.features: dict[bytes, list[Tensor]] = {}
+        self.features: dict[bytes, list[Tensor]] = {}  # in as many parts as tiles: by tile, if those are of one size
         self.embeddings: dict[bytes, Tensor] = {}
 
     def clear(self) -> None:
@@ -38,12 +38,9 @@ class EncoderRunner:
                 self.embeddings.pop(key, None)
             case Encode(key, modality, tiles, _, stack):
                 features = self._encoders[modality].run_tower(tiles, self._active(stack, tower_of(modality)))
-                self.features.setdefault(key, []).append(features)
-            case Project(key, modality, source, geometry, variant, stack):
-                encoder = self._encoders[modality]
-                features = torch.cat(self.features[source]) if isinstance(source, bytes) else encoder.on_device(source)
-                adapters = self._active(stack, projector_of(modality))
-                self.embeddings[key] = encoder.run_projector(features, geometry, variant, adapters)
+                self.features.setdefault(key, []).extend(features.tensor_split(len(tiles)))
+            case Project():
+                self._project(op)
             case Supply(key, modality, rows):
                 self.embeddings[key] = self._encoders[modality].on_device(rows)
 
@@ -59,20 +56,40 @@ class EncoderRunner:
         return media
 
     def grid_rows(self, chunks: PlacedChunks) -> list[GridRows]:
-        """The M-RoPE positions of the chunks' images."""
+        """The M-RoPE positions of the chunks' images and videos."""
         grids = []
         for row, chunk in chunks:
             rope_offset = chunk.rope_offset
             for _, item in chunk.media:
                 if not item.grid:
                     continue
-                start = max(chunk.start, item.start)
-                stop = min(chunk.end, item.stop)
-                lines, columns = np.divmod(np.arange(start, stop) - item.start, item.grid[1])
-                positions = item.start + rope_offset + np.stack([np.zeros_like(lines), lines, columns], axis=1)
-                grids.append(GridRows(row + start - chunk.start, upload(positions, torch.int64, self._device)))
-                rope_offset -= item.shift
+                for run in item.grids_within(chunk.start, chunk.end):
+                    start = max(chunk.start, run.start)
+                    offsets = np.arange(start, min(chunk.end, run.stop)) - run.start
+                    frames, lines, columns = np.unravel_index(offsets, (len(item.times), *item.grid))
+                    axes = np.stack([np.take(item.times, frames), lines, columns], axis=1)
+                    positions = upload(run.start + rope_offset + axes, torch.int64, self._device)
+                    grids.append(GridRows(row + start - chunk.start, positions))
+                    rope_offset -= item.run_shift
         return grids
+
+    def _project(self, op: Project) -> None:
+        encoder = self._encoders[op.modality]
+        is_whole = len(op.tiles) == op.tile_count
+        if isinstance(op.features, bytes):
+            parts = self.features[op.features]
+            features = torch.cat(parts if is_whole else parts[op.tiles.start : op.tiles.stop])
+        else:
+            features = encoder.on_device(op.features)
+        adapters = self._active(op.stack, projector_of(op.modality))
+        rows = encoder.run_projector(features, op.geometry, op.variant, adapters)
+        if is_whole:
+            self.embeddings[op.key] = rows
+            return
+        tile_rows = len(rows) // len(op.tiles)
+        if not op.tiles.start:
+            self.embeddings[op.key] = rows.new_empty(op.tile_count * tile_rows, rows.shape[1])
+        self.embeddings[op.key][op.tiles.start * tile_rows : op.tiles.stop * tile_rows] = rows
 
     def _active(self, stack: Stack, part: Part) -> ActiveAdapters:
         return ActiveAdapters(partial(self._pool.on_all_rows, stack), self._pool.parameters(stack, part))

@@ -1,5 +1,6 @@
 """Measures, at start-up, the memory that the largest allowed media will need. Only here is dummy media built."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -56,6 +57,15 @@ def _size(tile: Mapping[str, torch.Tensor]) -> int:
     return sum(tensor.numel() for tensor in tile.values())
 
 
+def _projected_shape(data: MediaData, tiles: int) -> tuple[int, ...]:
+    """The shape of the most features that the projector takes at once."""
+    if not data.by_tile:
+        return data.feature_shape
+    rows, *rest = data.feature_shape
+    count = len(data.pieces)
+    return rows // count * min(tiles, count), *rest
+
+
 def _working_bytes(
     model: LoadedModel, encoder: Encoder, sample: MediaData, full: MediaData, tiles: int, rank: int
 ) -> int:
@@ -66,7 +76,7 @@ def _working_bytes(
         return encoder.run_tower(tuple(sorted(sample.pieces, key=_size)[-tiles:]), adapters)
 
     def projector(adapters: ActiveAdapters) -> object:
-        features = torch.zeros(sample.feature_shape, dtype=kernels.activation_dtype, device=kernels.device)
+        features = torch.zeros(_projected_shape(sample, tiles), dtype=kernels.activation_dtype, device=kernels.device)
         return encoder.run_projector(features, sample.geometry, "", adapters)
 
     def measure(run: Callable[[ActiveAdapters], object]) -> int:
@@ -77,7 +87,9 @@ def _working_bytes(
     full_tile = max(map(_size, full.pieces))
     sample_tile = max(map(_size, sample.pieces))
     tower_bytes = measure(tower) * full_tile / sample_tile
-    projector_bytes = measure(projector) * full.feature_size / sample.feature_size
+    full_values = math.prod(_projected_shape(full, tiles))
+    sample_values = math.prod(_projected_shape(sample, tiles))
+    projector_bytes = measure(projector) * full_values / sample_values
     return int(_FRAGMENTATION * max(tower_bytes, projector_bytes))
 
 
@@ -96,7 +108,7 @@ def media_bytes(
             continue
         full = modality.dummy(length)
         sample = modality.dummy(min(length, _CPU_SAMPLE_TOKENS)) if kernels.device.type == "cpu" else full
-        encoder = model.encoders[modality.name]
+        encoder = model.encoders[modality.encoder]
         try:
             working = max(working, _working_bytes(model, encoder, sample.data, full.data, tiles, summed_rank))
         except torch.OutOfMemoryError as error:

@@ -9,7 +9,9 @@ from torch import Tensor
 from polyrank.models.dialect import Dialect
 from polyrank.models.families.qwen3_next import Qwen3Next
 from polyrank.models.families.qwen3_vl import interpolation_lookups
-from polyrank.models.families.qwen_vl import Qwen2Encoder, QwenImages
+from polyrank.models.families.qwen_images import QwenImages
+from polyrank.models.families.qwen_video import Qwen3Videos
+from polyrank.models.families.qwen_vl import Qwen2Encoder
 from polyrank.models.family import Plugin
 
 
@@ -30,7 +32,7 @@ class Qwen35Encoder(Qwen2Encoder):
 
 class Qwen35(Qwen3Next):
     decoder_path = "model.language_model"
-    plugins: ClassVar = {"image": Plugin(QwenImages, Qwen35Encoder)}
+    plugins: ClassVar = {"image": Plugin(QwenImages, Qwen35Encoder), "video": Plugin(Qwen3Videos)}
     renames = ((r"^model\.(?!language_model\.|visual\.)", "model.language_model."),)
 
     def dialect(self, text_config: Any) -> Dialect:

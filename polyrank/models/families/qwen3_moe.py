@@ -8,7 +8,8 @@ from polyrank.layers.block import Block, Layer
 from polyrank.layers.experts import Router
 from polyrank.models.dialect import Dialect
 from polyrank.models.families import qwen3_vl
-from polyrank.models.families.qwen_vl import QwenImages
+from polyrank.models.families.qwen_images import QwenImages
+from polyrank.models.families.qwen_video import Qwen3Videos
 from polyrank.models.family import Family, Plugin
 from polyrank.models.layer_loader import LayerLoader
 
@@ -46,7 +47,7 @@ class Qwen3VlMoeEncoder(qwen3_vl.Qwen3Encoder):
 
 
 class Qwen3VlMoe(qwen3_vl.Qwen3):
-    plugins: ClassVar = {"image": Plugin(QwenImages, Qwen3VlMoeEncoder)}
+    plugins: ClassVar = {"image": Plugin(QwenImages, Qwen3VlMoeEncoder), "video": Plugin(Qwen3Videos)}
 
     def layer(self, loader: LayerLoader) -> Layer:
         return loader.pre_norm_layer(loader.attention(), mlp_or_experts(loader))

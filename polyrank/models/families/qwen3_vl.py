@@ -11,7 +11,9 @@ import transformers
 from torch import Tensor, nn
 
 from polyrank.models.dialect import Dialect
-from polyrank.models.families.qwen_vl import Qwen2, Qwen2Encoder, QwenImages
+from polyrank.models.families.qwen_images import QwenImages
+from polyrank.models.families.qwen_video import Qwen3Videos
+from polyrank.models.families.qwen_vl import Qwen2, Qwen2Encoder
 from polyrank.models.family import Plugin
 from polyrank.models.weights import Weights
 from polyrank.multimodal.item import Pieces
@@ -59,7 +61,7 @@ class Qwen3Encoder(Qwen2Encoder):
 
 
 class Qwen3(Qwen2):
-    plugins: ClassVar = {"image": Plugin(QwenImages, Qwen3Encoder)}
+    plugins: ClassVar = {"image": Plugin(QwenImages, Qwen3Encoder), "video": Plugin(Qwen3Videos)}
 
     def dialect(self, text_config: Any) -> Dialect:
         return Dialect(head_norms=True, mrope_section=(24, 20, 20), mrope_interleaved=True)
