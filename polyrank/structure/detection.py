@@ -4,7 +4,7 @@ import re
 
 from polyrank.structure.formats import harmony, mistral
 from polyrank.structure.formats.base import ToolFormat
-from polyrank.structure.formats.gemma4 import GEMMA4
+from polyrank.structure.formats.gemma4 import GEMMA4, GEMMA4_WITHOUT_THOUGHTS
 from polyrank.structure.formats.harmony import HARMONY, HarmonyCalls
 from polyrank.structure.formats.json_calls import FUNCTOOLS, GRANITE, HERMES, LLAMA, PHI
 from polyrank.structure.formats.lfm2 import LFM2
@@ -20,6 +20,7 @@ TOOL_PARSERS: dict[str, ToolFormat] = {
     "llama3_json": LLAMA,
     "phi4_mini_json": PHI,
     "granite": GRANITE,
+    "granite4": HERMES,
     "mistral": MISTRAL,
     "qwen3_xml": QWEN_XML,
     "qwen3_coder": QWEN_XML,
@@ -47,6 +48,11 @@ def lists_tools(template: str) -> bool:
     return not lists_tools_as_phi(template) and bool(re.search(r"{[{%][^}]*\btools\b", template))
 
 
+def shows_reasoning(template: str) -> bool:
+    """Returns whether the template reads a message's reasoning from a field of its own."""
+    return bool(re.search(r"""[.'"](reasoning|reasoning_content)\b""", template))
+
+
 def _is_harmony(template: str) -> bool:
     return f"{harmony.CHANNEL}final{harmony.MESSAGE}" in template
 
@@ -71,7 +77,7 @@ def tool_format(template: str, parser: str | None) -> ToolFormat | None:
         if "<parameter=" in template:
             return QWEN_XML
     if GEMMA4.opener in template:
-        return GEMMA4
+        return GEMMA4 if shows_reasoning(template) else GEMMA4_WITHOUT_THOUGHTS
     if LFM2.opener in template or re.search(r"List of tools: (<\|tool_list_start\|>)?\[", template):
         return LFM2
     if GRANITE.opener in template and "<|start_of_role|>" in template:

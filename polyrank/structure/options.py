@@ -6,10 +6,11 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 MOST_GRAMMAR_CHARACTERS = 1 << 20
 MOST_TOOLS = 256
+MOST_EARLIER_CALLS = 4096  # some templates take quadratic time in them
 
 ToolParserName = Literal[
-    "hermes", "llama3_json", "phi4_mini_json", "granite", "mistral", "qwen3_xml", "qwen3_coder", "gemma4", "openai",
-    "lfm2",
+    "hermes", "llama3_json", "phi4_mini_json", "granite", "granite4", "mistral", "qwen3_xml", "qwen3_coder", "gemma4",
+    "openai", "lfm2",
 ]  # fmt: skip
 ReasoningParserName = Literal["auto", "none", "qwen3", "deepseek_r1", "mistral", "gemma4", "openai_gptoss"]
 

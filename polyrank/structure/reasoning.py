@@ -15,8 +15,13 @@ class ReasoningFormat:
     label: str = ""
     reserved: bool = False  # the markers are never content, and a thought may begin anywhere
 
-    def thinking_after(self, prompt: str) -> Thinking:
-        """Returns where the model stands after the prompt, whose template may have opened or closed the thought."""
+    def thinking_after(self, prompt: str, continued: str) -> Thinking:
+        """Returns where the model stands after the prompt, whose template may have opened or closed the thought.
+
+        `continued` is the text of the last message, if the answer continues it.
+        """
+        if continued.lstrip().startswith(self.opener) and self.closer not in continued:
+            return "has begun"
         end = prompt[-64:].rstrip()
         if end.endswith(self.opener + self.label):
             return "has begun"

@@ -5,6 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pydantic_core import from_json
+
 from polyrank.errors import RequestError
 from polyrank.structure import detection
 from polyrank.structure.form import AnswerFormat, HarmonyAnswer
@@ -12,8 +14,19 @@ from polyrank.structure.formats import harmony
 from polyrank.structure.formats.base import REASONING_KEYS, Message, ToolFormat, joined
 from polyrank.structure.formats.harmony import HARMONY
 from polyrank.structure.formats.json_calls import HERMES, JsonCalls
-from polyrank.structure.options import StructuredOutputs, Tool, ToolUse
+from polyrank.structure.options import MOST_EARLIER_CALLS, StructuredOutputs, Tool, ToolUse
 from polyrank.structure.reasoning import MISTRAL_THINK, ReasoningFormat
+
+
+def _loaded(arguments: str) -> Any:
+    """Parses a call's arguments. If they were cut off, as by `max_tokens`, it returns the part that was written."""
+    text = arguments.encode()
+    try:
+        return from_json(text)
+    except ValueError as error:
+        if not str(error).startswith("EOF while parsing"):
+            raise
+    return from_json(text, allow_partial="trailing-strings")
 
 
 class ChatStyle:
@@ -29,8 +42,9 @@ class ChatStyle:
         self._format = detection.tool_format(template, tool_parser)
         self._template_format = detection.tool_format(template, None)  # whatever the model is held to
         self._reasoning = detection.reasoning_format(template, reasoning_parser)
-        self._thinks_in_content = MISTRAL_THINK.opener in template
+        self._thinks_in_content = MISTRAL_THINK.opener in template and not detection.shows_reasoning(template)
         self._takes_effort = "reasoning_effort" in template
+        self._takes_switch = "enable_thinking" in template
 
     @property
     def format(self) -> ToolFormat:
@@ -48,26 +62,37 @@ class ChatStyle:
         formats = self._format, self._template_format, self._reasoning
         return {end for known in formats if isinstance(known, ToolFormat) for end in known.ends}
 
-    def answer_format(self, outputs: StructuredOutputs | None, use: ToolUse, prompt: str) -> AnswerFormat:
-        """Returns the format of the answer that follows a rendered conversation."""
+    def answer_format(
+        self, outputs: StructuredOutputs | None, use: ToolUse, prompt: str, continued: str = ""
+    ) -> AnswerFormat:
+        """Returns the format of the answer that follows a rendered conversation.
+
+        `continued` is the text of the last message, if the answer continues it.
+        """
         tool_format = self.format if use.callable else None
         if (tool_format or self._reasoning) is HARMONY:
             return HarmonyAnswer(outputs, use, HARMONY, harmony.thinking_after(prompt))
         if not isinstance(self._reasoning, ReasoningFormat):
             return AnswerFormat(outputs, use, tool_format or HERMES)
-        thinking = self._reasoning.thinking_after(prompt)
+        thinking = self._reasoning.thinking_after(prompt, continued)
         return AnswerFormat(outputs, use, tool_format or HERMES, thinking, self._reasoning)
 
     def effort_variables(self, reasoning_effort: str | None) -> dict[str, Any]:
         """Returns the template's variables for a request's `reasoning_effort`."""
         if reasoning_effort is None:
             return {}
-        if not self._takes_effort:
+        if not self._takes_effort and not self._takes_switch:
             raise RequestError("This model's chat template has no use for reasoning_effort", "reasoning_effort")
-        return {"reasoning_effort": reasoning_effort}
+        if self._template_format is HARMONY and reasoning_effort not in harmony.EFFORTS:
+            raise RequestError(
+                f"This model's reasoning_effort is one of: {', '.join(harmony.EFFORTS)}", "reasoning_effort"
+            )
+        return {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
 
     def conversation(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Message], dict[str, Any]]:
         """Returns the messages and the variables to give the template."""
+        if sum(len(message.get("tool_calls") or ()) for message in messages) > MOST_EARLIER_CALLS:
+            raise RequestError(f"The messages have more than {MOST_EARLIER_CALLS:,} tool calls", "messages")
         own = self._template_format or HERMES
         functions = [own.declaration(tool.function) for tool in tools]
         history = [self._normalised(message, f"messages.{index}") for index, message in enumerate(messages)]
@@ -95,11 +120,11 @@ class ChatStyle:
         return normalised
 
     def _parsed(self, call: Mapping[str, Any], place: str) -> Mapping[str, Any]:
-        """Parses a call's arguments. OpenAI's API has JSON text where templates expect objects."""
+        """Returns a call with its arguments parsed. OpenAI's API has JSON text where templates expect objects."""
         arguments = call["function"].get("arguments") or {}
         try:
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError) as error:
+            arguments = _loaded(arguments) if isinstance(arguments, str) else arguments
+        except ValueError as error:
             raise RequestError(f"{place} is not JSON: {error}", place) from error
         if not isinstance(arguments, Mapping) and not isinstance(self._format, JsonCalls | None):
             raise RequestError(f"{place} is not a JSON object", place)

@@ -4,13 +4,11 @@ import functools
 import json
 
 import numpy as np
-import transformers
 
 from polyrank.core.frontend.detokenizer import IncrementalDetokenizer
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.structure.constraint import Grammars
-from tests.support import tiny
-from tests.support.scripted import MARKERS
+from tests.support.scripted import marked_tokenizer
 
 END = 257
 SPECIALS = [
@@ -20,16 +18,9 @@ SPECIALS = [
 ]
 
 
-def marked_tokenizer():
-    """Token n is byte n, and each marker of a format has a token."""
-    tokenizer = tiny.tokenizer(*SPECIALS)
-    tokenizer.add_tokens([transformers.AddedToken(marker, special=False, normalized=False) for marker in MARKERS])
-    return tokenizer
-
-
 @functools.cache
 def codec():
-    return Tokenizer(marked_tokenizer().backend_tokenizer.to_str(), [])
+    return Tokenizer(marked_tokenizer(SPECIALS).backend_tokenizer.to_str(), [])
 
 
 @functools.cache

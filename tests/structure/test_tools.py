@@ -206,7 +206,7 @@ def test_tenants_share_a_system_message_only_with_the_same_tools(engines):
         ),
         (
             "hermes",
-            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}]},
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{a"}}]}]},
             "not JSON",
         ),
     ],
@@ -247,6 +247,14 @@ def test_a_schema_and_tools_apply_after_the_thought(engines, thought, start, spe
     jsonschema.validate(json.loads(choice.text), CITY)
     choice = said(engines["hermes"], script(f"<tool_call>\n{TIME}\n</tool_call>"), tools=TOOLS, **options)
     assert (choice.reasoning, choice.text, calls(choice)) == ("Not {JSON}, no <tool_call ", "", BOTH[1:])
+
+
+@pytest.mark.parametrize(("begun", "reasoning"), [("<think>One", " two."), ("<think>One</think>So", "")])
+def test_a_thought_can_be_continued(engines, begun, reasoning):
+    messages = [*ASK, {"role": "assistant", "content": begun}]
+    variables = {"add_generation_prompt": False, "continue_final_message": True}
+    choice = said(engines["hermes"], " two.", messages, chat_template_kwargs=variables)
+    assert (choice.reasoning, choice.reasoning + choice.text) == (reasoning, " two.")
 
 
 def test_a_thought_cannot_end_the_answer_before_its_schema(engines):

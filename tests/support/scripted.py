@@ -36,10 +36,16 @@ TEMPLATES = {
 }
 
 
-def marked_model(folder):
+def marked_tokenizer(specials):
+    """Token n is byte n, and each marker has a token."""
+    tokenizer = tiny.tokenizer(*specials)
+    tokenizer.add_tokens([transformers.AddedToken(marker, special=False, normalized=False) for marker in MARKERS])
+    return tokenizer
+
+
+def marked_model(folder, specials=SPECIALS):
     tiny.text_model(folder / "model", "llama", max_position_embeddings=2048)
-    tokenizer = tiny.tokenizer(*SPECIALS)
-    tokenizer.add_tokens([transformers.AddedToken(each, special=False, normalized=False) for each in MARKERS])
+    tokenizer = marked_tokenizer(specials)
     tokenizer.chat_template = TEMPLATES["hermes"]
     tokenizer.save_pretrained(folder / "model")
     oracle = Oracle(folder / "model", folder)

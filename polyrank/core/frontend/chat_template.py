@@ -23,6 +23,11 @@ _RESERVED = frozenset({
 })  # fmt: skip
 
 
+def checks_for_strings(source: str) -> bool:
+    """Returns whether a template asks if a message's content is a string, and so takes strings as well as parts."""
+    return bool(re.search(r"""content['"\])]{0,3} is (not )?string""", source))
+
+
 @dataclass(frozen=True)
 class MediaPart:
     modality: Modality
@@ -33,7 +38,8 @@ class MediaPart:
 class ChatTemplate:
     """Applies a chat template to messages that may hold media.
 
-    With `string_content`, a multimodal template gets each message as one string, with the placeholders in it.
+    A multimodal template gets a message's content as a list of parts. With `takes_strings`, content that is a string
+    stays one, and with `string_content` all content is one string, with the placeholders in it.
     """
 
     def __init__(
@@ -42,10 +48,12 @@ class ChatTemplate:
         special_tokens: Mapping[str, Any],
         modalities: Sequence[Modality],
         string_content: bool,
+        takes_strings: bool,
     ) -> None:
         self._render = render
         self._special_tokens = special_tokens
         self._string_content = string_content
+        self._takes_strings = takes_strings
         self._modalities = {
             kind: modality for modality in modalities for kind in (*modality.part_types, *modality.precomputed)
         }
@@ -83,9 +91,13 @@ class ChatTemplate:
         return texts, [queues[placeholder].popleft() for placeholder in placed]
 
     def _message(self, message: Mapping[str, Any], path: str, media: list[MediaPart]) -> dict[str, Any]:
-        content = self._content(message.get("content"), f"{path}.content", media)
-        if message.get("role") == "tool" and (text := plain_text(content)) is not None:
-            content = text  # Mistral's multimodal templates would print a list of parts as Python does
+        given = message.get("content")
+        content = self._content(given, f"{path}.content", media)
+        # Gemma 4's templates take a list for content even if its text is empty. Some of theirs and of Mistral's print a
+        # system message's list, or a tool result's, as Python does.
+        if self._takes_strings and (isinstance(given, str) or message.get("role") == "tool"):
+            text = plain_text(content)
+            content = content if text is None else text
         return {**message, "content": content}
 
     def _content(self, content: Any, path: str, media: list[MediaPart]) -> str | list[dict[str, str]]:

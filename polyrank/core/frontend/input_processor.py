@@ -22,6 +22,7 @@ from polyrank.lora.registration import Selection
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.structure.constraint import Constraint
 from polyrank.structure.form import AnswerFormat
+from polyrank.structure.formats.base import plain_text
 from polyrank.tenants.directory import Directory
 from polyrank.tenants.scope import Scope
 
@@ -35,7 +36,9 @@ def _answer_format(rendered: RenderedPrompt) -> AnswerFormat:
     use = request.tool_use
     if request.messages is None:
         return AnswerFormat(outputs, use)
-    return rendered.text_profile.style.answer_format(outputs, use, rendered.texts[-1])
+    continues = request.chat_template_kwargs.get("continue_final_message")
+    continued = plain_text(request.messages[-1].get("content")) if continues else None
+    return rendered.text_profile.style.answer_format(outputs, use, rendered.texts[-1], continued or "")
 
 
 class InputProcessor:

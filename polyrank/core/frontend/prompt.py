@@ -157,8 +157,13 @@ class PromptBuilder:
         parts: list[MediaPart] = []
         if request.messages is not None and request.prompt is None:
             messages, variables = text_profile.style.conversation(request.messages, request.tool_use.tools)
-            variables |= text_profile.style.effort_variables(request.reasoning_effort)
-            variables = {**self._config.default_chat_template_kwargs, **request.chat_template_kwargs, **variables}
+            effort = text_profile.style.effort_variables(request.reasoning_effort)
+            variables = {
+                **self._config.default_chat_template_kwargs,
+                **effort,
+                **request.chat_template_kwargs,
+                **variables,
+            }
             request = replace(request, messages=messages, chat_template_kwargs=variables)
             texts, parts = text_profile.template.render(messages, variables)
             self._check_counts(parts)

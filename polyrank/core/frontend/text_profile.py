@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from polyrank import hub
 from polyrank.core.config import EngineConfig
-from polyrank.core.frontend.chat_template import ChatTemplate
+from polyrank.core.frontend.chat_template import ChatTemplate, checks_for_strings
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.request import SamplingParams
 from polyrank.errors import ConfigError, describe
@@ -98,8 +98,14 @@ class TextProfiles:
         render = partial(rendering.render, self._template) if self._template else None
         if own.template:
             render = partial(self._sandbox.call, rendering.render_within_limits, own.template, seconds=TEMPLATE_SECONDS)
-        template = ChatTemplate(render, special, list(checkpoint.modalities.values()), checkpoint.family.string_content)
         source = own.template or self._template or ""
+        template = ChatTemplate(
+            render,
+            special,
+            list(checkpoint.modalities.values()),
+            string_content=checkpoint.family.string_content,
+            takes_strings=checks_for_strings(source),
+        )
         style = ChatStyle(source, self._config.tool_call_parser, self._config.reasoning_parser)
         spelt = [tokenizer.encode(end, add_special_tokens=False) for end in style.ends]
         format_ends = {tokens[0] for tokens in spelt if len(tokens) == 1 and tokens[0] < checkpoint.vocabulary}

@@ -45,10 +45,14 @@ class Gemma4Calls(ToolFormat):
     def write(self, calls: Sequence[Call]) -> str:
         return "".join(f"{self.opener}call:{name}{_written(arguments)}{_CLOSER}" for name, arguments in calls)
 
+
+class Gemma4CallsWithThoughts(Gemma4Calls):
+    """The same format, for the templates that show the thought before each of the current turn's calls."""
+
     def history(self, messages: Sequence[Message]) -> list[Message]:
         """Moves the text that came with the current turn's calls into their thought.
 
-        Gemma's templates would put it after the calls' results and end the turn there, so that no turn is open for the
+        These templates would put it after the calls' results and end the turn there, so that no turn is open for the
         answer.
         """
         history = list(messages)
@@ -100,4 +104,5 @@ class _Reader(ValueReader):
         return json_characters(text), bool(marker)
 
 
-GEMMA4 = Gemma4Calls()
+GEMMA4 = Gemma4CallsWithThoughts()
+GEMMA4_WITHOUT_THOUGHTS = Gemma4Calls()

@@ -21,6 +21,7 @@ CHANNEL = "<|channel|>"
 CONSTRAIN = "<|constrain|>"
 MESSAGE = "<|message|>"
 END = "<|end|>"
+EFFORTS = ("low", "medium", "high")  # the values of reasoning_effort that gpt-oss knows
 
 _HEADER_STARTS = (START, CHANNEL, CONSTRAIN, MESSAGE)
 _RECIPIENT = re.compile(r" to=functions\.([^\s<]+)")
@@ -36,7 +37,7 @@ def thinking_after(prompt: str) -> Thinking:
 
 def header_end(builder: GrammarBuilder) -> str:
     """Returns the expression for the end of a header, which may say that the message is JSON."""
-    return builder.rule(f'(" json" | " "? {builder.marker(CONSTRAIN)} "json")? {builder.marker(MESSAGE)}')
+    return builder.rule(f'(" json" | " "? {builder.marker(CONSTRAIN)} ("json" | " json"))? {builder.marker(MESSAGE)}')
 
 
 class HarmonyCalls(ToolFormat):
@@ -77,25 +78,33 @@ class HarmonyCalls(ToolFormat):
         """
         system = [message.get("content") for message in messages if message.get("role") == "system"]
         history: list[Message] = [{"role": "system", "content": joined("", "\n\n", *system)}] if system else []
-        waiting: list[Message] = []  # a message for each call of the last turn that is not in the history yet
+        turns: list[tuple[Message, list[Message]]] = []  # each message, with the results that follow it
         for message in messages:
-            if message.get("role") == "tool" and waiting:
-                ids = [call["tool_calls"][0].get("id") for call in waiting]
-                answered = message.get("tool_call_id")
-                history += [waiting.pop(ids.index(answered) if answered in ids else 0), message]
+            if message.get("role") == "tool" and turns:
+                turns[-1][1].append(message)
             elif message.get("role") != "system":
-                history += waiting
-                waiting = _one_call_each(message)
-                history += [] if waiting else [message]
-        return history + waiting
+                turns.append((message, []))
+        for message, results in turns:
+            history += _interleaved(message, results) if message.get("tool_calls") else [message, *results]
+        return history
 
 
-def _one_call_each(message: Message) -> list[Message]:
-    messages = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in message.get("tool_calls", ())]
-    if messages:
-        # The template shows either of these as the analysis, and refuses a message that has both.
-        messages[0]["content"] = joined(message.get("reasoning"), "\n\n", message["content"])
-    return list(messages)
+def _interleaved(message: Message, results: Sequence[Message]) -> list[Message]:
+    """Returns a message for each of this message's calls, each followed by its result."""
+    calls = list(message["tool_calls"])
+    ids = [call.get("id") for call in calls]
+    history: list[Message] = []
+    for result in results:
+        if calls:
+            answered = result.get("tool_call_id")
+            index = ids.index(answered) if answered in ids else 0
+            del ids[index]
+            history.append({"role": "assistant", "content": "", "tool_calls": [calls.pop(index)]})
+        history.append(result)
+    history += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
+    # The template shows either of these as the analysis, and refuses a message that has both.
+    history[0] = {**history[0], "content": joined(message.get("reasoning"), "\n\n", message["content"])}
+    return history
 
 
 class HarmonyParser(Parser):

@@ -1,8 +1,9 @@
 """Values that are written as Python's literals or as JSON, in any mixture."""
 
-import json
 import re
 from collections.abc import Sequence
+
+from pydantic_core import from_json
 
 from polyrank.structure.formats.value_grammar import WORDS, MemberSyntax, ValueGrammar
 from polyrank.structure.lark import one_of, regex
@@ -12,6 +13,10 @@ from polyrank.structure.schema import Alternative
 QUOTES = ("'", '"')
 ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[^ux\n])"
 
+# The escapes that a model may write. Half of a surrogate pair is not among them, since no prompt could hold it.
+_HEX = "[0-9a-fA-F]"
+_CODE_POINT = rf"[0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
+_VALID_ESCAPE = rf"\\(u({_CODE_POINT})|x{_HEX}{{2}}|[^ux\n])"
 _STRING_KEYWORDS = ("type", "minLength", "maxLength", "pattern", "format")
 _STRING_PIECE = re.compile(rf"{ESCAPE}|[^\\]+|\\")
 _STRING_OR_WORD = re.compile(r"""(['"])((?:(?!\1)[^\\]|\\.)*+)(\1?)|True|False|None""", re.DOTALL)
@@ -37,13 +42,10 @@ def value_as_json(text: str) -> str | None:
     def translate(found: re.Match[str]) -> str:
         return f'"{string_as_json(found[2])}"' if found[3] else WORDS.get(found[0], found[0])
 
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not JSON")
-
     translated = _STRING_OR_WORD.sub(translate, text.strip())
     try:
-        json.loads(translated, parse_int=str, parse_constant=refuse)
-    except (ValueError, RecursionError):
+        from_json(translated, allow_inf_nan=False)
+    except ValueError:
         return None
     return translated
 
@@ -62,7 +64,8 @@ class PythonGrammar(ValueGrammar):
         characters = self._characters(schema)
         banned = "\\\\" if self.line_breaks_in_strings else "\\\\\\n"
         if characters == "TEXT":
-            return self._builder.terminal(" | ".join(regex(f"{q}([^{q}{banned}]|{ESCAPE})*{q}") for q in QUOTES))
+            quoted = [regex(f"{quote}([^{quote}{banned}]|{_VALID_ESCAPE})*{quote}") for quote in QUOTES]
+            return self._builder.terminal(" | ".join(quoted))
         # An escape would hide a character from the schema's conditions, so only the JSON form may have them.
         plain = regex(f"[^'{banned}]*")
         single_quoted = self._builder.terminal(f'"\'" ({characters} & {plain}) "\'"')

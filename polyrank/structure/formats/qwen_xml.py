@@ -45,7 +45,9 @@ class QwenXmlCalls(ToolFormat):
             head = literal(f"<function={function.name}>\n")
             calls.append(f"{head} {_Grammar(builder, function, use.forced).arguments()}")
         call = builder.rule(f'"\\n" ({" | ".join(calls)}) "</function>\\n" {builder.marker(_CLOSER)}')
-        return f'{call} ("\\n" {builder.marker(self.opener)} {call})*' if use.several else call
+        # Templates differ on the line break after a call. One that had to lead to another call would force that call.
+        line = f'{call} "\\n"?'
+        return f"{line} ({builder.marker(self.opener)} {line})*" if use.several else line
 
     def readers(self, functions: Sequence[Function]) -> Callable[[], Parser]:
         budget = Budget()
