@@ -26,8 +26,8 @@ from tests.support.stores import postgres, s3  # noqa: E402, F401
 from tests.support.tiny_phi4 import Phi4Oracle  # noqa: E402
 
 DECODER = r"^model\.(language_model\.|text_model\.)?layers\."
-TOWER = r"vision_tower|vision_model|visual\.blocks|img_processor|audio_embed\.encoder"
-PROJECTOR = r"projector|connector|merger|img_projection|_proj_for_"
+TOWER = r"vision_tower|vision_model|visual\.blocks|img_processor|audio_embed\.encoder|audio_tower|patch_dense"
+PROJECTOR = r"projector|connector|merger|img_projection|_proj_for_|embedding_projection"
 LONGEST = "replicas triton real_models cuda_path robustness scripts storage general_model cli install parallel".split()
 
 

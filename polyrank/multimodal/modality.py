@@ -93,6 +93,13 @@ class Modality(ABC):
         """Returns an item for memory profiling that costs as much as any that is allowed within this many tokens."""
 
 
+def check_ceiling(name: str, asked: int, most: int) -> None:
+    """Refuses a request's setting that is above the operator's, for which the memory was set aside."""
+    if asked > most:
+        problem = f"mm_processor_kwargs.{name} is above this server's {most:,} (--mm-processor-kwargs)"
+        raise RequestError(problem, "mm_processor_kwargs")
+
+
 def share_settings(modalities: Collection[Modality], settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Splits `mm_processor_kwargs` among the modalities, and refuses a key that none of them takes."""
     known = sorted(name for modality in modalities for name in modality.settings_type.model_fields)

@@ -13,12 +13,19 @@ from torch import Tensor
 
 from polyrank.errors import RequestError
 from polyrank.multimodal import arrays, video_decoding
-from polyrank.multimodal.item import Pieces
+from polyrank.multimodal.item import MediaData, Pieces, Positions
 from polyrank.multimodal.modality import Modality, Processed
 from polyrank.multimodal.video_decoding import FewerFramesError, Video
 
 MAX_SAMPLED_FRAMES = 768
 MAX_SAMPLED_PIXELS = 64_000_000  # of all sampled frames once they are resized; each takes 12 bytes
+
+
+def steady_metadata(frames: int, fps: float) -> Any:
+    """Returns transformers' `VideoMetadata` for a video all of whose frames are sampled."""
+    from transformers.video_utils import VideoMetadata
+
+    return VideoMetadata(total_num_frames=frames, fps=fps, frames_indices=list(range(frames)))
 
 
 class VideoModality(Modality):
@@ -74,6 +81,15 @@ class VideoModality(Modality):
         """Runs the model's video processor on frames that are already sampled, as [frames, RGB, height, width]."""
         fixed = {"do_sample_frames": False, "input_data_format": "channels_first", "return_tensors": "pt"}
         return dict(self.processor.video_processor(videos=[frames], **fixed, **options))
+
+    def from_text(
+        self, text: str, opening: str, data: MediaData, grid: tuple[int, int] | None = None, joint: bool = False
+    ) -> Processed:
+        """Makes an item of the text that the processor writes for a video, with a time before each `opening` token."""
+        start = text.index(opening)
+        tokens = tuple(self.processor.tokenizer.encode(text[start:], add_special_tokens=False))
+        mask = bytes(token == self.processor.video_token_id for token in tokens)
+        return Processed(tokens, Positions(0, mask, grid=grid, joint=joint), data, lead=text[:start])
 
     def _process(self, video: Video, settings: Mapping[str, Any]) -> Processed:
         metadata = self.sample(video, settings)

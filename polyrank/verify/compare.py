@@ -20,15 +20,18 @@ from polyrank.core.results import Result
 from polyrank.core.worker import memory_plan
 from polyrank.errors import AdapterError, ConfigError, RequestError
 from polyrank.models.checkpoint import Checkpoint
+from polyrank.models.families.gemma4_towers import Gemma4Unified
 from polyrank.models.families.phi4mm import NativePhi4
 from polyrank.multimodal import audio_decoding, image_decoding, video_decoding
 from polyrank.multimodal.audio import AudioModality
+from polyrank.verify.gemma4 import Gemma4UnifiedReference
 from polyrank.verify.phi4mm import Phi4Reference
 from polyrank.verify.reference import Reference
 
 logger = logging.getLogger(__name__)
 
 _ALTERNATIVES = 5
+_REFERENCES = (NativePhi4, Phi4Reference), (Gemma4Unified, Gemma4UnifiedReference)
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,7 @@ def verify(
     torch.cuda.empty_cache()
 
     logger.info("Running transformers + PEFT")
-    reference_class = Phi4Reference if isinstance(checkpoint.family, NativePhi4) else Reference
+    reference_class = next((own for family, own in _REFERENCES if isinstance(checkpoint.family, family)), Reference)
     reference = reference_class(checkpoint, memory_plan.choose_device(config.device))
     findings = []
     settings = checkpoint.modalities["image"].defaults if config.mm_processor_kwargs and "image" in media else {}

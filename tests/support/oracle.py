@@ -7,6 +7,8 @@ import peft
 import torch
 import transformers
 
+from polyrank.verify.gemma4 import with_published_masks
+
 TOLERANCE = 2e-3
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 5}
 
@@ -111,6 +113,11 @@ class Oracle:
 
 class MediaOracle(Oracle):
     """For any family: the processor's whole output goes through the model's own forward pass."""
+
+    def __init__(self, source, folder):
+        super().__init__(source, folder)
+        if self.model.config.model_type == "gemma4_unified":
+            with_published_masks(self.model)
 
     def inputs(self, messages, **settings):
         """Image parts hold PIL images, audio parts 16 kHz samples, and video parts all their frames with the rate."""

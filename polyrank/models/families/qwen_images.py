@@ -12,7 +12,7 @@ from polyrank.errors import RequestError
 from polyrank.multimodal.arrays import Arrays
 from polyrank.multimodal.image import Form, ImageModality
 from polyrank.multimodal.item import Pieces, Positions, Stage
-from polyrank.multimodal.modality import Settings
+from polyrank.multimodal.modality import Settings, check_ceiling
 
 _LONGEST_ASPECT = 200  # the processor's limit
 
@@ -80,10 +80,7 @@ class QwenImages(ImageModality):
 
     def settings(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         settings = self._resolve(overrides)
-        most = self.defaults["size"]["longest_edge"]
-        if settings["size"]["longest_edge"] > most:
-            problem = f"mm_processor_kwargs.max_pixels is above this server's {most:,} (--mm-processor-kwargs)"
-            raise RequestError(problem, "mm_processor_kwargs")
+        check_ceiling("max_pixels", settings["size"]["longest_edge"], self.defaults["size"]["longest_edge"])
         return settings
 
     def _resolve(self, overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from polyrank.errors import RequestError
 from polyrank.kernels.interface import ceil_div
 from polyrank.models.families.qwen_images import area_limits, grid_form, most_tokens
 from polyrank.multimodal.item import MediaData, Pieces, Positions, Stage
-from polyrank.multimodal.modality import Processed, Settings
-from polyrank.multimodal.video import MAX_SAMPLED_FRAMES, MAX_SAMPLED_PIXELS, VideoModality
+from polyrank.multimodal.modality import Processed, Settings, check_ceiling
+from polyrank.multimodal.video import MAX_SAMPLED_FRAMES, MAX_SAMPLED_PIXELS, VideoModality, steady_metadata
 from polyrank.multimodal.video_decoding import Video
 
 _USUAL_FPS = 2  # Qwen's own default. Qwen2-VL's processor names none, and would take every frame
@@ -52,10 +52,7 @@ class Qwen2Videos(VideoModality):
 
     def settings(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         settings = self._resolve(overrides)
-        most = self.defaults["video_max_pixels"]
-        if settings["video_max_pixels"] > most:
-            problem = f"mm_processor_kwargs.video_max_pixels is above this server's {most:,} (--mm-processor-kwargs)"
-            raise RequestError(problem, "mm_processor_kwargs")
+        check_ceiling("video_max_pixels", settings["video_max_pixels"], self.defaults["video_max_pixels"])
         return settings
 
     def _resolve(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,16 +107,13 @@ class Qwen2Videos(VideoModality):
         return torch.tensor(1)
 
     def dummy(self, tokens: int) -> Processed:
-        from transformers.video_utils import VideoMetadata
-
         most_tiles = MAX_SAMPLED_FRAMES // self.frames_per_tile
         total = min(tokens, self._most_tokens(most_tiles), MAX_SAMPLED_PIXELS // self.frames_per_tile // self._side**2)
         side = math.ceil(math.sqrt(min(total, self._most_tokens(1))))
         form = grid_form(self.config, side, side)
         tile = {"pixels": torch.zeros(()).expand(form.pixel_shape), "grid": torch.tensor([form.geometry])}
         tiles = ceil_div(total, side**2)
-        frames = tiles * self.frames_per_tile
-        metadata = VideoMetadata(total_num_frames=frames, fps=_USUAL_FPS, frames_indices=list(range(frames)))
+        metadata = steady_metadata(tiles * self.frames_per_tile, _USUAL_FPS)
         return self.assemble((tile,) * tiles, (side * self._side, side * self._side), metadata)
 
     def _most_tokens(self, tiles: int) -> int:
@@ -146,10 +140,7 @@ class Qwen3Videos(Qwen2Videos):
     def lay_out(self, data: MediaData, grid: tuple[int, int], metadata: Any) -> Processed:
         grid_thw = torch.tensor([[len(data.pieces), *data.geometry[1:]]])
         text = self.processor.replace_video_token({"video_grid_thw": grid_thw, "video_metadata": [metadata]}, 0)
-        start = text.index(self.processor.vision_start_token)
-        tokens = tuple(self.processor.tokenizer.encode(text[start:], add_special_tokens=False))
-        mask = bytes(token == self.processor.video_token_id for token in tokens)
-        return Processed(tokens, Positions(0, mask, grid=grid), data, lead=text[:start])
+        return self.from_text(text, self.processor.vision_start_token, data, grid=grid)
 
     def _most_tokens(self, tiles: int) -> int:
         """Here `video_max_pixels` limits all frames together, though a tile has at least one embedding."""
