@@ -10,18 +10,8 @@ from tests.support.media import ROOMY, check, own_adapters
 from tests.support.pictures import clip, picture, video
 from tests.support.tiny_families import HYBRIDS
 
-WITH_VIDEO = [
-    "qwen2_vl",
-    "qwen2_5_vl",
-    "qwen3_vl",
-    "qwen3_vl_moe",
-    "qwen3_5",
-    "qwen3_5_moe",
-    "gemma4",
-    "gemma4_moe",
-    "gemma4_unified",
-    "mistral3",
-]
+QWEN = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
+GEMMA = ["gemma4", "gemma4_moe", "gemma4_unified"]
 X = picture(1, (168, 112))
 Y = picture(2, (60, 200))
 SHORT = video(1)
@@ -43,7 +33,7 @@ def served(families):
         engine.close()
 
 
-@pytest.mark.parametrize("name", WITH_VIDEO)
+@pytest.mark.parametrize("name", [*QWEN, *GEMMA, "mistral3"])
 def test_a_mixed_batch_equals_peft_chunked_and_cached(served, name):
     engine, oracle = served(name)
     cases = [
@@ -54,7 +44,7 @@ def test_a_mixed_batch_equals_peft_chunked_and_cached(served, name):
         (["Only text"], "decoder"),
     ]
     if name in ("gemma4", "gemma4_unified"):
-        cases += [([clip(1, 1.3), X, clip(2, 0.03), "?"], "whole"), ([clip(1, 1.3)], "tower")]
+        cases += [([clip(1, 1.3), X, clip(2, 0.03), "?"], "whole"), ([clip(1, 1.3)], "projector")]
     if name == "mistral3":
         cases = [([item for item in items if not isinstance(item, dict)] + [Y], adapter) for items, adapter in cases]
     check(engine, oracle, cases)

@@ -177,9 +177,8 @@ class Gemma4Videos(VideoModality):
 
     def assemble(self, tiles: Pieces, size: tuple[int, int], metadata: Any) -> Processed:
         count = math.prod(size) // self._patching.token_side**2
-        text = self.processor.replace_video_token(
-            {"num_soft_tokens_per_video": [count], "video_metadata": [metadata]}, 0
-        )
+        described = {"num_soft_tokens_per_video": [count], "video_metadata": [metadata]}
+        text = self.processor.replace_video_token(described, 0)
         data = MediaData(Stage.INPUTS, (len(tiles) * count, self._patching.feature_width), tiles, by_tile=True)
         return self.from_text(text, self.processor.boi_token, data, joint=self._patching.joint)
 
