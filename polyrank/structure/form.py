@@ -99,7 +99,7 @@ class AnswerFormat:
         if self.use.forced:
             return called
         if not self.outputs:
-            prose = builder.terminal(f"TEXT & ~({one_of(*self.format.openers(self.use.callable))} TEXT)")
+            prose = builder.terminal(f"TEXT & ~({one_of(*self.format.openers(self.use.callable))} BYTES)")
             return f"{called} | {prose}"
         if self.format.bare:
             raise ValueError("in Llama 3's format a call cannot be told from structured output; set tool_choice")

@@ -5,6 +5,7 @@ terminal, or the first would swallow the start of the second.
 """
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ SpecialToken = Callable[[str], int | None]  # the token that spells this text, i
 SPACED: Any = {"whitespace_pattern": r"[ \t]|\r?\n[ \t]{0,32}"}
 UNSPACED: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_IRREGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")  # look-around, a back-reference or a word boundary
 
 
 def literal(text: str) -> str:
@@ -68,16 +70,33 @@ def arguments_schema(function: Function, forced: bool) -> dict[str, Any]:
     schema = (function.parameters or _NO_ARGUMENTS) if function.strict or forced else {}
     if schema.get("type", "object") != "object":
         raise ValueError(f"the parameters of {function.name} are not an object")
-    return {**schema, "type": "object"}
+    return {**(schema if function.strict else _without_irregular_patterns(schema)), "type": "object"}
+
+
+def _without_irregular_patterns(schema: Any) -> Any:
+    """Returns a schema without the patterns that llguidance refuses even when it is lenient."""
+    if isinstance(schema, list):
+        return list(map(_without_irregular_patterns, schema))
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: value if key in ("const", "enum") else _without_irregular_patterns(value)
+        for key, value in schema.items()
+        if not (key == "pattern" and isinstance(value, str) and _IRREGULAR.search(value.replace("\\\\", "")))
+    }
 
 
 class GrammarBuilder:
-    """Collects one grammar's rules. Its methods return expressions for use in other rules, where TEXT is any text."""
+    """Collects one grammar's rules. Its methods return expressions for use in other rules.
+
+    Those may use TEXT, which is any text, and BYTES, which need not be UTF-8. End a negation with BYTES:
+    llguidance then sees at once when it has failed. With TEXT, it searches until its budget is spent.
+    """
 
     def __init__(self, special: SpecialToken) -> None:
         self.special = special
         self.budget = Budget()
-        self._lines = ["TEXT: /(?s:.*)/"]
+        self._lines = ["TEXT: /(?s:.*)/", r"BYTES: ~/[^\s\S]/"]
         self._names: dict[tuple[str, str], str] = {}
         self._subgrammars: list[dict[str, Any]] = []
         self._count = 0

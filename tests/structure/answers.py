@@ -37,16 +37,16 @@ class Walk:
 
     def __init__(self, constraint):
         self.tokens = []
-        self._constraint = constraint.fresh()
+        self.constraint = constraint.fresh()
 
     def allowed(self):
-        mask = np.zeros(self._constraint.words, np.int32)
-        self._constraint.fill(mask, len(self.tokens))
+        mask = np.zeros(self.constraint.words, np.int32)
+        self.constraint.fill(mask, len(self.tokens))
         return np.unpackbits(mask.view(np.uint8), bitorder="little")
 
     def write(self, token):
         self.tokens.append(token)
-        self._constraint.expect(lambda: token)
+        self.constraint.expect(lambda: token)
 
 
 def compiled(form):
@@ -58,6 +58,7 @@ def refusal(form, text):
     walk = Walk(compiled(form))
     for token in [*tokens_of(text), END]:
         if not walk.allowed()[token]:
+            assert not walk.constraint.error
             return codec().decode([*walk.tokens, token])
         walk.write(token)
     return None

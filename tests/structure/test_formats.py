@@ -189,6 +189,28 @@ def test_what_a_template_writes_is_allowed_and_reads_back_under_any_split(family
         assert read(form_of(family, tool_choice=choice), text) == (thought, "", calls)
 
 
+@pytest.mark.parametrize("family", ["qwen", "gemma", "harmony", "mistral"])
+def test_any_jumble_of_markers_reads_the_same_under_any_split(family):
+    rng = random.Random(family)
+    form = form_of(family, tools=[])
+    halves = [marker[:4] for marker in form.markers]
+    pieces = [*form.markers * 2, *halves, "analysis", "final", "thought", " to=functions.get", "a", " ", "\n", "\n"]
+    for _ in range(150):
+        text = "".join(rng.choices(pieces, k=rng.randint(0, 12)))
+        cuts = sorted(rng.choices(range(len(text) + 1), k=4))
+        whole = answers.parsed(form, text)
+        assert answers.parsed(form, text, cuts) == answers.parsed(form, text, range(len(text) + 1)) == whole, text
+
+
+@pytest.mark.parametrize("family", NOT_JSON)
+def test_a_call_that_is_cut_off_has_the_start_of_its_arguments(family):
+    form = form_of(family)
+    text = written(family, {"text": 'a"\\\x01é', "count": 12, "items": [None, {"a": "b"}]})
+    [(_, whole)] = answers.parsed(form, text)[2]
+    starts = [arguments for end in range(len(text)) for _, arguments in answers.parsed(form, text[:end])[2]]
+    assert len(set(starts)) > 10 and all(map(whole.startswith, starts))
+
+
 STRICT = {
     "type": "object",
     "properties": {
@@ -282,6 +304,35 @@ def test_a_keyword_that_cannot_be_enforced_is_named_if_the_tool_is_strict(family
         answers.compiled(form_of(family, [tool("get", schema, strict=True)]))
     lenient = form_of(family, [tool("get", schema)], tool_choice="required")
     assert read(lenient, written(family, {"a": [1, 1]}))[2] == [("get", {"a": [1, 1]})]
+
+
+@pytest.mark.parametrize("family", NOT_JSON)
+@pytest.mark.parametrize(
+    ("keywords", "valid", "invalid"),
+    [
+        ({"maxLength": 200}, 'a <|"| </parameter> é', "a" * 201),
+        ({"type": ["string", "array"], "minLength": 2, "maxLength": 200}, "a[", "a"),
+        ({"pattern": "b+|^c$"}, "abba", "ac"),
+        ({"pattern": "(^a$)|(^b$)"}, "b", "xax"),
+        ({"pattern": "(?i)^a$"}, "A", "xa"),
+        ({"pattern": "^$"}, "", "a"),
+        ({"format": "date"}, "2000-02-29", "1900-02-29"),
+    ],
+)
+def test_a_string_s_conditions_hold(family, keywords, valid, invalid):
+    form = form_of(family, [tool("get", {"properties": {"a": {"type": "string", **keywords}}}, strict=True)])
+    assert read(form, written(family, {"a": valid}))[2] == [("get", {"a": valid})]
+    assert answers.refusal(form, written(family, {"a": invalid}))
+
+
+@pytest.mark.parametrize("family", [*NOT_JSON, "granite"])
+def test_a_look_ahead_is_ignored_unless_the_tool_is_strict(family):
+    schema = {"properties": {"pattern": {"type": "string", "pattern": r"^(?!\.)\w+$", "maxLength": 2}}}
+    form = form_of(family, [tool("get", schema)], tool_choice="required")
+    assert answers.refusal(form, written(family, {"pattern": ".a"})) is None
+    assert answers.refusal(form, written(family, {"pattern": "abc"}))
+    with pytest.raises(RequestError, match="look-around"):
+        answers.compiled(form_of(family, [tool("get", schema, strict=True)]))
 
 
 def test_a_schema_that_expands_without_end_is_refused():

@@ -79,7 +79,7 @@ def _written(value: Any) -> str:
 class _Grammar(ValueGrammar):
     def _string(self, schema: Alternative) -> str:
         quote = literal(_QUOTE)
-        characters = self._builder.terminal(f"{self._characters(schema)} & ~(TEXT {quote} TEXT)")
+        characters = self._builder.terminal(f"{self._characters(schema)} & ~(TEXT {quote} BYTES)")
         token = self._builder.special(_QUOTE)
         if token is None:
             return self._builder.terminal(f"{quote} {characters} {quote}")

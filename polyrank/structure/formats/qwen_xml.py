@@ -93,10 +93,10 @@ class _Grammar(PythonGrammar):
     def _unquoted(self, schema: Alternative, others: Sequence[Alternative]) -> str:
         """Returns a terminal for a string and its end, without the texts that would be read as one of the others."""
         end = literal(_VALUE_END)
-        conditions = [f'({self._characters(schema)} "\\n")', f"~(TEXT {end} TEXT)"]
+        conditions = [f'({self._characters(schema)} "\\n")', f"~(TEXT {end} BYTES)"]
         if others and "enum" not in schema:
             looks = sorted({_LOOKS[other["type"]] for other in others})
-            conditions.append(f"~({regex('|'.join(looks))} TEXT)")
+            conditions.append(f"~({regex('|'.join(looks))} BYTES)")
         return self._builder.terminal(f"({' & '.join(conditions)}) {end}")
 
 

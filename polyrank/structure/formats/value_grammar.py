@@ -44,13 +44,16 @@ def _branches(pattern: str) -> Iterator[list[str]]:
 
 
 def _containing(pattern: str) -> str:
-    """Returns the expression for the texts in which a schema's `pattern` finds a match."""
+    """Returns the expression for the texts in which a schema's `pattern` finds a match.
+
+    An anchor within a group is taken for the whole alternative, which can only leave texts out.
+    """
     options = []
     for pieces in _branches(pattern):
-        starts = pieces[:1] == ["^"]
-        ends = pieces[-1:] == ["$"]
-        inner = "".join(pieces[starts : len(pieces) - ends])
-        options.append(f"{'' if starts else 'TEXT'} {regex(f'(?:{inner})')} {'' if ends else 'TEXT'}")
+        before = "" if {"^", r"\A"} & set(pieces) else "TEXT"
+        after = "" if {"$", r"\z"} & set(pieces) else "TEXT"
+        branch = regex(f"(?:{''.join(pieces)})")
+        options.append(f"{before} {branch} {after}")
     return f"({' | '.join(options)})"
 
 
