@@ -263,7 +263,7 @@ class KVCacheManager:
             assert node.children or node.tables or any(node.cached)
             assert node.sorted_keys == sorted(node.children)
         unpinned = sum(len(cached.pages) for cached in self.pool.unpinned)
-        assert self.pool.available == len(self.pool.free_pages) + unpinned
+        assert self.pool.available == self.pool.free_count + unpinned
 
     def _match_of(self, path: list[Node], tokens: int) -> PrefixMatch:
         whole, rest = divmod(tokens, self._page_tokens)

@@ -12,13 +12,22 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.free_pages = list(range(NULL_PAGE + size, NULL_PAGE, -1))
+        self._unused = range(NULL_PAGE + 1, NULL_PAGE + 1 + size)  # never allocated yet; there may be millions
+        self._freed: list[int] = []
         self.unpinned: FairEviction[CachedPages] = FairEviction()
         self.available = size  # free or unpinned
 
+    @property
+    def free_count(self) -> int:
+        return len(self._freed) + len(self._unused)
+
+    @property
+    def free_pages(self) -> list[int]:
+        return [*self._freed, *self._unused]
+
     def spares_others(self, owner: Share, count: int) -> bool:
         """Whether the owner can allocate this many pages without pushing another's cache below its fair share."""
-        if count <= len(self.free_pages):
+        if count <= self.free_count:
             return True
         return count <= self.available - self.unpinned.kept_from(owner, self.size)
 
@@ -26,15 +35,17 @@ class PagePool:
         """Returns private pages, and evicts cached ones if it must. At least `count` must be available."""
         self.unpinned.take(owner, count)
         self.available -= count
-        while len(self.free_pages) < count:
+        while self.free_count < count:
             self._evict(self.unpinned.victim())
-        pages = self.free_pages[: -count - 1 : -1]
-        del self.free_pages[-count:]
+        pages = [self._freed.pop() for _ in range(min(count, len(self._freed)))]
+        missing = count - len(pages)
+        pages.extend(self._unused[:missing])
+        self._unused = self._unused[missing:]
         return pages
 
     def free(self, owner: Share, pages: Sequence[int]) -> None:
         """Takes back private pages."""
-        self.free_pages.extend(pages)
+        self._freed.extend(pages)
         self.available += len(pages)
         self.unpinned.give_back(owner, len(pages))
 
@@ -58,6 +69,6 @@ class PagePool:
     def _evict(self, cached: CachedPages) -> None:
         self.unpinned.pin(cached)
         self.unpinned.give_back(cached.node.owner, len(cached.pages))
-        self.free_pages.extend(cached.pages)
+        self._freed.extend(cached.pages)
         cached.node.cached[cached.group] = None
         cached.node.prune()
