@@ -163,17 +163,18 @@ def test_a_replay_sees_new_contents_but_no_python_state():
     assert out.tolist() == [[10] * 4]
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_kernel_compiles_without_spilling(architecture):
+def test_every_kernel_compiles_without_spilling_for_sm_80_and_sm_90():
     from polyrank.kernels.triton import attention, quantised, rowwise, sgmv, tables
 
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, SUPPORT / "compile_triton.py", str(architecture)]
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # it takes time, and changes no instruction
+    command = [sys.executable, SUPPORT / "compile_triton.py", "80", "90"]
     reports = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
     modules = attention, quantised, rowwise, sgmv, tables
     members = {name: value for module in modules for name, value in vars(module).items()}
     kernels = {name for name, value in members.items() if hasattr(value, "fn") and not name.startswith("_")}
-    assert {report["kernel"] for report in reports} == kernels
+    for architecture in 80, 90:
+        assert {report["kernel"] for report in reports if report["architecture"] == architecture} == kernels
     for report in reports:
         assert report["spilled"] == 0, report
         assert report["shared"] <= 99 << 10, report  # the least that any GPU of these generations has

@@ -1,9 +1,11 @@
 """Compiles every Triton launch of real models' layers for real GPUs, and prints what each needs, as JSON lines.
 
-It needs no driver, but it must run in a process without TRITON_INTERPRET.
+Its arguments are the architectures. It needs no driver, but it must run in a process without TRITON_INTERPRET.
 """
 
+import gc
 import json
+import math
 import re
 import subprocess
 import sys
@@ -36,6 +38,20 @@ QUANTISED = [
     (torch.float32, torch.uint8, 576, 1536, 32, (64,)),
 ]
 
+# Constants that a kernel uses only in addresses and bounds. Its code depends on their alignment, and not on their size.
+SIZES = {
+    "shrink": ("INPUTS", "LOW_WIDTH", "PAGE_STRIDE"),
+    "expand": ("WIDTH_0", "WIDTH_1", "WIDTH_2", "LOW_WIDTH", "PAGE_STRIDE"),
+}
+GRID_SIZES = {"shrink": ("SLICES", "WORKERS")}  # which only say what share of the work is a program's
+compiled_variants = set()
+
+
+def variant(kernel, constants):
+    """Returns the constants as far as they shape the kernel's code."""
+    alignments = {name: math.gcd(constants[name], 16) for name in SIZES.get(kernel.__name__, ())}
+    return constants | alignments | dict.fromkeys(GRID_SIZES.get(kernel.__name__, ()))
+
 
 class Compiler(TritonKernels):
     processors = 132
@@ -58,6 +74,10 @@ class Compiler(TritonKernels):
             else:
                 signature[name] = f"*{TYPES[value.dtype]}"
                 aligned[index,] = [["tt.divisibility", 16]]  # as at a real launch; it changes the code
+        key = repr((self.target, kernel.__name__, signature, options, variant(kernel, constants)))
+        if key in compiled_variants:
+            return
+        compiled_variants.add(key)
         compiled = triton.compile(ASTSource(kernel, signature, constants, aligned), self.target, options)
         with tempfile.NamedTemporaryFile() as cubin:
             cubin.write(compiled.asm["cubin"])
@@ -66,6 +86,7 @@ class Compiler(TritonKernels):
             usage = dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
         report = {
             "kernel": kernel.__name__,
+            "architecture": self.target.arch,
             "type": TYPES[self.dtype],
             "registers": int(usage["REG"]),
             "spilled": int(usage["STACK"]),
@@ -130,7 +151,9 @@ def compile_quantised(architecture, dtype, codes, outputs, inputs, group, height
 
 
 if __name__ == "__main__":
-    for layer in LAYERS.values():
-        compile_layer(int(sys.argv[1]), *layer)
-    for matrix in QUANTISED:
-        compile_quantised(int(sys.argv[1]), *matrix)
+    gc.freeze()
+    for architecture in map(int, sys.argv[1:]):
+        for layer in LAYERS.values():
+            compile_layer(architecture, *layer)
+        for matrix in QUANTISED:
+            compile_quantised(architecture, *matrix)

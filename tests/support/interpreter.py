@@ -86,8 +86,84 @@ def _speed_up():
     interpreter._get_np_dtype = cached_numpy_type
 
 
+def _cache_types():
+    """Most of an operation's time goes on deriving the same types and shapes again. None of them is ever changed."""
+    from triton.language import core
+
+    init_block_type = core.block_type.__init__
+    block_types = {}
+
+    def cached_block_type(block_type, element_ty, shape):
+        key = element_ty.name, *(getattr(size, "value", size) for size in shape)
+        if key not in block_types:
+            init_block_type(block_type, element_ty, shape)
+            block_types[key] = dict(vars(block_type))
+        vars(block_type).update(block_types[key])
+
+    init_tensor = core.tensor.__init__
+    tensors = {}
+
+    def cached_tensor(tensor, handle, type):
+        if type.name not in tensors:  # a block's name has its shape too
+            init_tensor(tensor, None, type)
+            tensors[type.name] = dict(vars(tensor))
+        vars(tensor).update(tensors[type.name], handle=handle)
+
+    def cached_by_name(to_ir):
+        results = {}
+
+        def cached_to_ir(type, builder):
+            if type.name not in results:
+                results[type.name] = to_ir(type, builder)
+            return results[type.name]
+
+        return cached_to_ir
+
+    equals = core.dtype.__eq__
+    core.dtype.__eq__ = lambda type, other: type is other or equals(type, other)
+    core.block_type.__init__ = cached_block_type
+    core.tensor.__init__ = cached_tensor
+    core.dtype.to_ir = cached_by_name(core.dtype.to_ir)
+    core.block_type.to_ir = cached_by_name(core.block_type.to_ir)
+
+
+def _cache_operand_checks():
+    """A binary operation checks and converts its operands. How it does so depends only on their types, or constants."""
+    from triton.language import core
+    from triton.runtime import interpreter
+
+    check = interpreter.TritonSemantic.binary_op_type_checking_impl
+    first_results = {}
+
+    def kind(operand):
+        return operand.type.name if isinstance(operand, core.tensor) else (type(operand), operand)
+
+    def convert(semantic, operand, like):
+        if not isinstance(operand, core.tensor):
+            return like
+        if operand.dtype.name != like.dtype.name:
+            operand = semantic.cast(operand, like.dtype)
+        if operand.type.name == like.type.name:
+            return operand
+        values = np.empty(like.handle.data.shape, like.handle.data.dtype)
+        values[...] = operand.handle.data
+        return core.tensor(interpreter.TensorHandle(values, like.handle.dtype), like.type)
+
+    def cached_check(semantic, left, right, *flags, **named_flags):
+        key = kind(left), kind(right), flags, *named_flags.items()
+        if key not in first_results:
+            first_results[key] = check(semantic, left, right, *flags, **named_flags)
+            return first_results[key]
+        like_left, like_right = first_results[key]
+        return convert(semantic, left, like_left), convert(semantic, right, like_right)
+
+    interpreter.TritonSemantic.binary_op_type_checking_impl = cached_check
+
+
 def set_up_the_interpreter():
     """For the whole process, if it has Triton and has asked for the interpreter."""
     if os.environ.get("TRITON_INTERPRET") and importlib.util.find_spec("triton"):
         _allow_loaded_loop_bounds()
         _speed_up()
+        _cache_types()
+        _cache_operand_checks()

@@ -1,6 +1,7 @@
 """Runs the functions of scenarios.py in a process of their own, since the stand-in must be loaded before torch."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -8,10 +9,12 @@ from unittest import mock
 
 from tests.support.cuda_stand_in.build import environment
 
-_UNOPTIMISED = {"DISABLE_PTXAS_OPT": "1", "DISABLE_LLVM_OPT": "1"}  # the machine code never runs
+# The machine code never runs.
+_UNOPTIMISED = {"DISABLE_PTXAS_OPT": "1", "DISABLE_LLVM_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
 
 
 def _run_scenario(name, *arguments):
+    gc.set_threshold(20_000)  # as the command does, before the long imports
     from tests.support.cuda_stand_in import scenarios
 
     return getattr(scenarios, name)(*arguments)
