@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from polyrank.cli.flags import add_engine_flags, engine_options, positive
+from polyrank.cli.flags import add_engine_flags, add_expert_layout, engine_options, positive
 from polyrank.cli.remote import add_remote, listing, show
 from polyrank.core.config import EngineConfig
 
@@ -21,7 +21,7 @@ def _on_adapter(arguments: argparse.Namespace, method: str, *path: str, **option
 def _add(arguments: argparse.Namespace) -> None:
     from polyrank.lora.peft.sources import Source, list_files
 
-    given = {"modality": arguments.modality, "pinned": arguments.pinned}
+    given = {"modality": arguments.modality, "pinned": arguments.pinned, "expert_layout": arguments.expert_layout}
     options = {name: value for name, value in given.items() if value is not None}
     place = {"source": arguments.source, "revision": arguments.revision, "subfolder": arguments.subfolder}
     if arguments.on_server or not Path(arguments.source).is_dir():
@@ -52,7 +52,9 @@ def _check(arguments: argparse.Namespace) -> None:
     from polyrank.core.frontend.adapter_inspection import inspect_adapter
     from polyrank.lora.peft.sources import Source
 
-    source = Source(arguments.source, arguments.adapter_revision, arguments.subfolder)
+    source = Source(
+        arguments.source, arguments.adapter_revision, arguments.subfolder, expert_layout=arguments.expert_layout
+    )
     print(json.dumps(inspect_adapter(source, engine_options(arguments)), indent=2))
 
 
@@ -73,7 +75,9 @@ def add_adapters(parser: argparse.ArgumentParser) -> None:
         command.add_argument("--tenant", help="whose adapter it is (default: the operator's, which all may use)")
         return command
 
-    add = remote("add", "register an adapter, or its next version", _add).add_argument
+    adding = remote("add", "register an adapter, or its next version", _add)
+    add_expert_layout(adding)
+    add = adding.add_argument
     add("source", metavar="SOURCE", help="a folder, which is uploaded; or a hub id or URL, which the server fetches")
     add("--on-server", action="store_true", help="the folder is the server's")
     for flag in "--revision", "--subfolder", "--modality":
@@ -100,6 +104,7 @@ def add_adapters(parser: argparse.ArgumentParser) -> None:
     check.add_argument("--model", help="the base model (default: the one that the adapter names)")
     check.add_argument("--adapter-revision")
     check.add_argument("--subfolder")
+    add_expert_layout(check)
     add_engine_flags(check, *EngineConfig.model_fields.keys() - _CHECKED)
 
     convert = commands.add_parser("convert", help="turn a pickled adapter that you trust into safetensors")

@@ -7,6 +7,7 @@ from typing import Any
 
 from polyrank.core.config import EngineConfig
 from polyrank.core.scheduler.ngram_proposer import SpeculativeConfig
+from polyrank.lora.peft.sources import EXPERT_LAYOUTS
 
 
 def positive(text: str) -> int:
@@ -47,3 +48,9 @@ def add_engine_flags(parser: argparse.ArgumentParser, *omitted: str) -> None:
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in EngineConfig.model_fields}
+
+
+def add_expert_layout(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--expert-layout", choices=EXPERT_LAYOUTS, help="how to read an adapter on experts that fits two layouts"
+    )

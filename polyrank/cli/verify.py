@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from polyrank.cli.flags import add_engine_flags, engine_options, positive
+from polyrank.cli.flags import add_engine_flags, add_expert_layout, engine_options, positive
 from polyrank.core.config import EngineConfig
 
 # These engine flags are left out, because the transformers + PEFT reference would not follow them.
@@ -23,6 +23,7 @@ def add_verify(parser: argparse.ArgumentParser) -> None:
     add("--video", type=Path, metavar="FILE", help="in place of a synthetic video")
     add("--max-tokens", type=positive, default=8, metavar="N")
     add("--tolerance", type=float, default=2e-3, help="in log-probabilities; the default suits float32, as used here")
+    add_expert_layout(parser)
     add_engine_flags(parser, *_NOT_VERIFIED)
 
 
@@ -35,7 +36,9 @@ def _verify(arguments: argparse.Namespace) -> None:
     config = EngineConfig.checked(options.pop("model"), options)
     given = {"image": arguments.image, "audio": arguments.audio, "video": arguments.video}
     files = {name: file for name, file in given.items() if file}
-    findings = verify(config, arguments.adapters, arguments.prompt, files, arguments.max_tokens)
+    findings = verify(
+        config, arguments.adapters, arguments.prompt, files, arguments.max_tokens, arguments.expert_layout
+    )
     rich.print(table(findings, arguments.tolerance))
     if failed := sum(not finding.passes(arguments.tolerance) for finding in findings):
         sys.exit(f"{failed} of {len(findings)} answers differ from transformers + PEFT by over {arguments.tolerance:g}")

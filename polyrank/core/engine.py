@@ -32,7 +32,7 @@ from polyrank.core.worker.trace import Trace
 from polyrank.errors import AdapterError, ConfigError, validating_request
 from polyrank.fairness import Hits, Share
 from polyrank.lora.adapter import owned_digest
-from polyrank.lora.peft.sources import Source
+from polyrank.lora.peft.sources import ExpertLayout, Source
 from polyrank.lora.registration import Registration
 from polyrank.lora.registry.registry import OPERATOR, AdapterRegistry, Allowance
 from polyrank.models.checkpoint import Checkpoint
@@ -184,12 +184,14 @@ class Engine:
         launch: bool = False,
         tenant: str | None = None,
         public: bool = False,
+        expert_layout: ExpertLayout | None = None,
     ) -> Registration:
         """Store a PEFT adapter as the name's next version. Requests already accepted keep the weights that they have.
 
         `source` is a folder, a hub id, a URL such as s3://..., or open files by their names. With a `modality`, it
         acts on every request that has such media, under the request's own adapter. With `launch`, a name that an
-        earlier launch gave the same adapter is left as it is, even if it has been replaced since.
+        earlier launch gave the same adapter is left as it is, even if it has been replaced since. `expert_layout`
+        decides how to read an adapter on experts that was refused because two layouts fit it.
 
         With a `tenant`, here and in the methods below, the name is that tenant's own. With `public`, the source can
         only be files or a public hub id.
@@ -200,9 +202,9 @@ class Engine:
         if modality and tenant:
             raise AdapterError("A modality's adapter acts for every tenant, so it cannot belong to one", "modality")
         if isinstance(source, Mapping):
-            origin = Source("upload", files=source)
+            origin = Source("upload", files=source, expert_layout=expert_layout)
         else:
-            origin = Source(os.fspath(source), revision, subfolder, public=public)
+            origin = Source(os.fspath(source), revision, subfolder, public=public, expert_layout=expert_layout)
         return self._registry.register(
             name,
             origin,

@@ -32,6 +32,7 @@ class Registration:
     current: bool = True
     tenant: str | None = None  # its owner; without one, every tenant may use it
     suspended: bool = False
+    expert_layout: str | None = None  # as given at registration
 
 
 class Level(NamedTuple):

@@ -19,6 +19,7 @@ from polyrank.core.request import Request, SamplingParams
 from polyrank.core.results import Result
 from polyrank.core.worker import memory_plan
 from polyrank.errors import AdapterError, ConfigError, RequestError
+from polyrank.lora.peft.sources import ExpertLayout
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.models.families.gemma4_towers import Gemma4Unified
 from polyrank.models.families.phi4mm import NativePhi4
@@ -84,11 +85,13 @@ def _media(checkpoint: Checkpoint, files: Mapping[str, Path]) -> dict[str, Any]:
     return media
 
 
-def _answers(config: EngineConfig, adapters: Mapping[str, str], requests: Sequence[Request]) -> list[Result]:
+def _answers(
+    config: EngineConfig, adapters: Mapping[str, str], expert_layout: ExpertLayout | None, requests: Sequence[Request]
+) -> list[Result]:
     with Engine(**config.model_dump()) as engine:
         for name, source in adapters.items():
             try:
-                engine.add_adapter(name, source, replace=False)
+                engine.add_adapter(name, source, replace=False, expert_layout=expert_layout)
             except AdapterError as error:
                 raise ConfigError(f"Adapter {source!r}: {error}") from error
         return engine.batch(requests)
@@ -112,7 +115,12 @@ def _compare(reference: Reference, inputs: Mapping[str, torch.Tensor], kinds: Se
 
 
 def verify(
-    config: EngineConfig, adapters: Sequence[str], prompt: str, files: Mapping[str, Path], max_tokens: int
+    config: EngineConfig,
+    adapters: Sequence[str],
+    prompt: str,
+    files: Mapping[str, Path],
+    max_tokens: int,
+    expert_layout: ExpertLayout | None = None,
 ) -> list[Finding]:
     """Compares the engine's answers with the reference's.
 
@@ -136,7 +144,7 @@ def verify(
             {"messages": [{"role": "user", "content": content}]} if checkpoint.chat_template else {"prompt": prompt}
         )
         requests += [Request(**given, adapter=name, params=params) for name in (None, *names)]
-    results = iter(_answers(config, names, requests))
+    results = iter(_answers(config, names, expert_layout, requests))
     gc.collect()
     torch.cuda.empty_cache()
 

@@ -1,9 +1,10 @@
 """The reference: transformers + PEFT in float32, on the same files as the engine, with weights dequantised."""
 
 import copy
+import logging
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,9 @@ from polyrank.models.checkpoint import Checkpoint
 from polyrank.models.weights import open_shards
 from polyrank.multimodal.video import VideoModality
 from polyrank.multimodal.video_decoding import open_video
+from polyrank.verify.rewriting import PREFIX, Rewriter, module_of
 
-PREFIX = "base_model.model."
+logger = logging.getLogger(__name__)
 
 
 class Reference:
@@ -32,6 +34,7 @@ class Reference:
         self.checkpoint = checkpoint
         self._device = device
         self._model = self.load().to(device).eval()
+        self._rewriter = Rewriter(checkpoint, self._model)
         self._adapted: Any = None
 
     def load(self) -> Any:
@@ -62,6 +65,13 @@ class Reference:
 
     def read_adapter(self, adapter: Registration) -> tuple[Any, dict[str, Tensor]]:
         folder = hub.fetch(adapter.source, adapter.revision, [CONFIG, WEIGHTS], ConfigError)
+        if self._rewriter.is_needed(folder, adapter.expert_layout):
+            logger.warning(
+                "PEFT cannot read the layout of %s. It gets the weights as Polyrank read them, so that reading is not "
+                "checked",
+                adapter.source,
+            )
+            return self._rewriter.rewritten(folder, adapter.expert_layout)
         return peft.LoraConfig.from_pretrained(folder), load_file(folder / WEIGHTS)
 
     def inputs(self, text: str, media: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -127,6 +137,13 @@ class Reference:
         return logits[0, -len(answer) :].log_softmax(-1).cpu()
 
     def _activate(self, adapters: Sequence[Registration]) -> None:
+        """PEFT holds two adapters on parameters only if they are on the same ones, so no others stay beside those."""
+        loaded = self._adapted.peft_config if self._adapted else {}
+        unwanted = loaded.keys() - {adapter.digest for adapter in adapters}
+        if any(loaded[name].target_parameters for name in unwanted):
+            self._adapted.unload()
+            vars(self._model).pop("peft_config", None)  # PEFT 0.18 leaves it behind
+            self._adapted = None
         for adapter in adapters:
             if not self._adapted or adapter.digest not in self._adapted.peft_config:
                 self._add(adapter)
@@ -136,11 +153,14 @@ class Reference:
     def _add(self, adapter: Registration) -> None:
         config, tensors = _with_current_paths(*self.read_adapter(adapter), self.checkpoint.family.rename)
         config.task_type = None  # the model is called directly, not through a task's wrapper
-        self._adapted = self._adapted or peft.PeftModel(self._model, config, adapter.digest)
         with tempfile.TemporaryDirectory(prefix="polyrank-") as folder:
             config.save_pretrained(folder)
             save_file(tensors, Path(folder, WEIGHTS))
-            outcome = self._adapted.load_adapter(folder, adapter.digest, torch_device=str(self._device))
+            try:
+                self._adapted = self._adapted or peft.PeftModel(self._model, config, adapter.digest)
+                outcome = self._adapted.load_adapter(folder, adapter.digest, torch_device=str(self._device))
+            except (ValueError, RuntimeError) as error:
+                raise ConfigError(f"PEFT cannot load the adapter {adapter.name!r}: {str(error)[:400]}") from error
         if outcome.unexpected_keys:
             raise ConfigError(f"PEFT has no place for {outcome.unexpected_keys[0]} of the adapter {adapter.name!r}")
 
@@ -157,6 +177,15 @@ def _with_current_paths(config: Any, tensors: Mapping[str, Tensor], rename: Any)
             pattern = getattr(config, field) or {}
             found = {new: pattern.get(get_pattern_key(pattern, old)) for old, new in paths.items()}
             setattr(config, field, {f"^{re.escape(new)}": value for new, value in found.items() if value is not None})
-        config.target_modules = "|".join(map(re.escape, paths.values()))
-        config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
+        _select_exactly(config, paths.values())
+    elif config.target_parameters:  # PEFT would take a bare `gate_proj` to mean the experts' too, at twice the rank
+        parameters = tuple(f".{name}" for name in config.target_parameters)
+        modules = {module_of(key) for key in tensors} - {""}
+        whole = [path for path in modules if not path.endswith(".experts")]
+        _select_exactly(config, [path for path in whole if not f".{path}.weight".endswith(parameters)])
     return config, {f"{PREFIX}{paths[path]}.lora_{rest}": tensors[key] for key, (path, _, rest) in split.items()}
+
+
+def _select_exactly(config: Any, modules: Iterable[str]) -> None:
+    config.target_modules = set(modules)
+    config.exclude_modules = config.layers_to_transform = config.layers_pattern = None

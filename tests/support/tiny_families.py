@@ -129,7 +129,7 @@ def expert_parameters(model):
         for name, parameter in module.named_parameters(recurse=False):
             if path.endswith(".experts") and parameter.ndim == 3:
                 experts.add(f"experts.{name}")
-            elif path.endswith((".gate", ".router")) and name == "weight" and not isinstance(module, torch.nn.Linear):
+            elif path.endswith((".gate", ".router")) and name == "weight" and type(module) is not torch.nn.Linear:
                 routers.add(f"{ending}.weight")
     return sorted(routers), sorted(experts)
 
@@ -139,7 +139,7 @@ def make_adapters(oracle):
     on the experts' second matrix alone; "C" is on some linear layers and on no expert."""
     routers, experts = expert_parameters(oracle.model)
     modules = oracle.model.named_modules()
-    paths = [path for path, module in modules if isinstance(module, torch.nn.Linear) and path != "lm_head"]
+    paths = [path for path, module in modules if type(module) is torch.nn.Linear and path != "lm_head"]
     # With their parents' names, since PEFT would take a bare `down_proj` to mean the experts' too.
     linears = sorted({".".join(path.split(".")[-2:]) for path in paths})
     attention = [path for path in linears if path.endswith(("q_proj", "o_proj", "out_proj"))]

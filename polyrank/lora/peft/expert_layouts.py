@@ -17,7 +17,7 @@ from polyrank.lora.peft.saved import WRAPPED, Saved, SavedModule
 from polyrank.lora.peft.settings import Settings
 from polyrank.lora.targets import Target
 
-_RANK_MAJOR = "rank_major"
+RANK_MAJOR = "rank_major"
 _GROUPED = "grouped_by_expert"
 _TRANSPOSED = "_transposed"
 _PARAMETERS = ("gate_up_proj", "down_proj")
@@ -25,10 +25,10 @@ _UNSLOTH_RECORD = "unsloth_fused_expert_lora"
 _FIRST_UPRIGHT_PEFT = (0, 19)  # earlier releases take every parameter for [experts, inputs, outputs]
 
 
-def unpack_parameters(saved: Saved, settings: Settings, layout: Layout) -> bool:
+def unpack_parameters(saved: Saved, settings: Settings, layout: Layout) -> set[str]:
     """Files each such pair under its parameter's path, as A [experts, rank, inputs] and B [experts, outputs, rank].
 
-    Returns whether `expert_layout` had any bearing on them.
+    Returns the layouts in which the two-dimensional ones were read.
     """
     flat = []
     for name, module in list(saved.modules.items()):
@@ -41,16 +41,18 @@ def unpack_parameters(saved: Saved, settings: Settings, layout: Layout) -> bool:
         else:
             flat.append((module, *_target_and_orientations(module, targets)))
     if not flat:
-        return False
+        return set()
 
     # A file has one orientation, and of a layer's two parameters at most one is square.
     orientations = set.intersection(*(fitting for _, _, fitting in flat))
     if not orientations:
         raise AdapterError("Some of the adapter's tensors for experts are transposed, and others are not")
+    layout_names = set()
     for module, target, _ in flat:
         layout_name = _decide(settings, target, orientations, module.shape("lora_A")[0] // target.experts)
         _file(saved, module, target, *_unflattened(module, target.experts, layout_name))
-    return True
+        layout_names.add(layout_name)
+    return layout_names
 
 
 def _file(saved: Saved, module: SavedModule, target: Target, a: Tensor, b: Tensor) -> None:
@@ -112,7 +114,7 @@ def _names(orders: Sequence[str], orientations: set[bool]) -> list[str]:
 def _decide(settings: Settings, target: Target, orientations: set[bool], rank: int) -> str:
     """Returns the one `expert_layout` that the shapes and the settings leave, or refuses the adapter."""
     recorded = _recorded_order(settings, target)
-    orders = [recorded] if recorded else [_RANK_MAJOR, _GROUPED]
+    orders = [recorded] if recorded else [RANK_MAJOR, _GROUPED]
     if settings.expert_layout:
         possible = _names(orders, orientations)
         if settings.expert_layout not in possible:
@@ -136,7 +138,7 @@ def _decide(settings: Settings, target: Target, orientations: set[bool], rank: i
     elif True in orientations and not version:
         doubts.append("it has no peft_version, and Megatron-Bridge wrote transposed tensors with B grouped by expert")
     else:
-        orders = [_RANK_MAJOR]
+        orders = [RANK_MAJOR]
     possible = _names(orders, orientations)
     if len(possible) > 1:
         raise AdapterError(
@@ -166,6 +168,6 @@ def _recorded_order(settings: Settings, target: Target) -> str | None:
         raise AdapterError(f"{_UNSLOTH_RECORD} has a lora_A_layout other than {_GROUPED}")
     own = _section(_section(record, "parameters"), target.module.rpartition(".")[2])
     order = _section(own, "lora_B_layout") or _section(record, "lora_B_layout") or settings.lora_b_layout
-    if order not in (None, _RANK_MAJOR, _GROUPED):
-        raise AdapterError(f"lora_B_layout is {str(order)[:40]!r}, which is neither {_RANK_MAJOR} nor {_GROUPED}")
+    if order not in (None, RANK_MAJOR, _GROUPED):
+        raise AdapterError(f"lora_B_layout is {str(order)[:40]!r}, which is neither {RANK_MAJOR} nor {_GROUPED}")
     return order

@@ -176,6 +176,8 @@ class AdapterRegistry:
         template = (candidate.text and candidate.text.template) or ""
         size = weights_file.size + len(candidate.tokenizer or "") + len(template)
         details = {"source": source.location, "revision": source.revision, "subfolder": source.subfolder}
+        if source.expert_layout:  # only if set, so that an earlier release can read the other records
+            details["expert_layout"] = source.expert_layout
         shown = {"digest": manifest.digest, "rank": manifest.rank, "size": size, **details}
         digest = self._layout.adapter(manifest, owner).digest
         entry = Entry(owner, name, digest, manifest.model_dump(), weights_file, tokenizer, text, shown)

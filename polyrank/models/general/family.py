@@ -15,6 +15,7 @@ from polyrank.errors import ConfigError, PolyrankError
 from polyrank.lora.peft.base import Readers
 from polyrank.models import rope
 from polyrank.models.family import Comparison, Family, Files
+from polyrank.models.general.experts import expert_renames
 from polyrank.models.general.model import GeneralModel
 from polyrank.models.general.plain import plain_logits
 from polyrank.models.general.probe import check_modules, probe
@@ -24,6 +25,8 @@ from polyrank.models.placement import Placement
 from polyrank.models.weights import Weights
 
 logger = logging.getLogger(__name__)
+
+_EXPERTS_MATRIX = re.compile(r"\.experts\.((gate_up|down)_proj|\d+\.(gate|up|down)_proj\.weight)$")
 
 
 class GeneralFamily(Family):
@@ -66,6 +69,8 @@ class GeneralFamily(Family):
         """Applies transformers' own renamings, and adds the prefix that a checkpoint of the bare decoder lacks."""
         for renaming in self._renamings:
             path, _ = renaming.rename_source_key(path)
+        for pattern, replacement in self._expert_renames:
+            path = pattern.sub(replacement, path)
         if path.partition(".")[0] in self._decoder_children:
             return f"{self._decoder_prefix}.{path}"
         return path
@@ -87,7 +92,10 @@ class GeneralFamily(Family):
     def is_quantised_at_load(self, name: str) -> bool:
         if self._has_transposed_weights:
             raise ConfigError(f"--quantization is not supported for {self._name}, whose layers are Conv1D")
-        return name in self._linear_weights
+        return name in self._linear_weights or bool(_EXPERTS_MATRIX.search(name))
+
+    def has_transposed_experts(self, config: Any, name: str, shape: torch.Size) -> bool:
+        return any(spec.transposed for spec in self._behaviour.experts)
 
     def load_model(
         self, config: Any, weights: Weights, *, tied: bool, length: int, added_tokens: int, placement: Placement
@@ -101,11 +109,14 @@ class GeneralFamily(Family):
         model = skeleton.model
         conversions = get_model_conversion_mapping(model)
         self._renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
+        self._expert_renames = list(expert_renames(conversions))
         self._decoder_prefix = model.base_model_prefix
         self._decoder_children = _child_names(model.base_model) - _child_names(model)
         ties = model.all_tied_weights_keys.items()
         self._ties = {name: source for name, source in ties if name != f"{skeleton.head_path}.weight"}
-        self._linear_weights = {f"{path}.weight" for path in skeleton.linears}
+        self._linear_weights = {
+            f"{path}.weight" for path, module in skeleton.linears.items() if not skeleton.is_router(path, module)
+        }
         self._has_transposed_weights = any(map(is_transposed, skeleton.linears.values()))
         # Older checkpoints hold buffers, such as causal masks, that are now computed or gone.
         computed = {name for name, _ in model.named_buffers()} - model.state_dict().keys()

@@ -1,4 +1,4 @@
-"""Runs transformers' forward pass over a step's tokens, with our linear layers, embedding and paged attention in it."""
+"""Runs transformers' forward pass over a step's tokens, with our linear layers, experts and paged attention."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,7 +13,9 @@ from polyrank.layers.batch import Batch, LayerCache
 from polyrank.layers.cache_spec import CacheSpec, attention_spec
 from polyrank.layers.linear import Linear
 from polyrank.layers.workspace import Buffer, Workspace
-from polyrank.lora.targets import DECODER
+from polyrank.lora.targets import DECODER, Target
+from polyrank.models.expert_weights import load_experts
+from polyrank.models.general.experts import WatchedRouter
 from polyrank.models.general.probe import Behaviour, embedding_scale
 from polyrank.models.general.replacements import Replacements
 from polyrank.models.general.skeleton import ATTENTION, Skeleton, is_transposed, linear_shape, take_over
@@ -56,8 +58,9 @@ class GeneralModel:
         self.hidden_states = Buffer("hidden states", spec.width, self.kernels.activation_dtype)
         assert self.vocabulary.embedding
         self._replacements = Replacements(self.vocabulary.embedding)
-        self._linears = self._load(skeleton, weights)
-        self._module = skeleton.model
+        self._linears = self._load_linears(skeleton, weights)
+        self._experts = self._load_experts(skeleton, weights, behaviour)
+        self._module = self._load_the_rest(skeleton, weights)
         widest = max(linear.weight.outputs for linear in self._linears)
         self.scratch_row_bytes = _LIVE_ACTIVATIONS * widest * torch.float32.itemsize
 
@@ -68,7 +71,7 @@ class GeneralModel:
         return self._linears
 
     def experts(self) -> Sequence[tuple[ExpertsLayer, int]]:
-        return ()
+        return self._experts
 
     def abridged(self) -> "GeneralModel":
         return self
@@ -76,7 +79,7 @@ class GeneralModel:
     def forward(self, batch: Batch, work: Workspace, caches: Sequence[LayerCache]) -> None:
         self.kernels.graph_break(partial(self._run, batch, work, caches))
 
-    def _load(self, skeleton: Skeleton, weights: Weights) -> list[Linear]:
+    def _load_linears(self, skeleton: Skeleton, weights: Weights) -> list[Linear]:
         dtype = self.kernels.activation_dtype
         device = self.kernels.device
         linears = []
@@ -86,14 +89,34 @@ class GeneralModel:
             take_over(module, partial(self._replacements.apply_linear, linears[-1]), dtype, device)
         take_over(skeleton.embedding, self._replacements.embed, dtype, device)
         take_over(skeleton.head, self._replacements.keep_hidden_states, dtype, device)
+        return linears
+
+    def _load_experts(
+        self, skeleton: Skeleton, weights: Weights, behaviour: Behaviour
+    ) -> list[tuple[ExpertsLayer, int]]:
+        experts = []
+        for spec, choices in behaviour.experts.items():
+            layer = load_experts(spec, weights)
+            run = partial(self._replacements.run_experts, layer)
+            take_over(skeleton.experts[spec.path], run, self.kernels.activation_dtype, self.kernels.device)
+            experts.append((layer, choices))
+        for path, module in skeleton.routers.items():
+            outputs, inputs = module.weight.shape
+            target = weights.add_target(Target(path, DECODER, inputs, outputs))
+            module.forward = WatchedRouter(path, module, partial(self._replacements.adapt_router, target))
+        return experts
+
+    def _load_the_rest(self, skeleton: Skeleton, weights: Weights) -> Any:
+        """Loads the tensors that stay with transformers, and returns its model."""
         others = {}
         for name, empty in skeleton.other_tensors().items():
             value = weights.take(name, *empty.shape)
+            dtype = torch.float32 if skeleton.stays_in_float32(name) else self.kernels.activation_dtype
             others[name] = weights.on_device(value, dtype if value.is_floating_point() else value.dtype)
         skeleton.fill(others)
-        skeleton.model.to(device)
+        skeleton.model.to(self.kernels.device)
         skeleton.use_attention(ATTENTION)
-        return linears
+        return skeleton.model
 
     def _run(self, batch: Batch, work: Workspace, caches: Sequence[LayerCache]) -> None:
         tokens = batch.tokens[None].long()

@@ -15,11 +15,14 @@ import transformers
 from torch import Tensor, nn
 
 from polyrank.kernels.interface import Heads
+from polyrank.models.expert_weights import ExpertsSpec
+from polyrank.models.general.experts import WatchedRouter, describe_experts
 from polyrank.models.general.skeleton import (
     Skeleton,
     Unsupported,
     attending_with,
     attention_forward,
+    is_experts,
     linear_shape,
     take_over,
 )
@@ -41,6 +44,7 @@ class Behaviour:
     attention: list[AttentionCall]  # in the order of a forward pass
     logit_scale: float
     logit_soft_cap: float
+    experts: dict[ExpertsSpec, int]  # each layer's, and how many of them a token takes
 
 
 def _mask_with_its_rule(*, mask_function: Callable[..., Tensor], **_: Any) -> Tensor:
@@ -65,6 +69,7 @@ def probe(skeleton: Skeleton, length: int) -> Behaviour:
     take_over(skeleton.head, lambda _: head_outputs.clone(), torch.float32, _CPU)
     others = skeleton.other_tensors().items()
     skeleton.fill({name: torch.ones((), dtype=value.dtype).expand(value.shape) for name, value in others})
+    experts = _stand_in_for_experts(skeleton)
     calls: list[AttentionCall] = []
 
     def attend(
@@ -83,7 +88,7 @@ def probe(skeleton: Skeleton, length: int) -> Behaviour:
         raise Unsupported("no layer that goes through transformers' attention interface")
     if len({(call.heads.keys, call.heads.size) for call in calls}) > 1:
         raise Unsupported("layers whose keys differ in size")
-    return Behaviour(calls, *_fit_logits(head_outputs, logits))
+    return Behaviour(calls, *_fit_logits(head_outputs, logits), experts)
 
 
 def embedding_scale(embedding: nn.Embedding, dtype: torch.dtype) -> float:
@@ -95,16 +100,47 @@ def embedding_scale(embedding: nn.Embedding, dtype: torch.dtype) -> float:
 
 
 def check_modules(config: Any) -> None:
-    """Refuses kinds of layer that are not served. It comes first, since experts can be too large even to describe."""
+    """Refuses kinds of layer that are not served."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(config), attn_implementation="eager", trust_remote_code=False
         )
     for path, module in model.named_modules():
+        if hasattr(module, "A_log") and hasattr(module, "D"):
+            raise Unsupported(f"a recurrent or convolutional layer: Mamba or Mamba-2 ({path})")
         if isinstance(module, (nn.Conv1d, nn.RNNBase)):
             raise Unsupported(f"a recurrent or convolutional layer ({path})")
-        if path.endswith(".experts"):
-            raise Unsupported(f"a mixture of experts ({path})")
+        if path.endswith(".kv_b_proj"):
+            raise Unsupported(f"latent attention ({path})")
+        if path.endswith(".experts") and not is_experts(module):
+            raise Unsupported(f"a mixture of experts that bypasses transformers' experts interface ({path})")
+    if "linear_attention" in (getattr(config, "layer_types", None) or ()):
+        raise Unsupported("a recurrent or convolutional layer (linear_attention in layer_types)")
+
+
+def _stand_in_for_experts(skeleton: Skeleton) -> dict[ExpertsSpec, int]:
+    """Returns a dictionary that the forward pass fills in."""
+    choices = {}
+
+    def run_experts(spec: ExpertsSpec, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if x.shape != (_TOKENS, spec.hidden) or top_k_index.shape != top_k_weights.shape:
+            raise Unsupported(f"experts that are not applied to each token once ({spec.path})")
+        choices[spec] = top_k_index.shape[1]
+        return torch.zeros_like(x)
+
+    def check_product(path: str, weight: Tensor, x: Tensor, matrix: Tensor, logits: Tensor) -> Tensor:
+        is_unchanged = torch.equal(matrix, weight) or torch.equal(matrix, weight.T)
+        if not is_unchanged or logits.numel() != _TOKENS * len(weight):  # a LoRA's product could not be added to it
+            raise Unsupported(f"a router that does not multiply each token by its weight ({path})")
+        return logits
+
+    for path, module in skeleton.experts.items():
+        take_over(module, partial(run_experts, describe_experts(path, module)), torch.float32, _CPU)
+    for path, module in skeleton.routers.items():
+        weight = torch.linspace(-2, 3, module.weight.numel()).view(module.weight.shape)
+        module.weight = nn.Parameter(weight, requires_grad=False)
+        module.forward = WatchedRouter(path, module, partial(check_product, path, weight))
+    return choices
 
 
 def _stand_in_linear(path: str, outputs: int, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What runs in place of transformers' embedding, linear layers, attention and LM head."""
+"""What runs in place of transformers' embedding, linear layers, experts, attention and LM head."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from polyrank.kernels.interface import NO_WINDOW
+from polyrank.kernels.interface import NO_WINDOW, ExpertsLayer
 from polyrank.layers.batch import Batch, LayerCache, LayerKV
 from polyrank.layers.cache_spec import AttentionSpec, CacheSpec
 from polyrank.layers.linear import Linear
@@ -58,6 +58,25 @@ class Replacements:
         out = x.new_empty(*x.shape[:-1], linear.weight.outputs)
         linear(out.view(-1, linear.weight.outputs), x.contiguous().view(-1, linear.weight.inputs), self._batch.adapters)
         return out
+
+    def run_experts(self, layer: ExpertsLayer, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x = x.to(self._kernels.activation_dtype).contiguous()
+        out = torch.empty_like(x)
+        chosen = top_k_index.to(torch.int32).contiguous()
+        self._kernels.experts(out, x, chosen, top_k_weights.float().contiguous(), layer, self._batch.adapters)
+        return out
+
+    def adapt_router(self, target: int, x: Tensor, matrix: Tensor, logits: Tensor) -> Tensor:
+        """Adds only what the adapters change, so that the logits keep the precision in which the router made them."""
+        if self._batch.adapters is None:
+            return logits
+        dtype = self._kernels.activation_dtype
+        experts = logits.shape[-1]
+        rounded = logits.reshape(-1, experts).to(dtype)
+        adapted = rounded.clone()
+        inputs = x.reshape(len(adapted), -1).to(dtype).contiguous()
+        self._kernels.lora(adapted, inputs, self._batch.adapters, target, (experts,))
+        return logits + (adapted.to(logits.dtype) - rounded.to(logits.dtype)).view_as(logits)
 
     def _attend(
         self,

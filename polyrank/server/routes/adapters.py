@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from polyrank.errors import RequestError, validating_request
+from polyrank.lora.peft.sources import ExpertLayout
 from polyrank.lora.registration import MAX_NAME, Registration
 from polyrank.server import audit
 from polyrank.server.http import (
@@ -38,14 +39,20 @@ class OwnerPage(Owner, Page):
     pass
 
 
-class Options(Owner):
-    """Options that only the operator may set."""
+class Reading(Strict):
+    """Options that whoever registers an adapter may set."""
+
+    expert_layout: ExpertLayout | None = None
+
+
+class Options(Owner, Reading):
+    """The operator's options."""
 
     modality: str | None = None
     pinned: bool | None = None
 
 
-class Place(Strict):
+class Place(Reading):
     source: str = Field(min_length=1, max_length=4096)
     revision: str | None = None
     subfolder: str | None = None
@@ -72,7 +79,7 @@ class UnloadBody(Strict):
     lora_name: str
 
 
-class LoadBody(UnloadBody):
+class LoadBody(UnloadBody, Reading):
     lora_path: str = Field(min_length=1, max_length=4096)
     load_inplace: bool = False
     pinned: bool | None = None
@@ -118,7 +125,7 @@ async def _put(request: Request, name: str, owner: str | None) -> Registration:
     await run_in_threadpool(engine.check_adapter_name, name, owner)
     async with read_upload(request, engine.largest_upload) as (files, fields):
         with validating_request():
-            options = (Options if admin else Strict).model_validate(fields)
+            options = (Options if admin else Reading).model_validate(fields)
         return await add(dict(options), files)
 
 
@@ -175,7 +182,8 @@ async def _load(request: Request) -> str:
     body = await read_body(request, LoadBody)
     add = engine_of(request).add_adapter
     audit.note(request, None, name=body.lora_name[:MAX_NAME])
-    await run_in_threadpool(add, body.lora_name, body.lora_path, replace=body.load_inplace, pinned=body.pinned)
+    options = body.model_dump(include={"pinned", "expert_layout"})
+    await run_in_threadpool(add, body.lora_name, body.lora_path, replace=body.load_inplace, **options)
     return f"Success: LoRA adapter '{body.lora_name}' added successfully."
 
 
