@@ -250,7 +250,7 @@ def test_the_field_works_by_every_route_and_outlasts_a_restart(models, start, tm
         main(["adapters", "add", "upload", str(folder), *flag, "--url", str(client.base_url)])
         engine.tenants.put("acme", {})
         files = {path.name: path.read_bytes() for path in folder.iterdir()}
-        key = {"authorization": f"Bearer {engine.tenants.add_key('acme').key}"}
+        key = {"authorization": f"Bearer {engine.tenants.create_key('acme')[1]}"}
         assert client.put("/v1/adapters/own", files=files, data=field, headers=key).json()["digest"] == digest
     engine.close()
     engine = start(model.oracle, [], state_dir=tmp_path / "state")
@@ -288,7 +288,7 @@ REFUSALS = {
         ALL_LINEAR,
     ),
     "has no lora_B for expert 3": (changed(exports.shared_outer, without(r"3\.up_proj")), ALL_LINEAR),
-    r"holds .*experts\.0\.down_proj\.lora_A": (
+    r"for all experts, and .*experts\.0\.down_proj\.lora_A as well": (
         joined(exports.stacked, changed(by_expert(), without("gate_proj|up_proj"))),
         ALL_LINEAR,
     ),

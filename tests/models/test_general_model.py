@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from polyrank import AdapterError, ConfigError, Engine
 from polyrank.cli import main
-from tests.support import tiny
+from tests.support import exports, tiny, tiny_families
 from tests.support.engines import greedy, random_prompt, together
 from tests.support.kinds import ACTIVATED, KindsOracle, check_kinds
 from tests.support.oracle import Oracle
@@ -38,6 +38,12 @@ ARCHITECTURES = {
     "bert": {"is_decoder": True, "pad_token_id": 0},  # a layer before the head, and a tied bias
     "persimmon": EVERY_HEAD,  # queries, keys and values interleaved by head
 }
+GROUPS = {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 1.7, "first_k_dense_replace": 1}
+MIXTURES = {
+    # A sigmoid router in float32 with groups, after a dense layer, beside a shared expert.
+    "glm4_moe": {**GROUPS, "n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
+    "phimoe": tiny_families.LOCAL_EXPERTS,  # a router that is a subclass of the linear layer; w1, w2 and w3 on disk
+}
 
 
 def build(folder, kind, oracle=Oracle):
@@ -64,6 +70,18 @@ def test_a_mixed_batch_equals_peft_chunked_and_cached(start, tmp_path, kind):
     check_mixed_batch(
         start(oracle, max_num_batched_tokens=29, depth=2, model_impl="transformers"), oracle, random_prompt(70)
     )
+
+
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_a_mixture_of_experts_equals_peft_under_adapters_on_experts_and_routers(start, tmp_path, kind):
+    oracle = Oracle(tiny_families.sharpen(tiny.text_model(tmp_path / "model", kind, **MIXTURES[kind])), tmp_path)
+    routers, experts = tiny_families.expert_parameters(oracle.model)
+    oracle.make_adapter("routers", target_modules=[], target_parameters=routers)
+    both = oracle.make_adapter("experts", r=3, target_modules=["q_proj"], target_parameters=experts)
+    engine = start(oracle, max_num_batched_tokens=29)
+    check_mixed_batch(engine, oracle, random_prompt(50))
+    engine.add_adapter("x", exports.export(both, tmp_path / "x", exports.by_expert(), **exports.ALL_LINEAR))
+    oracle.check(engine.batch([greedy(random_prompt(41), "x")])[0], "experts")
 
 
 @pytest.mark.real
@@ -136,7 +154,8 @@ def test_verify_and_the_adapter_check_work_with_it(tmp_path, capsys):
     ("kind", "settings", "cause"),
     [
         ("bloom", {}, "no layer that goes through transformers' attention interface"),
-        ("olmoe", {}, r"a mixture of experts \(model\.layers\.0"),
+        ("olmoe", {"hidden_act": "relu"}, r"experts whose activation is neither .* \(model\.layers\.0"),
+        ("mamba2", {"num_heads": 8, "head_dim": 16}, "Mamba-2"),
         ("jamba", {"num_experts": 1}, "a recurrent or convolutional layer"),
         ("bert", {"is_decoder": False}, "bidirectional attention"),
         ("minicpm3", EVERY_HEAD, "latent attention"),

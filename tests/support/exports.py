@@ -31,13 +31,14 @@ def export(source, folder, form, **settings):
     The source has both of the experts' parameters, at one rank.
     """
     tensors, config = read(source)
+    exported = {}
     for key in [key for key in tensors if re.search(r"experts(\.base_layer)?\.lora_A", key)]:
         a, b = tensors.pop(key), tensors.pop(key.replace("lora_A", "lora_B"))
         experts = len(a) // config["r"]
         module = key.partition(".experts")[0] + ".experts"
         which = "gate_up" if "base_layer" in key else "down"
-        tensors |= form(module, which, list(a.chunk(experts)), [b[:, expert::experts] for expert in range(experts)])
-    return write(folder, tensors, config | settings)
+        exported |= form(module, which, list(a.chunk(experts)), [b[:, expert::experts] for expert in range(experts)])
+    return write(folder, tensors | exported, config | settings)
 
 
 def pair(path, a, b):

@@ -117,6 +117,8 @@ class SavedExperts:
         largest = max(shapes.values())
         if projection.is_stacked(role):
             path = projection.stacked.path
+            if twice := [module.path for module in projection.by_expert.values() if role in module]:
+                raise AdapterError(f"The adapter holds {path}.{role} for all experts, and {twice[0]}.{role} as well")
             if min(shapes.values()) < largest:
                 raise AdapterError(f"{path}.{role} is one tensor, but its experts differ in rank")
             stacked = projection.stacked.take(role, None, *largest)
