@@ -93,6 +93,10 @@ class Kernels:
         """Compile whatever `adapted_linear` needs for this layer, on any number of rows."""
         return
 
+    def warm_up_experts(self, layer: ExpertsLayer, choices: int, table: LoraTable) -> None:
+        """Compile whatever `experts` needs for this layer, on any number of rows, with adapters and without."""
+        return
+
     def run(self, calls: Callable[[], None]) -> None:
         """Run a function that does nothing but call these kernels."""
         calls()

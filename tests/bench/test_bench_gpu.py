@@ -24,6 +24,8 @@ from polyrank.kernels.triton.tiling import Tiling  # noqa: E402
 from tests.support.capture import RecordingKernels  # noqa: E402
 
 LLAMA, PHI = SHAPES
+HYBRID_KERNELS = {"route", "experts", "convolve", "delta_rule", "normalise", "select_columns"}
+DENSE_KERNELS = set(KERNELS) - HYBRID_KERNELS - {"scale_logits"}
 PREFILL_KEY = "attention prefill head=16 queries=64"
 
 
@@ -52,7 +54,7 @@ def test_the_tiny_form_checks_and_measures_everything(tmp_path, capsys, launched
     assert all(math.isfinite(value) for figures in report.values() for value in figures.values())
     assert {"attention", "join_splits", "multiply_codes", "widen_codes"} <= {name for name, _ in launched}
     for shape in LLAMA, PHI:
-        assert set(report[f"{shape} checks"]) == {f"{name}_error" for name in (*KERNELS, "graph_replay")}
+        assert set(report[f"{shape} checks"]) == {f"{name}_error" for name in (*DENSE_KERNELS, "graph_replay")}
     decode = report[f"{LLAMA} decode"]
     assert {"share_of_memory_roofline", "with_adapters_share_of_base", "sgmv_speed_over_gather_and_bmm"} < {*decode}
     assert decode["captures_from_loading_an_adapter"] == 0

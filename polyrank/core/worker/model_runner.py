@@ -143,6 +143,8 @@ class ModelRunner:
             self._run_padding(replace(descriptor, attention_tile_rows=attention_rows), captured=False)
         for linear in self.model.linears():
             kernels.warm_up_linear(linear.weight, linear.bias, self._pool.table, linear.first_target, linear.widths)
+        for layer, choices in self.model.decoder.experts():
+            kernels.warm_up_experts(layer, choices, self._pool.table)
 
     def _run_padding(self, descriptor: BatchDescriptor, captured: bool) -> None:
         rows = InputBatch([])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from polyrank.kernels.base import Kernels
-from polyrank.kernels.interface import Weight
+from polyrank.kernels.interface import ExpertMatrices, ExpertsLayer, LoraRows, Weight
 from polyrank.kernels.reference import ReferenceKernels, relative_error
 from polyrank.kernels.triton import quantised
 
-KERNELS = "embed gather linear lora adapt_embedding adapt_head add_norm gate rotate_and_store attention".split()
+KERNELS = (
+    *("embed", "gather", "linear", "lora", "adapt_embedding", "adapt_head", "scale_logits"),
+    *("add_norm", "normalise", "select_columns", "gate", "rotate_and_store", "attention"),
+    *("route", "experts", "convolve", "delta_rule"),
+)
 _BLOCK_VALUES = 1 << 25  # the most values of a weight that are converted to float32 at once
 
 
@@ -32,11 +37,32 @@ class _Reference(ReferenceKernels):
                 matrix = quantised.unpack(weight, block).dequantised()
             out[:, block] = functional.linear(x, matrix, None if bias is None else bias[block])
 
+    def experts(
+        self, out: Tensor, x: Tensor, chosen: Tensor, weights: Tensor, layer: ExpertsLayer, rows: LoraRows | None
+    ) -> None:
+        unpacked = replace(layer, gate_up=self._unpacked(layer.gate_up), down=self._unpacked(layer.down))
+        super().experts(out, x, chosen, weights, unpacked, rows)
 
-def _float32_copy(argument: Any) -> Any:
-    if isinstance(argument, Tensor) and argument.is_floating_point():
-        return argument.to(torch.float32, copy=True)
-    return argument
+    def _unpacked(self, matrices: ExpertMatrices) -> ExpertMatrices:
+        if matrices.weight.scales is None:
+            return matrices
+        plain = quantised.unpack(matrices.weight, slice(None))
+        return replace(
+            matrices, weight=replace(matrices.weight, data=plain.codes, scales=plain.scales, zeros=plain.zeros)
+        )
+
+
+def _copy(argument: Any) -> Any:
+    if not isinstance(argument, Tensor):
+        return argument
+    return argument.to(torch.float32 if argument.is_floating_point() else argument.dtype, copy=True)
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    """Integers, such as the chosen experts, must be equal."""
+    if expected.is_floating_point():
+        return relative_error(actual, expected)
+    return 0.0 if torch.equal(actual, expected) else math.inf
 
 
 @contextmanager
@@ -47,13 +73,14 @@ def compared(kernels: Kernels) -> Iterator[dict[str, float]]:
     called = set()
 
     def call_both(name: str, own: Callable[..., None], *arguments: Any) -> None:
-        copies = [_float32_copy(argument) for argument in arguments]
+        by_identity = {id(argument): _copy(argument) for argument in arguments}  # an output may be an input too
+        copies = [by_identity[id(argument)] for argument in arguments]
         own(*arguments)
         getattr(reference, name)(*copies)
         called.add(name)
         for actual, expected in zip(arguments, copies, strict=True):  # a residual or a cache is written too
             if actual is not expected and (actual.any() or expected.any()):
-                errors[name] = max(errors.get(name, 0), relative_error(actual, expected))
+                errors[name] = max(errors.get(name, 0), _error(actual, expected))
 
     for name in KERNELS:
         setattr(kernels, name, partial(call_both, name, getattr(kernels, name)))

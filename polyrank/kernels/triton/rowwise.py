@@ -105,3 +105,56 @@ def gate(
     own_values = tl.load(values + row * VALUES_STRIDE + columns, mask=inside, other=0.0).to(tl.float32)
     gated = _gated(own_gates, own_values, LINEAR, CUBIC, LIMIT, OFFSET, PLAIN_SIGMOID)
     tl.store(out + row * WIDTH + columns, gated.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def normalise(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    ADD: tl.constexpr,
+    RUNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
+    BLOCK_RUNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Implements `Kernels.normalise`, for rows of `RUNS` runs of `WIDTH` columns. Grid: rows, blocks of runs."""
+    row = tl.program_id(0).to(tl.int64)
+    runs = (tl.program_id(1) * BLOCK_RUNS + tl.arange(0, BLOCK_RUNS))[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = (runs < RUNS) & (columns < WIDTH)
+    at = (row * RUNS + runs) * WIDTH + columns
+    values = tl.load(x + at, inside, 0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, axis=1) / WIDTH + eps)[:, None]
+    values *= tl.load(weight + row * WEIGHT_STRIDE + columns, columns < WIDTH, 0.0)
+    if ADD:
+        values += tl.load(out + at, inside, 0.0).to(tl.float32)
+    tl.store(out + at, values.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def select_columns(
+    out: tl.tensor, x: tl.tensor, selected: tl.tensor, WIDTH: tl.constexpr, X_WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Implements `Kernels.select_columns`. Grid: rows, column blocks."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    values = tl.load(x + row * X_WIDTH + tl.load(selected + columns, inside, 0), inside)
+    tl.store(out + row * WIDTH + columns, values.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def scale_logits(
+    logits: tl.tensor, scale: float, SOFT_CAP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Implements `Kernels.scale_logits`. Grid: rows, column blocks."""
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    where = logits + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    scaled = tl.load(where, columns < WIDTH, 0.0).to(tl.float32) * scale
+    if SOFT_CAP > 0:  # tanh(x) = 2 sigmoid(2x) - 1
+        capped = SOFT_CAP * (2 * tl.sigmoid(scaled * (2 / SOFT_CAP)) - 1)
+        scaled = tl.where(tl.abs(scaled) == float("inf"), scaled, capped)
+    tl.store(where, scaled.to(logits.dtype.element_ty), columns < WIDTH)

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from polyrank.kernels.interface import GROUP_ALIGN, MAX_STACK, ceil_div, round_up
+from polyrank.kernels.interface import GROUP_ALIGN, MAX_STACK, Quantised, ceil_div, round_up
 
 LEAST_TILE = 16  # the smallest size of a tensor core matmul, in any dimension
 TALL_TILE = 64  # rows, where many share their adapters or their weights
@@ -51,7 +51,21 @@ class QuantisedTiles(NamedTuple):
     resident: int
 
 
-Tiles = TypeVar("Tiles", ShrinkTiles, ExpandTiles, AttentionTiles, QuantisedTiles)
+class ExpertsTiles(NamedTuple):
+    columns: int
+    depth: int  # for 16-bit weights; quantised ones have theirs from their layout
+    warps: int
+    stages: int
+
+
+class ExpertLoraTiles(NamedTuple):
+    workers: int  # programs that share a tile's runs
+    depth: int  # of shrink
+    columns: int  # of expand
+    warps: int
+
+
+Tiles = TypeVar("Tiles", ShrinkTiles, ExpandTiles, AttentionTiles, QuantisedTiles, ExpertsTiles, ExpertLoraTiles)
 
 # What tuning tries, and all that a table may hold.
 CHOICES: Mapping[str, Mapping[str, tuple[int, ...]]] = {
@@ -59,6 +73,8 @@ CHOICES: Mapping[str, Mapping[str, tuple[int, ...]]] = {
     "expand": {"columns": (64, 128, 256), "warps": (2, 4, 8)},
     "attention": {"keys": (32, 64, 128), "warps": (2, 4, 8), "stages": (2, 3, 4), "resident": (2, 3, 4, 6, 8)},
     "quantised": {"warps": (4, 8), "stages": (2, 3, 4, 5), "resident": (1, 2, 4)},
+    "experts": {"columns": (64, 128, 256), "depth": (64, 128, 256), "warps": (4, 8), "stages": (2, 3, 4, 5)},
+    "expert_lora": {"workers": (1, 2, 4, 8), "depth": (64, 128, 256), "columns": (128, 256, 512), "warps": (2, 4, 8)},
 }
 
 
@@ -78,6 +94,13 @@ class Tiling:
         self.expand = cache(self._expand)
         self.attention = cache(self._attention)
         self.quantised = cache(self._quantised)
+        self.experts = cache(self._experts)
+        self.expert_lora = cache(self._expert_lora)
+        self.expert_heights = (LEAST_TILE,) if self._float32 else (LEAST_TILE, TALL_TILE)
+
+    def expert_tile_rows(self, pairs: int, experts: int) -> int:
+        """Returns the height of the grouped products' tiles: short while the average expert's pairs fit one."""
+        return self.expert_heights[0 if pairs <= LEAST_TILE * experts else -1]
 
     def _tuned(self, key: str, default: Tiles) -> Tiles:
         tiles = default._replace(**self._table.get(key, {}))
@@ -117,6 +140,24 @@ class Tiling:
         default = QuantisedTiles(warps=4, stages=4 if tile_rows == LEAST_TILE else 3, resident=2)
         return self._tuned(f"quantised {str(weight_dtype).removeprefix('torch.')} rows={tile_rows}", default)
 
+    def _experts(self, kind: str, inputs: int, tile_rows: int) -> ExpertsTiles:
+        if self._float32:
+            default = ExpertsTiles(columns=64, depth=16, warps=4, stages=3)
+        elif tile_rows == LEAST_TILE:  # bound by memory, so many small programs, each with several loads under way
+            default = ExpertsTiles(columns=64, depth=128, warps=4, stages=4)
+        else:
+            default = ExpertsTiles(columns=128, depth=64, warps=4 if kind == "16-bit" else 8, stages=3)
+        return self._tuned(f"experts {kind} inputs={power_of_two(inputs)} rows={tile_rows}", default)
+
+    def _expert_lora(self, inputs: int, tile_rows: int) -> ExpertLoraTiles:
+        if self._float32:
+            default = ExpertLoraTiles(workers=2, depth=16, columns=128, warps=4)
+        elif tile_rows == LEAST_TILE:  # in a decode step, nearly every pair of a tile has another adapter
+            default = ExpertLoraTiles(workers=4, depth=128, columns=256, warps=4)
+        else:
+            default = ExpertLoraTiles(workers=1, depth=128, columns=128, warps=8)
+        return self._tuned(f"expert_lora inputs={power_of_two(inputs)} rows={tile_rows}", default)
+
 
 def low_width(summed_rank: int, workers: int) -> int:
     """Returns the columns of scratch that shrink may fill for one row and slice."""
@@ -128,10 +169,12 @@ def key_splits(programs: int, wanted_programs: int) -> int:
     return max(1, min(MOST_KEY_SPLITS, wanted_programs // programs))
 
 
-def quantised_depth(inputs: int, group: int, dtype: torch.dtype) -> int:
-    """Returns the number of inputs in one step of a quantised matmul. They share a scale."""
+def quantised_depth(weight: Quantised, dtype: torch.dtype) -> int:
+    """Returns the number of inputs in a step of a quantised matmul. They share a scale, or in MXFP4 each half does."""
     most = GROUP_ALIGN if dtype == torch.float32 else 128
-    return most if group >= inputs else math.gcd(most, group)
+    if not weight.scales.is_floating_point():
+        return min(most, 2 * GROUP_ALIGN)
+    return most if weight.group >= weight.codes.shape[1] else math.gcd(most, weight.group)
 
 
 def quantised_splits(outputs: int, steps: int, wanted_programs: int) -> int:

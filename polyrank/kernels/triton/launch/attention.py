@@ -1,0 +1,140 @@
+"""Launches RoPE and attention: the paged kernel, or FlashAttention for long chunks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from polyrank.kernels.interface import (
+    Heads,
+    Norm,
+    PagedRows,
+)
+from polyrank.kernels.triton import attention, prefill, tiling
+from polyrank.kernels.triton.launch.base import Launcher
+from polyrank.kernels.triton.tiling import LEAST_TILE, power_of_two
+
+
+class AttentionLauncher(Launcher):
+    least_flash_rows = 512  # a shorter chunk would not repay its own launches
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._has_flash = prefill.has_flash(device, dtype)
+
+    def attention_tile_rows(self, heads: Heads) -> int:
+        return max(1, (64 if self.dtype.itemsize == 2 else 32) // heads.group)
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        rows: PagedRows,
+        heads: Heads,
+        rotation: Tensor,
+        norms: Sequence[Norm],
+        normalise_values: bool = False,
+        query_scales: Tensor | None = None,
+    ) -> None:
+        norm_arguments = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
+        self.launch(
+            attention.rotate_and_store,
+            (len(qkv), heads.keys),
+            qkv,
+            cache,
+            rows.slots,
+            rotation,
+            *norm_arguments,
+            query_scales,
+            NORMALISE_VALUES=int(normalise_values),
+            PAGE_STRIDE=cache.stride(0),
+            QUERIES=heads.queries,
+            KEYS=heads.keys,
+            SIZE=heads.size,
+            HALF=rotation.shape[1] // 2,
+            NORM_STRIDE=heads.size * (norms[0].weight.ndim - 1) if norms else 0,
+            BLOCK_HEADS=power_of_two(heads.group + 1),
+            BLOCK_SIZE=power_of_two(heads.size),
+        )
+
+    def attention(
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        cache: Tensor,
+        rows: PagedRows,
+        heads: Heads,
+        window: int,
+        soft_cap: float = 0.0,
+        sinks: Tensor | None = None,
+        causal: bool = False,
+    ) -> None:
+        flash_spans = []
+        candidates = rows.spans if self._has_flash and not soft_cap and sinks is None else ()
+        for span in candidates:
+            if span[1] < self.least_flash_rows:
+                continue
+            if at_once := prefill.heads_at_once(span, heads, window, self.scratch_bytes):
+                for first in range(0, heads.keys, at_once):
+                    prefill.attend(out, qkv, cache, rows.pages, span, heads, slice(first, first + at_once))
+                flash_spans.append(span)
+        for tiles in prefill.tiles_outside(rows, flash_spans):
+            self._paged_attention(out, qkv, cache, rows, heads, window, soft_cap, sinks, causal, tiles)
+
+    def _paged_attention(
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        cache: Tensor,
+        rows: PagedRows,
+        heads: Heads,
+        window: int,
+        soft_cap: float,
+        sinks: Tensor | None,
+        causal: bool,
+        tiles: range,
+    ) -> None:
+        block_queries = max(LEAST_TILE, power_of_two(rows.tile_rows * heads.group))
+        choice = self.tiling.attention(heads.size, block_queries, rows.tile_rows == 1)
+        splits = tiling.key_splits(len(tiles) * heads.keys, choice.resident * self.processors)
+        records = len(tiles) * rows.tile_rows * heads.queries * splits if splits > 1 else 1
+        record_width = heads.size + attention.RECORD_TAIL.value
+        partial_sums = torch.empty((records, record_width), dtype=torch.float32, device=out.device)
+        sizes = {"SIZE": heads.size, "BLOCK_SIZE": max(LEAST_TILE, power_of_two(heads.size))}
+        self.launch(
+            attention.attention,
+            (len(tiles), heads.keys, splits),
+            out,
+            partial_sums,
+            qkv,
+            cache,
+            rows.tiles,
+            rows.pages,
+            sinks,
+            heads.size**-0.5,
+            tiles.start,
+            WINDOW=window,
+            SOFT_CAP=soft_cap,
+            CAUSAL=int(causal),
+            PAGE_STRIDE=cache.stride(0),
+            ROWS=rows.tile_rows,
+            QUERIES=heads.queries,
+            KEYS=heads.keys,
+            BLOCK_QUERIES=block_queries,
+            BLOCK_KEYS=choice.keys,
+            num_warps=choice.warps,
+            num_stages=choice.stages,
+            **sizes,
+        )
+        if splits > 1:
+            self.launch(
+                attention.join_splits,
+                (len(tiles), rows.tile_rows, heads.queries),
+                out,
+                partial_sums,
+                rows.tiles,
+                tiles.start,
+                splits,
+                BLOCK_SPLITS=tiling.MOST_KEY_SPLITS,
+                **sizes,
+            )

@@ -1,0 +1,96 @@
+"""Launches the base model's matmuls: cuBLAS, or Triton kernels for quantised weights."""
+
+import torch
+from torch import Tensor
+
+from polyrank.kernels.interface import (
+    Quantised,
+    Weight,
+    ceil_div,
+)
+from polyrank.kernels.triton import quantised, tiling
+from polyrank.kernels.triton.launch.base import ROW_BLOCK, Launcher
+from polyrank.kernels.triton.tiling import LEAST_TILE, QUANTISED_COLUMNS, TALL_TILE
+
+
+def _matmul(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None:
+    if bias is None:
+        torch.mm(x, matrix.T, out=out)
+    else:
+        torch.addmm(bias, x, matrix.T, out=out)
+
+
+class LinearLauncher(Launcher):
+    most_fused_rows = 256  # above this, quantised weights are dequantised once, for cuBLAS
+
+    def pack_quantised(self, weight: Quantised) -> Weight:
+        depth = tiling.quantised_depth(weight, self.dtype)
+        return quantised.pack(weight, depth, self.device)
+
+    def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+        if weight.scales is None:
+            _matmul(out, x, weight.data, bias)
+        elif len(x) <= self.most_fused_rows:
+            self._quantised_matmul(out, x, weight, bias)
+        else:
+            self._dequantise_and_matmul(out, x, weight, bias)
+
+    def _quantised_arguments(self, weight: Weight) -> tuple[tuple[Tensor | None, ...], dict[str, int]]:
+        """Returns the arguments and constants of every kernel that reads quantised weights."""
+        tensors = weight.data.view(torch.uint8), weight.scales, weight.zeros
+        return tensors, {
+            "KIND": quantised.KINDS.index(quantised.kind_of(weight)),
+            "OUTPUTS": weight.outputs,
+            "INPUTS": weight.inputs,
+            "GROUP": weight.group,
+            "DEPTH": quantised.depth_of(weight),
+            "COLUMNS": QUANTISED_COLUMNS,
+        }
+
+    def _quantised_matmul(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+        tensors, constants = self._quantised_arguments(weight)
+        rows = len(x)
+        steps = len(weight.data)
+        height = LEAST_TILE if rows <= LEAST_TILE or self.dtype == torch.float32 else TALL_TILE
+        choice = self.tiling.quantised(weight.data.dtype, height)
+        splits = tiling.quantised_splits(weight.outputs, steps, choice.resident * self.processors)
+        partial_sums = out
+        if splits > 1:
+            partial_sums = torch.empty((splits, *out.shape), dtype=torch.float32, device=out.device)
+        self.launch(
+            quantised.multiply_codes,
+            (ceil_div(rows, height), ceil_div(weight.outputs, QUANTISED_COLUMNS), splits),
+            partial_sums,
+            x,
+            *tensors,
+            bias if splits == 1 else None,
+            rows,
+            ROWS=height,
+            STEPS=ceil_div(steps, splits),
+            num_warps=choice.warps,
+            num_stages=choice.stages,
+            **constants,
+        )
+        if splits > 1:
+            grid = rows, ceil_div(weight.outputs, ROW_BLOCK)
+            self.launch(
+                quantised.add_splits,
+                grid,
+                out,
+                partial_sums,
+                bias,
+                OUTPUTS=weight.outputs,
+                SPLITS=splits,
+                BLOCK=ROW_BLOCK,
+            )
+
+    def _dequantise_and_matmul(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+        tensors, constants = self._quantised_arguments(weight)
+        height = max(1, self.scratch_bytes // (QUANTISED_COLUMNS * weight.inputs * x.itemsize)) * QUANTISED_COLUMNS
+        scratch = torch.empty((min(height, weight.outputs), weight.inputs), dtype=x.dtype, device=x.device)
+        for first in range(0, weight.outputs, height):
+            matrix = scratch[: weight.outputs - first]
+            columns = slice(first, first + height)
+            grid = ceil_div(len(matrix), QUANTISED_COLUMNS), len(weight.data)
+            self.launch(quantised.widen_codes, grid, matrix, *tensors, first // QUANTISED_COLUMNS, **constants)
+            _matmul(out[:, columns], x, matrix, None if bias is None else bias[columns])
