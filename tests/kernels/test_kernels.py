@@ -33,7 +33,11 @@ def with_types(back_ends):
 
 @pytest.fixture(params=with_types(BACK_ENDS), ids="-".join)
 def kernels(request, monkeypatch):
-    name, dtype = request.param[0], getattr(torch, request.param[1])
+    return back_end(*request.param, monkeypatch)
+
+
+def back_end(name, type_name, monkeypatch):
+    dtype = getattr(torch, type_name)
     torch.manual_seed(0)
     if name == "triton" and torch.cuda.is_available():
         return select_kernels(name, torch.device("cuda"), dtype)
@@ -55,9 +59,9 @@ def exact(tensor):
     return tensor.to(CPU, torch.float64, copy=True)
 
 
-def assert_near(actual, expected, rounded_to):
+def assert_near(actual, expected, rounded_to, epsilons=1):
     """Within float32's error over a long sum, plus two roundings to the narrowest type on the way."""
-    tolerance = (4e-6 + torch.finfo(rounded_to).eps) * expected.abs().max()
+    tolerance = (4e-6 + epsilons * torch.finfo(rounded_to).eps) * expected.abs().max()
     assert (exact(actual) - expected).abs().max() <= tolerance
 
 
