@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Container, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -81,26 +81,36 @@ class FairQueues(Generic[Item]):
             del self.queues[name]
             self._level = self.served(name)
 
-    def pop(self) -> Item:
-        """Removes and returns the first item of the tenant that has had the least service."""
-        name = min(self.queues, key=self.served)
+    def pop(self, skipped: Container[str] = ()) -> Item:
+        """Removes and returns the first item of the tenant that has had the least service, among those not skipped."""
+        name = min((name for name in self.queues if name not in skipped), key=self.served)
         item = self.queues[name][0]
         self.remove(name, item)
         return item
 
 
-class FairExecutor:
-    """A thread pool that takes its next job from the tenant that has had the least of its time."""
+_Job = tuple[Share, Callable[[], Any], Future[Any]]
 
-    def __init__(self, workers: int, name: str, initializer: Callable[[], None] | None = None) -> None:
+
+class FairExecutor:
+    """A thread pool that takes its next job from the tenant that has had the least of its time.
+
+    Where jobs may be long, `per_tenant` limits how many threads one tenant has at once, so that others need not wait.
+    """
+
+    def __init__(
+        self, workers: int, name: str, initializer: Callable[[], None] | None = None, per_tenant: int | None = None
+    ) -> None:
         self._threads = ThreadPoolExecutor(workers, f"polyrank-{name}", initializer)
-        self._jobs: FairQueues[tuple[Share, Callable[[], Any], Future[Any]]] = FairQueues()
+        self._per_tenant = per_tenant or workers
+        self._jobs: FairQueues[_Job] = FairQueues()
+        self._running: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def submit(self, share: Share, function: Callable[..., Value], *arguments: Any) -> Future[Value]:
         future: Future[Value] = Future()
         with self._lock:
-            self._threads.submit(self._run_next)
+            self._threads.submit(self._run_all)
             self._jobs.add(share, (share, partial(function, *arguments), future))
         return future
 
@@ -110,11 +120,20 @@ class FairExecutor:
                 future.cancel()
         self._threads.shutdown(wait)
 
-    def _run_next(self) -> None:
+    def _run_all(self) -> None:
+        """Runs jobs until none may start. A tenant at its limit has threads that will come back for its other jobs."""
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
         with self._lock:
-            share, job, future = self._jobs.pop()
-        if not future.set_running_or_notify_cancel():
-            return
+            at_limit = {name for name, count in self._running.items() if count >= self._per_tenant}
+            if self._jobs.queues.keys() <= at_limit:
+                return False
+            share, job, future = self._jobs.pop(skipped=at_limit)
+            if not future.set_running_or_notify_cancel():
+                return True
+            self._running[share.name] += 1
         start = time.monotonic()
         try:
             future.set_result(job())
@@ -122,7 +141,9 @@ class FairExecutor:
             future.set_exception(error)
             del job, future  # the error's traceback holds this frame
         with self._lock:
+            self._running -= Counter([share.name])
             self._jobs.charge(share, time.monotonic() - start)
+        return True
 
 
 @dataclass(eq=False)

@@ -53,7 +53,7 @@ class MediaLoader:
         self._capacity = cache_bytes
         self._size = 0
         self._workers = FairExecutor(_WORKERS, "media")
-        self._slow_workers = FairExecutor(_WORKERS, "slow-media")
+        self._slow_workers = FairExecutor(_WORKERS + 1, "slow-media", per_tenant=_WORKERS)
         self._hashers = FairExecutor(_WORKERS, "digest")
         self._lock = threading.Lock()
         self._cache: dict[bytes, tuple[Processed, Share]] = {}
