@@ -1,4 +1,4 @@
-"""Reads chosen frames of a video file or array, one at a time, as a player would show them.
+"""Reads chosen frames of a video file or array, one at a time, upright and in RGB.
 
 PyAV is imported where it is used, so a model without video runs without it.
 """
@@ -26,7 +26,6 @@ _SLACK_SECONDS = 0.5
 # FFmpeg also knows playlists, which name other files and URLs. None of these formats makes it open anything else.
 _FORMATS = "mov,matroska,avi"
 _DECODERS = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mjpeg")
-_DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS * 5 // 4)}  # a decoder counts the padding of its rows too
 
 Frame = NDArray[np.uint8]  # [height, width, RGB]
 
@@ -51,7 +50,7 @@ class FewerFramesError(RequestError):
 
 
 def _check_limits(frames: int, height: int, width: int, seconds: float) -> None:
-    if not 0 < height * width <= MAX_FRAME_PIXELS:
+    if height * width > MAX_FRAME_PIXELS:
         raise RequestError(f"its frames are {width} x {height}; the limit is {MAX_FRAME_PIXELS:,} pixels")
     if frames > MAX_FRAMES or seconds > MAX_SECONDS:
         raise RequestError(f"it is longer than the limits of {MAX_SECONDS:,} seconds and {MAX_FRAMES:,} frames")
@@ -68,11 +67,10 @@ def _opened(content: bytes) -> Iterator[tuple[Any, Any]]:
     """Opens a file and its first video track, and turns FFmpeg's errors into refusals."""
     import av
 
-    allowed = {"format_whitelist": _FORMATS, "codec_whitelist": ",".join(_DECODERS)}
+    # Given any codec, FFmpeg would probe by decoding frames of every track at once, however many the file has.
+    allowed = {"format_whitelist": _FORMATS, "codec_whitelist": "none"}
     try:
-        with av.open(
-            io.BytesIO(content), "r", options=_DECODER_OPTIONS, container_options=allowed, metadata_errors="ignore"
-        ) as file:
+        with av.open(io.BytesIO(content), "r", container_options=allowed, metadata_errors="ignore") as file:
             cover = av.stream.Disposition.attached_pic
             track = next((track for track in file.streams.video if not track.disposition & cover), None)
             if track is None:
@@ -80,11 +78,32 @@ def _opened(content: bytes) -> Iterator[tuple[Any, Any]]:
             decoder = track.codec_context
             if decoder is None or decoder.name not in _DECODERS:
                 raise RequestError("its codec is not H.264, H.265, VP8, VP9, AV1, MPEG-4 or Motion JPEG")
-            decoder.options = dict(_DECODER_OPTIONS)
+            decoder.options = {
+                "max_pixels": str(MAX_FRAME_PIXELS * 5 // 4),  # a decoder counts the padding of its rows too
+                # Or H.264's decoder guesses how far frames are reordered, and drops one for each wrong guess.
+                "strict": "strict" if decoder.name == "h264" else "normal",
+            }
             decoder.thread_count = 1  # each thread would hold frames of its own, and take a core from the engine
             yield file, track
     except (av.FFmpegError, OSError) as error:
         raise RequestError(f"it is not a whole MP4, MOV, WebM, Matroska or AVI file: {error.strerror}") from error
+
+
+def _frame_rate(stated: float, frames: int, span: float) -> float:
+    """Returns the header's rate if it fits the `span` in seconds from first to last frame, and else the average rate.
+
+    A recorder with a variable rate may state its highest.
+    """
+    if stated and (not span or abs((frames - 1) / stated - span) <= _slack(stated)):
+        return stated
+    if not span:
+        raise RequestError("it has no frame rate")
+    return (frames - 1) / span
+
+
+def _slack(fps: float) -> float:
+    """By how many seconds two measures of a video's length may differ."""
+    return max(_SLACK_SECONDS, 2 / fps)
 
 
 def _measure(content: bytes) -> tuple[int, float]:
@@ -95,9 +114,9 @@ def _measure(content: bytes) -> tuple[int, float]:
     import av
 
     with _opened(content) as (file, track):
-        size = track.codec_context.height, track.codec_context.width
+        size = track.codec_context.height, track.codec_context.width  # 0 if only the frames themselves tell
         _check_limits(0, *size, seconds=0)
-        frames = 0
+        times = []  # of the frames, in their track's time base
         ends: Counter[int] = Counter()  # of each track, in its own time base
         for number, packet in enumerate(file.demux()):
             if packet.is_corrupt:
@@ -105,17 +124,19 @@ def _measure(content: bytes) -> tuple[int, float]:
             if number > _MAX_PACKETS:
                 raise RequestError(f"its tracks have more than the limit of {_MAX_PACKETS:,} packets")
             index = packet.stream.index
-            ends[index] = max(ends[index], (packet.pts or packet.dts or 0) + (packet.duration or 0))
+            time = (packet.dts or 0) if packet.pts is None else packet.pts
+            ends[index] = max(ends[index], time + (packet.duration or 0))
             if index == track.index and packet.size and not packet.is_discard:
-                frames += 1
-                _check_limits(frames, *size, seconds=0)
-        seconds = float((ends[track.index] - (track.start_time or 0)) * track.time_base)
-        if not frames or not (track.average_rate or seconds > 0):
-            raise RequestError("it has no frames, or no frame rate")
-        fps = float(track.average_rate or frames / seconds)
+                times.append(time)
+                _check_limits(len(times), *size, seconds=0)
+        frames = len(times)
+        if not frames:
+            raise RequestError("it has no frames")
+        span = float((max(times) - min(times)) * track.time_base)
+        fps = _frame_rate(float(track.average_rate or 0), frames, span)
         _check_limits(frames, *size, seconds=frames / fps)
         last = max(end * file.streams[index].time_base for index, end in ends.items())
-        if last < (file.duration or 0) / av.time_base - max(_SLACK_SECONDS, 2 / fps):
+        if last < (file.duration or 0) / av.time_base - _slack(fps):
             raise RequestError("the file is truncated")
         return frames, fps
 
@@ -143,7 +164,7 @@ def _decoded(content: bytes, indices: Sequence[int]) -> Iterator[Frame]:
 
 
 def _from_array(frames: NDArray[Any], fps: float) -> Video:
-    if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or not len(frames):
+    if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or not frames.size:
         raise RequestError(f"its frames are {frames.dtype} {frames.shape}, not uint8 [frames, height, width, 3]")
     if not 0 < fps < np.inf:
         raise RequestError(f"its rate is {fps} frames a second")
@@ -159,4 +180,5 @@ def open_video(content: bytes | tuple[NDArray[Any], float]) -> Video:
     count, fps = _measure(content)
     (first,) = _decoded(content, [0])
     height, width, _ = first.shape
+    _check_limits(count, height, width, count / fps)
     return Video(count, fps, height, width, read=partial(_decoded, content))

@@ -38,8 +38,8 @@ def video(seed, count=10, fps=4.0, size=(84, 56)):
     return {"type": "video", "video": (np.stack(frames), fps)}
 
 
-def filmed(frames, fps, container="mp4", codec="libx264rgb", pixels="rgb24", **options):
-    """A video file. The default codec loses nothing."""
+def filmed(frames, fps, container="mp4", codec="libx264rgb", pixels="rgb24", change=lambda packet: None, **options):
+    """A video file, whose packets `change` may alter. The default codec loses nothing."""
     import av
 
     file = io.BytesIO()
@@ -47,9 +47,10 @@ def filmed(frames, fps, container="mp4", codec="libx264rgb", pixels="rgb24", **o
         track = output.add_stream(codec, rate=Fraction(fps), options=options or {"qp": "0"})
         track.height, track.width = frames[0].shape[:2]
         track.pix_fmt = pixels
-        for frame in frames:
-            output.mux(track.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
-        output.mux(track.encode())
+        for frame in [*(av.VideoFrame.from_ndarray(frame, format="rgb24") for frame in frames), None]:
+            for packet in track.encode(frame):
+                change(packet)
+                output.mux(packet)
     return file.getvalue()
 
 
