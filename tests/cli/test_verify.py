@@ -13,7 +13,7 @@ from polyrank.lora.peft.settings import Settings
 from tests.models.test_families import LONGROPE
 from tests.support import tiny
 from tests.support.media import FAMILIES
-from tests.support.pictures import clip, encoded, picture, recorded
+from tests.support.pictures import clip, encoded, filmed, picture, recorded, video
 
 
 @pytest.fixture
@@ -41,6 +41,23 @@ def test_every_family(verify, families, name):
         ("text", "adapter-1"),
         *((mix, adapter) for mix in mixes for adapter in ("adapter-1", "adapter-2")),
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "mixes"),
+    [
+        ("qwen3_5_moe", ["image", "video", "image + video"]),
+        ("gemma4_unified", ["image", "audio", "video", "image + audio + video"]),
+        ("mistral3", ["image"]),
+    ],
+)
+def test_later_families_with_the_user_s_video(verify, families, tmp_path, name, mixes):
+    oracle = families(name)
+    file = tmp_path / "x.mp4"
+    file.write_bytes(filmed(*video(1)["video"]))
+    flags = ["--video", file] if "video" in mixes else []
+    effects = verify(oracle.source, oracle.adapters["whole"], "--max-tokens", 2, *flags)
+    assert [mix for (mix, _), effect in effects.items() if effect > 0.02] == ["text", *mixes]
 
 
 @pytest.mark.parametrize("layout", ["source", "native"])

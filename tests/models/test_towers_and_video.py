@@ -3,11 +3,16 @@
 The tests of a family share one engine, whose small steps split every prompt.
 """
 
+import json
+
 import pytest
 
-from tests.support.engines import checked_engine
+from polyrank import Precomputer, RequestError
+from tests.support import tiny_families, tiny_towers
+from tests.support.engines import checked_engine, greedy, together
 from tests.support.media import ROOMY, check, own_adapters
-from tests.support.pictures import clip, picture, video
+from tests.support.oracle import MediaOracle
+from tests.support.pictures import clip, picture, says, video
 from tests.support.tiny_families import HYBRIDS
 
 QWEN = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
@@ -53,3 +58,53 @@ def test_a_mixed_batch_equals_peft_chunked_and_cached(served, name):
     recomputed = [len(result.prompt_token_ids) - result.cached_tokens for result in check(engine, oracle, cases)]
     assert max(recomputed) <= (32 if name in HYBRIDS else 1)
     assert engine.stats().encoder_runs == towers
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl_moe", "qwen3_5_moe", "gemma4_moe"])
+def test_one_adapter_on_the_tower_the_experts_and_the_routers(served, name):
+    engine, oracle = served(name)
+    routers, experts = tiny_families.expert_parameters(oracle.model)
+    linears = json.loads((oracle.adapters["whole"] / "adapter_config.json").read_text())["target_modules"]
+    folder = oracle.make_adapter("experts", r=4, target_modules=linears, target_parameters=[*routers, *experts])
+    engine.add_adapter("experts", folder)
+    check(engine, oracle, [([SHORT, Y, "?"], "experts"), ([SHORT, "What happens?"], "tower")])
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "too_much"),
+    [
+        ("qwen2_vl", {"num_frames": 6, "video_max_pixels": 4000}, {"video_max_pixels": 10**6}),
+        ("qwen3_5", {"fps": 3, "video_max_pixels": 40000}, {"video_max_pixels": 10**6}),
+        ("gemma4_unified", {"num_frames": 2, "max_soft_tokens": 70}, {"video_max_soft_tokens": 140}),
+        ("mistral3", {"size": {"longest_edge": 56}}, {"size": {"longest_edge": 141}}),
+    ],
+)
+def test_a_request_s_processor_settings(served, name, settings, too_much):
+    engine, oracle = served(name)
+    items = [X] if name == "mistral3" else [video(3, size=(168, 112)), X]
+    (asked,) = check(engine, oracle, [(items, None)], **settings)
+    assert asked.prompt_token_ids != oracle.inputs(says(*items))[0]
+    with pytest.raises(RequestError, match="above this server's"):
+        engine.chat(says(*items), mm_processor_kwargs=too_much)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "gemma4_unified", "mistral3"])
+def test_precomputed_images(served, name):
+    engine, oracle = served(name)
+    maker = Precomputer(oracle.source, dtype="float32")
+    tokens, inputs = oracle.inputs(says(X, "?"))
+    requests = [greedy(says(make(X), "?"), "decoder", 2) for make in (maker.pixels, maker.features, maker.embeds)]
+    for result in together(engine, requests):
+        assert result.prompt_token_ids == tokens
+        oracle.check(result, "decoder", inputs)
+
+
+def test_gemma_4_refuses_audio_that_its_processor_would_cut(served):
+    engine, _ = served("gemma4")
+    with pytest.raises(RequestError, match="limit of 30 seconds"):
+        engine.chat(says(clip(1, 30.1)))
+
+
+def test_mistral_3_on_mistral_s_decoder(start, tmp_path):
+    oracle = MediaOracle(tiny_towers.mistral3(tmp_path / "model", "mistral"), tmp_path)
+    check(start(oracle), oracle, [([X, "?"], None)])

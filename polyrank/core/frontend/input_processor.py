@@ -143,7 +143,7 @@ class InputProcessor:
         plan = plan.triggered_by(tokens)
         blocks = (block for item in media for block in item.positions.blocks)
         if any(start in block[1:] for block in blocks for start in plan.starts.values()):
-            raise RequestError("An aLoRA's invocation tokens lie within an image", "model")
+            raise RequestError("An aLoRA's invocation tokens lie within an image or a video's frame", "model")
 
         text_profile = rendered.text_profile
         unset = {name: value for name, value in text_profile.defaults.items() if getattr(request.params, name) is None}

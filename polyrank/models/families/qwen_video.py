@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -24,6 +24,7 @@ class _Settings(Settings):
     num_frames: int | None = Field(None, ge=2, le=MAX_SAMPLED_FRAMES)
     video_min_pixels: PositiveInt | None = None
     video_max_pixels: PositiveInt | None = None
+    do_sample_frames: Literal[True] = Field(True, exclude=True)  # requests written for vLLM send it beside `fps`
 
 
 class Qwen2Videos(VideoModality):
