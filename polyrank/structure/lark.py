@@ -79,11 +79,15 @@ def _without_irregular_patterns(schema: Any) -> Any:
         return list(map(_without_irregular_patterns, schema))
     if not isinstance(schema, dict):
         return schema
-    return {
-        key: value if key in ("const", "enum") else _without_irregular_patterns(value)
-        for key, value in schema.items()
-        if not (key == "pattern" and isinstance(value, str) and _IRREGULAR.search(value.replace("\\\\", "")))
-    }
+    kept = {}
+    for key, value in schema.items():
+        if key in ("const", "enum"):
+            kept[key] = value
+        elif key == "properties" and isinstance(value, dict):
+            kept[key] = {name: _without_irregular_patterns(declared) for name, declared in value.items()}
+        elif key != "pattern" or not isinstance(value, str) or not _IRREGULAR.search(value.replace("\\\\", "")):
+            kept[key] = _without_irregular_patterns(value)
+    return kept
 
 
 class GrammarBuilder:

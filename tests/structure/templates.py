@@ -20,6 +20,7 @@ QWEN_XML = _TOOLS + (
 )
 
 # Results go into the model's own turn, which stays open after them unless the calls came with content.
+# A system message and a result are printed as they are given.
 GEMMA4 = (
     "{% macro show(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
     "{% for key, item in v | dictsort %}{{ key }}:{{ show(item) }}{{ ',' if not loop.last }}{% endfor %}{{ '}' }}"
@@ -32,7 +33,7 @@ GEMMA4 = (
     "{% for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}{{ show(c.function.arguments) }}<tool_call|>"
     "{% endfor %}{% for c in m.tool_calls %}{% for r in messages if r.tool_call_id == c.id %}"
     "<|tool_response>{{ c.function.name }}={{ r.content }}{% endfor %}{% endfor %}"
-    "{{ m.content if m.content is string else m.content | map(attribute='text') | join }}"
+    "{{ m.content if m.content is string or m.role == 'system' else m.content | map(attribute='text') | join }}"
     "{% set turn.open = m.tool_calls and not m.content %}{{ '<turn|>' if not turn.open }}{% endfor %}"
     "{% if messages[-1].role != 'tool' %}<|turn>assistant\n{% endif %}"
 )

@@ -327,10 +327,10 @@ def test_a_string_s_conditions_hold(family, keywords, valid, invalid):
 
 @pytest.mark.parametrize("family", [*NOT_JSON, "granite"])
 def test_a_look_ahead_is_ignored_unless_the_tool_is_strict(family):
-    schema = {"properties": {"pattern": {"type": "string", "pattern": r"^(?!\.)\w+$", "maxLength": 2}}}
+    schema = {"properties": {"enum": {"type": "string", "pattern": r"^(?!\.)\w+$", "maxLength": 2}}}
     form = form_of(family, [tool("get", schema)], tool_choice="required")
-    assert answers.refusal(form, written(family, {"pattern": ".a"})) is None
-    assert answers.refusal(form, written(family, {"pattern": "abc"}))
+    assert answers.refusal(form, written(family, {"enum": ".a"})) is None
+    assert answers.refusal(form, written(family, {"enum": "abc"}))
     with pytest.raises(RequestError, match="look-around"):
         answers.compiled(form_of(family, [tool("get", schema, strict=True)]))
 

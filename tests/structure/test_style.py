@@ -10,7 +10,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from polyrank import RequestError
 from polyrank.core.frontend.chat_template import ChatTemplate, checks_for_strings
 from polyrank.structure import detection
-from polyrank.structure.options import MOST_EARLIER_CALLS, ReasoningParserName, ToolParserName
+from polyrank.structure.options import MOST_EARLIER_CALLS, ReasoningParserName, ToolParserName, ToolUse
 from polyrank.structure.style import ChatStyle
 from tests.structure.templates import GEMMA4, TEMPLATES, prompt_of, style_of
 
@@ -63,21 +63,38 @@ def test_harmony_gets_each_result_after_its_own_call():
     )
 
 
+def test_harmony_gets_the_default_of_a_choice_as_text():
+    given = {
+        "level": {"enum": [1, 2], "default": 1},
+        "either": {"oneOf": [{"type": "string"}, {"type": "null"}], "default": None},
+        "unit": {"enum": ["C", "F"], "default": "C"},
+        "count": {"type": "integer", "default": 3},
+    }
+    use = ToolUse(tools=[{"type": "function", "function": {"name": "f", "parameters": {"properties": given}}}])
+    _, variables = style_of("harmony").conversation(ASK, use.tools)
+    shown = variables["tools"][0]["function"]["parameters"]["properties"]
+    assert [schema["default"] for schema in shown.values()] == ["1", "null", "C", 3]
+    assert use.callable[0].parameters["properties"]["level"]["default"] == 1
+
+
 def test_gemma_s_text_before_a_call_is_kept_by_a_template_that_shows_no_thoughts():
     style = ChatStyle(GEMMA4.replace("m.reasoning", "false"), None, "auto")
     history, _ = style.conversation([*ASK, calling("a", content="Wait."), result("a")], [])
     assert history[1]["content"] == "Wait."
 
 
-def test_gemma_s_turn_stays_open_after_results_in_a_multimodal_model():
+def test_a_multimodal_gemma_gets_a_system_message_and_results_as_text():
     def render(conversation, variables):
         return render_jinja_template([conversation], chat_template=GEMMA4, **variables)[0][0]
 
     image = SimpleNamespace(part_types=["image_url"], precomputed=[], placeholder="<image>")
     template = ChatTemplate(render, {}, [image], string_content=False, takes_strings=checks_for_strings(GEMMA4))
     in_parts = result("a") | {"content": [{"type": "text", "text": "Noon"}]}
-    history, _ = style_of("gemma").conversation([*ASK, calling("a"), in_parts], [])
-    assert template.render(history, {})[0][0].endswith("<tool_call|><|tool_response>a=Noon")
+    system = {"role": "system", "content": [{"type": "text", "text": "Be brief."}]}
+    history, _ = style_of("gemma").conversation([system, *ASK, calling("a"), in_parts], [])
+    [prompt], _ = template.render(history, {})
+    assert prompt.startswith("<|turn>system\nBe brief.<turn|>")
+    assert prompt.endswith("<tool_call|><|tool_response>a=Noon")
 
 
 @pytest.mark.parametrize("field", ["m.reasoning_content", "''"])

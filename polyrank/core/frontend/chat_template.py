@@ -39,7 +39,8 @@ class ChatTemplate:
     """Applies a chat template to messages that may hold media.
 
     A multimodal template gets a message's content as a list of parts. With `takes_strings`, content that is a string
-    stays one, and with `string_content` all content is one string, with the placeholders in it.
+    stays one, and the text of a system message or a tool result becomes one. With `string_content`, all content is one
+    string, with the placeholders in it.
     """
 
     def __init__(
@@ -95,7 +96,7 @@ class ChatTemplate:
         content = self._content(given, f"{path}.content", media)
         # Gemma 4's templates take a list for content even if its text is empty. Some of theirs and of Mistral's print a
         # system message's list, or a tool result's, as Python does.
-        if self._takes_strings and (isinstance(given, str) or message.get("role") == "tool"):
+        if self._takes_strings and (isinstance(given, str) or message.get("role") in ("system", "tool")):
             text = plain_text(content)
             content = content if text is None else text
         return {**message, "content": content}

@@ -69,7 +69,14 @@ class HarmonyCalls(ToolFormat):
         return f"{END}{START}assistant".join(written)
 
     def declaration(self, function: Function) -> dict[str, Any]:
-        return super().declaration(function) | {"description": function.description or ""}
+        """Adds a description and spells some defaults, since the template fails where these are not strings."""
+        declaration = super().declaration(function)
+        declaration["description"] = function.description or ""
+        properties = (function.parameters or {}).get("properties")
+        if isinstance(properties, dict):
+            spelt = {name: _with_spelt_default(schema) for name, schema in properties.items()}
+            declaration["parameters"] = declaration["parameters"] | {"properties": spelt}
+        return declaration
 
     def history(self, messages: Sequence[Message]) -> list[Message]:
         """Rearranges what the template would drop or mistake.
@@ -87,6 +94,15 @@ class HarmonyCalls(ToolFormat):
         for message, results in turns:
             history += _interleaved(message, results) if message.get("tool_calls") else [message, *results]
         return history
+
+
+def _with_spelt_default(schema: Any) -> Any:
+    """Returns a parameter's schema with its default as text, if it lists choices. The template spells any other."""
+    if not isinstance(schema, dict) or isinstance(schema.get("default", ""), str):
+        return schema
+    if not schema.get("enum") and not schema.get("oneOf"):
+        return schema
+    return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
 
 
 def _interleaved(message: Message, results: Sequence[Message]) -> list[Message]:
