@@ -213,6 +213,8 @@ def test_suspension_aborts_and_refuses_until_it_ends(http, admin, engine, what):
             assert re.search(r"is suspended.*\n\ndata: \[DONE\]", streamed.result().text)
         assert other.result().json()["usage"]["completion_tokens"] == 9
     assert alice.ask(model="A").status_code == 403
+    for path in "/v1/models", "/v1/adapters":
+        assert alice.get(path).status_code == (403 if what == "tenant" else 200)
     eventually(lambda: is_idle(engine))
     assert engine.stats().generated_tokens < 30
     suspend(False)
