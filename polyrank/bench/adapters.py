@@ -15,6 +15,10 @@ from polyrank.lora.peft.sources import CONFIG, WEIGHTS
 
 _WEIGHT_STD = 0.1  # enough to change a greedy answer
 
+EXPERTS = "experts"  # as a target: both matrices of every routed expert
+# PEFT nests one wrapper for each of the two parameters, and its keys name neither.
+EXPERT_WRAPPERS = {"gate_up_proj": "experts.base_layer", "down_proj": "experts"}
+
 
 class RandomAdapters:
     def __init__(self, model: str) -> None:
@@ -30,6 +34,7 @@ class RandomAdapters:
         linears = ((name, module) for name, module in skeleton.named_modules() if isinstance(module, torch.nn.Linear))
         self._model = model
         self._linears = {name: linear for name, linear in linears if linear in decoder}
+        self._experts = {name: module for name, module in skeleton.named_modules() if name.endswith(f".{EXPERTS}")}
         self._decoder = next(name for name, module in skeleton.named_modules() if module is skeleton.get_decoder())
 
     def write(self, folder: Path, seed: int, rank: int, targets: tuple[str, ...] = ()) -> None:
@@ -40,23 +45,46 @@ class RandomAdapters:
     def files(self, seed: int, rank: int, targets: tuple[str, ...] = (), **more: Any) -> dict[str, IO[bytes]]:
         """Returns an adapter's files as PEFT saves them. By default it targets every linear layer of the decoder."""
         targets = targets or tuple(sorted({name.rpartition(".")[2] for name in self._linears}))
+        linears = tuple(target for target in targets if target != EXPERTS)
         settings: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": self._model,
         }
         # A tower's projections have the same last names as the decoder's.
-        pattern = rf"{re.escape(self._decoder)}\..*\.({'|'.join(map(re.escape, targets))})"
-        settings |= {"r": rank, "lora_alpha": rank, "target_modules": pattern if self._multimodal else targets, **more}
+        pattern = rf"{re.escape(self._decoder)}\..*\.({'|'.join(map(re.escape, linears))})"
+        settings |= {"r": rank, "lora_alpha": rank, "target_modules": pattern if self._multimodal else linears, **more}
+        suffixes = tuple(f".{target}" for target in linears)
+        sizes = {
+            name: (rank, linear.in_features, linear.out_features)
+            for name, linear in self._linears.items()
+            if name.endswith(suffixes)
+        }
+        if EXPERTS in targets:
+            settings["target_parameters"] = [f"{EXPERTS}.{parameter}" for parameter in EXPERT_WRAPPERS]
+            settings["peft_version"] = "0.19.1"  # the first to store experts as they are written here
+            sizes |= self._expert_sizes(rank)
+
         generator = torch.Generator().manual_seed(seed)
-        suffixes = tuple(f".{target}" for target in targets)
         tensors = {}
-        for name, linear in self._linears.items():
-            if name.endswith(suffixes):
-                for matrix, shape in ("A", (rank, linear.in_features)), ("B", (linear.out_features, rank)):
-                    weight = _WEIGHT_STD * torch.randn(shape, generator=generator)
-                    tensors[f"base_model.model.{name}.lora_{matrix}.weight"] = weight.bfloat16()
+        for name, (ranks, inputs, outputs) in sizes.items():
+            for matrix, shape in ("A", (ranks, inputs)), ("B", (outputs, ranks)):
+                weight = _WEIGHT_STD * torch.randn(shape, generator=generator)
+                tensors[f"base_model.model.{name}.lora_{matrix}.weight"] = weight.bfloat16()
         return {
             CONFIG: io.BytesIO(json.dumps(settings, indent=2).encode()),
             WEIGHTS: io.BytesIO(safetensors.torch.save(tensors)),
         }
+
+    def _expert_sizes(self, rank: int) -> dict[str, tuple[int, int, int]]:
+        """Returns all the experts' ranks together, the inputs and the outputs, by the path of PEFT's wrapper."""
+        if not self._experts:
+            raise ConfigError(f"{self._model} has no experts to adapt")
+        sizes = {}
+        for name, module in self._experts.items():
+            for parameter, wrapper in EXPERT_WRAPPERS.items():
+                count, outputs, inputs = getattr(module, parameter).shape
+                if getattr(module, "is_transposed", False):
+                    inputs, outputs = outputs, inputs
+                sizes[name.removesuffix(EXPERTS) + wrapper] = count * rank, inputs, outputs
+        return sizes

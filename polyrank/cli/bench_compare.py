@@ -75,7 +75,7 @@ def add_bench_compare(parser: argparse.ArgumentParser) -> None:
     pairs("--flags", metavar="NAME=FLAGS", help="more flags for polyrank, vllm or llama.cpp")
 
     add = parser.add_argument_group("what to run").add_argument
-    add("--workloads", nargs="*", choices=_WORKLOADS, default=_WORKLOADS)
+    add("--workloads", nargs="*", choices=[*_WORKLOADS, "experts"], default=_WORKLOADS)
     add("--load-sweep", nargs="*", type=positive, default=[1, 4, 16], metavar="USERS")
     add("--adapter-sweep", nargs="*", type=count, default=[0, 1, 16, 64, 256, 2000], metavar="ADAPTERS")
     add("--repeats", type=positive, default=3)

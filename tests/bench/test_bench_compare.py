@@ -8,6 +8,10 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 import safetensors.torch
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from polyrank.bench.compare.comparison import RATE, Comparison, RunLimits, cases_of
 from polyrank.bench.compare.fixtures import Fixtures
@@ -19,7 +23,9 @@ from polyrank.bench.serving.process import Process
 from polyrank.bench.serving.workloads import Workload
 from polyrank.cli import main
 from tests.support.engines import eventually, greedy
+from tests.support.oracle import Oracle
 from tests.support.serving import serving
+from tests.support.tiny_families import build
 
 SIZES = {"requests": 4, "concurrency": 2, "adapters": 2, "prompt_tokens": 12, "output_tokens": 3, "pictures": 2}
 FLAGS = [word for name, value in SIZES.items() for word in (f"--{name.replace('_', '-')}", str(value))]
@@ -147,6 +153,28 @@ def test_static_batches_answer_as_polyrank_does(start, lm, tmp_path):
         batches._tokenizer.decode(each.choices[0].token_ids) for each in answers
     ]
     assert [(timing.tokens, len(timing.arrivals)) for timing in timings] == [(6, 6)] * 3
+
+
+def test_every_side_gets_the_same_expert_adapters(start, tmp_path):
+    oracle = Oracle(build(tmp_path / "model", "granitemoe"), tmp_path)
+    fixtures, names = Fixtures(oracle.source, tmp_path, images=False), ["e0", None, "e1", "e0"]
+    assert cases_of(["experts"], [], [], {"adapters": 2})[0].adapters == ("e0", "e1")
+    oracle.adapters = {name: fixtures.adapter(name) for name in ("e0", "e1")}
+    engine, batches = start(oracle), StaticBatches(oracle.source, "float32", False)
+    batches.load(oracle.adapters)
+    jobs = list(zip(Workload(requests=4, prompt_tokens=9).prompts(0), names, strict=True))
+    answers = engine.batch([greedy(prompt, name, 6) for prompt, name in jobs])
+    for answer, timing, name in zip(answers, batches.run(jobs, 6, 4).timings, names, strict=True):
+        oracle.check(answer, name)
+        assert timing.text == oracle.processor.decode(answer.choices[0].token_ids)
+
+    stacked = load_file(fixtures.with_stacked_experts("e1") / "adapter_model.safetensors")
+    block = "base_model.model.model.layers.1.block_sparse_moe"
+    outer = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(oracle.source), oracle.adapters["e1"])
+    wrapper = outer.get_submodule(f"{block}.experts")
+    for name, layer in ("output_linear", wrapper), ("input_linear", wrapper.base_layer):
+        product = stacked[f"{block}.{name}.lora_B.weight"].float() @ stacked[f"{block}.{name}.lora_A.weight"].float()
+        torch.testing.assert_close(product, layer.get_delta_weight("default"))
 
 
 def test_a_process_and_its_children_run_only_in_their_turn(tmp_path):

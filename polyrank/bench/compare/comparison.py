@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from polyrank.bench.compare.fixtures import NARROW, SMALL, USUAL, WIDE, Fixtures, names
+from polyrank.bench.compare.fixtures import NARROW, ON_EXPERTS, SMALL, USUAL, WIDE, Fixtures, names
 from polyrank.bench.compare.peers import OURS, Peer, Room, cores
 from polyrank.bench.compare.servers import Measured
 from polyrank.bench.serving.client import BenchError, Report
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 RATE = "output_tokens_per_second"
 SECTIONS = "workloads", "load", "adapters"
+_WORKLOADS = WORKLOADS | {"ranks": WORKLOADS["mixed"], "experts": Workload(adapters=8)}
 _ADAPTER_SWEEP = Workload(requests=64, prompt_tokens=16, output_tokens=8)
 _LOAD_SWEEP = Workload(prompt_tokens=64, output_tokens=16)
 
@@ -51,10 +52,10 @@ def cases_of(
 
     found = []
     for name in dict.fromkeys(workloads):
-        workload = changed(WORKLOADS["mixed" if name == "ranks" else name])
+        workload = changed(_WORKLOADS[name])
         if name == "single":
             workload = replace(workload, adapters=1)
-        adapters = names(USUAL, workload.adapters)
+        adapters = names(ON_EXPERTS if name == "experts" else USUAL, workload.adapters)
         if name == "ranks":
             adapters = names(NARROW, workload.adapters - 1) + names(WIDE, 1)
         found.append(Case("workloads", name, workload, tuple(adapters), ours_only=name == "ranks"))

@@ -7,16 +7,31 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
 from polyrank import hub
-from polyrank.bench.adapters import RandomAdapters
+from polyrank.bench.adapters import EXPERT_WRAPPERS, EXPERTS, RandomAdapters
+from polyrank.bench.serving.client import BenchError
 from polyrank.errors import ConfigError
+from polyrank.lora.peft.sources import WEIGHTS
+
+_PEFT_PREFIX = "base_model.model."
 
 # An adapter's name is a letter, which gives its rank and targets, and its seed.
 USUAL = "a"
 NARROW = "n"
 WIDE = "w"
 SMALL = "s"
-_SHAPES = {USUAL: (16, ()), NARROW: (8, ()), WIDE: (256, ()), SMALL: (8, ("q_proj", "v_proj"))}
+ON_EXPERTS = "e"
+_SHAPES = {
+    USUAL: (16, ()),
+    NARROW: (8, ()),
+    WIDE: (256, ()),
+    SMALL: (8, ("q_proj", "v_proj")),
+    ON_EXPERTS: (8, ("q_proj", "k_proj", "v_proj", "o_proj", EXPERTS)),
+}
 
 
 def names(letter: str, count: int) -> list[str]:
@@ -57,3 +72,34 @@ class Fixtures:
             with written_whole(folder) as partial:
                 self._maker.write(partial, int(name[1:]), *_SHAPES[name[0]])
         return folder
+
+    def with_stacked_experts(self, name: str) -> Path:
+        """Returns the same adapter with its experts as 3-D tensors, which are named after the checkpoint's."""
+        if not name.startswith(ON_EXPERTS):
+            return self.adapter(name)
+        folder = self.folder / "stacked-adapters" / name
+        if not folder.exists():
+            with written_whole(folder) as partial:
+                shutil.copytree(self.adapter(name), partial)
+                save_file(self._stacked(load_file(partial / WEIGHTS), rank=_SHAPES[ON_EXPERTS][0]), partial / "stacked")
+                (partial / "stacked").replace(partial / WEIGHTS)
+        return folder
+
+    def _stacked(self, tensors: dict[str, Tensor], rank: int) -> dict[str, Tensor]:
+        suffixes = tuple(f".{wrapper}.lora_A.weight" for wrapper in EXPERT_WRAPPERS.values())
+        for key in [key for key in tensors if key.endswith(suffixes)]:
+            a = tensors.pop(key).unflatten(0, (-1, rank))
+            b = tensors.pop(key.replace("lora_A", "lora_B")).unflatten(1, (rank, -1)).permute(2, 0, 1)
+            block = key.removeprefix(_PEFT_PREFIX).partition(f".{EXPERTS}.")[0]
+            module = self._fused_experts(block, [len(a), b.shape[1], a.shape[2]])
+            tensors[f"{_PEFT_PREFIX}{module}.lora_A.weight"] = a
+            tensors[f"{_PEFT_PREFIX}{module}.lora_B.weight"] = b.contiguous()
+        return tensors
+
+    def _fused_experts(self, block: str, shape: list[int]) -> str:
+        for shard in self.model.glob("*.safetensors"):
+            with safe_open(shard, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    if key.startswith(f"{block}.") and file.get_slice(key).get_shape() == shape:
+                        return key.removesuffix(".weight")
+        raise BenchError(f"The checkpoint has no tensor of shape {shape} for all the experts of {block}")

@@ -252,7 +252,7 @@ class LlamaCpp(Peer):
     def prepare(self, fixtures: Fixtures, adapters: Sequence[str]) -> None:
         projector = {"mmproj": [self._smallest_tiling(fixtures), "--mmproj"]} if fixtures.images else {}
         self._convert(fixtures, "convert_hf_to_gguf.py", {"base": [fixtures.model], **projector})
-        wanted = {name: [fixtures.adapter(name), "--base", fixtures.model] for name in adapters}
+        wanted = {name: [fixtures.with_stacked_experts(name), "--base", fixtures.model] for name in adapters}
         self._convert(fixtures, "convert_lora_to_gguf.py", wanted)
 
     def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:

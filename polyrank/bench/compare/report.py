@@ -10,7 +10,7 @@ from polyrank.bench.compare.fixtures import written_whole
 from polyrank.bench.compare.peers import OURS
 from polyrank.bench.serving.client import Report
 
-_OWN_RATIOS = ("mixed", "base"), ("ranks", "mixed")
+_OWN_RATIOS = ("mixed", "base"), ("ranks", "mixed"), ("experts", "base")
 _MORE_WORK = 1.2  # chat templates differ by a few tokens
 
 

@@ -10,7 +10,7 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +68,7 @@ class StaticBatches:
         sent = time.perf_counter()
         clock = _Clock()
         inputs = dict(self._inputs(jobs))
-        if isinstance(self._model, peft.PeftModel):
+        if isinstance(self._model, peft.PeftModel) and self._can_mix():
             inputs["adapter_names"] = [name or "__base__" for _, name in jobs]
         with torch.inference_mode():
             output = self._model.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=clock)
@@ -78,9 +78,35 @@ class StaticBatches:
             raise BenchError(f"A batch that asked for {tokens} tokens got {generated}")
         return [Timing(sent, clock[1:], self._tokenizer.decode(row[length:]), generated, length) for row in output]
 
+    def _can_mix(self) -> bool:
+        """PEFT refuses a batch with different adapters on the experts."""
+        configs = self._model.peft_config.values() if isinstance(self._model, peft.PeftModel) else ()
+        return not any(config.target_parameters for config in configs)
+
+    @contextlib.contextmanager
+    def _merged(self, name: str | None) -> Iterator[None]:
+        """Unmerged, an adapter's product for every expert would be formed again in each step."""
+        if name is None:
+            with self._model.disable_adapter():
+                yield
+            return
+        self._model.set_adapter(name, inference_mode=True)
+        self._model.merge_adapter()
+        yield
+        self._model.unmerge_adapter()
+
+    def _one_adapter_at_a_time(self, jobs: Sequence[Job], tokens: int) -> list[Timing]:
+        timings = {}
+        for name in dict.fromkeys(name for _, name in jobs):
+            own = {index: job for index, job in enumerate(jobs) if job[1] == name}
+            with self._merged(name):
+                timings.update(zip(own, self._batch(list(own.values()), tokens), strict=True))
+        return [timings[index] for index in range(len(jobs))]
+
     def run(self, jobs: Sequence[Job], tokens: int, size: int) -> Run:
         start = time.perf_counter()
-        timings = [timing for at in range(0, len(jobs), size) for timing in self._batch(jobs[at : at + size], tokens)]
+        generate = self._batch if self._can_mix() else self._one_adapter_at_a_time
+        timings = [timing for at in range(0, len(jobs), size) for timing in generate(jobs[at : at + size], tokens)]
         return Run(time.perf_counter() - start, timings)
 
 
