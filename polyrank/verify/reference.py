@@ -24,7 +24,7 @@ from polyrank.models.checkpoint import Checkpoint
 from polyrank.models.weights import open_shards
 from polyrank.multimodal.video import VideoModality
 from polyrank.multimodal.video_decoding import open_video
-from polyrank.verify.rewriting import PREFIX, Rewriter, module_of
+from polyrank.verify.rewriting import PREFIX, Rewriter, layout_of, module_of
 
 logger = logging.getLogger(__name__)
 
@@ -46,16 +46,23 @@ class Reference:
                 if multimodal
                 else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             )
-            readers = checkpoint.served(open_shards(checkpoint.shards))
-            return self.filled(kinds[type(checkpoint.config)], {name: read() for name, read in readers.items()})
+            return self.filled(kinds[type(checkpoint.config)], self._dequantised())
         loader = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
         return loader.from_pretrained(checkpoint.folder, dtype=torch.float32, trust_remote_code=False)
+
+    def _dequantised(self) -> dict[str, Tensor]:
+        """The engine reads all experts as [experts, outputs, inputs], but transformers holds some transposed."""
+        checkpoint = self.checkpoint
+        transposed = {target.module for target in layout_of(checkpoint).targets if target.experts and target.transposed}
+        readers = checkpoint.served(open_shards(checkpoint.shards))
+        return {name: read().mT.contiguous() if name in transposed else read() for name, read in readers.items()}
 
     def filled(self, kind: Any, tensors: dict[str, Tensor]) -> Any:
         """Builds a model of this class from unquantised tensors, even if the checkpoint is quantised."""
         config = copy.deepcopy(self.checkpoint.config)
         for section in config, config.get_text_config():
             vars(section).pop("quantization_config", None)
+        config._attn_implementation = None  # transformers chooses, since not every model has SDPA
         model, report = kind.from_pretrained(
             None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
         )

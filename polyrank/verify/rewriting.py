@@ -26,6 +26,7 @@ from polyrank.lora.peft.sources import CONFIG, WEIGHTS
 from polyrank.lora.targets import Target
 from polyrank.lora.weights import ModuleWeights
 from polyrank.models.checkpoint import Checkpoint
+from polyrank.models.placement import WHOLE
 from polyrank.sandbox import Sandbox
 
 PREFIX = "base_model.model."
@@ -35,6 +36,12 @@ _ANY_RANK = 1 << 30  # the engine has applied its limit
 def module_of(key: str) -> str:
     """The path of the module that a LoRA's tensor is for."""
     return key.removeprefix(PREFIX).rpartition(".lora_")[0].replace(WRAPPED, "")
+
+
+def layout_of(checkpoint: Checkpoint) -> Layout:
+    """Where adapters act on the model. No weights are loaded."""
+    with checkpoint.weights(ReferenceKernels(torch.device("meta"), torch.float32)) as weights:
+        return checkpoint.load_shard(weights, 2, 0, WHOLE).layout
 
 
 class Rewriter:
@@ -49,8 +56,7 @@ class Rewriter:
 
     @cached_property
     def _layout(self) -> Layout:
-        with self._checkpoint.weights(ReferenceKernels(torch.device("meta"), torch.float32)) as weights:
-            return self._checkpoint.load(weights, 2)[0].layout
+        return layout_of(self._checkpoint)
 
     def is_needed(self, folder: Path, expert_layout: Any) -> bool:
         settings = read_settings(folder / CONFIG, expert_layout)

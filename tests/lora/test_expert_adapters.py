@@ -344,7 +344,9 @@ def test_verify_hands_peft_its_own_layout_and_rewrites_the_others(models, tmp_pa
         export(model.shared, tmp_path / "tinker", exports.tinker(interleaved=True), **ALL_LINEAR),
         export(model.both, tmp_path / "grouped", flat(grouped=True), lora_B_layout="grouped_by_expert"),
     ]
-    main(["verify", *map(str, [model.oracle.source, model.both, routed, *others]), "--max-tokens", "2"])
+    # Quantised, so that the reference is built from the engine's experts, which it must transpose again.
+    flags = ["--max-tokens", "2", "--quantization", "int8", "--kv-cache-memory-bytes", str(2 << 20)]
+    main(["verify", *map(str, [model.oracle.source, model.both, routed, *others]), *flags])
     assert "All 6 answers equal" in capsys.readouterr().out
     rewritten = {record.args[0] for record in caplog.records if "PEFT cannot read" in record.msg}
     assert rewritten == set(map(str, others))

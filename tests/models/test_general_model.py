@@ -1,5 +1,6 @@
 """The general model equals transformers + PEFT on architectures that have no native family, or refuses them."""
 
+import functools
 import json
 import logging
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.models.olmo2.modeling_olmo2 import Olmo2Attention
 
 from polyrank import AdapterError, ConfigError, Engine
 from polyrank.cli import main
@@ -43,6 +45,13 @@ MIXTURES = {
     # A sigmoid router in float32 with groups, after a dense layer, beside a shared expert.
     "glm4_moe": {**GROUPS, "n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
     "phimoe": tiny_families.LOCAL_EXPERTS,  # a router that is a subclass of the linear layer; w1, w2 and w3 on disk
+    "gpt_oss": tiny_families.FAMILIES["gpt_oss"][1],  # sinks; capped, transposed and interleaved experts with biases
+}
+# Checkpoints whose tensors transformers changes as it loads them.
+CONVERTED = {
+    "sarvam_moe": {**tiny_families.EXPERTS, "head_dim": 16},  # queries, keys and values in one tensor
+    "aria_text": {"moe_num_experts": 5, "head_dim": 16},  # transposed experts, under other names
+    "laguna": {**tiny_families.SHARED, "head_dim": 16},  # a renaming that matches its own result
 }
 
 
@@ -78,10 +87,21 @@ def test_a_mixture_of_experts_equals_peft_under_adapters_on_experts_and_routers(
     routers, experts = tiny_families.expert_parameters(oracle.model)
     oracle.make_adapter("routers", target_modules=[], target_parameters=routers)
     both = oracle.make_adapter("experts", r=3, target_modules=["q_proj"], target_parameters=experts)
-    engine = start(oracle, max_num_batched_tokens=29)
+    engine = start(oracle, max_num_batched_tokens=29, model_impl="transformers")
     check_mixed_batch(engine, oracle, random_prompt(50))
-    engine.add_adapter("x", exports.export(both, tmp_path / "x", exports.by_expert(), **exports.ALL_LINEAR))
-    oracle.check(engine.batch([greedy(random_prompt(41), "x")])[0], "experts")
+    form = exports.by_expert(interleaved=kind == "gpt_oss")
+    engine.add_adapter("x", exports.export(both, tmp_path / "x", form, **exports.ALL_LINEAR))
+    oracle.check(engine.batch([greedy(random_prompt(50)[:41], "x")])[0], "experts")
+
+
+@pytest.mark.parametrize("kind", CONVERTED)
+def test_tensors_are_converted_as_transformers_converts_them(start, tmp_path, kind):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"This transformers has no {kind}")
+    oracle = Oracle(tiny_families.sharpen(tiny.text_model(tmp_path / "model", kind, **CONVERTED[kind])), tmp_path)
+    engine = start(oracle, self_check=False)
+    oracle.check(engine.batch([greedy(random_prompt(9), max_tokens=1)])[0], None)
+    assert engine.add_adapter("x", oracle.make_adapter("x", r=2, target_modules=r".*shared_experts\.up_proj")).rank == 2
 
 
 @pytest.mark.real
@@ -165,6 +185,14 @@ def test_verify_and_the_adapter_check_work_with_it(tmp_path, capsys):
 def test_what_it_would_get_wrong_is_refused_without_the_weights(tmp_path, kind, settings, cause):
     transformers.AutoConfig.for_model(kind, **tiny.SHAPE | settings).save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match=f"The architecture {kind} is not supported: .*{cause}"):
+        Engine(tmp_path)
+
+
+def test_attention_with_an_unknown_input_is_refused(tmp_path, monkeypatch):
+    forward = functools.partialmethod(Olmo2Attention.forward, block_indices=torch.ones(1))
+    monkeypatch.setattr(Olmo2Attention, "forward", forward)
+    transformers.AutoConfig.for_model("olmo2", **tiny.SHAPE).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="attention that takes block_indices"):
         Engine(tmp_path)
 
 

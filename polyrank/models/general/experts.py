@@ -3,24 +3,24 @@
 Nothing here knows a family. A router's code stays as it is, and only its one matrix product is given the adapters.
 """
 
-import re
+import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from transformers.core_model_loading import WeightConverter
 
+from polyrank.kernels import torch_ops
 from polyrank.kernels.interface import GELU_TANH, SILU, Gate
 from polyrank.lora.peft.base import Readers
 from polyrank.models.expert_weights import ExpertsSpec
 from polyrank.models.general.skeleton import Unsupported
 
 _TENSORS = {"gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"}
-_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _PRODUCTS = (functional.linear, torch.mm, torch.matmul, Tensor.matmul)
 
 # Takes a product's inputs, its matrix as it was passed, and its result. Returns what the router gets instead.
@@ -47,28 +47,18 @@ def describe_experts(path: str, module: Any) -> ExpertsSpec:
 
 
 def _activation(path: str, module: Any, interleaved: bool) -> Gate:
-    """Tries the module's own gating on small and on huge values, at which a cap would show."""
-    gates = torch.tensor([[-1e4, -3.0, -1.0, -0.3, 0.4, 1.0, 2.5, 1e4]])
+    """Tries the module's own gating on small values, and on huge ones, at which a cap would show."""
+    gates = torch.tensor([[-1e4, -3.0, -1.0, -0.3, 0.4, 1.0, 2.5, 1e4, 1e4]])
     values = gates.flip(1)
-    gate_up = torch.stack([gates, values], dim=2 if interleaved else 1).flatten(1)
-    found = module._apply_gate(gate_up)
-    for gate, activated in (SILU, functional.silu(gates)), (GELU_TANH, functional.gelu(gates, approximate="tanh")):
-        if torch.allclose(found, activated * values, rtol=1e-5, atol=1e-6):
-            return gate
-    raise Unsupported(f"experts whose activation is neither plain SiLU nor GELU's tanh form ({path})")
-
-
-def expert_renames(conversions: Iterable[Any]) -> Iterator[tuple[re.Pattern[str], str]]:
-    """From the checkpoint's names for one expert's matrices, such as `w1`, to those that the loader expects."""
-    for conversion in conversions:
-        if not isinstance(conversion, WeightConverter):
-            continue
-        parts = _PARTS.get(conversion.target_patterns[0].rpartition(".")[2], ())
-        sources = [re.search(r"\.\*\\?\.(\w+)\\?\.weight", pattern) for pattern in conversion.source_patterns]
-        if len(parts) == len(sources):
-            for source, part in zip(sources, parts, strict=True):
-                if source and source[1] != part:
-                    yield re.compile(rf"(\.experts\.\d+)\.{source[1]}\b"), rf"\1.{part}"
+    found = module._apply_gate(torch.stack([gates, values], dim=2 if interleaved else 1).flatten(1))
+    limit = getattr(module, "swiglu_limit", None) or getattr(module, "limit", None) or math.inf
+    alpha = getattr(module, "swiglu_alpha", None) or getattr(module, "alpha", None) or 1.0
+    expected = torch.empty_like(gates)
+    for candidate in SILU, GELU_TANH, Gate(1.0, 0.0, limit), Gate(alpha, 0.0, limit, offset=1.0):
+        torch_ops.gate(expected, gates, values, candidate)
+        if torch.allclose(found, expected, rtol=1e-5, atol=1e-6):
+            return candidate
+    raise Unsupported(f"experts whose activation is neither SwiGLU, capped or not, nor GELU's tanh form ({path})")
 
 
 class _Products(TorchFunctionMode):
@@ -120,7 +110,7 @@ def run_plainly(
             if name in fused:
                 own = fused[name][expert]
             else:
-                own = torch.cat([readers[f"{spec.path}.{expert}.{part}.weight"]() for part in _PARTS[name]])
+                own = torch.cat([readers[f"{spec.path}.{expert}.{part}.weight"]() for part in EXPERT_PARTS[name]])
             own = own.T if spec.transposed and own.ndim == 2 else own
             setattr(module, name, nn.Parameter(own.to(dtype).float().expand(placeholder.shape), requires_grad=False))
         rows, choices = (top_k_index == expert).nonzero().unbind(1)

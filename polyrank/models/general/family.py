@@ -8,15 +8,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
 
 from polyrank.errors import ConfigError, PolyrankError
 from polyrank.lora.peft.base import Readers
 from polyrank.models import rope
 from polyrank.models.family import Comparison, Family, Files
-from polyrank.models.general.experts import expert_renames
 from polyrank.models.general.model import GeneralModel
+from polyrank.models.general.names import Names
 from polyrank.models.general.plain import plain_logits
 from polyrank.models.general.probe import check_modules, probe
 from polyrank.models.general.skeleton import Skeleton, Unsupported, is_transposed
@@ -66,19 +64,10 @@ class GeneralFamily(Family):
             raise ConfigError(f"{refusal} its code fails in the general model: {error!r}") from error
 
     def rename(self, path: str) -> str:
-        """Applies transformers' own renamings, and adds the prefix that a checkpoint of the bare decoder lacks."""
-        for renaming in self._renamings:
-            path, _ = renaming.rename_source_key(path)
-        for pattern, replacement in self._expert_renames:
-            path = pattern.sub(replacement, path)
-        if path.partition(".")[0] in self._decoder_children:
-            return f"{self._decoder_prefix}.{path}"
-        return path
+        return self._names.rename(path)
 
     def with_tied_tensors(self, readers: Readers) -> Readers:
-        by_name = {self.rename(key): read for key, read in readers.items()}
-        missing = {name: source for name, source in self._ties.items() if name not in by_name and source in by_name}
-        return {**readers, **{name: by_name[source] for name, source in missing.items()}}
+        return self._names.converted(readers)
 
     def longest_sequence(self, config: Any) -> int:
         return self._length
@@ -102,29 +91,15 @@ class GeneralFamily(Family):
     ) -> Model:
         with self._refusing_on_error():
             model = GeneralModel(config, self._behaviour, weights, tied, added_tokens)
-        weights.discard(lambda name: any(re.search(pattern, name) for pattern in self._ignored_patterns))
+        weights.discard(self._names.is_unused)
         return model
 
     def _read_names(self, skeleton: Skeleton) -> None:
-        model = skeleton.model
-        conversions = get_model_conversion_mapping(model)
-        self._renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
-        self._expert_renames = list(expert_renames(conversions))
-        self._decoder_prefix = model.base_model_prefix
-        self._decoder_children = _child_names(model.base_model) - _child_names(model)
-        ties = model.all_tied_weights_keys.items()
-        self._ties = {name: source for name, source in ties if name != f"{skeleton.head_path}.weight"}
+        self._names = Names(skeleton)
         self._linear_weights = {
             f"{path}.weight" for path, module in skeleton.linears.items() if not skeleton.is_router(path, module)
         }
         self._has_transposed_weights = any(map(is_transposed, skeleton.linears.values()))
-        # Older checkpoints hold buffers, such as causal masks, that are now computed or gone.
-        computed = {name for name, _ in model.named_buffers()} - model.state_dict().keys()
-        self._ignored_patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), *map(re.escape, computed)]
-
-
-def _child_names(module: torch.nn.Module) -> set[str]:
-    return {name for name, _ in module.named_children()}
 
 
 def _longest_sequence(config: Any) -> int:

@@ -30,6 +30,7 @@ from polyrank.models.general.skeleton import (
 _PROBE = "polyrank_probe"
 _TOKENS = 5
 _HUGE_LOGIT = 1e9
+_KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position")  # among the keywords that attention gets
 _CPU = torch.device("cpu")
 
 
@@ -112,6 +113,8 @@ def check_modules(config: Any) -> None:
             raise Unsupported(f"a recurrent or convolutional layer ({path})")
         if path.endswith(".kv_b_proj"):
             raise Unsupported(f"latent attention ({path})")
+        if path.endswith(".indexer"):
+            raise Unsupported(f"sparse attention ({path})")
         if path.endswith(".experts") and not is_experts(module):
             raise Unsupported(f"a mixture of experts that bypasses transformers' experts interface ({path})")
     if "linear_attention" in (getattr(config, "layer_types", None) or ()):
@@ -150,12 +153,15 @@ def _stand_in_linear(path: str, outputs: int, x: Tensor) -> Tensor:
 
 
 def _heads(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Heads:
-    if options.get("s_aux") is not None:
-        raise Unsupported("attention sinks")
+    if options.get("s_aux") is not None and options["s_aux"].shape != query.shape[1:2]:
+        raise Unsupported("attention sinks other than one for each head")
     if options.get("position_bias") is not None:
         raise Unsupported("a bias on its attention scores")
+    for name, option in options.items():
+        if isinstance(option, Tensor) and name not in _KNOWN_TENSORS:  # its effect may show only on long prompts
+            raise Unsupported(f"attention that takes {name}")
     if key.shape != value.shape:
-        raise Unsupported("values of another size than its keys (latent attention)")
+        raise Unsupported("values of another size than its keys")
     if (len(query), query.shape[2], key.shape[2]) != (1, _TOKENS, _TOKENS):
         raise Unsupported("attention over something other than its tokens")
     return Heads(queries=query.shape[1], keys=key.shape[1], size=query.shape[3])

@@ -87,9 +87,10 @@ class Replacements:
         attention_mask: None = None,
         scaling: float | None = None,
         softcap: float | None = None,
+        s_aux: Tensor | None = None,
         **_: Any,
     ) -> Tensor:
-        """Takes [1, heads, tokens, size], already rotated, and returns [1, tokens, heads, size]."""
+        """Takes [1, heads, tokens, size], already rotated, and returns [1, tokens, heads, size]. `s_aux` is sinks."""
         spec, cache = next(self._unused_caches)
         assert isinstance(spec, AttentionSpec)
         assert isinstance(cache, LayerKV)
@@ -103,7 +104,9 @@ class Replacements:
         paged = self._batch.paged[cache.column]
         no_rotation = qkv.new_empty(rows, 0, dtype=torch.float32)
         self._kernels.rotate_and_store(qkv, cache.pages, paged, heads, no_rotation, ())
-        self._kernels.attention(out, qkv, cache.pages, paged, heads, spec.window or NO_WINDOW, float(softcap or 0))
+        window = spec.window or NO_WINDOW
+        sinks = None if s_aux is None else s_aux.float()
+        self._kernels.attention(out, qkv, cache.pages, paged, heads, window, float(softcap or 0), sinks)
         return out.view(1, rows, heads.queries, heads.size)
 
     def keep_hidden_states(self, x: Tensor) -> Tensor:
