@@ -51,6 +51,7 @@ def test_convolution(tuned, spans, taps, channels, gated):
 
 
 def delta_rule_case(back_end, rates, key_heads, key_size, value_size):
+    back_end.chunks_long_spans = True  # Triton's in float32 too, which shows the smallest mistakes
     heads = len(rates)
     decay = torch.tensor(rates, device=back_end.device), noise(back_end, heads, dtype=torch.float32)
     rule = DeltaRule(key_heads, key_size, heads, value_size, *decay)

@@ -1,6 +1,7 @@
 """Compiles every Triton launch of real models' layers for real GPUs, and prints what each needs, as JSON lines.
 
-Its arguments are the architectures. It needs no driver, but it must run in a process without TRITON_INTERPRET.
+Its arguments are the architectures; experts and hybrids are compiled for the last one only. It needs no driver, but it
+must run in a process without TRITON_INTERPRET.
 """
 
 import gc
@@ -16,7 +17,24 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from polyrank.kernels.interface import ENTRY, MAX_STACK, SILU, Heads, LoraRows, LoraTable, Norm, PagedRows, Quantised
+from polyrank.kernels.interface import (
+    ENTRY,
+    MAX_STACK,
+    NO_WINDOW,
+    SILU,
+    Convolution,
+    DeltaRule,
+    ExpertMatrices,
+    ExpertsLayer,
+    Gate,
+    Heads,
+    LoraRows,
+    LoraTable,
+    Norm,
+    PagedRows,
+    Quantised,
+    RecurrentRows,
+)
 from polyrank.kernels.triton import TritonKernels
 
 TYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.int32: "i32", torch.int64: "i64"}
@@ -37,6 +55,12 @@ QUANTISED = [
     (torch.float16, torch.uint8, 6144, 4096, 128, (1, 64, 999)),
     (torch.float32, torch.uint8, 576, 1536, 32, (64,)),
 ]
+
+# Type, codes, group, experts, choices, hidden size, an expert's width, the numbers of rows, and whether with adapters.
+EXPERTS = {
+    "Qwen3.5-35B-A3B": (torch.bfloat16, None, 0, 256, 8, 2048, 512, (64, 999), True),
+    "gpt-oss-20b": (torch.bfloat16, "MXFP4", 32, 32, 4, 2880, 2880, (999,), False),
+}
 
 # Constants that a kernel uses only in addresses and bounds. Its code depends on their alignment, and not on their size.
 SIZES = {
@@ -59,6 +83,7 @@ class Compiler(TritonKernels):
     def __init__(self, dtype, architecture):
         super().__init__(torch.device("meta"), dtype)
         self.target = GPUTarget("cuda", architecture, 32)
+        self.is_hopper = architecture == 90
 
     def launch(self, kernel, grid, *arguments, **constants):
         options = {name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants}
@@ -68,6 +93,9 @@ class Compiler(TritonKernels):
                 constants[name] = None
             elif isinstance(value, float):
                 signature[name] = "fp32"
+            elif name == "state_stride":  # of whole KV pages
+                signature[name] = "i32"
+                aligned[index,] = [["tt.divisibility", 16]]
             elif isinstance(value, int):
                 assert kernel.params[index].do_not_specialize, f"some values of {name} would compile it again"
                 signature[name] = "i32"
@@ -97,16 +125,22 @@ class Compiler(TritonKernels):
         print(json.dumps(report))
 
 
+def tensors_of(dtype):
+    return lambda *shape, dtype=dtype: torch.empty(shape, dtype=dtype, device="meta")
+
+
+ints = tensors_of(torch.int32)
+floats = tensors_of(torch.float32)
+
+
+def adapter_table(dtype, widest_row):
+    values = tensors_of(dtype)(9999, 2**19 + widest_row)
+    entries = tensors_of(torch.int64)(64, 224, len(ENTRY))
+    return LoraTable(values, 2**19, ints(64, 2700), entries, floats(64, 224), 512)
+
+
 def compile_layer(architecture, dtype, heads, hidden, inner, rotating, head_norms):
-    def tensor(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    def ints(*shape):
-        return tensor(*shape, dtype=torch.int32)
-
-    def floats(*shape):
-        return tensor(*shape, dtype=torch.float32)
-
+    tensor = tensors_of(dtype)
     kernels, rows = Compiler(dtype, architecture), 64
     widths = [heads.queries * heads.size, heads.keys * heads.size, heads.keys * heads.size]
     x, qkv, cache = tensor(rows, hidden), tensor(rows, sum(widths)), tensor(9, *kernels.kv_page_shape(heads))
@@ -124,8 +158,7 @@ def compile_layer(architecture, dtype, heads, hidden, inner, rotating, head_norm
         kernels.rotate_and_store(qkv, cache, paged, heads, floats(rows, 0), ())
     norms = [Norm(floats(heads.size), 1e-6)] * 2 * head_norms
     kernels.rotate_and_store(qkv, cache, paged, heads, floats(rows, rotating), norms)
-    entries = tensor(64, 224, len(ENTRY), dtype=torch.int64)
-    table = LoraTable(tensor(9999, 2**19 + inner), 2**19, ints(64, 2700), entries, floats(64, 224), 512)
+    table = adapter_table(dtype, inner)
     for longest_run in 1, 999:
         adapters = LoraRows(table, ints(rows, 6), floats(rows, MAX_STACK), kernels.lora_tile_rows(longest_run))
         kernels.lora(qkv, x, adapters, 0, widths)
@@ -139,21 +172,92 @@ def compile_layer(architecture, dtype, heads, hidden, inner, rotating, head_norm
         kernels.adapt_head(tensor(rows, 152192), x, adapters, 9)
 
 
-def compile_quantised(architecture, dtype, codes, outputs, inputs, group, heights):
-    def tensor(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device="meta")
+def packed(kernels, codes, outputs, inputs, group):
+    """`codes` is a type, "MXFP4", or None for a matrix that is not quantised."""
+    if codes is None:
+        return kernels.pack(floats(outputs, inputs))
+    tensor = tensors_of(torch.uint8 if codes == "MXFP4" else codes)
+    groups = outputs, inputs // (group or inputs)
+    scales = tensor(*groups) if codes == "MXFP4" else floats(*groups)
+    zeros = tensor(*groups) if codes == torch.uint8 else None
+    return kernels.pack_quantised(Quantised(tensor(outputs, inputs), scales, zeros, group or inputs))
 
-    kernels, groups = Compiler(dtype, architecture), (outputs, inputs // group)
-    zeros = tensor(*groups, dtype=codes) if codes == torch.uint8 else None
-    matrix = Quantised(tensor(outputs, inputs, dtype=codes), tensor(*groups, dtype=torch.float32), zeros, group)
+
+def compile_quantised(architecture, dtype, codes, outputs, inputs, group, heights):
+    tensor = tensors_of(dtype)
+    kernels = Compiler(dtype, architecture)
+    weight = packed(kernels, codes, outputs, inputs, group)
     for rows in heights:
-        kernels.linear(tensor(rows, outputs), tensor(rows, inputs), kernels.pack_quantised(matrix), tensor(outputs))
+        kernels.linear(tensor(rows, outputs), tensor(rows, inputs), weight, tensor(outputs))
+
+
+def compile_experts(architecture, dtype, codes, group, count, choices, hidden, inner, heights, adapted):
+    """MXFP4 comes with gpt-oss's biases and activation."""
+    tensor = tensors_of(dtype)
+    kernels = Compiler(dtype, architecture)
+    is_gpt_oss = codes == "MXFP4"
+    matrices = [
+        ExpertMatrices(
+            packed(kernels, codes, count * outputs, inputs, group),
+            tensor(count, outputs) if is_gpt_oss else None,
+            outputs,
+        )
+        for outputs, inputs in [(2 * inner, hidden), (hidden, inner)]
+    ]
+    layer = ExpertsLayer(count, *matrices, Gate(1.702, 0.0, 7.0, 1.0) if is_gpt_oss else SILU, first_target=5)
+    for rows in heights:
+        x = tensor(rows, hidden)
+        chosen = ints(rows, choices)
+        weights = floats(rows, choices + 1)
+        kernels.route(chosen, weights, tensor(rows, count + 1), True)
+        kernels.experts(x, x, chosen, weights, layer, None)
+        if adapted:
+            adapters = LoraRows(adapter_table(dtype, 12288), ints(rows, 6), floats(rows, MAX_STACK), 16)
+            kernels.experts(x, x, chosen, weights, layer, adapters)
+
+
+def compile_delta_net(architecture, dtype):
+    """Qwen3.5-35B-A3B's."""
+    tensor = tensors_of(dtype)
+    kernels = Compiler(dtype, architecture)
+    rule = DeltaRule(16, 128, 32, 128, floats(32), floats(32))
+    states = floats(9, 1 << 20)
+    rows = RecurrentRows(ints(9, 4), decoding=False)
+    qkv = tensor(999, 8192)
+    out = tensor(999, 4096)
+    kernels.convolve(qkv, tensor(999, 12288), states, rows, Convolution(floats(4, 8192), None, gated=False))
+    kernels.delta_rule(out, qkv, tensor(999, 64), states, rows, rule)
+    kernels.normalise(out, out, Norm(floats(128), 1e-6))
+    kernels.select_columns(out, qkv, ints(4096))
+
+
+def compile_attention(architecture, dtype, heads, with_sinks):
+    tensor = tensors_of(dtype)
+    kernels = Compiler(dtype, architecture)
+    qkv = tensor(64, (heads.queries + 2 * heads.keys) * heads.size)
+    cache = tensor(9, *kernels.kv_page_shape(heads))
+    sinks = floats(heads.queries) if with_sinks else None
+    for tile_rows in 1, kernels.attention_tile_rows(heads):
+        paged = PagedRows(ints(64), ints(2, 5), ints(999), tile_rows)
+        kernels.attention(tensor(64, heads.queries * heads.size), qkv, cache, paged, heads, NO_WINDOW, 0.0, sinks)
+    norms = [Norm(floats(heads.size), 1e-6)] * 2
+    kernels.rotate_and_store(qkv, cache, paged, heads, floats(64, heads.size), norms, True, floats(64, 1))
+
+
+def compile_experts_and_hybrids(architecture):
+    for experts in EXPERTS.values():
+        compile_experts(architecture, *experts)
+    compile_delta_net(architecture, torch.bfloat16)
+    compile_attention(architecture, torch.bfloat16, Heads(16, 2, 512), with_sinks=False)  # Gemma 4's global layers
+    Compiler(torch.bfloat16, architecture).scale_logits(tensors_of(torch.bfloat16)(64, 262144), 1.0, 30.0)
 
 
 if __name__ == "__main__":
     gc.freeze()
-    for architecture in map(int, sys.argv[1:]):
+    architectures = [int(argument) for argument in sys.argv[1:]]
+    for architecture in architectures:
         for layer in LAYERS.values():
             compile_layer(architecture, *layer)
         for matrix in QUANTISED:
             compile_quantised(architecture, *matrix)
+    compile_experts_and_hybrids(architectures[-1])

@@ -119,9 +119,10 @@ def _find_chunk(
 
 @triton.jit
 def _invert(lower: tl.tensor, LOG_CHUNK: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
-    """Returns (I + lower)⁻¹. It doubles the size of the diagonal blocks that are inverted, with two matmuls a time.
+    """Returns (I + L)⁻¹, where L is `lower` without its diagonal.
 
-    The series I - L + L² - ... would be as short, but its terms grow without bound when the keys are alike.
+    It doubles the size of the diagonal blocks that are inverted, with two matmuls a time. The series I - L + L² - ...
+    would be as short, but its terms grow without bound when the keys are alike.
     """
     lanes = tl.arange(0, 1 << LOG_CHUNK)
     apart = lanes[:, None] ^ lanes[None, :]  # its highest bit gives the smallest diagonal block that holds the entry
@@ -182,15 +183,15 @@ def prepare_chunks(
     tl.store(own_factors + KEY_FACTOR, from_start * key_scales, live)
     tl.store(own_factors + UPDATE_FACTOR, tl.exp(tl.sum(later_decays, axis=0)) * key_scales, live)
     tl.store(own_factors + CHUNK_DECAY, tl.exp(tl.sum(log_decays)), live)
-    decays = tl.exp(tl.cumsum(later_decays, 0)) * key_scales[None, :]
+    decays = tl.where(lanes[:, None] >= lanes[None, :], tl.exp(tl.cumsum(later_decays, 0)) * key_scales[None, :], 0.0)
 
     own_matrices = matrices + (rows[:, None] * HEADS + head) * 2 * chunk + lanes[None, :]
     scores = tl.dot(q, tl.trans(k), input_precision="ieee") * decays * query_scales[:, None]
-    tl.store(own_matrices + chunk, tl.where(lanes[:, None] >= lanes[None, :], scores, 0.0).to(k.dtype), live[:, None])
+    tl.store(own_matrices + chunk, scores.to(k.dtype), live[:, None])
     overlaps = tl.dot(k, tl.trans(k), input_precision="ieee") * decays * (strengths * key_scales)[:, None]
     # The inverse must be more exact than the type that it is stored in. TF32 has three bits more than bfloat16.
     precision: tl.constexpr = "tf32" if k.dtype == tl.bfloat16 else "tf32x3" if k.dtype == tl.float16 else "ieee"
-    inverse = _invert(tl.where(below, overlaps, 0.0), LOG_CHUNK, precision)
+    inverse = _invert(overlaps, LOG_CHUNK, precision)
     tl.store(own_matrices, (inverse * strengths[None, :]).to(k.dtype), live[:, None])
 
 

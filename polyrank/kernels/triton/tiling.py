@@ -21,6 +21,7 @@ TALL_TILE = 64  # rows, where many share their adapters or their weights
 MOST_WORKERS = 16
 MOST_KEY_SPLITS = 32
 QUANTISED_COLUMNS = 64  # the least that Hopper's tensor cores take from registers
+WIDE_HEAD = 256  # attention on wider heads takes half as many queries and keys at once, to fit shared memory
 _WORKER_INPUTS = 512
 
 TileTable = Mapping[str, Mapping[str, int]]  # tuned choices, by a key that starts with the kernel's name
@@ -126,6 +127,8 @@ class Tiling:
 
     def _attention(self, head_size: int, block_queries: int, decoding: bool) -> AttentionTiles:
         keys = 64 if decoding else 32  # more would spill registers
+        if head_size > WIDE_HEAD:
+            keys //= 2
         default = AttentionTiles(
             keys=16 if self._float32 else keys,
             warps=8 if self._float32 or head_size > 128 else 4,

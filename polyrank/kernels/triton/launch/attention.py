@@ -23,7 +23,10 @@ class AttentionLauncher(Launcher):
         self._has_flash = prefill.has_flash(device, dtype)
 
     def attention_tile_rows(self, heads: Heads) -> int:
-        return max(1, (64 if self.dtype.itemsize == 2 else 32) // heads.group)
+        queries = 64 if self.dtype.itemsize == 2 else 32
+        if heads.size > tiling.WIDE_HEAD:
+            queries //= 2
+        return max(1, queries // heads.group)
 
     def rotate_and_store(
         self,

@@ -21,6 +21,7 @@ ROW_BLOCK = 1024  # the columns that a program takes of one row
 class Launcher(Kernels):
     needs_warm_up = True
     processors = 1  # streaming multiprocessors; the interpreter runs one program at a time
+    is_hopper = True  # the interpreter takes the tiles of an H100
     scratch_bytes = SCRATCH_BYTES
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -35,6 +36,7 @@ class Launcher(Kernels):
         self._side: Any = torch.cpu.Stream()
         if device.type == "cuda":
             self.processors = torch.cuda.get_device_properties(device).multi_processor_count
+            self.is_hopper = torch.cuda.get_device_capability(device)[0] == 9
             self.tiling = Tiling(dtype, find_table(torch.cuda.get_device_name(device)))
             self._recorder = GraphRecorder(device)
             self._streams = torch.cuda

@@ -244,6 +244,7 @@ class ExpertsLauncher(Launcher):
             "LOW_WIDTH": low.shape[2],
             "ROWS": pairs.tile_rows,
             "num_warps": choice.warps,
+            "maxnreg": 255,  # left to itself, the assembler spills to save a few registers
         }
         tables = pairs.order, pairs.tiles, stacks, rows.tiles
         self.launch(

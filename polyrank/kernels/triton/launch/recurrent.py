@@ -20,6 +20,10 @@ _STATE_COLUMNS = 32  # one cache line of each row of a state
 
 
 class RecurrentLauncher(Launcher):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.chunks_long_spans = dtype != torch.float32  # without tensor cores, chunks only add arithmetic
+
     def convolve(self, out: Tensor, x: Tensor, state: Tensor, rows: RecurrentRows, convolution: Convolution) -> None:
         taps, channels = convolution.weight.shape
         self.launch(
@@ -58,13 +62,15 @@ class RecurrentLauncher(Launcher):
         }
         by_state = {"COLUMNS": _STATE_COLUMNS, **shape}
         grid = ceil_div(rule.value_size, _STATE_COLUMNS), rule.value_heads, len(spans)
-        longest = len(qkv) if rows.decoding else _SHORT_SPAN
+        chunked = self.chunks_long_spans and not rows.decoding
+        longest = _SHORT_SPAN if chunked else len(qkv)
         stride = state.stride(0)
         self.launch(delta_rule.step_tokens, grid, out, qkv, gates, state, spans, *decay, longest, stride, **by_state)
-        if rows.decoding:
+        if not chunked:
             return
 
-        log_chunk = 4 if self.dtype == torch.float32 else 6  # float32 has no tensor cores
+        # Inverting a chunk of 64 would spill registers with other tensor cores, or at the precision that float16 needs.
+        log_chunk = 6 if self.is_hopper and self.dtype == torch.bfloat16 else 5
         chunking = {"SHORT": _SHORT_SPAN, "LOG_CHUNK": log_chunk}
         most_chunks = (len(qkv) >> log_chunk) + min(len(spans), ceil_div(len(qkv), _SHORT_SPAN))
         matrices = self._scratch(len(qkv), rule.value_heads, 2, 1 << log_chunk)
@@ -80,6 +86,7 @@ class RecurrentLauncher(Launcher):
             *decay,
             len(spans),
             BLOCK_SPANS=_BLOCK_SPANS,
+            num_warps=8,  # fewer would spill
             **chunking,
             **shape,
         )
