@@ -1,5 +1,6 @@
 """A decoder with random weights on a runner, and made-up steps for it: no download, scheduler or HTTP."""
 
+import math
 import random
 import time
 from array import array
@@ -28,8 +29,8 @@ from polyrank.lora.memory.slots import Load
 from polyrank.lora.targets import Target
 from polyrank.lora.weights import LoraWeights, ModuleWeights
 from polyrank.models.checkpoint import LoadedModel
-from polyrank.models.decoder import Decoder
-from polyrank.models.dialect import DIALECTS
+from polyrank.models.families import FAMILIES
+from polyrank.models.placement import WHOLE
 from polyrank.models.weights import Weights
 
 PROJECTIONS = "qkv", "output", "gate_up", "down"  # the linear layers of a layer, in order
@@ -62,19 +63,31 @@ class RandomWeights(Weights):
         return values.uniform_(-spread, spread, generator=self._generator) if len(shape) > 1 else values.fill_(1)
 
 
+def _is_adapted(target: Target) -> bool:
+    """Experts have one LoRA for gate and up together, as PEFT makes it."""
+    if target.kind == "experts":
+        return target.module.endswith(("gate_up_proj", "down_proj"))
+    return target.kind == "linear"
+
+
 def random_lora_weights(targets: Sequence[Target], rank: int, seed: int) -> LoraWeights:
-    """Returns a LoRA on every linear layer. Its matrices are views of one run of noise, which is quick to make."""
-    linears = [target for target in targets if target.kind == "linear"]
-    widest = max(max(target.inputs, target.outputs) for target in linears)
-    noise = torch.randn(rank * widest + len(linears) + 1, generator=torch.Generator().manual_seed(seed))
+    """Returns a LoRA on every linear layer and expert. Its matrices are views of one run of noise, to be quick."""
+    adapted = [target for target in targets if _is_adapted(target)]
+    widest = max(max(1, target.experts) * max(target.inputs, target.outputs) for target in adapted)
+    noise = torch.randn(rank * widest + len(adapted) + 1, generator=torch.Generator().manual_seed(seed))
+
+    def factor(offset: int, target: Target, width: int) -> Tensor:
+        shape = (target.experts, rank, width) if target.experts else (rank, width)
+        return noise[offset : offset + math.prod(shape)].view(shape)
+
     return LoraWeights(
         {
             target.module: ModuleWeights(
-                noise[offset : offset + rank * target.inputs].view(rank, -1),
-                noise[offset + 1 : offset + 1 + rank * target.outputs].view(rank, -1).T,
+                factor(offset, target, target.inputs),
+                factor(offset + 1, target, target.outputs).mT,
                 0.25 * (rank * target.inputs) ** -0.5,
             )
-            for offset, target in enumerate(linears)
+            for offset, target in enumerate(adapted)
         }
     )
 
@@ -82,14 +95,14 @@ def random_lora_weights(targets: Sequence[Target], rank: int, seed: int) -> Lora
 def random_model(config: Any, weights: Weights, length: int) -> LoadedModel:
     """Builds a decoder from `weights`, given transformers' config for a text model."""
     with weights:
-        decoder = Decoder(
-            config, DIALECTS[config.model_type], weights, path="model", tied=config.tie_word_embeddings, length=length
+        decoder = FAMILIES[config.model_type]().load_model(
+            config, weights, tied=config.tie_word_embeddings, length=length, added_tokens=0, placement=WHOLE
         )
     return LoadedModel(decoder, {}, Layout(weights.targets, weights.kernels.dtype))
 
 
 def projections(model: LoadedModel, name: str) -> list[Linear]:
-    """Returns one of PROJECTIONS from every layer of a `random_model`."""
+    """Returns one of PROJECTIONS from every layer of a `random_model` that is like Llama."""
     return list(model.decoder.linears()[PROJECTIONS.index(name) :: len(PROJECTIONS)])
 
 
@@ -133,6 +146,7 @@ class SyntheticModel:
         generator = torch.Generator(self.kernels.device).manual_seed(0)
         for layer in self.runner.forward.kv:
             layer.uniform_(-1, 1, generator=generator)
+        self.runner.forward.cache.states.uniform_(-1, 1, generator=generator)
         for slot in range(len(ranks)):
             self.load(slot, seed=slot)
 
@@ -180,7 +194,8 @@ class SyntheticModel:
         """Returns the device's view of a step, for calling single kernels."""
         rows = InputBatch(step.chunks)
         attention_tile_rows = 1 if rows.decoding else self.runner.forward.prefill_tile_rows
-        descriptor = BatchDescriptor.fitting(rows, attention_tile_rows, lora_tile_rows, kv_columns=1)
+        recurrent = self.runner.forward.recurrent
+        descriptor = BatchDescriptor.fitting(rows, attention_tile_rows, lora_tile_rows, 1, recurrent)
         table = torch.from_numpy(descriptor.fill(rows)).to(self.kernels.device)
         return descriptor.view(table, self.pool.table)
 
@@ -197,7 +212,10 @@ class SyntheticModel:
         return (time.perf_counter() - start) / repeats
 
     def work(self, step: SchedulerOutput) -> dict[str, Work]:
-        """Returns the step's work by kind: `linear` (with the head), `adapters` and `attention`."""
+        """Returns the step's work by kind: `linear` (with the head), `adapters` and `attention`.
+
+        It leaves out experts and recurrent states.
+        """
         decoder = self.model.decoder
         size = self.kernels.dtype.itemsize
         chunks = step.chunks

@@ -17,7 +17,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is already imported without its interpreter")
 
 from polyrank.bench.gpu import kernel_checks, sampler_check, tuning  # noqa: E402
-from polyrank.bench.gpu.plan import FORMATS, SHAPES, tiny_plan  # noqa: E402
+from polyrank.bench.gpu.plan import FORMATS, HYBRID, SHAPES, tiny_plan  # noqa: E402
 from polyrank.kernels.triton import tile_tables  # noqa: E402
 from polyrank.kernels.triton.comparison import KERNELS  # noqa: E402
 from polyrank.kernels.triton.tiling import Tiling  # noqa: E402
@@ -55,6 +55,7 @@ def test_the_tiny_form_checks_and_measures_everything(tmp_path, capsys, launched
     assert {"attention", "join_splits", "multiply_codes", "widen_codes"} <= {name for name, _ in launched}
     for shape in LLAMA, PHI:
         assert set(report[f"{shape} checks"]) == {f"{name}_error" for name in (*DENSE_KERNELS, "graph_replay")}
+    assert {f"{name}_error" for name in (*HYBRID_KERNELS, "graph_replay")} < set(report[f"{HYBRID} checks"])
     decode = report[f"{LLAMA} decode"]
     assert {"share_of_memory_roofline", "with_adapters_share_of_base", "sgmv_speed_over_gather_and_bmm"} < {*decode}
     assert decode["captures_from_loading_an_adapter"] == 0
@@ -62,6 +63,7 @@ def test_the_tiny_form_checks_and_measures_everything(tmp_path, capsys, launched
     assert {"tokens_per_second", "prefill_tokens_per_second"} < set(report[f"{LLAMA} 4-bit"])
     for part, figure in [
         (f"{LLAMA} prefill", "prefill_tokens_per_second"),
+        (f"{HYBRID} expert adapters", "with_adapters_share_of_base"),
         (f"{LLAMA} mixed steps", "mixed_step_over_decode_step"),
         (f"{LLAMA} large batch", "with_top_p_share_of_greedy"),
         (f"{LLAMA} uneven contexts", "uneven_step_over_even_step"),

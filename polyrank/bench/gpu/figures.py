@@ -224,3 +224,32 @@ def adapter_uploads(plan: Plan) -> Figures:
     yield "megabytes", load.packed.pages.nbytes / 1e6
     yield "upload_milliseconds", 1e3 * upload
     yield "decode_while_uploading_share_of_quiet", quiet / busy
+
+
+def expert_adapters(plan: Plan) -> Figures:
+    """Times the hybrid's decode and prefill, alone and under adapters on all its experts and linear layers."""
+    model = plan.hybrid_model(plan.kernels())
+    synthetic = SyntheticModel(
+        model,
+        plan.batch,
+        max(plan.context, plan.prompt),
+        max(plan.batch, 2 * plan.prompt),
+        [plan.rank] * plan.expert_adapters,
+    )
+    slots = plan.slots(adapters=plan.expert_adapters)
+    steps = synthetic.step([None] * plan.batch, plan.context - 1), synthetic.step(slots, plan.context - 1)
+    base, adapted = step_seconds(plan, synthetic, plan.steps, *steps)
+    yield "tokens_per_second", plan.batch / base
+    yield "with_adapters_tokens_per_second", plan.batch / adapted
+    yield "with_adapters_share_of_base", base / adapted
+
+    # A step's time follows the experts that it reads, so the ratio means little unless both steps read as many.
+    (chosen,) = {buffer for buffer in model.decoder.buffers() if buffer.name == "chosen experts"}
+    for name, step in zip(("last_layer", "with_adapters_last_layer"), steps, strict=True):
+        synthetic.runner.launch(step)()
+        yield f"{name}_experts_hit", len(synthetic.runner.forward.work[chosen][: plan.batch].cpu().unique())
+
+    steps = synthetic.step([None, None], 0, plan.prompt), synthetic.step([slots[0], slots[-1]], 0, plan.prompt)
+    base, adapted = step_seconds(plan, synthetic, min(2, plan.steps), *steps)
+    yield "prefill_tokens_per_second", 2 * plan.prompt / base
+    yield "prefill_with_adapters_share_of_base", base / adapted

@@ -1,4 +1,4 @@
-"""Checks each GPU kernel, and replays of captured steps, against the reference back end on one layer of a shape.
+"""Checks each GPU kernel, and replays of captured steps, against the reference back end on a layer or two of a shape.
 
 An error is the largest difference over the largest value, in units of the type's epsilon.
 """
@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from polyrank.bench.gpu.parts import Figures
-from polyrank.bench.gpu.plan import LLAMA, Plan, random_quantised
+from polyrank.bench.gpu.plan import HYBRID, LLAMA, Plan, quantised_experts, random_quantised, random_routing
 from polyrank.bench.synthetic_model import SyntheticModel
 from polyrank.core.scheduler.output import Chunk, SchedulerOutput
+from polyrank.core.worker.batch_descriptor import BatchDescriptor
 from polyrank.core.worker.graphs import DecodeGraphs
 from polyrank.core.worker.input_batch import InputBatch
 from polyrank.errors import PolyrankError
@@ -71,12 +72,24 @@ class _Replays:
 
     def logits(self, chunks: Sequence[Chunk], filled: bool = True) -> Tensor:
         """Replays the chunks' graph: on the chunks if `filled`, and otherwise on nothing but padding."""
+        self._graphs.replay(self._upload(chunks, filled))
+        return self._forward.logits[: len(chunks)]
+
+    def eager_logits(self, chunks: Sequence[Chunk]) -> Tensor:
+        """Launches the graph's kernels one by one, and then undoes their changes to the logits and the states."""
+        states = self._forward.cache.states.clone()
+        self._graphs.run_eagerly(self._upload(chunks, filled=True))
+        logits = self._forward.logits[: len(chunks)].to(torch.float32, copy=True)
+        self._forward.logits.zero_()
+        self._forward.cache.states.copy_(states)
+        return logits
+
+    def _upload(self, chunks: Sequence[Chunk], filled: bool) -> BatchDescriptor:
         adapted = any(chunk.stack for chunk in chunks)
         embedding_head_lora = any(chunk.embedding_head_lora for chunk in chunks)
         descriptor = self._graphs.descriptor(len(chunks), adapted, embedding_head_lora)
         self._forward.set_table(torch.from_numpy(descriptor.fill(InputBatch(chunks if filled else []))))
-        self._graphs.replay(descriptor)
-        return self._forward.logits[: len(chunks)]
+        return descriptor
 
 
 def check_shape(plan: Plan, shape: str) -> Figures:
@@ -123,3 +136,47 @@ def check_format(plan: Plan, form: str) -> Figures:
             reference.linear(expected, x.float(), plain, None)
             worst = max(worst, relative_error(out, expected))
     yield from error_figures(plan, {"linear": worst})
+
+
+def check_family(plan: Plan, shape: str) -> Figures:
+    """Checks the kernels of one of `FAMILY_SHAPES`.
+
+    A replay is compared with the same kernels run eagerly: in float32, a router would choose other experts.
+    """
+    kernels = plan.kernels()
+    ranks = plan.rank + 1, 5
+    length = plan.context + 2
+    synthetic = SyntheticModel(plan.family_model(shape, kernels), plan.batch, length, 2 * length, ranks, eager=True)
+    mixed = [(0, 1, None)[3 * row // plan.batch] for row in range(plan.batch)]
+    with compared(kernels) as errors:
+        for step in (
+            synthetic.uneven_step([(0, 1, plan.context), (None, 0, 3)]),  # tall tiles, and the delta rule by chunks
+            synthetic.step([None], plan.context),
+            synthetic.step(mixed, plan.context),
+        ):
+            synthetic.runner.launch(step)()
+
+    replays = _Replays(synthetic, plan.batch)
+    chunks = synthetic.step(mixed, plan.context + 1).chunks
+    replays.logits(chunks, filled=False)
+    synthetic.load(1, seed=len(ranks))  # after the capture
+    expected = replays.eager_logits(chunks)
+    yield from error_figures(plan, errors | {"graph_replay": relative_error(replays.logits(chunks), expected)})
+
+
+def check_expert_format(plan: Plan, form: str) -> Figures:
+    kernels = plan.kernels()
+    reference = plan.kernels("reference")
+    like, choices = plan.family_model(HYBRID, kernels).decoder.experts()[0]
+    layer = quantised_experts(kernels, like, form)
+    plain = quantised_experts(reference, like, form)
+    worst = 0.0
+    for rows in plan.batch, 2 * plan.context:
+        x = torch.randn(rows, layer.down.outputs, dtype=plan.dtype, device=plan.device)
+        routing = random_routing(plan, rows, layer.count, choices)
+        out = torch.empty_like(x)
+        expected = torch.empty_like(x, dtype=torch.float32)
+        kernels.experts(out, x, *routing, layer, None)
+        reference.experts(expected, x.float(), *routing, plain, None)
+        worst = max(worst, relative_error(out, expected))
+    yield from error_figures(plan, {"experts": worst})

@@ -8,7 +8,7 @@ import torch
 
 from polyrank.bench.gpu import engine_checks, figures, kernel_checks, sampler_check, tower, tuning
 from polyrank.bench.gpu.parts import Figures, Part
-from polyrank.bench.gpu.plan import FORMATS, LLAMA, SHAPES, Plan
+from polyrank.bench.gpu.plan import EXPERT_FORMATS, FAMILY_SHAPES, FORMATS, HYBRID, LLAMA, SHAPES, Plan
 from polyrank.kernels.cuda import release_cached_memory
 
 
@@ -33,15 +33,23 @@ def _check(plan: Plan) -> Iterator[Part]:
         yield _part(f"{LLAMA} {form} checks", kernel_checks.check_format, plan, form)
     for shape in SHAPES.keys() - {LLAMA}:
         yield _part(f"{shape} checks", kernel_checks.check_shape, plan, shape)
+    for shape in FAMILY_SHAPES:
+        yield _part(f"{shape} checks", kernel_checks.check_family, plan, shape)
+    for form in EXPERT_FORMATS:
+        yield _part(f"{form} experts checks", kernel_checks.check_expert_format, plan, form)
 
 
 def _tune(plan: Plan) -> Iterator[Part]:
     yield _part("SGMV for decode", tuning.tune_sgmv, plan, True)
     yield _part("attention for decode", tuning.tune_attention, plan, True)
+    yield _part("experts for decode", tuning.tune_experts, plan, True)
     yield _part("SGMV for prefill", tuning.tune_sgmv, plan, False)
     yield _part("attention for prefill", tuning.tune_attention, plan, False)
     for form in FORMATS:
         yield _part(f"{form} products", tuning.tune_quantised, plan, form)
+    yield _part("experts for prefill", tuning.tune_experts, plan, False)
+    for form in EXPERT_FORMATS:
+        yield _part(f"{form} experts", tuning.tune_quantised_experts, plan, form)
 
 
 def _shape_figures(plan: Plan, shape: str) -> Iterator[Part]:
@@ -54,6 +62,8 @@ def _shape_figures(plan: Plan, shape: str) -> Iterator[Part]:
 def _figures(plan: Plan) -> Iterator[Part]:
     yield _part(plan.device_name, figures.device_rates, plan)
     yield from _shape_figures(plan, LLAMA)
+    yield _part(f"{HYBRID} checks", kernel_checks.check_family, plan, HYBRID)
+    yield _part(f"{HYBRID} expert adapters", figures.expert_adapters, plan)
     yield _part(f"{LLAMA} mixed steps", figures.mixed_steps, plan)
     yield _part(f"{LLAMA} large batch", figures.large_batch, plan)
     yield _part(f"{LLAMA} uneven contexts", figures.uneven_contexts, plan)

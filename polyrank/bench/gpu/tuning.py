@@ -13,12 +13,12 @@ from triton.runtime.errors import OutOfResources
 
 from polyrank.bench.gpu.kernel_checks import KERNEL_ERROR
 from polyrank.bench.gpu.parts import Figures
-from polyrank.bench.gpu.plan import LLAMA, Plan, random_quantised
+from polyrank.bench.gpu.plan import HYBRID, LLAMA, Plan, quantised_experts, random_quantised, random_routing
 from polyrank.bench.gpu.timing import call_seconds
 from polyrank.bench.synthetic_model import SyntheticModel, projections
 from polyrank.errors import PolyrankError
 from polyrank.kernels.base import Kernels
-from polyrank.kernels.interface import NO_WINDOW
+from polyrank.kernels.interface import NO_WINDOW, ExpertsLayer, LoraRows
 from polyrank.kernels.reference import relative_error
 from polyrank.kernels.triton import TritonKernels
 from polyrank.kernels.triton.tile_tables import add_to_table
@@ -43,13 +43,23 @@ class Sweep:
         self._wrong: list[str] = []
 
     def tune(self, kernel: str, calls: Sequence[Call], outputs: Sequence[Tensor]) -> Figures:
-        """Tunes the one entry for `kernel` that `calls` use. They write or add to `outputs`."""
+        """Tunes each entry for `kernel` that `calls` use. They write or add to `outputs`."""
+        self._try({}, calls, outputs)
+        keys = [key for key in self._kernels.tiling.used if key.partition(" ")[0] == kernel]
+        assert keys, f"The calls do not use {kernel}"
+        for key in keys:
+            yield from self._tune_entry(key, calls, outputs)
+
+    def _tune_entry(self, key: str, calls: Sequence[Call], outputs: Sequence[Tensor]) -> Figures:
         default_graph, expected = self._try({}, calls, outputs)
-        ((key, best),) = ((key, tiles) for key, tiles in self._kernels.tiling.used.items() if key.startswith(kernel))
+        best = self._kernels.tiling.used[key]
+        choices = CHOICES[key.partition(" ")[0]]
         best_graph = default_graph
         wrong = []
         too_large = 0
-        for setting, values in CHOICES[kernel].items():
+        for setting, values in choices.items():
+            if setting == "depth" and key.startswith("experts") and "16-bit" not in key:
+                continue  # quantised weights have their depth from their layout
             for value in [value for value in values if value != best[setting]]:
                 candidate = best | {setting: value}
                 try:
@@ -161,3 +171,45 @@ def tune_quantised(plan: Plan, form: str) -> Figures:
             calls += [partial(kernels.linear, out, x, weight, None) for weight in weight_copies]
         yield from sweep.tune("quantised", calls, outputs)
     sweep.finish()
+
+
+def tune_experts(plan: Plan, decoding: bool) -> Figures:
+    """Tunes the grouped products of two layers, and then their LoRA, which runs beside them."""
+    model = plan.family_model(HYBRID, plan.kernels())
+    ranks = [plan.rank] * plan.expert_adapters
+    slots = plan.slots(adapters=plan.expert_adapters)
+    if decoding:
+        synthetic = SyntheticModel(model, plan.batch, 1, plan.batch, ranks, eager=True)
+        step = synthetic.step(slots, 0)
+    else:
+        synthetic = SyntheticModel(model, 2, plan.prompt, 2 * plan.prompt, ranks, eager=True)
+        step = synthetic.step([slots[0], slots[-1]], 0, plan.prompt)
+    batch = synthetic.batch(step, LEAST_TILE if decoding else TALL_TILE)
+    sweep = Sweep(plan, synthetic.kernels)
+    for kernel, adapters in ("experts", None), ("expert_lora", batch.adapters):
+        calls, outputs = _expert_calls(plan, synthetic.kernels, model.decoder.experts(), len(batch.tokens), adapters)
+        yield from sweep.tune(kernel, calls, outputs)
+    sweep.finish()
+
+
+def tune_quantised_experts(plan: Plan, form: str) -> Figures:
+    """Tunes the grouped products of a decode step."""
+    kernels = plan.kernels()
+    plain = plan.family_model(HYBRID, kernels).decoder.experts()
+    layers = [(quantised_experts(kernels, layer, form), choices) for layer, choices in plain]
+    sweep = Sweep(plan, kernels)
+    yield from sweep.tune("experts", *_expert_calls(plan, kernels, layers, plan.batch, None))
+    sweep.finish()
+
+
+def _expert_calls(
+    plan: Plan, kernels: Kernels, layers: Sequence[tuple[ExpertsLayer, int]], rows: int, adapters: LoraRows | None
+) -> tuple[list[Call], list[Tensor]]:
+    calls: list[Call] = []
+    outputs = []
+    for layer, choices in layers:
+        x = _noise(plan, rows, layer.down.outputs)
+        outputs.append(torch.empty_like(x))
+        routing = random_routing(plan, rows, layer.count, choices)
+        calls.append(partial(kernels.experts, outputs[-1], x, *routing, layer, adapters))
+    return calls, outputs
