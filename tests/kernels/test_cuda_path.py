@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from tests.support import tiny, tiny_media
+from tests.support import tiny, tiny_families, tiny_media
 from tests.support.cuda_stand_in.process import stand_in_process
 from tests.support.failures import BAD_GRAPH
 from tests.support.oracle import MediaOracle, Oracle
@@ -122,8 +122,27 @@ def test_no_garbage_collection_interrupts_a_capture(counting):
 
 
 def test_the_self_check_compiles_nothing_more_and_fails_a_device_that_computes_nothing(counting, qwen, seen):
-    message, compiled = counting("start_where_nothing_is_computed", qwen.source)
+    message, compiled = counting("start_where_nothing_is_computed", qwen.source, {})
     assert "wrong results on Stand-in H100" in message
+    assert not [module for module in compiled if module.startswith("polyrank")]
+
+
+def test_a_hybrid_with_expert_adapters_never_waits_and_compiles_only_at_the_start(counting, tmp_path):
+    # Layers of equal widths share their compiled kernels.
+    equal_widths = {"head_dim": 16, "linear_value_head_dim": 16, "shared_expert_intermediate_size": 64}
+    model = tiny_families.build(tmp_path / "model", "qwen3_5_moe", **equal_widths)
+    oracle = tiny_families.make_adapters(Oracle(model, tmp_path))
+    options = {"max_num_seqs": 4, "max_num_batched_tokens": 256}
+    seen = counting("hybrid_engine", oracle.source, oracle.adapters, options)
+    assert (seen["stats"].graph_captures, seen["stats"].failed_steps) == (9, 0)
+    assert seen["second turn"].cached_tokens > 0
+    for name in "syncs", "pageable_downloads", "violations", "modules_loaded":
+        assert seen["varied"][name] == 0, name
+    step = {name: (count - seen["1 steps"][name]) / 10 for name, count in seen["11 steps"].items()}
+    assert (step["graph_launches"], step["triton_launches"], step["cublas_launches"], step["syncs"]) == (1, 0, 0, 0)
+
+    message, compiled = counting("start_where_nothing_is_computed", oracle.source, options)
+    assert {"route", "experts", "convolve", "delta_rule"} < set(re.findall(r"(\w+) by \w", message))
     assert not [module for module in compiled if module.startswith("polyrank")]
 
 

@@ -1,21 +1,26 @@
 """The GPU path: the whole engine on the Triton kernels, graph safety, and compilation for real GPUs."""
 
+import inspect
 import json
 import os
+import re
 import subprocess
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from polyrank import ConfigError, EngineConfig
-from polyrank.core.kv_cache.groups import FULL_ATTENTION_ONLY
+from polyrank.core.kv_cache.groups import FULL_ATTENTION_ONLY, NULL_PAGE
+from polyrank.core.scheduler.output import SchedulerOutput
 from polyrank.core.worker.memory_plan import plan_capacity
-from tests.support import tiny
+from polyrank.core.worker.self_check import check_kernels
+from polyrank.kernels.interface import EXPERT_ENTRY
+from tests.support import tiny, tiny_families
 from tests.support.engines import greedy, random_prompt, together
-from tests.support.internals import (
-    runner_of,
-)
+from tests.support.internals import runner_of
 from tests.support.kinds import KindsOracle, check_kinds
 from tests.support.media import check
 from tests.support.oracle import Oracle, reported
@@ -25,6 +30,9 @@ from tests.support.tiny_media import GEMMA_SHAPE
 
 pytest.importorskip("triton")
 
+from polyrank.bench.gpu.plan import HYBRID, tiny_plan
+from polyrank.bench.synthetic_model import SyntheticModel
+from polyrank.kernels.triton import TritonKernels
 from tests.support.capture import RecordingKernels, UnsafeToCapture
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="real CUDA graphs are tested instead")
@@ -74,6 +82,67 @@ def test_captured_steps_equal_the_reference_for_adapters_loaded_later(start, sta
     assert engine.widest_mix == 4
     assert engine.stats().graph_captures == before.graph_captures == 9
     assert engine.stats().graph_replays >= before.graph_replays + 5 * 4
+
+
+def test_a_hybrid_with_expert_adapters_in_captured_steps(start_on_triton, tmp_path):
+    two_layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    narrow = {"num_experts": 3, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    oracle = Oracle(tiny_families.build(tmp_path / "model", "qwen3_5_moe", **two_layers, **narrow), tmp_path)
+    engine = start_on_triton(tiny_families.make_adapters(oracle), ["A", "B"], max_num_seqs=2, max_num_batched_tokens=8)
+    before = engine.stats().graph_replays
+    results = together(engine, [greedy(random_prompt(3), "A", 3), greedy(random_prompt(7), "B", 2)])
+    for result, name in zip(results, "AB", strict=True):
+        oracle.check(result, name)
+    assert engine.stats().graph_replays > before
+
+
+@pytest.fixture
+def random_hybrid():
+    """Two layers with experts: Gated DeltaNet, and attention."""
+    on_gpu = torch.cuda.is_available()
+    kernels = (TritonKernels if on_gpu else RecordingKernels)(torch.device("cuda" if on_gpu else "cpu"), torch.float16)
+    return tiny_plan().family_model(HYBRID, kernels)
+
+
+def test_a_graph_s_padding_rows_write_only_to_the_null_page(random_hybrid):
+    """Three sequences in a graph for four. Batch slot 0, which padding names, has a sequence that is not among them."""
+    synthetic = SyntheticModel(random_hybrid, sequences=4, length=16, step_tokens=4, ranks=[])
+    cache = synthetic.runner.forward.cache
+    kv = cache.kv.clone()
+    states = cache.states.clone()
+    chunks = synthetic.step([None] * 4, start=5).chunks[1:]
+    synthetic.runner.launch(SchedulerOutput(chunks=chunks))()
+    assert synthetic.runner.graphs.replays == 1
+    written = {(page, token) for _, page, _, _, token, _ in (cache.kv != kv).nonzero().tolist()}
+    assert written == {(NULL_PAGE, 0)} | {(chunk.pages[0], 5) for chunk in chunks}
+    assert (cache.states != states).any(dim=1).tolist() == [False, True, True, True]
+
+
+def test_the_self_check_names_the_wrong_kernels_of_a_hybrid_and_no_others(random_hybrid, monkeypatch):
+    """The experts' only fault is that all of them take the first one's LoRA."""
+    wrong = {"route": 1, "convolve": 0, "delta_rule": 0, "normalise": 0, "select_columns": 0}  # which output
+    experts = TritonKernels.experts
+
+    def off_by_a_tenth(kernel, output):
+        def call(kernels, *arguments):
+            kernel(kernels, *arguments)
+            arguments[output].mul_(1.1)
+
+        return call
+
+    def without_strides(kernels, out, x, chosen, weights, layer, rows):
+        entries = rows.table.entries.clone()
+        entries[..., EXPERT_ENTRY.index("a_stride") :] = 0
+        experts(kernels, out, x, chosen, weights, layer, replace(rows, table=replace(rows.table, entries=entries)))
+
+    for name, output in wrong.items():
+        monkeypatch.setattr(TritonKernels, name, off_by_a_tenth(getattr(TritonKernels, name), output))
+    monkeypatch.setattr(TritonKernels, "experts", without_strides)
+    monkeypatch.setattr(torch.cuda, "get_device_name", str)
+    limits = SimpleNamespace(adapter_pages=9, adapter_rank=4, step_tokens=5)
+    with pytest.raises(ConfigError) as error:
+        check_kernels(random_hybrid, limits, length=5)
+    assert set(re.findall(r"(\w+) by \d", str(error.value))) == {*wrong, "experts"}
 
 
 def test_images_and_tower_adapters_on_triton(start_on_triton, vlm):
@@ -163,22 +232,30 @@ def test_a_replay_sees_new_contents_but_no_python_state():
     assert out.tolist() == [[10] * 4]
 
 
+STREAMING = "shrink", "attention", "multiply_codes", "multiply_experts", "shrink_experts", "scan_chunks"
+MULTIPLYING = "expand", "adapt_embedding", "adapt_head", "expand_experts", "prepare_chunks"
+ONLY_FOR_SM_90 = (
+    "experts|route|sort_pairs|find_stacks|convolve|step_tokens|chunks|normalise|select_columns|scale_logits"
+)
+
+
 def test_every_kernel_compiles_without_spilling_for_sm_80_and_sm_90():
-    from polyrank.kernels.triton import attention, quantised, rowwise, sgmv, tables
+    import polyrank.kernels.triton as package
 
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # it takes time, and changes no instruction
     command = [sys.executable, SUPPORT / "compile_triton.py", "80", "90"]
     reports = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
-    modules = attention, quantised, rowwise, sgmv, tables
+    modules = [module for module in vars(package).values() if inspect.ismodule(module)]
     members = {name: value for module in modules for name, value in vars(module).items()}
     kernels = {name for name, value in members.items() if hasattr(value, "fn") and not name.startswith("_")}
-    for architecture in 80, 90:
-        assert {report["kernel"] for report in reports if report["architecture"] == architecture} == kernels
+    compiled = {arch: {report["kernel"] for report in reports if report["architecture"] == arch} for arch in (80, 90)}
+    assert compiled[90] == kernels
+    assert compiled[80] == {name for name in kernels if not re.search(ONLY_FOR_SM_90, name)}
     for report in reports:
         assert report["spilled"] == 0, report
         assert report["shared"] <= 99 << 10, report  # the least that any GPU of these generations has
-        streams = report["kernel"] in ("shrink", "attention", "multiply_codes")
+        streams = report["kernel"] in STREAMING
         assert report["copies_ahead"] or not streams, report
-        multiplies = streams or report["kernel"] in ("expand", "adapt_embedding", "adapt_head")
+        multiplies = streams or report["kernel"] in MULTIPLYING
         assert report["tensor_cores"] == (multiplies and report["type"] != "fp32"), report  # no TF32

@@ -1,4 +1,4 @@
-"""The checks that an engine makes as it starts on a GPU: of one layer's kernels, and of one replayed graph.
+"""The checks that an engine makes as it starts on a GPU: of each kind of layer's kernels, and of one replayed graph.
 
 They use the model's own weights and the pools' own sizes, so they test the compiled kernels that will serve.
 """
@@ -19,7 +19,7 @@ from polyrank.core.worker.forward_pass import ForwardPass
 from polyrank.core.worker.graphs import DecodeGraphs
 from polyrank.core.worker.input_batch import InputBatch
 from polyrank.errors import ConfigError
-from polyrank.kernels.interface import ENTRY, PAGE_TOKENS, ROW_ALIGN, LoraTable, ceil_div
+from polyrank.kernels.interface import ENTRY, EXPERT_ENTRY, PAGE_TOKENS, ROW_ALIGN, LoraTable, ceil_div, round_up
 from polyrank.kernels.reference import relative_error
 from polyrank.lora.layout import Layout
 from polyrank.lora.memory.pool import empty_table
@@ -44,18 +44,24 @@ def _fill_with_noise(tensor: Tensor, spread: float = 1) -> Tensor:
 
 
 def _write_test_adapter(table: LoraTable, layout: Layout) -> None:
-    """Puts a random LoRA on every linear layer into slot 0. All its rows lie in page 0, so it fits any pool."""
-    _fill_with_noise(table.values[0], _ADAPTER_SPREAD)
+    """Puts a random LoRA on every linear layer and expert into slot 0. Each of its pages is page 0, to fit any pool."""
+    page = _fill_with_noise(table.values[0], _ADAPTER_SPREAD)
+    page[table.page_size :] = page[: layout.overhang]
     table.pages[0] = 0
     rank = min(_ADAPTER_RANK, table.max_summed_rank)
     entries = torch.zeros(table.entries.shape[1:], dtype=torch.int64)
     scales = torch.zeros(len(entries))
     for number, target in enumerate(layout.targets):
-        if target.kind in ("linear", "experts"):  # with strides of 0, all experts share their A and B
+        if target.kind in ("linear", "experts"):
             entries[number, ENTRY.index("rank")] = rank
             entries[number, ENTRY.index("a")] = ROW_ALIGN
             entries[number, ENTRY.index("b")] = ROW_ALIGN + table.page_size // 2
             scales[number] = _ADAPTER_SPREAD**-2 * (rank * target.inputs) ** -0.5  # adds a third of the input's size
+        if target.kind == "experts":  # each expert's rows start one after the previous expert's
+            for field, width in ("a_stride", target.inputs), ("b_stride", target.outputs):
+                stride = round_up(width, ROW_ALIGN)
+                fits = target.experts * stride <= (table.pages.shape[1] - 1) * table.page_size
+                entries[number, EXPERT_ENTRY.index(field)] = stride if fits else 0
     table.entries[0] = entries
     table.scales[0] = scales
 

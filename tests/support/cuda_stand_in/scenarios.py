@@ -101,6 +101,25 @@ def two_engines(model, adapters):
     return seen
 
 
+def hybrid_engine(model, adapters, options):
+    """Serves prompts that take short tiles and tall ones, and a second turn that restores a snapshot."""
+    seen = {}
+    with Engine(model, device=DEVICE, dtype="bfloat16", self_check=False, **options) as engine:
+        for name, folder in adapters.items():
+            engine.add_adapter(name, folder)
+        with counts.during() as seen["varied"]:
+            for seed, name in enumerate([None, *adapters]):
+                for length in 1, 7, 200:
+                    (first,) = engine.batch([_plain(random_prompt(length, seed), name, 2)])
+                (seen["second turn"],) = engine.batch([_plain(first.prompt_token_ids + [1] * 9, name, 2)])
+        for steps in 1, 11:
+            requests = [_plain(random_prompt(9, steps), name, steps) for name in adapters]
+            with counts.during() as seen[f"{steps} steps"]:
+                together(engine, requests)
+        seen["stats"] = engine.stats()
+    return seen
+
+
 def attention_operations(model):
     """The names of the attention operations that a tower runs, where torch is told to prefer cuDNN's."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -152,13 +171,13 @@ def collection_during_a_capture():
     return change, gc.isenabled()
 
 
-def start_where_nothing_is_computed(model):
+def start_where_nothing_is_computed(model, options):
     """Returns the error, and the modules of the kernels that the self-check has compiled. torch has some of its own."""
     message = None
     compiled = []
     with mock.patch.object(triton.knobs.runtime, "jit_cache_hook", lambda fn, **_: compiled.append(fn.module)):
         try:
-            Engine(model, device=DEVICE, dtype="bfloat16").close()
+            Engine(model, device=DEVICE, dtype="bfloat16", **options).close()
         except ConfigError as error:
             message = str(error)
     return message, compiled
