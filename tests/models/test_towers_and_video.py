@@ -99,6 +99,17 @@ def test_precomputed_images(served, name):
         oracle.check(result, "decoder", inputs)
 
 
+@pytest.mark.parametrize(("name", "kv_bytes"), [("qwen2_5_vl", 80 << 10), ("qwen3_5", 112 << 10)])
+def test_videos_survive_preemption_and_caches_too_small_for_them(start, families, name, kv_bytes):
+    oracle = families(name)
+    caches = {"encoder_cache_tokens": 1, "tower_cache_gb": 0, "mm_processor_cache_gb": 0}
+    engine = start(oracle, ["whole"], kv_cache_memory_bytes=kv_bytes, **caches)
+    requests = [greedy(says(item, "?"), adapter, 40) for item, adapter in [(SLOW, "whole"), (SHORT, None)]]
+    for result, request in zip(together(engine, requests), requests, strict=True):
+        oracle.check(result, request.adapter, oracle.inputs(request.messages)[1])
+    assert engine.stats().preemptions
+
+
 def test_gemma_4_refuses_audio_that_its_processor_would_cut(served):
     engine, _ = served("gemma4")
     with pytest.raises(RequestError, match="limit of 30 seconds"):

@@ -2,6 +2,7 @@
 
 import base64
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -121,6 +122,23 @@ def test_over_http_with_an_adapter_for_video(engine, qwen):
 def test_refusals_name_their_cause(engine, items, settings, cause):
     with pytest.raises(RequestError, match=cause):
         engine.chat(says(*items), max_tokens=1, mm_processor_kwargs=settings)
+
+
+def test_decoded_frames_do_not_pile_up(engine, monkeypatch):
+    """Every frame that is converted to RGB passes through `rot90`."""
+    frames = []
+    alive = []
+    rot90 = np.rot90
+
+    def watched(frame, turns):
+        frames.append(weakref.ref(frame))
+        alive.append(sum(reference() is not None for reference in frames))
+        return rot90(frame, turns)
+
+    monkeypatch.setattr(np, "rot90", watched)
+    engine.chat(says(as_url(video(6, count=24))), max_tokens=1)
+    assert len(frames) == 1 + 12  # one to measure it, and two for each second
+    assert max(alive) <= 2
 
 
 def test_too_many_sampled_pixels_are_refused_before_any_is_kept(engine, monkeypatch):

@@ -1,7 +1,6 @@
 """Video files and arrays: which frames come out, and what is refused."""
 
 import io
-import tracemalloc
 
 import av
 import numpy as np
@@ -68,6 +67,15 @@ def test_a_phone_s_rotation_is_applied(turns):
     assert np.array_equal(list(opened.read([0, 1, 2])), upright)
 
 
+@pytest.mark.parametrize(("matrix", "expected"), [("smpte170m", (255, 0, 0)), ("bt709", (255, 24, 0))])
+def test_colours_follow_the_track_s_matrix(matrix, expected):
+    """Both files hold Y'CbCr (81, 90, 240), which is red only in BT.601."""
+    red = np.full((16, 16, 3), (255, 0, 0), np.uint8)
+    content = filmed([red], 1, "mp4", "libx264", "yuv420p", qp="0", **{"x264-params": f"colormatrix={matrix}"})
+    (frame,) = open_video(content).read([0])
+    assert frame[8, 8].tolist() == pytest.approx(expected, abs=3)
+
+
 def test_the_rate_follows_the_frames_times_where_the_header_disagrees():
     """A screen recorder writes its top rate in the header, and leaves out the frames in which nothing moves."""
 
@@ -81,18 +89,6 @@ def test_the_rate_follows_the_frames_times_where_the_header_disagrees():
 def test_a_live_recording_has_no_duration():
     opened = open_video(remuxed(WEBM, "webm", live="1"))
     assert (opened.frame_count, opened.fps) == (12, pytest.approx(FPS, 0.001))
-
-
-def test_frames_are_held_one_at_a_time():
-    frame = np.asarray(picture(1, (320, 240)))
-    opened = open_video(filmed([frame] * 60, 30, qp="0", preset="ultrafast"))
-    tracemalloc.start()
-    try:
-        assert sum(np.array_equal(each[0], frame[0]) for each in opened.read(range(60))) == 60
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 4 * frame.nbytes
 
 
 def test_only_the_first_track_is_decoded():

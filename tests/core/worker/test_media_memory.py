@@ -18,7 +18,7 @@ from tests.support.internals import (
 )
 from tests.support.media import FAMILIES, ROOMY
 from tests.support.oracle import Oracle
-from tests.support.pictures import clip, encoded, picture, says
+from tests.support.pictures import clip, encoded, picture, says, video
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (1000, 1000, 3), dtype=np.uint8))
 
@@ -70,7 +70,7 @@ def widest_grid(patch):
 
 LARGEST = {
     "llava": [(picture(1), {})],
-    "qwen2_vl": widest_grid(14),
+    "qwen2_vl": [*widest_grid(14), (video(1, count=14, fps=2.0, size=(224, 224)), {})],
     "qwen2_5_vl": widest_grid(14),
     "qwen3_vl": widest_grid(16),
     "idefics3": [(picture(1, (400, 400)), {"size": {"longest_edge": 384}})],
@@ -80,11 +80,13 @@ LARGEST = {
             {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 9, "pan_and_scan_max_num_crops": 16},
         )
     ],
+    "gemma4_moe": [(picture(1), {}), (video(1, count=12), {"num_frames": 12})],
+    "mistral3": [(picture(1, (140, 140)), {})],
     "phi4mm": [(picture(1, (1700, 1300)), {}), (clip(1, 100), {})],
 }
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "gemma4_moe", "mistral3"])
 def test_the_profile_covers_the_largest_media(start, families, name):
     """With caches of no size, what is set aside is that for one item: its working memory and its two outputs."""
     oracle, options = families(name), {"encoder_cache_tokens": 1, "tower_cache_gb": 0}
