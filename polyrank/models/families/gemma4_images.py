@@ -162,13 +162,14 @@ class Gemma4Videos(VideoModality):
         from transformers.models.gemma4.video_processing_gemma4 import get_aspect_ratio_preserving_size
 
         videos = self.processor.video_processor
-        return get_aspect_ratio_preserving_size(
+        size: tuple[int, int] = get_aspect_ratio_preserving_size(
             height=video.height,
             width=video.width,
             patch_size=videos.patch_size,
             max_patches=settings["video_max_soft_tokens"] * videos.pooling_kernel_size**2,
             pooling_kernel_size=videos.pooling_kernel_size,
         )
+        return size
 
     def tile(self, frames: Tensor, settings: Mapping[str, Any]) -> Mapping[str, Tensor]:
         pixels = self.run_processor(frames, do_resize=False, **self.sizing(settings))["pixel_values_videos"]

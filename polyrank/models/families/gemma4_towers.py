@@ -120,7 +120,9 @@ class Gemma4(Gemma4Text):
         "video": Plugin(Gemma4Videos),
     }
     # An adapter that was trained on the decoder alone has the text model's paths.
-    renames = ((r"^model\.(?=layers\.|norm\b|embed_tokens|per_layer_)", "model.language_model."),)
+    renames: ClassVar[tuple[tuple[str, str], ...]] = (
+        (r"^model\.(?=layers\.|norm\b|embed_tokens|per_layer_)", "model.language_model."),
+    )
 
     def plugins_for(self, config: Any) -> Mapping[str, Plugin]:
         configs = {"image": config.vision_config, "audio": config.audio_config, "video": config.vision_config}
