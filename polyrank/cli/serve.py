@@ -32,7 +32,7 @@ def _lora_module(text: str) -> tuple[str, str]:
         fields = json_value(text)
         name = fields.get("name")
         source = fields.get("path")
-        if unknown := fields.keys() - {"name", "path", "base_model_name"}:
+        if unknown := fields.keys() - {"name", "path", "base_model_name", "is_3d_lora_weight"}:
             raise argparse.ArgumentTypeError(f"{min(unknown)} is not supported")
     else:
         name, _, source = text.partition("=")

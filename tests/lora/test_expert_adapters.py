@@ -245,7 +245,7 @@ def test_the_field_works_by_every_route_and_outlasts_a_restart(models, start, tm
         assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "expert_layout")
         assert client.put("/admin/adapters/put", json={"source": str(folder), "expert_layout": "x"}).status_code == 400
         assert client.put("/admin/adapters/put", json={"source": str(folder), **field}).is_success
-        body = {"lora_name": "vllm", "lora_path": str(folder), **field}
+        body = {"lora_name": "vllm", "lora_path": str(folder), "is_3d_lora_weight": True, **field}
         assert client.post("/v1/load_lora_adapter", json=body).is_success
         main(["adapters", "add", "upload", str(folder), *flag, "--url", str(client.base_url)])
         engine.tenants.put("acme", {})

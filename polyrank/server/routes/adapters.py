@@ -82,6 +82,7 @@ class UnloadBody(Strict):
 class LoadBody(UnloadBody, Reading):
     lora_path: str = Field(min_length=1, max_length=4096)
     load_inplace: bool = False
+    is_3d_lora_weight: bool = False  # vLLM must be told; here the keys and shapes say it
     pinned: bool | None = None
 
 
