@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn import functional
@@ -69,7 +69,7 @@ class Gemma4Decoder(Decoder):
 
 class Gemma4Text(Family):
     decoder_class = Gemma4Decoder
-    renames = ((r"^model\.language_model\.", "model."),)
+    renames: ClassVar[Sequence[tuple[str, str]]] = ((r"^model\.language_model\.", "model."),)
     end_tokens = ("<turn|>",)
 
     def dialect(self, text_config: Any) -> Dialect:

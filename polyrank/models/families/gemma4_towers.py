@@ -1,7 +1,7 @@
 """Gemma 4 with images, video and audio. The unified models have no towers: they project patches and samples."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -120,7 +120,7 @@ class Gemma4(Gemma4Text):
         "video": Plugin(Gemma4Videos),
     }
     # An adapter that was trained on the decoder alone has the text model's paths.
-    renames: ClassVar[tuple[tuple[str, str], ...]] = (
+    renames: ClassVar[Sequence[tuple[str, str]]] = (
         (r"^model\.(?=layers\.|norm\b|embed_tokens|per_layer_)", "model.language_model."),
     )
 
