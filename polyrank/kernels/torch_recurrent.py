@@ -45,7 +45,7 @@ def delta_rule(out: Tensor, qkv: Tensor, gates: Tensor, state: Tensor, rows: Rec
 
 def _unit_heads(x: Tensor, rule: DeltaRule) -> Tensor:
     """Returns [tokens, value heads, 1, key size]."""
-    heads = x.unflatten(1, (rule.key_heads, 1, rule.key_size))
+    heads: Tensor = x.unflatten(1, (rule.key_heads, 1, rule.key_size))
     heads = heads * (heads.square().sum(-1, keepdim=True) + _LENGTH_EPS).rsqrt()
     return heads.repeat_interleave(rule.value_heads // rule.key_heads, dim=1)
 

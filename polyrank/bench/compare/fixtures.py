@@ -101,5 +101,5 @@ class Fixtures:
             with safe_open(shard, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     if key.startswith(f"{block}.") and file.get_slice(key).get_shape() == shape:
-                        return key.removesuffix(".weight")
+                        return str(key).removesuffix(".weight")
         raise BenchError(f"The checkpoint has no tensor of shape {shape} for all the experts of {block}")

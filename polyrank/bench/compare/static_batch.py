@@ -96,7 +96,7 @@ class StaticBatches:
         self._model.unmerge_adapter()
 
     def _one_adapter_at_a_time(self, jobs: Sequence[Job], tokens: int) -> list[Timing]:
-        timings = {}
+        timings: dict[int, Timing] = {}
         for name in dict.fromkeys(name for _, name in jobs):
             own = {index: job for index, job in enumerate(jobs) if job[1] == name}
             with self._merged(name):
