@@ -1,12 +1,12 @@
 """The state folder: what survives, what is collected, and what happens when the disk fails."""
 
 import os
+import random
 import resource
 import shutil
 import sqlite3
-import subprocess
-import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -26,10 +26,10 @@ from tests.support.engines import Gate, eventually, greedy, is_idle, random_prom
 from tests.support.internals import (
     registry_of,
 )
+from tests.support.killed_registration import states_after_kills
 from tests.support.kinds import KINDS, KindsOracle, check_kinds
 from tests.support.media import ROOMY
 from tests.support.oracle import Oracle
-from tests.support.paths import SUPPORT
 from tests.support.pictures import picture, says
 from tests.support.serving import serving
 
@@ -74,15 +74,13 @@ def test_every_kind_survives_a_restart_without_its_source(start, lm, tmp_path, s
 def test_a_kill_at_any_step_of_a_registration_loses_and_leaves_nothing(start, lm, tmp_path, state):
     with start(lm, ["C"], state_dir=state) as engine:
         engine.add_adapter("x", lm.adapters["A"])
-    script, out = SUPPORT / "killed_registration.py", tmp_path / "out"
-    subprocess.run([sys.executable, script, lm.source, state, lm.adapters["B"], out], check=True, capture_output=True)
     versions = []
-    for step in range(len(os.listdir(out)) - 1):
-        with start(lm, [], state_dir=out / str(step)) as engine:
+    for killed in states_after_kills(lm.source, state, lm.adapters["B"], tmp_path / "out"):
+        with start(lm, [], state_dir=killed) as engine:
             versions.append(engine.adapter("x").version)
             answers_as(engine, lm, "x", "AB"[versions[-1] - 1])
             answers_as(engine, lm, "C", "C")
-            assert len(files(out / str(step))) == 2
+            assert len(files(killed)) == 2
     assert versions == sorted(versions)
     assert min(versions.count(1), versions.count(2)) > 5
 
@@ -227,14 +225,18 @@ def test_a_temporary_state_ends_with_its_engine(start, lm):
 
 
 def test_a_thousand_swaps_under_load_keep_disk_and_memory_flat(start, lm, tmp_path, state):
-    engine, stop = start(lm, [], state_dir=state, max_lora_versions=3), threading.Event()
+    engine = start(lm, [], state_dir=state, max_lora_versions=3, kv_cache_memory_bytes=32 * 8192)
+    stop = threading.Event()
     folder = shutil.copytree(lm.adapters["C"], tmp_path / "trained")
     tensors = {name: each.clone() for name, each in load_file(folder / "adapter_model.safetensors").items()}
     engine.add_adapter("policy", folder)
+    swapping = threading.Semaphore(0)
 
     def sample():
-        versions = []
-        while not stop.is_set():
+        """Each swap has a request, which may meet any of its steps. Unpaced, they would starve the registrations."""
+        versions, rng = [], random.Random(0)
+        while swapping.acquire() and not stop.is_set():
+            time.sleep(rng.uniform(0, 0.02))
             versions.append(engine.generate(PROMPT, "policy", max_tokens=4).adapters[0].version)
         return versions
 
@@ -242,6 +244,7 @@ def test_a_thousand_swaps_under_load_keep_disk_and_memory_flat(start, lm, tmp_pa
         for _ in range(count):
             next(iter(tensors.values())).add_(1e-3)
             save_file(tensors, folder / "adapter_model.safetensors")
+            swapping.release()
             engine.add_adapter("policy", folder)
         return psutil.Process().memory_info().rss, sum(map(os.path.getsize, state.glob("polyrank.*")))
 
@@ -251,6 +254,7 @@ def test_a_thousand_swaps_under_load_keep_disk_and_memory_flat(start, lm, tmp_pa
             (memory, database), (later_memory, later_database) = swap(200), swap(800)
         finally:
             stop.set()
+            swapping.release()
     assert sampler.result() == sorted(sampler.result())
     assert len(set(sampler.result())) > 20
     eventually(lambda: is_idle(engine) and len(files(state)) == 3 and engine.stats().adapters_on_device <= 3)

@@ -1,4 +1,4 @@
-"""Starts an engine's other ranks from a fork server, which imports torch and transformers once for all of them.
+"""Starts an engine's other ranks from the fork server.
 
 A rank runs the same code over the same pipes as in production, where each is a new interpreter. Servers that tests
 launch as processes still start theirs that way, and so do engines on a GPU, since CUDA does not survive a fork.
@@ -8,8 +8,7 @@ import multiprocessing.connection
 import threading
 from multiprocessing.reduction import DupFd
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.rank_imports"])
+from tests.support.fork_server import fork
 
 
 class _Descriptor:
@@ -36,8 +35,7 @@ class ForkedRank:
     """Has what `Worker` and the tests use of a `subprocess.Popen`."""
 
     def __init__(self, *descriptors):
-        self._process = _context.Process(target=_run_rank, args=[_Descriptor(number) for number in descriptors])
-        self._process.start()
+        self._process = fork(_run_rank, *map(_Descriptor, descriptors))
         self._lock = threading.Lock()  # only one thread may read the exit status
         self.kill = self._process.kill
 

@@ -1,7 +1,5 @@
 """Replaces the adapter `x` again and again, each time in a copy of a state folder and in a process that is killed one
-step later. A step is a write to a file or to the database. The last process is killed just after its answer.
-
-Usage: MODEL STATE ADAPTER OUT. The copies are OUT/0, OUT/1 and so on.
+step later. A step is a write to a file or to the database.
 """
 
 import itertools
@@ -10,18 +8,16 @@ import shutil
 import signal
 import sys
 import threading
-from pathlib import Path
 
 import sqlalchemy
 
 from polyrank import Engine
+from tests.support.fork_server import fork
 
 
-def register_until(step, model, state, adapter):
-    engine, steps = (
-        Engine(model, state_dir=state, max_lora_versions=1, kv_cache_memory_bytes=1 << 20),
-        itertools.count(),
-    )
+def _register_until(step, model, state, adapter):
+    engine = Engine(model, device="cpu", state_dir=state, max_lora_versions=1, kv_cache_memory_bytes=1 << 20)
+    steps = itertools.count()
 
     def count(*_, **__):
         if threading.current_thread().name != "polyrank-members" and next(steps) == step:
@@ -42,12 +38,13 @@ def register_until(step, model, state, adapter):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-if __name__ == "__main__":
-    model, state, adapter, out = sys.argv[1:]
+def states_after_kills(model, state, adapter, folder):
+    """Yields a copy of the state for each step. The last process is killed just after its answer."""
     for step in itertools.count():
-        copy = shutil.copytree(state, Path(out, str(step)))
-        if not (child := os.fork()):
-            register_until(step, model, copy, adapter)
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-        if Path(out, "answered").exists():
-            break
+        copy = shutil.copytree(state, folder / str(step))
+        process = fork(_register_until, step, model, copy, adapter)
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        yield copy
+        if (folder / "answered").exists():
+            return
