@@ -77,10 +77,10 @@ class Rewriter:
         if not plain or weights.parameters or weights.trigger:
             raise ConfigError(f"PEFT cannot read {folder}, and only a plain LoRA can be rewritten for it")
         factors = self._with_fused_gates(weights.updates)
-        modules = []
-        parameters = []
+        modules: list[str] = []
+        parameters: list[str] = []
         ranks = {}
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, (a, b) in factors.items():
             target = self._layout.targets[self._layout.numbers[name]]
             path = f"{name}.weight" if name in self._routers else name

@@ -48,7 +48,7 @@ class Names:
 
     def converted(self, readers: Readers) -> Readers:
         """Splits the tensors that transformers splits, and adds those that are left out because they are tied."""
-        result = {}
+        result: dict[str, Callable[[], Tensor]] = {}
         for key, read in readers.items():
             name = self.rename(key)
             # Fused experts are told by their current names, before anything else is renamed.
