@@ -11,8 +11,9 @@ from polyrank.cli import main
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.lora.peft.settings import Settings
 from tests.models.test_families import LONGROPE
-from tests.support import tiny
+from tests.support import tiny, tiny_families
 from tests.support.media import FAMILIES
+from tests.support.oracle import Oracle
 from tests.support.pictures import clip, encoded, filmed, picture, recorded, video
 
 
@@ -58,6 +59,13 @@ def test_later_families_with_the_user_s_video(verify, families, tmp_path, name, 
     flags = ["--video", file] if "video" in mixes else []
     effects = verify(oracle.source, oracle.adapters["whole"], "--max-tokens", 2, *flags)
     assert [mix for (mix, _), effect in effects.items() if effect > 0.02] == ["text", *mixes]
+
+
+@pytest.mark.parametrize("name", tiny_families.FAMILIES)
+def test_text_families_under_adapters_on_all_their_layers(verify, tmp_path, name):
+    oracle = tiny_families.make_adapters(Oracle(tiny_families.build(tmp_path / "model", name), tmp_path))
+    effects = verify(oracle.source, oracle.adapters["A"], oracle.adapters["B"], "--max-tokens", 2)
+    assert [effect > 0.02 for effect in effects.values()] == [False, True, True]
 
 
 @pytest.mark.parametrize("layout", ["source", "native"])
