@@ -17,7 +17,7 @@ from polyrank.core.kv_cache.groups import FULL_ATTENTION_ONLY, NULL_PAGE
 from polyrank.core.scheduler.output import SchedulerOutput
 from polyrank.core.worker.memory_plan import plan_capacity
 from polyrank.core.worker.self_check import check_kernels
-from polyrank.kernels.interface import EXPERT_ENTRY
+from polyrank.kernels.interface import EXPERT_ENTRY, Heads, PagedRows
 from tests.support import tiny, tiny_families
 from tests.support.engines import greedy, random_prompt, together
 from tests.support.internals import runner_of
@@ -33,6 +33,7 @@ pytest.importorskip("triton")
 from polyrank.bench.gpu.plan import HYBRID, tiny_plan
 from polyrank.bench.synthetic_model import SyntheticModel
 from polyrank.kernels.triton import TritonKernels
+from polyrank.kernels.triton.comparison import compared
 from tests.support.capture import RecordingKernels, UnsafeToCapture
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="real CUDA graphs are tested instead")
@@ -143,6 +144,24 @@ def test_the_self_check_names_the_wrong_kernels_of_a_hybrid_and_no_others(random
     with pytest.raises(ConfigError) as error:
         check_kernels(random_hybrid, limits, length=5)
     assert set(re.findall(r"(\w+) by \d", str(error.value))) == {*wrong, "experts"}
+
+
+@without_gpu
+def test_the_comparison_lets_any_row_win_a_slot_that_several_write():
+    """A layer that shares another's KV sends all its rows to one slot of the null page. On a GPU they race."""
+
+    class LastRowFirst(TritonKernels):
+        def rotate_and_store(self, qkv, cache, rows, *rest):
+            for row in reversed(range(len(qkv))):
+                super().rotate_and_store(qkv[row, None], cache, replace(rows, slots=rows.slots[row, None]), *rest)
+
+    kernels = LastRowFirst(torch.device("cpu"), torch.float32)
+    heads = Heads(1, 1, 16)
+    cache = torch.zeros(2, *kernels.kv_page_shape(heads))
+    rows = PagedRows(torch.tensor([0, 0, 17], dtype=torch.int32), None, None, tile_rows=1)
+    with compared(kernels) as errors:
+        kernels.rotate_and_store(torch.randn(3, 48), cache, rows, heads, torch.zeros(3, 0), ())
+    assert errors == {"rotate_and_store": 0}
 
 
 def test_images_and_tower_adapters_on_triton(start_on_triton, vlm):

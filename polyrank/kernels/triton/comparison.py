@@ -1,6 +1,7 @@
 """Repeats the Triton back end's calls on the reference back end, and keeps each kernel's worst error."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from polyrank.kernels.base import Kernels
-from polyrank.kernels.interface import ExpertMatrices, ExpertsLayer, LoraRows, Weight
+from polyrank.kernels.interface import PAGE_TOKENS, ExpertMatrices, ExpertsLayer, LoraRows, PagedRows, Weight
 from polyrank.kernels.reference import ReferenceKernels, relative_error
 from polyrank.kernels.triton import quantised
 
@@ -65,6 +66,13 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return 0.0 if torch.equal(actual, expected) else math.inf
 
 
+def _accept_any_winner(cache: Tensor, expected_cache: Tensor, rows: PagedRows) -> None:
+    """Rows whose KV is not wanted all write one slot of the null page, so that page has no single right result."""
+    for slot, writers in Counter(rows.slots.tolist()).items():
+        if writers > 1:
+            expected_cache[slot // PAGE_TOKENS] = cache[slot // PAGE_TOKENS]
+
+
 @contextmanager
 def compared(kernels: Kernels) -> Iterator[dict[str, float]]:
     """Repeats each call in the block on the reference, with copies of its arguments. Yields the errors by kernel."""
@@ -78,6 +86,8 @@ def compared(kernels: Kernels) -> Iterator[dict[str, float]]:
         own(*arguments)
         getattr(reference, name)(*copies)
         called.add(name)
+        if name == "rotate_and_store":
+            _accept_any_winner(arguments[1], copies[1], arguments[2])
         for actual, expected in zip(arguments, copies, strict=True):  # a residual or a cache is written too
             if actual is not expected and (actual.any() or expected.any()):
                 errors[name] = max(errors.get(name, 0), _error(actual, expected))
