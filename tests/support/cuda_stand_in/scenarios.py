@@ -250,4 +250,5 @@ def serve_with_the_general_model(model, adapter):
         with Engine(model, model_impl="transformers", **_SMALL) as engine:
             engine.add_adapter("A", adapter)
             (result,) = engine.batch([greedy([7, 8, 9], "A", 2)])
-        return result, engine.stats().failed_steps, counts.now()["used_bytes"]
+            failed_steps = engine.stats().failed_steps
+        return result, failed_steps, counts.now()["used_bytes"]
