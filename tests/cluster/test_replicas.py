@@ -9,7 +9,8 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -214,12 +215,16 @@ def ray_head(log):
         yield head
 
 
-def replica_processes(head):
-    """With those that are still starting."""
-    processes = psutil.Process(head.pid).children(recursive=True)
-    return [each for each in processes if each.as_dict(["name"])["name"].startswith("ray::ServeRepl")]
+def processes_with_torch(head):
+    """Counts a replica from the first moment of its start, long before Ray gives its process a name."""
+    count = 0
+    for process in psutil.Process(head.pid).children(recursive=True):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            count += "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
+    return count
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc")
 @pytest.mark.expects_failure(RANK_DIED)
 def test_on_a_running_cluster_it_scales_up_and_replaces_a_replica_that_lost_a_rank(lm, tmp_path):
     scaling = {"target_ongoing_requests": 2, "upscale_delay_s": 0, "look_back_period_s": 2, "metrics_interval_s": 0.5}
@@ -235,8 +240,7 @@ def test_on_a_running_cluster_it_scales_up_and_replaces_a_replica_that_lost_a_ra
         ThreadPoolExecutor(6) as pool,
     ):
         admin, (first,), stop = Client(http, "boss"), healthy(http), threading.Event()
-
-        scaling_up = threading.Event()
+        scaling_up, at_first = threading.Event(), processes_with_torch(head)
 
         def ask():
             while not stop.wait(3 if scaling_up.is_set() else 0):  # then the new replica needs the processor
@@ -244,7 +248,7 @@ def test_on_a_running_cluster_it_scales_up_and_replaces_a_replica_that_lost_a_ra
 
         users = [pool.submit(ask) for _ in range(6)]
         try:
-            eventually(lambda: len(replica_processes(head)) >= 2, 120, pause=0.5)
+            eventually(lambda: processes_with_torch(head) > at_first, 120, pause=0.2)
             scaling_up.set()
             eventually(lambda: len(healthy(http)) == 2, 240, pause=0.5)
         finally:
