@@ -67,7 +67,8 @@ class ExpertsLauncher(Launcher):
     def experts_scratch_bytes(self, layer: ExpertsLayer, pairs: int, max_summed_rank: int) -> int:
         results_and_deltas = 2 * (layer.gate_up.outputs + layer.down.outputs)
         values = results_and_deltas + layer.down.weight.inputs + _DOWN * _low_width(max_summed_rank)
-        indices = 2 * pairs + routing.TILE.value * (routing.most_tiles(pairs, layer.count, LEAST_TILE) + _TILE_GROUP)
+        tiles = routing.most_tiles(pairs, layer.count, LEAST_TILE) + _TILE_GROUP
+        indices = 2 * pairs + int(routing.TILE.value) * tiles
         return pairs * values * self.dtype.itemsize + indices * torch.int32.itemsize
 
     def warm_up_experts(self, layer: ExpertsLayer, choices: int, table: LoraTable) -> None:
