@@ -8,7 +8,7 @@ import random
 import socket
 import tracemalloc
 
-import httpx
+import aiohttp
 import huggingface_hub
 import psutil
 import pytest
@@ -46,38 +46,45 @@ def test_a_soak_of_ten_thousand_requests(lm):
     )
     answers, statuses, memory = set(), set(), []
 
-    async def user(http, clients):
-        while (number := next(count)) < 10_000:
-            headers, luck, prompt = rng.choice(clients).headers, rng.random(), rng.randrange(len(prompts))
-            body = {"model": rng.choice(["base", "A", "own"]), "prompt": prompts[prompt], "temperature": 0}
-            body |= {"max_tokens": 2, "ignore_eos": True, "return_token_ids": True}
-            if number in (3000, 9999):
-                gc.collect()
-                memory.append(psutil.Process().memory_info().rss)
-            if luck < 0.01:
-                files = {each.name: each.read_bytes() for each in lm.adapters[rng.choice("BCD")].glob("adapter_*")}
-                response = await http.put("/v1/adapters/own", files=files, headers=headers)
-            elif luck < 0.012:
-                response = await http.delete("/v1/adapters/own", headers=headers)
-            elif luck < 0.04:
-                long = body | {"max_tokens": 400, "stream": True}
-                async with http.stream("POST", "/v1/completions", json=long, headers=headers) as response:
-                    await anext(response.aiter_raw())
-            elif luck < 0.14:
-                response = await http.post("/v1/completions", json=body | rng.choice(BAD), headers=headers)
-                assert response.is_client_error
-            elif (response := await http.post("/v1/completions", json=body, headers=headers)).is_success:
-                reply = response.json()
-                digest = next((each["digest"] for each in reply["adapters"]), None)
-                answers.add((digest, prompt, tuple(reply["choices"][0]["token_ids"])))
-            statuses.add(response.status_code)
+    async def send(http, headers):
+        """Sends one request of a random kind, and returns its response."""
+        luck, prompt = rng.random(), rng.randrange(len(prompts))
+        body = {"model": rng.choice(["base", "A", "own"]), "prompt": prompts[prompt], "temperature": 0}
+        body |= {"max_tokens": 2, "ignore_eos": True, "return_token_ids": True}
+        if luck < 0.01:
+            files = aiohttp.FormData()
+            for path in lm.adapters[rng.choice("BCD")].glob("adapter_*"):
+                files.add_field(path.name, path.read_bytes(), filename=path.name)
+            response = await http.put("/v1/adapters/own", data=files, headers=headers)
+        elif luck < 0.012:
+            response = await http.delete("/v1/adapters/own", headers=headers)
+        elif luck < 0.04:
+            long = body | {"max_tokens": 400, "stream": True}
+            response = await http.post("/v1/completions", json=long, headers=headers)
+            await response.content.readany()
+            response.close()
+            return response
+        elif luck < 0.14:
+            response = await http.post("/v1/completions", json=body | rng.choice(BAD), headers=headers)
+            assert 400 <= response.status < 500
+        elif (response := await http.post("/v1/completions", json=body, headers=headers)).ok:
+            reply = await response.json()
+            digest = next((each["digest"] for each in reply["adapters"]), None)
+            answers.add((digest, prompt, tuple(reply["choices"][0]["token_ids"])))
+        await response.read()
+        return response
+
+    async def user(url, clients):
+        async with aiohttp.ClientSession(str(url)) as http:  # httpx would take a fifth of the test's time
+            while (number := next(count)) < 10_000:
+                if number in (3000, 9999):
+                    gc.collect()
+                    memory.append(psutil.Process().memory_info().rss)
+                response = await send(http, rng.choice(clients).headers)
+                statuses.add(response.status)
 
     async def run(url, clients):
-        async def one():
-            async with httpx.AsyncClient(base_url=url, timeout=120, trust_env=False) as http:
-                await user(http, clients)
-
-        await asyncio.gather(*(one() for _ in range(12)))
+        await asyncio.gather(*(user(url, clients) for _ in range(12)))
 
     with Engine(lm.source, served_model_name="base", **options) as engine, serving(engine, admin="boss") as http:
         names = {engine.add_adapter("A", lm.adapters[name]).digest: name for name in "BCDA"}
