@@ -32,9 +32,9 @@ class WideProducts(TorchFunctionMode):
     """torch's 16-bit products sum in float32 and round once. So does this, many times faster on most CPUs."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is not torch.nn.functional.linear:
+        if function not in (torch.nn.functional.linear, torch.nn.functional.conv2d):
             return function(*args, **kwargs or {})
-        return function(*(None if each is None else each.float() for each in args)).to(args[0].dtype)
+        return function(*(each.float() if torch.is_tensor(each) else each for each in args)).to(args[0].dtype)
 
 
 class Case:

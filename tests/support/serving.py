@@ -16,14 +16,14 @@ from tests.support.failures import collect_from_log
 
 @contextlib.contextmanager
 def serving(engine, most_queued=2048, **keys):
-    """A client of a server that runs on a thread."""
+    """A client of a server that runs on a thread. It speaks no TLS, so it skips the slow loading of certificates."""
     with bind("127.0.0.1", 0, loopback_only=True) as listener:
         listener.listen()
         server, url = http_server(engine, Keys(**keys), most_queued), url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+            with httpx.Client(base_url=url, timeout=120, trust_env=False, verify=False) as client:
                 eventually(lambda: server.started)
                 client.server = server
                 yield client
