@@ -80,9 +80,94 @@ def check(lm, client, name, adapter):
     assert choice["logprobs"]["token_logprobs"] == pytest.approx([expected], abs=TOLERANCE)
 
 
+@contextmanager
+def ray_head(log):
+    environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    command, pipes = [sys.executable, "-P", SUPPORT / "ray_head.py"], subprocess.PIPE
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, env=environment, stdin=pipes, stdout=pipes, stderr=errors, text=True) as head,
+    ):
+        head.address, head.environment = head.stdout.readline().strip(), environment
+        assert head.address, log.read_text()
+        yield head
+
+
+def processes_with_torch(head):
+    """Counts a replica from the first moment of its start, long before Ray gives its process a name."""
+    count = 0
+    for process in psutil.Process(head.pid).children(recursive=True):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            count += "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
+    return count
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc")
+@pytest.mark.expects_failure(RANK_DIED)
+def test_on_a_running_cluster_it_scales_up_and_replaces_a_replica_that_lost_a_rank(lm, tmp_path):
+    scaling = {"target_ongoing_requests": 2, "upscale_delay_s": 0, "look_back_period_s": 2, "metrics_interval_s": 0.5}
+    flags = (
+        "--max-replicas=2",
+        f"--autoscaling-config={json.dumps(scaling)}",
+        "--pipeline-parallel-size=2",
+        "--max-num-seqs=4",
+    )
+    with (
+        ray_head(tmp_path / "head") as head,
+        launched(serve(lm, f"--ray-address={head.address}", *flags), tmp_path / "log", env=head.environment) as http,
+        ThreadPoolExecutor(6) as pool,
+    ):
+        admin, (first,), stop = Client(http, "boss"), healthy(http), threading.Event()
+        scaling_up, at_first = threading.Event(), processes_with_torch(head)
+
+        def ask():
+            while not stop.wait(3 if scaling_up.is_set() else 0):  # then the new replica needs the processor
+                admin.ask(max_tokens=10 if scaling_up.is_set() else 100).raise_for_status()
+
+        users = [pool.submit(ask) for _ in range(6)]
+        try:
+            eventually(lambda: processes_with_torch(head) > at_first, 120, pause=0.2)
+            scaling_up.set()
+            eventually(lambda: len(healthy(http)) == 2, 240, pause=0.5)
+        finally:
+            stop.set()
+        for user in users:
+            user.result()
+        (rank,) = (
+            each
+            for each in psutil.Process(first).children()
+            if "polyrank.core.distributed.worker_main" in each.cmdline()
+        )
+        rank.kill()
+        eventually(lambda: first not in healthy(http), pause=0.5)
+        assert [admin.ask(prompt=random_prompt(40, seed)).status_code for seed in range(8)] == [200] * 8
+        eventually(lambda: not psutil.pid_exists(first), 120)
+
+
+def test_the_ray_service_example_runs_behind_ray_s_proxy(lm, tmp_path, postgres):
+    (application,) = yaml.safe_load(
+        yaml.safe_load((EXAMPLES / "ray-service.yaml").read_text())["spec"]["serveConfigV2"]
+    )["applications"]
+    application["args"]["flags"][0] = lm.source
+    application["args"]["flags"] += [*SMALL, "--replicas=1", "--replica-cpus=1"]
+    application["args"]["flags"] += [f"--database-url={postgres.new_database()}", f"--storage-url={tmp_path}/files"]
+    with (
+        ray_head(tmp_path / "head") as head,
+        httpx.Client(base_url=f"http://127.0.0.1:{(port := free_port())}", timeout=60) as http,
+    ):
+        print(json.dumps([application, port]), file=head.stdin, flush=True)
+        assert head.stdout.readline() == "running\n", (tmp_path / "head").read_text()
+        acme = tenant(http, "acme")
+        acme.upload("x", lm.adapters["C"]).raise_for_status()
+        check(lm, acme, "x", "C")
+        assert acme.ask(stream=True).text.endswith("data: [DONE]\n\n")
+        assert Client(http, "wrong").ask().status_code == 401
+
+
 @pytest.fixture(scope="module")
 def http(lm, tmp_path_factory):
-    """Two replicas, each with room for four sequences."""
+    """Two replicas, each with room for four sequences. Its tests come last, since an idle Ray uses the processor."""
     flags = (
         "--replicas=2",
         "--max-num-seqs=4",
@@ -199,91 +284,6 @@ def test_started_requests_get_an_error_and_queued_ones_go_elsewhere(http):
         assert "replica that was answering this request has died" in json.loads(error[6:])["error"]["message"]
         assert done == "data: [DONE]"
         assert queued.result(60).text.count('"finish_reason"') == 4
-
-
-@contextmanager
-def ray_head(log):
-    environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    command, pipes = [sys.executable, "-P", SUPPORT / "ray_head.py"], subprocess.PIPE
-    with (
-        log.open("w") as errors,
-        subprocess.Popen(command, env=environment, stdin=pipes, stdout=pipes, stderr=errors, text=True) as head,
-    ):
-        head.address, head.environment = head.stdout.readline().strip(), environment
-        assert head.address, log.read_text()
-        yield head
-
-
-def processes_with_torch(head):
-    """Counts a replica from the first moment of its start, long before Ray gives its process a name."""
-    count = 0
-    for process in psutil.Process(head.pid).children(recursive=True):
-        with suppress(FileNotFoundError, ProcessLookupError):
-            count += "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
-    return count
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc")
-@pytest.mark.expects_failure(RANK_DIED)
-def test_on_a_running_cluster_it_scales_up_and_replaces_a_replica_that_lost_a_rank(lm, tmp_path):
-    scaling = {"target_ongoing_requests": 2, "upscale_delay_s": 0, "look_back_period_s": 2, "metrics_interval_s": 0.5}
-    flags = (
-        "--max-replicas=2",
-        f"--autoscaling-config={json.dumps(scaling)}",
-        "--pipeline-parallel-size=2",
-        "--max-num-seqs=4",
-    )
-    with (
-        ray_head(tmp_path / "head") as head,
-        launched(serve(lm, f"--ray-address={head.address}", *flags), tmp_path / "log", env=head.environment) as http,
-        ThreadPoolExecutor(6) as pool,
-    ):
-        admin, (first,), stop = Client(http, "boss"), healthy(http), threading.Event()
-        scaling_up, at_first = threading.Event(), processes_with_torch(head)
-
-        def ask():
-            while not stop.wait(3 if scaling_up.is_set() else 0):  # then the new replica needs the processor
-                admin.ask(max_tokens=10 if scaling_up.is_set() else 100).raise_for_status()
-
-        users = [pool.submit(ask) for _ in range(6)]
-        try:
-            eventually(lambda: processes_with_torch(head) > at_first, 120, pause=0.2)
-            scaling_up.set()
-            eventually(lambda: len(healthy(http)) == 2, 240, pause=0.5)
-        finally:
-            stop.set()
-        for user in users:
-            user.result()
-        (rank,) = (
-            each
-            for each in psutil.Process(first).children()
-            if "polyrank.core.distributed.worker_main" in each.cmdline()
-        )
-        rank.kill()
-        eventually(lambda: first not in healthy(http), pause=0.5)
-        assert [admin.ask(prompt=random_prompt(40, seed)).status_code for seed in range(8)] == [200] * 8
-        eventually(lambda: not psutil.pid_exists(first), 120)
-
-
-def test_the_ray_service_example_runs_behind_ray_s_proxy(lm, tmp_path, postgres):
-    (application,) = yaml.safe_load(
-        yaml.safe_load((EXAMPLES / "ray-service.yaml").read_text())["spec"]["serveConfigV2"]
-    )["applications"]
-    application["args"]["flags"][0] = lm.source
-    application["args"]["flags"] += [*SMALL, "--replicas=1", "--replica-cpus=1"]
-    application["args"]["flags"] += [f"--database-url={postgres.new_database()}", f"--storage-url={tmp_path}/files"]
-    with (
-        ray_head(tmp_path / "head") as head,
-        httpx.Client(base_url=f"http://127.0.0.1:{(port := free_port())}", timeout=60) as http,
-    ):
-        print(json.dumps([application, port]), file=head.stdin, flush=True)
-        assert head.stdout.readline() == "running\n", (tmp_path / "head").read_text()
-        acme = tenant(http, "acme")
-        acme.upload("x", lm.adapters["C"]).raise_for_status()
-        check(lm, acme, "x", "C")
-        assert acme.ask(stream=True).text.endswith("data: [DONE]\n\n")
-        assert Client(http, "wrong").ask().status_code == 401
 
 
 def test_the_deployment_example_has_flags_that_exist():
