@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from polyrank import __version__
-from polyrank.bench.compare.fixtures import Fixtures, written_whole
+from polyrank.bench.compare.fixtures import ON_EXPERTS, Fixtures, written_whole
 from polyrank.bench.compare.servers import HttpServer, PipedServer, Server
 from polyrank.bench.serving.client import BenchError
 from polyrank.bench.serving.process import Process
@@ -39,6 +39,10 @@ def cores() -> list[int]:
 
 def _fastest_dtype(otherwise: str) -> str:
     return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else otherwise
+
+
+def _on_experts(adapters: Sequence[str]) -> bool:
+    return any(name.startswith(ON_EXPERTS) for name in adapters)
 
 
 def _output(*command: object) -> str:
@@ -156,6 +160,9 @@ class Vllm(Peer):
         found = "import importlib.metadata as m; print(m.version(m.packages_distributions()['vllm'][0]))"
         self.version = _output(self._python, "-c", found)
 
+    def _kind(self, adapters: Sequence[str]) -> Hashable:
+        return bool(adapters), _on_experts(adapters)
+
     def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
         command = [self._python, "-m", "vllm.entrypoints.openai.api_server", "--model", fixtures.model]
         command += f"--served-model-name base --dtype {self._dtype} --disable-uvicorn-access-log".split()
@@ -163,6 +170,8 @@ class Vllm(Peer):
         if adapters:
             command += f"--enable-lora --max-lora-rank 16 --max-loras {room.sequences}".split()
             command += f"--max-cpu-loras {max(room.adapters, room.sequences)}".split()
+        if _on_experts(adapters):
+            command.append("--enable-mixed-moe-lora-format")
         if fixtures.images:
             command += "--mm-processor-kwargs", json.dumps(UNTILED), "--limit-mm-per-prompt", '{"image": 1}'
             command.append("--trust-request-mm-kwargs")

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 from aiohttp import ClientError, ClientSession
 
-from polyrank.bench.compare.fixtures import Fixtures
+from polyrank.bench.compare.fixtures import ON_EXPERTS, Fixtures
 from polyrank.bench.serving import client
 from polyrank.bench.serving.client import BenchError, Run, Selector
 from polyrank.bench.serving.memory import MemoryWatch, resident_bytes
@@ -122,7 +122,9 @@ class HttpServer(Server):
         async def load() -> None:
             async with client.connected(self._url, None) as http:
                 for name in missing:
-                    body = {"lora_name": name, "lora_path": str(self.fixtures.adapter(name))}
+                    body: dict[str, object] = {"lora_name": name, "lora_path": str(self.fixtures.adapter(name))}
+                    if name.startswith(ON_EXPERTS):
+                        body["is_3d_lora_weight"] = True  # vLLM must be told that it has PEFT's layout
                     await client.post(http, "v1/load_lora_adapter", body)
                     self._selectors[name] = {"model": name}
 
