@@ -125,18 +125,32 @@ struct Experts {
     });
   }
 
+  static LoraEntry of_expert(const LoraEntry& entry, i64 expert) {
+    const i64 a_stride = entry.bias, b_stride = entry.gain;  // an expert's entry has these in their place
+    return {entry.rank, entry.a + expert * a_stride, entry.b + expert * b_stride};
+  }
+
   // Adds the LoRAs of one target to some columns of a run's outputs. `x` has the run's rows.
   template <class T>
-  NOINLINE void adapt(const ExpertPlan::Run& run, ExpertTarget target, const Linear& all, const float* x, i64 column,
-                      i64 width) const {
+  NOINLINE void adapt(const ExpertPlan::Run& run, const ExpertPlan::Run& next_run, bool fetched, ExpertTarget target,
+                      const Linear& all, const float* x, i64 column, i64 width) const {
+    NextFactors next{};
+    lora.for_stack(next_run.tile, target, [&](i64 slot, const LoraEntry& entry, float) {
+      if (next.a.bytes || !entry.rank) return;
+      const LoraEntry own = of_expert(entry, next_run.expert);
+      const i64 ranks = std::min<i64>(own.rank, RANK_BLOCK);
+      next.a = lora.range<T>(slot, own.a, ranks * round_up(all.inputs, ROW_ALIGN));
+      next.b = lora.range<T>(slot, own.b, ranks * round_up(width, ROW_ALIGN));
+    });
     Lora own = lora;
     own.out = all.out + run.first * all.outputs + column;
     own.x = x;
     own.inputs = all.inputs, own.outputs = all.outputs, own.widths[0] = width;
     lora.for_stack(run.tile, target, [&](i64 slot, const LoraEntry& entry, float scale) {
-      const i64 a_stride = entry.bias, b_stride = entry.gain;  // an expert's entry has these in their place
-      const LoraEntry of_expert{entry.rank, entry.a + run.expert * a_stride, entry.b + run.expert * b_stride};
-      own.apply<T>(LoraTile{0, run.rows}, 0, slot, of_expert, scale);
+      if (!entry.rank) return;
+      own.apply<T>(LoraTile{0, run.rows}, 0, slot, of_expert(entry, run.expert), scale, next, fetched);
+      next = {};
+      fetched = false;
     });
   }
 
@@ -160,17 +174,19 @@ struct Experts {
       of_group<T>(first, group, view).template stage_block<T>(view, block - group.first_block, &plan.rows[group.first]);
     });
     multiply<T>(worker, plan, first);
-    worker.run(worker.phase->tasks, [&](i64 index, i64) {
+    i64 expected = -1;  // the run whose factors this thread has fetched
+    worker.run(worker.phase->tasks, [&](i64 index, i64 next) {
       const ExpertPlan::Run& run = plan.runs[index];
+      const bool fetched = std::exchange(expected, next) == index;
       const float* x = first.x + plan.rows[run.first] * hidden;
       if (plan.rows[run.first + run.rows - 1] - plan.rows[run.first] >= run.rows) {
         float* gathered = own_scratch<float>(run.rows * hidden);
         for (i64 r = 0; r < run.rows; ++r) std::copy_n(first.x + plan.rows[run.first + r] * hidden, hidden, gathered + r * hidden);
         x = gathered;
       }
-      adapt<T>(run, GATE_UP_PROJ, first, x, 0, 2 * inner);
-      adapt<T>(run, GATE_PROJ, first, x, 0, inner);
-      adapt<T>(run, UP_PROJ, first, x, inner, inner);
+      adapt<T>(run, plan.runs[next], fetched, GATE_UP_PROJ, first, x, 0, 2 * inner);
+      adapt<T>(run, plan.runs[next], fetched, GATE_PROJ, first, x, 0, inner);
+      adapt<T>(run, plan.runs[next], fetched, UP_PROJ, first, x, inner, inner);
     });
     worker.run(worker.phase->tasks, [&](i64 block, i64) {
       const ExpertPlan::Group& group = plan.groups[plan.group_of_block[block]];
@@ -183,8 +199,11 @@ struct Experts {
       own.stage_block<T>(view, block);
     });
     multiply<T>(worker, plan, second);
-    worker.run(worker.phase->tasks, [&](i64 index, i64) {
-      adapt<T>(plan.runs[index], DOWN_PROJ, second, gated + plan.runs[index].first * inner, 0, second.outputs);
+    expected = -1;
+    worker.run(worker.phase->tasks, [&](i64 index, i64 next) {
+      const ExpertPlan::Run& run = plan.runs[index];
+      const bool fetched = std::exchange(expected, next) == index;
+      adapt<T>(run, plan.runs[next], fetched, DOWN_PROJ, second, gated + run.first * inner, 0, second.outputs);
     });
     worker.for_rows(gate_up.rows, [&](i64 row) { combine(plan, second.out, row); });
   }

@@ -116,9 +116,9 @@ struct AdaptedLinear {
 
   // Fetches the rows of A or of B that start at an offset, for as long as they follow each other in the pool.
   template <class T> Stream stream(const Piece& piece, i64 offset, i64 stride, i64 steps) const {
-    const i64 in_page = lora.page_stride - (offset & ((i64{1} << lora.page_bits) - 1));
-    return piece.ranks ? Stream(lora.row<T>(piece.slot, offset), std::min(in_page, piece.ranks * stride) * sizeof(T), steps)
-                       : Stream();
+    if (!piece.ranks) return Stream();
+    const NextFactors::Range rows = lora.range<T>(piece.slot, offset, piece.ranks * stride);
+    return Stream(rows.first, rows.bytes, steps);
   }
 
   template <class T> void work_on(const Worker& worker, Piece& piece, bool fetched, const Piece& next) const {

@@ -14,6 +14,11 @@ constexpr int SHRINK_ROWS = REGISTERS / 8, SHRINK_RANKS = 4;
 struct LoraTile { int32_t first_row, rows, slots[MAX_STACK]; };
 struct LoraEntry { i64 rank, a, b, bias, gain, shift, row_map, rows; };
 
+// The factors of the LoRA that a thread will apply next. They are fetched while it computes this one.
+struct NextFactors {
+  struct Range { const void* first; i64 bytes; } a, b;
+};
+
 struct Lora {
   float* out;
   const void* x;  // rows of floats, or for an embedding its tokens
@@ -35,6 +40,12 @@ struct Lora {
     return read<int32_t>(row<T>(slot, entry.row_map + token * (sizeof(int32_t) / sizeof(T))));
   }
 
+  // That many values from an offset, or as many of them as follow each other in the pool.
+  template <class T> NextFactors::Range range(i64 slot, i64 offset, i64 values) const {
+    const i64 in_page = page_stride - (offset & ((i64{1} << page_bits) - 1));
+    return {row<T>(slot, offset), std::min(in_page, values) * i64{sizeof(T)}};
+  }
+
   // Calls body(first column, columns) for stretches of a row that are contiguous in the pool. Most rows are one.
   template <class Body> INLINE void for_stretches(i64 width, Body&& body) const {
     const i64 overhang = page_stride - (i64{1} << page_bits);
@@ -51,7 +62,8 @@ struct Lora {
   }
 
   // low[r][j] = scale * dot(rows[r], a[j])
-  template <int Rows, class T> void shrink(float* low, const float* rows, const T* const* a, float scale) const {
+  template <int Rows, class T>
+  void shrink(float* low, const float* rows, const T* const* a, float scale, Stream& ahead) const {
     Vec sums[Rows][SHRINK_RANKS] = {};
     auto step = [&](i64 k, i64 count) __attribute__((always_inline)) {
       Vec weights[SHRINK_RANKS];
@@ -62,7 +74,10 @@ struct Lora {
       }
     };
     i64 k = 0;
-    for (; k + LANES <= inputs; k += LANES) step(k, LANES);
+    for (; k + LANES <= inputs; k += LANES) {
+      ahead.step();
+      step(k, LANES);
+    }
     if (k < inputs) step(k, inputs - k);
     UNROLL for (int r = 0; r < Rows; ++r)
       UNROLL for (int j = 0; j < SHRINK_RANKS; ++j) low[r * RANK_BLOCK + j] = scale * sum(sums[r][j]);
@@ -70,14 +85,16 @@ struct Lora {
 
   // columns += low · the `ranks` rows of Bᵀ that start at `offset`
   template <class T>
-  void expand(float* columns, i64 height, i64 width, const float* low, i64 slot, i64 offset, i64 ranks) const {
+  void expand(float* columns, i64 height, i64 width, const float* low, i64 slot, i64 offset, i64 ranks,
+              NextFactors::Range next = {}) const {
+    Stream ahead(next.first, next.bytes, ceil_div(height, TILE_ROWS) * ceil_div(width, TILE_COLUMNS));
     for_stretches(width, [&](i64 column, i64 count) {
       const T* b[RANK_BLOCK];
       for (i64 j = 0; j < ranks; ++j) b[j] = row<T>(slot, offset + j * round_up(width, ROW_ALIGN) + column);
       for (i64 r = 0; r < height; r += TILE_ROWS)
         with_constant<TILE_ROWS>(height - r, [&](auto rows) {
           float* to = columns + r * outputs + column;
-          add_product<rows.value>(to, outputs, count, low + r * RANK_BLOCK, RANK_BLOCK, b, ranks);
+          add_product<rows.value>(to, outputs, count, low + r * RANK_BLOCK, RANK_BLOCK, b, ranks, ahead);
         });
     });
   }
@@ -94,7 +111,9 @@ struct Lora {
     }
   }
 
-  template <class T> void apply(const LoraTile& tile, i64 slice, i64 slot, const LoraEntry& entry, float scale) const {
+  template <class T>
+  void apply(const LoraTile& tile, i64 slice, i64 slot, const LoraEntry& entry, float scale, NextFactors next = {},
+             bool fetched = false) const {
     const i64 width = widths[slice], padded = round_up(width, ROW_ALIGN);
     float* columns = out + tile.first_row * outputs;
     for (i64 before = 0; before < slice; ++before) columns += widths[before];
@@ -107,16 +126,20 @@ struct Lora {
         a[j] = row<T>(slot, entry.a + (first + std::min(j, ranks - 1)) * round_up(inputs, ROW_ALIGN));
       // Memory streams far faster front to back than in the interleaved order in which the products read it.
       const i64 stretch = std::min(width, page_stride - (i64{1} << page_bits));
-      for (i64 j = 0; j < ranks; ++j) prefetch(a[j], inputs * sizeof(T));
-      for (i64 j = 0; j < ranks; ++j) prefetch(row<T>(slot, b + j * padded), stretch * sizeof(T));
+      for (i64 j = 0; j < ranks && !fetched; ++j) prefetch(a[j], inputs * sizeof(T));
+      for (i64 j = 0; j < ranks && !fetched; ++j) prefetch(row<T>(slot, b + j * padded), stretch * sizeof(T));
 
+      const i64 steps = ceil_div(tile.rows, SHRINK_ROWS) * ceil_div(ranks, SHRINK_RANKS) * ceil_div(inputs, LANES);
+      Stream ahead(next.a.first, next.a.bytes, steps);
       float low[LORA_TILE_ROWS * RANK_BLOCK];
       for (i64 r = 0; r < tile.rows; r += SHRINK_ROWS)
         for (i64 j = 0; j < ranks; j += SHRINK_RANKS)
           with_constant<SHRINK_ROWS>(tile.rows - r, [&](auto height) {
-            shrink<height.value>(low + r * RANK_BLOCK + j, rows + r * inputs, a + j, scale);
+            shrink<height.value>(low + r * RANK_BLOCK + j, rows + r * inputs, a + j, scale, ahead);
           });
-      expand<T>(columns, tile.rows, width, low, slot, b, ranks);
+      expand<T>(columns, tile.rows, width, low, slot, b, ranks, next.b);
+      next = {};
+      fetched = false;
     }
     finish<T>(columns, outputs, tile.rows, 0, width, slot, entry, scale);
   }
@@ -179,9 +202,10 @@ struct Lora {
           if (!count) break;
           std::fill(own + count, own + SHRINK_RANKS, own[0]);
           float sums[LORA_TILE_ROWS * RANK_BLOCK];
+          Stream nothing;
           for (i64 r = 0; r < tile.rows; r += SHRINK_ROWS)
             with_constant<SHRINK_ROWS>(tile.rows - r, [&](auto height) {
-              shrink<height.value>(sums + r * RANK_BLOCK, rows + r * inputs, own, 1.f);
+              shrink<height.value>(sums + r * RANK_BLOCK, rows + r * inputs, own, 1.f, nothing);
             });
           for (i64 r = 0; r < tile.rows; ++r)
             for (i64 j = 0; j < count; ++j) logits[r * outputs + tokens[j]] = sums[r * RANK_BLOCK + j];

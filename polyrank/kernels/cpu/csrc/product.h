@@ -86,9 +86,10 @@ INLINE void accumulate(Vec (&sums)[Rows][Vecs], const float* left, i64 stride, c
 // out[Rows, width] += left[Rows, depth] · right, whose rows are scattered and padded to whole vectors.
 template <int Rows, class T>
 void add_product(float* out, i64 out_stride, i64 width, const float* left, i64 left_stride, const T* const* right,
-                 i64 depth) {
+                 i64 depth, Stream& ahead) {
   i64 column = 0;
   for (; column + TILE_COLUMNS <= width; column += TILE_COLUMNS) {
+    ahead.step();
     Vec sums[Rows][TILE_VECS];
     UNROLL for (int r = 0; r < Rows; ++r)
       UNROLL for (int v = 0; v < TILE_VECS; ++v) sums[r][v] = load(out + r * out_stride + column + v * LANES);
