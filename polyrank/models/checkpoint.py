@@ -152,8 +152,10 @@ class Checkpoint:
 
     def weights(self, kernels: Kernels) -> Weights:
         """Opens the weights for loading. On the meta device, only their shapes are worked out."""
-        readers = open_shards(self.shards)
-        if kernels.device.type == "meta":
+        self.base()  # its fingerprint maps much of the files for a moment, which is better done before they are loaded
+        only_shapes = kernels.device.type == "meta"
+        readers = open_shards(self.shards, mapped=only_shapes)
+        if only_shapes:
             readers |= {name: partial(read().to, "meta") for name, read in readers.items() if not name.endswith(SHAPE)}
         elif self.quantisation:
             when = " at load" if self.quantisation.at_load else ""
@@ -166,6 +168,10 @@ class Checkpoint:
 
     def base(self) -> Base:
         """The base model's tensors, for whatever is defined against them."""
+        return self._base
+
+    @cached_property
+    def _base(self) -> Base:
         shards = self.shards
 
         def open_files() -> Readers:

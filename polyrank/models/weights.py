@@ -38,10 +38,13 @@ def fetch_shards(source: str, folder: Path, fetch: Callable[[Sequence[str]], Pat
     return [folder / name for name in names]
 
 
-def open_shards(paths: Sequence[Path]) -> dict[str, Callable[[], Tensor]]:
-    """Returns a function for each tensor that reads it."""
+def open_shards(paths: Sequence[Path], mapped: bool = True) -> dict[str, Callable[[], Tensor]]:
+    """Returns a function for each tensor that reads it.
+
+    A `mapped` tensor costs nothing until it is touched, but then counts as the process's memory while its file is open.
+    """
     try:
-        shards = [safe_open(path, "pt") for path in paths]
+        shards = [safe_open(path, "pt", backend="mmap" if mapped else "pread") for path in paths]
     except (SafetensorError, OSError) as error:
         raise ConfigError(f"The model's weights cannot be read: {error}") from error
     return {name: partial(shard.get_tensor, name) for shard in shards for name in shard.keys()}  # noqa: SIM118

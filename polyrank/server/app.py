@@ -21,7 +21,7 @@ from starlette.types import ASGIApp
 
 from polyrank import __version__
 from polyrank.core.engine import Engine, tune_interpreter
-from polyrank.core.worker.host_limits import keep_freed_memory
+from polyrank.core.worker.host_limits import keep_freed_memory, return_freed_memory
 from polyrank.errors import AdapterError, ConfigError, PolyrankError, UnavailableError
 from polyrank.server.audit import Audit
 from polyrank.server.auth import Keys, RequireKeys
@@ -173,6 +173,7 @@ def launch_adapters(engine: Engine, adapters: Sequence[tuple[str, str]]) -> None
 
 def tune_process(engine: Engine) -> None:
     tune_interpreter()
+    return_freed_memory()
     if engine.modalities and engine.kernels.startswith("cpu"):
         keep_freed_memory()
 

@@ -53,6 +53,12 @@ def free_bytes() -> int:
     return min([psutil.virtual_memory().available, *limits])
 
 
+def return_freed_memory() -> None:
+    """Has glibc give the system what has been freed so far, such as the temporary tensors of loading."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """Tells glibc to keep freed memory instead of returning it to the system. This is a setting of the whole process.
 
