@@ -40,7 +40,8 @@ def install(*arguments: str) -> bool:
 def newest_cpu_build(package: str, *source: str) -> str | None:
     """Returns it as a requirement. Without a `source`, pip's own settings say where to look."""
     command = [*_PIP, "index", "versions", package, "--retries=0", "--timeout=15", *source]
-    listing = subprocess.run(command, capture_output=True, text=True).stdout
+    environment = os.environ | {"PIP_QUIET": "0"}  # a quiet pip lists nothing
+    listing = subprocess.run(command, capture_output=True, text=True, env=environment).stdout
     versions = re.search(r"Available versions:.*?([\d.]+\+cpu)\b", listing)
     return f"{package}=={versions[1]}" if versions else None
 
