@@ -26,7 +26,7 @@ _MP3_SLACK_SECONDS = 0.3
 _LOUDEST = 1e6  # full scale is 1
 # libsndfile decodes what there is of a truncated file, and reports the truncation only in its log.
 _SHORT_WAV = re.compile(r"^data : (\d+) \(should be", re.MULTILINE)
-_SHORT_OGG = "Junk after the last page"
+_SHORT_OGG = re.compile("Junk after the last page|File ended unexpectedly")  # the words vary with its version
 _UNKNOWN_WAV_SIZE = 0x7FFF0000  # programs that write to a pipe claim this size or more
 
 Samples = NDArray[np.float32]
@@ -63,7 +63,7 @@ def _blocks(file: "soundfile.SoundFile") -> Iterator[Samples]:
             break
         yield block
     claimed = _SHORT_WAV.search(file.extra_info)
-    if (claimed and int(claimed[1]) < _UNKNOWN_WAV_SIZE) or _SHORT_OGG in file.extra_info:
+    if (claimed and int(claimed[1]) < _UNKNOWN_WAV_SIZE) or _SHORT_OGG.search(file.extra_info):
         raise RequestError("the file is truncated")
 
 

@@ -181,6 +181,15 @@ def http(lm, tmp_path_factory):
     assert not psutil.wait_procs(started, 30)[1]
 
 
+def test_a_conversation_stays_where_its_prefix_is(http):
+    """It comes first. After other traffic, a replica may be over its share of requests, and is then passed over."""
+    admin = Client(http, "boss")
+    for seed in range(6):
+        prompt = random_prompt(64, seed)
+        usages = [admin.ask(prompt=prompt + more).json()["usage"] for more in ([], [40], [40, 41])]
+        assert [each["prompt_tokens_details"]["cached_tokens"] >= 64 for each in usages] == [False, True, True]
+
+
 def test_one_port_has_the_whole_api(http, lm):
     acme = tenant(http, "acme", limits={"requests_per_minute": 1000})
     for name in "ABAB":
@@ -213,14 +222,6 @@ def test_ray_keeps_to_this_machine(http):
     assert all(each.environ().get("RAY_USAGE_STATS_ENABLED") == "0" for each in processes if each.name() == "raylet")
     peers = {each.raddr.ip for process in processes for each in process.net_connections() if each.raddr}
     assert peers and peers <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-
-
-def test_a_conversation_stays_where_its_prefix_is(http):
-    admin = Client(http, "boss")
-    for seed in range(6):
-        prompt = random_prompt(64, seed)
-        usages = [admin.ask(prompt=prompt + more).json()["usage"] for more in ([], [40], [40, 41])]
-        assert [each["prompt_tokens_details"]["cached_tokens"] >= 64 for each in usages] == [False, True, True]
 
 
 def test_a_client_that_leaves_frees_its_replica(http):

@@ -182,7 +182,7 @@ def test_a_multimodal_model_under_its_published_names(start, tmp_path, capsys, w
     oracle.check(engine.batch([greedy(messages, "dora", 4)])[0], "dora", oracle.inputs(messages)[1])
     flags = ["--kv-cache-memory-bytes", "4000000"]
     main(["verify", oracle.source, *flags, *(["--quantization", quantization] if quantization else [])])
-    assert "All 2 answers equal" in capsys.readouterr().out
+    assert "All 4 answers equal" in capsys.readouterr().out
 
 
 def test_unused_scales_are_mentioned(quantised, caplog):
@@ -238,7 +238,7 @@ def tensors_with(layout="pack-quantized", weights=None, **fields):
         (tensors_with(), "fp8", "quantised as compressed-tensors"),
         ({"quant_method": "gptq"}, None, "gptq"),
         ({"load_in_8bit": False, "load_in_4bit": True}, None, "bitsandbytes"),
-        ({"quant_method": "mxfp4"}, None, "mxfp4"),
+        ({"quant_method": "fp_quant"}, None, "fp_quant"),
         ("awq", None, "not an object"),
         ({"quant_method": "awq", "version": "gemv"}, None, "version gemv"),
         ({"quant_method": "awq", "backend": "llm-awq"}, None, "llm-awq"),
