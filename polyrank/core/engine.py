@@ -143,6 +143,7 @@ class Engine:
         stack.callback(self._input_processor.close)
         self.codec = text_profiles.base.codec
         self.kernels = kernels.name
+        self.allocates_in_steps = checkpoint.family.allocates_in_steps or bool(self._modalities)  # as towers do
         logger.info(
             "%s is loaded as %s on %s in %s. Kernels: %s. KV pool: %s tokens. Adapter pool: %s MiB",
             self.name,

@@ -174,7 +174,7 @@ def launch_adapters(engine: Engine, adapters: Sequence[tuple[str, str]]) -> None
 def tune_process(engine: Engine) -> None:
     tune_interpreter()
     return_freed_memory()
-    if engine.modalities and engine.kernels.startswith("cpu"):
+    if engine.allocates_in_steps and engine.kernels.startswith("cpu"):
         keep_freed_memory()
 
 

@@ -62,8 +62,8 @@ def return_freed_memory() -> None:
 def keep_freed_memory() -> None:
     """Tells glibc to keep freed memory instead of returning it to the system. This is a setting of the whole process.
 
-    A tower frees and allocates megabytes at every layer. glibc would hand them back each time, and the page faults
-    then take a third of the tower's time on a CPU.
+    A tower, like the general model, frees and allocates megabytes at every layer. glibc would hand them back each time,
+    and the page faults then take a third of its time on a CPU.
     """
     if platform.libc_ver()[0] == "glibc":
         sizes = {_M_MMAP_THRESHOLD: 32 << 20, _M_TOP_PAD: 64 << 20, _M_TRIM_THRESHOLD: 128 << 20}

@@ -134,7 +134,9 @@ class CpuKernels(Kernels):
 
     def _call(self, op: Op, *fields: Field) -> None:
         if self._recording is None:
-            self.run(lambda: self._call(op, *fields))
+            calls = CallList(self._library, self.dtype)
+            calls.add(op, *fields)
+            calls()
         else:
             self._recording.add(op, *fields)
 
