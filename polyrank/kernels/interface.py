@@ -58,7 +58,8 @@ class Quantised:
             return groups.repeat_interleave(self.group, dim=-1)[..., : self.codes.shape[-1]]
 
         if not self.scales.is_floating_point():
-            return _e2m1_values(self.codes) * spread(torch.exp2(self.scales.float() - 127))
+            powers = (self.scales.int() << 23).view(torch.float32)  # on a GPU, exp2 would be compiled at first use
+            return _e2m1_values(self.codes) * spread(powers)
         values = self.codes.float() - (0 if self.zeros is None else spread(self.zeros))
         return values * spread(self.scales)
 
