@@ -131,7 +131,7 @@ class LoraTable:
 
 @dataclass(frozen=True)
 class LoraRows:
-    """Which adapters act on which rows. Tiles are in order and do not overlap; one with no rows is padding."""
+    """Which adapters act on which rows. Tiles are in order and do not overlap. Padding has no rows, and is last."""
 
     table: LoraTable
     tiles: Tensor  # int32 [tiles, 2 + MAX_STACK]: first row, rows, then slots (-1 for none)

@@ -87,7 +87,7 @@ def test_a_decode_step_is_one_upload_one_graph_and_the_sampler(seen):
 def test_a_prefill_step_s_launches(seen):
     """In a layer: two norms, RoPE, attention and its join, the gate, and four products with two launches of SGMV."""
     assert seen["1 steps"]["cublas_launches"] == 4 * LAYERS + 1
-    assert seen["1 steps"]["triton_launches"] == 14 * LAYERS + 4
+    assert seen["1 steps"]["triton_launches"] == 14 * LAYERS + 5
 
 
 def test_the_peak_is_within_the_memory_allowed_and_near_it(seen):
@@ -113,7 +113,7 @@ def test_towers_avoid_cudnn_s_attention(counting, qwen):
 def test_the_kernels_read_their_gpu_model_s_table(counting, tmp_path):
     for gpu, depth in ("Stand-in-H100", 64), ("Stand-in-A100", 128):
         (tmp_path / f"{gpu}.json").write_text(json.dumps({"tiles": {"shrink inputs=4096 rows=16": {"depth": depth}}}))
-    assert counting("tiles_in_use", tmp_path) == {"workers": 8, "depth": 64, "warps": 4, "stages": 3}
+    assert counting("tiles_in_use", tmp_path) == {"workers": 8, "depth": 64, "warps": 4, "stages": 3, "resident": 8}
 
 
 def test_no_garbage_collection_interrupts_a_capture(counting):

@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import itertools
 import random
+from collections import Counter
 
 import pytest
 import torch
+from torch.nn import functional
 
 from polyrank.kernels.interface import PAGE_TOKENS, Heads, PagedRows, Quantised, ceil_div
 from polyrank.lora.layout import Layout
@@ -34,7 +36,7 @@ FP8 = torch.float8_e4m3fn
 
 @pytest.fixture
 def triton(monkeypatch):
-    """Makes kernels that keep their launches' grids, by name, in `grids`."""
+    """Makes kernels that keep their launches' `grids` and `outputs`, by name."""
 
     def triton(dtype, **settings):
         torch.manual_seed(0)
@@ -44,10 +46,13 @@ def triton(monkeypatch):
             kernels = RecordingKernels(torch.device("cpu"), dtype)
             if dtype == torch.bfloat16:
                 teach_the_interpreter_bfloat16(monkeypatch.setattr)
-        launch, kernels.grids = kernels.launch, {}
+        launch = kernels.launch
+        kernels.grids = {}
+        kernels.outputs = {}
 
         def noting(kernel, grid, *arguments, **constants):
             kernels.grids.setdefault(kernel.__name__, []).append(grid)
+            kernels.outputs.setdefault(kernel.__name__, []).append(arguments[0])
             launch(kernel, grid, *arguments, **constants)
 
         for name, value in (settings | {"launch": noting}).items():
@@ -130,6 +135,17 @@ def test_lora_on_long_inputs_and_wide_outputs(triton, inputs, widths, rank):
     wanted = expected(exact(out), x)
     kernels.lora(out, x, dataclasses.replace(rows, tiles=rows.tiles[:1]), 0, widths)
     assert_near(out, wanted, out.dtype)
+
+
+def test_the_grids_of_sgmv_do_not_grow_with_a_graph_s_padding(triton):
+    kernels = triton(torch.float32, processors=1)
+    rows, expected = adapted_case(kernels, 32, (300, 24), 5)
+    padding = {name: functional.pad(getattr(rows, name), (0, 0, 0, 500)) for name in ("tiles", "scales")}
+    x, out = noise(kernels, 3, 32), noise(kernels, 3, 324)
+    wanted = expected(exact(out), x)
+    kernels.lora(out, x, dataclasses.replace(rows, **padding), 0, (300, 24))
+    assert_near(out, wanted, out.dtype)
+    assert kernels.grids == {"shrink": [(8,)], "expand": [(8,)]}
 
 
 def test_a_captured_adapted_product_over_split_quantised_weights(triton):
@@ -229,18 +245,57 @@ def test_captured_split_attention_follows_the_real_lengths(triton, dtype, heads,
     replay()
     assert_near(out[:3], second[3], dtype)
     assert torch.equal(out[3], padding)
-    assert kernels.grids["attention"][0] == (4, heads.keys, 3)
+    assert splits_by_row(kernels) == ({0: 1, 1: 2, 2: 1} if window == NO_WINDOW else {0: 1, 1: 1, 2: 2})
 
 
-@pytest.mark.parametrize(("window", "horizon"), [(NO_WINDOW, 0), (3, 0), (NO_WINDOW, 52)])
+def splits_by_row(kernels):
+    """Returns how many programs attend for each tile of the last work list, by the tile's first row."""
+    items = kernels.outputs["plan_splits"][-1].tolist()
+    return Counter(first_row for first_row, *_, splits, _ in items if splits)
+
+
+@pytest.mark.parametrize("window", [NO_WINDOW, 1024])
+def test_no_program_of_attention_has_twice_its_share_of_a_large_batch(triton, window):
+    """An H100 with Llama's heads: 300 decodes, of which two are long, then a prompt's tiles, then padding."""
+    kernels = triton(torch.float16)
+    positions = [32767 if row in (7, 290) else 100 + row for row in range(300)]
+    tiles = [(row, 1, position, 0, 0) for row, position in enumerate(positions)]
+    tiles += [(300, 16, 0, 0, 0), (316, 5, 16, 0, 0), *[(0,) * 5] * 9]
+    rows = PagedRows(None, ints(kernels, tiles), None, tile_rows=16)
+    work = kernels._work_list(rows, range(len(tiles)), 49, window, False, 32)
+    splits = splits_by_row(kernels)
+    blocks = {row: ceil_div(at + count, 32) - max(0, at + 1 - window) // 32 for row, count, at, *_ in tiles if count}
+    assert splits.keys() == blocks.keys()
+    assert max(blocks[row] / splits[row] for row in blocks) < 2 * ceil_div(sum(blocks.values()), 49)
+    assert {row for row in splits if splits[row] > 1} == ({7, 290} if window == NO_WINDOW else set())
+    listed = sorted((row, split, count) for row, *_, split, count, _ in work.tolist() if count)
+    assert listed == [(row, split, splits[row]) for row in sorted(splits) for split in range(splits[row])]
+
+
+def test_a_step_of_decodes_and_a_prompt_with_more_splits_than_are_joined_at_once(triton, monkeypatch):
+    monkeypatch.setattr("polyrank.kernels.triton.launch.attention._JOINED_VALUES", 2 * 16)
+    kernels = triton(torch.float32, processors=3)
+    heads = Heads(2, 1, 16)
+    qkv, cache, rows, expected = attention_case(kernels, heads, [(3, 1), (170, 1), (60, 5)], 16, NO_WINDOW)
+    first_layer, second_layer = noise(kernels, 2, 7, 32)
+    kernels.run(
+        lambda: [kernels.attention(out, qkv, cache, rows, heads, NO_WINDOW) for out in (first_layer, second_layer)]
+    )
+    assert_near(first_layer, expected, torch.float32)
+    assert torch.equal(first_layer, second_layer)
+    assert splits_by_row(kernels) == {0: 1, 1: 5, 2: 2}
+    assert len(kernels.grids["plan_splits"]) == 1
+
+
+@pytest.mark.parametrize(("window", "horizon"), [(NO_WINDOW, 0), (35, 0), (NO_WINDOW, 84)])
 def test_split_attention_of_tall_tiles(triton, window, horizon):
     """Some rows of a tile see nothing in a split that others need."""
-    kernels, heads = triton(torch.float32, processors=3), Heads(2, 1, 16)
-    qkv, cache, rows, expected = attention_case(kernels, heads, [(30, 22)], 16, window, horizon)
+    kernels, heads = triton(torch.float32, processors=2), Heads(2, 1, 16)
+    qkv, cache, rows, expected = attention_case(kernels, heads, [(62, 22)], 16, window, horizon)
     out = noise(kernels, 22, 32)
     kernels.attention(out, qkv, cache, rows, heads, window)
     assert_near(out, expected, out.dtype)
-    assert kernels.grids["attention"] == [(3, 1, 4)]
+    assert min(splits_by_row(kernels).values()) > 1
 
 
 @pytest.mark.parametrize(
@@ -260,7 +315,7 @@ def test_long_chunks_go_through_flash_attention(triton, monkeypatch, window, scr
     kernels.attention(out, qkv, cache, rows, heads, window)
     assert_near(out, expected, out.dtype)
     assert next(calls) == flash_calls
-    assert [grid[0] for grid in kernels.grids["attention"]] == paged_tiles
+    assert [len(work) - 1 for work in kernels.outputs["plan_splits"]] == paged_tiles
 
 
 def test_torch_accepts_the_call_of_flash_attention():

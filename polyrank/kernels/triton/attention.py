@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from polyrank.kernels import interface
+from polyrank.kernels.triton.attention_splits import ITEM, RECORD_TAIL, SPLIT, SPLITS
 
 PAGE = tl.constexpr(interface.PAGE_TOKENS)
 LOG2_E = tl.constexpr(1.4426950408889634)
-RECORD_TAIL = tl.constexpr(4)  # values after a split's result: its log-weight, then padding for alignment
 
 
 @triton.jit
@@ -78,17 +78,16 @@ def rotate_and_store(
     tl.store(key + PAGE * SIZE, value, mask=inside)
 
 
-@triton.jit(do_not_specialize=["first_tile"])
+@triton.jit
 def attention(
     out: tl.tensor,
-    parts: tl.tensor,
+    records: tl.tensor,
     qkv: tl.tensor,
     cache: tl.tensor,
-    tiles: tl.tensor,
+    work: tl.tensor,
     pages: tl.tensor,
     sinks: tl.tensor,
     scale: float,
-    first_tile: int,
     WINDOW: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -101,18 +100,23 @@ def attention(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Online softmax over blocks of keys. Grid: tiles, key heads, splits.
+    """Online softmax over blocks of keys. Grid: the items of `attention_splits`' work list, times key heads.
 
     A block's rows are the tile's tokens times the query heads of one group, so each key is loaded once for all of
     them, and a decode tile of one token still uses the tensor cores.
 
-    The splits share the blocks that the tile really sees. If there are several, each leaves a record in `parts` for
-    every row and query head: its own result, then the base-2 logarithm of its weight.
+    The splits share the blocks that the tile really sees. If there are several, each leaves a record for every
+    row and query head: its own result, then the base-2 logarithm of its weight.
     """
-    tile, head = tiles + (first_tile + tl.program_id(0)) * 5, tl.program_id(1)
-    count, position = tl.load(tile + 1), tl.load(tile + 2)
-    if count == 0:
+    place = tl.program_id(0) // KEYS
+    head = tl.program_id(0) % KEYS
+    tile = work + place * ITEM
+    splits = tl.load(tile + SPLITS)
+    if splits == 0:
         return
+    split = tl.load(tile + SPLIT)
+    count = tl.load(tile + 1)
+    position = tl.load(tile + 2)
     pages += tl.load(tile + 3)
     group: tl.constexpr = QUERIES // KEYS
     lanes = tl.arange(0, BLOCK_QUERIES)
@@ -129,7 +133,6 @@ def attention(
     horizon = 0 if CAUSAL else tl.load(tile + 4)
     end = tl.maximum(position + count, horizon)
     newest = tl.maximum(position + tokens, horizon - 1)[:, None]
-    split, splits = tl.program_id(2), tl.num_programs(2)
     if sinks is not None:  # the first split starts as if it had seen them
         peak = tl.where(split == 0, tl.load(sinks + head * group + lanes % group) * LOG2_E, peak)
         total += tl.where(split == 0, 1.0, 0.0)
@@ -158,33 +161,7 @@ def attention(
     if splits == 1:
         tl.store(out + rows * QUERIES * SIZE + columns, mixed.to(out.dtype.element_ty), mask=live)
     else:
-        query = (tl.program_id(0) * ROWS + tokens) * QUERIES + head * group + lanes % group
-        records = parts + (query * splits + split) * (SIZE + RECORD_TAIL)
-        tl.store(records[:, None] + dims, mixed, mask=live)
-        tl.store(records + SIZE, peak + tl.log2(total), mask=tokens < count)
-
-
-@triton.jit(do_not_specialize=["first_tile", "splits"])
-def join_splits(
-    out: tl.tensor,
-    parts: tl.tensor,
-    tiles: tl.tensor,
-    first_tile: int,
-    splits: int,
-    SIZE: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-) -> None:
-    """The weighted mean of `attention`'s records, in a fixed order. Grid: tiles, rows of a tile, query heads."""
-    tile, token, head = tiles + (first_tile + tl.program_id(0)) * 5, tl.program_id(1), tl.program_id(2)
-    if token >= tl.load(tile + 1):
-        return
-    lanes, dims = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_SIZE)
-    query = (tl.program_id(0) * tl.num_programs(1) + token) * tl.num_programs(2) + head
-    records = parts + (query * splits + lanes) * (SIZE + RECORD_TAIL)
-    logs = tl.load(records + SIZE, lanes < splits, float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs))
-    results = tl.load(records[:, None] + dims[None, :], (lanes < splits)[:, None] & (dims < SIZE)[None, :], 0.0)
-    mixed = tl.sum(results * weights[:, None], axis=0) / tl.sum(weights)
-    where = out + ((tl.load(tile) + token).to(tl.int64) * tl.num_programs(2) + head) * SIZE + dims
-    tl.store(where, mixed.to(out.dtype.element_ty), dims < SIZE)
+        query = (place * ROWS + tokens) * QUERIES + head * group + lanes % group
+        record = records + query * (SIZE + RECORD_TAIL)
+        tl.store(record[:, None] + dims, mixed, mask=live)
+        tl.store(record + SIZE, peak + tl.log2(total), mask=tokens < count)

@@ -19,7 +19,6 @@ from polyrank.kernels.interface import GROUP_ALIGN, MAX_STACK, Quantised, ceil_d
 LEAST_TILE = 16  # the smallest size of a tensor core matmul, in any dimension
 TALL_TILE = 64  # rows, where many share their adapters or their weights
 MOST_WORKERS = 16
-MOST_KEY_SPLITS = 32
 QUANTISED_COLUMNS = 64  # the least that Hopper's tensor cores take from registers
 WIDE_HEAD = 256  # attention on wider heads takes half as many queries and keys at once, to fit shared memory
 _WORKER_INPUTS = 512
@@ -32,11 +31,13 @@ class ShrinkTiles(NamedTuple):
     depth: int  # inputs in one step of the sum
     warps: int
     stages: int
+    resident: int = 8  # the most programs for each multiprocessor; they take the tiles in use in turn
 
 
 class ExpandTiles(NamedTuple):
     columns: int
     warps: int
+    resident: int = 8
 
 
 class AttentionTiles(NamedTuple):
@@ -70,8 +71,14 @@ Tiles = TypeVar("Tiles", ShrinkTiles, ExpandTiles, AttentionTiles, QuantisedTile
 
 # What tuning tries, and all that a table may hold.
 CHOICES: Mapping[str, Mapping[str, tuple[int, ...]]] = {
-    "shrink": {"workers": (2, 4, 8, MOST_WORKERS), "depth": (64, 128, 256), "warps": (2, 4, 8), "stages": (2, 3, 4)},
-    "expand": {"columns": (64, 128, 256), "warps": (2, 4, 8)},
+    "shrink": {
+        "workers": (2, 4, 8, MOST_WORKERS),
+        "depth": (64, 128, 256),
+        "warps": (2, 4, 8),
+        "stages": (2, 3, 4),
+        "resident": (4, 8, 16),
+    },
+    "expand": {"columns": (64, 128, 256), "warps": (2, 4, 8), "resident": (4, 8, 16)},
     "attention": {"keys": (32, 64, 128), "warps": (2, 4, 8), "stages": (2, 3, 4), "resident": (2, 3, 4, 6, 8)},
     "quantised": {"warps": (4, 8), "stages": (2, 3, 4, 5), "resident": (1, 2, 4)},
     "experts": {"columns": (64, 128, 256), "depth": (64, 128, 256), "warps": (4, 8), "stages": (2, 3, 4, 5)},
@@ -133,7 +140,7 @@ class Tiling:
             keys=16 if self._float32 else keys,
             warps=8 if self._float32 or head_size > 128 else 4,
             stages=3,  # page numbers are fetched two blocks ahead, and keys and values one
-            resident=4,
+            resident=3,  # as many as fit under every supported version of Triton
         )
         phase = "decode" if decoding else "prefill"
         return self._tuned(f"attention {phase} head={power_of_two(head_size)} queries={block_queries}", default)
@@ -165,11 +172,6 @@ class Tiling:
 def low_width(summed_rank: int, workers: int) -> int:
     """Returns the columns of scratch that shrink may fill for one row and slice."""
     return round_up(summed_rank, LEAST_TILE) + MAX_STACK * workers * LEAST_TILE
-
-
-def key_splits(programs: int, wanted_programs: int) -> int:
-    """Returns the number of splits of each sequence's keys, given that attention has `programs` without splitting."""
-    return max(1, min(MOST_KEY_SPLITS, wanted_programs // programs))
 
 
 def quantised_depth(weight: Quantised, dtype: torch.dtype) -> int:

@@ -9,10 +9,15 @@ from polyrank.kernels.interface import (
     Heads,
     Norm,
     PagedRows,
+    ceil_div,
 )
-from polyrank.kernels.triton import attention, prefill, tiling
+from polyrank.kernels.triton import attention, attention_splits, prefill, tiling
 from polyrank.kernels.triton.launch.base import Launcher
 from polyrank.kernels.triton.tiling import LEAST_TILE, power_of_two
+
+_PLANNED_ITEMS = 16  # by one program
+_PLANNED_TILES = 256  # that it reads at once
+_JOINED_VALUES = 4096  # that a program reads at once
 
 
 class AttentionLauncher(Launcher):
@@ -99,29 +104,28 @@ class AttentionLauncher(Launcher):
     ) -> None:
         block_queries = max(LEAST_TILE, power_of_two(rows.tile_rows * heads.group))
         choice = self.tiling.attention(heads.size, block_queries, rows.tile_rows == 1)
-        splits = tiling.key_splits(len(tiles) * heads.keys, choice.resident * self.processors)
-        records = len(tiles) * rows.tile_rows * heads.queries * splits if splits > 1 else 1
-        record_width = heads.size + attention.RECORD_TAIL.value
-        partial_sums = torch.empty((records, record_width), dtype=torch.float32, device=out.device)
-        sizes = {"SIZE": heads.size, "BLOCK_SIZE": max(LEAST_TILE, power_of_two(heads.size))}
+        shares = max(1, choice.resident * self.processors // heads.keys)
+        work = self._work_list(rows, tiles, shares, window, causal, choice.keys)
+        record_width = heads.size + attention_splits.RECORD_TAIL.value
+        records = self._scratch(shares, rows.tile_rows, heads.queries, record_width, dtype=torch.float32)
+        block_size = max(LEAST_TILE, power_of_two(heads.size))
+        sizes = {"QUERIES": heads.queries, "SIZE": heads.size, "BLOCK_SIZE": block_size}
         self.launch(
             attention.attention,
-            (len(tiles), heads.keys, splits),
+            (len(work) * heads.keys,),
             out,
-            partial_sums,
+            records,
             qkv,
             cache,
-            rows.tiles,
+            work,
             rows.pages,
             sinks,
             heads.size**-0.5,
-            tiles.start,
             WINDOW=window,
             SOFT_CAP=soft_cap,
             CAUSAL=int(causal),
-            PAGE_STRIDE=cache.stride(0),
             ROWS=rows.tile_rows,
-            QUERIES=heads.queries,
+            PAGE_STRIDE=cache.stride(0),
             KEYS=heads.keys,
             BLOCK_QUERIES=block_queries,
             BLOCK_KEYS=choice.keys,
@@ -129,15 +133,42 @@ class AttentionLauncher(Launcher):
             num_stages=choice.stages,
             **sizes,
         )
-        if splits > 1:
+        if shares > 1:
+            grid = shares, heads.queries
+            block_splits = min(32, _JOINED_VALUES // block_size)
             self.launch(
-                attention.join_splits,
-                (len(tiles), rows.tile_rows, heads.queries),
+                attention_splits.join_splits,
+                grid,
                 out,
-                partial_sums,
-                rows.tiles,
-                tiles.start,
-                splits,
-                BLOCK_SPLITS=tiling.MOST_KEY_SPLITS,
+                records,
+                work,
+                rows.tile_rows,
+                BLOCK_SPLITS=block_splits,
                 **sizes,
             )
+
+    def _work_list(
+        self, rows: PagedRows, tiles: range, shares: int, window: int, causal: bool, block_keys: int
+    ) -> Tensor:
+        """Returns the work list of these tiles. Within a step, the layers that see the same keys share one."""
+        key = rows.tiles.data_ptr(), tiles, shares, window, causal, block_keys
+        if self._step_tensors is not None and key in self._step_tensors:
+            return self._step_tensors[key]
+        work = self._scratch(shares + len(tiles), attention_splits.ITEM.value, dtype=torch.int32)
+        self.launch(
+            attention_splits.plan_splits,
+            (ceil_div(len(work), _PLANNED_ITEMS),),
+            work,
+            rows.tiles,
+            tiles.start,
+            len(tiles),
+            shares,
+            window,
+            int(causal),
+            block_keys,
+            BLOCK_ITEMS=_PLANNED_ITEMS,
+            BLOCK_TILES=_PLANNED_TILES,
+        )
+        if self._step_tensors is not None:
+            self._step_tensors[key] = work
+        return work

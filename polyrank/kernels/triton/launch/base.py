@@ -1,6 +1,7 @@
 """What all launches share: the device, its streams and graphs, and the tile choices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ class Launcher(Kernels):
             raise ConfigError("On a CPU the Triton kernels run only in the interpreter: set TRITON_INTERPRET=1")
         super().__init__(device, dtype, dtype)
         self._capturing = False
+        # What one launch works out for the later ones of the same `run` or graph. Outside those it is None.
+        self._step_tensors: dict[Hashable, Tensor] | None = None
         self._recorder: GraphRecorder | None = None
         self._warm: set[tuple[object, ...]] = set()  # the kinds of layer that have been compiled
         self.tiling = Tiling(dtype, {})
@@ -51,10 +54,17 @@ class Launcher(Kernels):
             return power_of_two(rows)
         return round_up(rows, 8 if rows <= 64 else 16)
 
+    def run(self, calls: Callable[[], None]) -> None:
+        self._step_tensors = {}
+        try:
+            calls()
+        finally:
+            self._step_tensors = None
+
     def capture(self, calls: Callable[[], None]) -> Callable[[], None]:
         self._capturing = True
         try:
-            return self.record(calls)
+            return self.record(partial(self.run, calls))
         finally:
             self._capturing = False
 

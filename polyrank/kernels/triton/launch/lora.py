@@ -72,20 +72,23 @@ class LoraLauncher(LinearLauncher):
                     "maxnreg": 128,  # or the assembler spills to save a few registers
                     **shared,
                 }
-                self.launch(sgmv.shrink, (tiles, slices, workers), low, x, rows.tiles, *pool, **constants)
+                programs = min(tiles * slices * workers, shrinking.resident * self.processors)
+                self.launch(sgmv.shrink, (programs,), low, x, rows.tiles, *pool, tiles, **constants)
 
         def expand() -> None:
             overhang = rows.table.values.shape[1] - rows.table.page_size
-            columns, warps = self.tiling.expand(sum(widths), rows.tile_rows, overhang)
+            columns, warps, resident = self.tiling.expand(sum(widths), rows.tile_rows, overhang)
+            jobs = tiles * sum(ceil_div(width, columns) for width in widths)
             self.launch(
                 sgmv.expand,
-                (tiles, sum(ceil_div(width, columns) for width in widths)),
+                (min(jobs, resident * self.processors),),
                 out,
                 low,
                 rows.tiles,
                 rows.scales,
                 *pool,
                 rows.table.scales[0, first_target:],
+                tiles,
                 **{f"WIDTH_{index}": widths[index] if index < slices else 0 for index in range(3)},
                 COLUMNS=columns,
                 num_warps=warps,
