@@ -151,7 +151,7 @@ def test_tuning_adds_a_clearly_faster_choice_to_the_table(tune, tmp_path, monkey
     assert tune()[f"{PREFILL_KEY}: speed_over_default"] == 2
     monkeypatch.setenv("POLYRANK_TILES_DIR", str(tmp_path))
     table = tile_tables.find_table("CPU (interpreter)")
-    assert table == earlier | {PREFILL_KEY: {"keys": 128, "warps": 4, "stages": 3, "resident": 4}}
+    assert table == earlier | {PREFILL_KEY: {"keys": 128, "warps": 4, "stages": 3, "resident": 3}}
     assert tile_tables.find_table("Another GPU") == {}
     assert Tiling(torch.bfloat16, table).attention(16, 64, False).keys == 128
     assert Tiling(torch.float32, table).attention(16, 64, False).keys == 16
