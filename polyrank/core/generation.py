@@ -3,17 +3,17 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import Future
-from contextlib import aclosing
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import TypeVar
 
-from polyrank import tracing
 from polyrank.core.frontend.detokenizer import IncrementalDetokenizer
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.request import SamplingParams
-from polyrank.core.results import Choice, Delta, Result
-from polyrank.core.scheduler.loop import EngineLoop, OutputQueue
+from polyrank.core.results import Choice, Delta, PendingDeltas, Result
+from polyrank.core.scheduler.loop import EngineLoop, OutputSink
 from polyrank.core.scheduler.output import EngineOutput
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.errors import EngineError, RequestError, UnavailableError
@@ -34,7 +34,7 @@ async def _await_shared(shared: Future[_Value]) -> _Value:
 class Generation:
     """A validated request that is ready to run.
 
-    Nothing runs until `stream` or `complete` is used, once. `result` fills up as the answer arrives.
+    Nothing runs until `stream`, `run` or `complete` is used, once. `result` fills up as the answer arrives.
     """
 
     def __init__(
@@ -63,34 +63,59 @@ class Generation:
         ]
         self._parsers = [form.parser() for _ in sequences if form.markers]
         self._constraints = [sequence.constraint for sequence in sequences]
+        self._held_back: list[EngineOutput] = []
         self._report = sequences[0].report
         self._form = form
         self._prompt_only = prompt_only
 
     async def stream(self) -> AsyncGenerator[Delta, None]:
-        """Runs the request and yields its deltas. Closing or cancelling the stream frees the request."""
+        """Runs the request and yields its deltas. Closing or cancelling the stream frees the request.
+
+        The tokens of a choice that arrive while the caller is busy come in one delta.
+        """
+        pending = PendingDeltas()
+        unfinished = len(self.result.choices)
+        async with self._running(partial(pending.put, 0), pending.fail):
+            while unfinished:
+                for delta in (await pending.take()).values():
+                    unfinished -= bool(delta.finish_reason)
+                    yield delta
+
+    async def run(self, on_delta: Callable[[Delta], None]) -> None:
+        """Runs the request to its end, and calls `on_delta` as each step's tokens arrive. Cancelling frees it."""
+        ended: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
+
+        def end(error: Exception | None) -> None:
+            if not ended.done():
+                ended.set_result(error)
+
+        def forward(delta: Delta) -> None:
+            on_delta(delta)
+            if not self._unfinished:
+                end(None)
+
+        async with self._running(forward, end):
+            if error := await ended:
+                raise error
+
+    async def complete(self) -> Result:
+        await self.run(lambda delta: None)
+        return self.result
+
+    @asynccontextmanager
+    async def _running(
+        self, on_delta: Callable[[Delta], None], on_error: Callable[[Exception], None]
+    ) -> AsyncIterator[None]:
+        """Submits the request, and frees it when the block ends."""
         if not self._unsent:
             raise RuntimeError("A generation runs only once")
-        output_queue = OutputQueue(asyncio.get_running_loop(), asyncio.Queue())
+        sink = OutputSink(asyncio.get_running_loop(), partial(self._receive, on_delta, on_error))
         lease = self._lease(self._unsent[0])
         try:
-            await self._submit(lease, output_queue)
-            # The outputs of other choices are held back until the first has the prompt's log-probabilities.
-            pending: list[EngineOutput] = []
-            while self._unfinished:
-                output = await output_queue.queue.get()
-                pending.append(output)
-                if not output.error and self._report.unscored(len(self.result.prompt_token_ids)) is not None:
-                    continue
-                while pending:
-                    output = pending.pop(0)
-                    if output.sequence in self._unfinished:
-                        with tracing.span("detokenise", "text"):
-                            delta = self._read(output)
-                        yield delta
+            await self._submit(lease, sink)
+            yield
         finally:
-            for sequence_id in self._unfinished:
-                self._loop.abort(sequence_id)
+            self._abort()
             if lease:
                 self._host.release(lease)
             del lease  # a cancellation's traceback keeps this frame, which must not keep the adapters
@@ -98,20 +123,37 @@ class Generation:
     def _lease(self, sequence: Sequence) -> HostLease | None:
         return self._host.lease(sequence.plan.adapters, sequence.scope.share) if sequence.plan.stack else None
 
-    async def _submit(self, lease: HostLease | None, output_queue: OutputQueue) -> None:
+    async def _submit(self, lease: HostLease | None, sink: OutputSink) -> None:
         sequences = self._unsent
         self._unsent = []  # sequences hold the adapters and the media, which this object must not keep alive
         loading = await _await_shared(lease.granted) if lease else {}
         weights = {digest: await _await_shared(future) for digest, future in loading.items()}
         for sequence in sequences:
             sequence.weights = weights
-        self._loop.submit(sequences, output_queue)
+        self._loop.submit(sequences, sink)
 
-    async def complete(self) -> Result:
-        async with aclosing(self.stream()) as deltas:
-            async for _ in deltas:
-                pass
-        return self.result
+    def _abort(self) -> None:
+        for sequence_id in self._unfinished:
+            self._loop.abort(sequence_id)
+        self._unfinished.clear()
+
+    def _receive(
+        self, on_delta: Callable[[Delta], None], on_error: Callable[[Exception], None], output: EngineOutput
+    ) -> None:
+        """Reads an output as it arrives, so that `result` and stop strings never wait for the caller."""
+        self._held_back.append(output)
+        # The outputs of other choices are held back until the first has the prompt's log-probabilities.
+        if not output.error and self._report.unscored(len(self.result.prompt_token_ids)) is not None:
+            return
+        outputs = self._held_back
+        self._held_back = []
+        try:
+            for output in outputs:
+                if output.sequence in self._unfinished:
+                    on_delta(self._read(output))
+        except Exception as error:
+            self._abort()
+            on_error(error)
 
     def _read(self, output: EngineOutput) -> Delta:
         if output.error is not None:

@@ -1,5 +1,6 @@
 """The results that a caller gets back, whole or as streamed deltas."""
 
+import asyncio
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -26,6 +27,19 @@ class Choice:
     def token_ids(self) -> list[int]:
         return [token.id for token in self.tokens]
 
+    def extend(self, delta: "Choice") -> None:
+        """Appends what the choice has gained since."""
+        self.text += delta.text
+        self.tokens += delta.tokens
+        self.offsets += delta.offsets
+        self.reasoning += delta.reasoning
+        for call in delta.tool_calls:
+            if self.tool_calls and self.tool_calls[-1].index == call.index:
+                self.tool_calls[-1].arguments += call.arguments
+            else:
+                self.tool_calls.append(replace(call))
+        self.finish_reason = delta.finish_reason
+
 
 class Delta(Choice):
     """What a choice has gained since its last delta."""
@@ -49,14 +63,44 @@ class Result:
         return sum(len(choice.tokens) for choice in self.choices)
 
     def add(self, delta: Delta) -> None:
-        choice = self.choices[delta.index]
-        choice.text += delta.text
-        choice.tokens += delta.tokens
-        choice.offsets += delta.offsets
-        choice.reasoning += delta.reasoning
-        for call in delta.tool_calls:
-            if call.id:
-                choice.tool_calls.append(replace(call))
-            else:
-                choice.tool_calls[call.index].arguments += call.arguments
-        choice.finish_reason = delta.finish_reason
+        self.choices[delta.index].extend(delta)
+
+
+class PendingDeltas:
+    """The deltas that a reader has yet to take, with those of one choice merged. For use on one event loop.
+
+    A reader that falls behind thus gets fewer, longer deltas, which lets it catch up.
+    """
+
+    def __init__(self) -> None:
+        self._deltas: dict[tuple[int, int], Delta] = {}  # by prompt and choice
+        self._error: Exception | None = None
+        self._loop = asyncio.get_running_loop()
+        self._wakeup: asyncio.Future[None] | None = None
+
+    def put(self, prompt: int, delta: Delta) -> None:
+        earlier = self._deltas.setdefault((prompt, delta.index), delta)
+        if earlier is delta:
+            self._wake()
+        else:
+            earlier.extend(delta)
+
+    def fail(self, error: Exception) -> None:
+        """Has `take` raise the error, once the deltas so far are taken."""
+        self._error = self._error or error
+        self._wake()
+
+    async def take(self) -> dict[tuple[int, int], Delta]:
+        """Waits until there are deltas, and returns them all, by prompt and choice."""
+        while not self._deltas:
+            if self._error:
+                raise self._error
+            self._wakeup = self._loop.create_future()
+            await self._wakeup
+        deltas = self._deltas
+        self._deltas = {}
+        return deltas
+
+    def _wake(self) -> None:
+        if self._wakeup and not self._wakeup.done():
+            self._wakeup.set_result(None)

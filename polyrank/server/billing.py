@@ -4,12 +4,14 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 from starlette.requests import Request
 
 from polyrank.core.generation import Generation
-from polyrank.core.results import Delta
+from polyrank.core.results import Delta, PendingDeltas, Result
 from polyrank.errors import ForbiddenError, LimitError, PolyrankError
 from polyrank.server.http import caller_of, count_refusal, engine_of, quotas_of, request_metrics_of
 
@@ -48,21 +50,87 @@ class UsageRecorder:
         self._generations = generations
         self._named_adapters = named_adapters
 
+    async def deltas(self) -> AsyncGenerator[tuple[int, Delta], None]:
+        """Runs the reserved generations, and yields their deltas as they arrive, each with its prompt's index.
+
+        Tokens are counted when they arrive, whether or not they are taken. Those that wait come in one delta.
+        """
+        pending = PendingDeltas()
+
+        def forward(prompt: int, delta: Delta) -> None:
+            self.note(prompt, delta)
+            pending.put(prompt, delta)
+
+        unfinished = self._choices
+        with self._running(forward, pending.fail):
+            while unfinished:
+                for (prompt, _), delta in (await pending.take()).items():
+                    unfinished -= bool(delta.finish_reason)
+                    yield prompt, delta
+
+    async def complete(self) -> None:
+        """Runs the reserved generations to their end."""
+        last_deltas = PendingDeltas()
+
+        def forward(prompt: int, delta: Delta) -> None:
+            self.note(prompt, delta)
+            if delta.finish_reason:
+                last_deltas.put(prompt, delta)
+
+        unfinished = self._choices
+        with self._running(forward, last_deltas.fail):
+            while unfinished:
+                unfinished -= len(await last_deltas.take())
+
+    @property
+    def _choices(self) -> int:
+        return sum(len(generation.result.choices) for generation in self._generations)
+
+    @contextmanager
+    def _running(self, on_delta: Callable[[int, Delta], None], on_error: Callable[[Exception], None]) -> Iterator[None]:
+        """Runs the generations until the block ends, one of them fails, or the reservation is cancelled."""
+
+        async def run(prompt: int) -> None:
+            try:
+                await self._generations[prompt].run(partial(on_delta, prompt))
+            except Exception as error:
+                stop(error)
+
+        def stop(error: Exception) -> None:
+            """Stops generating at once, even if the client has stopped reading."""
+            self.error = error
+            for task in tasks:
+                task.cancel()
+            on_error(error)
+
+        tasks = [asyncio.create_task(run(prompt)) for prompt in range(len(self._generations))]
+        self.reservation.on_cancel = stop
+        if self.reservation.error:
+            stop(self.reservation.error)
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+
     def note(self, prompt: int, delta: Delta) -> None:
         """Records that new tokens have arrived for one of the request's prompts."""
         now = time.time()
-        reservation = self.reservation
-        result = self._generations[prompt].result
+        key = prompt, delta.index
         if not self._last_token_times:
-            reservation.start()
-            if on_start := self._request.scope.get(ON_START):
-                on_start()
-            queue_seconds = max(0.0, (result.started or now) - reservation.arrived)
-            first_token_seconds = max(0.0, now - reservation.arrived)
-            self._metrics.started(reservation.tenant, result.adapters, queue_seconds, first_token_seconds)
-        elif last := self._last_token_times.get((prompt, delta.index)):
-            self._metrics.continued(reservation.tenant, max(0.0, now - last), len(delta.tokens))
-        self._last_token_times[prompt, delta.index] = now
+            self._note_start(self._generations[prompt].result, now)
+        elif last := self._last_token_times.get(key):
+            self._metrics.continued(self.reservation.tenant, max(0.0, now - last), len(delta.tokens))
+        self._last_token_times[key] = now
+
+    def _note_start(self, result: Result, now: float) -> None:
+        reservation = self.reservation
+        reservation.start()
+        if on_start := self._request.scope.get(ON_START):
+            on_start()
+        queue_seconds = max(0.0, (result.started or now) - reservation.arrived)
+        first_token_seconds = max(0.0, now - reservation.arrived)
+        self._metrics.started(reservation.tenant, result.adapters, queue_seconds, first_token_seconds)
 
     def refuse(self, error: Exception) -> None:
         """Counts an error that occurs within a stream, where no exception handler sees it."""

@@ -57,6 +57,8 @@ class RequestMetrics:
 
         self._tenants = _BoundedLabels(MOST_TENANTS)
         self._adapters = _BoundedLabels(MOST_ADAPTERS)
+        self._second = 0
+        self._recent: dict[str, Histogram] = {}  # the series of `_between_tokens` that were used in that second
         by_adapter = ("owner", "adapter")
         self._queue = histogram("queue", "From a request's arrival until it joins the batch")
         self._first_token = histogram("first_token", "From a request's arrival to its first token")
@@ -81,7 +83,17 @@ class RequestMetrics:
             self._adapters.series(self._adapter_first_token, name).observe(first_token)
 
     def continued(self, tenant: str, seconds: float, tokens: int) -> None:
-        series = self._tenants.series(self._between_tokens, (tenant,))
+        """Counts tokens that came `seconds` after their answer's last.
+
+        This runs for every token, so a tenant's series is looked up only once a second.
+        """
+        second = int(time.monotonic())
+        if second != self._second:
+            self._second = second
+            self._recent.clear()
+        series = self._recent.get(tenant)
+        if series is None:
+            series = self._recent[tenant] = self._tenants.series(self._between_tokens, (tenant,))
         for _ in range(tokens):
             series.observe(seconds / tokens)
 

@@ -201,7 +201,7 @@ def test_one_port_has_the_whole_api(http, lm):
     check(lm, acme, "D", "D")
     assert min(series(http, "polyrank_generated_tokens_total").values()) > 0
     events = acme.ask(stream=True).text.split("\n\n")
-    assert (len(events), events[-2]) == (6, "data: [DONE]")
+    assert '"finish_reason":"length"' in events[-3] and events[-2] == "data: [DONE]"
     refusals = [
         Client(http, "wrong").ask(),
         acme.ask(model="none"),

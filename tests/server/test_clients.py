@@ -64,7 +64,9 @@ def test_a_round_of_tools_whole_and_streamed(client, engine):
     with saying(engine, f"{THOUGHT}Wait.\n{CALLS}"), client.chat.completions.stream(**request) as stream:
         pieces = [each for each in stream if each.type == "tool_calls.function.arguments.delta"]
         (streamed,) = stream.get_final_completion().choices
-    assert len(pieces) > 20
+    assert "".join(each.arguments_delta for each in pieces) == "".join(
+        call.function.arguments for call in whole.message.tool_calls
+    )
     for choice in whole, streamed:
         assert (choice.finish_reason, choice.message.content, choice.message.reasoning) == (
             "tool_calls",

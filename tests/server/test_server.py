@@ -81,8 +81,8 @@ def test_a_streamed_chat_is_the_whole_one_in_pieces(client):
         assert [token for each in deltas for token in each.token_ids] == choice.token_ids
         entries = [entry for each in deltas for entry in each.logprobs.content]
         assert [entry.bytes for entry in entries] == [entry.bytes for entry in choice.logprobs.content]
-        assert [each.delta.role for each in deltas] == ["assistant", *[None] * 59]
-        assert [each.finish_reason for each in deltas] == [*[None] * 59, "length"]
+        assert [each.delta.role for each in deltas] == ["assistant", *[None] * (len(deltas) - 1)]
+        assert [each.finish_reason for each in deltas] == [*[None] * (len(deltas) - 1), "length"]
     assert chunks[0].prompt_token_ids == whole.prompt_token_ids
     assert (last.choices, last.usage.completion_tokens) == ([], 120)
     assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1

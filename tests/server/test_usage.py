@@ -59,9 +59,11 @@ def test_an_aborted_stream_counts_what_was_generated(start, vlm):
     with serving(engine) as http:
         with Gate(engine) as gate:
             with http.stream("POST", "/v1/chat/completions", json=body) as response:
-                gate.allow(4 + 7)  # a step for each tile, and the last of them draws
+                gate.allow(4)  # a step for each tile, and the last of the five draws
                 events = (line for line in response.iter_lines() if line)
-                assert len([next(events) for _ in range(7)]) == 7
+                for _ in range(7):
+                    gate.allow(1)
+                    next(events)
             eventually(lambda: http.get("/v1/usage/requests").json()["data"])
         eventually(lambda: is_idle(engine))
         (record,) = http.get("/v1/usage/requests").json()["data"]

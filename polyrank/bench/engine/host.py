@@ -18,7 +18,7 @@ from polyrank.bench.synthetic_model import RandomWeights, random_lora_weights, r
 from polyrank.core.engine import tune_interpreter
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.limits import SchedulerLimits
-from polyrank.core.scheduler.loop import EngineLoop, OutputQueue
+from polyrank.core.scheduler.loop import EngineLoop, OutputSink
 from polyrank.core.scheduler.output import RunnerOutput, SchedulerOutput
 from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.scheduler.sequence import Sequence
@@ -109,7 +109,7 @@ def _run(batch: int, adapters: int, prompt: int, queue: int, steps: int, tempera
     listener = _DiscardingLoop()
     loop = EngineLoop(Scheduler(limits), runner, depth=2, stall_seconds=600)
     tune_interpreter()
-    loop.submit(sequences, OutputQueue(listener, asyncio.Queue()))
+    loop.submit(sequences, OutputSink(listener, lambda output: None))
     while len(runner.launches) <= filling + steps:
         loop.check_alive()
         time.sleep(0.05)

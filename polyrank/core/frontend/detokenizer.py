@@ -66,6 +66,8 @@ class IncrementalDetokenizer:
 
     def _release(self, new: str, may_stop: bool) -> str:
         self.length += len(new)
+        if not self._stops:
+            return new
         old = len(self._held)
         text = self._held + new
         found = []  # (end, start) of each stop string that ends in the new text
@@ -78,6 +80,6 @@ class IncrementalDetokenizer:
             self._held = ""
             return text[: min(found)[1]]
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        hold_from = next(starts, len(text)) if self._stops else len(text)
+        hold_from = next(starts, len(text))
         self._held = text[hold_from:]
         return text[:hold_from]

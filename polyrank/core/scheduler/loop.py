@@ -49,16 +49,17 @@ class StepTrace(Protocol):
 
 
 @dataclass(frozen=True)
-class OutputQueue:
-    """Where a request's outputs go: a queue that belongs to the caller's event loop."""
+class OutputSink:
+    """Where a request's outputs go: a function that is called on the caller's event loop, and must not raise."""
 
     loop: asyncio.AbstractEventLoop
-    queue: asyncio.Queue[EngineOutput]
+    receive: Callable[[EngineOutput], None]
 
 
-def _put_all(deliveries: list[tuple[OutputQueue, EngineOutput]]) -> None:
-    for output_queue, output in deliveries:
-        output_queue.queue.put_nowait(output)
+def _hand_over(deliveries: list[tuple[OutputSink, EngineOutput]]) -> None:
+    with tracing.span("detokenise", "text"):
+        for sink, output in deliveries:
+            sink.receive(output)
 
 
 class EngineLoop:
@@ -76,7 +77,7 @@ class EngineLoop:
         self._trace = trace
         self._messages: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._in_flight: deque[tuple[SchedulerOutput, Callable[[], RunnerOutput]]] = deque()
-        self._open: dict[int, tuple[Sequence, OutputQueue]] = {}
+        self._open: dict[int, tuple[Sequence, OutputSink]] = {}
         self._lock = threading.Lock()  # a sequence is either refused, or open before `_fail_all` looks
         self._stop_reason: str | None = None
         self._watchdog = Watchdog(stall_seconds, self._fail_all)
@@ -97,10 +98,10 @@ class EngineLoop:
         if not self.alive:
             raise UnavailableError(self._stop_reason or self._watchdog.reason)
 
-    def submit(self, sequences: list[Sequence], output_queue: OutputQueue) -> None:
+    def submit(self, sequences: list[Sequence], sink: OutputSink) -> None:
         with self._lock:
             self.check_alive()
-            self._open.update({sequence.id: (sequence, output_queue) for sequence in sequences})
+            self._open.update({sequence.id: (sequence, sink) for sequence in sequences})
             self._messages.put(partial(self._add, sequences))
 
     def abort(self, sequence: int) -> None:
@@ -226,16 +227,16 @@ class EngineLoop:
 
     def _deliver(self, outputs: list[EngineOutput]) -> None:
         """Hands outputs to their requests, and wakes each event loop once for the whole step."""
-        by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[OutputQueue, EngineOutput]]] = defaultdict(list)
+        by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[OutputSink, EngineOutput]]] = defaultdict(list)
         open_requests = self._open
         for output in outputs:
             request = open_requests.pop(output.sequence, None) if output.finish else open_requests.get(output.sequence)
             if request:
-                output_queue = request[1]
-                by_loop[output_queue.loop].append((output_queue, output))
+                sink = request[1]
+                by_loop[sink.loop].append((sink, output))
         for loop, deliveries in by_loop.items():
             try:
-                loop.call_soon_threadsafe(_put_all, deliveries)
+                loop.call_soon_threadsafe(_hand_over, deliveries)
             except RuntimeError:  # the loop is closed, so nobody listens
                 for _, output in deliveries:
                     self.abort(output.sequence)

@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing, closing, suppress
 
 from pydantic_core import to_json
@@ -13,7 +13,6 @@ from starlette.routing import Route
 
 from polyrank import tracing
 from polyrank.core.generation import Generation
-from polyrank.core.results import Delta
 from polyrank.errors import NotFoundError, PolyrankError
 from polyrank.lora.registration import Registration
 from polyrank.server.billing import UsageRecorder
@@ -30,51 +29,11 @@ from polyrank.server.routes.openai.replies import ChatReply, CompletionReply, Js
 from polyrank.server.schemas import ChatBody, CompletionBody, InferenceBody
 
 
-async def _interleave(
-    generations: Sequence[Generation], usage: UsageRecorder
-) -> AsyncGenerator[tuple[int, Delta], None]:
-    """Yields the deltas of all prompts as they arrive, each with its prompt's index."""
-    arrivals: asyncio.Queue[tuple[int, Delta] | Exception | None] = asyncio.Queue()
-
-    async def forward(prompt: int) -> None:
-        try:
-            async with aclosing(generations[prompt].stream()) as deltas:
-                async for delta in deltas:
-                    usage.note(prompt, delta)
-                    arrivals.put_nowait((prompt, delta))
-            arrivals.put_nowait(None)
-        except Exception as error:
-            stop(error)
-
-    def stop(error: Exception) -> None:
-        """Stops generating at once, even if the client has stopped reading."""
-        usage.error = error
-        for task in tasks:
-            task.cancel()
-        arrivals.put_nowait(error)
-
-    tasks = [asyncio.create_task(forward(prompt)) for prompt in range(len(generations))]
-    usage.reservation.on_cancel = stop
-    if usage.reservation.error:
-        stop(usage.reservation.error)
+async def _events(usage: UsageRecorder, reply: Reply, include_usage: bool) -> AsyncGenerator[bytes, None]:
     try:
-        for _ in tasks:
-            while arrival := await arrivals.get():
-                if isinstance(arrival, Exception):
-                    raise arrival
-                yield arrival
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-async def _events(
-    generations: Sequence[Generation], usage: UsageRecorder, reply: Reply, include_usage: bool
-) -> AsyncGenerator[bytes, None]:
-    try:
-        async with aclosing(_interleave(generations, usage)) as deltas:
+        async with aclosing(usage.deltas()) as deltas:
             async for prompt, delta in deltas:
-                yield to_json(reply.chunk(prompt, delta))
+                yield reply.event(prompt, delta)
         if include_usage:
             yield to_json(reply.usage_chunk())
     except PolyrankError as error:  # the status has been sent; clients raise on this event
@@ -99,12 +58,6 @@ async def _prepare(
     named_adapters = len(body.adapters) or int(requests[0].adapter not in (None, engine.name))
     await usage.reserve(generations, named_adapters)
     return body, generations
-
-
-async def _drain(generations: Sequence[Generation], usage: UsageRecorder) -> None:
-    async with aclosing(_interleave(generations, usage)) as deltas:
-        async for _ in deltas:
-            pass
 
 
 async def _answer(request: Request, schema: type[InferenceBody], reply_type: type[Reply]) -> Response:
@@ -138,9 +91,9 @@ async def _generate_response(
         )
         await reply.prepare()
         if body.stream:
-            events = _events(generations, usage, reply, body.stream_options.include_usage)
+            events = _events(usage, reply, body.stream_options.include_usage)
             return EventStream(events, usage.reservation.headers(), stack.pop_all().close)
-        await while_connected(request.receive, _drain(generations, usage))
+        await while_connected(request.receive, usage.complete())
         await usage.settle()
     whole = await asyncio.to_thread(reply.whole) if logprobs else reply.whole()
     return Response(to_json(whole), media_type="application/json", headers=usage.reservation.headers())

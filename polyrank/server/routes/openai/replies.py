@@ -1,11 +1,14 @@
 """Builds the bodies of inference responses, whole and streamed, in OpenAI's format."""
 
 import asyncio
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+
+from pydantic_core import to_json
 
 from polyrank.core.frontend.detokenizer import IncrementalDetokenizer
 from polyrank.core.frontend.tokenizer import Tokenizer
@@ -57,6 +60,8 @@ class Reply(ABC):
         self._results = results
         self._logprobs = logprobs
         self._started: set[int] = set()
+        self._chunks_repeat = not (logprobs or body.return_token_ids or body.stream_options.continuous_usage_stats)
+        self._frames: dict[tuple[int, int, bool], list[bytes]] = {}  # a chunk's JSON, split where its string goes
         adapters = [
             {"name": adapter.name, "version": adapter.version, "digest": adapter.digest}
             for adapter in results[0].adapters
@@ -74,7 +79,25 @@ class Reply(ABC):
         ]
         return self._envelope(self.whole_object, choices, first=True) | {"usage": self._usage()}
 
-    def chunk(self, prompt: int, delta: Choice) -> Json:
+    def event(self, prompt: int, delta: Choice) -> bytes:
+        """Returns a delta's chunk as JSON.
+
+        Most deltas have only text, or only reasoning. Their chunks differ in that string alone, so the rest is kept.
+        """
+        plain = self._chunks_repeat and not (delta.finish_reason or delta.tool_calls)
+        if not plain or bool(delta.text) == bool(delta.reasoning):
+            return to_json(self._chunk(prompt, delta))
+        key = prompt, delta.index, bool(delta.text)
+        frame = self._frames.get(key)
+        if not frame:
+            if prompt * self._body.n + delta.index not in self._started:
+                return to_json(self._chunk(prompt, delta))
+            mark = secrets.token_hex(16)
+            marked = Choice(delta.index, text=mark) if delta.text else Choice(delta.index, reasoning=mark)
+            frame = self._frames[key] = to_json(self._chunk(prompt, marked)).split(to_json(mark))
+        return to_json(delta.text or delta.reasoning).join(frame)
+
+    def _chunk(self, prompt: int, delta: Choice) -> Json:
         first = not self._started
         options = self._body.stream_options
         chunk = self._envelope(self.chunk_object, [self._choice(prompt, delta, streamed=True)], first)
