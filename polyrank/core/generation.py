@@ -184,6 +184,7 @@ class Generation:
             self._parse(delta)
         if delta.index == 0:
             self.result.cached_tokens = output.cached_tokens
+            self.result.pooled += output.pooled
         if not self.result.started:
             self.result.started = self._report.started or time.time()
             self.result.prompt_logprobs = self._report.scores or []

@@ -53,6 +53,7 @@ class Result:
     cached_tokens: int = 0  # prompt tokens whose KV was reused
     prompt_logprobs: list[Token] = field(default_factory=list)  # if asked for: of all the prompt's tokens but the first
     started: float | None = None  # when it left the queue, as Unix time; known with the first delta
+    pooled: list[float] = field(default_factory=list)  # of a pooling request: the vector that its head gave
 
     @property
     def text(self) -> str:

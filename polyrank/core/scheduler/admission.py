@@ -129,8 +129,8 @@ class Admission:
     def _match_own_scope(self, sequence: Sequence, keys: list[int]) -> PrefixMatch | None:
         """Returns None if a running sequence is about to compute more of the prefix."""
         kv = self._scheduler.kv
-        first_unscored = sequence.report.unscored(sequence.prompt_length)
-        reusable = keys[: -1 if first_unscored is None else first_unscored]  # the rest is computed, for its logits
+        first_wanted = sequence.first_wanted_row()
+        reusable = keys[: -1 if first_wanted is None else first_wanted]  # the rest is computed, for its hidden states
         match = kv.match(reusable)
         if self._is_being_computed(reusable, match.tokens):
             return None
@@ -142,8 +142,7 @@ class Admission:
         self, sequence: Sequence, keys: list[int], rope_offset: int, own_match: PrefixMatch
     ) -> PrefixMatch | None:
         scheduler = self._scheduler
-        wants_scores = sequence.report.unscored(sequence.prompt_length) is not None
-        if wants_scores or not scheduler.limits.prefix_caching:
+        if sequence.first_wanted_row() is not None or not scheduler.limits.prefix_caching:
             return own_match
         running = scheduler.running.values()
         return scheduler.boundaries.extend(

@@ -2,7 +2,7 @@
 
 from collections import abc
 
-from polyrank.core.scheduler.output import EngineOutput, RunnerOutput, SchedulerOutput, Score, Scored, Token
+from polyrank.core.scheduler.output import EngineOutput, Pool, RunnerOutput, SchedulerOutput, Score, Scored, Token
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.core.scheduler.speculation import count_accepted
 from polyrank.core.scheduler.state import SchedulerState
@@ -16,7 +16,7 @@ def commit(scheduler: SchedulerState, step: SchedulerOutput, result: RunnerOutpu
     _commit_prompt_work(scheduler, step, result)
     running = scheduler.running
     suspects = scheduler.suspects
-    outputs = []
+    outputs = _commit_pooled(scheduler, step, result)
     ended = []
     generated = 0
     for number in step.sequences:
@@ -37,7 +37,8 @@ def commit(scheduler: SchedulerState, step: SchedulerOutput, result: RunnerOutpu
                 generated += 1
             if suspects:
                 suspects.discard(sequence)
-            outputs.append(_new_tuple(EngineOutput, (number, sampled, sequence.finish, sequence.cached_tokens, error)))
+            fields = number, sampled, sequence.finish, sequence.cached_tokens, error, ()
+            outputs.append(_new_tuple(EngineOutput, fields))
         if sequence.finish and not state.steps_in_flight:
             ended.append(number)
     for number in sorted(ended):
@@ -83,6 +84,23 @@ def _commit_prompt_work(scheduler: SchedulerState, step: SchedulerOutput, result
         if scores is not None and isinstance(chunk.output, Score):
             already_known = len(scores) - chunk.start
             scores += result[Scored(chunk.sequence)][already_known:]
+
+
+def _commit_pooled(scheduler: SchedulerState, step: SchedulerOutput, result: RunnerOutput) -> list[EngineOutput]:
+    """Ends the sequences whose prompts have been pooled."""
+    outputs = []
+    for chunk in step.chunks:
+        if not isinstance(chunk.output, Pool) or chunk.end < chunk.output.length:
+            continue
+        sequence = scheduler.running[chunk.sequence]
+        if sequence.finish:
+            continue
+        vector = result[Scored(sequence.id)]
+        sequence.finish = "stop" if vector else "error"
+        scheduler.suspects.discard(sequence)
+        error = None if vector else _NOT_FINITE
+        outputs.append(EngineOutput(sequence.id, (), sequence.finish, sequence.cached_tokens or 0, error, vector))
+    return outputs
 
 
 def _keep_valid(

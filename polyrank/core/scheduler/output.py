@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from polyrank.core.request import SamplingParams
 from polyrank.lora.memory.slots import Load, Stack
@@ -53,6 +53,18 @@ class Score:
     then: Sample | None  # if the chunk ends the prompt
 
 
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """Asks for a prompt's hidden states to be reduced to one vector. The chunk that ends the prompt yields it."""
+
+    task: Literal["embed", "classify"]  # which head the vector then passes through
+    modes: Sequence[str]  # such as "mean"; their results are concatenated
+    first: int  # the first position whose hidden state counts. No prefix match may go beyond it
+    length: int  # of the prompt
+    bidirectional: bool = False  # the prompt is one chunk, whose tokens all attend to each other
+    token_types: Sequence[int] = ()  # one for each token, or none if all are 0
+
+
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence to compute. A draft token is a chunk of its own, behind the one before."""
 
@@ -64,7 +76,7 @@ class Chunk(NamedTuple):
     rope_offset: int  # a token's row in the RoPE table less its position, after the grids that end before the chunk
     stack: Stack
     media: Sequence[tuple[bytes, Positions]]  # the embeddings that these tokens need
-    output: Sample | Score | None  # what the chunk yields besides its KV
+    output: Sample | Score | Pool | None  # what the chunk yields besides its KV
     embedding_head_lora: bool = False  # an adapter of the stack acts on the embedding, the head or a norm
 
     @property
@@ -73,6 +85,8 @@ class Chunk(NamedTuple):
 
     @property
     def sample(self) -> Sample | None:
+        if isinstance(self.output, Pool):
+            return None
         return self.output.then if isinstance(self.output, Score) else self.output
 
 
@@ -146,13 +160,14 @@ class SchedulerOutput:
 
 
 class Scored(NamedTuple):
-    """The key of a chunk's scores in a `RunnerOutput`."""
+    """The key of a chunk's scores, or of its pooled vector, in a `RunnerOutput`."""
 
     sequence: int
 
 
-# By sequence, a token for each `Sample`, up to the first whose logits were not finite. By `Scored`, the scored tokens.
-RunnerOutput = Mapping[int | Scored, Sequence[Token]]
+# By sequence, a token for each `Sample`, up to the first whose logits were not finite. By `Scored`, the scored tokens,
+# or the floats of a pooled vector, which has none if they were not finite.
+RunnerOutput = Mapping[int | Scored, Sequence[Any]]
 
 
 class EngineOutput(NamedTuple):
@@ -163,3 +178,4 @@ class EngineOutput(NamedTuple):
     finish: Finish | None
     cached_tokens: int = 0
     error: str | None = None
+    pooled: Sequence[float] = ()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from polyrank.core.kv_cache.manager import BlockTable
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.ngram_proposer import NgramProposer
-from polyrank.core.scheduler.output import Finish, Token
+from polyrank.core.scheduler.output import Finish, Pool, Token
 from polyrank.core.scheduler.prefix_keys import PrefixKeys
 from polyrank.fairness import Share
 from polyrank.lora.adapter import Packed
@@ -89,6 +89,7 @@ class Sequence:
     boundaries: tuple[int, ...] = ()  # besides the ends of media, where a match on another tenant's KV may end
     constraint: "Constraint | None" = None
     report: Report = field(default_factory=Report)
+    pool: Pool | None = None  # if set, it ends with a pooled vector in place of its one token
 
     id: int = field(default_factory=_ids.__next__)
     weights: Mapping[str, Packed] = field(default_factory=dict)  # of its adapters, on the host
@@ -122,6 +123,12 @@ class Sequence:
             return None
         return length
 
+    def first_wanted_row(self) -> int | None:
+        """The first position that must be computed even if its KV is cached, if that is not just the last one."""
+        if self.pool and self.pool.first < self.prompt_length - 1:
+            return self.pool.first
+        return self.report.unscored(self.prompt_length)
+
     def cache_keys(self) -> list[int]:
         """The radix tree's key for each token of a running sequence."""
         keys = self.state.keys
@@ -130,6 +137,8 @@ class Sequence:
 
     def block_around(self, position: int) -> range | None:
         """The bidirectional tokens, if any, that a chunk ending before `position` would split."""
+        if self.pool and self.pool.bidirectional and 0 < position < self.prompt_length:
+            return range(self.prompt_length)
         for item in self.media:
             for block in item.positions.blocks:
                 if block.start < position < block.stop:

@@ -2,7 +2,7 @@
 
 from collections import Counter, abc
 
-from polyrank.core.scheduler.output import LAST_SAMPLED, Chunk, Encode, Project, Sample, SchedulerOutput, Score
+from polyrank.core.scheduler.output import LAST_SAMPLED, Chunk, Encode, Pool, Project, Sample, SchedulerOutput, Score
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.core.scheduler.state import SchedulerState
 from polyrank.lora.memory.slots import Stack
@@ -79,8 +79,11 @@ class StepBuilder:
             return
 
         tokens = (LAST_SAMPLED,) if state.samples_in_flight else sequence.tokens[start:end]
-        sample = self.sample_for(sequence) if end == length else None
-        output: Sample | Score | None = sample
+        sample = self.sample_for(sequence) if end == length and not sequence.pool else None
+        output: Sample | Score | Pool | None = sample
+        if sequence.pool:
+            output = sequence.pool
+            state.samples_in_flight += end == length  # the vector takes the place of a token
         scored = []
         if sequence.report.unscored(sequence.prompt_length) is not None:
             scored = sequence.tokens[start + 1 : min(end + 1, sequence.prompt_length)]

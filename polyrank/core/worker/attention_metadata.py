@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from polyrank.core.scheduler.output import Pool
 from polyrank.core.worker.input_batch import InputBatch, Integers, PlacedChunks, split_into_tiles
 
 
@@ -21,6 +22,8 @@ def bidirectional_rows(chunks: PlacedChunks) -> list[range]:
     """The runs of rows that attend to each other both ways."""
     runs = []
     for row, chunk in chunks:
+        if isinstance(chunk.output, Pool) and chunk.output.bidirectional:
+            runs.append(range(row, row + len(chunk.tokens)))
         shift = row - chunk.start
         for _, positions in chunk.media:
             blocks = (block for block in positions.blocks if chunk.start <= block.start < chunk.end)
