@@ -60,6 +60,7 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
         "--drain-seconds", type=count, default=30, metavar="N", help="how long running requests may go on after SIGTERM"
     )
     add("--allow-unauthenticated", action="store_true", help="listen beyond loopback with no key")
+    add("--strict-fields", action="store_true", help="refuse a request's unknown fields, rather than ignore them")
     add("--lora-modules", nargs="+", action="extend", default=[], type=_lora_module, metavar="NAME=SOURCE")
     add_replica_flags(parser)
     add_engine_flags(parser)
@@ -112,6 +113,7 @@ def cluster_settings(arguments: argparse.Namespace, tenants: Tenants) -> "Settin
         keys=keys_of(arguments, tenants)[0],
         most_queued=arguments.max_queued_requests,
         drain_seconds=arguments.drain_seconds,
+        strict_fields=arguments.strict_fields,
         start_logging=partial(start_logging_elsewhere, *logs),
         tenants=tenants if arguments.config else None,
         lora_modules=arguments.lora_modules,
@@ -145,7 +147,15 @@ def _run(arguments: argparse.Namespace, tenants: Tenants) -> None:
             if arguments.config:
                 engine.tenants.configure(tenants)
             launch_adapters(engine, arguments.lora_modules)
-            return serve(engine, keys, listener, arguments.max_queued_requests, arguments.drain_seconds, metrics)
+            return serve(
+                engine,
+                keys,
+                listener,
+                arguments.max_queued_requests,
+                arguments.drain_seconds,
+                metrics,
+                arguments.strict_fields,
+            )
 
 
 def add_demo(parser: argparse.ArgumentParser) -> None:

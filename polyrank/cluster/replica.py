@@ -74,7 +74,7 @@ class Replica:
         options = settings.engine.model_dump(exclude_unset=True)
         self._engine = engine = self._stack.enter_context(await asyncio.to_thread(Engine, **options))
         engine.members.together = True
-        self._app = create_app(engine, settings.keys, settings.most_queued)
+        self._app = create_app(engine, settings.keys, settings.most_queued, strict_fields=settings.strict_fields)
         await self._stack.enter_async_context(self._app.state.peers.following())
         self._name = serve.get_replica_context().replica_id.unique_id
         tune_process(engine)

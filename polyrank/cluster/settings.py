@@ -16,6 +16,7 @@ class Settings:
     most_queued: int
     drain_seconds: int
     start_logging: Callable[[], None]
+    strict_fields: bool = False
     tenants: Mapping[str, ConfiguredTenant] | None = None  # those of a --config file, if there is one
     lora_modules: Sequence[tuple[str, str]] = ()
     replicas: int = 1

@@ -24,7 +24,7 @@ from polyrank.core.engine import Engine, tune_interpreter
 from polyrank.core.worker.host_limits import keep_freed_memory, return_freed_memory
 from polyrank.errors import AdapterError, ConfigError, PolyrankError, UnavailableError
 from polyrank.server.audit import Audit
-from polyrank.server.auth import Keys, RequireKeys
+from polyrank.server.auth import Keys, RequireKeys, refuse_unknown_route
 from polyrank.server.console import console
 from polyrank.server.http import engine_of, error_response
 from polyrank.server.metrics import MetricsPort, metrics, new_registry, own_metrics
@@ -61,7 +61,11 @@ def schema(request: Request) -> Response:
 
 
 def create_app(
-    engine: Engine, keys: Keys, most_queued: int = MOST_QUEUED, metrics_port: int | None = None
+    engine: Engine,
+    keys: Keys,
+    most_queued: int = MOST_QUEUED,
+    metrics_port: int | None = None,
+    strict_fields: bool = False,
 ) -> Starlette:
     async def report() -> Report:
         return {"metrics": (await own_metrics(app)).decode(), "requests": usage.open_requests(quotas)}
@@ -85,8 +89,10 @@ def create_app(
         exception_handlers=dict.fromkeys((PolyrankError, HTTPException, ClientDisconnect, Exception), error_response),
         lifespan=peers.following,
     )
+    app.router.default = refuse_unknown_route
     app.state.engine = engine
     app.state.keys = keys
+    app.state.strict_fields = strict_fields
     app.state.quotas = quotas
     app.state.peers = peers
     app.state.uploading = weakref.WeakValueDictionary()  # a lock for each tenant
@@ -152,12 +158,13 @@ def http_server(
     most_queued: int = MOST_QUEUED,
     drain_seconds: int = DRAIN_SECONDS,
     metrics_port: int | None = None,
+    strict_fields: bool = False,
 ) -> uvicorn.Server:
     def cancel_all() -> None:
         for reservation in app.state.quotas:
             reservation.cancel(UnavailableError("The server is shutting down"))
 
-    app = create_app(engine, keys, most_queued, metrics_port)
+    app = create_app(engine, keys, most_queued, metrics_port, strict_fields)
     return Server(app, drain_seconds, cancel_all)
 
 
@@ -185,11 +192,13 @@ def serve(
     most_queued: int = MOST_QUEUED,
     drain_seconds: int = DRAIN_SECONDS,
     metrics_listener: socket.socket | None = None,
+    strict_fields: bool = False,
 ) -> None:
     """Serves until SIGINT or SIGTERM."""
     tune_process(engine)
     metrics_port = port_of(metrics_listener) if metrics_listener else None
-    run_until_signalled(http_server(engine, keys, most_queued, drain_seconds, metrics_port), listener, metrics_listener)
+    server = http_server(engine, keys, most_queued, drain_seconds, metrics_port, strict_fields)
+    run_until_signalled(server, listener, metrics_listener)
 
 
 def run_until_signalled(

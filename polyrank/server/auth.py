@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
 
 from polyrank.errors import ForbiddenError, PolyrankError
 from polyrank.server import console
-from polyrank.server.http import Caller, engine_of, error_response
+from polyrank.server.http import Caller, caller_of, engine_of, error_response
 from polyrank.tenants.directory import Directory
 from polyrank.tenants.scope import DEFAULT_TENANT
 
@@ -52,6 +54,12 @@ class Keys:
         return not (self.admin or self.api or self.gateway)
 
 
+class _AdminOnly(HTTPException):
+    def __init__(self, key: str) -> None:
+        super().__init__(403, "This route needs the admin key (--admin-key)")
+        self.key = key
+
+
 def _is_loopback(host: str) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
@@ -80,13 +88,38 @@ def _identify(request: Request, keys: Keys, tenants: Directory) -> tuple[str, st
         _refuse_web_pages(request, keys.any_host)
         return "admin", None
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    offered = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+    if scheme.lower() != "bearer":
+        key = request.headers.get("x-api-key", "")
+    offered = key.strip().encode("latin-1")
     for role, known in ("admin", keys.admin), ("gateway", keys.gateway), ("api", keys.api):
         if _matches(offered, known):
             return role, DEFAULT_TENANT if role == "api" else None
     if found := tenants.authenticate(offered):
         return found.id, found.tenant
-    raise HTTPException(401, "Send a valid key as `Authorization: Bearer KEY`", {"www-authenticate": "Bearer"})
+    advice = "Send a valid key as `Authorization: Bearer KEY` or `X-Api-Key: KEY`"
+    raise HTTPException(401, advice, {"www-authenticate": "Bearer"})
+
+
+def _is_for_tenants(path: str) -> bool:
+    return any(path == prefix or path.startswith(f"{prefix}/") for prefix in FOR_TENANTS)
+
+
+def _unknown_route(request: Request, key: str) -> HTTPException:
+    """Returns a 404 that lists the routes that the key may call."""
+    routes = dict.fromkeys(
+        f"{'|'.join(sorted(route.methods - {'HEAD'}))} {route.path_format}"
+        for route in request.app.routes
+        if key == "admin" or route.path in PUBLIC or _is_for_tenants(route.path)
+    )
+    return HTTPException(404, f"There is no route {request.scope['path'][:200]!r}. These exist: {', '.join(routes)}")
+
+
+async def refuse_unknown_route(scope: Scope, receive: Receive, send: Send) -> None:
+    """The application that the router falls back to."""
+    if scope["type"] != "http":
+        return await WebSocketClose()(scope, receive, send)
+    request = Request(scope)
+    raise _unknown_route(request, caller_of(request).key)
 
 
 async def authorise(request: Request, keys: Keys, tenants: Directory) -> Caller:
@@ -94,9 +127,9 @@ async def authorise(request: Request, keys: Keys, tenants: Directory) -> Caller:
         await run_in_threadpool(tenants.refresh)
     path = request.scope["path"]
     key, key_tenant = _identify(request, keys, tenants)
-    if not any(path == prefix or path.startswith(f"{prefix}/") for prefix in FOR_TENANTS):
+    if not _is_for_tenants(path):
         if key != "admin":
-            raise HTTPException(403, "This route needs the admin key (--admin-key)")
+            raise _AdminOnly(key)
         return Caller(key, tenants.get(DEFAULT_TENANT))
     named = request.headers.getlist(TENANT_HEADER)
     if len(named) > 1 or (key == "gateway" and not named):
@@ -123,6 +156,9 @@ class RequireKeys:
             request = Request(scope)
             try:
                 request.state.caller = await authorise(request, self._keys, engine_of(request).tenants)
+            except _AdminOnly as error:
+                exists = any(route.matches(scope)[0] != Match.NONE for route in request.app.routes)
+                app = await error_response(request, error if exists else _unknown_route(request, error.key))
             except (HTTPException, PolyrankError) as error:
                 app = await error_response(request, error)
                 # A browser has no way to send a key until it has the page, so the 401 carries the page.

@@ -26,6 +26,7 @@ from polyrank.errors import (
     UnavailableError,
     validating_request,
 )
+from polyrank.server.fields import Lenient, remove_unknown_fields
 from polyrank.server.request_metrics import RequestMetrics
 from polyrank.tenants.quotas import QuotaReservation, Quotas
 from polyrank.tenants.settings import Tenant
@@ -126,7 +127,15 @@ async def read_body(request: Request, schema: type[Body], media: bool = False) -
                 413, f"The body has more than {MAX_BRACKETS:,} opening brackets or {MAX_COMMAS:,} commas"
             )
     with validating_request():
-        return schema.model_validate_json(body or b"{}")
+        parsed = schema.model_validate_json(body or b"{}")
+    if isinstance(parsed, Lenient):
+        check_fields(request, parsed)
+    return parsed
+
+
+def check_fields(request: Request, body: Lenient) -> None:
+    """Applies the rule for unknown fields. A route calls this itself only if its body is not JSON."""
+    request.state.ignored_fields = remove_unknown_fields(body, strict=request.app.state.strict_fields)
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:

@@ -1,4 +1,7 @@
-"""Gives every response an `X-Request-Id`: the client's own, or else the completion's id, or else a new one."""
+"""Gives every response an `X-Request-Id`: the client's own, or else the completion's id, or else a new one.
+
+It also adds the header that names the request's ignored fields.
+"""
 
 import re
 import uuid
@@ -7,6 +10,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from polyrank.server.fields import IGNORED_HEADER, ignored_header
 from polyrank.server.schemas import REQUEST_ID
 
 HEADER = "x-request-id"
@@ -24,10 +28,14 @@ class RequestIds:
         given = request.headers.get(HEADER, "")
         state.request_id = given if re.fullmatch(REQUEST_ID, given) else None
         state.own_id = None
+        state.ignored_fields = ()
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)[HEADER] = state.request_id or state.own_id or uuid.uuid4().hex
+                headers = MutableHeaders(scope=message)
+                headers[HEADER] = state.request_id or state.own_id or uuid.uuid4().hex
+                if state.ignored_fields:
+                    headers[IGNORED_HEADER] = ignored_header(state.ignored_fields)
             await send(message)
 
         return await self._app(scope, receive, send_with_id)

@@ -1,52 +1,23 @@
-"""The bodies of inference requests. Every field is either honoured, unable to change the answer, or refused."""
+"""The bodies of inference requests. `fields.py` has the rule for the fields that they do not declare."""
 
 import dataclasses
-import itertools
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import AliasChoices, Field, StrictInt, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from polyrank.core.request import MAX_LOGPROBS, Request, SamplingParams, Scaled
 from polyrank.errors import RequestError, validating_request
-from polyrank.structure.options import MOST_TOOLS, Tool, ToolChoice
+from polyrank.server.fields import Lenient, Strict
+from polyrank.structure import options
+from polyrank.structure.options import MOST_TOOLS, ToolChoice
 
 MOST_MESSAGES = 4096
 REQUEST_ID = r"^[!-~]{1,128}$"
 _MOST_CHOICES = 1024
-_MOST_KEYS = 1024  # of a JSON object; validation describes every bad one, which takes seconds for a million
 
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # a list full of mistakes is refused at the first
-
-# Clients and gateways send these unasked. With these values they change nothing; with any other they are refused.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "echo": (False,),
-    "best_of": (1,),
-    "store": (False,),
-    "suffix": ("",),
-    "modalities": (["text"],),
-    "annotations": ([],),
-    "priority": (0,),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "include_stop_str_in_output": (False,),
-    "spaces_between_special_tokens": (True,),
-    "include_obfuscation": (False,),
-}
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_neutral_fields(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        for name, value in ("The request", body), *itertools.islice(body.items(), _MOST_KEYS):
-            if isinstance(value, dict) and len(value) > _MOST_KEYS:
-                raise ValueError(f"{name} has more than {_MOST_KEYS} keys")
-        return {name: value for name, value in body.items() if value not in (None, *_NEUTRAL.get(name, ()))}
 
 
 class Page(Strict):
@@ -54,57 +25,87 @@ class Page(Strict):
     after: str = ""
 
 
-class StreamOptions(Strict):
+class StreamOptions(Lenient):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class CalledFunction(Strict):
+class Function(options.Function, Lenient):
+    model_config = Lenient.model_config
+
+
+class Tool(options.Tool, Lenient):
+    model_config = Lenient.model_config
+    function: Function
+
+
+class CalledFunction(Lenient):
     name: str
     arguments: str | dict[str, Any] = ""
     parsed_arguments: Any = Field(None, exclude=True)  # OpenAI's client adds it to a reply
 
 
-class EarlierCall(Strict):
+class EarlierCall(Lenient):
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
     index: int | None = Field(None, exclude=True)
 
 
-class Message(Strict):
+class ContentPart(Lenient):
+    """A part of a message. Its payload is in the field that its type names, and the engine checks both."""
+
+    type: Any = None
+    uuid: Any = None  # a hint for caching, which is not needed: the caches key on content
+    payload: SkipJsonSchema[Any] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _find_the_payload(cls, body: Any) -> Any:
+        if not isinstance(body, dict) or not isinstance(kind := body.get("type"), str):
+            return body
+        others = {name: value for name, value in body.items() if name != kind}
+        return others | {"type": "text" if kind == "refusal" else kind, "payload": body.get(kind)}
+
+    def for_template(self) -> dict[str, Any]:
+        return {"type": self.type, str(self.type): self.payload}
+
+
+class Message(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[dict[str, Any]]
+    content: str | Items[ContentPart]
     name: str | None = None
     tool_calls: Items[EarlierCall] = []
     tool_call_id: str | None = None
     reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
+    refusal: str | None = None
     parsed: Any = None  # OpenAI's client adds it to a reply
 
     @model_validator(mode="before")
     @classmethod
     def _an_answer_needs_no_content(cls, body: Any) -> Any:
         silent = isinstance(body, dict) and body.get("role") == "assistant" and not body.get("content")
-        return {**body, "content": ""} if silent else body
+        return {**body, "content": body.get("refusal") or ""} if silent else body
 
     def for_template(self) -> dict[str, Any]:
         optional = {"name": self.name, "tool_call_id": self.tool_call_id}
         optional |= dict.fromkeys(("reasoning", "reasoning_content"), self.reasoning)
         role = "system" if self.role == "developer" else self.role
-        message: dict[str, Any] = {"role": role, "content": self.content}
+        content = self.content if isinstance(self.content, str) else [part.for_template() for part in self.content]
+        message: dict[str, Any] = {"role": role, "content": content}
         if self.tool_calls:
             message["tool_calls"] = [call.model_dump() for call in self.tool_calls]
         return message | {key: value for key, value in optional.items() if value}
 
 
-class NamedSchema(Strict):
+class NamedSchema(Lenient):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # has no effect: a schema is always enforced
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(Lenient):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -115,7 +116,7 @@ class ResponseFormat(Strict):
         return self
 
 
-class Selecting(Strict):
+class Selecting(Lenient):
     """The fields that select the base model, an adapter or a stack of adapters."""
 
     model: str | None = None
@@ -130,7 +131,7 @@ class Selecting(Strict):
         return Request(adapter=adapter, adapters=self.adapters, add_special_tokens=self.add_special_tokens, **fields)
 
 
-class Conversing(Strict):
+class Conversing(Lenient):
     """The fields that control how a conversation becomes a prompt."""
 
     tools: Items[Tool] = Field([], max_length=MOST_TOOLS)
@@ -166,6 +167,7 @@ class DetokenizeBody(Selecting):
 
 
 class InferenceBody(Selecting, SamplingParams):
+    model_config = Lenient.model_config
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False

@@ -62,7 +62,19 @@ class NamedTool(_Options):
     function: Named
 
 
-ToolChoice = Literal["none", "auto", "required"] | NamedTool
+class ToolSubset(_Options):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = Field(max_length=MOST_TOOLS, fail_fast=True)
+
+
+class AllowedTools(_Options):
+    """Limits the calls to some of the tools. The prompt still has them all, so its cached prefix stays valid."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedTool | AllowedTools
 
 
 class ToolUse(_Options):
@@ -75,20 +87,29 @@ class ToolUse(_Options):
         names = [tool.function.name for tool in self.tools]
         if len(set(names)) < len(names):
             raise ValueError("tools has two functions of one name")
-        if self.forced and not self.callable:
+        if (self.forced and not self.callable) or not (self._chosen_names or set()).issubset(names):
             raise ValueError("tool_choice asks for a function that is not among the tools")
         return self
 
     @property
     def forced(self) -> bool:
+        if isinstance(self.tool_choice, AllowedTools):
+            return self.tool_choice.allowed_tools.mode == "required"
         return self.tool_choice not in ("none", "auto")
 
     @property
-    def callable(self) -> list[Function]:
-        functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
+    def _chosen_names(self) -> set[str] | None:
+        """The functions that `tool_choice` names, or None if it allows any."""
+        if isinstance(self.tool_choice, AllowedTools):
+            return {tool.function.name for tool in self.tool_choice.allowed_tools.tools}
         if isinstance(self.tool_choice, NamedTool):
-            return [function for function in functions if function.name == self.tool_choice.function.name]
-        return functions
+            return {self.tool_choice.function.name}
+        return set() if self.tool_choice == "none" else None
+
+    @property
+    def callable(self) -> list[Function]:
+        chosen = self._chosen_names
+        return [tool.function for tool in self.tools if chosen is None or tool.function.name in chosen]
 
     @property
     def several(self) -> bool:

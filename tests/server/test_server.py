@@ -150,7 +150,6 @@ def test_models(client):
         ("completions", {"stop_token_ids": [320]}, "stop_token_ids"),
         ("completions", {"stop": [""]}, "stop.0"),
         ("completions", {"suffix": "x"}, "suffix"),
-        ("completions", {"temprature": 0}, "temprature"),
         ("completions", {"model": "A", "lora_path": "B"}, "lora_path"),
         ("chat/completions", {"messages": []}, "messages"),
         ("chat/completions", {"messages": [{"role": "user"}]}, "messages.0.content"),

@@ -14,6 +14,7 @@ from polyrank.errors import RequestError, validating_request
 from polyrank.lora.peft.sources import ExpertLayout
 from polyrank.lora.registration import MAX_NAME, Registration
 from polyrank.server import audit
+from polyrank.server.fields import Strict
 from polyrank.server.http import (
     caller_of,
     describe_error,
@@ -25,7 +26,7 @@ from polyrank.server.http import (
     read_query,
 )
 from polyrank.server.routes.uploads import read_upload
-from polyrank.server.schemas import Page, Strict
+from polyrank.server.schemas import Page
 
 Action = Callable[[Request], Awaitable[str]]
 Endpoint = Callable[[Request], Awaitable[Response]]

@@ -10,8 +10,9 @@ from starlette.routing import Route
 
 from polyrank.errors import ForbiddenError, RequestError
 from polyrank.server import audit
+from polyrank.server.fields import Strict
 from polyrank.server.http import engine_of, quotas_of, read_body, read_query
-from polyrank.server.schemas import Page, Strict
+from polyrank.server.schemas import Page
 from polyrank.tenants.directory import Key
 from polyrank.tenants.settings import TenantSettings
 

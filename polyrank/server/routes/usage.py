@@ -13,8 +13,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from polyrank.errors import RequestError
+from polyrank.server.fields import Strict
 from polyrank.server.http import caller_of, engine_of, is_admin_route, quotas_of, read_query
-from polyrank.server.schemas import Strict
 from polyrank.store import schema
 from polyrank.store.ledger import Period
 from polyrank.tenants.quotas import Quotas

@@ -217,6 +217,8 @@ class ChatReply(Reply):
     def _content(self, result: Result, choice: Choice, streamed: bool, first: bool) -> Json:
         message: Json = {"role": "assistant"} if first else {}
         message["content"] = choice.text or (None if choice.tool_calls else "")
+        if first:
+            message["refusal"] = None  # a model's refusal is ordinary content
         if choice.reasoning and self._body.include_reasoning:
             message["reasoning"] = choice.reasoning
         if choice.tool_calls:
