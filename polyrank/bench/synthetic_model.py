@@ -29,7 +29,7 @@ from polyrank.lora.memory.slots import Load
 from polyrank.lora.targets import Target
 from polyrank.lora.weights import LoraWeights, ModuleWeights
 from polyrank.models.checkpoint import LoadedModel
-from polyrank.models.families import FAMILIES
+from polyrank.models.families import native_family
 from polyrank.models.placement import WHOLE
 from polyrank.models.weights import Weights
 
@@ -95,7 +95,7 @@ def random_lora_weights(targets: Sequence[Target], rank: int, seed: int) -> Lora
 def random_model(config: Any, weights: Weights, length: int) -> LoadedModel:
     """Builds a decoder from `weights`, given transformers' config for a text model."""
     with weights:
-        decoder = FAMILIES[config.model_type]().load_model(
+        decoder = native_family(config.model_type).load_model(
             config, weights, tied=config.tie_word_embeddings, length=length, added_tokens=0, placement=WHOLE
         )
     return LoadedModel(decoder, {}, Layout(weights.targets, weights.kernels.dtype))

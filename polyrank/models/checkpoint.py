@@ -28,7 +28,8 @@ from polyrank.models.quantization.config import quantisation_of
 from polyrank.models.quantization.experts import split_off_experts
 from polyrank.models.quantization.unpacking import SHAPE, Stored, dequantised, gathered
 from polyrank.models.rounding import ROUNDINGS, rounded
-from polyrank.models.weights import Weights, fetch_shards, open_shards
+from polyrank.models.weight_files import fetch_shards, open_shards
+from polyrank.models.weights import Weights
 from polyrank.multimodal.modality import Modality, share_settings
 
 logger = logging.getLogger(__name__)
@@ -152,10 +153,8 @@ class Checkpoint:
 
     def weights(self, kernels: Kernels) -> Weights:
         """Opens the weights for loading. On the meta device, only their shapes are worked out."""
-        self.base()  # its fingerprint maps much of the files for a moment, which is better done before they are loaded
-        only_shapes = kernels.device.type == "meta"
-        readers = open_shards(self.shards, mapped=only_shapes)
-        if only_shapes:
+        readers = open_shards(self.shards)
+        if kernels.device.type == "meta":
             readers |= {name: partial(read().to, "meta") for name, read in readers.items() if not name.endswith(SHAPE)}
         elif self.quantisation:
             when = " at load" if self.quantisation.at_load else ""
@@ -188,7 +187,10 @@ class Checkpoint:
         self.family.check_placement(self._text, placement)
 
     def load_shard(self, weights: Weights, length: int, added_tokens: int, placement: Placement) -> LoadedModel:
-        """Reads only what this rank holds. Each rank of the first pipeline stage has the whole towers."""
+        """Loads this rank's layers, and its slice of each. Every rank of the first stage has the whole towers.
+
+        Only that slice of a matrix is copied from its file, unless the matrix has to be unpacked or rounded first.
+        """
         family = self.family
         decoder = family.load_model(
             self._text, weights, tied=self._tied, length=length, added_tokens=added_tokens, placement=placement

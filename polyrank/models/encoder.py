@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any, ClassVar
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from polyrank.kernels.interface import LoraRows
@@ -99,6 +98,8 @@ class Encoder(ABC):
 
         def part_of(name: str) -> Part:
             return projector_of(self.modality) if name.startswith(projector) else tower_of(self.modality)
+
+        from accelerate import init_empty_weights  # here, since a text model has no use for it
 
         with init_empty_weights(include_buffers=False):  # buffers such as RoPE's frequencies are in no checkpoint
             module = build()

@@ -16,11 +16,13 @@ from polyrank.lora.peft.base import Base, Readers
 from polyrank.lora.weights import LoraWeights
 from polyrank.models import rope
 from polyrank.models.decoder import Decoder, OuterLayers
+from polyrank.models.deferred_imports import deferring_validators
 from polyrank.models.dialect import DIALECTS, Dialect, check_decoder
 from polyrank.models.encoder import Encoder
 from polyrank.models.layer_loader import LayerLoader
 from polyrank.models.model import Model
 from polyrank.models.placement import Placement
+from polyrank.models.quantization.experts import is_fused_experts
 from polyrank.models.weights import Weights
 from polyrank.multimodal.modality import Modality
 
@@ -28,7 +30,7 @@ from polyrank.multimodal.modality import Modality
 Comparison = Callable[[Callable[[torch.Tensor], torch.Tensor]], str | None]
 
 
-_LARGE_MATRIX = re.compile(r"(_proj|\.in_proj_(qkvz?|z)|\.w[123])\.weight$|\.experts\.(gate_up|down)_proj$")
+_LARGE_MATRIX = re.compile(r"(_proj|\.in_proj_(qkvz?|z)|\.w[123])\.weight$")
 
 
 class Files(Protocol):
@@ -67,7 +69,8 @@ class Family:
         return path
 
     def config(self, folder: Path) -> Any:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with deferring_validators():
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
     def tokenizer(self, folder: Path) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -106,7 +109,8 @@ class Family:
 
     def is_quantised_at_load(self, name: str) -> bool:
         """Whether --quantization applies to this tensor."""
-        return name.startswith(f"{self.decoder_path}.layers.") and bool(_LARGE_MATRIX.search(name))
+        is_large = is_fused_experts(name) or bool(_LARGE_MATRIX.search(name))
+        return is_large and name.startswith(f"{self.decoder_path}.layers.")
 
     def has_transposed_experts(self, config: Any, name: str, shape: torch.Size) -> bool:
         """Whether the checkpoint has this tensor of all a layer's experts as [experts, inputs, outputs]."""

@@ -102,7 +102,8 @@ class _Loader:
         return table[self._tokens.start : self._tokens.stop]
 
     def _pack(self, table: Tensor) -> Weight:
-        return self._weights.kernels.pack(functional.pad(table, (0, 0, 0, self._rows - len(table))))
+        padding = self._rows - len(table)
+        return self._weights.kernels.pack(functional.pad(table, (0, 0, 0, padding)) if padding else table)
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

@@ -4,15 +4,12 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Self
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from polyrank import hub
 from polyrank.errors import ConfigError
 from polyrank.kernels.base import Kernels
 from polyrank.kernels.interface import Norm, Quantised, Weight
@@ -23,31 +20,6 @@ from polyrank.lora.targets import DECODER, UNSHARDED, Part, Shard, Target
 from polyrank.models.quantization.unpacking import Stored, dequantised
 
 logger = logging.getLogger(__name__)
-
-INDEX = "model.safetensors.index.json"
-
-
-def fetch_shards(source: str, folder: Path, fetch: Callable[[Sequence[str]], Path]) -> list[Path]:
-    """Downloads the weight files. Only those in the index count: some repositories hold the same weights twice."""
-    names = ["model.safetensors"]
-    if (folder / INDEX).is_file():
-        names = sorted(set(hub.read_json(folder / INDEX, ConfigError)["weight_map"].values()))
-    folder = fetch(names)
-    if missing := [name for name in names if not (folder / name).is_file()]:
-        raise ConfigError(f"{source} has no {missing[0]}. Polyrank reads only safetensors weights")
-    return [folder / name for name in names]
-
-
-def open_shards(paths: Sequence[Path], mapped: bool = True) -> dict[str, Callable[[], Tensor]]:
-    """Returns a function for each tensor that reads it.
-
-    A `mapped` tensor costs nothing until it is touched, but then counts as the process's memory while its file is open.
-    """
-    try:
-        shards = [safe_open(path, "pt", backend="mmap" if mapped else "pread") for path in paths]
-    except (SafetensorError, OSError) as error:
-        raise ConfigError(f"The model's weights cannot be read: {error}") from error
-    return {name: partial(shard.get_tensor, name) for shard in shards for name in shard.keys()}  # noqa: SIM118
 
 
 def shard_of(matrix: Tensor | Quantised, shard: Shard) -> Tensor | Quantised:
@@ -179,7 +151,8 @@ class Weights:
             return self.kernels.pack_quantised(fused)
         if quantised:
             self._mixed.append(module)
-        return self.kernels.pack(torch.cat([dequantised(matrix) for matrix in matrices]).flatten(1))
+        plain = [dequantised(matrix) for matrix in matrices]
+        return self.kernels.pack((torch.cat(plain) if len(plain) > 1 else plain[0].contiguous()).flatten(1))
 
     def finish(self) -> None:
         if unused := [name for name in self._left if not name.endswith((".inv_freq", ".position_ids"))]:

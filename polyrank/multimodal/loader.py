@@ -7,14 +7,16 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cachetools import LRUCache
 
 from polyrank.fairness import FairEviction, FairExecutor, Hits, Share
-from polyrank.multimodal.fetch import Fetcher
 from polyrank.multimodal.inline import Base64
 from polyrank.multimodal.modality import Modality, Processed
+
+if TYPE_CHECKING:
+    from polyrank.multimodal.fetch import Fetcher
 
 _WORKERS = 2  # each may hold a decoded image of the largest size
 
@@ -46,7 +48,7 @@ class Requester:
 
 
 class MediaLoader:
-    def __init__(self, fetcher: Fetcher, cache_bytes: int) -> None:
+    def __init__(self, fetcher: "Fetcher | None", cache_bytes: int) -> None:
         self.processor_runs = 0
         self.hits = Hits()
         self._fetcher = fetcher
@@ -65,6 +67,7 @@ class MediaLoader:
         self, modality: Modality, part: Mapping[str, Any], settings: Mapping[str, Any], requester: Requester
     ) -> tuple[bytes, Processed]:
         """Returns a content part's digest and processor output."""
+        assert self._fetcher  # only a model without modalities has none
         source = modality.source(part)
         content = await self._fetcher.fetch(source) if isinstance(source, str) else source
         work = modality, part["type"], content, settings

@@ -140,6 +140,7 @@ class Server(uvicorn.Server):
             app,
             log_config=None,
             access_log=False,
+            ws="none",
             timeout_keep_alive=75,  # above the idle limit of common clients and proxies, so that they close first
             timeout_graceful_shutdown=drain_seconds + _ERROR_GRACE_SECONDS,
         )

@@ -17,7 +17,6 @@ from polyrank.errors import ConfigError, StorageError
 from polyrank.store import schema
 from polyrank.store.blobs import MARK, Blobs
 from polyrank.store.database import Database, Postgres, Sqlite
-from polyrank.store.remote_blobs import RemoteBlobs
 
 _DATABASE = "polyrank.sqlite"
 _LOCK = "polyrank.lock"
@@ -102,6 +101,8 @@ class State:
 
         The check matters because files that the database does not list get deleted.
         """
+        from polyrank.store.remote_blobs import RemoteBlobs  # here, since only shared storage needs fsspec
+
         self.database = stack.enter_context(closing(Postgres(database_url)))
         self.blobs = blobs = RemoteBlobs(self.folder, storage_url)
         self.database.migrate()

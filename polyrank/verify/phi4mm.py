@@ -12,7 +12,7 @@ from polyrank import hub
 from polyrank.errors import ConfigError
 from polyrank.lora.registration import Registration
 from polyrank.models.families.phi4mm import LORAS, PublishedPhi4
-from polyrank.models.weights import open_shards
+from polyrank.models.weight_files import open_shards
 from polyrank.verify.reference import Reference
 
 

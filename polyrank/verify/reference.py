@@ -21,7 +21,7 @@ from polyrank.errors import ConfigError
 from polyrank.lora.peft.sources import CONFIG, WEIGHTS
 from polyrank.lora.registration import Registration
 from polyrank.models.checkpoint import Checkpoint
-from polyrank.models.weights import open_shards
+from polyrank.models.weight_files import open_shards
 from polyrank.multimodal.video import VideoModality
 from polyrank.multimodal.video_decoding import open_video
 from polyrank.verify.rewriting import PREFIX, Rewriter, layout_of, module_of

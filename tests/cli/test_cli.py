@@ -24,6 +24,10 @@ from tests.support.serving import launched, serving
 
 POLYRANK = [sys.executable, "-m", "polyrank"]
 NOT_FOR_PLAIN_SERVING = "av soundfile soxr llguidance alembic psycopg peft aiohttp matplotlib ray".split()
+# These stay importable, since transformers would do without them if they were hidden.
+SLOW_TO_IMPORT = """accelerate fsspec boto3 sympy triton torchvision torch._dynamo torch.distributed.tensor websockets
+    transformers.modeling_utils transformers.generation.utils transformers.processing_utils transformers.image_utils
+    polyrank.models.general polyrank.models.families.llava polyrank.multimodal.fetch""".split()
 
 
 def test_a_vllm_launch_line_serves_without_the_libraries_that_it_does_not_use(lm, tmp_path):
@@ -31,7 +35,9 @@ def test_a_vllm_launch_line_serves_without_the_libraries_that_it_does_not_use(lm
     flags = "--served-model-name base --dtype float32 --max-model-len 99 --max-num-seqs 4 --enable-lora --max-loras 2"
     flags += " --max-lora-rank 16 --no-enable-prefix-caching --enforce-eager --trust-remote-code --chat-template {{7}}"
     hide = f"import sys; sys.modules.update(dict.fromkeys({NOT_FOR_PLAIN_SERVING}))"
-    command = [sys.executable, "-c", f"{hide}; import polyrank.__main__"]
+    imported = tmp_path / "modules"
+    record = f"import atexit; atexit.register(lambda: print(*sys.modules, file=open('{imported}', 'w'), flush=True))"
+    command = [sys.executable, "-c", f"{hide}; {record}; import polyrank.__main__"]
     command += ["serve", lm.source, *flags.split(), "--lora-modules", *modules]
     with launched(command, tmp_path / "log", env=os.environ | {"POLYRANK_API_KEY": "k"}) as http:
         assert http.get("/v1/models").status_code == 401
@@ -44,6 +50,9 @@ def test_a_vllm_launch_line_serves_without_the_libraries_that_it_does_not_use(lm
     assert tokens == lm.logprobs("B", list(b"7"), tokens).argmax(1).tolist()
     log = (tmp_path / "log").read_text()
     assert "--trust-remote-code has no effect" in log
+    modules = set(imported.read_text().split())
+    assert "transformers.models.llama.configuration_llama" in modules
+    assert not modules.intersection(SLOW_TO_IMPORT)
     assert "Traceback" not in log
 
 

@@ -67,7 +67,7 @@ def check_captured(engine, oracle):
 
 
 def test_a_family_with_a_block_of_its_own(start, tmp_path, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "arcee", Arcee)
+    monkeypatch.setitem(FAMILIES, "arcee", f"{__name__}:Arcee")
     oracle = Oracle(tiny.text_model(tmp_path / "model", "arcee"), tmp_path)
     oracle.make_adapter("A")
     check_captured(start(oracle, model_impl="native"), oracle)

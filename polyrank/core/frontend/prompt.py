@@ -18,7 +18,6 @@ from polyrank.errors import ConfigError, RequestError
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.targets import projector_of, tower_of
 from polyrank.models.checkpoint import Checkpoint
-from polyrank.multimodal.fetch import Fetcher
 from polyrank.multimodal.item import MediaItem, Stage
 from polyrank.multimodal.loader import MediaLoader, Requester
 from polyrank.multimodal.modality import Processed, share_settings
@@ -93,7 +92,11 @@ class RenderedPrompt:
 class PromptBuilder:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self._config = config
-        fetcher = Fetcher(config.allowed_media_domains, config.allowed_local_media_path)
+        fetcher = None
+        if checkpoint.modalities:
+            from polyrank.multimodal.fetch import Fetcher  # here, since a text model needs no HTTP client
+
+            fetcher = Fetcher(config.allowed_media_domains, config.allowed_local_media_path)
         self.media = MediaLoader(fetcher, int(config.mm_processor_cache_gb * 2**30))
         self._modalities = checkpoint.modalities
         self._family = checkpoint.family

@@ -2,64 +2,50 @@
 
 from collections.abc import Mapping
 from importlib.metadata import entry_points
+from pkgutil import resolve_name
 from typing import Any
-
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from polyrank.errors import ConfigError
 from polyrank.models.dialect import DIALECTS
-from polyrank.models.families import (
-    gemma3,
-    gemma4,
-    gemma4_towers,
-    gpt_oss,
-    granite,
-    idefics3,
-    lfm2,
-    llava,
-    ministral3,
-    mistral3,
-    mixtral,
-    phi4mm,
-    qwen3_5,
-    qwen3_moe,
-    qwen3_next,
-    qwen3_vl,
-    qwen_vl,
-)
 from polyrank.models.family import Family
 
 ENTRY_POINT_GROUP = "polyrank.families"
 
-FAMILIES: dict[str, type[Family]] = {
-    **dict.fromkeys(DIALECTS, Family),
-    "gemma3": gemma3.Gemma3,
-    "gemma4": gemma4_towers.Gemma4,
-    "gemma4_text": gemma4.Gemma4Text,
-    "gemma4_unified": gemma4_towers.Gemma4Unified,
-    "gemma4_unified_text": gemma4.Gemma4Text,
-    "gpt_oss": gpt_oss.GptOss,
-    "granite": granite.Granite,
-    "granitemoe": granite.GraniteMoe,
-    "idefics3": idefics3.Idefics3,
-    "lfm2": lfm2.Lfm2,
-    "llava": llava.Llava,
-    "ministral3": ministral3.Ministral3,
-    "mistral3": mistral3.Mistral3,
-    "mixtral": mixtral.Mixtral,
-    "phi4_multimodal": phi4mm.NativePhi4,
-    "phi4mm": phi4mm.PublishedPhi4,
-    "qwen2_vl": qwen_vl.Qwen2,
-    "qwen2_5_vl": qwen_vl.Qwen25,
-    "qwen3_5": qwen3_5.Qwen35,
-    "qwen3_5_moe": qwen3_5.Qwen35,
-    "qwen3_5_moe_text": qwen3_5.Qwen35Text,
-    "qwen3_5_text": qwen3_5.Qwen35Text,
-    "qwen3_moe": qwen3_moe.Qwen3Moe,
-    "qwen3_next": qwen3_next.Qwen3Next,
-    "qwen3_vl": qwen3_vl.Qwen3,
-    "qwen3_vl_moe": qwen3_moe.Qwen3VlMoe,
+# Each is named as in an entry point, so that a start imports only its own family.
+FAMILIES: dict[str, str] = {
+    **dict.fromkeys(DIALECTS, "polyrank.models.family:Family"),
+    "gemma3": f"{__name__}.gemma3:Gemma3",
+    "gemma4": f"{__name__}.gemma4_towers:Gemma4",
+    "gemma4_text": f"{__name__}.gemma4:Gemma4Text",
+    "gemma4_unified": f"{__name__}.gemma4_towers:Gemma4Unified",
+    "gemma4_unified_text": f"{__name__}.gemma4:Gemma4Text",
+    "gpt_oss": f"{__name__}.gpt_oss:GptOss",
+    "granite": f"{__name__}.granite:Granite",
+    "granitemoe": f"{__name__}.granite:GraniteMoe",
+    "idefics3": f"{__name__}.idefics3:Idefics3",
+    "lfm2": f"{__name__}.lfm2:Lfm2",
+    "llava": f"{__name__}.llava:Llava",
+    "ministral3": f"{__name__}.ministral3:Ministral3",
+    "mistral3": f"{__name__}.mistral3:Mistral3",
+    "mixtral": f"{__name__}.mixtral:Mixtral",
+    "phi4_multimodal": f"{__name__}.phi4mm:NativePhi4",
+    "phi4mm": f"{__name__}.phi4mm:PublishedPhi4",
+    "qwen2_vl": f"{__name__}.qwen_vl:Qwen2",
+    "qwen2_5_vl": f"{__name__}.qwen_vl:Qwen25",
+    "qwen3_5": f"{__name__}.qwen3_5:Qwen35",
+    "qwen3_5_moe": f"{__name__}.qwen3_5:Qwen35",
+    "qwen3_5_moe_text": f"{__name__}.qwen3_5:Qwen35Text",
+    "qwen3_5_text": f"{__name__}.qwen3_5:Qwen35Text",
+    "qwen3_moe": f"{__name__}.qwen3_moe:Qwen3Moe",
+    "qwen3_next": f"{__name__}.qwen3_next:Qwen3Next",
+    "qwen3_vl": f"{__name__}.qwen3_vl:Qwen3",
+    "qwen3_vl_moe": f"{__name__}.qwen3_moe:Qwen3VlMoe",
 }
+
+
+def native_family(model_type: str) -> Family:
+    family: Family = resolve_name(FAMILIES[model_type])()
+    return family
 
 
 def family_of(fields: Mapping[str, Any], model_impl: str = "auto") -> Family:
@@ -71,8 +57,10 @@ def family_of(fields: Mapping[str, Any], model_impl: str = "auto") -> Family:
     architectures = fields.get("architectures") or []
     outside = entry_points(group=ENTRY_POINT_GROUP)
     native = FAMILIES.keys() | outside.names
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
     if model_impl == "transformers" or (model_impl == "auto" and kind not in native):
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+        causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
         if causal and (not architectures or causal in architectures):
             from polyrank.models.general.family import GeneralFamily  # here, so that a native start does not import it
 
@@ -88,7 +76,7 @@ def family_of(fields: Mapping[str, Any], model_impl: str = "auto") -> Family:
             f"native families for generative models of these types: {', '.join(sorted(native))}"
         )
     if kind not in outside.names:
-        return FAMILIES[kind]()
+        return native_family(kind)
     try:
         family = outside[kind].load()()
     except Exception as error:

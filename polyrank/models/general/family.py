@@ -20,11 +20,12 @@ from polyrank.models.general.probe import check_modules, probe
 from polyrank.models.general.skeleton import Skeleton, Unsupported, is_transposed
 from polyrank.models.model import Model
 from polyrank.models.placement import Placement
+from polyrank.models.quantization.experts import is_fused_experts
 from polyrank.models.weights import Weights
 
 logger = logging.getLogger(__name__)
 
-_EXPERTS_MATRIX = re.compile(r"\.experts\.((gate_up|down)_proj|\d+\.(gate|up|down)_proj\.weight)$")
+_MATRIX_OF_ONE_EXPERT = re.compile(r"\.experts\.\d+\.(gate|up|down)_proj\.weight$")
 
 
 class GeneralFamily(Family):
@@ -82,7 +83,7 @@ class GeneralFamily(Family):
     def is_quantised_at_load(self, name: str) -> bool:
         if self._has_transposed_weights:
             raise ConfigError(f"--quantization is not supported for {self._name}, whose layers are Conv1D")
-        return name in self._linear_weights or bool(_EXPERTS_MATRIX.search(name))
+        return name in self._linear_weights or is_fused_experts(name) or bool(_MATRIX_OF_ONE_EXPERT.search(name))
 
     def has_transposed_experts(self, config: Any, name: str, shape: torch.Size) -> bool:
         return any(spec.transposed for spec in self._behaviour.experts)
