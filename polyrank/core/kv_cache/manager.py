@@ -82,8 +82,12 @@ class KVCacheManager:
         """The length up to which every group has pages."""
         return min(table.stops) * self._page_tokens
 
-    def held_pages(self, table: BlockTable) -> int:
-        return sum(group.columns * (table.stops[number] - table.starts[number]) for number, group in self._groups)
+    def held_pages(self, tables: Iterable[BlockTable]) -> int:
+        count = 0
+        for table in tables:
+            for number, group in self._groups:
+                count += group.columns * (table.stops[number] - table.starts[number])
+        return count
 
     def match(self, keys: Sequence[int]) -> PrefixMatch:
         """The longest start of `keys` from which every group can go on. It changes nothing."""

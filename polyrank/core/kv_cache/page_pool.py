@@ -29,7 +29,7 @@ class PagePool:
         """Whether the owner can allocate this many pages without pushing another's cache below its fair share."""
         if count <= self.free_count:
             return True
-        return count <= self.available - self.unpinned.kept_from(owner, self.size)
+        return self.unpinned.can_spare(count - self.free_count, owner, self.size)
 
     def allocate(self, owner: Share, count: int) -> list[int]:
         """Returns private pages, and evicts cached ones if it must. At least `count` must be available."""

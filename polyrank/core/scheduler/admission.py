@@ -1,8 +1,7 @@
 """Shares out the rest of a step between tenants: chunks of their running prompts first, then their waiting ones."""
 
-import heapq
+import math
 import time
-from collections.abc import Iterator
 
 from polyrank.core.kv_cache.manager import BlockTable, PrefixMatch
 from polyrank.core.scheduler import preemption, snapshots
@@ -10,79 +9,92 @@ from polyrank.core.scheduler.output import StateCopy
 from polyrank.core.scheduler.sequence import AdapterPhase, RunningState, Sequence
 from polyrank.core.scheduler.state import SchedulerState
 from polyrank.core.scheduler.step_builder import StepBuilder
+from polyrank.core.scheduler.waiting import AdapterCopy, Lane, Prefill
+from polyrank.fairness.queues import TenantQueues
 
 # Steps for which others may overtake a sequence whose adapters find no room. Then only the base model's may.
 ADAPTER_PATIENCE = 16
 LOOK_AHEAD = 2  # sequences that cannot start yet, but whose adapters are loaded meanwhile
+MOST_MISSES = 64  # sequences whose adapters find no room in one step; then it looks for room for no others
 
 
 class Admission:
-    """One step's pass over the queues."""
+    """One step's pass over the queues. Its work follows the sequences that start, not those that wait."""
 
     def __init__(self, scheduler: SchedulerState, builder: StepBuilder) -> None:
         self._scheduler = scheduler
+        self._waiting = scheduler.waiting
         self._builder = builder
-        self._admitted: list[Sequence] = []
-        self._blocked = 0  # sequences found that cannot start yet; after the first, none starts
-        self._adapters_are_claimed = False  # a sequence has waited too long for adapter slots, so no other takes one
-        self._held_back: set[str] = set()  # tenants that would push others' KV out of their shares
+        self._lanes: list[Lane] = []  # from which sequences may still start
+        self._blocked: list[Sequence] = []  # found unable to start yet; after the first, none starts
+        self._misses = 0
 
     def run(self, prefilling: list[Sequence], may_admit: bool) -> None:
         """Gives each turn to the tenant that has had the least service."""
-        waiting = self._scheduler.waiting
-        prompts = preemption.by_tenant(prefilling)
-        queues = waiting.queues if may_admit else {}
+        scheduler = self._scheduler
+        waiting = self._waiting
+        waiting.wake(scheduler.running, scheduler.adapters)
+        prompts: Lane = TenantQueues(waiting.all.services)
+        for sequence in prefilling:
+            prompts.put(sequence.scope.tenant, sequence, (-math.inf, sequence.priority, len(prompts)))
+        all_lanes = waiting.ready, waiting.untried, waiting.short_of_slots
+        if may_admit and not scheduler.suspects:
+            self._lanes = list(all_lanes)
 
-        def turns_of(tenant: str) -> Iterator[Sequence]:
-            yield from prompts.get(tenant, ())
-            for sequence in queues.get(tenant, ()):
-                if not self._may_try(tenant):
-                    return
-                yield sequence
-
-        heap = [(waiting.served(tenant), tenant, turns_of(tenant)) for tenant in prompts.keys() | queues.keys()]
-        heapq.heapify(heap)
-        while heap:
-            _, tenant, turns = heapq.heappop(heap)
-            sequence = next(turns, None)
-            if sequence is None:
-                continue
-            if sequence.id in self._scheduler.running:
+        while turns := [turn for lane in (prompts, *self._lanes) if (turn := lane.next_turn())]:
+            sequence = min(turns).item
+            if sequence.id in scheduler.running:
+                prompts.remove(sequence.scope.tenant, sequence)
                 self._builder.add_chunk(sequence, self._builder.token_budget)
             else:
                 self._try_to_start(sequence)
-            heapq.heappush(heap, (waiting.served(tenant), tenant, turns))
-        for sequence in self._admitted:
-            waiting.remove(sequence.scope.tenant, sequence)
+        if may_admit and scheduler.suspects:
+            self._start_one_suspect()
 
-    def _may_try(self, tenant: str) -> bool:
-        suspect_is_running = self._scheduler.suspects and self._scheduler.running
-        return not suspect_is_running and self._blocked < LOOK_AHEAD and tenant not in self._held_back
+        for sequence in self._blocked:
+            waiting.enter_lane(sequence)
+        for lane in all_lanes:
+            lane.resume_all()
+
+    def _start_one_suspect(self) -> None:
+        """The sequences of a failed step run one at a time, and no other starts meanwhile."""
+        scheduler = self._scheduler
+        if scheduler.running:
+            return
+        served = self._waiting.all.served
+        for sequence in sorted(scheduler.suspects, key=lambda suspect: (served(suspect.scope.tenant), suspect.id)):
+            self._try_to_start(sequence)
+            if scheduler.running or self._blocked:
+                return
 
     def _try_to_start(self, sequence: Sequence) -> None:
+        """Starts the sequence, or else sees to it that it gets no other turn in this step."""
         scheduler = self._scheduler
-        if scheduler.suspects and sequence not in scheduler.suspects:
-            return
         if not sequence.holds_adapters and not self._acquire_adapters(sequence):
             return
         if not self._blocked and not scheduler.free_batch_slots:
             preemption.claim(scheduler, sequence, 1, preemption.batch_slots)
         if self._blocked or not scheduler.free_batch_slots or not self._builder.token_budget:
-            self._blocked += 1
-        elif scheduler.adapters.has_landed(sequence.plan):
-            self._admit(sequence)
+            self._block(sequence)
+            return
+        for adapter in sequence.plan.adapters:
+            if scheduler.adapters.is_loading(adapter.digest):
+                self._waiting.set_aside(sequence, until=AdapterCopy(adapter.digest))
+                return
+        self._admit(sequence)
+
+    def _block(self, sequence: Sequence) -> None:
+        self._waiting.leave_lane(sequence)
+        self._blocked.append(sequence)
+        if len(self._blocked) >= LOOK_AHEAD:
+            self._lanes = []
 
     def _acquire_adapters(self, sequence: Sequence) -> bool:
         """Holds the sequence's adapters on the device if they fit, and loads those that are not there."""
         scheduler = self._scheduler
         plan = sequence.plan
-        if self._adapters_are_claimed and plan.stack:
-            return False
         if not scheduler.adapters.residency.fits(plan.adapters):
-            sequence.blocked_since = sequence.blocked_since or scheduler.step_number
-            if scheduler.step_number - sequence.blocked_since >= ADAPTER_PATIENCE:
-                self._adapters_are_claimed = True
-                preemption.claim(scheduler, sequence, len(plan.stack), preemption.adapter_slots)
+            self._wait_for_slots(sequence)
             return False
         pages = scheduler.adapters.missing_pages(plan)
         in_background = pages > self._builder.load_budget
@@ -93,54 +105,89 @@ class Admission:
         scheduler.counts.adapter_loads += len(loads)
         scheduler.counts.adapter_evictions += evictions
         sequence.holds_adapters = True
+        sequence.blocked_since = None
         return True
+
+    def _wait_for_slots(self, sequence: Sequence) -> None:
+        """Of a tenant's sequences that are short of adapter slots, only the first is tried again in each step."""
+        scheduler = self._scheduler
+        waiting = self._waiting
+        if sequence.blocked_since is None:
+            sequence.blocked_since = scheduler.step_number
+            waiting.enter_lane(sequence)
+        waiting.short_of_slots.pause(sequence.scope.tenant)
+        self._misses += 1
+        is_overdue = scheduler.step_number - sequence.blocked_since >= ADAPTER_PATIENCE
+        if is_overdue:
+            preemption.claim(scheduler, sequence, len(sequence.plan.stack), preemption.adapter_slots)
+        if is_overdue or self._misses >= MOST_MISSES:
+            self._lanes = [waiting.ready]
 
     def _admit(self, sequence: Sequence) -> None:
         """Starts the sequence, unless the KV pool has no room for it or another is computing its prefix."""
         scheduler = self._scheduler
         kv = scheduler.kv
+        pages_needed = self._waiting.pages_needed(sequence)
+        if pages_needed is not None and not self._find_room(sequence, pages_needed):
+            return
+
         length = len(sequence.tokens)
-        owner = sequence.scope.owner
         rope_offset = scheduler.limits.rope_offset(length)
         keys = sequence.prefix_keys.of_tokens(sequence.tokens, rope_offset)
         own_match = self._match_own_scope(sequence, keys)
-        match = own_match and self._match_other_scopes(sequence, keys, rope_offset, own_match)
-        if not own_match or not match:
+        if isinstance(own_match, Prefill):
+            self._waiting.set_aside(sequence, until=own_match)
             return
-
-        room_to_grow = kv.columns * len(scheduler.running)
-        pages = kv.pages_to_admit(match, length) + room_to_grow
-        if pages > kv.pool.available:
-            self._blocked += 1
-            uncached_pages = kv.pages_to_admit(PrefixMatch(0, []), length)
-            preemption.claim(scheduler, sequence, uncached_pages, preemption.kv_pages)
+        match = self._match_other_scopes(sequence, keys, rope_offset, own_match)
+        if isinstance(match, Prefill):
+            self._waiting.set_aside(sequence, until=match)
             return
-        if not kv.pool.spares_others(owner, pages) and scheduler.running_of(sequence.scope.tenant):
-            self._held_back.add(sequence.scope.tenant)
+        pages_needed = kv.pages_to_admit(match, length)
+        if not self._find_room(sequence, pages_needed):
+            self._waiting.note_pages_needed(sequence, pages_needed)
             return
 
         snapshots_due = snapshots.plan(scheduler, sequence, keys, match.tokens)
-        table, copies = kv.admit(match, length, owner)
+        table, copies = kv.admit(match, length, sequence.scope.owner)
         self._builder.step.copies += copies
         if sequence.cached_tokens is None:
             self._count_first_admission(sequence, own_match.tokens, match.tokens)
         self._start(sequence, table, keys, match, snapshots_due)
 
-    def _match_own_scope(self, sequence: Sequence, keys: list[int]) -> PrefixMatch | None:
-        """Returns None if a running sequence is about to compute more of the prefix."""
+    def _find_room(self, sequence: Sequence, pages_needed: int) -> bool:
+        """Returns whether the sequence may take this many KV pages. If not, it waits, and may claim others' pages."""
+        scheduler = self._scheduler
+        kv = scheduler.kv
+        room_to_grow = kv.columns * len(scheduler.running)
+        pages = pages_needed + room_to_grow
+        if pages > kv.pool.available:
+            self._block(sequence)
+            uncached_pages = kv.pages_to_admit(PrefixMatch(0, []), len(sequence.tokens))
+            preemption.claim(scheduler, sequence, uncached_pages, preemption.kv_pages)
+            return False
+        tenant = sequence.scope.tenant
+        if scheduler.is_running(tenant) and not kv.pool.spares_others(sequence.scope.owner, pages):
+            self._waiting.enter_lane(sequence)
+            for lane in self._lanes:  # it would push others' KV out of their shares, so its whole queue waits
+                lane.pause(tenant)
+            return False
+        return True
+
+    def _match_own_scope(self, sequence: Sequence, keys: list[int]) -> PrefixMatch | Prefill:
+        """Returns the match, or the work to wait for if a running sequence is about to compute more of the prefix."""
         kv = self._scheduler.kv
         first_wanted = sequence.first_wanted_row()
         reusable = keys[: -1 if first_wanted is None else first_wanted]  # the rest is computed, for its hidden states
         match = kv.match(reusable)
-        if self._is_being_computed(reusable, match.tokens):
-            return None
+        if under_way := self._prefill_under_way(reusable, match.tokens):
+            return under_way
         while block := sequence.block_around(match.tokens):
             match = kv.match(keys[: block.start])
         return match
 
     def _match_other_scopes(
         self, sequence: Sequence, keys: list[int], rope_offset: int, own_match: PrefixMatch
-    ) -> PrefixMatch | None:
+    ) -> PrefixMatch | Prefill:
         scheduler = self._scheduler
         if sequence.first_wanted_row() is not None or not scheduler.limits.prefix_caching:
             return own_match
@@ -149,18 +196,26 @@ class Admission:
             own_match, sequence, keys, rope_offset, running, self._builder.written_tokens
         )
 
-    def _is_being_computed(self, keys: list[int], cached_tokens: int) -> bool:
-        """Whether a running sequence is about to compute the next page of these keys."""
+    def _prefill_under_way(self, keys: list[int], cached_tokens: int) -> Prefill | None:
+        """The work of a running sequence that is about to compute the next pages of these keys."""
         limits = self._scheduler.limits
         if limits.snapshot_pages:
-            return snapshots.is_coming(self._scheduler, keys, cached_tokens)
-        stop = (cached_tokens // limits.page_tokens + 1) * limits.page_tokens
+            return snapshots.next_due(self._scheduler, keys, cached_tokens)
+        page = limits.page_tokens
+        stop = (cached_tokens // page + 1) * page
         if stop > len(keys) or not limits.prefix_caching:
-            return False
+            return None
         for other in self._scheduler.running.values():
-            if other.state.computed_tokens < stop and not other.finish and other.cache_keys()[:stop] == keys[:stop]:
-                return True
-        return False
+            state = other.state
+            if state.computed_tokens >= stop or state.keys[0] != keys[0] or other.finish:
+                continue
+            theirs = other.cache_keys()
+            if theirs[:stop] != keys[:stop]:
+                continue
+            while stop + page <= len(keys) and theirs[stop : stop + page] == keys[stop : stop + page]:
+                stop += page
+            return Prefill(other.id, stop)
+        return None
 
     def _count_first_admission(self, sequence: Sequence, own_tokens: int, cached_tokens: int) -> None:
         counts = self._scheduler.counts
@@ -182,7 +237,8 @@ class Admission:
             phases.append(AdapterPhase(start, scheduler.adapters.stack(plan), embedding_head_lora))
         sequence.state = RunningState(
             batch_slot=scheduler.free_batch_slots.pop(),
-            share=sequence.scope.share,
+            service=scheduler.waiting.all.services[sequence.scope.tenant],
+            weight=sequence.scope.weight,
             block_table=table,
             phases=phases,
             rope_offset=scheduler.limits.rope_offset(len(keys)),
@@ -192,8 +248,8 @@ class Admission:
         )
         if match.snapshot:
             self._builder.step.restores.append(StateCopy(sequence.state.batch_slot, match.snapshot.pages))
-        scheduler.running[sequence.id] = sequence
-        self._admitted.append(sequence)
+        scheduler.start(sequence)
         self._builder.step.sequences.add(sequence.id)
         self._builder.written_tokens[sequence.id] = 0  # this step may yet have to copy or compute its cached prefix
         self._builder.add_chunk(sequence, self._builder.token_budget)
+        scheduler.waiting.remove_started(sequence)

@@ -11,6 +11,7 @@ from cachetools import LRUCache
 from polyrank.core.kv_cache.manager import KVCacheManager, PrefixMatch, Sources
 from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.scheduler.sequence import Sequence
+from polyrank.core.scheduler.waiting import Prefill
 
 _REMEMBERED_PREFIXES = 1 << 16
 
@@ -39,8 +40,8 @@ class Boundaries:
         rope_offset: int,
         running: Collection[Sequence],
         written_tokens: Mapping[int, int],
-    ) -> PrefixMatch | None:
-        """Returns the match, or a longer one on another scope's KV. None means that such KV is being computed.
+    ) -> PrefixMatch | Prefill:
+        """Returns the match, or a longer one on another scope's KV, or the work that is computing such KV.
 
         For the sequences with a chunk in this step, `written_tokens` says how much KV the earlier steps wrote.
         """
@@ -50,7 +51,7 @@ class Boundaries:
             if not match.tokens < position < len(keys):
                 continue
             sources: Sources | None = None
-            under_way = False
+            under_way = None
             for other in running:
                 state = other.state
                 if other.prefix_keys.public_prefixes.get(position) != digest:
@@ -60,19 +61,19 @@ class Boundaries:
                 if written_tokens.get(other.id, state.computed_tokens) >= position:
                     sources = sources or self._kv.table_sources(state.block_table, position)
                 elif not other.finish:
-                    under_way = True
+                    under_way = Prefill(other.id, position)
             first_key = self._first_keys.get((digest, rope_offset))
             if sources is None and first_key is not None:
                 sources = self._kv.cached_sources([first_key, *keys[1:position]])
             if sources is not None:
                 return replace(match, tokens=position, sources=sources)
             if under_way:
-                return None
+                return under_way
         return match
 
     def _extend_to_snapshot(
         self, match: PrefixMatch, sequence: Sequence, keys: list[int], rope_offset: int, running: Collection[Sequence]
-    ) -> PrefixMatch | None:
+    ) -> PrefixMatch | Prefill:
         """With recurrent layers, a boundary's snapshot is at the end of the last whole page before it."""
         for boundary, digest in reversed(sequence.prefix_keys.public_prefixes.items()):
             position = boundary - boundary % self._limits.page_tokens
@@ -92,6 +93,7 @@ class Boundaries:
                 sources = self._kv.cached_sources(their_keys) if snapshot else None
                 if sources is not None:
                     return replace(match, tokens=position, sources=sources, snapshot=snapshot)
-            if any(position in other.state.snapshots_due and not other.finish for other in others):
-                return None
+            for other in others:
+                if position in other.state.snapshots_due and not other.finish:
+                    return Prefill(other.id, position)
         return match

@@ -66,10 +66,9 @@ def recover(scheduler: SchedulerState, failed: SchedulerOutput, error: str) -> l
     for sequence in scheduler.running.values():
         del sequence.state
     scheduler.running.clear()
+    scheduler.tenants.clear()
     for sequence in reversed(survivors):
-        scheduler.waiting.add(sequence.scope.share, sequence, first=True)
-    for sequence in scheduler.waiting:
-        sequence.holds_adapters = False
+        scheduler.waiting.add(sequence, first=True)
     scheduler.forget_device_state()
     return outputs
 

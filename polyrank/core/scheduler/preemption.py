@@ -1,40 +1,48 @@
 """Preempts running sequences when KV pages, batch slots or adapter slots run out.
 
-A preempted sequence returns to the front of its queue. Its KV stays in the prefix cache, so little is lost.
+A preempted sequence returns to the front of its queue, among those of its priority. Its KV stays in the prefix
+cache, so little is lost.
 """
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
 
 from polyrank.core.scheduler.sequence import Sequence
-from polyrank.core.scheduler.state import SchedulerState
+from polyrank.core.scheduler.state import SchedulerState, TenantBatch
 
 # A tenant that holds more than its share is preempted for one that already runs something, once that one has had
 # GRACE fewer weighted tokens of service. Any tenant is preempted for one that holds nothing and is TIME_SLICE behind.
 GRACE = 256
 TIME_SLICE = 4096
 
-Usage = Callable[[SchedulerState, list[Sequence]], int]  # how much of one resource these sequences hold
+
+class Resource(NamedTuple):
+    """How to measure one of the resources for which a sequence may be preempted."""
+
+    held_by: Callable[[SchedulerState, TenantBatch], int]
+    freed_by: Callable[[SchedulerState, Sequence], int | None]  # if it were preempted; None if it holds none
 
 
-def batch_slots(scheduler: SchedulerState, sequences: list[Sequence]) -> int:
-    return len(sequences)
+def _pages_of_sequence(scheduler: SchedulerState, sequence: Sequence) -> int:
+    return scheduler.kv.held_pages([sequence.state.block_table])
 
 
-def kv_pages(scheduler: SchedulerState, sequences: list[Sequence]) -> int:
-    return sum(scheduler.kv.held_pages(sequence.state.block_table) for sequence in sequences)
+def _pages_of_tenant(scheduler: SchedulerState, batch: TenantBatch) -> int:
+    return scheduler.kv.held_pages([sequence.state.block_table for sequence in batch.sequences])
 
 
-def adapter_slots(scheduler: SchedulerState, sequences: list[Sequence]) -> int:
-    return len({adapter.digest for sequence in sequences for adapter in sequence.plan.adapters})
+def _adapters_used_only_by(scheduler: SchedulerState, sequence: Sequence) -> int | None:
+    if not sequence.plan.stack:
+        return None
+    users = scheduler.tenants[sequence.scope.tenant].adapters
+    own_uses = Counter(adapter.digest for adapter in sequence.plan.adapters)
+    return sum(users[digest] == uses for digest, uses in own_uses.items())
 
 
-def by_tenant(sequences: Iterable[Sequence]) -> dict[str, list[Sequence]]:
-    """Groups those that have not finished, in their order."""
-    tenants: dict[str, list[Sequence]] = {}
-    for sequence in sequences:
-        if not sequence.finish:
-            tenants.setdefault(sequence.scope.tenant, []).append(sequence)
-    return tenants
+batch_slots = Resource(held_by=lambda _, batch: len(batch.sequences), freed_by=lambda _, sequence: 1)
+kv_pages = Resource(held_by=_pages_of_tenant, freed_by=_pages_of_sequence)
+adapter_slots = Resource(held_by=lambda _, batch: len(batch.adapters), freed_by=_adapters_used_only_by)
 
 
 def can_step(scheduler: SchedulerState, sequence: Sequence) -> bool:
@@ -85,27 +93,36 @@ def allocate_or_preempt(scheduler: SchedulerState, sequences: list[Sequence]) ->
     return allocated, pool_is_full
 
 
-def claim(scheduler: SchedulerState, claimant: Sequence, need: int, usage: Usage) -> None:
+def claim(scheduler: SchedulerState, claimant: Sequence, need: int, resource: Resource) -> None:
     """For a sequence that waits for a resource: marks another tenant's for preemption, if the shares are then fairer.
 
-    That is the newest sequence of the tenant that holds most for its weight.
+    The tenant that holds most for its weight gives way. Whether it must is judged by its newest sequence, so that its
+    priorities decide only which one goes.
     """
     tenant = claimant.scope.tenant
-    others = [sequence for sequence in scheduler.running.values() if sequence.scope.tenant != tenant]
-    if not others or _room_is_coming(scheduler):
+    own = scheduler.tenants.get(tenant)
+    heaviest = _heaviest(scheduler, [batch for batch in scheduler.tenants.values() if batch is not own], resource)
+    if heaviest is None:
         return
-    own_usage = usage(scheduler, scheduler.running_of(tenant))
-    heaviest = _heaviest(scheduler, by_tenant(others).values(), usage)
-    victim = next((sequence for sequence in reversed(heaviest) if usage(scheduler, [sequence])), None)
-    if victim is None:
+    served = scheduler.waiting.all.served
+    lead = served(heaviest.sequences[0].scope.tenant) - served(tenant)
+    own_usage = resource.held_by(scheduler, own) if own else 0
+    if lead < (GRACE if own_usage else 0):
         return
-    lead = scheduler.waiting.served(victim.scope.tenant) - scheduler.waiting.served(tenant)
-    usage_left = usage(scheduler, [sequence for sequence in heaviest if sequence is not victim])
-    above_share = usage_left / victim.scope.weight >= (own_usage + need) / claimant.scope.weight
-    past_grace = lead >= (GRACE if own_usage else 0)
-    slice_is_over = not own_usage and lead >= TIME_SLICE and victim.state.has_sampled
-    if (above_share and past_grace) or slice_is_over:
-        victim.state.preempting = True
+    for newest in reversed(heaviest.sequences):
+        freed = resource.freed_by(scheduler, newest)
+        if freed is not None:
+            break
+    else:
+        return
+    usage_left = resource.held_by(scheduler, heaviest) - freed
+    above_share = usage_left / heaviest.weight >= (own_usage + need) / claimant.scope.weight
+    slice_is_over = not own_usage and lead >= TIME_SLICE and newest.state.has_sampled
+    if not (above_share or slice_is_over) or _room_is_coming(scheduler):
+        return
+    holders = [sequence for sequence in heaviest.sequences if resource.freed_by(scheduler, sequence) is not None]
+    victim = _least_urgent([sequence for sequence in holders if above_share or sequence.state.has_sampled])
+    victim.state.preempting = True
 
 
 def _allocate(scheduler: SchedulerState, sequence: Sequence, length: int) -> Sequence | None:
@@ -119,18 +136,27 @@ def _allocate(scheduler: SchedulerState, sequence: Sequence, length: int) -> Seq
     if not missing:
         return None
     if missing > kv.pool.available:
-        return _heaviest(scheduler, by_tenant(scheduler.running.values()).values(), kv_pages)[-1]
+        heaviest = _heaviest(scheduler, list(scheduler.tenants.values()), kv_pages)
+        assert heaviest
+        return _least_urgent(heaviest.sequences)
     if not kv.pool.spares_others(table.owner, missing):
         own = scheduler.running_of(sequence.scope.tenant)
         if len(own) > 1:
-            return own[-1]
+            return _least_urgent(own)
     kv.grow(table, length, computed)
     return None
 
 
-def _heaviest(scheduler: SchedulerState, tenants: Iterable[list[Sequence]], usage: Usage) -> list[Sequence]:
+def _heaviest(scheduler: SchedulerState, batches: list[TenantBatch], resource: Resource) -> TenantBatch | None:
     """The sequences of the tenant that holds most for its weight."""
-    return max(tenants, key=lambda sequences: usage(scheduler, sequences) / sequences[-1].scope.weight, default=[])
+    held_by = resource.held_by
+    loads = [held_by(scheduler, batch) / batch.weight for batch in batches]
+    return batches[loads.index(max(loads))] if loads else None
+
+
+def _least_urgent(sequences: list[Sequence]) -> Sequence:
+    """Of one tenant's sequences, oldest first: the newest of those with the highest `priority`."""
+    return max(reversed(sequences), key=lambda sequence: sequence.priority)
 
 
 def _room_is_coming(scheduler: SchedulerState) -> bool:
@@ -141,5 +167,5 @@ def _preempt(scheduler: SchedulerState, sequence: Sequence) -> None:
     if scheduler.suspects or sequence.state.preempting:  # others may be waiting for its adapter slots
         scheduler.release_adapters(sequence)
     scheduler.free(sequence)
-    scheduler.waiting.add(sequence.scope.share, sequence, first=True)
+    scheduler.waiting.add(sequence, first=True)
     scheduler.counts.preemptions += 1

@@ -20,7 +20,7 @@ class Scheduler(SchedulerState):
     """`schedule` hands out a step, and `commit` takes its result later. Several steps may be in flight."""
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.add(sequence.scope.share, sequence)
+        self.waiting.add(sequence)
 
     def abort(self, sequence: Sequence) -> None:
         if sequence.finish:
@@ -28,7 +28,7 @@ class Scheduler(SchedulerState):
         sequence.finish = "abort"
         self.suspects.discard(sequence)
         if sequence.id not in self.running:
-            self.waiting.remove(sequence.scope.tenant, sequence)
+            self.waiting.remove(sequence)
             self.release_adapters(sequence)
         elif not sequence.state.steps_in_flight:
             self.free(sequence)

@@ -10,7 +10,7 @@ from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.ngram_proposer import NgramProposer
 from polyrank.core.scheduler.output import Finish, Pool, Token
 from polyrank.core.scheduler.prefix_keys import PrefixKeys
-from polyrank.fairness import Share
+from polyrank.fairness.queues import Service
 from polyrank.lora.adapter import Packed
 from polyrank.lora.memory.slots import Stack
 from polyrank.lora.plan import AdapterPlan
@@ -36,7 +36,8 @@ class RunningState:
     """What a sequence holds while it runs, and how far it has come. Preemption discards all of it."""
 
     batch_slot: int
-    share: Share
+    service: Service  # of its tenant
+    weight: float
     block_table: BlockTable
     phases: list[AdapterPhase]  # the current one first
     rope_offset: int
@@ -58,6 +59,10 @@ class RunningState:
     # The decode fast path, on which a step names only the batch slot.
     decode_until: int = 0  # the position before which no length limit, banned token or RoPE switch comes up
     allocated_until: int = 0  # the position before which it needs no new page either
+
+    def charge(self, cost: float) -> None:
+        """Counts service for the sequence's tenant."""
+        self.service.served += cost / self.weight
 
 
 @dataclass(slots=True)
@@ -90,12 +95,13 @@ class Sequence:
     constraint: "Constraint | None" = None
     report: Report = field(default_factory=Report)
     pool: Pool | None = None  # if set, it ends with a pooled vector in place of its one token
+    priority: int = 0  # among its tenant's sequences; the lowest goes first
 
     id: int = field(default_factory=_ids.__next__)
     weights: Mapping[str, Packed] = field(default_factory=dict)  # of its adapters, on the host
     holds_adapters: bool = False  # on the device, which it may do while it still waits
     cached_tokens: int | None = None  # at its first admission
-    blocked_since: int | None = None  # the step at which it first found no room for its adapters
+    blocked_since: int | None = None  # the step since which it has found no room for its adapters
     finish: Finish | None = None
     state: RunningState = field(init=False, repr=False)  # set only while it is among the running
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from polyrank.core.scheduler.output import StateCopy
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.core.scheduler.state import SchedulerState
+from polyrank.core.scheduler.waiting import Prefill
 
 LEAST_PAGES_APART = 2  # fewer tokens are cheaper to compute again
 
@@ -42,10 +43,10 @@ def save_those_due(scheduler: SchedulerState, sequences: Iterable[Sequence]) -> 
                 scheduler.pending_saves.append(StateCopy(state.batch_slot, pages))
 
 
-def is_coming(scheduler: SchedulerState, keys: list[int], cached_tokens: int) -> bool:
-    """Whether a running sequence is about to save a snapshot that lies further along these keys."""
+def next_due(scheduler: SchedulerState, keys: list[int], cached_tokens: int) -> Prefill | None:
+    """The work of a running sequence that is about to save a snapshot further along these keys."""
     for other in scheduler.running.values():
         due = next((position for position in other.state.snapshots_due if position > cached_tokens), None)
         if due is not None and due <= len(keys) and not other.finish and other.cache_keys()[:due] == keys[:due]:
-            return True
-    return False
+            return Prefill(other.id, due)
+    return None

@@ -27,7 +27,7 @@ def add_draft_tokens(scheduler: SchedulerState, builder: StepBuilder, config: Sp
         if drafts and _allocate(scheduler, sequence, len(drafts)):
             _add_chunks(builder, sequence, chunk, drafts)
             spare_rows -= len(drafts)
-            scheduler.waiting.charge(sequence.scope.share, len(drafts))
+            sequence.state.charge(len(drafts))
             scheduler.counts.guessed_tokens += len(drafts)
 
 

@@ -1,6 +1,8 @@
 """The scheduler's queues and its accounting of the device, which admission, preemption and commit all work on."""
 
+from collections import Counter
 from collections.abc import Collection
+from dataclasses import dataclass, field
 
 from polyrank.core.kv_cache.manager import KVCacheManager
 from polyrank.core.scheduler.boundaries import Boundaries
@@ -8,8 +10,17 @@ from polyrank.core.scheduler.encoder_cache import EncoderCache
 from polyrank.core.scheduler.limits import Counts, SchedulerLimits
 from polyrank.core.scheduler.output import StateCopy
 from polyrank.core.scheduler.sequence import Sequence
-from polyrank.fairness import FairQueues
+from polyrank.core.scheduler.waiting import WaitingQueue
 from polyrank.lora.memory.slots import AdapterSlots
+
+
+@dataclass(eq=False, slots=True)
+class TenantBatch:
+    """One tenant's part of the running sequences."""
+
+    weight: float
+    sequences: list[Sequence] = field(default_factory=list)  # oldest first
+    adapters: Counter[str] = field(default_factory=Counter)  # how many of them use each digest
 
 
 class SchedulerState:
@@ -18,8 +29,9 @@ class SchedulerState:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
         self.counts = Counts()
-        self.waiting: FairQueues[Sequence] = FairQueues()
+        self.waiting = WaitingQueue()
         self.running: dict[int, Sequence] = {}  # oldest first. One that has finished stays until its steps commit
+        self.tenants: dict[str, TenantBatch] = {}  # the same sequences, by tenant
         self.suspects: set[Sequence] = set()  # were in a step that failed; each now runs alone until it samples
         self.step_number = 0
         self._pinned: Collection[str] = ()
@@ -42,6 +54,7 @@ class SchedulerState:
         self.adapters = AdapterSlots(limits.adapter_slots, limits.adapter_pages)
         self.encoder_cache = EncoderCache(limits.encoder_rows, limits.feature_values, self.counts)
         self.free_batch_slots = list(reversed(range(limits.sequences)))
+        self.waiting.forget_device_state()
         self.pin(self._pinned)
 
     def pin(self, digests: Collection[str]) -> None:
@@ -51,8 +64,21 @@ class SchedulerState:
 
     def running_of(self, tenant: str) -> list[Sequence]:
         """The tenant's unfinished running sequences, oldest first."""
-        unfinished = (sequence for sequence in self.running.values() if not sequence.finish)
-        return [sequence for sequence in unfinished if sequence.scope.tenant == tenant]
+        sequences = self.tenants[tenant].sequences if tenant in self.tenants else []
+        return [sequence for sequence in sequences if not sequence.finish]
+
+    def is_running(self, tenant: str) -> bool:
+        return tenant in self.tenants and any(not sequence.finish for sequence in self.tenants[tenant].sequences)
+
+    def start(self, sequence: Sequence) -> None:
+        """Puts a sequence that has been given its state into the batch."""
+        self.running[sequence.id] = sequence
+        scope = sequence.scope
+        batch = self.tenants.get(scope.tenant) or self.tenants.setdefault(scope.tenant, TenantBatch(scope.weight))
+        batch.weight = scope.weight
+        batch.sequences.append(sequence)
+        for adapter in sequence.plan.adapters:
+            batch.adapters[adapter.digest] += 1
 
     def release_adapters(self, sequence: Sequence) -> None:
         if sequence.holds_adapters:
@@ -73,15 +99,32 @@ class SchedulerState:
         self.free_batch_slots.append(state.batch_slot)
         del sequence.state
         del self.running[sequence.id]
+        self._remove_from_tenant(sequence)
 
     def check(self) -> None:
         """Asserts that the accounting is consistent. It is slow, and meant for tests."""
         states = [sequence.state for sequence in self.running.values()]
         self.kv.check(state.block_table for state in states)
-        sequences = [*self.running.values(), *self.waiting]
+        sequences = [*self.running.values(), *self.waiting.all]
         self.adapters.check(sequence.plan for sequence in sequences if sequence.holds_adapters)
         batch_slots = self.free_batch_slots + [state.batch_slot for state in states]
         assert sorted(batch_slots) == list(range(self.limits.sequences))
+        self.waiting.check()
+        by_tenant = [sequence.id for batch in self.tenants.values() for sequence in batch.sequences]
+        assert sorted(by_tenant) == sorted(self.running)
+        for batch in self.tenants.values():
+            digests = [adapter.digest for sequence in batch.sequences for adapter in sequence.plan.adapters]
+            assert dict(batch.adapters) == Counter(digests)
+
+    def _remove_from_tenant(self, sequence: Sequence) -> None:
+        batch = self.tenants[sequence.scope.tenant]
+        batch.sequences.remove(sequence)
+        if not batch.sequences:
+            del self.tenants[sequence.scope.tenant]
+        for adapter in sequence.plan.adapters:
+            batch.adapters[adapter.digest] -= 1
+            if not batch.adapters[adapter.digest]:
+                del batch.adapters[adapter.digest]
 
     def _is_worth_a_snapshot(self, sequence: Sequence) -> bool:
         """Not if the state has gone past the known tokens, as it may in the steps that were in flight at the end."""

@@ -1,6 +1,6 @@
 """Builds one step within its budgets, and charges each tenant for its part."""
 
-from collections import Counter, abc
+from collections import abc
 
 from polyrank.core.scheduler.output import LAST_SAMPLED, Chunk, Encode, Pool, Project, Sample, SchedulerOutput, Score
 from polyrank.core.scheduler.sequence import Sequence
@@ -48,18 +48,15 @@ class StepBuilder:
         """The fast path of `add_chunk`, for sequences that only decode. Most of a large batch is here at every step."""
         batch_slots = self.step.decode_slots
         decoding = self._decoding
-        shares = []
         for sequence in sequences:
             state = sequence.state
             batch_slots.append(state.batch_slot)
             decoding.append(sequence.id)
-            shares.append(state.share)
+            state.service.served += SAMPLE_COST / state.weight
             state.computed_tokens += 1
             state.samples_in_flight += 1
             state.steps_in_flight += 1
         self.token_budget -= len(sequences)
-        for share, count in Counter(shares).items():
-            self._scheduler.waiting.charge(share, SAMPLE_COST * count)
 
     def send_block_table(self, sequence: Sequence) -> None:
         """Tells the runner of the new page of a sequence that stays on the fast path."""
@@ -106,7 +103,7 @@ class StepBuilder:
         self.written_tokens.setdefault(sequence.id, start)
 
         rows_with_logits = len(scored) + (sample is not None)
-        self._scheduler.waiting.charge(state.share, len(tokens) + (SAMPLE_COST - 1) * rows_with_logits)
+        state.charge(len(tokens) + (SAMPLE_COST - 1) * rows_with_logits)
         self.token_budget -= min(len(tokens), most_tokens)
         self._over_budget |= len(tokens) > most_tokens
         state.computed_tokens = end
@@ -184,5 +181,5 @@ class StepBuilder:
                 scheduler.counts.encoder_runs += op.first
                 self._tile_budget -= len(op.tiles)
                 embeddings = item.positions.embeddings * len(op.tiles) / len(item.data.pieces)
-                scheduler.waiting.charge(sequence.scope.share, EMBEDDING_COST * embeddings)
+                sequence.state.charge(EMBEDDING_COST * embeddings)
         return is_ready

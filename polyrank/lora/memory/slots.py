@@ -66,8 +66,8 @@ class AdapterSlots:
         if number in self._loading:
             self.residency.release([self._loading.pop(number)])
 
-    def has_landed(self, plan: AdapterPlan) -> bool:
-        return not any(adapter.digest in self._loading.values() for adapter in plan.adapters)
+    def is_loading(self, digest: str) -> bool:
+        return digest in self._loading.values()
 
     def release(self, plan: AdapterPlan) -> None:
         self.residency.release(adapter.digest for adapter in plan.adapters)

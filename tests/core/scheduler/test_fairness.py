@@ -69,7 +69,7 @@ def backlogged(scopes, steps, shapes, simulation=None):
     simulation, served = simulation or Simulation(ROOMY), Counter()
     for _ in range(steps):
         for scope, (length, answer) in zip(scopes, shapes, strict=True):
-            while len(simulation.scheduler.waiting.queues.get(scope.tenant, ())) < 9:
+            while len(simulation.scheduler.waiting.all.queues.get(scope.tenant, ())) < 9:
                 simulation.add(prompt(length), answer, scope=scope)
         step = simulation.turn()
         assert len(step.chunks) == ROOMY.sequences or sum(len(each.tokens) for each in step.chunks) == ROOMY.step_tokens
@@ -96,10 +96,10 @@ def test_hits_cost_nothing_and_encoding_costs_more():
     simulation, tokens = Simulation(ROOMY), prompt(41)
 
     def cost(**fields):
-        before = simulation.scheduler.waiting.served("light")
+        before = simulation.scheduler.waiting.all.served("light")
         simulation.add(tokens, 3, scope=LIGHT, **fields)
         simulation.finish()
-        return simulation.scheduler.waiting.served("light") - before
+        return simulation.scheduler.waiting.all.served("light") - before
 
     assert [cost(), cost(), cost(media=(image(4, 0),))] == [41 + 5, 1 + 5, 40 + 5 + 4 * 5]
 
@@ -122,9 +122,9 @@ def test_a_dormant_owner_loses_its_share(monkeypatch):
     for key, owner in enumerate("abbb"):
         cache.take(Share(owner), 1)
         cache.unpin(key, Share(owner), 1)
-    assert (cache.victim(), cache.kept_from(Share("b"), 4)) == (1, 1)
-    monkeypatch.setattr("polyrank.fairness.DORMANT_SECONDS", -1)
-    assert (cache.victim(), cache.kept_from(Share("b"), 4)) == (0, 0)
+    assert (cache.victim(), cache.can_spare(4, Share("b"), 4)) == (1, False)
+    monkeypatch.setattr("polyrank.fairness.eviction.DORMANT_SECONDS", -1)
+    assert (cache.victim(), cache.can_spare(4, Share("b"), 4)) == (0, True)
 
 
 def test_a_flood_flushes_neither_another_s_media_nor_its_adapter(start, vlm):
