@@ -13,7 +13,7 @@ from typing import Any
 
 import anyio
 import ray
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from starlette.exceptions import HTTPException
@@ -38,6 +38,7 @@ from polyrank.server.http import (
     while_connected,
 )
 from polyrank.server.metrics import ONLY_METRICS, SCRAPED
+from polyrank.server.wire import error_body, error_events
 from polyrank.store.catalog import Catalog
 from polyrank.store.state import State
 from polyrank.tenants.directory import Directory
@@ -58,6 +59,7 @@ class _RelayedResponse:
         self.started = False
         self._head: Message | None = None
         self.ended = False
+        self._events = 0
 
     async def send(self, message: Message) -> None:
         self.started = True
@@ -65,15 +67,19 @@ class _RelayedResponse:
             self._head = message
         elif message["type"] == "http.response.body":
             self.ended = not message.get("more_body")
+            self._events += message.get("body", b"").count(b"\n\n")
         if message["type"] != STARTED:
             await self._send(message)
 
     async def fail(self, error: Exception, scope: Scope, receive: Receive) -> None:
         status, body = describe_error(error)
         if not self._head:
-            await JSONResponse(body, status, {"retry-after": "1"})(scope, receive, self._send)
+            await JSONResponse(error_body(scope["path"], status, body), status, {"retry-after": "1"})(
+                scope, receive, self._send
+            )
         elif not self.ended and (b"content-type", b"text/event-stream") in self._head["headers"]:
-            await self._send({"type": "http.response.body", "body": b"data: %s\n\ndata: [DONE]\n\n" % to_json(body)})
+            events = error_events(scope["path"], status, body, self._events)
+            await self._send({"type": "http.response.body", "body": events})
 
 
 class Gateway:

@@ -179,6 +179,7 @@ class Generation:
             delta.text += detokenizer.flush()
             cut_off = self._prompt_only or (output.finish == "length" and not detokenizer.stopped)
             delta.finish_reason = "length" if cut_off else "stop"
+            delta.stop_string = detokenizer.stop_string
             del self._unfinished[output.sequence]
         if self._parsers:
             self._parse(delta)
@@ -197,6 +198,8 @@ class Generation:
         parts = parser.read(delta.text, last=bool(delta.finish_reason))
         delta.text = parts.text
         delta.reasoning = parts.reasoning
+        if parts.reasoning:
+            delta.reasoning_tokens = len(self.result.choices[delta.index].tokens) + len(delta.tokens)
         delta.tool_calls = parts.tool_calls
         if delta.finish_reason == "stop" and parser.calls and not self._detokenizers[delta.index].stopped:
             delta.finish_reason = "tool_calls"

@@ -86,6 +86,7 @@ class Request:
     add_special_tokens: bool | None = None  # by default, unless the chat template writes them
     prompt_logprobs: bool = False  # report the prompt's tokens too, with `params.logprobs` alternatives
     prompt_only: bool = False  # generate nothing
+    fit_max_tokens: bool = False  # lower a `max_tokens` that the context has no room for, rather than refuse it
 
     @property
     def tool_use(self) -> ToolUse:

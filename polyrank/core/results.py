@@ -22,6 +22,8 @@ class Choice:
     finish_reason: FinishReason | None = None
     reasoning: str = ""  # neither this nor the tool calls are part of `text`
     tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning_tokens: int = 0  # the whole answer's tokens up to the latest that added to its reasoning
+    stop_string: str | None = None  # the one of `stop` that ended the answer
 
     @property
     def token_ids(self) -> list[int]:
@@ -38,6 +40,8 @@ class Choice:
                 self.tool_calls[-1].arguments += call.arguments
             else:
                 self.tool_calls.append(replace(call))
+        self.reasoning_tokens = delta.reasoning_tokens or self.reasoning_tokens
+        self.stop_string = delta.stop_string
         self.finish_reason = delta.finish_reason
 
 

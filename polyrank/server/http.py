@@ -28,6 +28,7 @@ from polyrank.errors import (
 )
 from polyrank.server.fields import Lenient, remove_unknown_fields
 from polyrank.server.request_metrics import RequestMetrics
+from polyrank.server.wire import error_body
 from polyrank.tenants.quotas import QuotaReservation, Quotas
 from polyrank.tenants.settings import Tenant
 
@@ -177,6 +178,7 @@ def count_refusal(request: Request, error: Exception) -> None:
 async def error_response(request: Request, error: Exception) -> Response:
     count_refusal(request, error)
     status, body = describe_error(error)
+    body = error_body(request.scope["path"], status, body)
     return JSONResponse(body, status, error.headers if isinstance(error, (HTTPException, LimitError)) else None)
 
 
@@ -207,7 +209,7 @@ async def unless_cancelled(reservation: QuotaReservation, work: Coroutine[Any, A
 
 
 class EventStream(Response):
-    """A response of server-sent events.
+    """A response of server-sent events, as `wire.py` writes them.
 
     Unlike Starlette's streaming response, it always notices a disconnect while it has nothing to send, and it closes
     its source. `on_end` is called however it ends.
@@ -235,5 +237,5 @@ class EventStream(Response):
         async with aclosing(self._events):
             async for event in self._events:
                 with tracing.span("send event", "http"):
-                    await send({"type": "http.response.body", "body": b"data: %s\n\n" % event, "more_body": True})
+                    await send({"type": "http.response.body", "body": event, "more_body": True})
         await send({"type": "http.response.body"})

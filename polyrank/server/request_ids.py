@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from polyrank.server.fields import IGNORED_HEADER, ignored_header
 from polyrank.server.schemas import REQUEST_ID
+from polyrank.server.wire import is_anthropic
 
 HEADER = "x-request-id"
 
@@ -34,6 +35,8 @@ class RequestIds:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers[HEADER] = state.request_id or state.own_id or uuid.uuid4().hex
+                if is_anthropic(scope["path"]):
+                    headers["request-id"] = headers[HEADER]
                 if state.ignored_fields:
                     headers[IGNORED_HEADER] = ignored_header(state.ignored_fields)
             await send(message)

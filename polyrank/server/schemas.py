@@ -1,6 +1,7 @@
 """The bodies of inference requests. `fields.py` has the rule for the fields that they do not declare."""
 
 import dataclasses
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AliasChoices, Field, StrictInt, model_validator
@@ -16,6 +17,7 @@ MOST_MESSAGES = 4096
 REQUEST_ID = r"^[!-~]{1,128}$"
 _MOST_CHOICES = 1024
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # a list full of mistakes is refused at the first
 
@@ -131,15 +133,20 @@ class Selecting(Lenient):
         return Request(adapter=adapter, adapters=self.adapters, add_special_tokens=self.add_special_tokens, **fields)
 
 
-class Conversing(Lenient):
-    """The fields that control how a conversation becomes a prompt."""
+class Templating(Lenient):
+    """The settings of the chat template and the media processor, which any request with a conversation may have."""
+
+    mm_processor_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Effort | None = None
+
+
+class Conversing(Templating):
+    """The fields that control how chat's messages become a prompt."""
 
     tools: Items[Tool] = Field([], max_length=MOST_TOOLS)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    mm_processor_kwargs: dict[str, Any] = {}
-    chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
 
     def conversation(self, messages: list[Message]) -> dict[str, Any]:
         if self.continue_final_message and self.add_generation_prompt:
@@ -188,6 +195,10 @@ class InferenceBody(Selecting, SamplingParams):
 
     def requests(self, base: str) -> list[Request]:
         raise NotImplementedError
+
+    def naming_own_fields(self) -> AbstractContextManager[None]:
+        """Returns a context that rewords the engine's errors, if the protocol has other names for its fields."""
+        return nullcontext()
 
     def _structure(self) -> Any:
         given: list[Any] = [self.structured_outputs] if self.structured_outputs else []

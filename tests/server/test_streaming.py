@@ -70,5 +70,5 @@ def test_a_chunk_from_a_kept_frame_is_the_one_that_would_be_built(fields):
     for part in *parts, {"text": "u"}, {"text": "v", "finish_reason": "stop"}:
         for prompt, index in (0, 0), (0, 1), (1, 0):
             delta = Delta(index, **part)
-            assert json.loads(kept.event(prompt, delta)) == built._chunk(prompt, delta)
+            assert json.loads(kept.events(prompt, delta).removeprefix(b"data: ")) == built._chunk(prompt, delta)
     assert len(kept._frames) == 6

@@ -36,6 +36,7 @@ class IncrementalDetokenizer:
         self._held = ""
         self.length = 0  # of the text decoded so far
         self.stopped = False
+        self.stop_string: str | None = None  # the one that stopped it
 
     def push(self, token: int, may_stop: bool) -> str:
         """Adds a token, and returns the text that can now be sent."""
@@ -78,7 +79,9 @@ class IncrementalDetokenizer:
         if found and may_stop:
             self.stopped = True
             self._held = ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stop_string = text[start:end]
+            return text[:start]
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         hold_from = next(starts, len(text))
         self._held = text[hold_from:]

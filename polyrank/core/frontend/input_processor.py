@@ -98,6 +98,8 @@ class InputProcessor:
 
     def _room_for_prompt(self, request: Request) -> int:
         params = request.params
+        if request.fit_max_tokens:
+            params = params.model_copy(update={"max_tokens": None})
         reserved = params.max_tokens or max(1, params.min_tokens)
         if reserved >= self._length:
             field = "max_tokens" if params.max_tokens else "min_tokens"
@@ -155,7 +157,10 @@ class InputProcessor:
             ("stop_token_ids", params.stop_token_ids),
         ):
             check_tokens(ids, field, vocabulary)
-        max_tokens = params.max_tokens or self._length - len(tokens) - extra_positions(media)
+        room = self._length - len(tokens) - extra_positions(media)
+        if request.fit_max_tokens and (params.max_tokens or 0) > room:
+            params = params.model_copy(update={"max_tokens": room})
+        max_tokens = params.max_tokens or room
         stops = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else text_profile.end_tokens)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         system = rendered.system

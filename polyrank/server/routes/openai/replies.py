@@ -3,10 +3,9 @@
 import asyncio
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from pydantic_core import to_json
 
@@ -14,10 +13,12 @@ from polyrank.core.frontend.detokenizer import IncrementalDetokenizer
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.results import Choice, Result
 from polyrank.core.scheduler.output import Token
+from polyrank.errors import PolyrankError
+from polyrank.server.answering import Json, Writer
+from polyrank.server.http import describe_error
 from polyrank.server.schemas import ChatBody, CompletionBody, InferenceBody
+from polyrank.server.wire import DONE, event
 from polyrank.structure.reader import ToolCall
-
-Json = dict[str, Any]
 
 _LEAST_LOGPROB = -9999.0  # JSON has no -inf; this is what OpenAI sends for it
 
@@ -39,10 +40,9 @@ def _call(call: ToolCall, streamed: bool) -> Json:
     return ({"index": call.index} if streamed else {}) | head | {"function": function}
 
 
-class Reply(ABC):
+class Reply(Writer):
     """Builds one response, from a result for each prompt. Choices are numbered one prompt after another."""
 
-    id_prefix: str
     whole_object: str
     chunk_object: str
 
@@ -55,21 +55,11 @@ class Reply(ABC):
         logprobs: bool,
         identity: str,
     ):
-        self._body = body
-        self._tokenizer = tokenizer
-        self._results = results
-        self._logprobs = logprobs
+        super().__init__(body, model, tokenizer, results, logprobs, identity)
         self._started: set[int] = set()
         self._chunks_repeat = not (logprobs or body.return_token_ids or body.stream_options.continuous_usage_stats)
-        self._frames: dict[tuple[int, int, bool], list[bytes]] = {}  # a chunk's JSON, split where its string goes
-        adapters = [
-            {"name": adapter.name, "version": adapter.version, "digest": adapter.digest}
-            for adapter in results[0].adapters
-        ]
-        self._head = {"id": identity, "created": int(time.time()), "model": model, "adapters": adapters}
-
-    async def prepare(self) -> None:  # noqa: B027
-        """Does any set-up that would be too slow for the event loop."""
+        self._frames: dict[tuple[int, int, bool], list[bytes]] = {}  # a chunk's event, split where its string goes
+        self._head["created"] = int(time.time())
 
     def whole(self) -> Json:
         choices = [
@@ -79,22 +69,22 @@ class Reply(ABC):
         ]
         return self._envelope(self.whole_object, choices, first=True) | {"usage": self._usage()}
 
-    def event(self, prompt: int, delta: Choice) -> bytes:
-        """Returns a delta's chunk as JSON.
+    def events(self, prompt: int, delta: Choice) -> bytes:
+        """Returns the event with a delta's chunk.
 
         Most deltas have only text, or only reasoning. Their chunks differ in that string alone, so the rest is kept.
         """
         plain = self._chunks_repeat and not (delta.finish_reason or delta.tool_calls)
         if not plain or bool(delta.text) == bool(delta.reasoning):
-            return to_json(self._chunk(prompt, delta))
+            return event(self._chunk(prompt, delta))
         key = prompt, delta.index, bool(delta.text)
         frame = self._frames.get(key)
         if not frame:
             if prompt * self._body.n + delta.index not in self._started:
-                return to_json(self._chunk(prompt, delta))
+                return event(self._chunk(prompt, delta))
             mark = secrets.token_hex(16)
             marked = Choice(delta.index, text=mark) if delta.text else Choice(delta.index, reasoning=mark)
-            frame = self._frames[key] = to_json(self._chunk(prompt, marked)).split(to_json(mark))
+            frame = self._frames[key] = event(self._chunk(prompt, marked)).split(to_json(mark))
         return to_json(delta.text or delta.reasoning).join(frame)
 
     def _chunk(self, prompt: int, delta: Choice) -> Json:
@@ -105,8 +95,12 @@ class Reply(ABC):
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
         return chunk
 
-    def usage_chunk(self) -> Json:
-        return self._envelope(self.chunk_object, [], first=False) | {"usage": self._usage()}
+    def last_events(self, error: PolyrankError | None) -> bytes:
+        if error:
+            return event(describe_error(error)[1]) + DONE
+        if self._body.stream_options.include_usage:
+            return event(self._envelope(self.chunk_object, [], first=False) | {"usage": self._usage()}) + DONE
+        return DONE
 
     def _envelope(self, kind: str, choices: list[Json], first: bool) -> Json:
         return {**self._head, "object": kind, "choices": choices}

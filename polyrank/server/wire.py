@@ -1,0 +1,50 @@
+"""Server-sent events, and each protocol's form of an error.
+
+The layers that all routes share describe an error in OpenAI's form. The request's path says which form it leaves in.
+"""
+
+from typing import Any
+
+from pydantic_core import to_json
+
+MESSAGES_PATH = "/v1/messages"
+RESPONSES_PATH = "/v1/responses"
+DONE = b"data: [DONE]\n\n"
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def event(data: dict[str, Any]) -> bytes:
+    return b"data: %s\n\n" % to_json(data)
+
+
+def named_event(data: dict[str, Any]) -> bytes:
+    """Returns an event that is named after its data's `type`."""
+    return b"event: %s\ndata: %s\n\n" % (data["type"].encode(), to_json(data))
+
+
+def is_anthropic(path: str) -> bool:
+    return path == MESSAGES_PATH or path.startswith(f"{MESSAGES_PATH}/")
+
+
+def error_body(path: str, status: int, described: dict[str, Any]) -> dict[str, Any]:
+    if not is_anthropic(path):
+        return described
+    kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": described["error"]["message"]}}
+
+
+def error_events(path: str, status: int, described: dict[str, Any], earlier_events: int) -> bytes:
+    """Returns the events that report an error within a stream."""
+    if is_anthropic(path):
+        return named_event(error_body(path, status, described))
+    if path == RESPONSES_PATH:
+        # The event's own fields are flat, but OpenAI's client raises only if it finds `error` too.
+        return named_event({**described["error"], **described, "type": "error", "sequence_number": earlier_events})
+    return event(described) + DONE
