@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from polyrank.bench.serving.workloads import WORKLOADS
-from polyrank.cli.bench_compare import add_bench_compare, add_workload_flags, workload_changes
+from polyrank.cli.bench_compare import add_bench_compare, add_bench_report, add_workload_flags, workload_changes
 from polyrank.cli.bench_gpu import add_bench_gpu
 from polyrank.cli.bench_replicas import add_bench_replicas
 from polyrank.cli.flags import positive
@@ -177,6 +177,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     _add_bench_host(benches.add_parser("host", help="measure the host's time for a step, with a stub for the model"))
     add_bench_gpu(benches.add_parser("gpu", help="check, tune and measure the GPU back end, on random weights"))
     add_bench_compare(benches.add_parser("compare", help="measure Polyrank and other servers in turn"))
+    add_bench_report(benches.add_parser("report", help="print the tables of a comparison's results, and plot them"))
     _add_bench_images(benches.add_parser("pictures", help="time the first token for new and repeated images"))
     _add_bench_adapters(benches.add_parser("adapters", help="write seeded adapters, and print NAME=FOLDER for each"))
     _add_bench_registry(benches.add_parser("registry", help="measure thousands of adapters, in an engine of its own"))

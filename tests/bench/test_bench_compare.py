@@ -1,8 +1,13 @@
 """`polyrank bench compare`, on tiny models. The started peer is a second Polyrank server."""
 
+import contextlib
 import json
+import re
 import shutil
 import sys
+from collections import defaultdict
+from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import psutil
@@ -13,14 +18,19 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from polyrank.bench.compare.comparison import RATE, Comparison, RunLimits, cases_of
+from polyrank.bench.compare import results
+from polyrank.bench.compare.cases import cases_of
+from polyrank.bench.compare.comparison import Comparison, RunLimits, in_turn
 from polyrank.bench.compare.fixtures import Fixtures
-from polyrank.bench.compare.peers import Peer, Started
-from polyrank.bench.compare.report import markdown, ratios
+from polyrank.bench.compare.peers import Entry, MistralRs, Peer, Polyrank, Room, Started
+from polyrank.bench.compare.ratios import ratios
+from polyrank.bench.compare.report import markdown
+from polyrank.bench.compare.results import RATE, REQUEST_RATE
+from polyrank.bench.compare.servers import HttpServer
 from polyrank.bench.compare.static_batch import StaticBatches
 from polyrank.bench.serving.client import BenchError
 from polyrank.bench.serving.process import Process
-from polyrank.bench.serving.workloads import Workload
+from polyrank.bench.serving.workloads import Targets, Traffic, Workload
 from polyrank.cli import main
 from tests.support.engines import eventually, greedy
 from tests.support.oracle import Oracle
@@ -45,7 +55,7 @@ def with_adapters(engine, fixtures, *names):
 def compared(fixtures, urls, chosen, **limits):
     """The report, and a copy of it from after each run."""
     saved = []
-    peers = [Started(name, {fixtures.images: str(http.base_url)}) for name, http in urls.items()]
+    peers = [Started(Entry(name), {fixtures.images: str(http.base_url)}) for name, http in urls.items()]
     usual = {"repeats": 2, "sweep_repeats": 1, "sweep_seconds": 600, "drop_below": 0, "minutes": None}
     models, limits = {fixtures.images: fixtures}, RunLimits(**usual | limits)
     comparison = Comparison(peers, models, chosen, limits, lambda report: saved.append(json.loads(json.dumps(report))))
@@ -58,6 +68,7 @@ def test_the_command_compares_its_own_server_with_a_started_one(start, lm, tmp_p
     engine = with_adapters(start(lm, []), fixtures, "a0", "a1", "s0")
     with serving(engine) as http:
         chosen = "--workloads mixed base ranks --load-sweep 1 2 --adapter-sweep 0 1 5 6 --repeats 2".split()
+        chosen += "--sweep-repeats 1 --dtype twin=float32 --only twin=mixed,base,adapters".split()
         main(
             [
                 "bench",
@@ -76,12 +87,19 @@ def test_the_command_compares_its_own_server_with_a_started_one(start, lm, tmp_p
     mixed, base, ranks = (case["servers"] for case in report["workloads"].values())
     assert [len(cell[f"{RATE}_by_run"]) for cell in mixed.values()] == [2, 2]
     assert list(ranks) == ["polyrank"]
-    assert {(each["workload"], each["against"]): each["ratio"] for each in report["ratios"]} == {
-        ("mixed", "twin"): mixed["polyrank"][RATE] / mixed["twin"][RATE],
-        ("base", "twin"): base["polyrank"][RATE] / base["twin"][RATE],
-        ("mixed", "polyrank on base"): mixed["polyrank"][RATE] / base["polyrank"][RATE],
-        ("ranks", "polyrank on mixed"): ranks["polyrank"][RATE] / mixed["polyrank"][RATE],
-    }
+    assert {(each["workload"], each["against"]): each["ratio"] for each in report["ratios"]} == pytest.approx(
+        {
+            ("mixed", "twin"): mixed["polyrank"][RATE] / mixed["twin"][RATE],
+            ("base", "twin"): base["polyrank"][RATE] / base["twin"][RATE],
+            ("mixed", "polyrank on base"): mixed["polyrank"][RATE] / base["polyrank"][RATE],
+            ("ranks", "polyrank on mixed"): ranks["polyrank"][RATE] / mixed["polyrank"][RATE],
+        },
+        rel=5e-4,  # the file has four digits
+    )
+    assert all(ratio["precisions"] == ["float32", "float32"] for ratio in report["ratios"])
+    assert list(report["load"]["1"]["servers"]) == ["polyrank"]
+    assert "-m polyrank serve MODEL --device cpu" in mixed["polyrank"]["settings"]
+    assert not re.search(r'[ "=]/\w|127\.0\.0\.1', (tmp_path / "results.json").read_text())
     sweep = report["adapters"]
     assert [case["workload"]["requests"] for case in sweep.values()] == [4, 4, 5, 6]
     assert all(case["servers"]["polyrank"][RATE] > 0 for case in sweep.values())
@@ -89,17 +107,142 @@ def test_the_command_compares_its_own_server_with_a_started_one(start, lm, tmp_p
     assert stops == [None, None, "It lists no adapter named s1", "It stopped at an earlier point"]
     assert "no adapter named s1" in text
     assert text in capsys.readouterr().out
-    for name, label in {"adapters": "twin (measured to 1)", "load": "twin", "memory": "ranks"}.items():
+    labels = {"adapters": "twin, float32 (measured to 1)", "load": "polyrank, float32", "throughput": "ranks"}
+    for name, label in labels.items():
         assert label in ElementTree.parse(tmp_path / f"{name}.svg").getroot().itertext()
+    main(["bench", "report", str(tmp_path / "results.json")])
+    assert capsys.readouterr().out == text + "\n"
 
 
 def test_servers_take_turns_and_each_run_is_saved(start, lm, tmp_path):
     fixtures = Fixtures(lm.source, tmp_path, images=False)
     with serving(engine := start(lm, [])) as http:
         _, saved = compared(fixtures, {"polyrank": http, "twin": http}, cases_of(["base"], [], [], SIZES))
-    runs = [[len(cell[f"{RATE}_by_run"]) for cell in each["workloads"]["base"]["servers"].values()] for each in saved]
-    assert runs == [[1], [1, 1], [2, 1], [2, 2]]
-    assert engine.stats().generated_tokens == 2 * (2 * 2 + 2 * 4 * 3)
+    runs = [[len(cell.get("runs", ())) for cell in each["workloads"]["base"]["servers"].values()] for each in saved]
+    assert runs == [[1, 0], [1, 1], [1, 2], [2, 2]]
+    assert engine.stats().generated_tokens == 2 * (2 + 2 * 4) * 3  # the warm-up has answers of full length
+
+
+@pytest.mark.parametrize(
+    ("peers", "orders"), [("abc", "abc bca cab"), ("abcdef", "abcdef cdefab efabcd"), ("a", "a a a")]
+)
+def test_the_order_of_servers_rotates(peers, orders):
+    assert ["".join(in_turn(peers, repeat, 3)) for repeat in range(3)] == orders.split()
+
+
+def test_arrivals_gives_each_server_the_highest_rate_that_it_sustained(start, lm, tmp_path, monkeypatch):
+    offered = defaultdict(list)
+    real_offer = HttpServer.offer
+
+    def offer(server, requests, targets):
+        """The real trial, with a verdict that does not depend on this machine's speed."""
+        rate = next(rate for rate, trace in traces.items() if trace is requests)
+        offered[rate].append(requests)
+        assert real_offer(server, requests, targets)["sent"] == 4
+        return {"sent": 4, "requests": 4, "seconds": 0, "missed": "backlog" if rate > capacity[server._url] else None}
+
+    def arrivals(traffic, rate, *rest, real=Traffic.arrivals):
+        traces[rate] = real(traffic, rate, *rest)
+        return traces[rate]
+
+    traces = {}
+    monkeypatch.setattr(HttpServer, "offer", offer)
+    monkeypatch.setattr(Traffic, "arrivals", arrivals)
+    monkeypatch.setattr("polyrank.bench.compare.servers._ABORT_SECONDS", 0)
+    fixtures = Fixtures(lm.source, tmp_path, images=False)
+    chosen = cases_of(["arrivals"], [], [], SIZES, Traffic(requests=4, seconds=1e-3, targets=Targets(600, 600)))
+    with serving(with_adapters(start(lm, []), fixtures, "r0", "r1")) as http:
+        urls = {
+            name: SimpleNamespace(base_url=f"{http.base_url}{path}")
+            for name, path in {"polyrank": "", "fast": "/", "slow": "/v1"}.items()
+        }
+        capacity = {url.base_url: most for url, most in zip(urls.values(), (4.5, 2.1, 0.5), strict=True)}
+        starts = {"polyrank": 4, "fast": 2, "slow": 2}
+        report, saved = compared(fixtures, urls, chosen, drop_below=0.75, arrival_start=starts)
+    ours, fast, slow = report["arrivals"]["arrivals"]["servers"].values()
+    assert (ours[f"{REQUEST_RATE}_by_run"], fast[f"{REQUEST_RATE}_by_run"]) == ([4, 4], [2, 2])
+    assert slow["failure"].startswith("It sustains under 1.41 requests/s")
+    assert [ratio["ratio"] for ratio in ratios(report)] == [2]
+    assert "| fast | unstated | 2.00 | 2.00, 2.00 |" in markdown(report)
+    assert len(saved[0]["arrivals"]["arrivals"]["servers"]["polyrank"]["trials"]) == 1
+    of_fast, of_slow, next_round = offered[2]
+    assert of_fast == of_slow
+    assert [request.due for request in of_fast] != [request.due for request in next_round]
+
+
+def test_quantised_servers_are_compared_only_with_their_like():
+    precisions = {"polyrank": "bfloat16", "vllm": "float32", "llama.cpp": "float16", "llama.cpp:q8_0": "q8_0"}
+    precisions |= {f"polyrank:{precision}": precision for precision in ("float32", "w8a8", "int4")}
+    cells = {
+        server: {"precision": precision, "notes": [], RATE: rate, f"{RATE}_by_run": [rate, 2]}
+        for rate, (server, precision) in enumerate(precisions.items(), 1)
+    }
+    found = ratios({"workloads": {"base": {"servers": cells}}, "arrivals": {}})
+    assert [(ratio["server"], ratio["against"], ratio["equal_precision"]) for ratio in found] == [
+        ("polyrank", "llama.cpp", True),
+        ("polyrank", "vllm", False),
+        ("polyrank:float32", "vllm", True),
+        ("polyrank:float32", "polyrank", False),
+        ("polyrank:w8a8", "llama.cpp:q8_0", True),
+        ("polyrank:w8a8", "polyrank", False),
+        ("polyrank:int4", "polyrank", False),
+    ]
+    assert (found[4]["ratio"], found[4]["ratio_by_run"]) == (1.5, [1.5, 1])
+
+
+@pytest.mark.parametrize(
+    ("precision", "flags", "stated"),
+    [(None, "", "float32"), ("w8a8", "", "w8a8"), (None, "--dtype=float16", "float16"), ("float16", "-q fp8", "fp8")],
+)
+def test_the_stated_precision_follows_the_flags(lm, tmp_path, precision, flags, stated):
+    peer = Polyrank(Entry("polyrank", precision, flags.split()))
+    assert peer.precision(Fixtures(lm.source, tmp_path, images=False)) == stated
+
+
+def test_results_name_no_folder_or_host():
+    words = ["LD_PRELOAD=/my env/lib/omp.so", "/my env/python", "-m", "/hub/ab12", "--lora", "/w/a0.gguf,/w/a1.gguf"]
+    line = results.launch_line([*words, "--host", "10.0.0.1", "--port", "80"], Path("/hub/ab12"))
+    assert line == "LD_PRELOAD=omp.so python -m MODEL --lora a0.gguf,..."
+    error = "At http://box:80/v1: Cannot connect to host box:80 [('10.0.0.1', 80)] for /v1/models (see /w/logs/a.log)"
+    assert results.published(error) == "At ADDRESS Cannot connect to host ADDRESS [ADDRESS] for /v1/models (see a.log)"
+
+
+MISTRALRS = """
+from types import SimpleNamespace as Object
+ModelDType = Object(BF16=0, F16=1, F32=2)
+Which = Object(Lora=dict, Plain=dict)
+ChatCompletionRequest = Object
+
+class Runner:
+    def __init__(self, which, **settings):
+        self.answers = {None: "base"}
+
+    def load_lora_adapter(self, alias, folder):
+        self.answers[alias] = "base" if alias == "a1" else alias
+
+    def send_chat_completion_request(self, request):
+        for count in range(1, request.max_tokens + 1):
+            usage = Object(prompt_tokens=len(request.messages.encode()), completion_tokens=count)
+            delta = Object(content=self.answers[request.adapter])
+            yield Object(choices=[Object(delta=delta)], usage=usage if count == request.max_tokens else None)
+"""
+
+
+def test_mistral_rs_is_driven_over_http_with_text_prompts(lm, tmp_path, monkeypatch):
+    """The package is a stand-in that has a token for each byte, as the tiny model does, and ignores one adapter."""
+    (tmp_path / "mistralrs.py").write_text(MISTRALRS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr("polyrank.bench.compare.peers._installed_version", lambda *_: "0")
+    peer = MistralRs(Entry("mistral.rs"), Path(sys.executable))
+    with contextlib.closing(peer):
+        server = peer.server(Fixtures(lm.source, tmp_path, images=False), ["a0"], Room(2, 256, 2, 16))
+        with server.awake():
+            server.provide(["a0"])
+            run, _ = server.run(Workload(requests=3, prompt_tokens=9, output_tokens=2), ["a0"], seed=0)
+            with pytest.raises(BenchError, match="a1 gives the base model's answer"):
+                server.provide(["a1"])
+    assert [(timing.text, timing.tokens) for timing in run.timings] == [("a0a0", 2)] * 3
+    assert all(9 <= timing.prompt_tokens <= 11 for timing in run.timings)  # a cut character becomes three bytes
 
 
 def test_limits_cut_runs_and_say_so(start, lm, tmp_path):
@@ -126,7 +269,7 @@ def test_a_peer_whose_adapter_does_nothing_gets_no_figure(start, lm, tmp_path):
     with serving(engine) as http:
         report, _ = compared(fixtures, {"idle": http}, cases_of(["mixed"], [], [], SIZES))
     cell = report["workloads"]["mixed"]["servers"]["idle"]
-    assert cell == {"notes": [], "failure": "The adapter a1 gives the base model's answer"}
+    assert cell == {"precision": "unstated", "notes": [], "failure": "The adapter a1 gives the base model's answer"}
 
 
 def test_images_are_new_in_each_run_and_a_peer_without_adapters_is_labelled(start, vlm, tmp_path):
@@ -137,6 +280,8 @@ def test_images_are_new_in_each_run_and_a_peer_without_adapters_is_labelled(star
         assert engine.stats().encoder_runs == 1 + 2 * 2  # the adapters leave the tower alone, so they share its work
         main(["bench", "serve", "--url", str(ours.base_url), "--workload", "images", "--repeats", "1", *FLAGS])
         assert engine.stats().encoder_runs == 5 + 2 * 2
+        compared(fixtures, {"polyrank": ours}, cases_of(["new-images"], [], [], SIZES), repeats=1)
+        assert engine.stats().encoder_runs == 9 + 2 + 4  # one for each request
     (ratio,) = ratios(report)
     assert ratio["notes"] == ["run without adapters, since with them: It lists no adapter named a0"]
     assert [cell["adapted"] for cell in report["workloads"]["images"]["servers"].values()] == [True, False]
@@ -193,12 +338,13 @@ def test_a_process_and_its_children_run_only_in_their_turn(tmp_path):
 
 def test_a_peer_that_cannot_start_gives_its_cause_and_is_tried_once(lm, tmp_path):
     class Broken(Peer):
-        name = "broken"
+        program = "broken"
 
         def _start(self, fixtures, adapters, room):
-            return self._serve(fixtures, sys.executable, "-c", "raise ValueError('no LoRA here')")
+            command = sys.executable, "-c", "raise ValueError('no LoRA here')"
+            return HttpServer(fixtures, *self._launch(fixtures, command))
 
-    peer, fixtures = Broken(), Fixtures(lm.source, tmp_path, images=False)
+    peer, fixtures = Broken(Entry("broken")), Fixtures(lm.source, tmp_path, images=False)
     for _ in range(2):
         with pytest.raises(BenchError, match="status 1: ValueError: no LoRA here"):
             peer.server(fixtures, [], None)
@@ -211,7 +357,10 @@ def test_a_peer_that_cannot_start_gives_its_cause_and_is_tried_once(lm, tmp_path
         ("--vllm ./nowhere", "nowhere cannot be run"),
         ("--llama-cpp .", "not a checkout of llama.cpp"),
         ("--llama-server x", "need --llama-cpp"),
-        ("--dtype polyrank=int4", "not int4"),
+        ("--dtype polyrank=q8_0", "not q8_0"),
+        ("--variants vllm:float32", "not NAME:TYPE"),
+        ("--only polyrank=arrivals", "names arrivals"),
+        ("--arrival-start vllm=2", "names vllm"),
         ("--flags vllm=--enforce-eager", "names vllm"),
         ("--peer polyrank=x", "Two servers are named polyrank"),
         ("--workloads --load-sweep --adapter-sweep", "nothing to run"),

@@ -2,71 +2,33 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 import math
-import platform
-import re
+import random
 import secrets
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
-from polyrank.bench.compare.fixtures import NARROW, ON_EXPERTS, SMALL, USUAL, WIDE, Fixtures, names
-from polyrank.bench.compare.peers import OURS, Peer, Room, cores
-from polyrank.bench.compare.servers import Measured
+from polyrank.bench.compare import results
+from polyrank.bench.compare.cases import ARRIVALS, SECTIONS, SWEEPS, Case
+from polyrank.bench.compare.fixtures import Fixtures
+from polyrank.bench.compare.peers import Peer, Room
+from polyrank.bench.compare.rate_search import LOWEST_RATE, highest_rate
+from polyrank.bench.compare.results import REQUEST_RATE
+from polyrank.bench.compare.servers import HttpServer, Measured, Server
+from polyrank.bench.precisions import are_equal
 from polyrank.bench.serving.client import BenchError, Report
 from polyrank.bench.serving.serve import summarise
-from polyrank.bench.serving.workloads import WORKLOADS, Workload
+from polyrank.bench.serving.workloads import Traffic, Workload
+from polyrank.errors import PolyrankError
 
 logger = logging.getLogger(__name__)
 
-RATE = "output_tokens_per_second"
-SECTIONS = "workloads", "load", "adapters"
-_WORKLOADS = WORKLOADS | {"ranks": WORKLOADS["mixed"], "experts": Workload(adapters=8)}
-_ADAPTER_SWEEP = Workload(requests=64, prompt_tokens=16, output_tokens=8)
-_LOAD_SWEEP = Workload(prompt_tokens=64, output_tokens=16)
-
-
-@dataclass(frozen=True)
-class Case:
-    section: str
-    name: str  # in a sweep, the number that varies
-    workload: Workload
-    adapters: tuple[str, ...]
-    ours_only: bool = False
-
-
-def cases_of(
-    workloads: Sequence[str], users: Sequence[int], adapter_counts: Sequence[int], changes: Mapping[str, int]
-) -> list[Case]:
-    """Returns the cases to run.
-
-    `changes` override the workloads' sizes, but never add adapters or images to a workload that has none.
-    """
-
-    def changed(workload: Workload) -> Workload:
-        return replace(workload, **{name: value for name, value in changes.items() if getattr(workload, name)})
-
-    found = []
-    for name in dict.fromkeys(workloads):
-        workload = changed(_WORKLOADS[name])
-        if name == "single":
-            workload = replace(workload, adapters=1)
-        adapters = names(ON_EXPERTS if name == "experts" else USUAL, workload.adapters)
-        if name == "ranks":
-            adapters = names(NARROW, workload.adapters - 1) + names(WIDE, 1)
-        found.append(Case("workloads", name, workload, tuple(adapters), ours_only=name == "ranks"))
-    for count in sorted(set(users)):
-        workload = replace(changed(_LOAD_SWEEP), concurrency=count, requests=2 * count)
-        found.append(Case("load", str(count), workload, tuple(names(USUAL, workload.adapters))))
-    for count in sorted(set(adapter_counts)):
-        workload = changed(_ADAPTER_SWEEP)
-        workload = replace(workload, adapters=count, requests=max(workload.requests, count))  # each one is used
-        found.append(Case("adapters", str(count), workload, tuple(names(SMALL, count))))
-    return found
+_WARM_UP = "warm-up"
+_WARM_UP_ARRIVALS = 8
 
 
 @dataclass(frozen=True)
@@ -76,22 +38,21 @@ class RunLimits:
     sweep_seconds: float  # a peer stops before a point that would take it longer
     drop_below: float  # a peer under this share of the fastest peer is not run again
     minutes: float | None  # no run begins later
+    run_seconds: float | None = None  # a server that takes longer over one run fails
+    arrival_start: Mapping[str, float] = field(default_factory=dict)  # the first rate to try, by peer
 
 
-def _processor() -> str:
-    with contextlib.suppress(OSError):
-        fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
-        if "model name" in fields:
-            known = [name for name in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if name in fields["flags"].split()]
-            return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']}; {' '.join(known)})"
-    return platform.processor() or platform.machine()
+def in_turn(peers: Sequence[Peer], repeat: int, repeats: int) -> list[Peer]:
+    """Returns the order of one round. Over all the rounds, each peer has places spread evenly through the order."""
+    first = repeat * max(1, round(len(peers) / repeats)) % max(1, len(peers))
+    return [*peers[first:], *peers[:first]]
 
 
 class Comparison:
     """Runs every case against every peer, and fills in `report`.
 
-    `report[section][case]["servers"][peer]` holds figures, a `failure`, or both if a later run failed. `models` is
-    keyed by whether the model takes images. `save` is given the report after every run.
+    `report[section][case]["servers"][peer]` is a cell. It holds figures, a `failure`, or both if a later run failed.
+    `models` is keyed by whether the model takes images. `save` is given the report after every run.
     """
 
     def __init__(
@@ -108,117 +69,190 @@ class Comparison:
         self._limits = limits
         self._save = save
         self._runs: dict[tuple[Case, Peer], list[Measured]] = defaultdict(list)
+        self._rooms: dict[Peer, Room] = {}
+        self._salt = secrets.randbits(64)
         self._began = time.monotonic()
         self.report: Report = {
-            "cpu": _processor(),
-            "cores": len(cores()),
+            **results.heading(),
             "limits": dataclasses.asdict(limits),
             "versions": {peer.name: peer.version for peer in peers},
             **{section: {} for section in SECTIONS},
         }
         for case in cases:
-            entry = {"workload": dataclasses.asdict(case.workload), "servers": {}}
-            self.report[case.section][case.name] = entry
+            cells = {
+                peer.name: {"precision": peer.precision(models[case.images]), "notes": []}
+                for peer in peers
+                if peer.runs(case)
+            }
+            self.report[case.section][case.name] = {"workload": dataclasses.asdict(case.workload), "servers": cells}
 
     def prepare(self, most_for_peers: int) -> None:
         """Writes and converts files ahead of a run."""
         for case in self._cases:
-            fixtures = self._models[bool(case.workload.pictures)]
+            fixtures = self._models[case.images]
             for name in case.adapters:
                 fixtures.adapter(name)
-            if case.ours_only or len(case.adapters) > most_for_peers:
-                continue
             for peer in self._peers:
+                if not peer.runs(case) or len(case.adapters) > most_for_peers:
+                    continue
                 try:
                     peer.prepare(fixtures, case.adapters)
-                except BenchError as error:
+                except PolyrankError as error:
                     logger.warning("%s cannot be prepared for %s: %s", peer.name, case.name, error)
 
     def run(self) -> None:
-        """Runs all the cases. The sweeps come last, so they are what a time limit cuts."""
-        for images in sorted(self._models, reverse=True):
-            cases = [case for case in self._cases if bool(case.workload.pictures) == images]
-            room = Room(
-                sequences=max(case.workload.concurrency for case in cases),
-                tokens=max(256, *(case.workload.prompt_tokens + case.workload.output_tokens + 1 for case in cases)),
-                adapters=len({name for case in cases if not case.ours_only for name in case.adapters}),
-            )
+        """Runs all the cases. The sweeps come last, so they are what a time limit cuts.
+
+        Cases of one group share their servers. `arrivals` has its own, since it needs more room than the others.
+        """
+        with_images = [case for case in self._cases if case.images]
+        arrivals = [case for case in self._cases if case.section == ARRIVALS]
+        others = [case for case in self._cases if case not in with_images + arrivals]
+        for group in with_images, arrivals, others:
             with contextlib.ExitStack() as running:
                 for peer in self._peers:
-                    running.callback(peer.close)
+                    if own := [case for case in group if peer.runs(case)]:
+                        self._rooms[peer] = Room.for_cases(own)
+                        running.callback(peer.close)
                 for section in SECTIONS:
-                    self._rounds([case for case in cases if case.section == section], self._models[images], room)
+                    repeats = self._limits.sweep_repeats if section in SWEEPS else self._limits.repeats
+                    self._rounds([case for case in group if case.section == section], repeats)
 
-    def _rounds(self, cases: Sequence[Case], fixtures: Fixtures, room: Room) -> None:
-        if not cases:
+    def _rounds(self, cases: Sequence[Case], repeats: int) -> None:
+        for repeat in range(repeats):
+            for place, case in enumerate(cases):
+                previous = cases[place - 1] if place else None
+                for peer in in_turn([peer for peer in self._peers if peer.runs(case)], repeat, repeats):
+                    self._turn(case, peer, repeat, previous)
+
+    def _cell(self, case: Case, peer: Peer) -> Report:
+        cell: Report = self.report[case.section][case.name]["servers"][peer.name]
+        return cell
+
+    def _turn(self, case: Case, peer: Peer, repeat: int, previous: Case | None) -> None:
+        cell = self._cell(case, peer)
+        figure = results.figure_of(case.section)
+        if "failure" in cell or len(cell.get(f"{figure}_by_run", ())) < repeat:
             return
-        repeats = self._limits.repeats if cases[0].section == "workloads" else self._limits.sweep_repeats
-        for repeat, case, peer in itertools.product(range(repeats), cases, self._peers):
-            if case.ours_only and peer.name != OURS:
-                continue
-            cell = self.report[case.section][case.name]["servers"].setdefault(peer.name, {"notes": []})
-            if (
-                "failure" in cell
-                or len(self._runs[case, peer]) < repeat
-                or (repeat and self._is_dropped(case, peer, cell))
-            ):
-                continue
-            try:
-                self._check_time(case, peer, cases[: cases.index(case)])
-                self._measure_or_fall_back(case, peer, cell, fixtures, room)
-                logger.info("%s %s, %s: %.1f tokens/s", case.section, case.name, peer.name, cell[f"{RATE}_by_run"][-1])
-            except BenchError as error:
-                cell["failure"] = str(error)
-                logger.warning("%s %s, %s: %s", case.section, case.name, peer.name, error)
-            self.report["seconds"] = time.monotonic() - self._began
-            self._save(self.report)
+        if repeat and cell[figure] < self._least_to_stay(case, peer):
+            cell["notes"].append(f"not run again, being under {self._limits.drop_below:.0%} of the fastest peer")
+            return
+        try:
+            self._check_time()
+            if case.section in SWEEPS and previous and not repeat:
+                self._check_sweep(case, peer, previous)
+            if isinstance(case.workload, Traffic):
+                self._search(case, case.workload, peer, repeat)
+            else:
+                self._measure_or_fall_back(case, case.workload, peer, repeat)
+            logger.info("%s %s, %s: %s %.4g", case.section, case.name, peer.name, figure, cell[f"{figure}_by_run"][-1])
+        except Exception as error:  # another program may answer with anything, and the other servers must go on
+            expected = isinstance(error, PolyrankError)
+            cell["failure"] = str(error) if expected else f"{type(error).__name__}: {error}"
+            logger.warning("%s %s, %s: %s", case.section, case.name, peer.name, error, exc_info=not expected)
+        self._write()
 
-    def _is_dropped(self, case: Case, peer: Peer, cell: Report) -> bool:
-        cells = self.report[case.section][case.name]["servers"]
-        rates = [
-            other[RATE]
-            for name, other in cells.items()
-            if name != OURS and RATE in other and other["adapted"] == cell["adapted"] and "failure" not in other
+    def _write(self) -> None:
+        self.report["seconds"] = time.monotonic() - self._began
+        self._save(self.report)
+
+    def _least_to_stay(self, case: Case, peer: Peer) -> float:
+        """Returns the figure that a peer needs to be run on, given the other peers that do the same work."""
+        if peer.ours:
+            return 0.0
+        cell = self._cell(case, peer)
+        rivals = [self._cell(case, other) for other in self._peers if other.runs(case) and not other.ours]
+        figures = [
+            rival.get(results.figure_of(case.section), 0.0)
+            for rival in rivals
+            if "failure" not in rival
+            and rival.get("adapted") == cell.get("adapted")
+            and (rival["precision"] == cell["precision"] or are_equal(rival["precision"], cell["precision"]))
         ]
-        if peer.name == OURS or cell[RATE] >= self._limits.drop_below * max(rates):
-            return False
-        cell["notes"].append(f"not run again, being under {self._limits.drop_below:.0%} of the fastest peer")
-        return True
+        return float(self._limits.drop_below * max(figures))
 
-    def _check_time(self, case: Case, peer: Peer, earlier: Sequence[Case]) -> None:
+    def _check_time(self) -> None:
         if time.monotonic() - self._began > 60 * (self._limits.minutes or math.inf):
             raise BenchError(f"The run's {self._limits.minutes:g} minutes were over")
-        if case.section == "workloads" or not earlier or self._runs[case, peer]:
-            return
-        last = self._runs[earlier[-1], peer]
-        if not last:
+
+    def _check_sweep(self, case: Case, peer: Peer, previous: Case) -> None:
+        runs = self._runs[previous, peer]
+        if not runs:
             raise BenchError("It stopped at an earlier point")
-        seconds = last[0][0].seconds * case.workload.requests / earlier[-1].workload.requests
-        if peer.name != OURS and case.section == "adapters" and seconds > self._limits.sweep_seconds:
+        seconds = runs[0][0].seconds * case.workload.requests / previous.workload.requests
+        if not peer.ours and case.section == "adapters" and seconds > self._limits.sweep_seconds:
             raise BenchError(f"Not tried: it would take about {seconds:.0f} s, which is over --sweep-seconds")
 
-    def _measure_or_fall_back(self, case: Case, peer: Peer, cell: Report, fixtures: Fixtures, room: Room) -> None:
+    def _seed(self, case: Case, *run: object) -> int:
+        """Returns a seed for prompts and images. All servers get the same ones, and no cache has seen them."""
+        return random.Random(repr((self._salt, case.section, case.name, *run))).getrandbits(64)
+
+    def _server(self, case: Case, adapters: Sequence[str], peer: Peer) -> Server:
+        fixtures = self._models[case.images]
+        server = peer.server(fixtures, adapters, self._rooms[peer])
+        server.run_seconds = self._limits.run_seconds
+        return server
+
+    def _describe(self, case: Case, peer: Peer, server: Server, adapted: bool) -> None:
+        words = server.process.words if server.process else None
+        settings = results.launch_line(words, server.fixtures.model) if words else "started by the user"
+        self._cell(case, peer).update(adapted=adapted, settings=settings)
+
+    def _measure_or_fall_back(self, case: Case, workload: Workload, peer: Peer, repeat: int) -> None:
+        cell = self._cell(case, peer)
         try:
-            self._measure(case, case.adapters if cell.get("adapted", True) else (), peer, cell, fixtures, room)
+            self._measure(case, workload, case.adapters if cell.get("adapted", True) else (), peer, repeat)
         except BenchError as error:
-            if not case.workload.pictures or peer.name == OURS or self._runs[case, peer]:
+            if not case.images or peer.ours or repeat:
                 raise
-            self._measure(case, (), peer, cell, fixtures, room)
+            self._measure(case, workload, (), peer, repeat)
             cell["notes"].append(f"run without adapters, since with them: {error}")
 
-    def _measure(
-        self, case: Case, adapters: Sequence[str], peer: Peer, cell: Report, fixtures: Fixtures, room: Room
-    ) -> None:
-        server = peer.server(fixtures, adapters, room)
-        workload = case.workload
+    def _measure(self, case: Case, workload: Workload, adapters: Sequence[str], peer: Peer, repeat: int) -> None:
+        server = self._server(case, adapters, peer)
         runs = self._runs[case, peer]
         with server.awake():
-            if not runs:
+            if not repeat:
                 server.provide(adapters)
-                requests = min(2, workload.concurrency) if workload.pictures else workload.concurrency
-                warm_up = replace(workload, requests=requests, prompt_tokens=8, output_tokens=2)
-                server.run(replace(warm_up, pictures=min(1, workload.pictures)), adapters, secrets.randbits(64))
-            runs.append(server.run(workload, adapters, secrets.randbits(64)))  # new prompts, which no cache knows
+                server.run(workload.warm_up(), adapters, self._seed(case, _WARM_UP, bool(adapters)))
+            runs.append(server.run(workload, adapters, self._seed(case, repeat, bool(adapters))))
+        cell = self._cell(case, peer)
         cell |= summarise([run for run, _ in runs])
         cell["peak_memory_bytes"] = max(peak or 0 for _, peak in runs) or None
-        cell |= {"adapted": bool(adapters), "settings": server.settings}
+        cell["runs"] = [results.one_run(run, peak) for run, peak in runs]
+        self._describe(case, peer, server, adapted=bool(adapters))
+
+    def _search(self, case: Case, traffic: Traffic, peer: Peer, repeat: int) -> None:
+        """Finds the highest rate that the peer sustains under this round's seed."""
+        server = self._server(case, case.adapters, peer)
+        assert isinstance(server, HttpServer)
+        cell = self._cell(case, peer)
+        self._describe(case, peer, server, adapted=True)
+        rates = cell.get(f"{REQUEST_RATE}_by_run", [])
+
+        def sustains(rate: float) -> bool:
+            self._check_time()
+            requests = traffic.arrivals(rate, case.adapters, repeat, self._seed(case, repeat, rate))
+            trial = {"seed": repeat, "rate": rate, **server.offer(requests, traffic.targets)}
+            outcome = f"missed {trial['missed']}" if trial["missed"] else "sustained"
+            logger.info("arrivals, %s at %.3g requests/s: %s, in %.0f s", peer.name, rate, outcome, trial["seconds"])
+            cell.setdefault("trials", []).append(trial)
+            self._write()
+            return not trial["missed"]
+
+        lowest = LOWEST_RATE if repeat else max(LOWEST_RATE, self._least_to_stay(case, peer))
+        with server.awake():
+            start = cell[REQUEST_RATE] if repeat else self._warm_up_for_arrivals(case, traffic, peer, server)
+            rate = highest_rate(sustains, start, lowest)
+        if not rate and lowest > LOWEST_RATE:
+            tried = cell["trials"][-1]["rate"]
+            raise BenchError(f"It sustains under {tried:.3g} requests/s, and --drop-below ended the search there")
+        rates.append(rate)
+        cell |= {REQUEST_RATE: statistics.median(rates), f"{REQUEST_RATE}_by_run": rates}
+
+    def _warm_up_for_arrivals(self, case: Case, traffic: Traffic, peer: Peer, server: HttpServer) -> float:
+        """Returns the first rate to try."""
+        server.provide(case.adapters)
+        few = replace(traffic, requests=_WARM_UP_ARRIVALS, seconds=0)
+        rate = server.warm_up(case.adapters, few.arrivals(1, case.adapters, 0, self._seed(case, _WARM_UP)))
+        return self._limits.arrival_start.get(peer.name, rate)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from polyrank import hub
 from polyrank.bench.adapters import EXPERT_WRAPPERS, EXPERTS, RandomAdapters
+from polyrank.bench.precisions import INT4, write_int4
 from polyrank.bench.serving.client import BenchError
 from polyrank.errors import ConfigError
 from polyrank.lora.peft.sources import WEIGHTS
@@ -25,6 +26,8 @@ NARROW = "n"
 WIDE = "w"
 SMALL = "s"
 ON_EXPERTS = "e"
+VARIED = "r"
+_VARIED_RANKS = 8, 16, 32, 64  # in turn, so that popularity does not go with rank
 _SHAPES = {
     USUAL: (16, ()),
     NARROW: (8, ()),
@@ -32,6 +35,13 @@ _SHAPES = {
     SMALL: (8, ("q_proj", "v_proj")),
     ON_EXPERTS: (8, ("q_proj", "k_proj", "v_proj", "o_proj", EXPERTS)),
 }
+
+
+def shape_of(name: str) -> tuple[int, tuple[str, ...]]:
+    """Returns an adapter's rank and its targets, which are empty if it is on every projection."""
+    if name.startswith(VARIED):
+        return _VARIED_RANKS[int(name[1:]) % len(_VARIED_RANKS)], ()
+    return _SHAPES[name[0]]
 
 
 def names(letter: str, count: int) -> list[str]:
@@ -70,7 +80,14 @@ class Fixtures:
         folder = self.folder / "adapters" / name
         if not folder.exists():
             with written_whole(folder) as partial:
-                self._maker.write(partial, int(name[1:]), *_SHAPES[name[0]])
+                self._maker.write(partial, int(name[1:]), *shape_of(name))
+        return folder
+
+    def int4_model(self) -> Path:
+        folder = self.folder / INT4
+        if not folder.exists():
+            with written_whole(folder) as partial:
+                write_int4(self.model, partial)
         return folder
 
     def with_stacked_experts(self, name: str) -> Path:

@@ -1,12 +1,13 @@
 """How each side of a comparison is started, and with which settings."""
 
+import argparse
 import json
 import os
 import socket
 import subprocess
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -14,8 +15,10 @@ from pathlib import Path
 import torch
 
 from polyrank import __version__
-from polyrank.bench.compare.fixtures import ON_EXPERTS, Fixtures, written_whole
-from polyrank.bench.compare.servers import HttpServer, PipedServer, Server
+from polyrank.bench.compare.cases import ARRIVALS, Case
+from polyrank.bench.compare.fixtures import ON_EXPERTS, Fixtures, shape_of
+from polyrank.bench.compare.servers import HttpServer, PipedServer, Server, TextServer
+from polyrank.bench.precisions import AT_LOAD, FLOATS, INT4, Q8_0, UNSTATED, WEIGHT_BITS, stored_precision
 from polyrank.bench.serving.client import BenchError
 from polyrank.bench.serving.process import Process
 from polyrank.bench.serving.workloads import UNTILED
@@ -31,13 +34,34 @@ class Room:
     sequences: int
     tokens: int  # in a sequence
     adapters: int
+    rank: int
+
+    @classmethod
+    def for_cases(cls, cases: Sequence[Case]) -> "Room":
+        adapters = {name for case in cases for name in case.adapters}
+        return cls(
+            sequences=max(case.workload.concurrency for case in cases),
+            tokens=max(256, *(case.longest_sequence + 1 for case in cases)),
+            adapters=len(adapters),
+            rank=max((shape_of(name)[0] for name in adapters), default=0),
+        )
+
+
+@dataclass(frozen=True)
+class Entry:
+    """How the user entered one side of a comparison."""
+
+    name: str
+    precision: str | None = None  # by default, the one that suits the program
+    flags: Sequence[str] = ()  # appended to the program's own
+    only: Collection[str] | None = None  # the titles of the cases that it runs
 
 
 def cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 
-def _fastest_dtype(otherwise: str) -> str:
+def fastest_float(otherwise: str) -> str:
     return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else otherwise
 
 
@@ -45,7 +69,7 @@ def _on_experts(adapters: Sequence[str]) -> bool:
     return any(name.startswith(ON_EXPERTS) for name in adapters)
 
 
-def _output(*command: object) -> str:
+def output_of(*command: object) -> str:
     try:
         done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=False)
     except OSError as error:
@@ -56,19 +80,47 @@ def _output(*command: object) -> str:
     return text
 
 
-class Peer(ABC):
-    """One side of the comparison.
+def _installed_version(python: Path, module: str) -> str:
+    script = f"import importlib.metadata as m; print(m.version(m.packages_distributions()[{module!r}][0]))"
+    return output_of(python, "-c", script)
 
-    It starts servers when they are first needed, and keeps them until `close`. `flags` are appended to its own.
+
+class Peer(ABC):
+    """One side of the comparison: a program in one precision.
+
+    It starts servers when they are first needed, and keeps them until `close`.
     """
 
-    name: str
+    program: str
     version = "unknown"
+    precisions: Sequence[str] = FLOATS
 
-    def __init__(self, dtype: str | None = None, flags: Sequence[str] = ()) -> None:
-        self._dtype = dtype
-        self._flags = flags
+    def __init__(self, entry: Entry, default_precision: str | None = None) -> None:
+        if entry.precision not in (None, *self.precisions):
+            raise ConfigError(f"{entry.name} runs in {', '.join(self.precisions)}, not {entry.precision}")
+        self.name = entry.name
+        self._entry = entry
+        self._precision = entry.precision or default_precision
         self._servers: dict[Hashable, Server | BenchError] = {}
+
+    @property
+    def ours(self) -> bool:
+        return self.program == OURS
+
+    def runs(self, case: Case) -> bool:
+        chosen = self._entry.only is None or case.title in self._entry.only
+        return chosen and (self.ours or not case.ours_only)
+
+    def precision(self, fixtures: Fixtures) -> str:
+        """Returns the precision that it really runs in, which the user's flags or the checkpoint may decide."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--dtype", default=self._precision)
+        parser.add_argument("--quantization", "-q")
+        flags, _ = parser.parse_known_args(self._entry.flags)
+        stored = stored_precision(fixtures.model)
+        if stored not in (*FLOATS, UNSTATED):
+            return stored
+        return str(flags.quantization or (stored if flags.dtype in (None, "auto") else flags.dtype))
 
     def prepare(self, fixtures: Fixtures, adapters: Sequence[str]) -> None:  # noqa: B027
         """Makes any files of its own that a server with these adapters needs."""
@@ -86,12 +138,12 @@ class Peer(ABC):
     def _log(self, fixtures: Fixtures) -> Path:
         return fixtures.folder / "logs" / f"{self.name}-{len(self._servers)}.log"
 
-    def _serve(self, fixtures: Fixtures, *command: object, loads: bool = True, **environment: str) -> Server:
+    def _launch(self, fixtures: Fixtures, command: Sequence[object], **environment: str) -> tuple[str, Process]:
+        """Starts an HTTP server on a free port of the loopback interface, and returns its address and process."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        command = *command, "--host", "127.0.0.1", "--port", port, *self._flags
-        process = Process(command, self._log(fixtures), environment)
-        return HttpServer(fixtures, f"http://127.0.0.1:{port}", process, loads)
+        command = *command, "--host", "127.0.0.1", "--port", port, *self._entry.flags
+        return f"http://127.0.0.1:{port}", Process(command, self._log(fixtures), environment)
 
     def server(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
         """Returns the server for these adapters, starting it if need be.
@@ -123,24 +175,41 @@ class Peer(ABC):
 
 
 class Polyrank(Peer):
-    name = OURS
+    program = OURS
     version = __version__
+    precisions = *FLOATS, *AT_LOAD, INT4
+
+    def prepare(self, fixtures: Fixtures, adapters: Sequence[str]) -> None:
+        self._model(fixtures)
+
+    def _model(self, fixtures: Fixtures) -> Path:
+        return fixtures.int4_model() if self._precision == INT4 else fixtures.model
 
     def _kind(self, adapters: Sequence[str]) -> Hashable:
         return None
 
     def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
-        flags = "--device", "cpu", "--dtype", self._dtype or "auto", "--served-model-name", "base"
-        return self._serve(fixtures, sys.executable, "-m", "polyrank", "serve", fixtures.model, *flags)
+        command = [sys.executable, "-m", "polyrank", "serve", self._model(fixtures)]
+        command += "--device", "cpu", "--served-model-name", "base"
+        if self._precision in FLOATS:
+            command += "--dtype", self._precision
+        if self._precision in AT_LOAD:
+            command += "--quantization", self._precision
+        return HttpServer(fixtures, *self._launch(fixtures, command), loads=True)
 
 
 class Started(Peer):
     """A server that the user has started. `urls` is keyed by whether the model takes images."""
 
-    def __init__(self, name: str, urls: Mapping[bool, str]) -> None:
-        super().__init__()
-        self.name = name
+    precisions = tuple(WEIGHT_BITS)
+
+    def __init__(self, entry: Entry, urls: Mapping[bool, str]) -> None:
+        super().__init__(entry)
+        self.program = entry.name.partition(":")[0]
         self._urls = urls
+
+    def precision(self, fixtures: Fixtures) -> str:
+        return self._precision or UNSTATED
 
     def _kind(self, adapters: Sequence[str]) -> Hashable:
         return None
@@ -152,23 +221,22 @@ class Started(Peer):
 
 
 class Vllm(Peer):
-    name = "vllm"
+    program = "vllm"
 
-    def __init__(self, python: Path, dtype: str | None, flags: Sequence[str]) -> None:
-        super().__init__(dtype or _fastest_dtype("float32"), flags)
+    def __init__(self, entry: Entry, python: Path) -> None:
+        super().__init__(entry, fastest_float("float32"))
         self._python = python.absolute()
-        found = "import importlib.metadata as m; print(m.version(m.packages_distributions()['vllm'][0]))"
-        self.version = _output(self._python, "-c", found)
+        self.version = _installed_version(self._python, "vllm")
 
     def _kind(self, adapters: Sequence[str]) -> Hashable:
         return bool(adapters), _on_experts(adapters)
 
     def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
         command = [self._python, "-m", "vllm.entrypoints.openai.api_server", "--model", fixtures.model]
-        command += f"--served-model-name base --dtype {self._dtype} --disable-uvicorn-access-log".split()
+        command += f"--served-model-name base --dtype {self._precision} --disable-uvicorn-access-log".split()
         command += f"--max-model-len {room.tokens} --max-num-seqs {room.sequences}".split()
         if adapters:
-            command += f"--enable-lora --max-lora-rank 16 --max-loras {room.sequences}".split()
+            command += f"--enable-lora --max-lora-rank {room.rank} --max-loras {room.sequences}".split()
             command += f"--max-cpu-loras {max(room.adapters, room.sequences)}".split()
         if _on_experts(adapters):
             command.append("--enable-mixed-moe-lora-format")
@@ -187,101 +255,42 @@ class Vllm(Peer):
         openmp = self._python.parents[1] / "lib" / "libiomp5.so"
         if openmp.is_file():
             environment["LD_PRELOAD"] = str(openmp)
-        return self._serve(fixtures, *command, loads=True, **environment)
+        return HttpServer(fixtures, *self._launch(fixtures, command, **environment), loads=True)
 
 
-# Runs a script once for each list of arguments, so that torch is imported only once.
-_REPEAT = """
-import json, os, runpy, sys
-script, calls = sys.argv[1], json.load(open(sys.argv[2]))
-sys.path.insert(0, os.path.dirname(script))
-for arguments, draft, final in calls:
-    sys.argv = [script, *arguments, "--outfile", draft]
-    runpy.run_path(script, run_name="__main__")
-    os.replace(draft, final)
-"""
+class MistralRs(Peer):
+    """mistral.rs's Python package, which has no server, behind the small one in `mistralrs_server.py`."""
 
+    program = "mistral.rs"
+    precisions = *FLOATS, Q8_0
 
-class LlamaCpp(Peer):
-    """llama.cpp's server. The checkout's own scripts, run by `python`, convert every file to GGUF."""
-
-    name = "llama.cpp"
-
-    def __init__(
-        self, checkout: Path, binary: Path | None, python: Path | None, dtype: str | None, flags: Sequence[str]
-    ) -> None:
-        super().__init__(dtype or _fastest_dtype("float16"), flags)
-        self._checkout = checkout.absolute()
-        self._python = python or sys.executable
-        if not (checkout / "convert_hf_to_gguf.py").is_file():
-            raise ConfigError(f"{checkout} is not a checkout of llama.cpp: it has no convert_hf_to_gguf.py")
-        self._binary = (binary or checkout / "build" / "bin" / "llama-server").absolute()
-        self.version = " ".join(_output(self._binary, "--version").splitlines()[-2:]).removeprefix("version: ")
-        self._type = str(self._dtype).replace("float", "f")
-
-    def _kind(self, adapters: Sequence[str]) -> Hashable:
-        return tuple(adapters)  # it takes adapters only as it starts
-
-    def _file(self, fixtures: Fixtures, name: str) -> Path:
-        return fixtures.folder / f"gguf-{self._type}" / f"{name}.gguf"
-
-    def _convert(self, fixtures: Fixtures, script: str, wanted: Mapping[str, Sequence[object]]) -> None:
-        calls = []
-        for name, arguments in wanted.items():
-            file = self._file(fixtures, name)
-            if not file.exists():
-                calls.append(
-                    ([*map(str, arguments), "--outtype", self._type], str(file.with_suffix(".draft")), str(file))
-                )
-        if calls:
-            self._file(fixtures, "base").parent.mkdir(exist_ok=True)
-            listing = fixtures.folder / "conversions.json"
-            listing.write_text(json.dumps(calls))
-            log = fixtures.folder / "logs" / f"{script}.log"
-            Process([self._python, "-c", _REPEAT, self._checkout / script, listing], log).finish()
-
-    def _smallest_tiling(self, fixtures: Fixtures) -> Path:
-        """Returns a copy of the model that is set to one tile an image.
-
-        llama.cpp takes that setting from the projector's file alone.
-        """
-        folder = fixtures.folder / "one-tile"
-        if not folder.exists():
-            with written_whole(folder) as draft:
-                draft.mkdir()
-                for file in fixtures.model.iterdir():
-                    if file.name != "preprocessor_config.json":
-                        (draft / file.name).symlink_to(file)
-                        continue
-                    settings = json.loads(file.read_text())
-                    size = {"size": settings["max_image_size"]} if "max_image_size" in settings else {}
-                    (draft / file.name).write_text(json.dumps(settings | size))
-        return folder
-
-    def prepare(self, fixtures: Fixtures, adapters: Sequence[str]) -> None:
-        projector = {"mmproj": [self._smallest_tiling(fixtures), "--mmproj"]} if fixtures.images else {}
-        self._convert(fixtures, "convert_hf_to_gguf.py", {"base": [fixtures.model], **projector})
-        wanted = {name: [fixtures.with_stacked_experts(name), "--base", fixtures.model] for name in adapters}
-        self._convert(fixtures, "convert_lora_to_gguf.py", wanted)
+    def __init__(self, entry: Entry, python: Path) -> None:
+        super().__init__(entry, fastest_float("float32"))
+        self._python = python.absolute()
+        self.version = _installed_version(self._python, "mistralrs")
 
     def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
-        command: list[object] = [self._binary, "-m", self._file(fixtures, "base"), "--offline", "-t", len(cores())]
-        command += "-np", room.sequences, "-c", room.sequences * room.tokens
         if fixtures.images:
-            command += "--mmproj", self._file(fixtures, "mmproj")
+            raise BenchError("It is run on text models only")
+        command = [self._python, "-P", Path(__file__).with_name("mistralrs_server.py"), fixtures.model]
+        command += f"--precision {self._precision} --max-seqs {room.sequences}".split()
         if adapters:
-            files = ",".join(str(self._file(fixtures, name)) for name in adapters)
-            command += "--lora", files, "--lora-init-without-apply"
-        return self._serve(fixtures, *command, loads=False)
+            command += f"--max-adapters {room.adapters} --max-rank {room.rank}".split()
+        return TextServer(fixtures, *self._launch(fixtures, command), loads=True)
 
 
 class Peft(Peer):
-    name = "peft"
+    program = "peft"
     version = f"{version('peft')}, with transformers {version('transformers')}"
+
+    def __init__(self, entry: Entry) -> None:
+        super().__init__(entry, fastest_float("float32"))
+
+    def runs(self, case: Case) -> bool:
+        return super().runs(case) and case.section != ARRIVALS  # a static batch cannot take requests as they come
 
     def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
         kind = "images" if fixtures.images else "text"
-        dtype = self._dtype or _fastest_dtype("float32")
-        command = sys.executable, "-m", "polyrank.bench.compare.static_batch", fixtures.model, dtype, kind
+        command = sys.executable, "-m", "polyrank.bench.compare.static_batch", fixtures.model, self._precision, kind
         process = Process(command, self._log(fixtures), piped=True)
-        return PipedServer(fixtures, process, process.line)
+        return PipedServer(fixtures, process)

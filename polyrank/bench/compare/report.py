@@ -1,50 +1,20 @@
-"""A comparison's ratios, and its tables as Markdown."""
+"""A comparison's tables, as Markdown."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from polyrank.bench.compare.comparison import RATE
+from polyrank.bench.compare.cases import ARRIVALS, SECTIONS, SWEEPS
 from polyrank.bench.compare.fixtures import written_whole
-from polyrank.bench.compare.peers import OURS
+from polyrank.bench.compare.ratios import notes, ratios
+from polyrank.bench.compare.results import RATE, REQUEST_RATE, as_json, published
 from polyrank.bench.serving.client import Report
 
-_OWN_RATIOS = ("mixed", "base"), ("ranks", "mixed"), ("experts", "base")
-_MORE_WORK = 1.2  # chat templates differ by a few tokens
-
-
-def _notes(case: Report, name: str) -> list[str]:
-    cell = case["servers"][name]
-    ours = case["servers"].get(OURS, {})
-    notes = [*cell["notes"], *([cell["failure"]] if "failure" in cell else [])]
-    theirs = cell.get("prompt_tokens_per_request")
-    own = ours.get("prompt_tokens_per_request")
-    if theirs and own and not 1 / _MORE_WORK < theirs / own < _MORE_WORK:
-        notes.append(f"not the same work: its prompts have {theirs:.0f} tokens, and Polyrank's {own:.0f}")
-    return notes
-
-
-def ratios(report: Report) -> list[Report]:
-    """Returns Polyrank's median throughput as a ratio to the fastest peer's, and between its own workloads.
-
-    A peer that ran without adapters counts like any other, with its note.
-    """
-    found = []
-    own = {}
-    for name, case in report["workloads"].items():
-        rates = {peer: cell[RATE] for peer, cell in case["servers"].items() if RATE in cell}
-        if OURS in rates:
-            own[name] = rates.pop(OURS)
-        if name in own and rates:
-            fastest = max(rates, key=rates.__getitem__)
-            ratio = own[name] / rates[fastest]
-            found.append({"workload": name, "against": fastest, "ratio": ratio, "notes": _notes(case, fastest)})
-    return found + [
-        {"workload": name, "against": f"{OURS} on {other}", "ratio": own[name] / own[other], "notes": []}
-        for name, other in _OWN_RATIOS
-        if {name, other} <= own.keys()
-    ]
+_TITLES = {
+    "workloads": ("Workloads", "Workload"),
+    "load": ("Latency against load", "Users"),
+    "adapters": ("Throughput against distinct adapters, of rank 8 on q and v", "Adapters"),
+}
 
 
 def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
@@ -54,10 +24,30 @@ def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> 
             yield "| " + " | ".join(" ".join(cell.replace("|", r"\|").split()) for cell in row) + " |"
 
 
-def _traffic(workload: Report) -> str:
-    prompt = (
-        f"{workload['pictures']} pictures" if workload["pictures"] else f"{workload['prompt_tokens']} prompt tokens"
+def _listed(values: Iterable[float], digits: int) -> str:
+    return ", ".join(f"{value:.{digits}f}" for value in values)
+
+
+def _ratio_table(report: Report) -> Iterator[str]:
+    header = ["Workload", "Server", "Against", "Precisions", "Equal precision", "Ratio", "By round", "Notes"]
+    rows = (
+        [
+            ratio["workload"],
+            ratio["server"],
+            ratio["against"],
+            " / ".join(ratio["precisions"]),
+            "yes" if ratio["equal_precision"] else "no",
+            f"{ratio['ratio']:.2f}",
+            _listed(ratio["ratio_by_run"], 2),
+            "; ".join(ratio["notes"]),
+        ]
+        for ratio in ratios(report)
     )
+    return _table("Ratios", header, rows)
+
+
+def _traffic(workload: Report) -> str:
+    prompt = f"{workload['pictures']} images" if workload["pictures"] else f"{workload['prompt_tokens']} prompt tokens"
     load = f"{workload['requests']} requests, {workload['concurrency']} at a time, {workload['adapters']} adapters"
     return f"{load}, {prompt}, {workload['output_tokens']} output tokens"
 
@@ -69,57 +59,94 @@ def _figures(cell: Report) -> list[str]:
     peak = cell["peak_memory_bytes"]
     return [
         f"{cell[RATE]:.1f}",
-        ", ".join(f"{rate:.1f}" for rate in cell[f"{RATE}_by_run"]),
+        _listed(cell[f"{RATE}_by_run"], 1),
         *(f"{percentiles['p50']:,.0f} ms" if percentiles else "" for percentiles in times),
         f"{peak / 1e9:.2f} GB" if peak else "unknown",
     ]
 
 
-def _settings(report: Report) -> Iterator[list[str]]:
-    """Yields the rows of the settings table.
+def _throughput_table(report: Report, section: str) -> Iterator[str]:
+    title, column = _TITLES[section]
+    figures = ["Tokens/s", "Runs", "First token", "Between tokens", "Request", "Peak memory"]
+    rows = (
+        [name, server, cell["precision"], *_figures(cell), "; ".join(notes(case, server))]
+        for name, case in report[section].items()
+        for server, cell in case["servers"].items()
+    )
+    yield from _table(title, [column, "Server", "Precision", *figures, "Notes"], rows)
+    yield ""
+    yield from (f"- {name}: {_traffic(case['workload'])}" for name, case in report[section].items())
 
-    Commands are shown without the port and the folders; the JSON has each in full.
-    """
-    users: dict[tuple[str, str], list[str]] = {}
-    for section in "workloads", "load", "adapters":
+
+def _request_rates(cell: Report) -> list[str]:
+    if REQUEST_RATE not in cell:
+        return ["not measured", ""]
+    return [f"{cell[REQUEST_RATE]:.2f}", _listed(cell[f"{REQUEST_RATE}_by_run"], 2)]
+
+
+def _trial(trial: Report) -> list[str]:
+    latencies = (trial.get(name) for name in ("first_token_p95_ms", "between_tokens_p95_ms"))
+    return [
+        str(trial["seed"]),
+        f"{trial['rate']:.2f}",
+        f"{trial['sent']} of {trial['requests']}",
+        *("" if value is None else f"{value:,.0f} ms" for value in latencies),
+        f"{trial['backlog_growth']:.0%}" if "backlog_growth" in trial else "",
+        trial["missed"] or "",
+    ]
+
+
+def _arrival_tables(case: Report) -> Iterator[str]:
+    cells = case["servers"]
+    rows = (
+        [server, cell["precision"], *_request_rates(cell), "; ".join(notes(case, server))]
+        for server, cell in cells.items()
+    )
+    yield from _table("Arrivals", ["Server", "Precision", "Requests/s", "Runs", "Notes"], rows)
+    traffic = case["workload"]
+    targets = traffic["targets"]
+    prompts, answers = ("{} to {}".format(*traffic[name]) for name in ("prompt_tokens", "output_tokens"))
+    yield ""
+    yield f"- Targets, at p95: first token {targets['first_token']:g} s, between tokens {targets['between_tokens']:g} s"
+    yield f"- {traffic['adapters']} adapters, {prompts} prompt tokens, {answers} output tokens"
+    yield f"- A trial has at least {traffic['requests']} requests, which arrive over at least {traffic['seconds']:g} s"
+    header = ["Server", "Seed", "Requests/s", "Sent", "First token, p95", "Between tokens, p95", "Backlog growth"]
+    rows = ([server, *_trial(trial)] for server, cell in cells.items() for trial in cell.get("trials", ()))
+    yield from _table("Trials of arrivals", [*header, "Missed"], rows)
+
+
+def _settings_table(report: Report) -> Iterator[str]:
+    uses: dict[tuple[str, str], list[str]] = {}
+    for section in SECTIONS:
         for name, case in report[section].items():
-            for peer, cell in case["servers"].items():
+            for server, cell in case["servers"].items():
                 if line := cell.get("settings"):
-                    line = re.sub(r"(--lora [^,]+),\S+", r"\1,...", re.sub(r" --port \d+", "", line))
-                    line = re.sub(r"(?<=[ =])/\S*/|^/\S*/", "", line)
-                    users.setdefault((peer, line), []).append(name if section == "workloads" else f"{section} sweep")
-    for (peer, line), names in sorted(users.items()):
-        yield [peer, report["versions"][peer], ", ".join(dict.fromkeys(names)), f"`{line}`"]
+                    uses.setdefault((server, line), []).append(f"{section} sweep" if section in SWEEPS else name)
+    rows = (
+        [server, report["versions"][server], ", ".join(dict.fromkeys(names)), f"`{line}`"]
+        for (server, line), names in sorted(uses.items())
+    )
+    return _table("Settings", ["Server", "Version", "For", "Command"], rows)
 
 
 def markdown(report: Report) -> str:
     lines = [f"# {report['cores']} cores of {report['cpu']}", ""]
-    lines.append("Tokens/s are output tokens over a whole run, as the median of the runs shown. Times are medians.")
-    rows = (
-        [ratio["workload"], ratio["against"], f"{ratio['ratio']:.2f}", "; ".join(ratio["notes"])]
-        for ratio in ratios(report)
-    )
-    lines += _table("Polyrank's throughput as a ratio", ["Workload", "Against", "Ratio", "Notes"], rows)
-    figures = ["Server", "Tokens/s", "Runs", "First token", "Between tokens", "Request", "Peak memory", "Notes"]
-    sections = {
-        "workloads": ("Workloads", "Workload"),
-        "load": ("Latency against load", "Users"),
-        "adapters": ("Throughput against distinct adapters, of rank 8 on q and v", "Adapters"),
-    }
-    for section, (title, column) in sections.items():
-        rows = (
-            [name, peer, *_figures(cell), "; ".join(_notes(case, peer))]
-            for name, case in report[section].items()
-            for peer, cell in case["servers"].items()
-        )
-        lines += _table(title, [column, *figures], rows)
-        lines += ["", *(f"- {name}: {_traffic(case['workload'])}" for name, case in report[section].items())]
-    lines += _table("Settings", ["Server", "Version", "For", "Command"], _settings(report))
+    lines += [f"{', '.join(report.get('models', ()))}; {report['software']}; {report['date']}.", ""]
+    lines.append("Tokens/s are output tokens over a whole run. Rates are the median of the runs shown, as times are.")
+    lines += _ratio_table(report)
+    lines += _throughput_table(report, "workloads")
+    for case in report[ARRIVALS].values():
+        lines += _arrival_tables(case)
+    for section in SWEEPS:
+        lines += _throughput_table(report, section)
+    lines += _settings_table(report)
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip() + "\n"
 
 
 def save(folder: Path, report: Report) -> None:
-    whole = json.dumps({"ratios": ratios(report), **report}, indent=1) + "\n"
-    for name, text in ("results.json", whole), ("results.md", markdown(report)):
+    """Writes results.json, and results.md from exactly what that holds."""
+    public = published(report)
+    whole = as_json(public | {"ratios": published(ratios(public))}) + "\n"
+    for name, text in ("results.json", whole), ("results.md", markdown(public)):
         with written_whole(folder / name) as partial:
             partial.write_text(text)

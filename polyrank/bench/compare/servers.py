@@ -6,36 +6,41 @@ import itertools
 import pickle
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 from aiohttp import ClientError, ClientSession
+from tokenizers import Tokenizer
 
 from polyrank.bench.compare.fixtures import ON_EXPERTS, Fixtures
-from polyrank.bench.serving import client
-from polyrank.bench.serving.client import BenchError, Run, Selector
+from polyrank.bench.serving import arrivals, client
+from polyrank.bench.serving.client import BenchError, Report, Run, Selector
 from polyrank.bench.serving.memory import MemoryWatch, resident_bytes
 from polyrank.bench.serving.process import Process
 from polyrank.bench.serving.serve import PROBE, PROBE_TOKENS, by_number
-from polyrank.bench.serving.workloads import ImageSpec, Prompt, Workload
+from polyrank.bench.serving.workloads import Arrival, ImageSpec, Prompt, Targets, Workload
 
 Job = tuple[Prompt | ImageSpec, str | None]  # with the adapter's name
 Measured = tuple[Run, int | None]  # with the peak of resident bytes
+Result = TypeVar("Result")
 
 _START_SECONDS = 900
 _MOST_PROBED = 16
 _SHORT_PROBE_TOKENS = 6
+_ABORT_SECONDS = 1.5  # llama.cpp looks for closed connections once a second
 
 
 class Server(ABC):
     """A server under measurement. All its methods but `close` are for use while it is `awake`."""
 
-    def __init__(self, fixtures: Fixtures, process: Process | None, settings: str) -> None:
+    def __init__(self, fixtures: Fixtures, process: Process | None) -> None:
         self.fixtures = fixtures
         self.process = process
-        self.settings = settings
+        self.run_seconds: float | None = None  # an HTTP server fails if one call takes longer
         self._loaded: set[str] = set()
 
     def awake(self) -> contextlib.AbstractContextManager[None]:
@@ -86,7 +91,7 @@ class HttpServer(Server):
     """
 
     def __init__(self, fixtures: Fixtures, url: str, process: Process | None = None, loads: bool = False) -> None:
-        super().__init__(fixtures, process, process.line if process else f"started by the user, at {url}")
+        super().__init__(fixtures, process)
         self._url = url
         self._loads = loads
         self._selectors: dict[str | None, Selector] = {}
@@ -118,30 +123,82 @@ class HttpServer(Server):
                 self._selectors[None] = by_number({"model": base}, None)
                 self._selectors[Path(adapter["path"]).stem] = by_number({"model": base}, adapter["id"])
 
+    def _call(self, action: Callable[[ClientSession], Awaitable[Result]]) -> Result:
+        async def call() -> Result:
+            async with asyncio.timeout(self.run_seconds), client.connected(self._url, None) as http:
+                return await action(http)
+
+        try:
+            return asyncio.run(call())
+        except TimeoutError:
+            raise BenchError(f"A run took over {self.run_seconds:g} s, which is --run-seconds") from None
+
+    def _prompt(self, prompt: Prompt) -> Prompt:
+        """Returns the prompt in the form that this server takes."""
+        return prompt
+
     def _load(self, adapters: Sequence[str]) -> None:
-        async def load() -> None:
-            async with client.connected(self._url, None) as http:
-                for name in missing:
-                    body: dict[str, object] = {"lora_name": name, "lora_path": str(self.fixtures.adapter(name))}
-                    if name.startswith(ON_EXPERTS):
-                        body["is_3d_lora_weight"] = True  # vLLM must be told that it has PEFT's layout
-                    await client.post(http, "v1/load_lora_adapter", body)
-                    self._selectors[name] = {"model": name}
+        async def load(http: ClientSession) -> None:
+            for name, body in bodies.items():
+                await client.post(http, "v1/load_lora_adapter", body)
+                self._selectors[name] = {"model": name}
 
         missing = [name for name in adapters if name not in self._selectors]
         if missing and not self._loads:
             raise BenchError(f"It lists no adapter named {missing[0]}")
-        asyncio.run(load())
+        bodies: dict[str, dict[str, object]] = {}
+        for name in missing:
+            bodies[name] = {"lora_name": name, "lora_path": str(self.fixtures.adapter(name))}
+            if name.startswith(ON_EXPERTS):
+                bodies[name]["is_3d_lora_weight"] = True  # vLLM must be told that it has PEFT's layout
+        self._call(load)
 
     def _send(self, jobs: Sequence[Job], tokens: int, concurrency: int) -> Measured:
-        async def send() -> Measured:
-            async with client.connected(self._url, None) as http:
-                memory = MemoryWatch(http, self.process.child.pid if self.process else None)
-                with memory.watching():
-                    selected = [(prompt, self._selectors[name]) for prompt, name in jobs]
-                    return await client.send_all(http, selected, tokens, concurrency), memory.peak
+        async def send(http: ClientSession) -> Measured:
+            memory = MemoryWatch(http, self.process.child.pid if self.process else None)
+            with memory.watching():
+                return await client.send_all(http, selected, tokens, concurrency), memory.peak
 
-        return asyncio.run(send())
+        selected = [
+            (prompt if isinstance(prompt, ImageSpec) else self._prompt(prompt), self._selectors[name])
+            for prompt, name in jobs
+        ]
+        return self._call(send)
+
+    def warm_up(self, adapters: Sequence[str], requests: Sequence[Arrival]) -> float:
+        """Uses each adapter once, and then sends the requests all at once. Returns the rate at which it served them."""
+
+        async def send(http: ClientSession) -> None:
+            await asyncio.gather(*(client.complete(http, *job) for job in jobs))
+
+        jobs = [(self._selectors[job.adapter], self._prompt(job.prompt), job.tokens) for job in requests]
+        self._send([(PROBE, name) for name in adapters], tokens=1, concurrency=len(requests))
+        start = time.perf_counter()
+        self._call(send)
+        return len(requests) / (time.perf_counter() - start)
+
+    def offer(self, requests: Sequence[Arrival], targets: Targets) -> Report:
+        """Runs one trial of open-loop traffic, and leaves the server idle."""
+        requests = [replace(request, prompt=self._prompt(request.prompt)) for request in requests]
+        trial = self._call(lambda http: arrivals.offer(http, requests, self._selectors, targets))
+        if trial["missed"]:
+            time.sleep(_ABORT_SECONDS)
+            self._send([(PROBE, requests[0].adapter)], _SHORT_PROBE_TOKENS, 1)  # queues behind whatever is left
+        return trial
+
+
+class TextServer(HttpServer):
+    """A server that takes no token ids. It gets their text, cut so that it has no more tokens than they do."""
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_file(str(self.fixtures.model / "tokenizer.json"))
+
+    def _prompt(self, prompt: Prompt) -> Prompt:
+        if isinstance(prompt, str):
+            return prompt
+        ids = self._tokenizer.encode(self._tokenizer.decode(prompt), add_special_tokens=False).ids
+        return str(self._tokenizer.decode(ids[: len(prompt)]))
 
 
 class PipedServer(Server):

@@ -82,7 +82,7 @@ async def served_models(http: ClientSession) -> tuple[str, list[str]]:
     return bases[0], [card["id"] for card in cards if card.get("parent")]
 
 
-class _Exchange:
+class Exchange:
     """One greedy request, which must yield exactly `tokens` tokens.
 
     The client may share its cores with the server, so the request is encoded before the clock starts, and the reply is
@@ -101,18 +101,18 @@ class _Exchange:
         self._body = json.dumps(body).encode()
         self._tokens = tokens
         self._sent = 0.0
-        self._chunks: list[tuple[float, bytes]] = []
+        self.chunks: list[tuple[float, bytes]] = []  # of the reply so far, each with its time of arrival
 
     async def send(self, http: ClientSession) -> None:
         self._sent = time.perf_counter()
         async with http.post(self._route, data=self._body) as response:
             await _check(response)
             while chunk := await response.content.readany():
-                self._chunks.append((time.perf_counter(), chunk))
+                self.chunks.append((time.perf_counter(), chunk))
 
     def _events(self) -> Iterator[tuple[float, Any]]:
         rest = b""
-        for arrival, chunk in self._chunks:
+        for arrival, chunk in self.chunks:
             *lines, rest = (rest + chunk).split(b"\n")
             for line in lines:
                 if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
@@ -147,7 +147,7 @@ async def send_all(
     http: ClientSession, jobs: Iterable[tuple[Prompt | ImageSpec, Selector]], tokens: int, concurrency: int
 ) -> Run:
     """Sends the jobs in a closed loop: each of `concurrency` users sends its next request when its last one ends."""
-    exchanges = [_Exchange(selector, prompt, tokens) for prompt, selector in jobs]
+    exchanges = [Exchange(selector, prompt, tokens) for prompt, selector in jobs]
     waiting = iter(exchanges)
 
     async def user() -> None:

@@ -23,12 +23,13 @@ class Process:
     ) -> None:
         words = [*map(str, command)]
         self._log = log
-        self.line = shlex.join([*(f"{name}={value}" for name, value in environment.items()), *words])
+        self.words = [*(f"{name}={value}" for name, value in environment.items()), *words]
         inherited = {
             name: value for name, value in os.environ.items() if not re.fullmatch(r"\w+_(API|ADMIN|GATEWAY)_KEY", name)
         }
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("w") as output:
+            print("$", shlex.join(self.words), file=output, flush=True)
             self.child = subprocess.Popen(
                 words,
                 stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
@@ -57,7 +58,7 @@ class Process:
         The first error in its log is taken as the cause, since later ones tend to say only that a worker failed.
         """
         status = self.child.wait()
-        lines = self._log.read_text(errors="replace").strip().splitlines()
+        _, *lines = self._log.read_text(errors="replace").strip().splitlines()  # after the command
         errors = (found[0] for line in lines if (found := re.search(r"\b\w*(Error|Exception|error): .*", line)))
         cause = next(errors, lines[-1] if lines else "no output")
         return BenchError(f"It ended with status {status}: {cause[:300]} (see {self._log})")

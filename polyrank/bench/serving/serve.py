@@ -86,7 +86,7 @@ async def measure(
         if check_adapters and adapters:
             await _check_adapters_act(http, base, adapters)
         # Prompts are new in each run, or a prefix cache would answer them.
-        warm_up = dataclasses.replace(workload, requests=max(workload.concurrency, len(adapters)), output_tokens=4)
+        warm_up = dataclasses.replace(workload, requests=max(workload.concurrency, len(adapters)))
         await client.run(http, warm_up, adapters or [base], secrets.randbits(64))
         with memory.watching():
             runs = [await client.run(http, workload, adapters or [base], secrets.randbits(64)) for _ in range(repeats)]

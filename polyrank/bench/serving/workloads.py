@@ -2,8 +2,10 @@
 
 import base64
 import io
+import math
 import random
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from PIL import Image
 
@@ -19,6 +21,10 @@ Prompt = str | list[int]
 @dataclass(frozen=True)
 class ImageSpec:
     url: str
+
+
+def new_prompt(tokens: int, generator: random.Random) -> list[int]:
+    return generator.choices(_TOKENS, k=tokens)
 
 
 def new_image(side: int, generator: random.Random) -> ImageSpec:
@@ -40,7 +46,7 @@ class Workload:
     def prompts(self, seed: int) -> list[list[int]]:
         """Returns random prompts as token ids, so that every server computes the same amount."""
         generator = random.Random(seed)
-        return [generator.choices(_TOKENS, k=self.prompt_tokens) for _ in range(self.requests)]
+        return [new_prompt(self.prompt_tokens, generator) for _ in range(self.requests)]
 
     def inputs(self, seed: int) -> list[Prompt | ImageSpec]:
         """Returns a prompt or an image for each request. Requests that share an image follow one another."""
@@ -50,6 +56,11 @@ class Workload:
         images = [new_image(_IMAGE_SIDE, generator) for _ in range(self.pictures)]
         return [images[index * self.pictures // self.requests] for index in range(self.requests)]
 
+    def warm_up(self) -> "Workload":
+        """Returns one request for each user, at full length. So it has every shape of step that this workload has."""
+        requests = min(self.requests, self.concurrency)
+        return replace(self, requests=requests, pictures=math.ceil(self.pictures * requests / self.requests))
+
 
 WORKLOADS = {
     "mixed": Workload(),
@@ -57,3 +68,55 @@ WORKLOADS = {
     "single": Workload(requests=4, concurrency=1, adapters=1),
     "images": Workload(concurrency=8, adapters=8, output_tokens=16, pictures=4),
 }
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The most seconds that the p95 of each time may be."""
+
+    first_token: float = 5.0
+    between_tokens: float = 0.2
+
+
+@dataclass(frozen=True)
+class Arrival:
+    due: float  # seconds after the start
+    prompt: Prompt
+    tokens: int
+    adapter: str
+
+
+def _lengths(count: int, limits: tuple[int, int], generator: random.Random) -> list[int]:
+    """Returns evenly spaced quantiles of a log-uniform distribution, shuffled. So every seed asks for the same work."""
+    low, high = limits
+    lengths = [round(low * (high / low) ** ((index + 0.5) / count)) for index in range(count)]
+    generator.shuffle(lengths)
+    return lengths
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Poisson arrivals over adapters whose popularity follows Zipf's law, with exponent 1."""
+
+    requests: int = 100  # the fewest at one rate
+    seconds: float = 60  # the shortest time over which they arrive
+    adapters: int = 64
+    prompt_tokens: tuple[int, int] = (32, 1024)
+    output_tokens: tuple[int, int] = (16, 256)
+    concurrency: int = 32  # the batch slots that a peer is given; the client has no limit
+    targets: Targets = Targets()
+
+    def arrivals(self, rate: float, adapters: Sequence[str], seed: int, prompt_seed: int) -> list[Arrival]:
+        """Returns the requests for one rate. `prompt_seed` decides the prompts' tokens, and `seed` all the rest.
+
+        The times are sorted uniform samples. That is a Poisson process, given that its mean rate is exactly `rate`.
+        """
+        count = max(self.requests, math.ceil(rate * self.seconds))
+        generator = random.Random(seed)
+        times = sorted(generator.uniform(0, count / rate) for _ in range(count))
+        prompt_lengths = _lengths(count, self.prompt_tokens, generator)
+        output_lengths = _lengths(count, self.output_tokens, generator)
+        names = generator.choices(adapters, [1 / (place + 1) for place in range(len(adapters))], k=count)
+        prompt_generator = random.Random(prompt_seed)
+        prompts = [new_prompt(length, prompt_generator) for length in prompt_lengths]
+        return list(map(Arrival, times, prompts, output_lengths, names))
