@@ -11,6 +11,8 @@ from torch import Tensor
 
 from polyrank.errors import ConfigError
 
+MODEL_FILES = "*.json", "*.jinja", "*.safetensors", "merges.txt", "tokenizer.model"
+
 UNSTATED = "unstated"
 FLOATS = "bfloat16", "float16", "float32"
 INT4 = "int4"  # Polyrank does not round to 4 bits as it loads, so this one needs a checkpoint of its own

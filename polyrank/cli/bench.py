@@ -10,7 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from polyrank.bench.serving.workloads import WORKLOADS
-from polyrank.cli.bench_compare import add_bench_compare, add_bench_report, add_workload_flags, workload_changes
+from polyrank.cli.bench_compare import (
+    add_bench_compare,
+    add_bench_relay,
+    add_bench_report,
+    add_workload_flags,
+    workload_changes,
+)
 from polyrank.cli.bench_gpu import add_bench_gpu
 from polyrank.cli.bench_replicas import add_bench_replicas
 from polyrank.cli.flags import positive
@@ -142,6 +148,20 @@ def _bench_roofline(arguments: argparse.Namespace) -> None:
     _show(arguments, measure(config, arguments.repeats, arguments.fraction), table)
 
 
+def _add_bench_divergence(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_bench_divergence)
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("precisions", nargs="+", metavar="TYPE", help="such as bfloat16, w8a8, int8, fp8 or int4")
+    parser.add_argument("--output-tokens", type=positive, default=96, metavar="N", help="in each of 16 answers")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+
+
+def _bench_divergence(arguments: argparse.Namespace) -> None:
+    from polyrank.bench.kernels.divergence import measure, table
+
+    _show(arguments, measure(arguments.model, arguments.precisions, arguments.output_tokens), table)
+
+
 def _add_bench_host(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_bench_host)
     parser.add_argument("--repeats", type=positive, default=3)
@@ -174,10 +194,12 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     benches = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_bench_serve(benches.add_parser("serve", help="put streaming load on any OpenAI-style server"))
     _add_bench_roofline(benches.add_parser("roofline", help="measure the CPU's limits, and each kernel against them"))
+    _add_bench_divergence(benches.add_parser("divergence", help="measure how far quantisation moves a model's output"))
     _add_bench_host(benches.add_parser("host", help="measure the host's time for a step, with a stub for the model"))
     add_bench_gpu(benches.add_parser("gpu", help="check, tune and measure the GPU back end, on random weights"))
     add_bench_compare(benches.add_parser("compare", help="measure Polyrank and other servers in turn"))
     add_bench_report(benches.add_parser("report", help="print the tables of a comparison's results, and plot them"))
+    add_bench_relay(benches.add_parser("relay", help="let another load client send the requests of `arrivals`"))
     _add_bench_images(benches.add_parser("pictures", help="time the first token for new and repeated images"))
     _add_bench_adapters(benches.add_parser("adapters", help="write seeded adapters, and print NAME=FOLDER for each"))
     _add_bench_registry(benches.add_parser("registry", help="measure thousands of adapters, in an engine of its own"))

@@ -1,10 +1,12 @@
-"""`polyrank bench compare` and `polyrank bench report`."""
+"""`polyrank bench compare`, and the two commands that go with it: `report` and `relay`."""
 
 import argparse
 import dataclasses
 import functools
 import importlib.util
 import math
+import os
+import secrets
 import shlex
 import signal
 import sys
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from polyrank.bench.compare.cases import Case
     from polyrank.bench.compare.peers import Entry, Peer
 
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WORKLOADS = [*WORKLOADS, "ranks", "new-images"]
 _ONLY_WHEN_NAMED = ["experts", "arrivals"]
 _MOST_PREPARED = 256  # adapters that are converted ahead of a run, which peers seldom get beyond
@@ -66,7 +69,7 @@ def add_bench_compare(parser: argparse.ArgumentParser) -> None:
     add("folder", metavar="FOLDER", type=Path, help="for results.md, results.json and the plots")
     add("--work-dir", type=Path, metavar="FOLDER", help="keeps adapters, conversions and logs (default: FOLDER/work)")
     add("--prepare", action="store_true", help="only write the adapters and conversions")
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--model", default=_MODEL)
     add("--image-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
 
     add = parser.add_argument_group("peers").add_argument
@@ -249,3 +252,29 @@ def _report(arguments: argparse.Namespace) -> None:
 
         arguments.plots.mkdir(parents=True, exist_ok=True)
         plots.draw(arguments.plots, saved)
+
+
+def add_bench_relay(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_relay)
+    add = parser.add_argument
+    add("file", metavar="FILE", type=Path, help="for the requests, as lines of JSON")
+    add("--model", default=_MODEL, help="for its tokenizer")
+    add("--requests", type=positive, default=Traffic.requests, metavar="N")
+    add("--url", default="http://127.0.0.1:8000", help="a server that has the adapters r0 to r63")
+    add("--api-key", default=os.environ.get("POLYRANK_API_KEY"))
+    add("--port", type=positive, default=8001, help="where the relay listens, on the loopback interface")
+
+
+def _relay(arguments: argparse.Namespace) -> None:
+    from aiohttp import web
+    from tokenizers import Tokenizer
+
+    from polyrank import hub
+    from polyrank.bench.compare.fixtures import VARIED, names
+    from polyrank.bench.serving.relay import relay, write_requests
+
+    folder = hub.fetch(arguments.model, None, ["tokenizer.json"], ConfigError)
+    traffic = Traffic(requests=arguments.requests, seconds=0)
+    arrivals = traffic.arrivals(1, names(VARIED, traffic.adapters), seed=0, prompt_seed=secrets.randbits(64))
+    adapters = write_requests(arguments.file, arrivals, Tokenizer.from_file(str(folder / "tokenizer.json")))
+    web.run_app(relay(arguments.url, arguments.api_key, adapters), host="127.0.0.1", port=arguments.port)

@@ -1,5 +1,6 @@
 """`polyrank bench compare`, on tiny models. The started peer is a second Polyrank server."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -14,6 +15,7 @@ import psutil
 import pytest
 import safetensors.torch
 import torch
+from aiohttp.test_utils import TestServer
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
@@ -28,9 +30,10 @@ from polyrank.bench.compare.report import markdown
 from polyrank.bench.compare.results import RATE, REQUEST_RATE
 from polyrank.bench.compare.servers import HttpServer
 from polyrank.bench.compare.static_batch import StaticBatches
-from polyrank.bench.serving.client import BenchError
+from polyrank.bench.serving.client import BenchError, complete, connected
 from polyrank.bench.serving.process import Process
-from polyrank.bench.serving.workloads import Targets, Traffic, Workload
+from polyrank.bench.serving.relay import relay, write_requests
+from polyrank.bench.serving.workloads import Arrival, Targets, Traffic, Workload
 from polyrank.cli import main
 from tests.support.engines import eventually, greedy
 from tests.support.oracle import Oracle
@@ -372,3 +375,22 @@ def test_bad_flags_end_with_their_cause(tmp_path, monkeypatch, flags, cause):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=cause):
         main(["bench", "compare", "out", *flags.split()])
+
+
+def test_the_relay_sends_each_prompt_to_its_adapter(start, lm, tmp_path):
+    fixtures = Fixtures(lm.source, tmp_path, images=False)
+    engine = with_adapters(start(lm, []), fixtures, "r0", "r1")
+    arrivals = [Arrival(0, "One", 5, "r1"), Arrival(0, "Two", 6, "r0")]
+    adapters = write_requests(tmp_path / "requests.jsonl", arrivals, fixtures.tokenizer)
+    lines = [json.loads(line) for line in (tmp_path / "requests.jsonl").read_text().splitlines()]
+
+    async def send(url):
+        async with TestServer(relay(url, None, adapters)) as server, connected(str(server.make_url("")), None) as http:
+            with pytest.raises(BenchError, match="not in the file"):
+                await complete(http, {"model": "any"}, "Three", 1)
+            return [await complete(http, {"model": "any"}, *line.values()) for line in lines]
+
+    with serving(engine) as http:
+        timings = asyncio.run(send(str(http.base_url)))
+    expected = engine.batch([greedy(arrival.prompt, arrival.adapter, arrival.tokens) for arrival in arrivals])
+    assert [timing.text for timing in timings] == [result.choices[0].text for result in expected]

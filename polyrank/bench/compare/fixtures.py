@@ -9,11 +9,12 @@ from pathlib import Path
 
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from polyrank import hub
 from polyrank.bench.adapters import EXPERT_WRAPPERS, EXPERTS, RandomAdapters
-from polyrank.bench.precisions import INT4, write_int4
+from polyrank.bench.precisions import INT4, MODEL_FILES, write_int4
 from polyrank.bench.serving.client import BenchError
 from polyrank.errors import ConfigError
 from polyrank.lora.peft.sources import WEIGHTS
@@ -64,8 +65,7 @@ class Fixtures:
     """One model and the files made from it, which are kept in `folder` for later runs."""
 
     def __init__(self, source: str, work: Path, images: bool) -> None:
-        patterns = "*.json", "*.jinja", "*.safetensors", "merges.txt", "tokenizer.model"
-        self.model = hub.fetch(source, None, patterns, ConfigError).absolute()
+        self.model = hub.fetch(source, None, MODEL_FILES, ConfigError).absolute()
         self.images = images
         if not (self.model / "config.json").is_file():
             raise ConfigError(f"{source} has no config.json")
@@ -75,6 +75,10 @@ class Fixtures:
     @cached_property
     def _maker(self) -> RandomAdapters:
         return RandomAdapters(str(self.model))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_file(str(self.model / "tokenizer.json"))
 
     def adapter(self, name: str) -> Path:
         folder = self.folder / "adapters" / name

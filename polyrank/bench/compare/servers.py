@@ -8,13 +8,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
 from aiohttp import ClientError, ClientSession
-from tokenizers import Tokenizer
 
 from polyrank.bench.compare.fixtures import ON_EXPERTS, Fixtures
 from polyrank.bench.serving import arrivals, client
@@ -22,7 +20,7 @@ from polyrank.bench.serving.client import BenchError, Report, Run, Selector
 from polyrank.bench.serving.memory import MemoryWatch, resident_bytes
 from polyrank.bench.serving.process import Process
 from polyrank.bench.serving.serve import PROBE, PROBE_TOKENS, by_number
-from polyrank.bench.serving.workloads import Arrival, ImageSpec, Prompt, Targets, Workload
+from polyrank.bench.serving.workloads import Arrival, ImageSpec, Prompt, Targets, Workload, as_text
 
 Job = tuple[Prompt | ImageSpec, str | None]  # with the adapter's name
 Measured = tuple[Run, int | None]  # with the peak of resident bytes
@@ -188,17 +186,10 @@ class HttpServer(Server):
 
 
 class TextServer(HttpServer):
-    """A server that takes no token ids. It gets their text, cut so that it has no more tokens than they do."""
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer.from_file(str(self.fixtures.model / "tokenizer.json"))
+    """A server that takes no token ids, and so gets their text."""
 
     def _prompt(self, prompt: Prompt) -> Prompt:
-        if isinstance(prompt, str):
-            return prompt
-        ids = self._tokenizer.encode(self._tokenizer.decode(prompt), add_special_tokens=False).ids
-        return str(self._tokenizer.decode(ids[: len(prompt)]))
+        return as_text(prompt, self.fixtures.tokenizer)
 
 
 class PipedServer(Server):

@@ -6,8 +6,12 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from PIL import Image
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 _TOKENS = range(200, 20000)  # ordinary tokens in every vocabulary in use
 _IMAGE_SIDE = 512
@@ -25,6 +29,14 @@ class ImageSpec:
 
 def new_prompt(tokens: int, generator: random.Random) -> list[int]:
     return generator.choices(_TOKENS, k=tokens)
+
+
+def as_text(prompt: Prompt, tokenizer: "Tokenizer") -> str:
+    """Returns the text of token ids. It would be split into a few more tokens than they are, so it is cut to fit."""
+    if isinstance(prompt, str):
+        return prompt
+    ids = tokenizer.encode(tokenizer.decode(prompt), add_special_tokens=False).ids
+    return str(tokenizer.decode(ids[: len(prompt)]))
 
 
 def new_image(side: int, generator: random.Random) -> ImageSpec:

@@ -29,7 +29,7 @@ def find_disagreement(model: LoadedModel, plain_logits: Callable[[Tensor], Tenso
     generator = random.Random(0)
     prompts = [generator.choices(range(model.layout.vocabulary), k=min(_TOKENS, length)) for _ in range(2)]
     expected = plain_logits(torch.tensor(prompts))
-    actual = _chunked_logits(model, prompts)[..., : expected.shape[-1]]
+    actual = chunked_logits(model, prompts)[..., : expected.shape[-1]]
 
     kernels = model.decoder.kernels
     error = _root_mean_square(actual - expected)
@@ -44,7 +44,7 @@ def _root_mean_square(values: Tensor) -> float:
     return float(values.square().mean().sqrt())
 
 
-def _chunked_logits(model: LoadedModel, prompts: list[list[int]]) -> Tensor:
+def chunked_logits(model: LoadedModel, prompts: list[list[int]]) -> Tensor:
     """Computes both prompts in three steps, the last of which decodes. Returns [prompts, tokens, vocabulary]."""
     length = len(prompts[0])
     pages = ceil_div(length, PAGE_TOKENS)
