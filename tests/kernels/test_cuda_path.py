@@ -65,6 +65,11 @@ def test_the_host_waits_only_for_a_step_s_results(seen):
     assert seen["background load"]["syncs"] == 1  # on the thread that copies adapters
 
 
+def test_adapters_are_uploaded_from_pinned_memory(seen):
+    assert seen["background load"]["pinned_uploads"] > 0
+    assert seen["background load"]["pageable_uploads"] == 0
+
+
 def test_a_background_load_waits_for_the_steps_that_may_read_its_pages(seen):
     assert seen["background load"]["stream_waits"] == 1
 

@@ -215,6 +215,16 @@ def test_gpu_pools_stay_within_the_memory_allowed(start, lm, monkeypatch):
     with pytest.raises(ConfigError, match="--gpu-memory-utilization"):
         plan_capacity(EngineConfig(model="", gpu_memory_utilization=0.2), model, [], [], 512, FULL_ATTENTION_ONLY)
 
+    def adapter_pages(length, **options):
+        return plan_capacity(EngineConfig(model="", **options), model, [], [], length, FULL_ATTENTION_ONLY)[
+            0
+        ].adapter_pages
+
+    long = 1 << 20  # the KV cache could use all the memory
+    assert adapter_pages(long) == 64 * layout.lora_pages(16) < adapter_pages(512) / 10
+    assert adapter_pages(long, max_loras=20, max_lora_rank=64) == 20 * layout.lora_pages(64)
+    assert adapter_pages(long, max_loras=1, max_lora_rank=8) == layout.most_pages(8)
+
 
 @without_gpu
 @pytest.mark.parametrize(

@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 _GIB = 1 << 30
 _MOST_ADAPTER_SLOTS = 4096
+_USUAL_LORAS = 64  # that a GPU's pool has room for when the KV cache could use the memory too
+_USUAL_RANK = 16
 _MOST_KV_PAGES = (1 << 31) // PAGE_TOKENS - 2  # a token's place in the pool is an int32
 _CPU_STEP_LOAD_BYTES = 16 << 20  # a few milliseconds of copying, which a background thread would only make later
 
@@ -128,7 +130,9 @@ def plan_capacity(
         limits = _with_recurrent_state(config, limits, cache, free)
         free -= limits.sequences * cache.state_bytes
     if on_gpu:
-        adapter_pages = _adapter_pages(config, layout, built_in, limits.adapter_rank, usual_bytes=free // 5)
+        wanted_kv_bytes = config.kv_cache_memory_bytes or limits.sequences * _peak_pages(limits, length) * page_bytes
+        usual_bytes = min(free // 5, max(_working_set_bytes(config, layout), free - wanted_kv_bytes))
+        adapter_pages = _adapter_pages(config, layout, built_in, limits.adapter_rank, usual_bytes)
         kv_bytes = free - adapter_pages * layout.page_bytes
     else:  # host pools cost memory only as they fill, and other programs need some too
         largest_adapter = layout.lora_pages(limits.adapter_rank) * layout.page_bytes
@@ -202,6 +206,15 @@ def _with_recurrent_state(
 
 def _peak_pages(limits: SchedulerLimits, length: int) -> int:
     return peak_pages(limits.cache_groups, length, limits.max_chunk, limits.page_tokens)
+
+
+def _working_set_bytes(config: EngineConfig, layout: Layout) -> int:
+    """Room for the adapters of one step, and at least for the largest one allowed. The rest wait in host memory."""
+    if config.max_loras:
+        pages = config.max_loras * layout.lora_pages(config.max_lora_rank)
+    else:
+        pages = _USUAL_LORAS * layout.lora_pages(min(_USUAL_RANK, config.max_lora_rank))
+    return max(pages, layout.most_pages(config.max_lora_rank)) * layout.page_bytes
 
 
 def _adapter_pages(

@@ -3,6 +3,7 @@
 import math
 import struct
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
@@ -20,7 +21,8 @@ from polyrank.lora.layout import Layout
 from polyrank.lora.memory.slots import Load, Stack
 from polyrank.lora.targets import Part
 
-_PAGES_PER_COPY = 64  # bounds the staging memory on the device
+_COPY_BYTES = 16 << 20  # an adapter is uploaded in pieces of at most this size, or of one page
+_COPIES_IN_FLIGHT = 2  # bounds the pinned memory that they take
 _TWO_INTEGERS = struct.Struct("ii")
 
 
@@ -81,14 +83,26 @@ class AdapterPool:
     def load(self, load: Load) -> None:
         table = self.table
         packed = load.packed
-        device = self._kernels.device
-        pages = torch.tensor(load.pages).to(device, non_blocking=True)
-        for places, values in zip(pages.split(_PAGES_PER_COPY), packed.pages.split(_PAGES_PER_COPY), strict=True):
-            table.values.index_copy_(0, places, values.to(device, non_blocking=True))
+        pages = self._upload(torch.tensor(load.pages))
+        pages_per_copy = max(1, _COPY_BYTES // table.values[0].nbytes)
+        in_flight: deque[torch.cuda.Event] = deque()
+        for places, values in zip(pages.split(pages_per_copy), packed.pages.split(pages_per_copy), strict=True):
+            if len(in_flight) == _COPIES_IN_FLIGHT:
+                in_flight.popleft().synchronize()
+            table.values.index_copy_(0, places, self._upload(values))
+            if self._stream:
+                in_flight.append(torch.cuda.current_stream(self._kernels.device).record_event())
         table.pages[load.slot, : len(pages)] = pages
-        table.entries[load.slot].copy_(packed.entries, non_blocking=True)
-        table.scales[load.slot].copy_(packed.scales, non_blocking=True)
+        table.entries[load.slot] = self._upload(packed.entries)
+        table.scales[load.slot] = self._upload(packed.scales)
         self._parameters[load.slot] = packed.parameters
+
+    def _upload(self, values: Tensor) -> Tensor:
+        """Copies to a GPU through contiguous pinned memory, which it reads without the host's help."""
+        if not self._stream:
+            return values
+        pinned = torch.empty(values.shape, dtype=values.dtype, pin_memory=True).copy_(values)
+        return pinned.to(self._kernels.device, non_blocking=True)
 
     def load_in_background(self, load: Load, receive: Callable[[], Packed] | None = None) -> Future[None]:
         """Copies an adapter to the device on another thread and stream.
@@ -134,8 +148,5 @@ class AdapterPool:
         if not stack:
             return None
         tile_rows = self._kernels.lora_tile_rows(rows)
-        tiles, scales = (
-            torch.from_numpy(table).to(self._kernels.device, non_blocking=True)
-            for table in tile_tables([(0, rows, stack)], tile_rows)
-        )
+        tiles, scales = (self._upload(torch.from_numpy(table)) for table in tile_tables([(0, rows, stack)], tile_rows))
         return LoraRows(self.table, tiles, scales, tile_rows)
