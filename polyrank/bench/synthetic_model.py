@@ -145,7 +145,7 @@ class SyntheticModel:
         self.runner = ModelRunner(model, self.pool, limits, length, eager, processed_logprobs=False)
         generator = torch.Generator(self.kernels.device).manual_seed(0)
         for layer in self.runner.forward.kv:
-            layer.uniform_(-1, 1, generator=generator)
+            layer.copy_(torch.empty_like(layer, dtype=self.kernels.dtype).uniform_(-1, 1, generator=generator))
         self.runner.forward.cache.states.uniform_(-1, 1, generator=generator)
         for slot in range(len(ranks)):
             self.load(slot, seed=slot)

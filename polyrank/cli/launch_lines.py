@@ -23,6 +23,7 @@ _RENAMED = {
     "--shutdown-timeout": "--drain-seconds",
 }
 _DTYPES = {"half": "float16", "float": "float32"}
+_KV_DTYPES = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}
 _LENGTHS = "--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes"
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _ENVIRONMENT = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
@@ -59,7 +60,7 @@ _SWITCHES = {
 # For each unsupported flag: the values that are accepted because they change nothing, and advice for any other.
 _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--cpu-offload-gb": (("0",), "Use more devices, or --quantization int8, which halves the weights"),
-    "--kv-cache-dtype": (("auto",), "KV has the type of --dtype"),
+    "--calculate-kv-scales": ((), "An FP8 KV cache has the checkpoint's scales, or else scales of 1"),
     "--lora-dtype": (("auto",), "Adapters have the type of --dtype"),
     "--load-format": (("auto", "safetensors"), "Only safetensors are read; see --quantization"),
     "--tokenizer-mode": (("auto", "hf"), "Give --tokenizer a folder that has a tokenizer.json"),
@@ -114,6 +115,10 @@ def _value(flag: str, value: str) -> str:
         return str(int(float(found[1]) * _UNITS[found[2]]))
     if flag == "--limit-mm-per-prompt" and re.fullmatch(r"\w+=\d+(,\w+=\d+)*", value):
         return json.dumps({name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", value)})
+    if flag == "--kv-cache-dtype":
+        if value not in _KV_DTYPES:
+            raise ConfigError(f"{flag} {value} is not supported. Use fp8, which is e4m3, or auto for that of --dtype")
+        return _KV_DTYPES[value]
     return _DTYPES.get(value, value) if flag == "--dtype" else value
 
 

@@ -45,6 +45,9 @@ class EngineConfig(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="type of the weights, adapters and KV; auto is the checkpoint's"
     )
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(
+        "auto", description="type of the KV cache; auto is --dtype, and fp8 holds twice the tokens of a 16-bit type"
+    )
     quantization: str | None = Field(
         None, description="int8 or fp8 quantises the decoder at load; a quantised checkpoint needs no flag"
     )

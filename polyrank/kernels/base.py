@@ -33,8 +33,8 @@ class Kernels:
 
     A back end that changes the layout in `pack` or `kv_page_shape` must replace the kernels that read it.
 
-    Weights, adapters and KV are held in `dtype`, activations and biases in `activation_dtype`. Sums are float32.
-    The residual stream, norm weights and rotation rows are always float32. Tensors are contiguous, but
+    Weights and adapters are held in `dtype`, KV in `kv_dtype`, activations and biases in `activation_dtype`. Sums
+    are float32. The residual stream, norm weights and rotation rows are always float32. Tensors are contiguous, but
     for KV pages, recurrent states and the inputs of `gate`, whose first dimension may have a wider stride.
     """
 
@@ -46,6 +46,7 @@ class Kernels:
     def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.kv_dtype = dtype
         self.activation_dtype = activation_dtype
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -198,14 +199,18 @@ class Kernels:
         norms: Sequence[Norm],
         normalise_values: bool = False,
         query_scales: Tensor | None = None,
+        kv_scales: Tensor | None = None,
     ) -> None:
         """Rotate the queries in place; write the rotated keys and the values to their slots.
 
         `rotation` is [rows, 2h]: h cosines, then h sines. Dimension i of a head pairs with i + h; those from 2h on do
         not rotate. `norms` is empty, or holds the per-head norms for queries and for keys, which come first. Values
         may be normalised too, without weights. `query_scales`, float32 [rows, 1], multiply each row's queries.
+
+        `kv_scales`, float32 [key heads, 2], are powers of two that divide each head's keys and values as they are
+        stored. An FP8 cache always has them. It stores the nearest value, so one that is too large saturates.
         """
-        arguments = qkv, cache, rows, heads, rotation, norms, normalise_values, query_scales
+        arguments = qkv, cache, rows, heads, rotation, norms, normalise_values, query_scales, kv_scales
         self.graph_break(partial(torch_ops.rotate_and_store, *arguments))
 
     def attention(
@@ -219,14 +224,17 @@ class Kernels:
         soft_cap: float = 0.0,
         sinks: Tensor | None = None,
         causal: bool = False,
+        kv_scales: Tensor | None = None,
     ) -> None:
         """softmax(q Kᵀ / sqrt(size)) V over the cache. A row sees back `window` positions, itself included.
 
         With a `soft_cap`, each score s becomes soft_cap · tanh(s / soft_cap) first. `sinks`, float32 [query heads], are
         one more score for each head, whose value is zero. `causal` ignores the tiles' horizons. Slots past the end of a
         sequence, and pages that lie wholly behind a tile's window, may hold anything, NaN included.
+        `kv_scales` are those that the cache was written with.
         """
-        self.graph_break(partial(torch_ops.attention, out, qkv, cache, rows, heads, window, soft_cap, sinks, causal))
+        arguments = out, qkv, cache, rows, heads, window, soft_cap, sinks, causal, kv_scales
+        self.graph_break(partial(torch_ops.attention, *arguments))
 
     def route(
         self, chosen: Tensor, weights: Tensor, logits: Tensor, renormalise: bool, expert_scales: Tensor | None = None

@@ -12,6 +12,8 @@ NO_WINDOW = 1 << 30  # the window of full attention
 MAX_STACK = 4  # adapters that may act on one row
 ROW_ALIGN = 16  # rows in the adapter pool are zero-padded to a multiple of this many values
 GROUP_ALIGN = 32  # the inputs that share a quantised matrix's scale come in multiples of this
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0  # its largest value; it has no infinity
 # An entry of the adapter table: a rank, then offsets, which are 0 for what the adapter does not have.
 ENTRY = ("rank", "a", "b", "bias", "gain", "shift", "row_map", "rows")
 # The entry of a target that is a projection of all of a layer's experts. Expert e has its rows of A at

@@ -9,6 +9,8 @@ from torch.nn import functional
 from polyrank.kernels.interface import (
     ENTRY,
     EXPERT_ENTRY,
+    FP8,
+    FP8_MAX,
     KEPT,
     PAGE_TOKENS,
     REMOVED,
@@ -111,6 +113,7 @@ def rotate_and_store(
     norms: Sequence[Norm],
     normalise_values: bool,
     query_scales: Tensor | None,
+    kv_scales: Tensor | None,
 ) -> None:
     q, k, v = qkv.unflatten(1, (-1, heads.size)).split([heads.queries, heads.keys, heads.keys], dim=1)
     rotated = _rotated(_normalised(q, norms[0]) if norms else q, rotation)
@@ -118,7 +121,12 @@ def rotate_and_store(
     k = _rotated(_normalised(k, norms[1]) if norms else k, rotation)
     if normalise_values:
         v = functional.rms_norm(v.float(), v.shape[-1:], eps=norms[0].eps)
-    cache[rows.slots // PAGE_TOKENS, :, :, rows.slots % PAGE_TOKENS] = torch.stack([k, v], dim=2).to(cache.dtype)
+    kv = torch.stack([k, v], dim=2)
+    if kv_scales is not None:
+        kv = kv / kv_scales[..., None]
+    if cache.dtype == FP8:
+        kv = kv.clamp(-FP8_MAX, FP8_MAX)
+    cache[rows.slots // PAGE_TOKENS, :, :, rows.slots % PAGE_TOKENS] = kv.to(cache.dtype)
 
 
 def attention(
@@ -131,6 +139,7 @@ def attention(
     soft_cap: float,
     sinks: Tensor | None,
     causal: bool,
+    kv_scales: Tensor | None,
 ) -> None:
     queries = qkv.unflatten(1, (-1, heads.size))[:, : heads.queries]
     for start, count, position, first_page, horizon in rows.tiles.tolist():
@@ -139,8 +148,10 @@ def attention(
         if causal:
             horizon = 0
         seen = torch.arange(max(0, position + 1 - window), max(position + count, horizon), device=out.device)
-        kv = cache[rows.pages[first_page + seen // PAGE_TOKENS], :, :, seen % PAGE_TOKENS]
-        k, v = kv.float().permute(2, 1, 0, 3).repeat_interleave(heads.group, dim=1)
+        kv = cache[rows.pages[first_page + seen // PAGE_TOKENS], :, :, seen % PAGE_TOKENS].float()
+        if kv_scales is not None:
+            kv *= kv_scales[..., None]
+        k, v = kv.permute(2, 1, 0, 3).repeat_interleave(heads.group, dim=1)
         scores = queries[start : start + count].float().transpose(0, 1) @ k.mT * heads.size**-0.5
         if soft_cap:
             scores = _soft_capped(scores, soft_cap)

@@ -51,6 +51,7 @@ class Attention(Block):
         window: int | None = None,
         head_norms: Sequence[AdaptedNorm] = (),
         variant: AttentionVariant = PLAIN,
+        kv_scales: Tensor | None = None,
     ) -> None:
         self._kernels = qkv.kernels
         self._qkv = qkv
@@ -60,7 +61,7 @@ class Attention(Block):
         self._variant = variant
         self._projected = Buffer("qkv", qkv.weight.outputs, self._kernels.activation_dtype)
         self._attended = Buffer("attended", output.weight.inputs, self._kernels.activation_dtype, zeroed=True)
-        self.cache = variant.shared_cache or attention_spec(self._kernels, heads, window)
+        self.cache = variant.shared_cache or attention_spec(self._kernels, heads, window, kv_scales)
 
     def buffers(self) -> Sequence[Buffer]:
         selected = [columns.buffer for columns in (self._variant.qkv_columns, self._variant.gate_columns) if columns]
@@ -83,11 +84,15 @@ class Attention(Block):
         rotation = work[self._rotation]
         norms = norms_for(batch, work, self._head_norms)
         scales = work[variant.query_scales] if variant.query_scales else None
-        kernels.rotate_and_store(qkv, cache.pages, written, heads, rotation, norms, variant.normalise_values, scales)
+        kernels.rotate_and_store(
+            qkv, cache.pages, written, heads, rotation, norms, variant.normalise_values, scales, self.cache.scales
+        )
 
         attended = work[self._attended]
         window = self.cache.window or NO_WINDOW
-        kernels.attention(attended, qkv, cache.pages, paged, heads, window, 0.0, variant.sinks, variant.causal)
+        kernels.attention(
+            attended, qkv, cache.pages, paged, heads, window, 0.0, variant.sinks, variant.causal, self.cache.scales
+        )
         if variant.gate_columns:
             kernels.gate(attended, variant.gate_columns(projected, work), attended, SIGMOID)
         self._output(out, attended, batch.adapters)

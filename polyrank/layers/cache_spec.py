@@ -5,13 +5,14 @@ Blocks that hold the very same spec object share one cache.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from polyrank.kernels.base import Kernels
-from polyrank.kernels.interface import Heads
+from polyrank.kernels.interface import FP8, Heads
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +20,7 @@ class _AttentionSpec:
     heads: Heads  # this rank's
     page_shape: tuple[int, ...]  # of one layer's KV for a page of tokens
     dtype: torch.dtype
+    scales: Tensor | None = field(default=None, kw_only=True)  # of an FP8 cache: see `Kernels.rotate_and_store`
 
     @property
     def page_bytes(self) -> int:
@@ -54,8 +56,11 @@ def attention_specs(specs: Iterable[CacheSpec]) -> list[AttentionSpec]:
     return [spec for spec in specs if not isinstance(spec, RecurrentSpec)]
 
 
-def attention_spec(kernels: Kernels, heads: Heads, window: int | None) -> AttentionSpec:
+def attention_spec(kernels: Kernels, heads: Heads, window: int | None, scales: Tensor | None = None) -> AttentionSpec:
+    """`scales` are the checkpoint's, for an FP8 cache. Without them, its scales are 1."""
     page_shape = kernels.kv_page_shape(heads)
+    if kernels.kv_dtype == FP8 and scales is None:
+        scales = torch.ones(heads.keys, 2, device=kernels.device)
     if window is None:
-        return FullAttentionSpec(heads, page_shape, kernels.dtype)
-    return SlidingWindowSpec(heads, page_shape, kernels.dtype, window)
+        return FullAttentionSpec(heads, page_shape, kernels.kv_dtype, scales=scales)
+    return SlidingWindowSpec(heads, page_shape, kernels.kv_dtype, window, scales=scales)

@@ -13,7 +13,7 @@ from torch import Tensor
 from polyrank import hub
 from polyrank.errors import ConfigError, PolyrankError, RequestError
 from polyrank.kernels.base import Kernels
-from polyrank.kernels.interface import Quantised
+from polyrank.kernels.interface import FP8, Quantised
 from polyrank.kernels.reference import ReferenceKernels
 from polyrank.layers.linear import Linear
 from polyrank.lora.layout import Layout
@@ -26,6 +26,7 @@ from polyrank.models.model import Model
 from polyrank.models.placement import WHOLE, Placement
 from polyrank.models.quantization.config import quantisation_of
 from polyrank.models.quantization.experts import split_off_experts
+from polyrank.models.quantization.kv_scales import kv_scale_readers
 from polyrank.models.quantization.unpacking import SHAPE, Stored, dequantised, gathered
 from polyrank.models.rounding import ROUNDINGS, rounded
 from polyrank.models.weight_files import fetch_shards, open_shards
@@ -160,10 +161,13 @@ class Checkpoint:
             when = " at load" if self.quantisation.at_load else ""
             logger.info("The weights are quantised%s: %s", when, self.quantisation.method)
             if self.quantisation.activations:
-                logger.info(
-                    "Activations and KV are not quantised; the checkpoint's scales and rules for them are unused"
-                )
-        return Weights(self._stored(readers), kernels, self.family.rename)
+                logger.info("The checkpoint's scales and rules for activations are not used")
+        kv_scales = kv_scale_readers(readers)
+        if kernels.kv_dtype == FP8:
+            logger.info("The KV cache is FP8, with %s", "the checkpoint's scales" if kv_scales else "scales of 1")
+        elif kv_scales and not only_shapes:
+            logger.info("The checkpoint has scales for an FP8 KV cache, which only --kv-cache-dtype fp8 uses")
+        return Weights(self._stored(readers), kernels, self.family.rename, kv_scales)
 
     def base(self) -> Base:
         """The base model's tensors, for whatever is defined against them."""

@@ -107,6 +107,7 @@ class LayerLoader:
             # The kernel divides scores by sqrt(size), so any other factor goes into the queries' norm.
             gain = (size / config.query_pre_attn_scalar) ** 0.5 if self.dialect.scaled else 1.0
             head_norms = [self.norm(f"{name}.q_norm", size, gain), self.norm(f"{name}.k_norm", size)]
+        own_key_heads = range(own_keys.start // size, own_keys.stop // size)
         return Attention(
             qkv=qkv,
             output=self.row_parallel(f"{name}.{output}", query_width, own_queries),
@@ -115,6 +116,7 @@ class LayerLoader:
             window=self._window(),
             head_norms=head_norms,
             variant=replace(variant, query_scales=self.query_scales),
+            kv_scales=self.weights.kv_scales(f"{self.path}.{name}", config.num_key_value_heads, own_key_heads),
         )
 
     def mlp(

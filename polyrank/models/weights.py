@@ -12,11 +12,13 @@ from tqdm import tqdm
 
 from polyrank.errors import ConfigError
 from polyrank.kernels.base import Kernels
-from polyrank.kernels.interface import Norm, Quantised, Weight
+from polyrank.kernels.interface import FP8, Norm, Quantised, Weight
 from polyrank.layers.linear import Linear
 from polyrank.layers.norm import AdaptedNorm
+from polyrank.lora.peft.base import Readers
 from polyrank.lora.sharding import rows_of
 from polyrank.lora.targets import DECODER, UNSHARDED, Part, Shard, Target
+from polyrank.models.quantization.kv_scales import read_kv_scales
 from polyrank.models.quantization.unpacking import Stored, dequantised
 
 logger = logging.getLogger(__name__)
@@ -38,10 +40,13 @@ class Weights:
     `targets` collects the layers made, and `parameters` whatever else of a tower or projector an adapter may replace.
     """
 
-    def __init__(self, readers: Stored, kernels: Kernels, rename: Callable[[str], str]) -> None:
+    def __init__(
+        self, readers: Stored, kernels: Kernels, rename: Callable[[str], str], kv_scales: Readers | None = None
+    ) -> None:
         self.kernels = kernels
         self.targets: list[Target] = []
         self.parameters: dict[str, Part] = {}
+        self._kv_scales = {rename(name): read for name, read in (kv_scales or {}).items()}
         self._mixed: list[str] = []
         self._left = {rename(name): read for name, read in readers.items()}
         if len(self._left) < len(readers):
@@ -79,6 +84,13 @@ class Weights:
 
     def on_device(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.to(self.kernels.device, dtype, copy=True)
+
+    def kv_scales(self, module: str, heads: int, own_heads: range) -> Tensor | None:
+        """Returns the scales of some of an attention module's key heads, if the KV cache is FP8."""
+        if self.kernels.kv_dtype != FP8:
+            return None
+        scales = read_kv_scales(self._kv_scales, module, heads)
+        return self.on_device(scales[own_heads.start : own_heads.stop], torch.float32)
 
     def add_target(self, target: Target) -> int:
         self.targets.append(target)

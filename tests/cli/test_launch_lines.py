@@ -72,8 +72,8 @@ def read(monkeypatch, caplog):
         ),
         (
             "org/m --host 0.0.0.0 --port 80 --served-model-name m --disable-log-requests --enable-chunked-prefill "
-            "--enable-prefix-caching --block-size 32 --download-dir /models --seed 42 --kv-cache-dtype auto",
-            {"port": 80, "served_model_name": "m", "HF_HUB_CACHE": "/models", "seed": 42},
+            "--enable-prefix-caching --block-size 32 --download-dir /models --seed 42 --kv-cache-dtype fp8_e4m3",
+            {"port": 80, "kv_cache_dtype": "fp8", "served_model_name": "m", "HF_HUB_CACHE": "/models", "seed": 42},
             "--block-size",
         ),
         (
@@ -107,7 +107,8 @@ def test_a_flag_is_honoured_or_gets_a_notice(read, line, honoured, ignored):
     ("flags", "remedy"),
     [
         ("--tp-size 2", "--tensor-parallel-size"),
-        ("--kv-cache-dtype fp8", "--dtype"),
+        ("--kv-cache-dtype fp8_e5m2", "Use fp8"),
+        ("--kv-cache-dtype fp8 --calculate-kv-scales", "checkpoint's scales"),
         ("--load-format bitsandbytes", "safetensors"),
         ("--rope-scaling '{}'", "config.json"),
         ("--ssl-keyfile key.pem", "proxy"),

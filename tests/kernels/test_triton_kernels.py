@@ -23,43 +23,13 @@ from tests.kernels.test_kernels import (
     pooled,
     random_update,
 )
-from tests.support.interpreter import teach_the_interpreter_bfloat16
 
 pytest.importorskip("triton")
 
-from polyrank.kernels.triton import TritonKernels, prefill
-from tests.support.capture import RecordingKernels
+from polyrank.kernels.triton import prefill
 
 NO_WINDOW = 1 << 30
 FP8 = torch.float8_e4m3fn
-
-
-@pytest.fixture
-def triton(monkeypatch):
-    """Makes kernels that keep their launches' `grids` and `outputs`, by name."""
-
-    def triton(dtype, **settings):
-        torch.manual_seed(0)
-        if torch.cuda.is_available():
-            kernels = TritonKernels(torch.device("cuda"), dtype)
-        else:
-            kernels = RecordingKernels(torch.device("cpu"), dtype)
-            if dtype == torch.bfloat16:
-                teach_the_interpreter_bfloat16(monkeypatch.setattr)
-        launch = kernels.launch
-        kernels.grids = {}
-        kernels.outputs = {}
-
-        def noting(kernel, grid, *arguments, **constants):
-            kernels.grids.setdefault(kernel.__name__, []).append(grid)
-            kernels.outputs.setdefault(kernel.__name__, []).append(arguments[0])
-            launch(kernel, grid, *arguments, **constants)
-
-        for name, value in (settings | {"launch": noting}).items():
-            monkeypatch.setattr(kernels, name, value)
-        return kernels
-
-    return triton
 
 
 def random_quantised(kind, outputs, inputs, group):
@@ -199,7 +169,7 @@ def test_shrink_is_forked_and_joined_only_in_a_capture(triton, monkeypatch):
     ]
 
 
-def attention_case(kernels, heads, chunks, tile_rows, window, horizon=0):
+def attention_case(kernels, heads, chunks, tile_rows, window, horizon=0, kv_scales=None):
     """Chunks of (position, rows) on shuffled pages of a cache full of NaN, and their attention in float64."""
     cache = torch.full((64, *kernels.kv_page_shape(heads)), torch.nan, dtype=kernels.dtype, device=kernels.device)
     pages, spans, expected = random.Random(0).sample(range(64), 64), [], []
@@ -207,7 +177,11 @@ def attention_case(kernels, heads, chunks, tile_rows, window, horizon=0):
     row = first_page = 0
     for position, count in chunks:
         kv, keys = noise(kernels, position + count, heads.keys, 2, heads.size), torch.arange(position + count)
-        cache[torch.tensor(pages)[first_page + keys // PAGE_TOKENS], :, :, keys % PAGE_TOKENS] = kv
+        stored = kv
+        if kv_scales is not None:
+            stored = (kv / kv_scales[..., None]).to(FP8).to(kv.dtype)
+            kv = stored * kv_scales[..., None]
+        cache[torch.tensor(pages)[first_page + keys // PAGE_TOKENS], :, :, keys % PAGE_TOKENS] = stored
         k, v = exact(kv).repeat_interleave(heads.group, dim=1).unbind(2)
         q = exact(qkv)[row : row + count].unflatten(1, (-1, heads.size))[:, : heads.queries]
         distance = keys[position:, None] - keys
@@ -222,7 +196,7 @@ def attention_case(kernels, heads, chunks, tile_rows, window, horizon=0):
         for at in range(0, count, tile_rows)
     ]
     rows = PagedRows(None, ints(kernels, [*tiles, (0,) * 5]), ints(kernels, pages), tile_rows, spans)
-    return qkv, cache, rows, torch.cat(expected)
+    return qkv, cache if kv_scales is None else cache.to(FP8), rows, torch.cat(expected)
 
 
 @pytest.mark.parametrize(
@@ -249,8 +223,8 @@ def test_captured_split_attention_follows_the_real_lengths(triton, dtype, heads,
 
 
 def splits_by_row(kernels):
-    """Returns how many programs attend for each tile of the last work list, by the tile's first row."""
-    items = kernels.outputs["plan_splits"][-1].tolist()
+    """Returns how many programs attend for each tile of the first work list, by the tile's first row."""
+    items = kernels.outputs["plan_splits"][0].tolist()
     return Counter(first_row for first_row, *_, splits, _ in items if splits)
 
 

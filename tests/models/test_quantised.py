@@ -190,7 +190,7 @@ def test_unused_scales_are_mentioned(quantised, caplog):
     for name, mentioned in ("awq", False), ("packed-4", False), ("float-tensor", True), ("fp8-tensor", True):
         caplog.clear()
         load(quantised(name).source)
-        assert ("Activations and KV are not quantised" in caplog.text) == mentioned
+        assert ("rules for activations are not used" in caplog.text) == mentioned
 
 
 def test_a_state_folder_outlasts_the_flag_but_not_another_checkpoint(start, plain, quantised, tmp_path):

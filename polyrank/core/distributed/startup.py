@@ -155,7 +155,8 @@ def _smallest(plans: Sequence[SchedulerLimits]) -> SchedulerLimits:
 
 
 def _kernels(config: EngineConfig, checkpoint: Checkpoint, device: torch.device) -> Kernels:
-    return select_kernels(config.kernels, device, memory_plan.choose_dtype(config.dtype, checkpoint.dtype))
+    dtype = memory_plan.choose_dtype(config.dtype, checkpoint.dtype)
+    return select_kernels(config.kernels, device, dtype, fp8_kv=config.kv_cache_dtype == "fp8")
 
 
 def _wanted_adapters(

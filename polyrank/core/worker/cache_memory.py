@@ -22,8 +22,8 @@ _BARE_PAGE = (1 << 16,)  # for a pipeline stage with no attention, whose pool ho
 class CacheLayout:
     """Where each of one rank's layers has its cache, and how large pages and states are."""
 
-    def __init__(self, model: Model, groups: Sequence[CacheGroup]) -> None:
-        self.dtype = model.kernels.dtype
+    def __init__(self, model: Model, groups: Sequence[CacheGroup], dtype: torch.dtype | None = None) -> None:
+        self.dtype = dtype or model.kernels.kv_dtype
         attention = attention_specs(model.cache_specs)
         sizes = [math.prod(spec.page_shape) for spec in attention]
         places = place_layers(groups, [spec.window for spec in attention], sizes)
@@ -45,8 +45,15 @@ class CacheLayout:
 class CacheMemory:
     """Its addresses never change. A snapshot is a batch slot's state, copied bit for bit into pages of the KV pool."""
 
-    def __init__(self, model: Model, groups: Sequence[CacheGroup], kv_pages: int, batch_slots: int) -> None:
-        layout = CacheLayout(model, groups)
+    def __init__(
+        self,
+        model: Model,
+        groups: Sequence[CacheGroup],
+        kv_pages: int,
+        batch_slots: int,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        layout = CacheLayout(model, groups, dtype)
         self._snapshot_pages = layout.snapshot_pages
         self.kv = model.kernels.empty((layout.depth, 1 + kv_pages, *layout.page_shape), layout.dtype)
         self.states = model.kernels.empty((batch_slots, layout.state_bytes // torch.float32.itemsize), torch.float32)

@@ -33,13 +33,14 @@ class ForwardPass:
         max_rows: int,
         max_outputs: int,
         block_table_pages: int,
+        kv_dtype: torch.dtype | None = None,
     ) -> None:
         kernels = model.kernels
         self.model = model
         self.adapters = adapters
         self.kv_columns = sum(group.columns for group in groups)
 
-        self.cache = CacheMemory(model, groups, kv_pages, batch_slots=max_outputs)
+        self.cache = CacheMemory(model, groups, kv_pages, batch_slots=max_outputs, dtype=kv_dtype)
         self.kv = self.cache.kv
         self.caches = self.cache.layers
         self.recurrent = any(isinstance(spec, RecurrentSpec) for spec in model.cache_specs)

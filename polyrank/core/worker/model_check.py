@@ -56,6 +56,7 @@ def chunked_logits(model: LoadedModel, prompts: list[list[int]]) -> Tensor:
         max_rows=2 * length,
         max_outputs=2 * length,
         block_table_pages=2 * pages,
+        kv_dtype=model.decoder.kernels.dtype,  # the rounding of an FP8 cache would hide a fault
     )
     logits = torch.empty(2, length, forward.logits.shape[1])
     computed = [0, 0]

@@ -40,7 +40,8 @@ _SAMPLE = Sample(SamplingParams(), 0, 0, (), None)
 
 def _fill_with_noise(tensor: Tensor, spread: float = 1) -> Tensor:
     generator = torch.Generator(tensor.device).manual_seed(0)
-    return tensor.uniform_(-spread, spread, generator=generator)
+    noise = torch.empty_like(tensor, dtype=torch.float32)  # torch cannot draw FP8
+    return tensor.copy_(noise.uniform_(-spread, spread, generator=generator))
 
 
 def _write_test_adapter(table: LoraTable, layout: Layout) -> None:

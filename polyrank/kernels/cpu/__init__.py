@@ -249,6 +249,7 @@ class CpuKernels(Kernels):
         norms: Sequence[Norm],
         normalise_values: bool = False,
         query_scales: Tensor | None = None,
+        kv_scales: Tensor | None = None,
     ) -> None:
         height = qkv.shape[0]
         half = rotation.shape[1] // 2
@@ -280,6 +281,7 @@ class CpuKernels(Kernels):
         soft_cap: float = 0.0,
         sinks: Tensor | None = None,
         causal: bool = False,
+        kv_scales: Tensor | None = None,
     ) -> None:
         height = qkv.shape[0]
         tiles = rows.tiles.shape[0]

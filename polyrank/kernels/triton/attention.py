@@ -1,13 +1,25 @@
-"""Paged attention for prefill and decode, and the kernel that fills the pages. A page is [head, 2, token, size]."""
+"""Paged attention for prefill and decode, and the kernel that fills the pages.
+
+A page is [head, 2, token, size]. A cache of bytes holds FP8.
+"""
 
 import triton
 import triton.language as tl
 
 from polyrank.kernels import interface
 from polyrank.kernels.triton.attention_splits import ITEM, RECORD_TAIL, SPLIT, SPLITS
+from polyrank.kernels.triton.fp8 import _from_fp8, _to_fp8
 
 PAGE = tl.constexpr(interface.PAGE_TOKENS)
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _as_stored(values: tl.tensor, cache: tl.tensor, kv_scales: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Converts float32 keys or values to the cache's type."""
+    if kv_scales is not None:
+        values /= tl.load(kv_scales + index)
+    return _to_fp8(values) if cache.dtype.element_ty == tl.uint8 else values.to(cache.dtype.element_ty)
 
 
 @triton.jit
@@ -20,6 +32,7 @@ def rotate_and_store(
     key_norm: tl.tensor,
     eps: float,
     query_scales: tl.tensor,
+    kv_scales: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -64,18 +77,16 @@ def rotate_and_store(
         own = own * cos + tl.where(dims < HALF, -other, other) * sin
     if query_scales is not None:
         own *= tl.where(is_query, tl.load(query_scales + row), 1.0)
-    turned = own.to(qkv.dtype.element_ty)
 
     slot = tl.load(slots + row).to(tl.int64)
     key = cache + slot // PAGE * PAGE_STRIDE + (head * 2 * PAGE + slot % PAGE) * SIZE + dims
-    value = tl.load(first + (QUERIES + KEYS + head) * SIZE + dims, mask=inside, other=0.0)
+    value = tl.load(first + (QUERIES + KEYS + head) * SIZE + dims, mask=inside, other=0.0).to(tl.float32)
     if NORMALISE_VALUES:
-        wide = value.to(tl.float32)
-        value = (wide * tl.rsqrt(tl.sum(wide * wide) / SIZE + eps)).to(value.dtype)
+        value *= tl.rsqrt(tl.sum(value * value) / SIZE + eps)
     tl.debug_barrier()  # every thread has read its partner before any overwrites it
-    tl.store(heads + dims, turned, mask=is_query & inside)
-    tl.store(key + 0 * lanes, turned, mask=is_key & inside)
-    tl.store(key + PAGE * SIZE, value, mask=inside)
+    tl.store(heads + dims, own.to(qkv.dtype.element_ty), mask=is_query & inside)
+    tl.store(key + 0 * lanes, _as_stored(own, cache, kv_scales, 2 * head), mask=is_key & inside)
+    tl.store(key + PAGE * SIZE, _as_stored(value, cache, kv_scales, 2 * head + 1), mask=inside)
 
 
 @triton.jit
@@ -87,10 +98,12 @@ def attention(
     work: tl.tensor,
     pages: tl.tensor,
     sinks: tl.tensor,
+    kv_scales: tl.tensor,
     scale: float,
     WINDOW: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     CAUSAL: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -126,6 +139,8 @@ def attention(
     columns = (head * group + lanes % group)[:, None] * SIZE + dims
     live = (tokens < count)[:, None] & (dims < SIZE)
     q = tl.load(qkv + rows * (QUERIES + 2 * KEYS) * SIZE + columns, mask=live, other=0.0)
+    if kv_scales is not None:
+        scale *= tl.load(kv_scales + 2 * head)
 
     peak = tl.full((BLOCK_QUERIES,), -1e30, tl.float32)  # finite: a row may see nothing in the first blocks
     total = tl.zeros((BLOCK_QUERIES,), tl.float32)
@@ -144,8 +159,11 @@ def attention(
         page = tl.load(pages + keys // PAGE, mask=keys < end, other=0).to(tl.int64)
         where = cache + (page * PAGE_STRIDE + (head * 2 * PAGE + keys % PAGE) * SIZE)[:, None] + dims
         written = ((keys >= first_seen) & (keys < end))[:, None] & (dims < SIZE)
-        k = tl.load(where, mask=written, other=0.0)
-        v = tl.load(where + PAGE * SIZE, mask=written, other=0.0)
+        k = tl.load(where, mask=written, other=0)
+        v = tl.load(where + PAGE * SIZE, mask=written, other=0)
+        if cache.dtype.element_ty == tl.uint8:
+            k = _from_fp8(k, NATIVE_FP8).to(q.dtype)
+            v = _from_fp8(v, NATIVE_FP8).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
         if SOFT_CAP > 0:  # tanh(x) = 1 - 2 / (exp(2x) + 1)
             scores = (SOFT_CAP * LOG2_E) * (1 - 2 / (tl.exp2(scores * (2 / SOFT_CAP)) + 1))
@@ -158,6 +176,8 @@ def attention(
         peak = higher
     total = tl.where(total > 0, total, 1.0)  # a row that saw nothing keeps its first peak, and so has no weight
     mixed /= total[:, None]
+    if kv_scales is not None:
+        mixed *= tl.load(kv_scales + 2 * head + 1)
     if splits == 1:
         tl.store(out + rows * QUERIES * SIZE + columns, mixed.to(out.dtype.element_ty), mask=live)
     else:

@@ -13,7 +13,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from polyrank.kernels.base import Kernels
-from polyrank.kernels.interface import PAGE_TOKENS, ExpertMatrices, ExpertsLayer, LoraRows, PagedRows, Weight
+from polyrank.kernels.interface import (
+    FP8,
+    FP8_MAX,
+    PAGE_TOKENS,
+    ExpertMatrices,
+    ExpertsLayer,
+    LoraRows,
+    PagedRows,
+    Weight,
+)
 from polyrank.kernels.reference import ReferenceKernels, relative_error
 from polyrank.kernels.triton import quantised
 
@@ -61,6 +70,11 @@ def _copy(argument: Any) -> Any:
 
 def _error(actual: Tensor, expected: Tensor) -> float:
     """Integers, such as the chosen experts, must be equal."""
+    if actual.dtype == FP8:  # only what exceeds FP8's own rounding counts
+        actual = actual.float()
+        expected = expected.clamp(-FP8_MAX, FP8_MAX)
+        half_step = (expected.abs() / 16).clamp(min=2**-10)
+        expected = actual.clamp(expected - half_step, expected + half_step)
     if expected.is_floating_point():
         return relative_error(actual, expected)
     return 0.0 if torch.equal(actual, expected) else math.inf
@@ -89,7 +103,7 @@ def compared(kernels: Kernels) -> Iterator[dict[str, float]]:
         if name == "rotate_and_store":
             _accept_any_winner(arguments[1], copies[1], arguments[2])
         for actual, expected in zip(arguments, copies, strict=True):  # a residual or a cache is written too
-            if actual is not expected and (actual.any() or expected.any()):
+            if actual is not expected and (expected.any() or _copy(actual).any()):
                 errors[name] = max(errors.get(name, 0), _error(actual, expected))
 
     for name in KERNELS:

@@ -58,11 +58,23 @@ def causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return result
 
 
-def attend(out: Tensor, qkv: Tensor, cache: Tensor, pages: Tensor, span: Span, heads: Heads, keys: slice) -> None:
+def attend(
+    out: Tensor,
+    qkv: Tensor,
+    cache: Tensor,
+    pages: Tensor,
+    span: Span,
+    heads: Heads,
+    keys: slice,
+    kv_scales: Tensor | None,
+) -> None:
     """Computes one span's attention, for the query heads of the key heads `keys`."""
     row, count, position, first_page = span
     span_pages = pages[first_page : first_page + ceil_div(position + count, PAGE_TOKENS)]
-    k, v = cache[span_pages, keys].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, : position + count]
+    kv = cache[span_pages, keys].permute(2, 1, 0, 3, 4).flatten(2, 3).to(qkv.dtype)
+    if kv_scales is not None:
+        kv *= kv_scales[keys].T[..., None, None]
+    k, v = kv[:, None, :, : position + count]
     queries = slice(keys.start * heads.group, min(keys.stop, heads.keys) * heads.group)
     q = qkv[None, row : row + count].unflatten(2, (-1, heads.size))[:, :, queries]
     span_out = out[None, row : row + count].unflatten(2, (-1, heads.size))[:, :, queries]

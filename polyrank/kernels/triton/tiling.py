@@ -132,7 +132,7 @@ class Tiling:
         tiles = self._tuned(f"expand outputs={power_of_two(outputs)} rows={tile_rows}", default)
         return tiles if tiles.columns <= overhang else tiles._replace(columns=128)
 
-    def _attention(self, head_size: int, block_queries: int, decoding: bool) -> AttentionTiles:
+    def _attention(self, head_size: int, block_queries: int, decoding: bool, fp8: bool = False) -> AttentionTiles:
         keys = 64 if decoding else 32  # more would spill registers
         if head_size > WIDE_HEAD:
             keys //= 2
@@ -143,7 +143,8 @@ class Tiling:
             resident=3,  # as many as fit under every supported version of Triton
         )
         phase = "decode" if decoding else "prefill"
-        return self._tuned(f"attention {phase} head={power_of_two(head_size)} queries={block_queries}", default)
+        key = f"attention {phase} head={power_of_two(head_size)} queries={block_queries}"
+        return self._tuned(f"{key} fp8" if fp8 else key, default)
 
     def _quantised(self, weight_dtype: torch.dtype, tile_rows: int) -> QuantisedTiles:
         # The partial sums of a split are written to memory, so two programs for each multiprocessor will do.

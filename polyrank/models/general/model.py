@@ -40,7 +40,13 @@ class GeneralModel:
     def __init__(self, config: Any, behaviour: Behaviour, weights: Weights, tied: bool, added_tokens: int) -> None:
         self.kernels: Kernels = weights.kernels
         self.cache_specs: Sequence[CacheSpec] = [
-            attention_spec(self.kernels, call.heads, call.window) for call in behaviour.attention
+            attention_spec(
+                self.kernels,
+                call.heads,
+                call.window,
+                weights.kv_scales(call.path, call.heads.keys, range(call.heads.keys)),
+            )
+            for call in behaviour.attention
         ]
         skeleton = Skeleton(config)
         spec = VocabularySpec(

@@ -38,6 +38,7 @@ _CPU = torch.device("cpu")
 class AttentionCall:
     heads: Heads
     window: int | None
+    path: str  # of the module
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,15 @@ def probe(skeleton: Skeleton, length: int) -> Behaviour:
     skeleton.fill({name: torch.ones((), dtype=value.dtype).expand(value.shape) for name, value in others})
     experts = _stand_in_for_experts(skeleton)
     calls: list[AttentionCall] = []
+    paths = {module: path for path, module in skeleton.model.named_modules()}
 
     def attend(
         module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
     ) -> Any:
         calls.append(
-            AttentionCall(_heads(query, key, value, options), _window(module, attention_mask, options, length))
+            AttentionCall(
+                _heads(query, key, value, options), _window(module, attention_mask, options, length), paths[module]
+            )
         )
         return torch.zeros_like(query).transpose(1, 2).contiguous()
 

@@ -103,10 +103,12 @@ class Replacements:
         out = qkv.new_zeros(rows, heads.queries * heads.size)
         paged = self._batch.paged[cache.column]
         no_rotation = qkv.new_empty(rows, 0, dtype=torch.float32)
-        self._kernels.rotate_and_store(qkv, cache.pages, paged, heads, no_rotation, ())
+        self._kernels.rotate_and_store(qkv, cache.pages, paged, heads, no_rotation, (), False, None, spec.scales)
         window = spec.window or NO_WINDOW
         sinks = None if s_aux is None else s_aux.float()
-        self._kernels.attention(out, qkv, cache.pages, paged, heads, window, float(softcap or 0), sinks)
+        self._kernels.attention(
+            out, qkv, cache.pages, paged, heads, window, float(softcap or 0), sinks, False, spec.scales
+        )
         return out.view(1, rows, heads.queries, heads.size)
 
     def keep_hidden_states(self, x: Tensor) -> Tensor:

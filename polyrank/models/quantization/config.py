@@ -35,7 +35,7 @@ class Quantisation:
 
     method: str
     schemes: tuple[Scheme, ...] = ()
-    activations: bool = False  # whether the checkpoint asks for quantised activations or KV cache too
+    activations: bool = False  # whether the checkpoint asks for quantised activations too
     at_load: bool = False  # the checkpoint is not quantised, and `method` is one of ROUNDINGS
 
 
@@ -122,7 +122,6 @@ class _Group(BaseModel):
 class _CompressedTensors(BaseModel):
     format: str = "dense"
     config_groups: dict[str, _Group] | None = None
-    kv_cache_scheme: Any = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: Any = None
 
@@ -135,7 +134,7 @@ class _CompressedTensors(BaseModel):
         groups = (self.config_groups or {}).values()
         schemes = [group.weights.scheme(group.format or self.format) for group in groups if group.weights]
         activations = any(group.input_activations or group.output_activations for group in groups)
-        return schemes, bool(self.kv_cache_scheme) or activations
+        return schemes, activations
 
 
 class _Mxfp4(BaseModel):

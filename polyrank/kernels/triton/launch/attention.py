@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from polyrank.kernels.interface import (
+    FP8,
     Heads,
     Norm,
     PagedRows,
@@ -18,6 +19,10 @@ from polyrank.kernels.triton.tiling import LEAST_TILE, power_of_two
 _PLANNED_ITEMS = 16  # by one program
 _PLANNED_TILES = 256  # that it reads at once
 _JOINED_VALUES = 4096  # that a program reads at once
+
+
+def _as_argument(cache: Tensor) -> Tensor:
+    return cache.view(torch.uint8) if cache.dtype == FP8 else cache
 
 
 class AttentionLauncher(Launcher):
@@ -43,17 +48,19 @@ class AttentionLauncher(Launcher):
         norms: Sequence[Norm],
         normalise_values: bool = False,
         query_scales: Tensor | None = None,
+        kv_scales: Tensor | None = None,
     ) -> None:
         norm_arguments = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)
         self.launch(
             attention.rotate_and_store,
             (len(qkv), heads.keys),
             qkv,
-            cache,
+            _as_argument(cache),
             rows.slots,
             rotation,
             *norm_arguments,
             query_scales,
+            kv_scales,
             NORMALISE_VALUES=int(normalise_values),
             PAGE_STRIDE=cache.stride(0),
             QUERIES=heads.queries,
@@ -76,6 +83,7 @@ class AttentionLauncher(Launcher):
         soft_cap: float = 0.0,
         sinks: Tensor | None = None,
         causal: bool = False,
+        kv_scales: Tensor | None = None,
     ) -> None:
         flash_spans = []
         candidates = rows.spans if self._has_flash and not soft_cap and sinks is None else ()
@@ -84,10 +92,10 @@ class AttentionLauncher(Launcher):
                 continue
             if at_once := prefill.heads_at_once(span, heads, window, self.scratch_bytes):
                 for first in range(0, heads.keys, at_once):
-                    prefill.attend(out, qkv, cache, rows.pages, span, heads, slice(first, first + at_once))
+                    prefill.attend(out, qkv, cache, rows.pages, span, heads, slice(first, first + at_once), kv_scales)
                 flash_spans.append(span)
         for tiles in prefill.tiles_outside(rows, flash_spans):
-            self._paged_attention(out, qkv, cache, rows, heads, window, soft_cap, sinks, causal, tiles)
+            self._paged_attention(out, qkv, cache, rows, heads, window, soft_cap, sinks, causal, kv_scales, tiles)
 
     def _paged_attention(
         self,
@@ -100,10 +108,11 @@ class AttentionLauncher(Launcher):
         soft_cap: float,
         sinks: Tensor | None,
         causal: bool,
+        kv_scales: Tensor | None,
         tiles: range,
     ) -> None:
         block_queries = max(LEAST_TILE, power_of_two(rows.tile_rows * heads.group))
-        choice = self.tiling.attention(heads.size, block_queries, rows.tile_rows == 1)
+        choice = self.tiling.attention(heads.size, block_queries, rows.tile_rows == 1, cache.dtype == FP8)
         shares = max(1, choice.resident * self.processors // heads.keys)
         work = self._work_list(rows, tiles, shares, window, causal, choice.keys)
         record_width = heads.size + attention_splits.RECORD_TAIL.value
@@ -116,14 +125,16 @@ class AttentionLauncher(Launcher):
             out,
             records,
             qkv,
-            cache,
+            _as_argument(cache),
             work,
             rows.pages,
             sinks,
+            kv_scales,
             heads.size**-0.5,
             WINDOW=window,
             SOFT_CAP=soft_cap,
             CAUSAL=int(causal),
+            NATIVE_FP8=int(self.has_fp8),
             ROWS=rows.tile_rows,
             PAGE_STRIDE=cache.stride(0),
             KEYS=heads.keys,

@@ -23,6 +23,7 @@ class Launcher(Kernels):
     needs_warm_up = True
     processors = 1  # streaming multiprocessors; the interpreter runs one program at a time
     is_hopper = True  # the interpreter takes the tiles of an H100
+    has_fp8 = True  # instructions that convert and multiply it
     scratch_bytes = SCRATCH_BYTES
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -40,6 +41,7 @@ class Launcher(Kernels):
         if device.type == "cuda":
             self.processors = torch.cuda.get_device_properties(device).multi_processor_count
             self.is_hopper = torch.cuda.get_device_capability(device)[0] == 9
+            self.has_fp8 = torch.cuda.get_device_capability(device) >= (8, 9)
             self.tiling = Tiling(dtype, find_table(torch.cuda.get_device_name(device)))
             self._recorder = GraphRecorder(device)
             self._streams = torch.cuda
