@@ -165,7 +165,7 @@ class Checkpoint:
         kv_scales = kv_scale_readers(readers)
         if kernels.kv_dtype == FP8:
             logger.info("The KV cache is FP8, with %s", "the checkpoint's scales" if kv_scales else "scales of 1")
-        elif kv_scales and not only_shapes:
+        elif kv_scales and kernels.device.type != "meta":
             logger.info("The checkpoint has scales for an FP8 KV cache, which only --kv-cache-dtype fp8 uses")
         return Weights(self._stored(readers), kernels, self.family.rename, kv_scales)
 
