@@ -12,11 +12,15 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from polyrank.server.routes.anthropic.bodies import is_billing_header
 from polyrank.tenants.scope import Scope
 
 _PREFIX_TOKENS = 32, 128, 512, 2048, 8192
 _BYTES_PER_TOKEN = 4
 _MOST_MEDIA = 4
+_CACHING_HINTS = "uuid", "cache_control"
+_TEXT_TYPES = "text", "input_text", "output_text"
+_OTHER_TYPES_WITHOUT_MEDIA = "refusal", "thinking", "reasoning_text", "tool_use", "tool_result"
 
 
 def _digest(*parts: bytes) -> bytes:
@@ -48,17 +52,33 @@ def _prefixes(prompt: Any) -> list[bytes]:
 def _parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[tuple[bytes, bool]]:
     """Yields the messages' roles and content parts as bytes, each with whether it is a media item.
 
-    A media item is represented by its digest, which leaves out the client's `uuid`.
+    A media item is represented by its digest, which leaves out the client's hints for caching.
     """
     for message in messages:
         yield to_json(message.get("role")), False
         content = message.get("content")
         parts = content if isinstance(content, list) else [content]
         for part in parts:
-            if isinstance(part, dict) and part.get("type") != "text":
-                yield _digest(to_json({name: value for name, value in part.items() if name != "uuid"})), True
+            if not isinstance(part, dict):
+                yield to_json(part), False
+            elif part.get("type") in _TEXT_TYPES:
+                if not is_billing_header(part.get("text")):
+                    yield to_json(part.get("text")), False
             else:
-                yield to_json(part.get("text") if isinstance(part, dict) else part), False
+                fields = to_json({name: value for name, value in part.items() if name not in _CACHING_HINTS})
+                is_media = part.get("type") not in _OTHER_TYPES_WITHOUT_MEDIA
+                yield _digest(fields) if is_media else fields, is_media
+
+
+def _messages(body: Mapping[str, Any]) -> list[Mapping[str, Any]] | None:
+    """Returns the conversation of a chat, Responses or Messages body, with its system prompt as the first message."""
+    messages = body.get("messages", body.get("input"))
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
+        return None
+    system = body.get("system") or body.get("instructions")
+    return [{"role": "system", "content": system}, *messages] if system else messages
 
 
 def keys_of(body: Mapping[str, Any], scope: Scope, adapters: Sequence[str]) -> tuple[bytes, ...]:
@@ -70,8 +90,8 @@ def keys_of(body: Mapping[str, Any], scope: Scope, adapters: Sequence[str]) -> t
     own_key = scope.key
     public_key = scope.public_key or own_key
     keys = [_digest(b"adapter", adapters_key)] if adapters else []
-    messages = body.get("messages")
-    if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
+    messages = _messages(body)
+    if messages is None:
         return (*keys, *(_digest(own_key, adapters_key, prefix) for prefix in _prefixes(body.get("prompt"))))
 
     system_count = sum(

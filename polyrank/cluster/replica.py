@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 ACCEPTED = "polyrank.accepted"  # always comes first, and names the replica
 STARTED = "polyrank.started"  # before this nothing was generated, so the request can be retried without loss
 ELSEWHERE = "polyrank.elsewhere"  # asks the gateway to retry the request on another replica
-GENERATING = "/v1/chat/completions", "/v1/completions"
+GENERATING = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 
 
 class Facts(NamedTuple):

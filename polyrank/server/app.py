@@ -32,7 +32,9 @@ from polyrank.server.peers import Peers, Report
 from polyrank.server.request_ids import RequestIds
 from polyrank.server.request_metrics import RequestMetrics
 from polyrank.server.routes import adapters, openapi, tenants, tokenize, usage
+from polyrank.server.routes.anthropic import messages
 from polyrank.server.routes.openai import inference
+from polyrank.server.routes.responses import create
 from polyrank.tenants.shared_quotas import SharedQuotas
 
 logger = logging.getLogger(__name__)
@@ -73,7 +75,15 @@ def create_app(
     quotas = SharedQuotas(most_queued, engine.members)
     peers = Peers(engine, quotas, report)
     endpoints = {"/health": health, "/live": live, "/version": release, "/metrics": metrics, "/console": console}
-    routes = [*inference.ROUTES, *tokenize.ROUTES, *adapters.ROUTES, *tenants.ROUTES, *usage.ROUTES]
+    routes = [
+        *inference.ROUTES,
+        *create.ROUTES,
+        *messages.ROUTES,
+        *tokenize.ROUTES,
+        *adapters.ROUTES,
+        *tenants.ROUTES,
+        *usage.ROUTES,
+    ]
     app = Starlette(
         routes=[
             *routes,

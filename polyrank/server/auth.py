@@ -26,7 +26,7 @@ PUBLIC = frozenset({"/health", "/live"})
 # Tenants may call these paths, and any path below one of them.
 FOR_TENANTS = (
     "/v1/chat/completions", "/v1/completions", "/v1/models", "/v1/adapters", "/v1/usage", "/openapi.json",
-    "/tokenize", "/detokenize", "/version", "/console",
+    "/tokenize", "/detokenize", "/version", "/console", "/v1/responses", "/v1/messages",
 )  # fmt: skip
 
 

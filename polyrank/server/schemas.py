@@ -200,7 +200,8 @@ class InferenceBody(Selecting, SamplingParams):
         """Returns a context that rewords the engine's errors, if the protocol has other names for its fields."""
         return nullcontext()
 
-    def _structure(self) -> Any:
+    def _structures(self) -> list[Any]:
+        """Returns each structured output that a field asks for."""
         given: list[Any] = [self.structured_outputs] if self.structured_outputs else []
         if schema := self.response_format.json_schema:
             given.append({"json": schema.definition})
@@ -210,14 +211,15 @@ class InferenceBody(Selecting, SamplingParams):
             value = getattr(self, f"guided_{kind}")
             if value is not None:
                 given.append({kind: value})
-        if len(given) > 1:
-            raise RequestError("Give only one of response_format, structured_outputs and the guided_ fields")
-        return given[0] if given else None
+        return given
 
     def _request(self, base: str, changes: dict[str, Any], **fields: Any) -> Request:
+        structure, *others = self._structures() or [None]
+        if others:
+            raise RequestError("Give only one of response_format, structured_outputs and the other fields for a format")
         own = {name: getattr(self, name) for name in SamplingParams.model_fields}
         with validating_request():
-            params = SamplingParams(**own | {"structured_outputs": self._structure()} | changes)
+            params = SamplingParams(**own | {"structured_outputs": structure} | changes)
         return self.request(base, params=params, cache_salt=self.cache_salt, **fields)
 
 

@@ -40,7 +40,7 @@ def error_body(path: str, status: int, described: dict[str, Any]) -> dict[str, A
     return {"type": "error", "error": {"type": kind, "message": described["error"]["message"]}}
 
 
-def error_events(path: str, status: int, described: dict[str, Any], earlier_events: int) -> bytes:
+def error_events(path: str, status: int, described: dict[str, Any], earlier_events: int = 0) -> bytes:
     """Returns the events that report an error within a stream."""
     if is_anthropic(path):
         return named_event(error_body(path, status, described))

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 MOST_GRAMMAR_CHARACTERS = 1 << 20
 MOST_TOOLS = 256
+NAME_PATTERN = r"^[a-zA-Z0-9_.:-]{1,128}$"  # of a function
 MOST_EARLIER_CALLS = 4096  # some templates take quadratic time in them
 
 ToolParserName = Literal[
@@ -43,7 +44,7 @@ class StructuredOutputs(_Options):
 
 
 class Named(_Options):
-    name: str = Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")
+    name: str = Field(pattern=NAME_PATTERN)
 
 
 class Function(Named):

@@ -81,8 +81,8 @@ class ChatStyle:
         """Returns the template's variables for a request's `reasoning_effort`."""
         if reasoning_effort is None:
             return {}
-        if not self._takes_effort and not self._takes_switch:
-            raise RequestError("This model's chat template has no use for reasoning_effort", "reasoning_effort")
+        if reasoning_effort == "none" and self._reasoning and not (self._takes_effort or self._takes_switch):
+            raise RequestError("This model's chat template cannot switch its reasoning off", "reasoning_effort")
         if self._template_format is HARMONY and reasoning_effort not in harmony.EFFORTS:
             raise RequestError(
                 f"This model's reasoning_effort is one of: {', '.join(harmony.EFFORTS)}", "reasoning_effort"

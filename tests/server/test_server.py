@@ -159,7 +159,7 @@ def test_models(client):
         ("completions", {"guided_regex": "a", "response_format": {"type": "json_object"}}, None),
         ("completions", {"structured_outputs": {"regex": "("}}, "structured_outputs"),
         ("completions", {"structured_outputs": {}}, "structured_outputs"),
-        ("chat/completions", {"reasoning_effort": "low"}, "reasoning_effort"),
+        ("chat/completions", {"reasoning_effort": "some"}, "reasoning_effort"),
         ("chat/completions", {"tools": [{"type": "function"}]}, "tools.0.function"),
         ("chat/completions", {"adapters": [{"name": "A", "weight": 2}]}, "adapters.0.weight"),
         ("chat/completions", {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),

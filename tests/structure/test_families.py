@@ -98,4 +98,5 @@ def test_reasoning_effort_reaches_the_template(servers):
     assert "one of: low, medium, high" in prompt_for(servers["harmony"], reasoning_effort="none")
     assert prompt_for(servers["qwen"], reasoning_effort="none").endswith("</think>\n\n")
     assert prompt_for(servers["qwen"], reasoning_effort="high").endswith("<think>\n")
-    assert "no use for reasoning_effort" in prompt_for(servers["gemma"], reasoning_effort="low")
+    assert prompt_for(servers["gemma"], reasoning_effort="low") == prompt_for(servers["gemma"])
+    assert "cannot switch its reasoning off" in prompt_for(servers["gemma"], reasoning_effort="none")
