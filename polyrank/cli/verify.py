@@ -34,6 +34,8 @@ def _verify(arguments: argparse.Namespace) -> None:
 
     options = {"dtype": "float32", **engine_options(arguments)}
     config = EngineConfig.checked(options.pop("model"), options)
+    if config.quantization == "w8a8":
+        sys.exit("transformers + PEFT cannot follow --quantization w8a8, which rounds activations. Verify without it")
     given = {"image": arguments.image, "audio": arguments.audio, "video": arguments.video}
     files = {name: file for name, file in given.items() if file}
     findings = verify(

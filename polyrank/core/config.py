@@ -49,7 +49,9 @@ class EngineConfig(BaseModel):
         "auto", description="type of the KV cache; auto is --dtype, and fp8 holds twice the tokens of a 16-bit type"
     )
     quantization: str | None = Field(
-        None, description="int8 or fp8 quantises the decoder at load; a quantised checkpoint needs no flag"
+        None,
+        description="w8a8 is the fastest on a CPU; int8 and fp8 quantise only the decoder's weights; "
+        "a quantised checkpoint needs no flag",
     )
     model_impl: Literal["auto", "native", "transformers"] = Field(
         "auto", description="a native family, or the general model on transformers' code; auto prefers a native family"

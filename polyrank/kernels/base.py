@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from polyrank.kernels import sampling, torch_experts, torch_ops, torch_recurrent
+from polyrank.kernels import sampling, torch_experts, torch_ops, torch_recurrent, w8a8
 from polyrank.kernels.interface import (
     PAGE_TOKENS,
     Convolution,
@@ -63,6 +63,10 @@ class Kernels:
         scales = weight.scales.to(self.device, copy=True)
         outputs, inputs = codes.shape
         return Weight(data=codes, outputs=outputs, inputs=inputs, scales=scales, zeros=zeros, group=weight.group)
+
+    def pack_w8a8(self, weight: Tensor) -> Weight:
+        """Quantises a matrix for products with quantised activations. `embed`, `linear` and `experts` can read it."""
+        return w8a8.quantised_weight(weight.to(self.device))
 
     def kv_page_shape(self, heads: Heads) -> tuple[int, ...]:
         """The shape of one layer's KV page. Only `rotate_and_store` and `attention` look inside it."""
@@ -146,6 +150,29 @@ class Kernels:
         """`linear` and then `lora`, which a back end may fuse or overlap."""
         self.linear(out, x, weight, bias)
         self.lora(out, x, rows, first_target, widths)
+
+    def gated_linear(
+        self,
+        out: Tensor,
+        projected: Tensor,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None,
+        rows: LoraRows | None,
+        first_target: int,
+        widths: Sequence[int],
+        gate: Gate,
+    ) -> None:
+        """`linear` or `adapted_linear` into `projected`, and then `gate` on its two halves.
+
+        A back end that fuses them need not write `projected`.
+        """
+        if rows is None:
+            self.linear(projected, x, weight, bias)
+        else:
+            self.adapted_linear(projected, x, weight, bias, rows, first_target, widths)
+        gates, values = projected.chunk(2, dim=1)
+        self.gate(out, gates, values, gate)
 
     def adapt_embedding(
         self, out: Tensor, ids: Tensor, rows: LoraRows, target: int, vocabulary: int, scale: float

@@ -99,6 +99,7 @@ class Weight:
     scales: Tensor | None = None  # these three only if it is quantised
     zeros: Tensor | None = None
     group: int = 0
+    w8a8: bool = False  # it is multiplied with quantised activations, as kernels/w8a8.py defines
 
     @property
     def is_mxfp4(self) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from polyrank.kernels import w8a8
 from polyrank.kernels.interface import (
     ENTRY,
     EXPERT_ENTRY,
@@ -28,7 +29,8 @@ from polyrank.kernels.interface import (
 
 
 def embed(out: Tensor, weight: Weight, ids: Tensor, scale: float) -> None:
-    out.copy_(weight.data[ids].float() * scale)
+    rows = w8a8.restored_rows(weight, ids) if weight.w8a8 else weight.data[ids]
+    out.copy_(rows.float() * scale)
 
 
 def gather(out: Tensor, source: Tensor, index: Tensor) -> None:
@@ -36,6 +38,9 @@ def gather(out: Tensor, source: Tensor, index: Tensor) -> None:
 
 
 def linear(out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+    if weight.w8a8:
+        out.copy_(w8a8.product(x, weight) + (0 if bias is None else bias))
+        return
     matrix = weight.data
     if weight.scales is not None:
         matrix = Quantised(matrix, weight.scales, weight.zeros, weight.group).dequantised()

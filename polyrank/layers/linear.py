@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from polyrank.kernels.base import Kernels
-from polyrank.kernels.interface import LoraRows, Weight
+from polyrank.kernels.interface import Gate, LoraRows, Weight
 
 
 @dataclass
@@ -23,6 +23,12 @@ class Linear:
             self.kernels.linear(out, x, self.weight, self.bias)
         else:
             self.kernels.adapted_linear(out, x, self.weight, self.bias, adapters, self.first_target, self.widths)
+
+    def gated(self, out: Tensor, projected: Tensor, x: Tensor, adapters: LoraRows | None, gate: Gate) -> None:
+        """Gates the second half of the layer's outputs by the first. `projected` is scratch for both halves."""
+        self.kernels.gated_linear(
+            out, projected, x, self.weight, self.bias, adapters, self.first_target, self.widths, gate
+        )
 
     def adapt(self, out: Tensor, x: Tensor, adapters: LoraRows | None) -> None:
         """Applies only the adapters, to an `out` that holds the base layer's result."""

@@ -29,9 +29,6 @@ class GatedMlp(Block):
         return [self._gate_up, self._down]
 
     def __call__(self, out: Tensor, x: Tensor, batch: Batch, work: Workspace, cache: LayerCache | None) -> None:
-        gate_up = work[self._projected]
         gated = work[self._gated]
-        gates, values = gate_up.chunk(2, dim=1)
-        self._gate_up(gate_up, x, batch.adapters)
-        self._kernels.gate(gated, gates, values, self._activation)
+        self._gate_up.gated(gated, work[self._projected], x, batch.adapters, self._activation)
         self._down(out, gated, batch.adapters)

@@ -24,7 +24,7 @@ from polyrank.models.encoder import Encoder
 from polyrank.models.families import family_of
 from polyrank.models.model import Model
 from polyrank.models.placement import WHOLE, Placement
-from polyrank.models.quantization.config import quantisation_of
+from polyrank.models.quantization.config import W8A8, quantisation_of
 from polyrank.models.quantization.experts import split_off_experts
 from polyrank.models.quantization.kv_scales import kv_scale_readers
 from polyrank.models.quantization.unpacking import SHAPE, Stored, dequantised, gathered
@@ -87,6 +87,7 @@ class Checkpoint:
         fields = self._read_config_file()
         self.family = family_of(fields, model_impl)
         self.quantisation = quantisation_of(fields, quantization)
+        self.w8a8 = quantization == W8A8
         self.folder = self.fetch(_SMALL_FILES)
         processor_folder = self.folder
         if processor or processor_revision:
@@ -157,6 +158,8 @@ class Checkpoint:
         readers = open_shards(self.shards)
         if kernels.device.type == "meta":
             readers |= {name: partial(read().to, "meta") for name, read in readers.items() if not name.endswith(SHAPE)}
+        elif self.w8a8:
+            logger.info("The weights are quantised at load, and activations in each step: %s", W8A8)
         elif self.quantisation:
             when = " at load" if self.quantisation.at_load else ""
             logger.info("The weights are quantised%s: %s", when, self.quantisation.method)
@@ -167,7 +170,8 @@ class Checkpoint:
             logger.info("The KV cache is FP8, with %s", "the checkpoint's scales" if kv_scales else "scales of 1")
         elif kv_scales and kernels.device.type != "meta":
             logger.info("The checkpoint has scales for an FP8 KV cache, which only --kv-cache-dtype fp8 uses")
-        return Weights(self._stored(readers), kernels, self.family.rename, kv_scales)
+        is_w8a8 = self.family.is_quantised_at_load if self.w8a8 else None
+        return Weights(self._stored(readers), kernels, self.family.rename, kv_scales, is_w8a8)
 
     def base(self) -> Base:
         """The base model's tensors, for whatever is defined against them."""

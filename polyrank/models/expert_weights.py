@@ -114,7 +114,7 @@ class _Loader:
             matrices += [*first_parts, padded]
         if bias is not None:
             bias = self._weights.on_device(bias, self._weights.kernels.activation_dtype).contiguous()
-        return ExpertMatrices(self._weights.pack(self._spec.path, matrices), bias, outputs)
+        return ExpertMatrices(self._weights.pack(self._spec.path, matrices, self._weights.w8a8), bias, outputs)
 
     def _add_targets(self) -> int:
         spec = self._spec

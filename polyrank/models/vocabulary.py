@@ -58,9 +58,8 @@ class _Loader:
         spec = self._spec
         shard = Shard(inputs=self._tokens) if self._sharded else UNSHARDED
         target = Target(spec.embedding_path, DECODER, len(table), spec.width, kind="embedding", shard=shard)
-        return Embedding(
-            self._weights.kernels, self._pack(table), self._weights.add_target(target), spec.embedding_scale
-        )
+        weight = self._pack(table, w8a8=self._weights.w8a8 and spec.tied)  # the head will share it
+        return Embedding(self._weights.kernels, weight, self._weights.add_target(target), spec.embedding_scale)
 
     def _head(self, embedding_table: Tensor | None, embedding: Embedding | None) -> Head:
         spec = self._spec
@@ -70,10 +69,11 @@ class _Loader:
             table = self._take_table(spec.embedding_path)
         else:
             table = embedding_table
-        if embedding and embedding_table is not None and _are_equal(table, embedding_table):
+        is_equal = embedding_table is not None and _are_equal(table, embedding_table)
+        if embedding and is_equal and embedding.weight.w8a8 == self._weights.w8a8:
             weight = embedding.weight
         else:
-            weight = self._pack(table)
+            weight = self._pack(table, w8a8=self._weights.w8a8)
         shard = Shard(outputs=(self._tokens,)) if self._sharded else UNSHARDED
         target = Target(spec.head_path, HEAD, spec.width, len(table), kind="head", shard=shard)
         linear = Linear(
@@ -101,9 +101,11 @@ class _Loader:
         table = self._weights.take(f"{path}.weight", self._spec.tokens, self._spec.width)
         return table[self._tokens.start : self._tokens.stop]
 
-    def _pack(self, table: Tensor) -> Weight:
+    def _pack(self, table: Tensor, w8a8: bool) -> Weight:
+        kernels = self._weights.kernels
         padding = self._rows - len(table)
-        return self._weights.kernels.pack(functional.pad(table, (0, 0, 0, padding)) if padding else table)
+        padded = functional.pad(table, (0, 0, 0, padding)) if padding else table
+        return kernels.pack_w8a8(padded) if w8a8 else kernels.pack(padded)
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

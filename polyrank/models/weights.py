@@ -38,12 +38,20 @@ class Weights:
     """The tensors of a checkpoint that is being loaded. Each must be taken exactly once, by its name after `rename`.
 
     `targets` collects the layers made, and `parameters` whatever else of a tower or projector an adapter may replace.
+    With w8a8, `is_w8a8` says which of the decoder's tensors are quantised so. The head and the towers always are.
     """
 
     def __init__(
-        self, readers: Stored, kernels: Kernels, rename: Callable[[str], str], kv_scales: Readers | None = None
+        self,
+        readers: Stored,
+        kernels: Kernels,
+        rename: Callable[[str], str],
+        kv_scales: Readers | None = None,
+        is_w8a8: Callable[[str], bool] | None = None,
     ) -> None:
         self.kernels = kernels
+        self.w8a8 = is_w8a8 is not None
+        self._is_w8a8 = is_w8a8
         self.targets: list[Target] = []
         self.parameters: dict[str, Part] = {}
         self._kv_scales = {rename(name): read for name, read in (kv_scales or {}).items()}
@@ -125,7 +133,7 @@ class Weights:
                 matrix = self._take(f"{module}.weight", (width, inputs, *patch))
             matrix = shard_of(matrix, shard)
             matrices.append(matrix if part == DECODER else dequantised(matrix))
-        weight = self.pack(modules[0], matrices)
+        weight = self.pack(modules[0], matrices, w8a8=not patch and self._takes_w8a8(modules, part))
 
         first_target = len(self.targets)
         for module, width, shard in layers:
@@ -133,6 +141,11 @@ class Weights:
             self.targets.append(Target(module, part, weight.inputs, outputs, patch, shard=shard, transposed=transposed))
         own_widths = tuple(target.outputs for target in self.targets[first_target:])
         return Linear(self.kernels, weight, self._bias(layers), first_target, own_widths)
+
+    def _takes_w8a8(self, modules: Sequence[str], part: Part) -> bool:
+        if self._is_w8a8 is None:
+            return False
+        return part != DECODER or any(self._is_w8a8(f"{module}.weight") for module in modules)
 
     def discard(self, is_unused: Callable[[str], bool]) -> None:
         """Forgets those of the remaining tensors that the architecture is known not to use."""
@@ -149,8 +162,10 @@ class Weights:
         ]
         return self.on_device(torch.cat(biases), self.kernels.activation_dtype)
 
-    def pack(self, module: str, matrices: Sequence[Tensor | Quantised]) -> Weight:
+    def pack(self, module: str, matrices: Sequence[Tensor | Quantised], w8a8: bool = False) -> Weight:
         """Stacks matrices. They stay quantised if they agree in type and group size; their scales may differ."""
+        if w8a8:
+            return self.kernels.pack_w8a8(torch.cat([dequantised(matrix) for matrix in matrices]))
         quantised = [matrix for matrix in matrices if isinstance(matrix, Quantised)]
         if len(quantised) == len(matrices) and len({(matrix.codes.dtype, matrix.group) for matrix in quantised}) == 1:
             zeros = [matrix.zeros for matrix in quantised if matrix.zeros is not None]

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from polyrank.kernels.base import Kernels
 from polyrank.kernels.cpu import CpuKernels, usable_instruction_sets
-from polyrank.kernels.interface import Quantised
+from polyrank.kernels.interface import GELU_TANH, Quantised
 from polyrank.lora.layout import Layout
 from polyrank.lora.targets import DECODER, Target
 from polyrank.lora.weights import LoraWeights
@@ -55,6 +56,22 @@ def test_the_fused_product_mixes_ranks_vectors_and_stacks(kernels, inputs, width
     )
     assert_near(out[:88], expected, out.dtype)
     assert not out[88].any()
+
+
+@pytest.mark.parametrize("widths", [(96, 96), (192,), (40, 40)])
+@pytest.mark.parametrize("packing", ["pack", "pack_w8a8"])
+def test_a_product_with_its_activation_fused_in_equals_the_two_apart(kernels, widths, packing):
+    layout, _, changes = adapters_for(kernels, 70, widths)
+    x = noise(kernels, 88, 70)
+    weight = getattr(kernels, packing)(noise(kernels, sum(widths), 70) / 8)
+    bias = noise(kernels, sum(widths))
+    for rows in None, pooled(kernels, layout, changes, RUNS, 99):
+        projected = torch.empty(88, sum(widths))
+        fused = torch.zeros(89, sum(widths) // 2)
+        apart = fused.clone()
+        kernels.gated_linear(fused[:88], projected, x, weight, bias, rows, 0, widths, GELU_TANH)
+        Kernels.gated_linear(kernels, apart[:88], projected, x, weight, bias, rows, 0, widths, GELU_TANH)
+        assert_near(fused, exact(apart), torch.float32)
 
 
 def test_a_row_s_result_does_not_depend_on_its_batch(kernels):

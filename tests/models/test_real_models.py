@@ -143,6 +143,22 @@ def test_16_bit_error_is_no_worse_than_transformers(start, whole, dtype):
     assert ours.max() <= theirs.max()
 
 
+def test_w8a8_stays_within_a_mean_kl_divergence_of_a_hundredth(start, whole):
+    """The divergence is taken over the likeliest tokens of each position, with all the others as one."""
+    results = whole.run(start(whole.oracle, dtype="bfloat16", quantization="w8a8", device="cpu", **OPTIONS))
+    divergences = []
+    for result, name in zip(results, ADAPTERS, strict=True):
+        choice = result.choices[0]
+        truth = whole.oracle.logprobs(name, whole.tokens, choice.token_ids, whole.pixels).double().exp()
+        for token, probabilities in zip(choice.tokens, truth, strict=True):
+            ids, logprobs = zip(*token.top, strict=True)
+            likeliest = torch.stack([probabilities[list(ids)], torch.tensor(logprobs).double().exp()])
+            expected, found = torch.cat([likeliest, 1 - likeliest.sum(1, keepdim=True)], dim=1).clamp(min=1e-9)
+            divergences.append((expected * (expected / found).log()).sum())
+    print(f"mean {torch.stack(divergences).mean():.4f}")
+    assert 0 < torch.stack(divergences).mean() < 0.01
+
+
 def test_every_kind_of_adapter_beside_the_base(start, first_layers_of, tmp_path):
     oracle = KindsOracle(first_layers_of(LM), tmp_path)
     for name, settings in KINDS.items():

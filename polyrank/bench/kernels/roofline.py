@@ -25,8 +25,17 @@ CONTEXT = 160
 RANK = 16
 _PROBE_BYTES = 1 << 30
 _PROBE_FLOPS = 10**10
-_READERS = ((1, 0), (1, 2048), (2, 0), (4, 0), (4, 1024), (8, 0))  # streams, and bytes fetched ahead
-_KINDS = {"adapted_linear": "linear", "lora": "linear"}
+_READERS = (
+    (1, 0),
+    (1, 2048),
+    (1, 8192),
+    (2, 0),
+    (2, 4096),
+    (4, 0),
+    (4, 1024),
+    (8, 0),
+)  # streams, and bytes fetched ahead
+_KINDS = {"adapted_linear": "linear", "gated_linear": "linear", "lora": "linear"}
 
 
 def _seconds(call: Callable[[], object]) -> float:

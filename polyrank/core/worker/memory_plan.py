@@ -50,6 +50,8 @@ def choose_devices(config: EngineConfig) -> list[torch.device]:
     first = choose_device(config.device)
     if first.type == "cpu":
         return [first] * config.ranks
+    if config.quantization == "w8a8":
+        raise ConfigError("--quantization w8a8 is for CPUs. On a GPU, use fp8 or int8")
     present = torch.cuda.device_count()
     if first.index + config.ranks > present:
         raise ConfigError(f"The parallel sizes need {config.ranks} GPUs from {first} on, but torch sees {present}")

@@ -22,6 +22,7 @@ from polyrank.models.checkpoint import LoadedModel
 _TOKENS = 20
 # By the weights' type: the most that logits may differ, as a share of their spread. Both are root mean squares.
 _BOUNDS = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
+_W8A8_BOUND = 0.2  # the plain model's weights and activations are not quantised
 
 
 def find_disagreement(model: LoadedModel, plain_logits: Callable[[Tensor], Tensor], length: int) -> str | None:
@@ -35,7 +36,9 @@ def find_disagreement(model: LoadedModel, plain_logits: Callable[[Tensor], Tenso
     error = _root_mean_square(actual - expected)
     spread = _root_mean_square(expected - expected.mean(-1, keepdim=True))
     rounding_of_logits = torch.finfo(kernels.dtype).eps * _root_mean_square(expected)
-    if error <= _BOUNDS[kernels.dtype] * spread + rounding_of_logits:
+    is_w8a8 = any(linear.weight.w8a8 for linear in model.decoder.linears())
+    bound = _W8A8_BOUND if is_w8a8 else _BOUNDS[kernels.dtype]
+    if error <= bound * spread + rounding_of_logits:
         return None
     return f"its logits differ from plain transformers' by {error:.2g}, where their spread is {spread:.2g}"
 

@@ -60,6 +60,7 @@ class CpuKernels(Kernels):
         self.name = f"cpu ({instruction_set})"
         self._library = library.load(instruction_set)
         self._panel: int = self._library.polyrank_panel()
+        self._vnni = library.uses_vnni(instruction_set)
         self._recording: CallList | None = None
         # The finished segments of the capture in progress: call lists, and the graph breaks between them.
         self._segments: list[Callable[[], None]] = []
@@ -92,6 +93,10 @@ class CpuKernels(Kernels):
             zeros=zeros,
             group=round_up(weight.group, GROUP_ALIGN),
         )
+
+    def pack_w8a8(self, weight: Tensor) -> Weight:
+        panels = packing.w8a8_panels(super().pack_w8a8(weight), self._panel)
+        return Weight(self._copy_to_arena(panels, panels.dtype), *weight.shape, w8a8=True)
 
     def _copy_to_arena(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         return self.empty(values.shape, dtype).copy_(values)
@@ -149,7 +154,7 @@ class CpuKernels(Kernels):
         width = weight.inputs
         checked(out, rows, width)
         checked(ids, rows, dtype=torch.int32)
-        self._call(Op.EMBED, out, weight.data, ids, rows, width, float(scale))
+        self._call(Op.EMBED, out, weight.data, ids, rows, width, packing.format_of(weight, self._vnni), float(scale))
 
     def gather(self, out: Tensor, source: Tensor, index: Tensor) -> None:
         rows, width = out.shape
@@ -160,7 +165,7 @@ class CpuKernels(Kernels):
 
     def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
         if x.shape[0]:
-            self._call(Op.LINEAR, *fields.linear(out, x, weight, bias))
+            self._call(Op.LINEAR, *fields.linear(out, x, weight, bias, self._vnni))
 
     def adapted_linear(
         self,
@@ -172,10 +177,34 @@ class CpuKernels(Kernels):
         first_target: int,
         widths: Sequence[int],
     ) -> None:
-        if not x.shape[0] or weight.is_mxfp4 or any(width % self._panel for width in widths[:-1]):
+        if not self._fuses(x, weight, widths[:-1]):
             return super().adapted_linear(out, x, weight, bias, rows, first_target, widths)
         adapters = fields.lora(out, x, weight.inputs, rows, self.dtype, first_target, widths)
-        return self._call(Op.ADAPTED_LINEAR, *fields.linear(out, x, weight, bias), *adapters)
+        return self._call(Op.ADAPTED_LINEAR, *fields.linear(out, x, weight, bias, self._vnni), *adapters)
+
+    def gated_linear(
+        self,
+        out: Tensor,
+        projected: Tensor,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None,
+        rows: LoraRows | None,
+        first_target: int,
+        widths: Sequence[int],
+        gate: Gate,
+    ) -> None:
+        if not self._fuses(x, weight, [out.shape[1], *widths]):
+            return super().gated_linear(out, projected, x, weight, bias, rows, first_target, widths, gate)
+        product = fields.gated_linear(out, x, weight, bias, self._vnni)
+        adapters = fields.NO_LORA
+        if rows:
+            adapters = fields.lora(projected, x, weight.inputs, rows, self.dtype, first_target, widths)
+        return self._call(Op.GATED_LINEAR, *product, *adapters, *fields.activation(gate))
+
+    def _fuses(self, x: Tensor, weight: Weight, widths: Sequence[int]) -> bool:
+        """Whether a product can take SGMV or an activation in. Its slices of these `widths` must be whole panels."""
+        return bool(x.shape[0]) and not weight.is_mxfp4 and not any(width % self._panel for width in widths)
 
     def lora(self, out: Tensor, x: Tensor | None, rows: LoraRows, first_target: int, widths: Sequence[int]) -> None:
         inputs = 0 if x is None else checked(x, out.shape[0], x.shape[1]).shape[1]
@@ -326,8 +355,8 @@ class CpuKernels(Kernels):
         shared = int(weights.shape[1] > choices)
         self._call(
             Op.EXPERTS,
-            *fields.expert_linear(None, x, layer.gate_up, layer.count, height),
-            *fields.expert_linear(out, None, layer.down, layer.count, height),
+            *fields.expert_linear(None, x, layer.gate_up, layer.count, height, self._vnni),
+            *fields.expert_linear(out, None, layer.down, layer.count, height, self._vnni),
             checked(chosen, height, choices, dtype=torch.int32),
             checked(weights, height, choices + shared),
             layer.count,

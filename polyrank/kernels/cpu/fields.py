@@ -13,6 +13,8 @@ LORA_TILE_ROWS = 24  # mirrors csrc/lora.h
 
 Fields = tuple[Field, ...]
 
+NO_LORA: Fields = (0,) * 21  # as many fields as `lora` returns
+
 
 def checked(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Returns the tensor if it has this shape and type."""
@@ -44,25 +46,34 @@ def activation(gate: Gate) -> Fields:
     return float(gate.linear), float(gate.cubic), float(gate.limit), float(gate.offset), int(gate.plain_sigmoid)
 
 
-def linear(out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> Fields:
+def linear(out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, vnni: bool) -> Fields:
     rows = x.shape[0]
     outputs = weight.outputs
     buffers = checked(out, rows, outputs), checked(x, rows, weight.inputs)
-    return *buffers, *_matrix(weight, optional(bias, outputs), rows, outputs)
+    return *buffers, *_matrix(weight, optional(bias, outputs), rows, outputs, vnni)
 
 
-def expert_linear(out: Tensor | None, x: Tensor | None, matrices: ExpertMatrices, experts: int, rows: int) -> Fields:
+def gated_linear(out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None, vnni: bool) -> Fields:
+    rows = x.shape[0]
+    outputs = weight.outputs
+    buffers = checked(out, rows, outputs // 2), checked(x, rows, weight.inputs)
+    return *buffers, *_matrix(weight, optional(bias, outputs), rows, outputs, vnni)
+
+
+def expert_linear(
+    out: Tensor | None, x: Tensor | None, matrices: ExpertMatrices, experts: int, rows: int, vnni: bool
+) -> Fields:
     """One of `out` and `x` is the kernel's own scratch, and is None here."""
     weight = matrices.weight
     if weight.outputs != experts * matrices.stride:
         raise ValueError(f"Expected the matrices of {experts} experts")
     buffers = optional(out, rows, matrices.outputs), optional(x, rows, weight.inputs)
-    return *buffers, *_matrix(weight, optional(matrices.bias, experts, matrices.outputs), rows, matrices.outputs)
+    return *buffers, *_matrix(weight, optional(matrices.bias, experts, matrices.outputs), rows, matrices.outputs, vnni)
 
 
-def _matrix(weight: Weight, bias: Tensor | None, rows: int, outputs: int) -> Fields:
+def _matrix(weight: Weight, bias: Tensor | None, rows: int, outputs: int, vnni: bool) -> Fields:
     factors = (None, weight.scales) if weight.is_mxfp4 else (weight.scales, weight.zeros)
-    return weight.data, bias, *factors, rows, outputs, weight.inputs, weight.group, packing.format_of(weight)
+    return weight.data, bias, *factors, rows, outputs, weight.inputs, weight.group, packing.format_of(weight, vnni)
 
 
 def lora(

@@ -20,8 +20,9 @@ _ONLY_FOR_BFLOAT16 = ("amx", "avx512_bf16")
 # These mirror csrc/library.cpp.
 Op = enum.IntEnum(
     "Op",
-    "EMBED GATHER LINEAR ADAPTED_LINEAR LORA ADAPT_EMBEDDING ADAPT_HEAD ADD_NORM GATE ROTATE_AND_STORE ATTENTION "
-    "NORMALISE SELECT_COLUMNS ROUTE EXPERTS CONVOLVE DELTA_RULE DRAW PROBE_MEMORY PROBE_ARITHMETIC",
+    "EMBED GATHER LINEAR ADAPTED_LINEAR GATED_LINEAR LORA ADAPT_EMBEDDING ADAPT_HEAD ADD_NORM GATE "
+    "ROTATE_AND_STORE ATTENTION NORMALISE SELECT_COLUMNS ROUTE EXPERTS CONVOLVE DELTA_RULE DRAW PROBE_MEMORY "
+    "PROBE_ARITHMETIC",
     start=0,
 )
 _NAMES = [op.name.lower() for op in Op]
@@ -46,6 +47,7 @@ def load(instruction_set: str) -> ctypes.CDLL:
     library.polyrank_supports.argtypes = [ctypes.c_char_p]
     library.polyrank_supports.restype = ctypes.c_bool
     library.polyrank_multiplies_bfloat16.restype = ctypes.c_bool
+    library.polyrank_has_vnni.restype = ctypes.c_bool
     number = ctypes.c_int64
     address = ctypes.c_void_p
     library.polyrank_run.argtypes = [ctypes.c_char_p, number, number, address, number, address]
@@ -71,6 +73,12 @@ def best_instruction_set() -> str | None:
     if wanted and wanted not in usable:
         raise ConfigError(f"POLYRANK_CPU_ISA is {wanted!r}, but this machine can run: {', '.join(usable) or 'none'}")
     return wanted or next(iter(usable), None)
+
+
+def uses_vnni(instruction_set: str) -> bool:
+    """Whether integer products use VNNI. The libraries for bfloat16 have no other way."""
+    turned_off = os.environ.get("POLYRANK_CPU_VNNI") == "0" and instruction_set not in _ONLY_FOR_BFLOAT16
+    return bool(load(instruction_set).polyrank_has_vnni()) and not turned_off
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Lays matrices out in the panels that csrc/panel.h reads."""
+"""Lays matrices out in the panels that csrc/panel.h and csrc/w8a8.h read."""
 
 import torch
 from torch import Tensor
@@ -8,10 +8,15 @@ from polyrank.kernels.interface import Quantised, Weight
 
 _FORMATS = {torch.int8: 1, torch.float8_e4m3fn: 2, torch.uint8: 3}
 _MXFP4 = 4
+_W8A8 = 5
+_W8A8_VNNI = 6
 _STRIP = 32
+_ROW_OFFSET = 128
 
 
-def format_of(weight: Weight) -> int:
+def format_of(weight: Weight, vnni: bool) -> int:
+    if weight.w8a8:
+        return _W8A8_VNNI if vnni else _W8A8
     return _MXFP4 if weight.is_mxfp4 else _FORMATS.get(weight.data.dtype, 0)
 
 
@@ -36,3 +41,12 @@ def quantised_panels(weight: Quantised, panel: int, paired: bool) -> tuple[Tenso
         return codes.view(weight.codes.dtype), by_group(weight.scales), None
     low, high = codes.reshape(-1, 2, panel).unbind(1)
     return low | high << 4, by_group(weight.scales), None if weight.zeros is None else by_group(weight.zeros)
+
+
+def w8a8_panels(weight: Weight, panel: int) -> Tensor:
+    """Returns the matrix as int32 [panels, 2 + inputs / 4, panel]: scales, the sums' excess, then codes in fours."""
+    assert weight.scales is not None
+    excess = _ROW_OFFSET * weight.data.sum(1, keepdim=True, dtype=torch.int32)
+    words = torch.cat([weight.scales.view(torch.int32), excess, weight.data.view(torch.int32)], dim=1)
+    padded = functional.pad(words, (0, 0, 0, -weight.outputs % panel))
+    return padded.unflatten(0, (-1, panel)).transpose(1, 2)

@@ -12,6 +12,8 @@ from polyrank.models.rounding import ROUNDINGS
 
 Codes = Literal["fp8", "int8", "int4"]  # the type of the quantised weights
 
+W8A8 = "w8a8"  # it is applied as the layers are made, to a checkpoint of any kind
+
 _ALIASES = {"awq_marlin": "awq"}
 _FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
 
@@ -174,8 +176,10 @@ def _published(settings: Any) -> Quantisation:
 
 
 def quantisation_of(fields: Mapping[str, Any], flag: str | None) -> Quantisation | None:
-    """Returns the model's quantisation, from the `fields` of config.json and the --quantization `flag`."""
-    known = sorted({*ROUNDINGS, *_METHODS, *_ALIASES})
+    """Returns how the tensors are quantised, from the `fields` of config.json and the --quantization `flag`."""
+    if flag == W8A8:
+        flag = None
+    known = sorted({W8A8, *ROUNDINGS, *_METHODS, *_ALIASES})
     if flag is not None and flag not in known:
         raise ConfigError(f"--quantization {flag} is not supported; use one of {', '.join(known)}")
     places = [place for place in (fields, fields.get("text_config")) if isinstance(place, Mapping)]
@@ -184,7 +188,7 @@ def quantisation_of(fields: Mapping[str, Any], flag: str | None) -> Quantisation
         if flag and flag not in ROUNDINGS:
             raise ConfigError(
                 f"--quantization is {flag}, but the checkpoint is not quantised. "
-                f"Only {' and '.join(ROUNDINGS)} quantise at load"
+                f"Only {', '.join(ROUNDINGS)} and {W8A8} quantise at load"
             )
         return Quantisation(flag, at_load=True) if flag else None
     own = _published(found[0])

@@ -1,4 +1,4 @@
-// Products of bfloat16 in the tile registers of Intel's AMX. A tile is 16 rows of 64 bytes.
+// Products of bfloat16 or int8 in the tile registers of Intel's AMX. A tile is 16 rows of 64 bytes.
 #pragma once
 
 #include "simd.h"
@@ -23,37 +23,42 @@ struct AmxTiles {
   ~AmxTiles() { _tile_release(); }
 };
 
-// out[32 or 16][32] = block · panel, laid out as in panel.h. Tiles 0 to 3 are sums, 4 and 5 rows, and 6 and 7 weights.
-// A row of the block that was never staged spoils only its own row of `out`.
-template <bool BothHalves>
-NOINLINE void multiply_in_tiles(float* out, const BFloat* block, const BFloat* panel, i64 depth, const char* ahead,
+#define MULTIPLY_TILES(sums, rows, weights)               \
+  if constexpr (Integers) _tile_dpbusd(sums, rows, weights); \
+  else _tile_dpbf16ps(sums, rows, weights)
+
+// out[32 or 16][32] = block · panel, laid out as in panel.h or w8a8.h, whose rows have `row_bytes`. Tiles 0 to 3 are
+// sums, 4 and 5 rows, and 6 and 7 weights. A row of the block that was never staged spoils only its own row of `out`.
+template <bool BothHalves, bool Integers>
+NOINLINE void multiply_in_tiles(void* out, const void* block, const void* panel, i64 row_bytes, const char* ahead,
                                 i64 pace) {
-  constexpr int COLUMNS = 2 * LANES, STEP = AMX_DEPTH * COLUMNS, HALF = AMX_ROWS * COLUMNS;
-  constexpr int PANEL_STRIDE = 2 * COLUMNS * sizeof(BFloat), OUT_STRIDE = COLUMNS * sizeof(float);
-  const i64 fetched = pace * AMX_DEPTH / 2;
+  constexpr int TILE_BYTES = AMX_ROWS * CACHE_LINE, STRIDE = 2 * CACHE_LINE;
+  const i64 fetched = pace * AMX_ROWS;
+  auto* sums = static_cast<char*>(out);
+  auto *rows = static_cast<const char*>(block), *weights = static_cast<const char*>(panel);
   __asm__ volatile("" ::: "memory");  // the intrinsics do not tell the compiler what they read and write
   _tile_zero(0);
   _tile_zero(1);
   _tile_zero(2);
   _tile_zero(3);
-  for (i64 k = 0; k < depth; k += AMX_DEPTH, block += STEP, panel += STEP, ahead += fetched) {
-    _tile_loadd(4, block, CACHE_LINE);
-    _tile_loadd(6, panel, PANEL_STRIDE);
-    _tile_dpbf16ps(0, 4, 6);
-    _tile_loadd(7, panel + COLUMNS, PANEL_STRIDE);
-    _tile_dpbf16ps(1, 4, 7);
+  for (i64 k = 0; k < row_bytes; k += CACHE_LINE, rows += 2 * TILE_BYTES, weights += 2 * TILE_BYTES, ahead += fetched) {
+    _tile_loadd(4, rows, CACHE_LINE);
+    _tile_loadd(6, weights, STRIDE);
+    MULTIPLY_TILES(0, 4, 6);
+    _tile_loadd(7, weights + CACHE_LINE, STRIDE);
+    MULTIPLY_TILES(1, 4, 7);
     if constexpr (BothHalves) {
-      _tile_loadd(5, block + HALF, CACHE_LINE);
-      _tile_dpbf16ps(2, 5, 6);
-      _tile_dpbf16ps(3, 5, 7);
+      _tile_loadd(5, rows + TILE_BYTES, CACHE_LINE);
+      MULTIPLY_TILES(2, 5, 6);
+      MULTIPLY_TILES(3, 5, 7);
     }
     prefetch(ahead, fetched);
   }
-  _tile_stored(0, out, OUT_STRIDE);
-  _tile_stored(1, out + LANES, OUT_STRIDE);
+  _tile_stored(0, sums, STRIDE);
+  _tile_stored(1, sums + CACHE_LINE, STRIDE);
   if constexpr (BothHalves) {
-    _tile_stored(2, out + HALF, OUT_STRIDE);
-    _tile_stored(3, out + HALF + LANES, OUT_STRIDE);
+    _tile_stored(2, sums + 2 * TILE_BYTES, STRIDE);
+    _tile_stored(3, sums + 2 * TILE_BYTES + CACHE_LINE, STRIDE);
   }
   __asm__ volatile("" ::: "memory");
 }

@@ -68,7 +68,8 @@ struct Experts {
 
   i64 pairs() const { return gate_up.rows * choices; }
   i64 staged_floats() const {
-    return (pairs() + std::min(pairs(), experts) * BLOCK_ROWS) * std::max(gate_up.depth(), down.depth());
+    const i64 most_blocks = pairs() / BLOCK_ROWS + std::min(pairs(), experts);
+    return most_blocks * std::max(gate_up.block_bytes(), down.block_bytes()) / sizeof(float);
   }
   i64 scratch_bytes() const { return (staged_floats() + pairs() * (3 * down.inputs + down.outputs)) * sizeof(float); }
 
@@ -110,7 +111,7 @@ struct Experts {
     own.rows = group.rows;
     own.out += group.first * all.outputs;
     if (own.bias) own.bias += group.expert * all.outputs;
-    view.shared += group.first_block * BLOCK_ROWS * all.depth() * sizeof(float);
+    view.shared += group.first_block * all.block_bytes();
     return own;
   }
 

@@ -152,6 +152,7 @@ struct AdaptedLinear {
   template <class T> struct Epilogue {
     const AdaptedLinear& call;
     const Plan& plan;
+    const Activation* activation;
 
     // Calls body(piece, its first row in the block, that row's place in the block, rows, column in the slice).
     template <class Body> INLINE void for_pieces(i64 block, i64 column, Body&& body) const {
@@ -198,9 +199,9 @@ struct AdaptedLinear {
     }
   };
 
-  template <class T> void run(Worker& worker, Plan& plan) const {
+  template <class T> void run(Worker& worker, Plan& plan, const Activation* activation) const {
     worker.run(1 + linear.blocks(), [&](i64 task, i64) {
-      if (task) return linear.stage_block<T>(worker, task - 1);
+      if (task) return linear.stage_block<T>(worker, task - 1, nullptr, true);
       make<T>(plan);
       worker.phase->tasks = plan.pieces.size();
     });
@@ -209,7 +210,18 @@ struct AdaptedLinear {
       work_on<T>(worker, plan.pieces[index], index == fetched, plan.pieces[next]);
       fetched = plan.pieces[index].expanded && plan.pieces[index].ranks ? next : -1;
     });
-    linear.multiply_panels<T>(worker, Epilogue<T>{*this, plan});
+    linear.multiply_panels<T>(worker, Epilogue<T>{*this, plan, activation});
+  }
+};
+
+// A product with an activation fused in too, as `NoEpilogue` describes. Without adapters it has no tiles.
+struct GatedLinear {
+  AdaptedLinear product;
+  Activation activation;
+
+  template <class T> void run(Worker& worker, Plan& plan) const {
+    if (product.lora.tile_count) product.run<T>(worker, plan, &activation);
+    else product.linear.run<T>(worker, &activation);
   }
 };
 

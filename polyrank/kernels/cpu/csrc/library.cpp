@@ -1,8 +1,10 @@
 // The C ABI: run a list of kernel calls on torch's worker threads. Compiled once for each instruction set.
 #include <chrono>
 #include <string_view>
-#if defined(__x86_64__) && defined(__linux__)
+#ifdef __x86_64__
 #include <cpuid.h>
+#endif
+#if defined(__x86_64__) && defined(__linux__)
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
@@ -19,8 +21,9 @@ namespace {
 
 // Mirrored in library.py. Every field of a call is eight bytes wide.
 enum Op : i64 {
-  EMBED, GATHER, LINEAR, ADAPTED_LINEAR, LORA, ADAPT_EMBEDDING, ADAPT_HEAD, ADD_NORM, GATE, ROTATE_AND_STORE, ATTENTION,
-  NORMALISE, SELECT_COLUMNS, ROUTE, EXPERTS, CONVOLVE, DELTA_RULE, DRAW, PROBE_MEMORY, PROBE_ARITHMETIC
+  EMBED, GATHER, LINEAR, ADAPTED_LINEAR, GATED_LINEAR, LORA, ADAPT_EMBEDDING, ADAPT_HEAD, ADD_NORM, GATE,
+  ROTATE_AND_STORE, ATTENTION, NORMALISE, SELECT_COLUMNS, ROUTE, EXPERTS, CONVOLVE, DELTA_RULE, DRAW, PROBE_MEMORY,
+  PROBE_ARITHMETIC
 };
 enum Type : i64 { FLOAT32, BFLOAT16, FLOAT16 };
 
@@ -31,6 +34,7 @@ struct Call {
     Gather gather;
     Linear linear;
     AdaptedLinear adapted_linear;
+    GatedLinear gated_linear;
     Lora lora;
     AddNorm add_norm;
     Gate gate;
@@ -68,7 +72,7 @@ void note(std::atomic<i64>& time) {
   time.compare_exchange_strong(unset, std::chrono::duration_cast<std::chrono::nanoseconds>(now).count());
 }
 
-bool is_product(const Call& call) { return call.op == LINEAR || call.op == ADAPTED_LINEAR; }
+bool is_product(const Call& call) { return call.op == LINEAR || call.op == ADAPTED_LINEAR || call.op == GATED_LINEAR; }
 
 i64 scratch_bytes(const Call& call) {
   if (call.op == EXPERTS) return call.experts.scratch_bytes();
@@ -86,13 +90,14 @@ template <class T> void work(i64 thread, i64, void* context) try {
   for (const Call *call = job.calls, *end = call + job.count; call < end; ++call) {
     if (is_product(*call)) {
       const Call* next = std::find_if(call + 1, end, is_product);
-      worker.following = next < end ? next->linear.first_weights<T>(worker) : Stream();
+      worker.following = next < end ? next->linear.first_weights<T>(worker, next->op == GATED_LINEAR) : Stream();
     }
     switch (call->op) {
       case EMBED: call->embed.run<T>(worker); break;
       case GATHER: call->gather.run<T>(worker); break;
-      case LINEAR: call->linear.run<T>(worker); break;
-      case ADAPTED_LINEAR: call->adapted_linear.run<T>(worker, job.plan); break;
+      case LINEAR: call->linear.run<T>(worker, nullptr); break;
+      case ADAPTED_LINEAR: call->adapted_linear.run<T>(worker, job.plan, nullptr); break;
+      case GATED_LINEAR: call->gated_linear.run<T>(worker, job.plan); break;
       case LORA: call->lora.run<T>(worker); break;
       case ADAPT_EMBEDDING: call->lora.adapt_embedding<T>(worker); break;
       case ADAPT_HEAD: call->lora.adapt_head<T>(worker); break;
@@ -121,10 +126,11 @@ using ParallelFor = int32_t (*)(i64 begin, i64 end, i64 grain, void (*body)(i64,
 // Linux gives a process the tile registers only once it has asked for them.
 bool may_use_amx() {
 #if defined(__x86_64__) && defined(__linux__)
-  constexpr unsigned AMX_BF16 = 1 << 22, AMX_TILE = 1 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
+  constexpr unsigned AMX_BF16 = 1 << 22, AMX_TILE = 1 << 24, AMX_INT8 = 1 << 25;
+  constexpr unsigned REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
   unsigned eax, ebx, ecx, edx = 0;
   __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
-  return edx & AMX_BF16 && edx & AMX_TILE && !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+  return edx & AMX_BF16 && edx & AMX_TILE && edx & AMX_INT8 && !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
 #else
   return false;
 #endif
@@ -136,6 +142,20 @@ extern "C" {
 
 i64 polyrank_panel() { return PANEL; }
 bool polyrank_multiplies_bfloat16() { return std::is_same_v<Staged<BFloat>, BFloat>; }
+
+// Whether the processor has VNNI for vectors of this library's width.
+bool polyrank_has_vnni() {
+#if defined(__AVX512F__)
+  return __builtin_cpu_supports("avx512vnni");
+#elif defined(VNNI_DOT)
+  constexpr unsigned AVX_VNNI = 1 << 4;
+  unsigned eax = 0, ebx, ecx, edx;
+  __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
+  return eax & AVX_VNNI;
+#else
+  return false;
+#endif
+}
 
 // Ask the portable build only: the others may not get as far as answering.
 bool polyrank_supports(const char* instruction_set) {

@@ -4,7 +4,9 @@
 #pragma once
 
 #include "panel.h"
+#include "rowwise.h"
 #include "team.h"
+#include "w8a8.h"
 
 namespace {
 
@@ -12,7 +14,11 @@ constexpr i64 GROUP_BYTES = 256 << 10;  // staged rows that meet each panel in t
 constexpr i64 UPCOMING_BYTES = 256 << 10, UPCOMING_PACE = 8 * CACHE_LINE;
 
 // What is done to a block of outputs while it is in L1. `expect` comes before its product, and `apply` after.
+// With an `activation`, the outputs are gates and then as many values, each in whole panels, and only their product is
+// stored.
 struct NoEpilogue {
+  const Activation* activation = nullptr;
+
   void expect(i64, i64) const {}
   void apply(Block&, i64, i64) const {}
 };
@@ -30,17 +36,24 @@ struct Linear {
   i64 blocks() const { return ceil_div(rows, BLOCK_ROWS); }
   i64 first_row(i64 block) const { return block * rows / blocks(); }
   i64 block_of(i64 row) const { return ((row + 1) * blocks() - 1) / rows; }
-  i64 scratch_bytes() const { return blocks() * BLOCK_ROWS * depth() * sizeof(float); }
+  bool has_integers() const { return format >= W8A8; }
+  i64 integer_depth() const { return round_up(inputs, ROTATION); }
+
+  // A block's room in the scratch. With w8a8 the integers come after the floats, which only adapters read.
+  i64 float_block_bytes() const { return BLOCK_ROWS * depth() * sizeof(float); }
+  i64 block_bytes() const { return float_block_bytes() + (has_integers() ? IntegerBlock::bytes(integer_depth()) : 0); }
+  i64 scratch_bytes() const { return blocks() * block_bytes(); }
 
   i64 panels() const { return ceil_div(outputs, PANEL); }
 
   template <class T> i64 panel_bytes() const {
+    if (has_integers()) return IntegerPanel::bytes(integer_depth());
     return PANEL * depth() * (format == PLAIN ? 2 * sizeof(T) : format >= INT4 ? 1 : 2) / 2;
   }
 
   // The same product from a later panel on.
   template <class T> Linear from_panel(i64 panel) const {
-    const i64 factors = format == PLAIN ? 0 : panel * ceil_div(depth(), group) * PANEL;
+    const i64 factors = !scales && !zeros ? 0 : panel * ceil_div(depth(), group) * PANEL;
     Linear rest = *this;
     rest.weight = static_cast<const char*>(weight) + panel * panel_bytes<T>();
     if (scales) rest.scales += factors;
@@ -50,28 +63,46 @@ struct Linear {
 
   // Of blocks. If there are several, each thread gets whole ones, and so the same rows as in the kernels around.
   template <class T> i64 groups(const Worker& worker) const {
-    const i64 least = ceil_div(blocks(), std::max<i64>(8, GROUP_BYTES / (BLOCK_ROWS * depth() * sizeof(Staged<T>))));
+    const i64 row_bytes = has_integers() ? integer_depth() : depth() * sizeof(Staged<T>);
+    const i64 least = ceil_div(blocks(), std::max<i64>(8, GROUP_BYTES / (BLOCK_ROWS * row_bytes)));
     return least < worker.threads ? least : std::min(blocks(), round_up(least, worker.threads));
   }
 
-  template <class T> Stream first_weights(const Worker& worker) const {
-    const i64 panel = worker.first_task(groups<T>(worker) * panels(), worker.thread) % panels();
-    const i64 bytes = std::min(UPCOMING_BYTES, (panels() - panel) * panel_bytes<T>());
+  // A task is a group of blocks against one panel or, if `gated`, against a panel of gates and then one of values.
+  template <class T> Stream first_weights(const Worker& worker, bool gated) const {
+    const i64 columns = gated ? panels() / 2 : panels();
+    const i64 panel = worker.first_task(groups<T>(worker) * columns, worker.thread) % columns;
+    const i64 bytes = std::min(UPCOMING_BYTES, (columns - panel) * panel_bytes<T>());
     return Stream(static_cast<const char*>(weight) + panel * panel_bytes<T>(), bytes, ceil_div(bytes, UPCOMING_PACE));
   }
 
   template <class T> Staged<T>* staged(const Worker& worker, i64 block) const {
-    return reinterpret_cast<Staged<T>*>(worker.shared) + block * BLOCK_ROWS * depth();
+    return reinterpret_cast<Staged<T>*>(worker.shared + block * block_bytes());
+  }
+
+  IntegerBlock staged_integers(const Worker& worker, i64 block) const {
+    return {reinterpret_cast<uint8_t*>(worker.shared + block * block_bytes() + float_block_bytes()), integer_depth()};
   }
 
   // With an `index`, row i is x[index[i]].
-  template <class T> NOINLINE void stage_block(const Worker& worker, i64 block, const int32_t* index = nullptr) const {
+  template <class T>
+  NOINLINE void stage_block(const Worker& worker, i64 block, const int32_t* index = nullptr, bool adapted = false) const {
     const i64 first = first_row(block), height = first_row(block + 1) - first;
     for (i64 r = 0; r < height; ++r) {
       Staged<T>* to = staged<T>(worker, block) + r * STRIP;
       const float* from = x + (index ? index[first + r] : first + r) * inputs;
+      if (has_integers()) staged_integers(worker, block).stage(r, from, inputs);
+      if (has_integers() && !adapted) continue;
       for (i64 k = 0; k < inputs; k += STRIP) stage(to + k * BLOCK_ROWS, from + k, inputs - k, STRIP);
     }
+  }
+
+  NOINLINE void store_block(const Block& sums, i64 row, i64 height, i64 column, const Activation* activation) const {
+    const i64 width = activation ? outputs / 2 : outputs;
+    float* to = out + row * width + column;
+    if (column >= width) return activation->apply_in_place<PANEL>(to - width, width, sums[0], height);
+    for (i64 r = 0; r < height; ++r, to += width)
+      UNROLL for (int at = 0; at < PANEL; at += LANES) store(to + at, load(sums[r] + at), width - column - at);
   }
 
   template <class Epilogue, class Product>
@@ -85,9 +116,7 @@ struct Linear {
       for (i64 r = 0; r < height; ++r) store(sums[r] + at, load(sums[r] + at) + offset);
     }
     epilogue.apply(sums, block, column);
-    for (i64 r = 0; r < height; ++r)
-      UNROLL for (int at = 0; at < PANEL; at += LANES)
-        store(out + (row + r) * outputs + column + at, load(sums[r] + at), outputs - column - at);
+    store_block(sums, row, height, column, epilogue.activation);
   }
 
   // Blocks `first` to `last` against a panel. Each fetches its share of the next panel, which has `bytes`.
@@ -98,6 +127,16 @@ struct Linear {
     for (i64 block = first; block < last; ++block, next += pace * steps)
       compute(block, column, epilogue, [&](Block& sums, i64 height) {
         multiply(sums, height, staged<T>(worker, block), panel, depth(), next, pace);
+      });
+  }
+
+  template <class Epilogue>
+  NOINLINE void sweep_integers(const Worker& worker, i64 first, i64 last, i64 column, const IntegerPanel& panel,
+                               const char* next, const Epilogue& epilogue) const {
+    const i64 steps = integer_depth() / 4, pace = ceil_div(IntegerPanel::bytes(integer_depth()), steps * (last - first));
+    for (i64 block = first; block < last; ++block, next += pace * steps)
+      compute(block, column, epilogue, [&](Block& sums, i64 height) {
+        multiply_integers(sums, height, staged_integers(worker, block), panel, format == W8A8_VNNI, next, pace);
       });
   }
 
@@ -140,6 +179,11 @@ struct Linear {
         if constexpr (std::is_same_v<Epilogue, NoEpilogue>)  // only experts have this format
           sweep_quantised<T, MXFP4>(worker, first, last, panel, next, ahead, epilogue);
         return;
+      case W8A8:
+      case W8A8_VNNI: {
+        const auto& own = *reinterpret_cast<const IntegerPanel*>(values + panel * bytes);
+        return sweep_integers(worker, first, last, panel * PANEL, own, ahead, epilogue);
+      }
       case PLAIN:
         const T* own = reinterpret_cast<const T*>(values + panel * bytes);
         return sweep<T>(worker, first, last, panel * PANEL, own, ahead, bytes, epilogue);
@@ -147,17 +191,21 @@ struct Linear {
   }
 
   template <class T, class Epilogue> void multiply_panels(Worker& worker, const Epilogue& epilogue) const {
-    const i64 count = groups<T>(worker);
+    const i64 count = groups<T>(worker), columns = epilogue.activation ? panels() / 2 : panels();
     worker.upcoming = worker.following;
-    worker.run(count * panels(), [&](i64 task, i64 next_task) {
-      const i64 first = task / panels() * blocks() / count, last = (task / panels() + 1) * blocks() / count;
-      multiply_panel<T>(worker, first, last, task % panels(), next_task % panels(), next_task == task, epilogue);
+    worker.run(count * columns, [&](i64 task, i64 next_task) {
+      const i64 first = task / columns * blocks() / count, last = (task / columns + 1) * blocks() / count;
+      for (i64 panel = task % columns; panel < panels(); panel += columns) {
+        const bool ends_task = panel + columns >= panels();
+        const i64 next = ends_task ? next_task % columns : panel + columns;
+        multiply_panel<T>(worker, first, last, panel, next, ends_task && next_task == task, epilogue);
+      }
     });
   }
 
-  template <class T> void run(Worker& worker) const {
+  template <class T> void run(Worker& worker, const Activation* activation) const {
     worker.run(blocks(), [&](i64 block, i64) { stage_block<T>(worker, block); });
-    multiply_panels<T>(worker, NoEpilogue{});
+    multiply_panels<T>(worker, NoEpilogue{activation});
   }
 };
 
@@ -167,12 +215,17 @@ struct Embed {
   const void* weight;
   const int32_t* ids;
   i64 rows, width;
+  Format format;
   double scale;
 
   template <class T> void run(Worker& worker) const {
     constexpr int P = PAIR<T>;
     worker.for_rows(rows, [&](i64 row) {
       i64 id = ids[row];
+      if (format >= W8A8) {
+        const char* panel = static_cast<const char*>(weight) + id / PANEL * IntegerPanel::bytes(round_up(width, ROTATION));
+        return restore_row(out + row * width, width, *reinterpret_cast<const IntegerPanel*>(panel), id % PANEL, scale);
+      }
       const T* first = static_cast<const T*>(weight) + id / PANEL * PANEL * round_up(width, STRIP) + id % PANEL * P;
       for (i64 k = 0; k < width; k += LANES) {
         T values[LANES];

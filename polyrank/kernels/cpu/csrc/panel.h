@@ -37,13 +37,15 @@ NOINLINE void multiply(Block& out, const Left* block, const T* panel, i64 depth,
 template <class Left, class T>
 INLINE void multiply(Block& out, i64 height, const Left* block, const T* panel, i64 depth, const char* ahead, i64 pace) {
 #ifdef __AMX_BF16__
-  (height > AMX_ROWS ? multiply_in_tiles<true> : multiply_in_tiles<false>)(out[0], block, panel, depth, ahead, pace);
+  const auto multiply = height > AMX_ROWS ? multiply_in_tiles<true, false> : multiply_in_tiles<false, false>;
+  multiply(out, block, panel, depth * sizeof(T), ahead, pace);
 #else
   with_constant<BLOCK_ROWS>(height, [&](auto rows) { multiply<rows.value>(out, block, panel, depth, ahead, pace); });
 #endif
 }
 
-enum Format : i64 { PLAIN, INT8, FP8, INT4, MXFP4 };  // mirrored in packing.py
+// Mirrored in packing.py. The last two have the same layout, and differ in the instructions that multiply them.
+enum Format : i64 { PLAIN, INT8, FP8, INT4, MXFP4, W8A8, W8A8_VNNI };
 
 template <bool Signed> INLINE Ints load_bytes(const uint8_t* from) {
 #if defined(__AVX512F__)

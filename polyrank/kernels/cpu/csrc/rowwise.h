@@ -68,16 +68,28 @@ struct Activation {
   double linear, cubic, limit, offset;
   i64 plain_sigmoid;
 
-  NOINLINE void apply(float* out, const float* gates, const float* values, i64 width) const {
-    const float linear = this->linear, cubic = this->cubic, offset = this->offset;
-    const Vec most = splat(limit);
-    for (i64 i = 0; i < width; i += LANES) {
-      Vec gate = load(gates + i, width - i), value = load(values + i, width - i);
+  // Returns the function of a vector of gates and one of values.
+  INLINE auto function() const {
+    return [linear = float(linear), cubic = float(cubic), offset = float(offset), most = splat(limit),
+            plain_sigmoid = plain_sigmoid](Vec gate, Vec value) __attribute__((always_inline)) {
       gate = gate > most ? most : gate;
       value = (value > most ? most : value < -most ? -most : value) + offset;
       if (!plain_sigmoid) value *= gate;
-      store(out + i, value / (1.f + exponential(-gate * (linear + cubic * gate * gate))), width - i);
-    }
+      return value / (1.f + exponential(-gate * (linear + cubic * gate * gate)));
+    };
+  }
+
+  NOINLINE void apply(float* out, const float* gates, const float* values, i64 width) const {
+    const auto gated = function();
+    for (i64 i = 0; i < width; i += LANES)
+      store(out + i, gated(load(gates + i, width - i), load(values + i, width - i)), width - i);
+  }
+
+  // The rows of `gates` are `stride` apart, and those of `values` follow each other.
+  template <int Width> NOINLINE void apply_in_place(float* gates, i64 stride, const float* values, i64 rows) const {
+    const auto gated = function();
+    for (; rows--; gates += stride, values += Width)
+      UNROLL for (int i = 0; i < Width; i += LANES) store(gates + i, gated(load(gates + i), load(values + i)));
   }
 };
 
