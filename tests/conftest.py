@@ -44,7 +44,7 @@ def pytest_collection_finish():
 def ranks_from_a_fork_server():
     with pytest.MonkeyPatch.context() as patch:
         if not torch.cuda.is_available():
-            patch.setattr("polyrank.core.distributed.workers.start_rank", ForkedRank)
+            patch.setattr("polyrank.core.distributed.workers.start_process", ForkedRank)
         yield
 
 

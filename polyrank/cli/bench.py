@@ -170,10 +170,11 @@ def _add_bench_host(parser: argparse.ArgumentParser) -> None:
 
 
 def _bench_host(arguments: argparse.Namespace) -> None:
-    from polyrank.bench.engine.host import measure
+    from polyrank.bench.engine import front_end, host
     from polyrank.bench.engine.in_process import table
 
-    _show(arguments, measure(arguments.repeats, arguments.fraction), table)
+    sizes = arguments.repeats, arguments.fraction
+    _show(arguments, host.measure(*sizes) | front_end.measure(*sizes), table)
 
 
 def _add_bench_structured(parser: argparse.ArgumentParser) -> None:

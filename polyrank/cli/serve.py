@@ -6,7 +6,7 @@ import os
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from polyrank.cli.config_file import read_config
 from polyrank.cli.flags import add_engine_flags, count, engine_options, json_value, positive
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Tenants = dict[str, ConfiguredTenant]
+
+# A smaller CPU makes too few tokens for HTTP to hold it up, so a second process would only cost memory.
+_CORES_FOR_TWO_PROCESSES = {"cuda": 3, "cpu": 8}
 
 
 def _lora_module(text: str) -> tuple[str, str]:
@@ -125,6 +128,17 @@ def cluster_settings(arguments: argparse.Namespace, tenants: Tenants) -> "Settin
     )
 
 
+def _with_engine_process(options: dict[str, Any]) -> dict[str, Any]:
+    """Settles `--engine-process auto`, which only a server turns on."""
+    from polyrank.core.worker import host_limits, memory_plan
+
+    if options.get("engine_process", "auto") != "auto":
+        return options
+    device = memory_plan.choose_device(options.get("device", "auto"))
+    has_cores = host_limits.usable_cores() >= _CORES_FOR_TWO_PROCESSES[device.type]
+    return options | {"engine_process": "on" if has_cores else "off"}
+
+
 def _serve(arguments: argparse.Namespace) -> None:
     _run(*completed(arguments))
 
@@ -143,7 +157,7 @@ def _run(arguments: argparse.Namespace, tenants: Tenants) -> None:
             from polyrank.cluster import deploy
 
             return deploy.run(cluster_settings(arguments, tenants), arguments.ray_address, listener, metrics)
-        with Engine(**engine_options(arguments)) as engine:
+        with Engine(**_with_engine_process(engine_options(arguments))) as engine:
             if arguments.config:
                 engine.tenants.configure(tenants)
             launch_adapters(engine, arguments.lora_modules)

@@ -62,6 +62,11 @@ class EngineConfig(BaseModel):
     async_scheduling: bool | None = Field(
         None, description="prepare a step while the last one runs (default: on a GPU, and with over two CPU threads)"
     )
+    engine_process: Literal["auto", "on", "off"] = Field(
+        "auto",
+        description="run the scheduler and the model in a process apart from HTTP and tokenising; "
+        "with auto, only `polyrank serve` does, where it has cores to spare",
+    )
     speculative_config: SpeculativeConfig | None = Field(
         None, description='draft tokens from the text so far, as JSON: {"method": "ngram", "num_speculative_tokens": 4}'
     )

@@ -9,11 +9,12 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
+from polyrank.core.engine_core.client import CoreClient
+from polyrank.core.engine_core.outputs import OutputSink
 from polyrank.core.frontend.detokenizer import IncrementalDetokenizer
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.request import SamplingParams
 from polyrank.core.results import Choice, Delta, PendingDeltas, Result
-from polyrank.core.scheduler.loop import EngineLoop, OutputSink
 from polyrank.core.scheduler.output import EngineOutput
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.errors import EngineError, RequestError, UnavailableError
@@ -39,7 +40,7 @@ class Generation:
 
     def __init__(
         self,
-        loop: EngineLoop,
+        core: CoreClient,
         host: HostTier,
         codec: Tokenizer,
         sequences: list[Sequence],
@@ -53,7 +54,7 @@ class Generation:
         self.params: SamplingParams = params
         self.media = Counter(item.modality for item in sequences[0].media)
         self.codec = codec
-        self._loop = loop
+        self._core = core
         self._host = host
         self._unsent = sequences
         self._unfinished = {sequence.id: index for index, sequence in enumerate(sequences)}  # to the choice's index
@@ -62,7 +63,6 @@ class Generation:
             for _ in sequences
         ]
         self._parsers = [form.parser() for _ in sequences if form.markers]
-        self._constraints = [sequence.constraint for sequence in sequences]
         self._held_back: list[EngineOutput] = []
         self._report = sequences[0].report
         self._form = form
@@ -130,11 +130,11 @@ class Generation:
         weights = {digest: await _await_shared(future) for digest, future in loading.items()}
         for sequence in sequences:
             sequence.weights = weights
-        self._loop.submit(sequences, sink)
+        await self._core.submit(sequences, sink)
 
     def _abort(self) -> None:
         for sequence_id in self._unfinished:
-            self._loop.abort(sequence_id)
+            self._core.abort(sequence_id)
         self._unfinished.clear()
 
     def _receive(
@@ -157,9 +157,8 @@ class Generation:
 
     def _read(self, output: EngineOutput) -> Delta:
         if output.error is not None:
-            constraint = self._constraints[self._unfinished[output.sequence]]
-            if constraint and output.finish and constraint.error:
-                raise RequestError(f"The grammar could not be followed: {constraint.error[:500]}", self._form.field)
+            if output.finish == "grammar_error":
+                raise RequestError(f"The grammar could not be followed: {output.error[:500]}", self._form.field)
             if output.finish:
                 raise EngineError(output.error)
             raise UnavailableError(output.error)
@@ -173,7 +172,7 @@ class Generation:
             if output.finish != "stop" or count < len(output.tokens):
                 delta.text += detokenizer.push(token.id, may_stop=earlier_tokens + count >= self.params.min_tokens)
             if detokenizer.stopped:
-                self._loop.abort(output.sequence)
+                self._core.abort(output.sequence)
                 break
         if output.finish or detokenizer.stopped:
             delta.text += detokenizer.flush()
@@ -184,7 +183,7 @@ class Generation:
         if self._parsers:
             self._parse(delta)
         if delta.index == 0:
-            self.result.cached_tokens = output.cached_tokens
+            self.result.cached_tokens = self.result.cached_tokens or output.cached_tokens
             self.result.pooled += output.pooled
         if not self.result.started:
             self.result.started = self._report.started or time.time()

@@ -53,7 +53,6 @@ class Family:
     """Describes the checkpoints of one `model_type`. This is a text model like Llama; subclasses say what differs."""
 
     description: ClassVar[str] = "a native family"  # for the log
-    allocates_in_steps: ClassVar[bool] = False  # its language model makes new tensors in every forward pass
     decoder_path: ClassVar[str] = "model"
     decoder_class: ClassVar[type[Decoder]] = Decoder
     unused_prefixes: ClassVar[tuple[str, ...]] = ()  # of tensors that its checkpoints hold and transformers ignores

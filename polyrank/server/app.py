@@ -20,8 +20,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from polyrank import __version__
-from polyrank.core.engine import Engine, tune_interpreter
-from polyrank.core.worker.host_limits import keep_freed_memory, return_freed_memory
+from polyrank.core.engine import Engine
+from polyrank.core.worker import process_tuning
 from polyrank.errors import AdapterError, ConfigError, PolyrankError, UnavailableError
 from polyrank.server.audit import Audit
 from polyrank.server.auth import Keys, RequireKeys, refuse_unknown_route
@@ -141,11 +141,17 @@ def port_of(listener: socket.socket) -> int:
 class Server(uvicorn.Server):
     """A uvicorn server that drains.
 
-    At a signal it stops listening, and requests that outlast the deadline end with an error rather than a dropped
-    connection.
+    At a signal, or once `must_stop` says so, it stops listening. Requests that outlast the deadline end with an error
+    rather than a dropped connection.
     """
 
-    def __init__(self, app: ASGIApp, drain_seconds: int, cancel_all: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        drain_seconds: int,
+        cancel_all: Callable[[], None],
+        must_stop: Callable[[], bool] = lambda: False,
+    ) -> None:
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -157,6 +163,10 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._cancel_all = cancel_all
         self._drain_seconds = drain_seconds
+        self._must_stop = must_stop
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._must_stop()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(self._drain_seconds, self._cancel_all)
@@ -176,7 +186,7 @@ def http_server(
             reservation.cancel(UnavailableError("The server is shutting down"))
 
     app = create_app(engine, keys, most_queued, metrics_port, strict_fields)
-    return Server(app, drain_seconds, cancel_all)
+    return Server(app, drain_seconds, cancel_all, lambda: bool(engine.lost))
 
 
 def launch_adapters(engine: Engine, adapters: Sequence[tuple[str, str]]) -> None:
@@ -190,10 +200,7 @@ def launch_adapters(engine: Engine, adapters: Sequence[tuple[str, str]]) -> None
 
 
 def tune_process(engine: Engine) -> None:
-    tune_interpreter()
-    return_freed_memory()
-    if engine.allocates_in_steps and engine.kernels.startswith("cpu"):
-        keep_freed_memory()
+    process_tuning.tune_process(engine.allocates_in_steps, engine.kernels)
 
 
 def serve(
@@ -205,11 +212,13 @@ def serve(
     metrics_listener: socket.socket | None = None,
     strict_fields: bool = False,
 ) -> None:
-    """Serves until SIGINT or SIGTERM."""
+    """Serves until SIGINT or SIGTERM, or until the engine's process dies."""
     tune_process(engine)
     metrics_port = port_of(metrics_listener) if metrics_listener else None
     server = http_server(engine, keys, most_queued, drain_seconds, metrics_port, strict_fields)
     run_until_signalled(server, listener, metrics_listener)
+    if engine.lost:
+        raise UnavailableError(engine.lost)
 
 
 def run_until_signalled(

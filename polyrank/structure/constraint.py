@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -85,23 +86,29 @@ class Grammars:
             return self._tokenizer
 
     def constraint(self, answer_format: AnswerFormat, scope: bytes) -> Constraint:
-        """Returns the compiled constraint for an answer format.
+        """Returns the compiled constraint for an answer format."""
+        field = answer_format.field
+        grammar = answer_format.grammar(cache(partial(self.special_token, field=field)))
+        if len(grammar) > 2 * MOST_GRAMMAR_CHARACTERS:
+            raise RequestError(f"The grammar has more than {MOST_GRAMMAR_CHARACTERS:,} characters", field)
+        return self.compile(grammar, scope, field)
+
+    def special_token(self, text: str, field: str) -> int | None:
+        """Returns the special token that a text spells, if any. `field` is the request's, to blame for an error."""
+        tokenizer = self._open(field)
+        tokens = tokenizer.tokenize_str(text, parse_special=True)
+        return tokens[0] if len(tokens) == 1 and tokenizer.is_special_token(tokens[0]) else None
+
+    def compile(self, grammar: str, scope: bytes, field: str) -> Constraint:
+        """Compiles a grammar, unless it is in the cache.
 
         The cache is keyed by `scope`, since otherwise the time to compile would tell one tenant about another's
         grammars.
         """
         from llguidance import LLMatcher, LLParserLimits
 
-        tokenizer = self._open(answer_format.field)
-
-        def special(text: str) -> int | None:
-            tokens = tokenizer.tokenize_str(text, parse_special=True)
-            return tokens[0] if len(tokens) == 1 and tokenizer.is_special_token(tokens[0]) else None
-
-        grammar = answer_format.grammar(special)
+        tokenizer = self._open(field)
         key = scope, grammar
-        if len(grammar) > 2 * MOST_GRAMMAR_CHARACTERS:
-            raise RequestError(f"The grammar has more than {MOST_GRAMMAR_CHARACTERS:,} characters", answer_format.field)
         with self._lock:
             known = self._compiled.get(key)
         if not known:
@@ -110,7 +117,7 @@ class Grammars:
             matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
             matcher.compute_bitmask()  # builds the lexer's first states here, off the engine's thread
             if matcher.is_error():
-                raise RequestError(f"The grammar cannot be followed: {matcher.get_error()[:500]}", answer_format.field)
+                raise RequestError(f"The grammar cannot be followed: {matcher.get_error()[:500]}", field)
             with self._lock:
                 known = self._compiled[key] = Constraint(matcher, ceil_div(tokenizer.vocab_size, 32))
         return known

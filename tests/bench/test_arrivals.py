@@ -104,6 +104,4 @@ def test_an_answer_that_is_cut_short_is_an_error():
 def test_the_search_ends_beside_a_failure_from_any_start(start, capacity, found):
     tried = []
     assert highest_rate(lambda rate: tried.append(rate) or rate <= capacity, start) == found
-    assert (
-        len(set(tried)) == len(tried) <= (2 if (start, capacity) == (0.84, 0.9) else 12)
-    )
+    assert len(set(tried)) == len(tried) <= (2 if (start, capacity) == (0.84, 0.9) else 12)

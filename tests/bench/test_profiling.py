@@ -66,6 +66,9 @@ def test_bench_roofline_at_a_small_scale(lm, tmp_path, capsys):
 def test_bench_host_at_a_small_scale(tmp_path):
     main(["bench", "host", "--fraction", "0.03", "--repeats", "1", "--json", str(tmp_path / "out")])
     report = json.loads((tmp_path / "out").read_text())
+    streamed = [report.pop(name) for name in list(report) if name.startswith("front end")]
+    assert len(streamed) == 3
+    assert all(each["tokens_per_core_second"] > 0 and 1 <= each["tokens_per_event"] <= 8 for each in streamed)
     assert len(report) == 5
     assert all(7 <= each["sequences_per_step"] <= 8 and each["median_ms"] > 0 for each in report.values())
 

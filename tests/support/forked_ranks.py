@@ -1,9 +1,10 @@
-"""Starts an engine's other ranks from the fork server.
+"""Starts an engine's other ranks, and its core's process, from the fork server.
 
 A rank runs the same code over the same pipes as in production, where each is a new interpreter. Servers that tests
 launch as processes still start theirs that way, and so do engines on a GPU, since CUDA does not survive a fork.
 """
 
+import importlib
 import multiprocessing.connection
 import threading
 from multiprocessing.reduction import DupFd
@@ -25,17 +26,16 @@ def _detach(duplicate):
     return duplicate.detach()
 
 
-def _run_rank(*descriptors):
-    from polyrank.core.distributed import worker_main
-
-    worker_main.run(*descriptors)
+def _run(program, *descriptors):
+    importlib.import_module(program).run(*descriptors)
 
 
 class ForkedRank:
-    """Has what `Worker` and the tests use of a `subprocess.Popen`."""
+    """Has what the engine and the tests use of a `subprocess.Popen`."""
 
-    def __init__(self, *descriptors):
-        self._process = fork(_run_rank, *map(_Descriptor, descriptors))
+    def __init__(self, program, *descriptors, **_):
+        self._process = fork(_run, program, *map(_Descriptor, descriptors))
+        self.pid = self._process.pid
         self._lock = threading.Lock()  # only one thread may read the exit status
         self.kill = self._process.kill
 

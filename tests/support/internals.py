@@ -1,16 +1,19 @@
 """The one place where tests reach inside an engine, for what no public method shows or causes."""
 
+from polyrank.core.engine_core import messages
+from polyrank.lora.adapter import Packed
+
 
 def loop_of(engine):
-    return engine._loop
+    return engine._core.core.loop
 
 
 def scheduler_of(engine):
-    return engine._loop.scheduler
+    return loop_of(engine).scheduler
 
 
 def runner_of(engine):
-    return engine._loop.runner
+    return loop_of(engine).runner
 
 
 def registry_of(engine):
@@ -32,17 +35,30 @@ def modalities_of(engine):
 
 def unread_messages(engine):
     """How many arrivals, aborts and finished loads the engine's thread has yet to see."""
-    return engine._loop._messages.qsize()
+    return loop_of(engine)._messages.qsize()
 
 
 def open_sequences(engine):
     """Unlike `stats`, this counts those that the engine's thread has not seen yet."""
-    return len(engine._loop._open)
+    return len(engine._core.outputs)
 
 
 def steps_in_flight(engine):
-    return [step for step, _ in engine._loop._in_flight]
+    return [step for step, _ in loop_of(engine)._in_flight]
 
 
 def on_the_engine_s_thread(engine, function):
-    engine._loop._messages.put(function)
+    loop_of(engine)._messages.put(function)
+
+
+def core_client_of(engine):
+    return engine._core
+
+
+def _count_kept_adapters():
+    return sum(isinstance(value, Packed) for value in list(messages.kept.values()))
+
+
+def adapters_kept(engine):
+    """Counts, in the core's process, the adapters whose weights it keeps."""
+    return engine._core._ask("keep", messages.Call(_count_kept_adapters)).result()

@@ -1,6 +1,5 @@
 """`polyrank bench host`: the host's time for a step, with the real scheduler, runner and sampler but a stub model."""
 
-import asyncio
 import itertools
 import random
 import statistics
@@ -13,13 +12,15 @@ import torch
 from torch import Tensor
 from transformers import LlamaConfig
 
-from polyrank.bench.serving.client import Report
+from polyrank.bench.serving.client import BenchError, Report
 from polyrank.bench.synthetic_model import RandomWeights, random_lora_weights, random_model
 from polyrank.core.engine import tune_interpreter
+from polyrank.core.engine_core.channel import encode
+from polyrank.core.engine_core.messages import StepOutputs
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.limits import SchedulerLimits
-from polyrank.core.scheduler.loop import EngineLoop, OutputSink
-from polyrank.core.scheduler.output import RunnerOutput, SchedulerOutput
+from polyrank.core.scheduler.loop import EngineLoop
+from polyrank.core.scheduler.output import EngineOutput, RunnerOutput, SchedulerOutput
 from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.core.worker.model_runner import ModelRunner
@@ -63,11 +64,14 @@ class _Timed(ModelRunner):
         return super().launch(step)
 
 
-class _DiscardingLoop(asyncio.SelectorEventLoop):
-    """An event loop that is woken as the front end's is, but drops its messages: reading them is not engine work."""
+class _Encoder:
+    """Encodes each step's outputs as for the front end's process, and drops them: reading them is not engine work."""
 
-    def call_soon_threadsafe(self, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        return super().call_soon_threadsafe(int)
+    def deliver(self, outputs: list[EngineOutput]) -> None:
+        encode(StepOutputs.of(outputs, first=()))
+
+    def fail_all(self, reason: str) -> None:
+        pass
 
 
 def _run(batch: int, adapters: int, prompt: int, queue: int, steps: int, temperature: float) -> dict[str, float]:
@@ -106,16 +110,15 @@ def _run(batch: int, adapters: int, prompt: int, queue: int, steps: int, tempera
         for number, plan in zip(range(batch + queue + (filling + steps) * batch // ANSWER), itertools.cycle(plans))
         for tokens in [generator.choices(range(1024), k=prompt)]
     ]
-    listener = _DiscardingLoop()
-    loop = EngineLoop(Scheduler(limits), runner, depth=2, stall_seconds=600)
+    loop = EngineLoop(Scheduler(limits), runner, depth=2, stall_seconds=600, listener=_Encoder())
     tune_interpreter()
-    loop.submit(sequences, OutputSink(listener, lambda output: None))
+    loop.submit(sequences)
     while len(runner.launches) <= filling + steps:
-        loop.check_alive()
+        if loop.problem:
+            raise BenchError(loop.problem)
         time.sleep(0.05)
     loop.close()
     grown = psutil.Process().memory_info().rss - before
-    listener.close()
     measured = runner.launches[filling : filling + steps + 1]
     times = [1000 * (later[0] - earlier[0]) for earlier, later in itertools.pairwise(measured)]
     return {

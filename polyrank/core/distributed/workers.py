@@ -21,6 +21,8 @@ from torch import Tensor
 from polyrank.errors import UnavailableError
 from polyrank.models.placement import Placement
 
+_PROGRAM = "polyrank.core.distributed.worker_main"
+
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
@@ -40,13 +42,13 @@ def post(pipe: Connection, value: object) -> None:
     pipe.send_bytes(buffer.getbuffer())
 
 
-def start_rank(messages: int, weight_pipe: int) -> subprocess.Popen[bytes]:
-    """Starts `worker_main.run` in a new process, which inherits these two file descriptors."""
+def start_process(program: str, *descriptors: int, **environment: str) -> subprocess.Popen[bytes]:
+    """Starts a new process that calls the module's `run` with these file descriptors, which it inherits."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "polyrank.core.distributed.worker_main", str(messages), str(weight_pipe)],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TQDM_DISABLE": "1"},
+        [sys.executable, "-P", "-m", program, *map(str, descriptors)],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment,
         stdin=subprocess.DEVNULL,
-        pass_fds=(messages, weight_pipe),
+        pass_fds=descriptors,
         start_new_session=True,  # Ctrl-C is for the engine, which lets its requests finish first
     )
 
@@ -62,7 +64,7 @@ class Worker:
         self.pipe, messages = Pipe()
         weight_pipe, self._weight_pipe = Pipe(duplex=False)
         with messages, weight_pipe:
-            self.process = start_rank(messages.fileno(), weight_pipe.fileno())
+            self.process = start_process(_PROGRAM, messages.fileno(), weight_pipe.fileno(), TQDM_DISABLE="1")
         self._transfer_thread = ThreadPoolExecutor(1, "polyrank-weights")
         self._numbers = itertools.count()
         self._pending: dict[int, Future[Any]] = {}

@@ -2,17 +2,16 @@
 
 import asyncio
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from polyrank.core.config import EngineConfig
+from polyrank.core.engine_core.client import CoreClient
+from polyrank.core.engine_core.core import CoreInfo
 from polyrank.core.request import Request, SamplingParams
-from polyrank.core.scheduler.loop import EngineLoop
-from polyrank.core.worker import memory_plan
-from polyrank.errors import AdapterError, ConfigError, NotFoundError, RequestError, validating_request
+from polyrank.errors import AdapterError, ConfigError, NotFoundError, RequestError, UnavailableError, validating_request
 from polyrank.kernels.interface import MAX_STACK
-from polyrank.lora.adapter import Adapter
-from polyrank.lora.layout import Layout
+from polyrank.lora.adapter import Adapter, Packed
 from polyrank.lora.memory.host import HostTier
 from polyrank.lora.own_text import OwnText, TextReader
 from polyrank.lora.peft.intake import Intake
@@ -50,31 +49,31 @@ class Adapters:
         self,
         config: EngineConfig,
         checkpoint: Checkpoint,
-        layout: Layout,
-        loop: EngineLoop,
+        core: CoreClient,
+        info: CoreInfo,
         state: State,
         members: Members,
         sandbox: Sandbox,
         stack: ExitStack,
     ) -> None:
         self._config = config
-        self._layout = layout
-        self._loop = loop
+        self._core = core
+        self._layout = info.layout
+        self._limits = info.limits
         self._modalities = checkpoint.modalities
         self._name = config.served_model_name or config.model
         base = checkpoint.base()
         state.claim(config.model, base.fingerprint)
-        host_limits = memory_plan.host_tier(config, layout, loop.scheduler.limits)
-        self.host = HostTier(*host_limits, lambda adapter: self.registry.read(adapter))
+        self.host = HostTier(*info.host_tier, lambda adapter: core.keep_weights(self.registry.read(adapter)))
         intake = Intake(
-            reader=AdapterReader(layout, base, config.max_lora_rank, sandbox),
+            reader=AdapterReader(info.layout, base, config.max_lora_rank, sandbox),
             text_reader=TextReader(checkpoint.text, sandbox),
             check=self._check,
             limit=config.max_upload_bytes,
         )
         catalog = Catalog(state, config.lora_disk_bytes, config.max_lora_versions)
         self.registry: AdapterRegistry = AdapterRegistry(
-            self._name, intake, state, members, catalog, Tiers(self.host.offer, self._evict, self._pin)
+            self._name, intake, state, members, catalog, Tiers(self._offer, self._evict, self._pin)
         )
         stack.callback(self.registry.close)
         stack.callback(self.host.close)
@@ -125,7 +124,7 @@ class Adapters:
         It checks ranks and vocabularies too, since stored adapters may date from a launch with higher limits.
         """
         layout = self._layout
-        limits = self._loop.scheduler.limits
+        limits = self._limits
         host = self.host.residency
         count = len(plan.stack)
         for most, flag in (MAX_STACK, ""), (limits.adapter_slots, " (--max-loras)"), (host.count, " (--max-cpu-loras)"):
@@ -149,11 +148,17 @@ class Adapters:
         self.check_room(AdapterPlan(((adapter, 1.0),)))
         check_defaults(text)
 
+    def _offer(self, adapter: Adapter, packed: Packed) -> None:
+        residency = self.host.residency
+        if adapter.digest not in residency.sizes and residency.has_free_room(adapter):  # or moving it would be in vain
+            with suppress(UnavailableError):  # it is stored all the same
+                self.host.offer(adapter, self._core.keep_weights(packed))
+
     def _evict(self, digest: str) -> None:
         self.host.evict(digest)
-        self._loop.evict_adapter(digest)
+        self._core.tell("evict_adapter", digest)
 
     def _pin(self, digests: Collection[str]) -> None:
         if digests != self.host.residency.pinned:
             self.host.pin(digests)
-            self._loop.pin_adapters(digests)
+            self._core.tell("pin_adapters", digests)

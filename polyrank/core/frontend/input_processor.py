@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from polyrank import sandbox
+from polyrank.core.engine_core.client import CoreClient
 from polyrank.core.frontend.adapters import Adapters
 from polyrank.core.frontend.prompt import PromptBuilder, RenderedPrompt, check_tokens, extra_positions
 from polyrank.core.frontend.text_profile import TextProfile, TextProfiles
@@ -14,7 +15,6 @@ from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.generation import Generation
 from polyrank.core.request import Request
 from polyrank.core.scheduler import sequence
-from polyrank.core.scheduler.loop import EngineLoop
 from polyrank.errors import RequestError
 from polyrank.fairness import FairExecutor
 from polyrank.lora.own_text import OwnText
@@ -48,7 +48,7 @@ class InputProcessor:
         text_profiles: TextProfiles,
         prompts: PromptBuilder,
         adapters: Adapters,
-        loop: EngineLoop,
+        core: CoreClient,
         tenants: Directory,
         length: int,
         seed: int | None,
@@ -60,7 +60,7 @@ class InputProcessor:
         self._text_profiles = text_profiles
         self._prompts = prompts
         self._adapters = adapters
-        self._loop = loop
+        self._core = core
         # An adapter's template may be slow. It must not take the threads that tokenise for everybody else.
         self._own_text = FairExecutor(sandbox.WORKERS, "own-text")
         self._compilers = FairExecutor(_COMPILERS, "grammar")  # compiling a grammar may be slow too
@@ -178,5 +178,5 @@ class InputProcessor:
             sequences[0].report.scores = []
         host = self._adapters.host
         return Generation(
-            self._loop, host, text_profile.codec, sequences, registrations, answer_format, request.prompt_only
+            self._core, host, text_profile.codec, sequences, registrations, answer_format, request.prompt_only
         )

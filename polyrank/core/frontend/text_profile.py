@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from polyrank import hub
 from polyrank.core.config import EngineConfig
+from polyrank.core.engine_core.client import CoreClient
 from polyrank.core.frontend.chat_template import ChatTemplate, checks_for_strings
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.request import SamplingParams
@@ -69,7 +70,8 @@ def _sampling_defaults(config: EngineConfig, own: Mapping[str, Any]) -> dict[str
 class TextProfiles:
     """Builds text profiles, and caches the tokenizers and grammar compilers that they share."""
 
-    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, sandbox: Sandbox) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, sandbox: Sandbox, core: CoreClient) -> None:
+        self._core = core
         self._checkpoint = checkpoint
         self._text = checkpoint.text
         self._sandbox = sandbox
@@ -111,7 +113,7 @@ class TextProfiles:
         format_ends = {tokens[0] for tokens in spelt if len(tokens) == 1 and tokens[0] < checkpoint.vocabulary}
         ends = self._text.end_tokens | set(own.end_tokens) | format_ends
         with self._grammars_lock:
-            grammars = self._grammars.setdefault((tokenizer, ends), Grammars(tokenizer.describe, ends))
+            grammars = self._grammars.setdefault((tokenizer, ends), self._core.grammars(tokenizer.describe, ends))
         return TextProfile(
             codec=tokenizer,
             template=template,

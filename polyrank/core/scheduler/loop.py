@@ -1,15 +1,13 @@
 """The engine's thread: the only one that touches the scheduler or the device."""
 
-import asyncio
 import logging
 import queue
 import threading
-from collections import defaultdict, deque
-from collections.abc import Callable, Collection
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from polyrank import tracing
 from polyrank.core.scheduler.output import EngineOutput, RunnerOutput, SchedulerOutput
@@ -19,6 +17,8 @@ from polyrank.core.scheduler.watchdog import Watchdog, log_stacks
 from polyrank.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
+
+_Value = TypeVar("_Value")
 
 
 class Executor(Protocol):
@@ -48,18 +48,14 @@ class StepTrace(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class OutputSink:
-    """Where a request's outputs go: a function that is called on the caller's event loop, and must not raise."""
+class Listener(Protocol):
+    """Whoever takes the loop's outputs to the requests."""
 
-    loop: asyncio.AbstractEventLoop
-    receive: Callable[[EngineOutput], None]
+    def deliver(self, outputs: list[EngineOutput]) -> None:
+        """Takes the outputs of one step, on the engine's thread."""
 
-
-def _hand_over(deliveries: list[tuple[OutputSink, EngineOutput]]) -> None:
-    with tracing.span("detokenise", "text"):
-        for sink, output in deliveries:
-            sink.receive(output)
+    def fail_all(self, reason: str) -> None:
+        """Is told, on any thread, that the engine has stopped or stalled. `EngineLoop.problem` says so by then."""
 
 
 class EngineLoop:
@@ -69,7 +65,13 @@ class EngineLoop:
     """
 
     def __init__(
-        self, scheduler: Scheduler, runner: Executor, depth: int, stall_seconds: float, trace: StepTrace | None = None
+        self,
+        scheduler: Scheduler,
+        runner: Executor,
+        depth: int,
+        stall_seconds: float,
+        listener: Listener,
+        trace: StepTrace | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
@@ -77,10 +79,12 @@ class EngineLoop:
         self._trace = trace
         self._messages: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._in_flight: deque[tuple[SchedulerOutput, Callable[[], RunnerOutput]]] = deque()
-        self._open: dict[int, tuple[Sequence, OutputSink]] = {}
-        self._lock = threading.Lock()  # a sequence is either refused, or open before `_fail_all` looks
+        self._listener = listener
+        self._open: dict[int, Sequence] = {}
+        self._operations: set[Future[Any]] = set()  # that have yet to run
+        self._lock = threading.Lock()  # an operation is either refused, or waiting before `_fail_all` looks
         self._stop_reason: str | None = None
-        self._watchdog = Watchdog(stall_seconds, self._fail_all)
+        self._watchdog = Watchdog(stall_seconds, listener.fail_all)
         if depth > 1:
             runner.overlap()
         runner.on_copied = lambda number, copy: self._messages.put(partial(self._finish_load, number, copy))
@@ -91,27 +95,27 @@ class EngineLoop:
         ready.result()
 
     @property
-    def alive(self) -> bool:
-        return self._stop_reason is None and not self._watchdog.stalled
+    def problem(self) -> str | None:
+        """Why the loop takes no sequences now, if it has stopped or stalled."""
+        return self._stop_reason or (self._watchdog.reason if self._watchdog.stalled else None)
 
-    def check_alive(self) -> None:
-        if not self.alive:
-            raise UnavailableError(self._stop_reason or self._watchdog.reason)
-
-    def submit(self, sequences: list[Sequence], sink: OutputSink) -> None:
-        with self._lock:
-            self.check_alive()
-            self._open.update({sequence.id: (sequence, sink) for sequence in sequences})
-            self._messages.put(partial(self._add, sequences))
+    def submit(self, sequences: list[Sequence]) -> None:
+        self._messages.put(partial(self._add, sequences))
 
     def abort(self, sequence: int) -> None:
         self._messages.put(partial(self._abort, sequence))
 
-    def evict_adapter(self, digest: str) -> None:
-        self._messages.put(lambda: self.scheduler.adapters.evict(digest))
-
-    def pin_adapters(self, digests: Collection[str]) -> None:
-        self._messages.put(partial(self.scheduler.pin, digests))
+    def between_steps(self, operation: Callable[[], _Value]) -> Future[_Value]:
+        """Runs an operation on the engine's thread, once the steps in flight have committed."""
+        outcome: Future[_Value] = Future()
+        outcome.set_running_or_notify_cancel()
+        with self._lock:
+            if self._stop_reason:
+                outcome.set_exception(UnavailableError(self._stop_reason))
+            else:
+                self._operations.add(outcome)
+                self._messages.put(partial(self._operate, operation, outcome))
+        return outcome
 
     def close(self) -> None:
         self._stop("The engine was closed")
@@ -160,10 +164,13 @@ class EngineLoop:
             self._trace.close()
 
     def _fail_all(self, reason: str) -> None:
-        """Sends every open request the error, from any thread. Each caller then aborts its own sequences."""
+        """Fails the open requests and the waiting operations, from any thread."""
+        self._listener.fail_all(reason)
         with self._lock:
-            numbers = list(self._open.copy())
-        self._deliver([EngineOutput(number, [], None, error=reason) for number in numbers])
+            operations = self._operations
+            self._operations = set()
+        for outcome in operations:
+            outcome.set_exception(UnavailableError(reason))
 
     def _read_messages(self, wait: bool) -> None:
         while wait or not self._messages.empty():
@@ -173,12 +180,25 @@ class EngineLoop:
 
     def _add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
+            self._open[sequence.id] = sequence
             self.scheduler.add(sequence)
 
     def _abort(self, number: int) -> None:
         if number in self._open:
-            sequence, _ = self._open.pop(number)
-            self.scheduler.abort(sequence)
+            self.scheduler.abort(self._open.pop(number))
+
+    def _operate(self, operation: Callable[[], _Value], outcome: Future[_Value]) -> None:
+        with self._watchdog.step():
+            while self._in_flight:
+                self._commit_oldest()
+        with self._lock:
+            if outcome not in self._operations:
+                return
+            self._operations.remove(outcome)
+        try:
+            outcome.set_result(operation())
+        except Exception as error:
+            outcome.set_exception(error)
 
     def _finish_load(self, number: int, copy: Future[None]) -> None:
         copy.result()
@@ -226,17 +246,9 @@ class EngineLoop:
         self._deliver(self.scheduler.recover(step, f"The engine failed on this request: {error!r}"))
 
     def _deliver(self, outputs: list[EngineOutput]) -> None:
-        """Hands outputs to their requests, and wakes each event loop once for the whole step."""
-        by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[OutputSink, EngineOutput]]] = defaultdict(list)
-        open_requests = self._open
-        for output in outputs:
-            request = open_requests.pop(output.sequence, None) if output.finish else open_requests.get(output.sequence)
-            if request:
-                sink = request[1]
-                by_loop[sink.loop].append((sink, output))
-        for loop, deliveries in by_loop.items():
-            try:
-                loop.call_soon_threadsafe(_hand_over, deliveries)
-            except RuntimeError:  # the loop is closed, so nobody listens
-                for _, output in deliveries:
-                    self.abort(output.sequence)
+        for index, output in enumerate(outputs):
+            if output.finish:
+                sequence = self._open.pop(output.sequence, None)
+                if output.error and sequence and sequence.constraint and sequence.constraint.error:
+                    outputs[index] = output._replace(finish="grammar_error", error=sequence.constraint.error)
+        self._listener.deliver(outputs)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # Stands for a token that a step in flight is sampling. The runner has it on the device, by the sequence's batch slot.
 LAST_SAMPLED = -1
 
-Finish = Literal["stop", "length", "abort", "error"]
+Finish = Literal["stop", "length", "abort", "error", "grammar_error"]
 
 
 class Token(NamedTuple):
@@ -176,6 +176,6 @@ class EngineOutput(NamedTuple):
     sequence: int
     tokens: Sequence[Token]
     finish: Finish | None
-    cached_tokens: int = 0
+    cached_tokens: int = 0  # sure to be set only in a sequence's first output
     error: str | None = None
     pooled: Sequence[float] = ()

@@ -27,22 +27,26 @@ class Watchdog:
     `on_stall` is called once for each stall, on that thread. A stall is over if its step does end.
     """
 
-    def __init__(self, seconds: float, on_stall: Callable[[str], None]) -> None:
+    def __init__(self, seconds: float, on_stall: Callable[[str], None], symptom: str = "a step has taken") -> None:
         self._seconds = seconds
         self._on_stall = on_stall
         self._started: float | None = None
         self._stalled: float | None = None  # the start of the last step that stalled
         self._closed = threading.Event()
-        self.reason = f"The engine has stalled: a step has taken over {seconds:g} s (--stall-seconds)"
+        self.reason = f"The engine has stalled: {symptom} over {seconds:g} s (--stall-seconds)"
         threading.Thread(target=self._watch, name="polyrank-watchdog", daemon=True).start()
 
     @property
     def stalled(self) -> bool:
         return self._stalled is not None and self._stalled == self._started
 
+    def restart(self) -> None:
+        """Ends the step that is being watched, if any, and starts another."""
+        self._started = time.monotonic()
+
     @contextmanager
     def step(self) -> Iterator[None]:
-        self._started = time.monotonic()
+        self.restart()
         try:
             yield
         finally:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from pathlib import Path
 
 import psutil
@@ -33,6 +34,12 @@ def _cgroup_settings(*names: str) -> list[list[str]]:
 def core_quota() -> float | None:
     pairs = _cgroup_settings("cpu.max") + _cgroup_settings("cpu.cfs_quota_us", "cpu.cfs_period_us")
     return min((int(quota) / int(period) for quota, period in pairs if quota.isdecimal()), default=None)
+
+
+def usable_cores() -> float:
+    """The logical cores that this process may run on, or its control group's quota if that is less."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cores, core_quota() or cores)
 
 
 def fit_threads() -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,24 +10,36 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from polyrank import tracing
+from polyrank.core.config import EngineConfig
 from polyrank.errors import ConfigError
 from polyrank.kernels.base import Kernels
 
 logger = logging.getLogger(__name__)
 
 
+def check_trace_file(config: EngineConfig) -> None:
+    try:
+        if config.trace_file:
+            Path(config.trace_file).write_text("")
+    except OSError as error:
+        raise ConfigError(f"--trace-file cannot be written: {error}") from error
+
+
+def save_trace(config: EngineConfig, recording: tracing.Recording) -> None:
+    assert config.trace_file
+    with Path(config.trace_file).open("w") as file:
+        recording.write(file)
+    logger.info("The trace is in %s", config.trace_file)
+
+
 class Trace:
-    """Records the first `steps` steps and writes them to `path`.
+    """Records the first `steps` steps, and then calls `save` on a thread of its own.
 
     It is used on the engine's thread. Kernels that do not time themselves are left to torch's profiler.
     """
 
-    def __init__(self, path: str | Path, steps: int, kernels: Kernels) -> None:
-        try:
-            Path(path).write_text("")
-        except OSError as error:
-            raise ConfigError(f"--trace-file cannot be written: {error}") from error
-        self._path = Path(path)
+    def __init__(self, steps: int, kernels: Kernels, save: Callable[[tracing.Recording], None]) -> None:
+        self._save = save
         self._steps_left = steps
         self._stack = ExitStack()
         self._recording: tracing.Recording | None = None
@@ -61,6 +74,4 @@ class Trace:
             for event in profiler.kineto_results.events():
                 track = f"{event.device_type().name} {event.device_resource_id()}"
                 recording.add(event.name(), "kernel", event.start_ns(), event.end_ns(), track)
-        with self._path.open("w") as file:
-            recording.write(file)
-        logger.info("The trace is in %s", self._path)
+        self._save(recording)

@@ -32,7 +32,6 @@ class GeneralFamily(Family):
     """`check` comes first, and learns all that the other methods say."""
 
     description = "the general model"
-    allocates_in_steps = True
 
     def check(self, config: Any) -> None:
         self._config = config

@@ -100,15 +100,16 @@ def _record(request: Request, registration: Registration, status: int = 200, **c
     return JSONResponse(vars(registration), status)
 
 
-def _described(request: Request, registration: Registration) -> dict[str, Any]:
-    return vars(registration) | {"tier": engine_of(request).adapter_tier(registration)}
+def _described(request: Request, registrations: list[Registration]) -> list[dict[str, Any]]:
+    tiers = engine_of(request).adapter_tiers(registrations)
+    return [vars(registration) | {"tier": tier} for registration, tier in zip(registrations, tiers, strict=True)]
 
 
 def list_adapters(request: Request) -> Response:
     page = read_query(request, OwnerPage if is_admin_route(request) else Page)
     owner = page.tenant if isinstance(page, OwnerPage) else caller_of(request).tenant.id
     found = engine_of(request).adapters(page.after, page.limit + 1, owner)
-    data = [_described(request, adapter) for adapter in found[: page.limit]]
+    data = _described(request, found[: page.limit])
     return JSONResponse({"data": data, "has_more": len(found) > page.limit})
 
 
@@ -170,7 +171,7 @@ async def one_adapter(request: Request) -> Response:
     registration, versions = await run_in_threadpool(
         lambda: (engine.adapter(name, owner), engine.adapter_versions(name, owner))
     )
-    return JSONResponse(_described(request, registration) | {"versions": [vars(version) for version in versions]})
+    return JSONResponse(_described(request, [registration])[0] | {"versions": [vars(version) for version in versions]})
 
 
 async def roll_back(request: Request) -> Response:

@@ -1,0 +1,62 @@
+"""Takes each step's outputs to the event loops of the requests that they belong to."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from polyrank import tracing
+from polyrank.core.scheduler.output import EngineOutput
+
+
+@dataclass(frozen=True)
+class OutputSink:
+    """Where a request's outputs go: a function that is called on the caller's event loop, and must not raise."""
+
+    loop: asyncio.AbstractEventLoop
+    receive: Callable[[EngineOutput], None]
+
+
+def _hand_over(deliveries: list[tuple[OutputSink, EngineOutput]]) -> None:
+    with tracing.span("detokenise", "text"):
+        for sink, output in deliveries:
+            sink.receive(output)
+
+
+class OutputRouter:
+    """The sink of each open sequence. It is safe to use from any thread.
+
+    `abort` is called for a sequence whose event loop has closed.
+    """
+
+    def __init__(self, abort: Callable[[int], None]) -> None:
+        self._abort = abort
+        self._sinks: dict[int, OutputSink] = {}
+
+    def __len__(self) -> int:
+        return len(self._sinks)
+
+    def open(self, sequences: Iterable[int], sink: OutputSink) -> None:
+        self._sinks.update(dict.fromkeys(sequences, sink))
+
+    def forget(self, sequence: int) -> None:
+        self._sinks.pop(sequence, None)
+
+    def deliver(self, outputs: list[EngineOutput]) -> None:
+        """Hands outputs to their requests, and wakes each event loop once for all of them."""
+        by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[OutputSink, EngineOutput]]] = defaultdict(list)
+        sinks = self._sinks
+        for output in outputs:
+            sink = sinks.pop(output.sequence, None) if output.finish else sinks.get(output.sequence)
+            if sink:
+                by_loop[sink.loop].append((sink, output))
+        for loop, deliveries in by_loop.items():
+            try:
+                loop.call_soon_threadsafe(_hand_over, deliveries)
+            except RuntimeError:  # the loop is closed, so nobody listens
+                for _, output in deliveries:
+                    self._abort(output.sequence)
+
+    def fail_all(self, reason: str) -> None:
+        """Sends every open request the error. Each caller then aborts its own sequences."""
+        self.deliver([EngineOutput(number, [], None, error=reason) for number in self._sinks.copy()])
