@@ -37,7 +37,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, *omitted: str) -> None:
             options = {"action": argparse.BooleanOptionalAction}
         elif kind is dict or SpeculativeConfig in typing.get_args(field.annotation):
             options = {"type": json_value, "metavar": "JSON"}
-        elif kind is list:
+        elif kind is list or list[str] in typing.get_args(field.annotation):
             options = {"nargs": "+", "metavar": "VALUE"}
         elif kind is typing.Literal:
             options = {"choices": typing.get_args(field.annotation)}

@@ -164,8 +164,6 @@ def translate(words: Sequence[str]) -> tuple[list[str], list[str]]:
         elif flag in _ENVIRONMENT:
             if values:  # a bare --hf-token means the saved one
                 os.environ[_ENVIRONMENT[flag]] = values[0]
-        elif flag == "--served-model-name" and rest and not _is_flag(rest[0]) and ours and not _is_flag(ours[0]):
-            raise ConfigError("--served-model-name takes one name. A gateway can map others to it")
         elif key and values:
             objects.setdefault(flag, {})[key] = _scalar(values[0])
         elif flag == "--model":

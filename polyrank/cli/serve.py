@@ -80,6 +80,8 @@ def completed(arguments: argparse.Namespace, on_ray: bool = False) -> tuple[argp
         arguments = arguments.parser.parse_args(arguments.argv[1:], arguments.parser.parse_args(flags))
         arguments.model = arguments.model or model
     configure_logging(arguments.log_format, arguments.log_level, arguments.enable_log_requests)
+    if not arguments.model and len(getattr(arguments, "served_model_name", ())) > 1:
+        arguments.model = arguments.served_model_name.pop()  # the flag took MODEL, which came after it
     if not arguments.model:
         raise ConfigError("Name a model, on the command line or as `model` in the --config file")
     given = arguments.admin_key, arguments.api_key, arguments.gateway_key

@@ -154,14 +154,14 @@ def _with_state(settings: Settings, stack: ExitStack) -> Settings:
     Replicas run in another working folder.
     """
     config = settings.engine
-    changes = {}
+    changes: dict[str, Any] = {}
     if not config.database_url:
         folder = config.state_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="polyrank-"))
         changes["state_dir"] = str(Path(folder).expanduser().absolute())
     if Path(config.model).exists():
         changes |= {
             "model": str(Path(config.model).absolute()),
-            "served_model_name": config.served_model_name or config.model,
+            "served_model_name": list(config.served_names),
         }
     return dataclasses.replace(settings, engine=config.model_copy(update=changes))
 

@@ -27,7 +27,7 @@ from polyrank.cluster.replica import ACCEPTED, ELSEWHERE, GENERATING, STARTED, F
 from polyrank.cluster.settings import Settings
 from polyrank.errors import PolyrankError, RequestError, UnavailableError
 from polyrank.kernels.interface import MAX_STACK
-from polyrank.lora.registration import is_name
+from polyrank.lora.registration import is_name, without_base
 from polyrank.server.auth import PUBLIC, authorise
 from polyrank.server.http import (
     MAX_BRACKETS,
@@ -174,7 +174,7 @@ class Gateway:
             body = from_json(text)
             if isinstance(body, dict):
                 selectors = affinity.adapter_names(body)[:MAX_STACK]
-                names = [selector.removeprefix(f"{self._facts.name}:") for selector in selectors]
+                names = [without_base(selector, self._facts.names) for selector in selectors]
                 found = [record for name in names if (record := self._find(name, tenant))]
                 salt = body.get("cache_salt")
                 scope = self._tenants.scope(tenant, salt if isinstance(salt, str) else None)
@@ -184,7 +184,7 @@ class Gateway:
 
     def _find(self, selector: str, tenant: str) -> Any:
         name, _, version = selector.partition("@")
-        if name == self._facts.name or not is_name(name) or len(version) > 9:
+        if name in self._facts.names or not is_name(name) or len(version) > 9:
             return None
         number = int(version) if version else None
         return self._catalog.find(tenant, name, number) or self._catalog.find("", name, number)

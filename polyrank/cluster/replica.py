@@ -28,7 +28,7 @@ GENERATING = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/me
 class Facts(NamedTuple):
     """What the gateway needs to know about the replicas' engine."""
 
-    name: str
+    names: tuple[str, ...]
     largest_upload: int
 
 
@@ -94,7 +94,7 @@ class Replica:
         adapters back.
         """
         await asyncio.to_thread(launch_adapters, self._engine, adapters)
-        return Facts(self._engine.name, self._engine.largest_upload)
+        return Facts(self._engine.names, self._engine.largest_upload)
 
     async def http(self, _: Hint, scope: Scope, body: Sequence[Any] | None) -> AsyncIterator[list[Message]]:
         """Serves one request, and yields its ASGI messages in batches.

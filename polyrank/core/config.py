@@ -22,7 +22,9 @@ class EngineConfig(BaseModel):
 
     model: str = Field(description="hub id or folder of the base model")
     revision: str | None = Field(None, description="branch, tag or commit of a hub model")
-    served_model_name: str | None = Field(None, description="the base model's name in requests (default: MODEL)")
+    served_model_name: str | list[str] | None = Field(
+        None, description="the base model's names in requests; replies give the first (default: MODEL)"
+    )
     tokenizer: str | None = Field(None, description="hub id or folder of another tokenizer")
     processor: str | None = Field(None, description="hub id or folder of another media processor")
     processor_revision: str | None = Field(None, description="revision of that processor, or of the model's own")
@@ -121,6 +123,11 @@ class EngineConfig(BaseModel):
             return cls(model=os.fspath(model), **options)
         except ValidationError as error:
             raise ConfigError(describe(error)[0]) from error
+
+    @property
+    def served_names(self) -> tuple[str, ...]:
+        given = [self.served_model_name] if isinstance(self.served_model_name, str) else self.served_model_name
+        return tuple(dict.fromkeys(filter(None, given or ()))) or (self.model,)
 
     @property
     def ranks(self) -> int:

@@ -62,7 +62,8 @@ class Engine(AdapterApi):
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         config = EngineConfig.checked(model, options)
         self.config = config
-        self.name = config.served_model_name or config.model
+        self.names = config.served_names
+        self.name = self.names[0]
         self._closed = False
         with ExitStack() as stack:
             self._start(stack)

@@ -1,6 +1,6 @@
 """Adapters' names and versions, as callers see them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -85,10 +85,15 @@ def is_name(name: str) -> bool:
     return 0 < len(name) <= MAX_NAME and name.isprintable() and name == name.strip() and not set(name) & set("@,")
 
 
-def check_name(name: str, base_name: str) -> None:
+def without_base(selector: str, base_names: Sequence[str]) -> str:
+    """Returns the adapter's part of `base:adapter`. A base's name may have colons too, so the longest one counts."""
+    return min((selector.removeprefix(f"{base}:") for base in base_names), key=len)
+
+
+def check_name(name: str, base_names: Sequence[str]) -> None:
     if not is_name(name):
         raise AdapterError(
             f"An adapter's name is 1 to {MAX_NAME} printable characters, without '@', ',' or spaces at its ends"
         )
-    if name == base_name or name.startswith(f"{base_name}:"):
+    if name in base_names or without_base(name, base_names) != name:
         raise AdapterError(f"The name {name!r} clashes with the base model's")

@@ -28,6 +28,7 @@ from polyrank.errors import (
 )
 from polyrank.server.fields import Lenient, remove_unknown_fields
 from polyrank.server.request_metrics import RequestMetrics
+from polyrank.server.schemas import Selecting
 from polyrank.server.wire import error_body
 from polyrank.tenants.quotas import QuotaReservation, Quotas
 from polyrank.tenants.settings import Tenant
@@ -131,6 +132,8 @@ async def read_body(request: Request, schema: type[Body], media: bool = False) -
         parsed = schema.model_validate_json(body or b"{}")
     if isinstance(parsed, Lenient):
         check_fields(request, parsed)
+    if isinstance(parsed, Selecting) and parsed.model in engine_of(request).names[1:]:
+        return parsed.model_copy(update={"model": engine_of(request).name})  # routes know the base by its first name
     return parsed
 
 

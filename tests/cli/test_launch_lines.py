@@ -73,7 +73,7 @@ def read(monkeypatch, caplog):
         (
             "org/m --host 0.0.0.0 --port 80 --served-model-name m --disable-log-requests --enable-chunked-prefill "
             "--enable-prefix-caching --block-size 32 --download-dir /models --seed 42 --kv-cache-dtype fp8_e4m3",
-            {"port": 80, "kv_cache_dtype": "fp8", "served_model_name": "m", "HF_HUB_CACHE": "/models", "seed": 42},
+            {"port": 80, "kv_cache_dtype": "fp8", "served_model_name": ["m"], "HF_HUB_CACHE": "/models", "seed": 42},
             "--block-size",
         ),
         (
@@ -113,13 +113,25 @@ def test_a_flag_is_honoured_or_gets_a_notice(read, line, honoured, ignored):
         ("--rope-scaling '{}'", "config.json"),
         ("--ssl-keyfile key.pem", "proxy"),
         ("--lora-paths a=/x", "Use --lora-modules"),
-        ("--served-model-name a b", "one name"),
         ("--port 9 --metrics-port 9", "differ"),
     ],
 )
 def test_or_is_refused_with_its_replacement(read, flags, remedy):
     with pytest.raises(SystemExit, match=remedy):
         read(f"org/m {flags}")
+
+
+@pytest.mark.parametrize(
+    ("line", "names"),
+    [
+        ("org/m --served-model-name a b", ["a", "b"]),
+        ("--served-model-name a b --model org/m", ["a", "b"]),
+        ("--served-model-name a org/m", ["a"]),
+    ],
+)
+def test_served_names(read, line, names):
+    settings, _ = read(line)
+    assert (settings["model"], settings["served_model_name"]) == ("org/m", names)
 
 
 def test_a_config_file_is_read_the_same_way(read, tmp_path):

@@ -209,6 +209,15 @@ def test_one_port_has_the_whole_api(http, lm):
         acme.get("/metrics"),
     ]
     assert [each.status_code for each in refusals] == [401, 404, 400, 403]
+    chat = {"model": "own", "max_tokens": 2, "ignore_eos": True, "stream": True}
+    hello = [{"role": "user", "content": "Hi"}]
+    assert "event: response.incomplete" in acme.post("/v1/responses", json=chat | {"input": hello}).text
+    messages = [
+        http.post("/v1/messages", json=chat | {"messages": hello}, headers={"x-api-key": key})
+        for key in (acme.key, "x")
+    ]
+    assert '"name":"own"' in messages[0].text and "event: message_stop" in messages[0].text
+    assert messages[1].json()["error"]["type"] == "authentication_error"
     assert "x-ratelimit-remaining-requests" in acme.ask().headers
     padded = acme.post("/v1/completions", content=b" " * (9 << 20) + json.dumps(ASK).encode())  # in several parts
     assert padded.json()["choices"] == acme.ask().json()["choices"]

@@ -41,6 +41,19 @@ def test_keys_follow_the_tenants_sharing():
     assert common(({"prompt": "x" * 999}, a, ["x"]), ({"prompt": "x" * 999}, b, ["x"])) == 1  # the adapter
 
 
+def test_a_conversation_has_the_same_keys_in_every_protocol():
+    text, scope = "long " * 99, Scope("a")
+    system = [{"type": "text", "text": each} for each in ("x-anthropic-billing-header: 1", "Be brief.")]
+    for body in (
+        {"instructions": "Be brief.", "input": text},
+        {"instructions": "Be brief.", "input": [{"role": "user", "content": [{"type": "input_text", "text": text}]}]},
+        {"system": system, "messages": [{"role": "user", "content": text}]},
+    ):
+        assert keys_of(body, scope, ["x"]) == keys_of(chat(text), scope, ["x"])
+    result = {"type": "tool_result", "content": "Rain"}  # it is no media item, which other tenants could share
+    assert common((chat(result), scope, []), (chat(result), Scope("b"), [])) == 1
+
+
 def test_a_conversation_keeps_its_keys_and_a_uuid_is_none():
     first = chat("Hi", PICTURE)
     later = {

@@ -1,8 +1,13 @@
-"""Unknown fields and unknown routes, and the checks that every inference route gets."""
+"""Unknown fields, unknown routes, several served names, and the checks that every inference route gets."""
 
 import pytest
 
+from polyrank import AdapterError
+from polyrank.server.routes.anthropic.bodies import MessagesBody
+from polyrank.server.routes.responses.bodies import ResponsesBody
+from polyrank.server.schemas import ChatBody, CompletionBody
 from tests.support.engines import checked_engine
+from tests.support.paths import ROOT
 from tests.support.route_checks import check_route, openai_error
 from tests.support.serving import serving
 
@@ -13,7 +18,7 @@ KEY = {"authorization": "Bearer k"}
 
 @pytest.fixture(scope="module")
 def engine(lm):
-    with checked_engine(lm) as engine:
+    with checked_engine(lm, served_model_name=["base", "llama", "llama:8b"]) as engine:
         yield engine
 
 
@@ -88,3 +93,25 @@ def test_an_unknown_route_lists_those_that_the_key_may_call(http, path):
     assert "GET /admin/tenants" in openai_error(admin)
     assert http.get("/admin/tenants").status_code == 403
     assert http.post(path, headers={"authorization": "Bearer wrong"}).status_code == 401
+
+
+def test_the_base_has_several_names(http, engine, lm):
+    def ask(**fields):
+        reply = http.post("/v1/chat/completions", json=CHAT | fields).json()
+        return reply["model"], [adapter["name"] for adapter in reply["adapters"]]
+
+    assert ask(model="llama") == ask(model="llama:8b") == ("base", [])
+    assert ask(model="llama:A")[1] == ask(model="llama:8b:A")[1] == ask(model="llama", lora_path="A")[1] == ["A"]
+    assert [card["id"] for card in http.get("/v1/models").json()["data"]] == ["base", "llama", "llama:8b", *"ABCD"]
+    assert http.get("/v1/models/llama").json()["parent"] is None
+    assert not engine.generate("x", adapter="llama", max_tokens=1).adapters
+    for name in "llama", "llama:x":
+        with pytest.raises(AdapterError, match="clashes"):
+            engine.add_adapter(name, lm.adapters["A"])
+
+
+def test_the_docs_list_every_refused_field():
+    listed = (ROOT / "docs" / "migration.md").read_text().partition("### Fields that are refused")[2]
+    for body in ChatBody, CompletionBody, ResponsesBody, MessagesBody:
+        refused = body.refused - body.model_fields.keys()
+        assert {name for name in refused if f"`{name}`" not in listed} == set()

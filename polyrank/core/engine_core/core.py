@@ -80,7 +80,7 @@ class EngineCore:
         self._operations = Operations(self.loop)
         logger.info(
             "%s is loaded as %s on %s in %s. Kernels: %s. KV pool: %s tokens. Adapter pool: %s MiB",
-            config.served_model_name or config.model,
+            config.served_names[0],
             checkpoint.family.description,
             ", ".join(map(str, devices)),
             str(kernels.dtype).removeprefix("torch."),

@@ -18,7 +18,7 @@ from polyrank.lora.peft.intake import Intake
 from polyrank.lora.peft.reader import AdapterReader
 from polyrank.lora.peft.sources import Source
 from polyrank.lora.plan import AdapterPlan
-from polyrank.lora.registration import Selection
+from polyrank.lora.registration import Selection, without_base
 from polyrank.lora.registry.lazy import LazyFolder
 from polyrank.lora.registry.registry import AdapterRegistry, Tiers
 from polyrank.lora.weights import LoraWeights
@@ -61,7 +61,7 @@ class Adapters:
         self._layout = info.layout
         self._limits = info.limits
         self._modalities = checkpoint.modalities
-        self._name = config.served_model_name or config.model
+        self._names = config.served_names
         base = checkpoint.base()
         state.claim(config.model, base.fingerprint)
         self.host = HostTier(*info.host_tier, lambda adapter: core.keep_weights(self.registry.read(adapter)))
@@ -73,7 +73,7 @@ class Adapters:
         )
         catalog = Catalog(state, config.lora_disk_bytes, config.max_lora_versions)
         self.registry: AdapterRegistry = AdapterRegistry(
-            self._name, intake, state, members, catalog, Tiers(self._offer, self._evict, self._pin)
+            self._names, intake, state, members, catalog, Tiers(self._offer, self._evict, self._pin)
         )
         stack.callback(self.registry.close)
         stack.callback(self.host.close)
@@ -92,10 +92,8 @@ class Adapters:
                 raise ConfigError(f"The {name} adapter: {error}") from error
 
     def choice(self, request: Request) -> Choice:
-        def selector(name: str) -> str:
-            return name.removeprefix(f"{self._name}:")
-
-        alone = request.adapter not in (None, self._name)
+        selector = partial(without_base, base_names=self._names)
+        alone = request.adapter not in (None, *self._names)
         if alone and request.adapters:
             raise RequestError("With adapters, model must be the base model's name", "adapters")
         if len(request.adapters) > MAX_STACK:

@@ -80,12 +80,18 @@ class AdapterRegistry:
     """
 
     def __init__(
-        self, base_name: str, intake: Intake, state: State, members: Members, catalog: Catalog, tiers: Tiers
+        self,
+        base_names: tuple[str, ...],
+        intake: Intake,
+        state: State,
+        members: Members,
+        catalog: Catalog,
+        tiers: Tiers,
     ) -> None:
         self.intake = intake
         self.catalog = catalog
         self._members = members
-        self._base_name = base_name
+        self._base_names = base_names
         self._blobs = state.blobs
         self._tiers = tiers
         self._layout = intake.reader.layout
@@ -151,7 +157,7 @@ class AdapterRegistry:
         return registration
 
     def check_free(self, name: str, replace: bool, allowance: Allowance) -> None:
-        check_name(name, self._base_name)
+        check_name(name, self._base_names)
         allowance.check()
         owner = allowance.share.name
         most = allowance.most_names

@@ -8,12 +8,12 @@ from starlette.routing import Route
 
 from polyrank.errors import NotFoundError
 from polyrank.lora.registration import Registration
-from polyrank.server.answering import answer
+from polyrank.server.answering import Json, answer
 from polyrank.server.http import (
     caller_of,
     engine_of,
 )
-from polyrank.server.routes.openai.replies import ChatReply, CompletionReply, Json
+from polyrank.server.routes.openai.replies import ChatReply, CompletionReply
 from polyrank.server.schemas import ChatBody, CompletionBody
 
 
@@ -45,16 +45,19 @@ def models(request: Request) -> Response:
         for owner in (None, caller_of(request).tenant.id)
         for adapter in engine.adapters(tenant=owner)
     }
-    cards = [_card(request, adapter) for adapter in (None, *(adapters[name] for name in sorted(adapters)))]
+    cards = [_card(request, None) | {"id": name} for name in engine.names]
+    cards += [_card(request, adapters[name]) for name in sorted(adapters)]
     return JSONResponse({"object": "list", "data": cards})
 
 
 def model(request: Request) -> Response:
     engine = engine_of(request)
     name = request.path_params["name"]
+    if name in engine.names:
+        return JSONResponse(_card(request, None) | {"id": name})
     with suppress(NotFoundError):
         return JSONResponse(_card(request, engine.adapter(name, caller_of(request).tenant.id)))
-    return JSONResponse(_card(request, None if name == engine.name else engine.adapter(name)))
+    return JSONResponse(_card(request, engine.adapter(name)))
 
 
 ROUTES = [

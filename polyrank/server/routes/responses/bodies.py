@@ -121,5 +121,8 @@ class ResponsesBody(TranslatedBody):
 
     def _structures(self) -> list[Any]:
         given = self.text.format
-        own = {"json_schema": [{"json": given.definition}], "json_object": [{"json_object": True}]}
+        own: dict[str, list[Any]] = {
+            "json_schema": [{"json": given.definition}],
+            "json_object": [{"json_object": True}],
+        }
         return [*super()._structures(), *own.get(given.type, ())]
