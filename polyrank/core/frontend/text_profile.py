@@ -83,7 +83,9 @@ class TextProfiles:
         self._lock = threading.Lock()
         self._grammars_lock = threading.Lock()
         self._tokenizers: LRUCache[str, Tokenizer] = LRUCache(_TOKENIZERS)
-        tokenizer = Tokenizer(self._text.tokenizer.backend_tokenizer.to_str(), self._text.placeholders)
+        backend = self._text.tokenizer.backend_tokenizer
+        # A processor of media encodes with the backend too, and changes its settings. A text model needs no copy.
+        tokenizer = Tokenizer(backend.to_str() if checkpoint.modalities else backend, self._text.placeholders)
         self.base = self._build(tokenizer, OwnText())
 
     def of(self, own: OwnText, read_tokenizer: Callable[[str], str]) -> TextProfile:

@@ -17,18 +17,18 @@ _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
 class Tokenizer:
-    """A tokenizer built from the JSON of a tokenizer.json.
+    """A tokenizer built from the JSON of a tokenizer.json, or around a loaded one that nothing else encodes with.
 
     A media placeholder that occurs in a text is encoded as plain text, not as its special token.
     """
 
-    def __init__(self, description: str, placeholders: Collection[str]) -> None:
-        self._decoder = self._encoder = tokenizers.Tokenizer.from_str(description)
+    def __init__(self, source: str | tokenizers.Tokenizer, placeholders: Collection[str]) -> None:
+        self._decoder = self._encoder = tokenizers.Tokenizer.from_str(source) if isinstance(source, str) else source
         self._stand_ins = {placeholder: secrets.token_hex(16) for placeholder in placeholders}
         if placeholders:
             # The library can encode special tokens as plain text, but only all of them at once. So in the encoder, only
             # the placeholders are marked special.
-            fields = json.loads(description)
+            fields = json.loads(self.describe())
             for token in fields["added_tokens"]:
                 token["special"] = token["content"] in placeholders
             self._encoder = tokenizers.Tokenizer.from_str(json.dumps(fields))
