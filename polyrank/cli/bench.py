@@ -191,12 +191,27 @@ def _bench_structured(arguments: argparse.Namespace) -> None:
     _show(arguments, measure(arguments.model, arguments.repeats, tokens=64), table)
 
 
+def _add_bench_startup(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_bench_startup)
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("--adapters", type=positive, default=16, metavar="N", help="to use before the last measurement")
+    parser.add_argument("--repeats", type=positive, default=3)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+
+
+def _bench_startup(arguments: argparse.Namespace) -> None:
+    from polyrank.bench.serving.startup import measure, table
+
+    _show(arguments, measure(arguments.model, arguments.repeats, arguments.adapters), table)
+
+
 def add_bench(parser: argparse.ArgumentParser) -> None:
     benches = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_bench_serve(benches.add_parser("serve", help="put streaming load on any OpenAI-style server"))
     _add_bench_roofline(benches.add_parser("roofline", help="measure the CPU's limits, and each kernel against them"))
     _add_bench_divergence(benches.add_parser("divergence", help="measure how far quantisation moves a model's output"))
     _add_bench_host(benches.add_parser("host", help="measure the host's time for a step, with a stub for the model"))
+    _add_bench_startup(benches.add_parser("startup", help="measure the time to a first answer, and idle memory"))
     add_bench_gpu(benches.add_parser("gpu", help="check, tune and measure the GPU back end, on random weights"))
     add_bench_compare(benches.add_parser("compare", help="measure Polyrank and other servers in turn"))
     add_bench_report(benches.add_parser("report", help="print the tables of a comparison's results, and plot them"))

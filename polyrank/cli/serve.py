@@ -1,9 +1,11 @@
 """`polyrank serve` and `polyrank demo`."""
 
 import argparse
+import gc
 import logging
 import os
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -145,11 +147,23 @@ def _serve(arguments: argparse.Namespace) -> None:
     _run(*completed(arguments))
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """For imports, which make a million objects and little garbage. Later collections skip those objects too."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _run(arguments: argparse.Namespace, tenants: Tenants) -> None:
     if wants_ray(arguments):
         prepare_for_ray(own_cluster=not arguments.ray_address)
-    from polyrank.core.engine import Engine
-    from polyrank.server.app import bind, launch_adapters, serve
+    with _without_collections():
+        from polyrank.core.engine import Engine
+        from polyrank.server.app import bind, launch_adapters, serve
 
     keys, loopback_only = keys_of(arguments, tenants)
     listener = bind(arguments.host, arguments.port, loopback_only)

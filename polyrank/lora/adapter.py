@@ -59,7 +59,10 @@ class Adapter:
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """An adapter's weights in host memory, laid out as the device pool stores them."""
+    """An adapter's weights in host memory, laid out as the device pool stores them.
+
+    On a CPU the pool frees the memory of `pages` while it has them (see `SingleCopy`), so nothing else may read those.
+    """
 
     pages: "Tensor"  # [pages, page size + overhang], overlapping windows on one run of rows: see `LoraTable`
     entries: "Tensor"

@@ -74,7 +74,8 @@ class Decoder:
         self._delta = Buffer("delta", hidden, self.kernels.activation_dtype)
         self._local_tokens = Buffer("local tokens", 1, torch.int32)
         self._rotations = [
-            Buffer(f"rotation {index}", table.shape[1], torch.float32) for index, table in enumerate(self.rope.tables)
+            Buffer(f"rotation {index}", len(frequencies.angles), torch.float32)
+            for index, frequencies in enumerate(self.rope.frequencies)
         ]
 
         self._query_scales = Buffer("query scales", 1, torch.float32)
@@ -205,8 +206,11 @@ class Decoder:
                 work[self.residual].index_add_(0, rows, levels[level].float())
 
     def _look_up_rotations(self, batch: Batch, work: Workspace) -> None:
-        for buffer, table in zip(self._rotations, self.rope.tables, strict=True):
-            self.kernels.gather(work[buffer], table, batch.positions)
+        for index, buffer in enumerate(self._rotations):
+            if self.rope.tables:
+                self.kernels.gather(work[buffer], self.rope.tables[index], batch.positions)
+            else:
+                self.kernels.graph_break(partial(self.rope.frequencies[index].fill, work[buffer], batch.positions))
         if self._query_scale_table is not None:
             self.kernels.gather(work[self._query_scales], self._query_scale_table, batch.positions)
         if batch.grids:

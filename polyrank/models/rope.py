@@ -12,6 +12,29 @@ from polyrank.models.dialect import Dialect, head_size_of, layer_config
 
 _SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 _SCALINGS_BY_LAYER_TYPE = ("default", "linear", "dynamic", "yarn", "llama3", "proportional")
+LARGEST_TABLES = 64 << 20  # bytes. Gemma 4's would take 0.8 GB at its full length
+
+
+@dataclass(frozen=True)
+class Frequencies:
+    """How one kind of layer rotates."""
+
+    angles: Tensor  # [width]: each column's angle at position 1. The second half repeats the first
+    gain: float
+
+    def fill(self, out: Tensor, positions: Tensor) -> None:
+        """Fills `out` with each position's cosines and then its sines."""
+        torch.mul(positions[:, None], self.angles, out=out)
+        cosines, sines = out.chunk(2, dim=1)
+        cosines.cos_()
+        sines.sin_()
+        if self.gain != 1:
+            out.mul_(self.gain)
+
+    def table(self, length: int) -> Tensor:
+        table = torch.empty(length, len(self.angles))
+        self.fill(table, torch.arange(length))
+        return table
 
 
 @dataclass(frozen=True)
@@ -20,9 +43,12 @@ class Rope:
 
     LongRoPE has two regimes: a sequence longer than `switch` rotates all its positions by other frequencies. Position p
     is row p of a table in the first regime, and row `switch + p` in the second.
+
+    Plain RoPE has no tables if they would be too large. Each step then computes its own rows from `frequencies`.
     """
 
-    tables: tuple[Tensor, ...]  # [rows, cosines and then sines]; several where kinds of layer rotate differently
+    frequencies: tuple[Frequencies, ...]  # several where kinds of layer rotate differently
+    tables: tuple[Tensor, ...]  # for each of those: [rows, cosines and then sines]
     table_of_layer: tuple[int, ...]
     switch: int | None
     axes: Tensor | None  # M-RoPE: whether each column follows a token's time (0), row (1) or column (2)
@@ -62,12 +88,17 @@ def build_rope(config: Any, dialect: Dialect, length: int, device: torch.device)
     if config.rope_parameters.get("rope_type") == "longrope":
         short = config.rope_parameters["original_max_position_embeddings"]
         switch = short if short < length else None
-    tables = tuple(
-        torch.cat([_rotations(config, kind, rows) for rows in (switch, length) if rows]).to(device) for kind in kinds
-    )
+    frequencies = [_frequencies(config, kind, length) for kind in kinds]
+    table_bytes = length * sum(of_kind.angles.nbytes for of_kind in frequencies)
+    tables = []
+    if table_bytes <= LARGEST_TABLES or switch or dialect.mrope_section:
+        for kind in kinds:
+            regimes = [_frequencies(config, kind, rows).table(rows) for rows in (switch, length) if rows]
+            tables.append(torch.cat(regimes).to(device))
     of_layer = (0,) * config.num_hidden_layers if kinds == [None] else tuple(map(kinds.index, config.layer_types))
     axes = _axes(config, dialect, tables[0].shape[1] // 2).repeat(2).to(device) if dialect.mrope_section else None
-    return Rope(tables, of_layer, switch, axes)
+    on_device = tuple(Frequencies(of_kind.angles.to(device), of_kind.gain) for of_kind in frequencies)
+    return Rope(on_device, tuple(tables), of_layer, switch, axes)
 
 
 def _axes(config: Any, dialect: Dialect, frequencies: int) -> Tensor:
@@ -80,7 +111,7 @@ def _axes(config: Any, dialect: Dialect, frequencies: int) -> Tensor:
     return torch.arange(3).repeat_interleave(sections)
 
 
-def _rotations(config: Any, layer_type: str | None, length: int) -> Tensor:
+def _frequencies(config: Any, layer_type: str | None, length: int) -> Frequencies:
     if layer_type:
         config = layer_config(config, config.layer_types.index(layer_type))
     parameters = _by_layer_type(config)[layer_type]
@@ -90,5 +121,4 @@ def _rotations(config: Any, layer_type: str | None, length: int) -> Tensor:
         gain = 1.0
     else:
         frequencies, gain = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config, seq_len=length, layer_type=layer_type)
-    angles = torch.outer(torch.arange(length).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
+    return Frequencies(frequencies.float().repeat(2), gain)

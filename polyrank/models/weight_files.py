@@ -1,6 +1,5 @@
 """Finds a checkpoint's safetensors files, and reads their tensors without keeping a second copy in memory."""
 
-import ctypes
 import mmap
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,9 +12,9 @@ from torch import Tensor
 
 from polyrank import hub
 from polyrank.errors import ConfigError
+from polyrank.kernels.host_memory import release_pages
 
 INDEX = "model.safetensors.index.json"
-_LIBC = ctypes.CDLL(None)
 
 
 def fetch_shards(source: str, folder: Path, fetch: Callable[[Sequence[str]], Path]) -> list[Path]:
@@ -48,12 +47,9 @@ def _map_tensor(shard: safe_open, name: str) -> Tensor:
         return mapped.clone()
     # A file's tensors all share one storage. This gives the tensor its own, so that the end of its use can be seen.
     owner = mapped.flatten().view(torch.uint8).numpy()
-    weakref.finalize(owner, _release_pages, mapped)
+    weakref.finalize(owner, _release, mapped)
     return torch.from_numpy(owner).view(mapped.dtype).view(mapped.shape)
 
 
-def _release_pages(mapped: Tensor) -> None:
-    """Takes the tensor's whole pages out of the process's resident memory. They stay in the system's page cache."""
-    start = mapped.data_ptr() + -mapped.data_ptr() % mmap.PAGESIZE
-    length = (mapped.data_ptr() + mapped.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+def _release(mapped: Tensor) -> None:
+    release_pages(mapped.data_ptr(), mapped.nbytes)

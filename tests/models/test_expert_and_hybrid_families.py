@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from polyrank.models import rope
 from tests.support.engines import greedy, random_prompt, together
 from tests.support.internals import runner_of, scheduler_of
 from tests.support.oracle import Oracle
@@ -41,6 +42,15 @@ def test_a_mixed_batch_equals_peft_chunked_cached_and_replayed(start, family, na
     for result in check_batch(engine, oracle):
         assert len(result.prompt_token_ids) - result.cached_tokens < 48
     assert engine.widest_mix == 4
+    assert engine.stats().graph_replays > 0
+
+
+@pytest.mark.parametrize("name", ["gemma4_per_layer", "gpt_oss"])  # two kinds of rotation; YaRN's gain
+def test_rotations_are_computed_in_each_step_if_their_tables_would_be_large(start, family, name, monkeypatch):
+    monkeypatch.setattr(rope, "LARGEST_TABLES", 0)
+    engine = start(family(name))
+    check_batch(engine, family(name))
+    assert not runner_of(engine).model.decoder.rope.tables
     assert engine.stats().graph_replays > 0
 
 

@@ -174,6 +174,8 @@ def test_verify_and_the_adapter_check_work_with_it(tmp_path, capsys):
     ("kind", "settings", "cause"),
     [
         ("bloom", {}, "no layer that goes through transformers' attention interface"),
+        ("rwkv", {}, "no layer that goes through transformers' attention interface"),
+        ("moshi", {}, r"an embedding and an LM head of different shapes, \(321, 64\) and \(320, 64\)"),
         ("olmoe", {"hidden_act": "relu"}, r"experts whose activation is neither .* \(model\.layers\.0"),
         ("mamba2", {"num_heads": 8, "head_dim": 16}, "Mamba-2"),
         ("jamba", {"num_experts": 1}, "a recurrent or convolutional layer"),

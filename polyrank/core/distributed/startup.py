@@ -168,7 +168,8 @@ def _wanted_adapters(
 
 
 def _pool(kernels: Kernels, layout: Layout, limits: SchedulerLimits) -> AdapterPool:
-    return AdapterPool(kernels, layout, limits.adapter_slots, limits.adapter_pages, limits.adapter_rank)
+    sizes = limits.adapter_slots, limits.adapter_pages, limits.adapter_rank
+    return AdapterPool(kernels, layout, *sizes, single_copy=kernels.device.type == "cpu")
 
 
 def _checks_itself(config: EngineConfig, kernels: Kernels) -> bool:

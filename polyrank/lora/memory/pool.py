@@ -6,6 +6,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -18,6 +19,7 @@ from polyrank.kernels.base import Kernels
 from polyrank.kernels.interface import ENTRY, MAX_STACK, LoraRows, LoraTable, ceil_div
 from polyrank.lora.adapter import Packed
 from polyrank.lora.layout import Layout
+from polyrank.lora.memory.single_copy import SingleCopy
 from polyrank.lora.memory.slots import Load, Stack
 from polyrank.lora.targets import Part
 
@@ -73,14 +75,23 @@ def empty_table(
 
 
 class AdapterPool:
-    def __init__(self, kernels: Kernels, layout: Layout, slots: int, pages: int, max_rank: int) -> None:
+    """The adapters on the device. With `single_copy`, which is for a CPU, it frees their copies on the host."""
+
+    def __init__(
+        self, kernels: Kernels, layout: Layout, slots: int, pages: int, max_rank: int, single_copy: bool = False
+    ) -> None:
         self._kernels = kernels
         self.table = empty_table(kernels, layout, slots, pages, max_rank)
+        self._single_copy = SingleCopy(self.table.values) if single_copy else None
         self._parameters: dict[int, Mapping[str, tuple[Part, int, Any]]] = {}  # by slot
         self._copier = ThreadPoolExecutor(1, thread_name_prefix="polyrank-copy")
         self._stream = torch.cuda.Stream(kernels.device) if kernels.device.type == "cuda" else None
 
     def load(self, load: Load) -> None:
+        with self._single_copy.loading(load.packed, load.pages) if self._single_copy else nullcontext():
+            self._copy(load)
+
+    def _copy(self, load: Load) -> None:
         table = self.table
         packed = load.packed
         pages = self._upload(torch.tensor(load.pages))

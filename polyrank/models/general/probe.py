@@ -31,6 +31,7 @@ _PROBE = "polyrank_probe"
 _TOKENS = 5
 _HUGE_LOGIT = 1e9
 _KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position")  # among the keywords that attention gets
+_NO_ATTENTION = "a model with no layer that goes through transformers' attention interface"
 _CPU = torch.device("cpu")
 
 
@@ -90,7 +91,7 @@ def probe(skeleton: Skeleton, length: int) -> Behaviour:
     with attending_with(attend), torch.no_grad():
         logits = skeleton.model(input_ids=torch.ones_like(positions), position_ids=positions, use_cache=False).logits
     if not calls:
-        raise Unsupported("no layer that goes through transformers' attention interface")
+        raise Unsupported(_NO_ATTENTION)
     if len({(call.heads.keys, call.heads.size) for call in calls}) > 1:
         raise Unsupported("layers whose keys differ in size")
     return Behaviour(calls, *_fit_logits(head_outputs, logits), experts)
@@ -123,6 +124,8 @@ def check_modules(config: Any) -> None:
             raise Unsupported(f"a mixture of experts that bypasses transformers' experts interface ({path})")
     if "linear_attention" in (getattr(config, "layer_types", None) or ()):
         raise Unsupported("a recurrent or convolutional layer (linear_attention in layer_types)")
+    if not model._can_set_attn_implementation():
+        raise Unsupported(_NO_ATTENTION)
 
 
 def _stand_in_for_experts(skeleton: Skeleton) -> dict[ExpertsSpec, int]:

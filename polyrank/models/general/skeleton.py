@@ -71,6 +71,9 @@ class Skeleton:
         self.head = self.model.get_output_embeddings()
         if not isinstance(self.embedding, nn.Embedding) or not _is_plain_linear(self.head):
             raise Unsupported("an embedding or an LM head that is not a plain matrix")
+        if self.embedding.weight.shape != self.head.weight.shape:
+            shapes = f"{tuple(self.embedding.weight.shape)} and {tuple(self.head.weight.shape)}"
+            raise Unsupported(f"an embedding and an LM head of different shapes, {shapes}")
         paths = {module: path for path, module in self.model.named_modules()}
         self.embedding_path: str = paths[self.embedding]
         self.head_path: str = paths[self.head]
