@@ -26,7 +26,9 @@ def test_traffic_is_poisson_and_zipf_with_the_stated_lengths():
     assert (statistics.mean(gaps), statistics.stdev(gaps)) == pytest.approx((0.5, 0.5), rel=0.1)
     prompts = sorted(len(arrival.prompt) for arrival in arrivals)
     answers = sorted(arrival.tokens for arrival in arrivals)
-    assert (prompts[0], prompts[1000], prompts[-1], answers[0], answers[-1]) == (32, 181, 1023, 16, 256)
+    assert (prompts[0], prompts[1000], prompts[-1], answers[0], answers[-1]) == (32, 181, 1022, 16, 256)
+    assert arrivals[999].due < 500 < arrivals[1000].due
+    assert sorted(arrival.tokens for arrival in arrivals[:1000]) == answers[::2]
     uses = Counter(arrival.adapter for arrival in arrivals)
     assert [uses[name] / 2000 for name in ("r0", "r1", "r3")] == pytest.approx([0.21, 0.105, 0.053], rel=0.2)
 

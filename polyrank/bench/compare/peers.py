@@ -265,7 +265,7 @@ class MistralRs(Peer):
     precisions = *FLOATS, Q8_0
 
     def __init__(self, entry: Entry, python: Path) -> None:
-        super().__init__(entry, fastest_float("float32"))
+        super().__init__(entry, "float32")  # its fastest on a CPU, even one with bf16 instructions
         self._python = python.absolute()
         self.version = _installed_version(self._python, "mistralrs")
 
@@ -276,7 +276,8 @@ class MistralRs(Peer):
         command += f"--precision {self._precision} --max-seqs {room.sequences}".split()
         if adapters:
             command += f"--max-adapters {room.adapters} --max-rank {room.rank}".split()
-        return TextServer(fixtures, *self._launch(fixtures, command), loads=True)
+        threads = dict.fromkeys(("RAYON_NUM_THREADS", "CANDLE_NUM_THREADS"), str(len(cores())))
+        return TextServer(fixtures, *self._launch(fixtures, command, **threads), loads=True)
 
 
 class Peft(Peer):

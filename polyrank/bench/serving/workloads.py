@@ -121,13 +121,16 @@ class Traffic:
     def arrivals(self, rate: float, adapters: Sequence[str], seed: int, prompt_seed: int) -> list[Arrival]:
         """Returns the requests for one rate. `prompt_seed` decides the prompts' tokens, and `seed` all the rest.
 
-        The times are sorted uniform samples. That is a Poisson process, given that its mean rate is exactly `rate`.
+        Each half of the time has half of the requests, with the same lengths, so a difference in the backlog between
+        the halves is the server's doing. Within a half the times are sorted uniform samples, which is a Poisson
+        process given its number of arrivals.
         """
-        count = max(self.requests, math.ceil(rate * self.seconds))
+        half = math.ceil(max(self.requests, rate * self.seconds) / 2)
+        count = 2 * half
         generator = random.Random(seed)
-        times = sorted(generator.uniform(0, count / rate) for _ in range(count))
-        prompt_lengths = _lengths(count, self.prompt_tokens, generator)
-        output_lengths = _lengths(count, self.output_tokens, generator)
+        times = sorted((index // half + generator.random()) * half / rate for index in range(count))
+        prompt_lengths = [length for _ in range(2) for length in _lengths(half, self.prompt_tokens, generator)]
+        output_lengths = [length for _ in range(2) for length in _lengths(half, self.output_tokens, generator)]
         names = generator.choices(adapters, [1 / (place + 1) for place in range(len(adapters))], k=count)
         prompt_generator = random.Random(prompt_seed)
         prompts = [new_prompt(length, prompt_generator) for length in prompt_lengths]
