@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
@@ -30,6 +30,22 @@ async def _await_shared(shared: Future[_Value]) -> _Value:
     if shared.done():
         return shared.result()
     return await asyncio.shield(asyncio.wrap_future(shared))
+
+
+def _merged(outputs: list[EngineOutput]) -> list[EngineOutput]:
+    """Returns one output for each sequence, with all its tokens, and then the errors."""
+    by_sequence: defaultdict[int, list[EngineOutput]] = defaultdict(list)
+    errors = []
+    for output in outputs:
+        if output.error is None:
+            by_sequence[output.sequence].append(output)
+        else:
+            errors.append(output)
+    merged = []
+    for steps in by_sequence.values():
+        tokens = [token for step in steps for token in step.tokens]
+        merged.append(steps[-1]._replace(tokens=tokens, cached_tokens=steps[0].cached_tokens))
+    return merged + errors
 
 
 class Generation:
@@ -65,6 +81,7 @@ class Generation:
         self._parsers = [form.parser() for _ in sequences if form.markers]
         self._held_back: list[EngineOutput] = []
         self._report = sequences[0].report
+        self._min_tokens = params.min_tokens
         self._form = form
         self._prompt_only = prompt_only
 
@@ -138,15 +155,19 @@ class Generation:
         self._unfinished.clear()
 
     def _receive(
-        self, on_delta: Callable[[Delta], None], on_error: Callable[[Exception], None], output: EngineOutput
+        self, on_delta: Callable[[Delta], None], on_error: Callable[[Exception], None], outputs: list[EngineOutput]
     ) -> None:
-        """Reads an output as it arrives, so that `result` and stop strings never wait for the caller."""
-        self._held_back.append(output)
-        # The outputs of other choices are held back until the first has the prompt's log-probabilities.
-        if not output.error and self._report.unscored(len(self.result.prompt_token_ids)) is not None:
-            return
-        outputs = self._held_back
-        self._held_back = []
+        """Reads outputs as they arrive, so that `result` and stop strings never wait for the caller."""
+        if not self.result.started:
+            # The outputs of other choices are held back until the first has the prompt's log-probabilities.
+            self._held_back += outputs
+            unscored = self._report.unscored(len(self.result.prompt_token_ids)) is not None
+            if unscored and not any(output.error for output in outputs):
+                return
+            outputs = self._held_back
+            self._held_back = []
+        if len(outputs) > 1 and not self._parsers:  # a parser counts the tokens of reasoning step by step
+            outputs = _merged(outputs)
         try:
             for output in outputs:
                 if output.sequence in self._unfinished:
@@ -162,15 +183,18 @@ class Generation:
             if output.finish:
                 raise EngineError(output.error)
             raise UnavailableError(output.error)
-        delta = Delta(self._unfinished[output.sequence])
-        detokenizer = self._detokenizers[delta.index]
-        earlier_tokens = len(self.result.choices[delta.index].tokens)
-        new_tokens = () if self._prompt_only else output.tokens
-        for count, token in enumerate(new_tokens, 1):
+        index = self._unfinished[output.sequence]
+        choice = self.result.choices[index]
+        detokenizer = self._detokenizers[index]
+        delta = Delta(index)
+        length = len(choice.tokens)
+        stop_token_at = length + len(output.tokens) if output.finish == "stop" else None
+        for token in () if self._prompt_only else output.tokens:
+            length += 1
             delta.tokens.append(token)
             delta.offsets.append(detokenizer.length)
-            if output.finish != "stop" or count < len(output.tokens):
-                delta.text += detokenizer.push(token.id, may_stop=earlier_tokens + count >= self.params.min_tokens)
+            if length != stop_token_at:
+                delta.text += detokenizer.push(token.id, length >= self._min_tokens)
             if detokenizer.stopped:
                 self._core.abort(output.sequence)
                 break
@@ -182,13 +206,13 @@ class Generation:
             del self._unfinished[output.sequence]
         if self._parsers:
             self._parse(delta)
-        if delta.index == 0:
-            self.result.cached_tokens = self.result.cached_tokens or output.cached_tokens
+        if index == 0 and not choice.tokens:
+            self.result.cached_tokens = output.cached_tokens
             self.result.pooled += output.pooled
         if not self.result.started:
             self.result.started = self._report.started or time.time()
             self.result.prompt_logprobs = self._report.scores or []
-        self.result.add(delta)
+        choice.extend(delta)
         return delta
 
     def _parse(self, delta: Delta) -> None:

@@ -119,8 +119,10 @@ class UsageRecorder:
         key = prompt, delta.index
         if not self._last_token_times:
             self._note_start(self._generations[prompt].result, now)
-        elif last := self._last_token_times.get(key):
-            self._metrics.continued(self.reservation.tenant, max(0.0, now - last), len(delta.tokens))
+        last = self._last_token_times.get(key, now)
+        later_tokens = len(delta.tokens) - (key not in self._last_token_times)  # an answer's first follows none
+        if later_tokens > 0:
+            self._metrics.continued(self.reservation.tenant, now - last if now > last else 0.0, later_tokens)
         self._last_token_times[key] = now
 
     def _note_start(self, result: Result, now: float) -> None:

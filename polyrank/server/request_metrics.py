@@ -1,5 +1,6 @@
 """Metrics of requests, by tenant and by adapter, in a bounded number of series. For use on one event loop."""
 
+import bisect
 import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,14 @@ _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 2
 _KINDS = "prompt", "cached", "completion"
 
 Labels = tuple[str, ...]
+
+
+class _BulkHistogram(Histogram):
+    """A histogram that takes equal observations at once, for less than the library's `observe` takes for one."""
+
+    def observe_many(self, amount: float, count: int) -> None:
+        self._sum.inc(amount * count)
+        self._buckets[bisect.bisect_left(self._upper_bounds, amount)].inc(count)
 
 
 class _BoundedLabels:
@@ -50,7 +59,7 @@ class _BoundedLabels:
 class RequestMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         def histogram(name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
-            return Histogram(f"polyrank_{name}_seconds", text, ["tenant"], buckets=buckets, registry=registry)
+            return _BulkHistogram(f"polyrank_{name}_seconds", text, ["tenant"], buckets=buckets, registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"polyrank_{name}", text, labels, registry=registry)
@@ -58,7 +67,7 @@ class RequestMetrics:
         self._tenants = _BoundedLabels(MOST_TENANTS)
         self._adapters = _BoundedLabels(MOST_ADAPTERS)
         self._second = 0
-        self._recent: dict[str, Histogram] = {}  # the series of `_between_tokens` that were used in that second
+        self._recent: dict[str, _BulkHistogram] = {}  # the series of `_between_tokens` that were used in that second
         by_adapter = ("owner", "adapter")
         self._queue = histogram("queue", "From a request's arrival until it joins the batch")
         self._first_token = histogram("first_token", "From a request's arrival to its first token")
@@ -94,8 +103,7 @@ class RequestMetrics:
         series = self._recent.get(tenant)
         if series is None:
             series = self._recent[tenant] = self._tenants.series(self._between_tokens, (tenant,))
-        for _ in range(tokens):
-            series.observe(seconds / tokens)
+        series.observe_many(seconds / tokens, tokens)
 
     def ended(self, record: Mapping[str, Any], adapters: Sequence[Registration]) -> None:
         """Counts a request that has ended. `record` is its usage record, as given to the ledger."""

@@ -13,7 +13,8 @@ from polyrank.errors import EngineError
 from polyrank.server.routes.openai.replies import ChatReply, CompletionReply
 from polyrank.server.schemas import ChatBody, CompletionBody
 from polyrank.structure.reader import ToolCall
-from tests.support.engines import Gate, greedy, is_idle
+from tests.support.engines import Gate, eventually, greedy, is_idle
+from tests.support.internals import open_sequences
 
 
 def test_a_reader_that_falls_behind_gets_the_rest_in_one_delta_for_each_choice(start, lm):
@@ -39,6 +40,29 @@ def test_a_reader_that_falls_behind_gets_the_rest_in_one_delta_for_each_choice(s
         assert (early.text + late.text, early.token_ids + late.token_ids) == (choice.text, choice.token_ids)
         assert (early.offsets + late.offsets, late.finish_reason) == (choice.offsets, "length")
     assert is_idle(engine)
+
+
+@pytest.mark.parametrize("options", [{}, {"stop": "AAA"}, {"stop_token_ids": [65], "min_tokens": 5}])
+def test_steps_that_a_busy_event_loop_missed_are_read_at_once(start, lm, options):
+    engine = start(lm, [], depth=1)
+    params = SamplingParams(n=2, temperature=0, max_tokens=6, logit_bias={65: 100}, **options)
+    request = replace(greedy([5, 6, 7]), params=params)
+    expected = engine.batch([request])[0]
+
+    async def run(gate):
+        deltas = []
+        generation = await engine.prepare(request)
+        task = asyncio.create_task(generation.run(deltas.append))
+        await asyncio.sleep(0)
+        gate.allow(6)
+        eventually(lambda: not open_sequences(engine))  # which blocks this loop
+        await task
+        return deltas, generation.result
+
+    eventually(lambda: is_idle(engine))
+    with Gate(engine) as gate:
+        deltas, result = asyncio.run(run(gate))
+    assert (len(deltas), result.choices, result.cached_tokens) == (2, expected.choices, 2)
 
 
 def test_merged_deltas_keep_their_tool_calls_apart_and_come_before_an_error():

@@ -1,9 +1,9 @@
 """Takes each step's outputs to the event loops of the requests that they belong to."""
 
 import asyncio
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from polyrank import tracing
 from polyrank.core.scheduler.output import EngineOutput
@@ -11,16 +11,26 @@ from polyrank.core.scheduler.output import EngineOutput
 
 @dataclass(frozen=True)
 class OutputSink:
-    """Where a request's outputs go: a function that is called on the caller's event loop, and must not raise."""
+    """Where a request's outputs go.
+
+    `receive` is called on the caller's event loop, with the outputs of all the steps since its last call. It must not
+    raise.
+    """
 
     loop: asyncio.AbstractEventLoop
-    receive: Callable[[EngineOutput], None]
+    receive: Callable[[list[EngineOutput]], None]
+    waiting: deque[EngineOutput] = field(default_factory=deque)
 
 
-def _hand_over(deliveries: list[tuple[OutputSink, EngineOutput]]) -> None:
+def _hand_over(sinks: list[OutputSink]) -> None:
     with tracing.span("detokenise", "text"):
-        for sink, output in deliveries:
-            sink.receive(output)
+        for sink in sinks:
+            waiting = sink.waiting
+            outputs = []
+            while waiting:
+                outputs.append(waiting.popleft())
+            if outputs:
+                sink.receive(outputs)
 
 
 class OutputRouter:
@@ -44,18 +54,20 @@ class OutputRouter:
 
     def deliver(self, outputs: list[EngineOutput]) -> None:
         """Hands outputs to their requests, and wakes each event loop once for all of them."""
-        by_loop: defaultdict[asyncio.AbstractEventLoop, list[tuple[OutputSink, EngineOutput]]] = defaultdict(list)
+        by_loop: defaultdict[asyncio.AbstractEventLoop, list[OutputSink]] = defaultdict(list)
         sinks = self._sinks
         for output in outputs:
             sink = sinks.pop(output.sequence, None) if output.finish else sinks.get(output.sequence)
             if sink:
-                by_loop[sink.loop].append((sink, output))
-        for loop, deliveries in by_loop.items():
+                sink.waiting.append(output)
+                by_loop[sink.loop].append(sink)
+        for loop, its_sinks in by_loop.items():
             try:
-                loop.call_soon_threadsafe(_hand_over, deliveries)
+                loop.call_soon_threadsafe(_hand_over, its_sinks)
             except RuntimeError:  # the loop is closed, so nobody listens
-                for _, output in deliveries:
-                    self._abort(output.sequence)
+                for sequence, sink in sinks.copy().items():
+                    if sink.loop is loop:
+                        self._abort(sequence)
 
     def fail_all(self, reason: str) -> None:
         """Sends every open request the error. Each caller then aborts its own sequences."""

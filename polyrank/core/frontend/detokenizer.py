@@ -40,6 +40,12 @@ class IncrementalDetokenizer:
 
     def push(self, token: int, may_stop: bool) -> str:
         """Adds a token, and returns the text that can now be sent."""
+        piece = self._tokenizer.pieces.get(token)
+        if piece is None:
+            piece = self._tokenizer.piece(token)
+        if piece and not self._pending:
+            self._context = [token]
+            return self._release(piece, may_stop)
         self._pending.append(token)
         text = self._pending_text()
         if text.endswith(REPLACEMENT_CHARACTER):

@@ -42,6 +42,8 @@ class Tokenizer:
         self.longest_token = max(map(len, self._decoder.get_vocab()))
         added = self._decoder.get_added_tokens_decoder()
         self._special = {number: token.content for number, token in added.items() if token.special}
+        self._byte_level = isinstance(self._decoder.decoder, tokenizers.decoders.ByteLevel)
+        self.pieces: dict[int, str] = {}  # the answers of `piece` so far
         self._anchor = self.encode("a", add_special_tokens=False)
 
     def describe(self) -> str:
@@ -69,6 +71,15 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._decoder.decode(tokens, skip_special_tokens=skip_special_tokens))
+
+    def piece(self, token: int) -> str:
+        """Returns the text that a token adds after any whole character, or "" if only decoding in context can tell.
+
+        That is so for special tokens, for parts of a character, and for all tokens unless the decoder is byte-level.
+        """
+        text = self.decode([token]) if self._byte_level and token not in self._special else ""
+        self.pieces[token] = "" if REPLACEMENT_CHARACTER in text else text
+        return self.pieces[token]
 
     def token_bytes(self, token: int) -> bytes:
         """Returns the bytes that a token adds to a text, which may be part of a character."""

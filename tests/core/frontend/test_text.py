@@ -1,11 +1,14 @@
 """Streamed text equals the text decoded at once."""
 
+import random
+
 import pytest
 import tokenizers
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from polyrank.core.frontend.detokenizer import IncrementalDetokenizer
 from polyrank.core.frontend.tokenizer import Tokenizer
@@ -72,3 +75,19 @@ def test_a_stop_string_ends_the_request(start, lm, min_tokens):
     choice = engine.generate("x", logit_bias={65: 100}, stop="AAA", max_tokens=400, min_tokens=min_tokens).choices[0]
     assert (choice.text, choice.finish_reason) == ("AA" if min_tokens else "", "stop")
     assert len(choice.tokens) == max(3, min_tokens)
+
+
+def test_whole_pieces_give_the_deltas_of_decoding_in_context():
+    spellings = [*bytes_to_unicode().values(), "Ġab", "âĤ¬", "aâ", "Ĥ¬b", "ï¿½"]  # " ab", "€", its parts, U+FFFD
+    backend = tokenizers.Tokenizer(models.BPE({spelling: n for n, spelling in enumerate(spellings)}, []))
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<end>"])
+    backend.add_tokens(["<é think>"])
+    quick, in_context = (Tokenizer(backend.to_str(), ()) for _ in range(2))
+    in_context._byte_level = False
+    generator = random.Random(0)
+    choices = [*map(spellings.index, "aâĤ¬ÿ"), *range(256, 264)]
+    for _ in range(1000):
+        prompt, tokens = (generator.choices(choices, k=length) for length in (3, 8))
+        assert streamed(quick, tokens, prompt, ["b€"]) == streamed(in_context, tokens, prompt, ["b€"])
+    assert {*quick.pieces.values()} >= {"a", " ab", "€"} and not any(in_context.pieces.values())
