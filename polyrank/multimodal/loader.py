@@ -63,14 +63,20 @@ class MediaLoader:
         self._running: dict[bytes, Future[Processed]] = {}
         self._public: LRUCache[bytes, bytes] = LRUCache(1 << 14)  # the latest cache key for each (prefix + digest)
 
+    def fetch(self, modality: Modality, part: Mapping[str, Any]) -> asyncio.Task[Any]:
+        """Starts to get a content part's content, for `load`. The caller must await or cancel the task."""
+
+        async def content() -> Any:
+            source = modality.source(part)
+            return await self._fetcher.fetch(source) if isinstance(source, str) else source
+
+        return asyncio.create_task(content())
+
     async def load(
-        self, modality: Modality, part: Mapping[str, Any], settings: Mapping[str, Any], requester: Requester
+        self, modality: Modality, kind: str, content: Any, settings: Mapping[str, Any], requester: Requester
     ) -> tuple[bytes, Processed]:
-        """Returns a content part's digest and processor output."""
-        assert self._fetcher  # only a model without modalities has none
-        source = modality.source(part)
-        content = await self._fetcher.fetch(source) if isinstance(source, str) else source
-        work = modality, part["type"], content, settings
+        """Returns the digest and the processor output of a content part of the type `kind`."""
+        work = modality, kind, content, settings
         digest = await asyncio.wrap_future(self._hashers.submit(requester.share, _digest, *work))
         with self._lock:
             key = self._key(requester, digest)

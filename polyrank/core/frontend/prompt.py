@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import itertools
 import operator
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +23,7 @@ from polyrank.multimodal.loader import MediaLoader, Requester
 from polyrank.multimodal.modality import Processed, share_settings
 from polyrank.tenants.scope import Scope
 
+FETCHES_AT_ONCE = 8  # for one request, which may hold that many files of the largest size
 _MARKER = "\ue000marker\ue000"
 
 
@@ -109,22 +110,7 @@ class PromptBuilder:
         """Loads the media, and returns the whole prompt's tokens and its media items."""
         for part in rendered.parts:
             _check_no_bypass(part, plan)
-        loaded = []
-        length = 0
-        prefix = hashlib.sha256(scope.public_key or b"")
-        for part, before in zip(rendered.parts, rendered.tokens, strict=False):
-            prefix.update(repr(before).encode())
-            requester = Requester(scope.share, scope.owner, scope.key, scope.public_key and prefix.digest())
-            digest, item = await self._load(part, rendered.settings[part.modality.name], requester)
-            loaded.append((digest, item))
-            prefix.update(digest)
-            length += len(item.tokens)
-            if length > rendered.longest:
-                raise RequestError(
-                    f"The {part.modality.name} at {part.path} brings the prompt's media to {length:,} tokens, but the "
-                    f"model's maximum context length (--max-model-len) leaves room for {rendered.longest:,}",
-                    part.path,
-                )
+        loaded = await self._load_all(rendered, scope) if rendered.parts else []
         around = rendered.tokens
         if any(item.lead or item.trail for _, item in loaded):
             trails = ["", *(item.trail for _, item in loaded)]
@@ -252,10 +238,40 @@ class PromptBuilder:
                 "prompt" if request.messages is None else "messages",
             )
 
+    async def _load_all(self, rendered: RenderedPrompt, scope: Scope) -> list[tuple[bytes, Processed]]:
+        """Fetches several items at once, but processes them in order, since a cache key covers the items before."""
+        loaded = []
+        length = 0
+        prefix = hashlib.sha256(scope.public_key or b"")
+        unfetched = iter(rendered.parts)
+        fetches: deque[asyncio.Task[Any]] = deque()
+        try:
+            for part, before in zip(rendered.parts, rendered.tokens, strict=False):
+                for later in itertools.islice(unfetched, FETCHES_AT_ONCE - len(fetches)):
+                    fetches.append(self.media.fetch(later.modality, later.content))
+                prefix.update(repr(before).encode())
+                requester = Requester(scope.share, scope.owner, scope.key, scope.public_key and prefix.digest())
+                digest, item = await self._load(part, fetches[0], rendered.settings[part.modality.name], requester)
+                fetches.popleft()
+                loaded.append((digest, item))
+                prefix.update(digest)
+                length += len(item.tokens)
+                if length > rendered.longest:
+                    raise RequestError(
+                        f"The {part.modality.name} at {part.path} brings the prompt's media to {length:,} tokens, but "
+                        f"the model's maximum context length (--max-model-len) leaves room for {rendered.longest:,}",
+                        part.path,
+                    )
+        finally:
+            for fetch in fetches:
+                fetch.cancel()
+            await asyncio.gather(*fetches, return_exceptions=True)  # the first item's error is the one to report
+        return loaded
+
     async def _load(
-        self, part: MediaPart, settings: Mapping[str, Any], requester: Requester
+        self, part: MediaPart, fetch: asyncio.Task[Any], settings: Mapping[str, Any], requester: Requester
     ) -> tuple[bytes, Processed]:
         try:
-            return await self.media.load(part.modality, part.content, settings, requester)
+            return await self.media.load(part.modality, part.content["type"], await fetch, settings, requester)
         except RequestError as error:
             raise RequestError(f"The {part.modality.name} at {part.path} was refused: {error}", part.path) from error

@@ -1,18 +1,21 @@
 """The host tier: packed adapters in main memory, within a budget, read from the disk while their requests queue."""
 
+import itertools
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
 from polyrank.errors import UnavailableError
 from polyrank.fairness import ANYONE, Share
+from polyrank.fairness.ranking import Ranking
 from polyrank.lora.adapter import Adapter, Packed
 from polyrank.lora.memory.residency import Residency
 
 PATIENCE = 16  # how many later requests may overtake one whose adapters do not fit yet
+_LOOK_AHEAD = 16  # how far into the queue a release looks for requests that may overtake
 _READERS = 2
 
 Loading = dict[str, Future[Packed]]
@@ -28,7 +31,53 @@ class HostLease:
     adapters: Sequence[Adapter]
     share: Share
     granted: Future[Loading] = field(default_factory=Future)
-    overtaken: int = 0
+    overtakes_before: int = 0  # the tier's count when it arrived
+
+
+class _LeaseQueue:
+    """The leases that wait. The tenant that has the fewest granted for its weight goes first."""
+
+    def __init__(self) -> None:
+        self._queues: dict[str, Ranking[HostLease]] = {}  # each by priority, then by arrival
+        self._tenants: Ranking[str] = Ranking()
+        self._granted: Counter[str] = Counter()
+        self._arrivals = itertools.count()
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[HostLease]:
+        return (lease for tenant in self._tenants for lease in self._queues[tenant])
+
+    def __contains__(self, lease: HostLease) -> bool:
+        return lease in self._queues.get(lease.share.name, ())
+
+    def add(self, lease: HostLease, priority: int) -> None:
+        self._queues.setdefault(lease.share.name, Ranking()).put(lease, (priority, next(self._arrivals)))
+        self._length += 1
+        self._rank(lease.share.name)
+
+    def remove(self, lease: HostLease) -> None:
+        self._queues[lease.share.name].discard(lease)
+        self._length -= 1
+        self._rank(lease.share.name)
+
+    def count_granted(self, tenant: str, change: int) -> None:
+        self._granted[tenant] += change
+        if not self._granted[tenant]:
+            del self._granted[tenant]
+        self._rank(tenant)
+
+    def _rank(self, tenant: str) -> None:
+        queue = self._queues.get(tenant)
+        if not queue:
+            self._queues.pop(tenant, None)
+            self._tenants.discard(tenant)
+            return
+        first = queue.first()
+        _, arrival = queue.place_of[first]
+        self._tenants.put(tenant, (self._granted[tenant] / first.share.weight, arrival))
 
 
 class HostTier:
@@ -37,21 +86,22 @@ class HostTier:
     def __init__(self, count: int, pages: int, read: Callable[[Adapter], Packed]) -> None:
         self.residency = Residency(count, pages)
         self.loads = self.evictions = 0
-        self.waiting: list[HostLease] = []
+        self.waiting = _LeaseQueue()
         self._read = read
         self._lock = threading.RLock()
         self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="polyrank-disk")
         self._weights: Loading = {}
-        self._granted: Counter[str] = Counter()  # by tenant
+        self._overtakes = 0  # leases that were granted while one before them did not fit
         self._closed = False
 
-    def lease(self, adapters: Sequence[Adapter], share: Share = ANYONE) -> HostLease:
+    def lease(self, adapters: Sequence[Adapter], share: Share = ANYONE, priority: int = 0) -> HostLease:
         """Asks for these adapters to be loaded and held. Every lease must be released, granted or not."""
         lease = HostLease(adapters, share)
         lease.granted.set_running_or_notify_cancel()  # so that only `release` withdraws it
         with self._lock:
-            self.waiting.append(lease)
-            self._grant()
+            lease.overtakes_before = self._overtakes
+            self.waiting.add(lease, priority)
+            self._grant(newcomer=lease)
         return lease
 
     def release(self, lease: HostLease) -> None:
@@ -59,7 +109,7 @@ class HostTier:
             if lease in self.waiting:
                 self.waiting.remove(lease)
             else:
-                self._granted -= Counter([lease.share.name])
+                self.waiting.count_granted(lease.share.name, -1)
                 self._release_digests([adapter.digest for adapter in lease.adapters])
             self._grant()
 
@@ -88,26 +138,32 @@ class HostTier:
             self._grant()
         self._readers.shutdown()
 
-    def _grant(self) -> None:
-        """Grants the waiting leases that fit, starting with the tenant that has the fewest for its weight."""
-        blocked: list[HostLease] = []
-        for lease in sorted(self.waiting, key=lambda waiting: self._granted[waiting.share.name] / waiting.share.weight):
-            if self._closed:
+    def _grant(self, newcomer: HostLease | None = None) -> None:
+        """Grants the waiting leases that fit. Its work follows their number, not the queue's length."""
+        if self._closed:
+            for lease in self.waiting:
                 if not lease.granted.done():
                     lease.granted.set_exception(UnavailableError("The engine was closed"))
-            elif lease.granted.done():  # a nested call granted it, from the callback of a read that finished at once
-                continue
-            elif (blocked and blocked[0].overtaken >= PATIENCE) or not self.residency.fits(lease.adapters):
-                blocked.append(lease)
-            else:
-                for earlier in blocked:
-                    earlier.overtaken += 1
-                self.waiting.remove(lease)
-                self._hold(lease)
+            return
+        while grantable := self._next_to_grant(newcomer):
+            self.waiting.remove(grantable)
+            self._hold(grantable)
+
+    def _next_to_grant(self, newcomer: HostLease | None) -> HostLease | None:
+        candidates = list(itertools.islice(self.waiting, _LOOK_AHEAD))
+        if newcomer and newcomer in self.waiting:
+            candidates.append(newcomer)
+        for position, lease in enumerate(candidates):
+            if self.residency.fits(lease.adapters):
+                self._overtakes += position > 0
+                return lease
+            if self._overtakes - lease.overtakes_before >= PATIENCE:
+                return None
+        return None
 
     def _hold(self, lease: HostLease) -> None:
         new, evicted = self.residency.hold(lease.adapters, lease.share)
-        self._granted[lease.share.name] += 1
+        self.waiting.count_granted(lease.share.name, 1)
         self.loads += len(new)
         self.evictions += len(evicted)
         for digest in evicted:

@@ -20,6 +20,7 @@ from polyrank.lora.own_text import OwnText
 from polyrank.lora.peft.intake import Candidate, Intake
 from polyrank.lora.peft.sources import Source
 from polyrank.lora.registration import MAX_NAME, Level, Registration, Selection, check_name, is_name
+from polyrank.lora.registry.lookups import Lookups
 from polyrank.lora.weights import LoraWeights
 from polyrank.store import journal
 from polyrank.store.catalog import Catalog, Entry, Record
@@ -98,7 +99,8 @@ class AdapterRegistry:
         self._readers = FairExecutor(_CONCURRENT_REGISTRATIONS, "register", _lower_priority)
         self._write_lock = state.database.exclusive
         self._catalog_lock = threading.Lock()  # so that an older read of the catalog is not acted on after a newer one
-        self._resolving = threading.Lock()  # between finding a version and holding its content, nothing is collected
+        self._lookups = Lookups()  # between finding a version and holding its content, nothing is collected
+        self._holders_lock = threading.Lock()  # of the next two; never held during a query
         self._held: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
         self._selections: weakref.WeakSet[Selection] = weakref.WeakSet()
         self._awaited: weakref.WeakSet[object] = weakref.WeakSet()
@@ -251,12 +253,13 @@ class AdapterRegistry:
         The tenant's own names come before the operator's. With `modal`, the modalities' default adapters are resolved
         too.
         """
-        with self._resolving:
+        with self._lookups.one():
             named = tuple(self._level(self._find(selector, tenant, ""), scale) for selector, scale in stack)
             newest = {record.modality: record for record in (self.catalog.modal() if modal else ())}
             selection = Selection(named, {name: self._level(record, 1.0) for name, record in newest.items()})
             if any(level.text and level.text.tokenizer for level in named):
-                self._selections.add(selection)
+                with self._holders_lock:
+                    self._selections.add(selection)
         return selection
 
     def read(self, adapter: Adapter) -> Packed:
@@ -293,7 +296,9 @@ class AdapterRegistry:
         adapter = self._held.get(record.content)
         if adapter is None:
             manifest = Manifest.model_validate(self.catalog.content(record.content).manifest)
-            adapter = self._held[record.content] = self._layout.adapter(manifest, record.owner)
+            fresh = self._layout.adapter(manifest, record.owner)
+            with self._holders_lock:
+                adapter = self._held.setdefault(record.content, fresh)  # another lookup may have been faster
         return Level(_registration(record), adapter, record.text and OwnText(**record.text), scale)
 
     def _changed(self, collect: bool = False) -> None:
@@ -348,7 +353,8 @@ class AdapterRegistry:
 
     def _holding(self, orphans: Collection[str]) -> set[str]:
         """Returns the orphans that this process's requests hold, and asks for a collection when each is released."""
-        with self._resolving:  # no request can find these any more, so those not held now never will be
+        self._lookups.wait_for_earlier()  # later ones cannot find these, so those not held now never will be
+        with self._holders_lock:
             held = {digest: adapter for digest in orphans if (adapter := self._held.get(digest))}
             selections = list(self._selections)
         for holder in {*held.values(), *selections}.difference(self._awaited):
