@@ -68,7 +68,7 @@ _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--task": (("auto", "generate"), "Polyrank only generates"),
     "--runner": (("auto", "generate"), "Polyrank only generates"),
     "--response-role": (("assistant",), "The role is always assistant"),
-    "--scheduling-policy": (("fcfs",), "Give tenants weights"),
+    "--scheduling-policy": (("fcfs", "priority"), "Give tenants weights, and requests a priority"),
     "--num-gpu-blocks-override": ((), "Use --kv-cache-memory-bytes"),
     "--structured-outputs-config": ((), "Use --reasoning-parser, and a request's disable_any_whitespace"),
     "--enable-reasoning": ((), "--reasoning-parser is enough"),

@@ -138,7 +138,9 @@ class Generation:
             del lease  # a cancellation's traceback keeps this frame, which must not keep the adapters
 
     def _lease(self, sequence: Sequence) -> HostLease | None:
-        return self._host.lease(sequence.plan.adapters, sequence.scope.share) if sequence.plan.stack else None
+        if not sequence.plan.stack:
+            return None
+        return self._host.lease(sequence.plan.adapters, sequence.scope.share, sequence.priority)
 
     async def _submit(self, lease: HostLease | None, sink: OutputSink) -> None:
         sequences = self._unsent

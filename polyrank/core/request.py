@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
-from polyrank.errors import validating_request
+from polyrank.errors import RequestError, validating_request
 from polyrank.structure.options import StructuredOutputs, ToolUse
 from polyrank.tenants.scope import DEFAULT_TENANT
 
@@ -77,6 +77,7 @@ class Request:
     params: SamplingParams = field(default_factory=SamplingParams)
     tenant: str = DEFAULT_TENANT
     cache_salt: str | None = None
+    priority: int = 0  # among the tenant's own requests; the lowest goes first
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     tools: Sequence[Any] = ()
@@ -87,6 +88,10 @@ class Request:
     prompt_logprobs: bool = False  # report the prompt's tokens too, with `params.logprobs` alternatives
     prompt_only: bool = False  # generate nothing
     fit_max_tokens: bool = False  # lower a `max_tokens` that the context has no room for, rather than refuse it
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.priority, int) or not -(2**63) <= self.priority < 2**63:
+            raise RequestError("priority must be a signed integer of 64 bits", "priority")
 
     @property
     def tool_use(self) -> ToolUse:

@@ -27,7 +27,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "modalities": (["text"],),
     "annotations": ([],),
-    "priority": (0,),
     "use_beam_search": (False,),
     "length_penalty": (1,),
     "include_stop_str_in_output": (False,),

@@ -179,6 +179,7 @@ class InferenceBody(Selecting, SamplingParams):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     cache_salt: str | None = Field(None, max_length=1024)
+    priority: int = 0
     response_format: ResponseFormat = ResponseFormat(type="text")
     # vLLM's earlier names for the fields of structured_outputs.
     guided_json: dict[str, Any] | str | None = None
@@ -220,7 +221,7 @@ class InferenceBody(Selecting, SamplingParams):
         own = {name: getattr(self, name) for name in SamplingParams.model_fields}
         with validating_request():
             params = SamplingParams(**own | {"structured_outputs": structure} | changes)
-        return self.request(base, params=params, cache_salt=self.cache_salt, **fields)
+        return self.request(base, params=params, cache_salt=self.cache_salt, priority=self.priority, **fields)
 
 
 class CompletionBody(InferenceBody):

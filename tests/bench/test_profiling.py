@@ -69,7 +69,7 @@ def test_bench_host_at_a_small_scale(tmp_path):
     streamed = [report.pop(name) for name in list(report) if name.startswith("front end")]
     assert len(streamed) == 3
     assert all(each["tokens_per_core_second"] > 0 and 1 <= each["tokens_per_event"] <= 8 for each in streamed)
-    assert len(report) == 5
+    assert len(report) == 7
     assert all(7 <= each["sequences_per_step"] <= 8 and each["median_ms"] > 0 for each in report.values())
 
 

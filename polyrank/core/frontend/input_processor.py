@@ -171,8 +171,9 @@ class InputProcessor:
             )
             for index in range(params.n)
         ]
-        if constraint:
-            for answer in sequences:
+        for answer in sequences:
+            answer.priority = request.priority
+            if constraint:
                 answer.constraint = constraint.fresh()
         if request.prompt_logprobs:
             sequences[0].report.scores = []
