@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Generic, TypeVar
@@ -18,6 +18,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 @dataclass(eq=False, slots=True)
 class _Account(Generic[Key]):
+    name: str
     weight: float
     used: int = 0
     idle: OrderedDict[Key, int] = field(default_factory=OrderedDict)  # least recently used first
@@ -37,7 +38,8 @@ class FairEviction(Generic[Key]):
         self._accounts: dict[str, _Account[Key]] = {}
         self._idle: dict[Key, _Account[Key]] = {}
         self._awake: OrderedDict[_Account[Key], None] = OrderedDict()  # not dormant; the longest inactive first
-        self._awake_weight = Fraction()  # exact, as floats would drift while owners come and go
+        self._total_weight = 0.0  # of those
+        self._exact_weight = Fraction()  # the same; a float would drift as owners come and go
         self._eviction_order: Ranking[_Account[Key]] = Ranking()  # those with idle entries
         self._changed: set[_Account[Key]] = set()  # whose places in that order are out of date
         self._uses = itertools.count()
@@ -55,21 +57,18 @@ class FairEviction(Generic[Key]):
         self._active(owner).used += size
 
     def give_back(self, owner: Share, size: int) -> None:
-        account = self._accounts[owner.name]
-        account.used -= size
-        self._changed.add(account)
-        if not account.used:
-            del self._accounts[owner.name]
-            self._put_to_sleep(account)
-            self._changed.remove(account)
-            self._eviction_order.discard(account)
+        self._give_back(self._accounts[owner.name], size)
 
     def unpin(self, key: Key, owner: Share, size: int) -> None:
         """Marks an entry that the owner has taken as idle, so that it may be evicted."""
+        self.unpin_all({key: size}, owner)
+
+    def unpin_all(self, sizes: Mapping[Key, int], owner: Share) -> None:
+        """The same for several entries, of which the first is to be evicted first."""
         account = self._active(owner)
-        self._idle[key] = account
-        account.idle[key] = size
-        account.idle_size += size
+        self._idle.update(dict.fromkeys(sizes, account))
+        account.idle.update(sizes)
+        account.idle_size += sum(sizes.values())
 
     def pin(self, key: Key) -> None:
         account = self._idle.pop(key, None)
@@ -86,20 +85,42 @@ class FairEviction(Generic[Key]):
                     return key
         return next(iter(self))
 
+    def evict(self, size: int, capacity: int) -> list[Key]:
+        """Gives back and returns idle entries of at least this total size, which must exist.
+
+        It takes a run of them from the owner that is next, for as long as that is above its fair share of `capacity`.
+        """
+        evicted = []
+        while size > 0:
+            self._update_order()
+            account = self._eviction_order.first()
+            fair_share = self._fair_share(account, capacity, self._total_weight)
+            wanted = min(size, max(1, account.used - fair_share), account.idle_size)
+            freed = 0
+            while freed < wanted:
+                key, entry_size = account.idle.popitem(last=False)
+                del self._idle[key]
+                evicted.append(key)
+                freed += entry_size
+            account.idle_size -= freed
+            self._give_back(account, freed)
+            size -= freed
+        return evicted
+
     def can_spare(self, size: int, owner: Share, capacity: int) -> bool:
         """Whether idle entries of this total size lie outside the other owners' fair shares of `capacity`."""
-        self._update_order()
         own = self._accounts.get(owner.name)
         spare = own.idle_size if own else 0
         if spare >= size:
             return True
-        total_weight = float(self._awake_weight) + owner.weight
+        self._update_order()
+        total_weight = self._total_weight + owner.weight
         if own and own in self._awake:
             total_weight -= own.weight
         for account in self._eviction_order:
             if account is own:
                 continue
-            fair_share = int(capacity / total_weight * account.weight) if account in self._awake else 0
+            fair_share = self._fair_share(account, capacity, total_weight)
             if account.used <= fair_share:
                 return False  # all later ones are within their shares too
             spare += min(account.idle_size, account.used - fair_share)
@@ -107,8 +128,24 @@ class FairEviction(Generic[Key]):
                 return True
         return False
 
+    def _fair_share(self, account: _Account[Key], capacity: int, total_weight: float) -> int:
+        return int(capacity / total_weight * account.weight) if account in self._awake else 0
+
+    def _give_back(self, account: _Account[Key], size: int) -> None:
+        account.used -= size
+        self._changed.add(account)
+        if not account.used:
+            del self._accounts[account.name]
+            self._put_to_sleep(account)
+            self._changed.remove(account)
+            self._eviction_order.discard(account)
+
+    def _add_weight(self, weight: float) -> None:
+        self._exact_weight += Fraction(weight)
+        self._total_weight = float(self._exact_weight)
+
     def _active(self, owner: Share) -> _Account[Key]:
-        account = self._accounts.get(owner.name) or self._accounts.setdefault(owner.name, _Account(owner.weight))
+        account = self._accounts.get(owner.name) or self._accounts.setdefault(owner.name, _Account(*owner))
         if account.weight != owner.weight:
             self._put_to_sleep(account)
             account.weight = owner.weight
@@ -116,7 +153,7 @@ class FairEviction(Generic[Key]):
             self._awake.move_to_end(account)
         else:
             self._awake[account] = None
-            self._awake_weight += Fraction(account.weight)
+            self._add_weight(account.weight)
         account.active_at = time.monotonic()
         account.last_use = next(self._uses)
         self._changed.add(account)
@@ -125,7 +162,7 @@ class FairEviction(Generic[Key]):
     def _put_to_sleep(self, account: _Account[Key]) -> None:
         if account in self._awake:
             del self._awake[account]
-            self._awake_weight -= Fraction(account.weight)
+            self._add_weight(-account.weight)
             self._changed.add(account)
 
     def _update_order(self) -> None:

@@ -73,15 +73,14 @@ class TenantQueues(Generic[Item]):
         return None
 
     def pause(self, tenant: str) -> None:
-        """Gives the tenant no turn until `resume_all`."""
+        """Gives the tenant no turn until `resume`."""
         self._paused.add(tenant)
         self._tenants.discard(tenant)
 
-    def resume_all(self) -> None:
-        while self._paused:
-            tenant = self._paused.pop()
-            if tenant in self.queues:
-                self._rank(tenant)
+    def resume(self, tenant: str) -> None:
+        self._paused.discard(tenant)
+        if tenant in self.queues:
+            self._rank(tenant)
 
     def _rank(self, tenant: str) -> None:
         self._tenants.put(tenant, (self._services[tenant].served, tenant))
@@ -126,7 +125,8 @@ class FairQueues(TenantQueues[Item]):
         """Removes and returns the first item of the tenant that has had the least service, among those not skipped."""
         while (turn := self.next_turn()) and turn.tenant in skipped:
             self.pause(turn.tenant)
-        self.resume_all()
+        for tenant in list(self._paused):
+            self.resume(tenant)
         assert turn
         self.remove(turn.tenant, turn.item)
         return turn.item

@@ -156,24 +156,27 @@ class KVCacheManager:
 
         private = []
         for number, _ in self._groups:
-            for entry in range(starts[number], stops[number]):
-                cached = match.path[entry].cached[number] if entry < len(match.path) else None
-                if cached:
+            first_uncached = max(starts[number], len(match.path))
+            for entry in range(starts[number], first_uncached):
+                if cached := match.path[entry].cached[number]:
                     self.pool.pin(cached)
                     self._set_pages(table, number, entry, cached.pages)
                 else:
-                    private.append((number, entry))
+                    private.append((number, range(entry, entry + 1)))
+            private.append((number, range(first_uncached, stops[number])))
         if match.partial:
             self._touch(match.partial)
         if match.snapshot and match.snapshot.node in match.path[-1:]:  # never another scope's
             self.pool.touch(match.snapshot)
 
         # Allocating may evict the sources. They are all still read before the step overwrites any page.
+        for number, entries in private:
+            self._allocate(table, number, entries)
         copies: list[tuple[int, int]] = []
-        for number, entry in private:
-            new_pages = self.pool.allocate(owner, self._groups[number][1].columns)
-            self._set_pages(table, number, entry, new_pages)
-            copies += zip(match.sources.get((number, entry), ()), new_pages, strict=False)
+        for (number, entry), sources in match.sources.items():
+            is_shared = entry < len(match.path) and match.path[entry].cached[number]
+            if starts[number] <= entry < stops[number] and not is_shared:
+                copies += zip(sources, self._pages_at(table, number, entry), strict=True)
         return table, copies
 
     def pages_to_grow(self, table: BlockTable, length: int, computed: int) -> int:
@@ -188,11 +191,11 @@ class KVCacheManager:
     def grow(self, table: BlockTable, length: int, computed: int) -> None:
         """Allocates for a sequence that now has `length` tokens. The pages must be available."""
         for number, group in self._groups:
-            for entry in range(table.stops[number], self._stop_entry(group, length, computed)):
-                if entry * self.columns == len(table.pages):
-                    table.pages += self._empty_entry
-                self._set_pages(table, number, entry, self.pool.allocate(table.owner, group.columns))
-                table.stops[number] = entry + 1
+            entries = range(table.stops[number], self._stop_entry(group, length, computed))
+            if entries:
+                table.pages += self._empty_entry * (entries.stop - len(table.pages) // self.columns)
+                self._allocate(table, number, entries)
+                table.stops[number] = entries.stop
 
     def free_behind_windows(self, table: BlockTable, position: int) -> None:
         """Lets go of the pages that no token from `position` on attends to.
@@ -201,7 +204,7 @@ class KVCacheManager:
         """
         for number, group in self._window_groups:
             for entry in range(table.starts[number], self._first_entry(group, position)):
-                self._let_go(table, number, entry)
+                self._let_go(table, [(number, entry)])
                 self._set_pages(table, number, entry, [NULL_PAGE] * group.columns)
                 table.starts[number] = entry + 1
 
@@ -233,10 +236,9 @@ class KVCacheManager:
                 self._touch(twin)
 
         snapshot_pages = self.add_snapshot(table, tokens) if snapshot else ()  # while its own KV cannot be evicted
-        for entry in reversed(range(min(table.starts), max(table.stops))):  # so a prefix is evicted from its end
-            for number, _ in self._groups:
-                if table.starts[number] <= entry < table.stops[number]:
-                    self._let_go(table, number, entry)
+        spans = list(enumerate(map(range, table.starts, table.stops)))
+        from_the_end = reversed(range(min(table.starts), max(table.stops)))  # so a prefix is evicted from its end
+        self._let_go(table, [(number, entry) for entry in from_the_end for number, span in spans if entry in span])
         self._tip(table).tables -= 1
         self._tip(table).prune()
         return snapshot_pages
@@ -329,6 +331,16 @@ class KVCacheManager:
         for place, page in enumerate(pages, entry * self.columns + self._first_columns[number]):
             table.pages[place] = page
 
+    def _allocate(self, table: BlockTable, number: int, entries: range) -> None:
+        """Gives one group new private pages for these entries."""
+        if not entries:
+            return
+        width = self._groups[number][1].columns
+        pages = array("i", self.pool.allocate(table.owner, width * len(entries)))
+        for column in range(width):
+            first = entries.start * self.columns + self._first_columns[number] + column
+            table.pages[first : entries.stop * self.columns : self.columns] = pages[column::width]
+
     def _tip(self, table: BlockTable) -> Node:
         return table.path[-1] if table.path else self._root
 
@@ -357,16 +369,20 @@ class KVCacheManager:
         node.cached[number] = cached
         return cached
 
-    def _let_go(self, table: BlockTable, number: int, entry: int) -> None:
-        if entry >= len(table.path):
-            self.pool.free(table.owner, self._pages_at(table, number, entry))
-            return
-        cached = table.path[entry].cached[number] or self._cache(table, number, entry)
-        if cached.pages[0] == table.pages[entry * self.columns + self._first_columns[number]]:
-            self.pool.unpin(cached)
-        else:  # two sequences computed the same tokens, and the other's pages were cached first
-            self.pool.free(table.owner, self._pages_at(table, number, entry))
-            self.pool.touch(cached)
+    def _let_go(self, table: BlockTable, places: Iterable[tuple[int, int]]) -> None:
+        """Ends the table's hold on the pages of each (group, entry)."""
+        held = []
+        for number, entry in places:
+            if entry >= len(table.path):
+                self.pool.free(table.owner, self._pages_at(table, number, entry))
+                continue
+            cached = table.path[entry].cached[number] or self._cache(table, number, entry)
+            if cached.pages[0] != table.pages[entry * self.columns + self._first_columns[number]]:
+                # Two sequences computed the same tokens, and the other's pages were cached first. They count as used.
+                self.pool.free(table.owner, self._pages_at(table, number, entry))
+                self.pool.pin(cached)
+            held.append(cached)
+        self.pool.unpin(*held)
 
     def _touch(self, node: Node) -> None:
         for cached in node.cached:

@@ -35,12 +35,17 @@ class PagePool:
         """Returns private pages, and evicts cached ones if it must. At least `count` must be available."""
         self.unpinned.take(owner, count)
         self.available -= count
-        while self.free_count < count:
-            self._evict(self.unpinned.victim())
-        pages = [self._freed.pop() for _ in range(min(count, len(self._freed)))]
+        for cached in self.unpinned.evict(count - self.free_count, self.size):
+            self._freed.extend(cached.pages)
+            cached.node.cached[cached.group] = None
+            cached.node.prune()
+        kept = max(0, len(self._freed) - count)
+        pages = self._freed[kept:][::-1]
+        del self._freed[kept:]
         missing = count - len(pages)
-        pages.extend(self._unused[:missing])
-        self._unused = self._unused[missing:]
+        if missing:
+            pages.extend(self._unused[:missing])
+            self._unused = self._unused[missing:]
         return pages
 
     def free(self, owner: Share, pages: Sequence[int]) -> None:
@@ -55,20 +60,18 @@ class PagePool:
             self.available -= len(cached.pages)
         cached.users += 1
 
-    def unpin(self, cached: CachedPages) -> None:
-        cached.users -= 1
-        if not cached.users:
-            self.unpinned.unpin(cached, cached.node.owner, len(cached.pages))
-            self.available += len(cached.pages)
+    def unpin(self, *held: CachedPages) -> None:
+        """Lets go of cached pages on one path of the tree. Of those left unused, the first is evicted first."""
+        unused = {}
+        for cached in held:
+            cached.users -= 1
+            if not cached.users:
+                unused[cached] = len(cached.pages)
+        if unused:
+            self.unpinned.unpin_all(unused, held[0].node.owner)
+            self.available += sum(unused.values())
 
     def touch(self, cached: CachedPages) -> None:
         """Marks the pages as the most recently used."""
         self.pin(cached)
         self.unpin(cached)
-
-    def _evict(self, cached: CachedPages) -> None:
-        self.unpinned.pin(cached)
-        self.unpinned.give_back(cached.node.owner, len(cached.pages))
-        self._freed.extend(cached.pages)
-        cached.node.cached[cached.group] = None
-        cached.node.prune()

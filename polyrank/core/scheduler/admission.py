@@ -27,19 +27,18 @@ class Admission:
         self._builder = builder
         self._lanes: list[Lane] = []  # from which sequences may still start
         self._blocked: list[Sequence] = []  # found unable to start yet; after the first, none starts
-        self._misses = 0
+        self._short_of_slots: list[str] = []  # the tenant of each sequence whose adapters have found no room
 
     def run(self, prefilling: list[Sequence], may_admit: bool) -> None:
         """Gives each turn to the tenant that has had the least service."""
         scheduler = self._scheduler
         waiting = self._waiting
-        waiting.wake(scheduler.running, scheduler.adapters)
+        waiting.wake(scheduler.step_number, scheduler.running, scheduler.adapters)
         prompts: Lane = TenantQueues(waiting.all.services)
         for sequence in prefilling:
             prompts.put(sequence.scope.tenant, sequence, (-math.inf, sequence.priority, len(prompts)))
-        all_lanes = waiting.ready, waiting.untried, waiting.short_of_slots
         if may_admit and not scheduler.suspects:
-            self._lanes = list(all_lanes)
+            self._lanes = list(waiting.lanes)
 
         while turns := [turn for lane in (prompts, *self._lanes) if (turn := lane.next_turn())]:
             sequence = min(turns).item
@@ -53,8 +52,9 @@ class Admission:
 
         for sequence in self._blocked:
             waiting.enter_lane(sequence)
-        for lane in all_lanes:
-            lane.resume_all()
+        for tenant in self._short_of_slots:
+            if tenant not in waiting.held_back:
+                waiting.short_of_slots.resume(tenant)
 
     def _start_one_suspect(self) -> None:
         """The sequences of a failed step run one at a time, and no other starts meanwhile."""
@@ -116,11 +116,11 @@ class Admission:
             sequence.blocked_since = scheduler.step_number
             waiting.enter_lane(sequence)
         waiting.short_of_slots.pause(sequence.scope.tenant)
-        self._misses += 1
+        self._short_of_slots.append(sequence.scope.tenant)
         is_overdue = scheduler.step_number - sequence.blocked_since >= ADAPTER_PATIENCE
         if is_overdue:
             preemption.claim(scheduler, sequence, len(sequence.plan.stack), preemption.adapter_slots)
-        if is_overdue or self._misses >= MOST_MISSES:
+        if is_overdue or len(self._short_of_slots) >= MOST_MISSES:
             self._lanes = [waiting.ready]
 
     def _admit(self, sequence: Sequence) -> None:
@@ -159,17 +159,15 @@ class Admission:
         scheduler = self._scheduler
         kv = scheduler.kv
         room_to_grow = kv.columns * len(scheduler.running)
-        pages = pages_needed + room_to_grow
-        if pages > kv.pool.available:
+        if pages_needed + room_to_grow > kv.pool.available:
             self._block(sequence)
             uncached_pages = kv.pages_to_admit(PrefixMatch(0, []), len(sequence.tokens))
             preemption.claim(scheduler, sequence, uncached_pages, preemption.kv_pages)
             return False
-        tenant = sequence.scope.tenant
-        if scheduler.is_running(tenant) and not kv.pool.spares_others(sequence.scope.owner, pages):
+        own = len(scheduler.running_of(sequence.scope.tenant))
+        if own and not kv.pool.spares_others(sequence.scope.owner, pages_needed + kv.columns * own):
             self._waiting.enter_lane(sequence)
-            for lane in self._lanes:  # it would push others' KV out of their shares, so its whole queue waits
-                lane.pause(tenant)
+            self._waiting.hold_back(sequence.scope.tenant, scheduler.step_number)
             return False
         return True
 

@@ -29,12 +29,15 @@ def commit(scheduler: SchedulerState, step: SchedulerOutput, result: RunnerOutpu
         elif sampled is not None and not sequence.finish:
             state.samples_in_flight -= 1
             error = None
-            if state.drafts_in_flight or len(sampled) != 1:
+            if len(sampled) == 1 and not state.drafts_in_flight:
+                sequence.append(sampled[0].id)
+                generated += 1
+            else:
                 sampled = _keep_valid(scheduler, sequence, sampled, step.drafts.get(number, []))
                 error = None if sampled else _NOT_FINITE
-            for token in sampled:
-                sequence.append(token.id)
-                generated += 1
+                for token in sampled:
+                    sequence.append(token.id)
+                generated += len(sampled)
             if suspects:
                 suspects.discard(sequence)
             fields = number, sampled, sequence.finish, sequence.cached_tokens, error, ()

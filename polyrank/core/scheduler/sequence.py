@@ -79,7 +79,7 @@ class Report:
         return len(self.scores)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """One of a request's `n` answers, from its arrival to its end."""
 
@@ -103,6 +103,9 @@ class Sequence:
     cached_tokens: int | None = None  # at its first admission
     blocked_since: int | None = None  # the step since which it has found no room for its adapters
     finish: Finish | None = None
+    prompt_length: int = field(init=False)
+    max_length: int = field(init=False)
+    prefix_keys: PrefixKeys = field(init=False, repr=False)
     state: RunningState = field(init=False, repr=False)  # set only while it is among the running
 
     def __post_init__(self) -> None:

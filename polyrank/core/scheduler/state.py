@@ -67,9 +67,6 @@ class SchedulerState:
         sequences = self.tenants[tenant].sequences if tenant in self.tenants else []
         return [sequence for sequence in sequences if not sequence.finish]
 
-    def is_running(self, tenant: str) -> bool:
-        return tenant in self.tenants and any(not sequence.finish for sequence in self.tenants[tenant].sequences)
-
     def start(self, sequence: Sequence) -> None:
         """Puts a sequence that has been given its state into the batch."""
         self.running[sequence.id] = sequence
@@ -100,6 +97,7 @@ class SchedulerState:
         del sequence.state
         del self.running[sequence.id]
         self._remove_from_tenant(sequence)
+        self.waiting.let_in(sequence.scope.tenant)
 
     def check(self) -> None:
         """Asserts that the accounting is consistent. It is slow, and meant for tests."""

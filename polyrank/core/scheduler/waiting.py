@@ -1,5 +1,6 @@
 """The sequences that wait, sorted by what they wait for, so that a step looks only at those that might start."""
 
+import itertools
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, Protocol
 
@@ -7,6 +8,8 @@ from polyrank.core.scheduler.sequence import Sequence
 from polyrank.fairness import FairQueues
 from polyrank.fairness.queues import TenantQueues
 from polyrank.lora.memory.slots import AdapterSlots
+
+HOLD_BACK_STEPS = 8  # until a tenant that is at its share of the KV cache is looked at again
 
 Lane = TenantQueues[Sequence]
 
@@ -52,7 +55,9 @@ class WaitingQueue:
         self.ready: Lane = TenantQueues(self.all.services)
         self.untried: Lane = TenantQueues(self.all.services)
         self.short_of_slots: Lane = TenantQueues(self.all.services)
-        self._lanes: dict[Sequence, Lane] = {}
+        self.lanes = self.ready, self.untried, self.short_of_slots
+        self.held_back: dict[str, int] = {}  # tenants that get no turn before a step, the earliest first
+        self._lane_of: dict[Sequence, Lane] = {}
         self._events: dict[Sequence, Event] = {}
         self._set_aside: dict[Event, set[Sequence]] = {}
         # By scope: the KV pages that its sequences needed when they last found too few. This saves matching their
@@ -89,11 +94,11 @@ class WaitingQueue:
             lane = self.short_of_slots
         tenant = sequence.scope.tenant
         lane.put(tenant, sequence, self.all.queues[tenant].place_of[sequence])
-        self._lanes[sequence] = lane
+        self._lane_of[sequence] = lane
 
     def leave_lane(self, sequence: Sequence) -> None:
-        if sequence in self._lanes:
-            self._lanes.pop(sequence).remove(sequence.scope.tenant, sequence)
+        if sequence in self._lane_of:
+            self._lane_of.pop(sequence).remove(sequence.scope.tenant, sequence)
         elif sequence in self._events:
             event = self._events.pop(sequence)
             self._set_aside[event].remove(sequence)
@@ -105,8 +110,21 @@ class WaitingQueue:
         self._events[sequence] = until
         self._set_aside.setdefault(until, set()).add(sequence)
 
-    def wake(self, running: Mapping[int, Sequence], adapters: AdapterSlots) -> None:
-        """Returns the sequences whose events are over to their lanes."""
+    def hold_back(self, tenant: str, step_number: int) -> None:
+        """Gives a tenant's whole queue no turn for a few steps, or until `let_in`."""
+        self.held_back[tenant] = step_number + HOLD_BACK_STEPS
+        for lane in self.lanes:
+            lane.pause(tenant)
+
+    def let_in(self, tenant: str) -> None:
+        if self.held_back.pop(tenant, None) is not None:
+            for lane in self.lanes:
+                lane.resume(tenant)
+
+    def wake(self, step_number: int, running: Mapping[int, Sequence], adapters: AdapterSlots) -> None:
+        """Gives turns again to the tenants and sequences whose waits are over."""
+        for tenant in list(itertools.takewhile(lambda name: self.held_back[name] <= step_number, self.held_back)):
+            self.let_in(tenant)
         for event in [event for event in self._set_aside if event.is_over(running, adapters)]:
             for sequence in list(self._set_aside[event]):
                 self.enter_lane(sequence)
@@ -119,6 +137,8 @@ class WaitingQueue:
 
     def forget_device_state(self) -> None:
         self._pages_needed.clear()
+        for tenant in list(self.held_back):
+            self.let_in(tenant)
         for sequence in self.all:
             sequence.holds_adapters = False
             self.enter_lane(sequence)
