@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -105,6 +106,34 @@ def test_no_request_starves_for_the_host():
     assert not late.granted.done()
     tier.close()
     assert isinstance(late.granted.exception(), EngineError)
+
+
+def test_a_slow_lookup_holds_up_no_other_and_its_content_is_not_deleted(start, lm, monkeypatch):
+    engine = start(lm, ["A", "B"])
+    registry = registry_of(engine)
+    find = registry.catalog.find
+    wait_for_earlier = registry._lookups.wait_for_earlier
+    found = threading.Event()
+    collecting = threading.Event()
+
+    def slow_find(owner, name, version=None):
+        record = find(owner, name, version)
+        if record and not found.is_set():
+            found.set()
+            assert collecting.wait(60)
+            time.sleep(0.05)  # a collector that did not wait would delete the content meanwhile
+        return record
+
+    monkeypatch.setattr(registry.catalog, "find", slow_find)
+    monkeypatch.setattr(registry._lookups, "wait_for_earlier", lambda: (collecting.set(), wait_for_earlier()))
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(registry.resolve, [("A", 1.0)], "", False)
+        assert found.wait(60)
+        assert registry.resolve([("B", 1.0)], "", False).named
+        assert not slow.done()
+        registry.remove("A", "")
+        (level,) = slow.result().named
+    assert len(registry.read(level.adapter).pages)
 
 
 NAMES = st.sampled_from("xyz")

@@ -181,3 +181,32 @@ def test_a_fetched_image_gives_the_oracle_s_answer(start, vlm, site):
         start(vlm).batch([request])
     (result,) = start(vlm, allowed_media_domains=["127.0.0.1"]).batch([request])
     vlm.check(result, "A", vlm.inputs(says(picture(1)))[1])
+
+
+def test_a_request_s_media_are_fetched_together_and_none_outlives_an_error(start, vlm, monkeypatch):
+    monkeypatch.setattr("polyrank.core.frontend.prompt.FETCHES_AT_ONCE", 3)
+    under_way = set()
+    together = []
+
+    async def download(self, url):
+        under_way.add(url)
+        try:
+            await asyncio.sleep(60 if url.path == "/stalled" else 0)
+            together.append(len(under_way))
+            if url.path == "/missing":
+                raise RequestError("it is missing")
+            return encoded(picture(int(url.path[1:])))
+        finally:
+            under_way.remove(url)
+
+    def request(*paths):
+        return greedy(says(*({"type": "image_url", "image_url": {"url": f"http://127.0.0.1/{p}"}} for p in paths)))
+
+    monkeypatch.setattr(Fetcher, "_download", download)
+    engine = start(vlm, [])
+    fetched, inline = engine.batch([request(0, 1, 2, 3), greedy(says(*map(picture, range(4))))])
+    assert max(together) == 3
+    assert inline.choices == fetched.choices
+    with pytest.raises(RequestError, match=r"content\.1 was refused: it is missing"):
+        engine.batch([request(0, "missing", "stalled")])
+    assert not under_way
