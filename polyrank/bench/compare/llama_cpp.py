@@ -92,6 +92,7 @@ class LlamaCpp(Peer):
     def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
         command: list[object] = [self._binary, "-m", self._file(fixtures, "base"), "--offline", "-t", len(cores())]
         command += "-np", room.sequences, "-c", room.sequences * room.tokens
+        command += "--cache-ram", 0  # no prompt comes twice, so saving each one's KV would only cost time
         if fixtures.images:
             command += "--mmproj", self._file(fixtures, "mmproj")
         if adapters:
