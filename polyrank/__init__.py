@@ -18,6 +18,7 @@ from polyrank.errors import (
 if TYPE_CHECKING:
     from polyrank.core.config import EngineConfig
     from polyrank.core.engine import Engine
+    from polyrank.core.pooling import PoolingRequest, PoolingResult
     from polyrank.core.precompute import Precomputer
     from polyrank.core.request import Request, SamplingParams
     from polyrank.core.results import Choice, Delta, Result
@@ -36,6 +37,8 @@ __all__ = [
     "LimitError",
     "NotFoundError",
     "PolyrankError",
+    "PoolingRequest",
+    "PoolingResult",
     "Precomputer",
     "Request",
     "RequestError",
@@ -47,6 +50,8 @@ __all__ = [
 _MODULES = {
     "Engine": "engine",
     "EngineConfig": "config",
+    "PoolingRequest": "pooling",
+    "PoolingResult": "pooling",
     "Precomputer": "precompute",
     "Request": "request",
     "SamplingParams": "request",

@@ -58,6 +58,9 @@ class EngineConfig(BaseModel):
     model_impl: Literal["auto", "native", "transformers"] = Field(
         "auto", description="a native family, or the general model on transformers' code; auto prefers a native family"
     )
+    runner: Literal["auto", "generate", "pooling"] = Field(
+        "auto", description="whether the base model generates text or pools; auto follows the checkpoint"
+    )
     kernels: Literal["auto", "cpu", "triton", "reference"] = Field("auto", description="kernel back end")
     enforce_eager: bool = Field(False, description="do not capture and replay decode steps")
     self_check: bool = Field(True, description="at start, check the GPU kernels, a graph and the general model")
@@ -145,6 +148,7 @@ class EngineConfig(BaseModel):
             self.processor_revision,
             self.quantization,
             self.model_impl,
+            self.runner,
         )
         checkpoint.configure_media(self.mm_processor_kwargs)
         return checkpoint

@@ -18,10 +18,12 @@ from polyrank.core.engine_core.process_client import ProcessClient
 from polyrank.core.frontend.adapter_api import AdapterApi
 from polyrank.core.frontend.adapters import Adapters
 from polyrank.core.frontend.input_processor import InputProcessor
+from polyrank.core.frontend.pooling.outputs import Pooling
 from polyrank.core.frontend.prompt import PromptBuilder
 from polyrank.core.frontend.text_profile import TextProfiles
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.generation import Generation
+from polyrank.core.pooling import Classification, PoolingRequest, PoolingResult
 from polyrank.core.request import Request, SamplingParams
 from polyrank.core.results import Result
 from polyrank.core.worker import host_limits, memory_plan, process_tuning
@@ -150,6 +152,38 @@ class Engine(AdapterApi):
         with start_blocking_portal() as portal:  # a loop of its own, so that this works in a notebook too
             return portal.call(run)
 
+    def embed(self, inputs: str | Sequence[Any], adapter: str | None = None, **options: Any) -> list[list[float]]:
+        """Return an embedding for a text, or for each of several. `options` are fields of `PoolingRequest`."""
+        return self.pool([PoolingRequest.checked("embed", inputs, adapter, options)])[0].vectors
+
+    def classify(self, inputs: str | Sequence[Any], adapter: str | None = None, **options: Any) -> list[Classification]:
+        """Return the likeliest label and all labels' probabilities for a text, or for each of several."""
+        return self.pool([PoolingRequest.checked("classify", inputs, adapter, options)])[0].classifications
+
+    def score(
+        self, query: str, documents: str | Sequence[str], adapter: str | None = None, **options: Any
+    ) -> list[float]:
+        """Return how well each document matches the query: a reranker's score, or an embedder's similarity."""
+        pairs = [(query, document) for document in ([documents] if isinstance(documents, str) else documents)]
+        return self.pool([PoolingRequest.checked("score", pairs, adapter, options)])[0].scores
+
+    def pool(self, requests: Sequence[PoolingRequest]) -> list[PoolingResult]:
+        """Run pooling requests together, under any mix of adapters. If one is refused, none runs."""
+
+        async def run() -> list[PoolingResult]:
+            prepared = [await self.prepare_pooling(request) for request in requests]
+            await asyncio.gather(*(generation.complete() for pooling in prepared for generation in pooling.generations))
+            return [pooling.result() for pooling in prepared]
+
+        self._refresh()
+        with start_blocking_portal() as portal:
+            return portal.call(run)
+
+    async def prepare_pooling(self, request: PoolingRequest) -> Pooling:
+        """Resolve the adapter and tokenise. Whatever is wrong with a pooling request is raised here."""
+        self._core.check_alive()
+        return await self._input_processor.prepare_pooling(request)
+
     async def prepare(self, request: Request) -> Generation:
         """Resolve the adapter, tokenise and load media. Whatever is wrong with a request is raised here."""
         return (await self.prepare_all([request]))[0]
@@ -201,7 +235,7 @@ class Engine(AdapterApi):
 
 
 def _max_model_len(config: EngineConfig, checkpoint: Checkpoint) -> int:
-    length = config.max_model_len or checkpoint.longest_sequence
+    length = config.max_model_len or checkpoint.default_length
     if length > checkpoint.longest_sequence:
         raise ConfigError(f"--max-model-len is {length}, but the model reaches only {checkpoint.longest_sequence}")
     return length

@@ -45,6 +45,7 @@ class Batch:
     recurrent: RecurrentRows | None = None  # for a model with recurrent layers
     media: Sequence[MediaRows] = ()
     grids: Sequence[GridRows] = ()
+    token_types: Tensor | None = None  # int64 [rows], for an encoder's pairs of texts; None means all zeros
 
 
 class LayerKV(NamedTuple):

@@ -31,6 +31,7 @@ class Manifest(BaseModel):
     adapts: tuple[str, ...] = ()  # the regions of the model where it has LoRA matrices
     alters: tuple[str, ...] = ()  # the regions where it has weights that no scale applies to, such as DoRA's
     replaces: tuple[str, ...] = ()  # the regions where its own matrices replace the base model's
+    labels: int = 0  # of the classifier that it brings, if it does
     outline: str = ""  # see `LoraWeights.outline`
 
 

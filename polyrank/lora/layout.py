@@ -13,7 +13,7 @@ from torch import Tensor
 from polyrank.errors import AdapterError
 from polyrank.kernels.interface import ENTRY, EXPERT_ENTRY, REMOVED, ROW_ALIGN, ceil_div, round_up
 from polyrank.lora.adapter import Adapter, Manifest, Packed
-from polyrank.lora.targets import ALORA, DECODER, HEAD, Part, Target
+from polyrank.lora.targets import ALORA, CLASSIFIER, DECODER, HEAD, Part, Target
 from polyrank.lora.weights import LoraWeights, ModuleWeights
 
 _LEAST_OVERHANG = 128  # kernels read this many columns of a wide row for one look-up
@@ -135,6 +135,11 @@ class Layout:
     def adapter(self, manifest: Manifest, owner: str = "") -> Adapter:
         return Adapter(manifest, ceil_div(manifest.values + manifest.wide_rows * self._wide, self.page_size), owner)
 
+    def labels(self, weights: LoraWeights) -> int:
+        """Returns how many labels the adapter's own classifier has, or 0 if it has none."""
+        own = [name for name, part in self.parameters.items() if part == CLASSIFIER and name in weights.parameters]
+        return len(weights.parameters[own[-1]]) if own else 0
+
     def describe(self, weights: LoraWeights) -> Manifest:
         """Returns the manifest of these weights, with their digests."""
         hashes: defaultdict[Part, Any] = defaultdict(hashlib.sha256)
@@ -166,6 +171,7 @@ class Layout:
             digest=hashlib.sha256(repr((parts, weights.trigger)).encode()).hexdigest(),
             parts=parts,
             **self.measure(weights).model_dump(include={"rank", "values", "wide_rows"}),
+            labels=self.labels(weights),
             outline=weights.outline(),
             trigger=weights.trigger,
             vocabulary=weights.vocabulary,

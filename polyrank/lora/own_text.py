@@ -3,10 +3,10 @@
 import hashlib
 import json
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from cachetools import LRUCache
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
@@ -22,6 +22,16 @@ _TOKENIZER_SECONDS = 60
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
+class ClassifierConfig(BaseModel):
+    """What a classifier's config.json says beyond its weights."""
+
+    model_config = ConfigDict(frozen=True, strict=True)
+
+    labels: list[str] = []  # by their ids
+    problem_type: Literal["regression", "single_label_classification", "multi_label_classification"] | None = None
+    pad_token_id: int | None = None
+
+
 class OwnText(BaseModel):
     """The stored record of how an adapter's tokenizer, template and generation settings differ from the base's."""
 
@@ -32,6 +42,11 @@ class OwnText(BaseModel):
     special_tokens: dict[str, str] = {}
     end_tokens: list[NonNegativeInt] = []  # in addition to the base model's
     defaults: dict[str, int | float] = {}
+    classifier: ClassifierConfig | None = None
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """A launch knows an adapter by a hash of this, which for all but classifiers must stay as it was stored."""
+        return (field for field in super().__repr_args__() if field != ("classifier", None))
 
 
 @dataclass(frozen=True)
@@ -73,8 +88,11 @@ class TextReader:
         self._tokenizers: LRUCache[str, tuple[str | None, list[int | None]]] = LRUCache(8)
         self._templates: LRUCache[str, bool] = LRUCache(64)
 
-    def read(self, folder: Path, vocabulary: int) -> tuple[OwnText | None, bytes | None]:
-        """Returns what differs from the base model, and the adapter's tokenizer file if it has its own."""
+    def read(self, folder: Path, vocabulary: int, labels: int = 0) -> tuple[OwnText | None, bytes | None]:
+        """Returns what differs from the base model, and the adapter's tokenizer file if it has its own.
+
+        `labels` is the number that the adapter's classifier has, if it has one.
+        """
 
         def fields(name: str) -> dict[str, Any]:
             return hub.read_json(folder / name, AdapterError) if (folder / name).is_file() else {}
@@ -106,10 +124,11 @@ class TextReader:
                 defaults={
                     name: value for name, value in defaults.items() if value not in (None, base.defaults.get(name))
                 },
+                classifier=_classifier_config(fields("config.json"), labels) if labels else None,
             )
         except ValidationError as error:
             raise AdapterError(
-                f"The adapter's tokenizer or generation config has a bad {describe(error)[0]}"
+                f"The adapter's tokenizer, config or generation config has a bad {describe(error)[0]}"
             ) from error
         if max(text.end_tokens, default=0) >= vocabulary:
             raise AdapterError(
@@ -167,6 +186,18 @@ class TextReader:
         if None in ids or ids[:media] != list(map(base.tokenizer.convert_tokens_to_ids, base.placeholders)):
             raise AdapterError(f"The adapter's tokenizer lacks one of {wanted}, or has moved a placeholder of media")
         return tokenizer, ids[media:]
+
+
+def _classifier_config(fields: Mapping[str, Any], labels: int) -> ClassifierConfig | None:
+    names = fields.get("id2label") or {}
+    if names and not (isinstance(names, dict) and names.keys() == set(map(str, range(labels)))):
+        raise AdapterError(f"The adapter has {labels} labels, but the id2label of its config.json does not name those")
+    config = ClassifierConfig(
+        labels=[names[str(label)] for label in range(len(names))],
+        problem_type=fields.get("problem_type"),
+        pad_token_id=fields.get("pad_token_id"),
+    )
+    return None if config == ClassifierConfig() else config
 
 
 def _same(ours: Path, theirs: Path) -> bool:

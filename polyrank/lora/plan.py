@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from polyrank.errors import RequestError
 from polyrank.lora.adapter import Adapter
-from polyrank.lora.targets import ALORA, DECODER, HEAD, Part
+from polyrank.lora.targets import ALORA, CLASSIFIER, DECODER, HEAD, Part
 
 
 def _last_occurrence(run: Sequence[int], tokens: Sequence[int]) -> int | None:
@@ -32,6 +32,11 @@ class AdapterPlan:
     @property
     def adapters(self) -> list[Adapter]:
         return [adapter for adapter, _ in self.stack]
+
+    @property
+    def labels(self) -> int:
+        """How many labels the stack's classifier has, or 0 if none of its adapters brings one."""
+        return max((adapter.manifest.labels for adapter, _ in self.stack), default=0)
 
     def acting_on(self, *parts: Part) -> "AdapterPlan":
         """Returns the plan of only those adapters that change one of these parts of the model."""
@@ -68,7 +73,7 @@ class AdapterPlan:
 
         def at(position: int) -> AdapterPlan:
             stack = []
-            for adapter, scale in self.acting_on(DECODER, ALORA, HEAD).stack:
+            for adapter, scale in self.acting_on(DECODER, ALORA, HEAD, CLASSIFIER).stack:
                 if not adapter.manifest.trigger or self.starts.get(adapter.digest, position + 1) <= position:
                     stack.append((adapter, scale))
                 elif adapter.manifest.alters:

@@ -17,6 +17,7 @@ class Part(NamedTuple):
 DECODER = Part("decoder")
 ALORA = Part("gated")  # the decoder, from an aLoRA's invocation tokens on; "gated" is stored in manifests
 HEAD = Part("head")  # the head and the final norm, which do not affect the KV cache
+CLASSIFIER = Part("classifier")  # the layers of a head for sequence classification that an adapter brings whole
 
 
 def tower_of(modality: str) -> Part:

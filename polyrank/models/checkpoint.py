@@ -24,6 +24,9 @@ from polyrank.models.encoder import Encoder
 from polyrank.models.families import family_of
 from polyrank.models.model import Model
 from polyrank.models.placement import WHOLE, Placement
+from polyrank.models.pooling.architectures import cannot_generate, pooling_family
+from polyrank.models.pooling.heads import PoolingHeads
+from polyrank.models.pooling.settings import MODULES, PoolingSettings, read_pooling_settings
 from polyrank.models.quantization.config import W8A8, quantisation_of
 from polyrank.models.quantization.experts import split_off_experts
 from polyrank.models.quantization.kv_scales import kv_scale_readers
@@ -35,7 +38,7 @@ from polyrank.multimodal.modality import Modality, share_settings
 
 logger = logging.getLogger(__name__)
 
-_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model", "sentencepiece.bpe.model")
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,13 @@ class LoadedModel:
     decoder: Model
     encoders: Mapping[str, Encoder]
     layout: Layout
+    heads: PoolingHeads | None = None  # on the last pipeline stage
 
     def linears(self) -> Iterator[Linear]:
-        """The linear layers of the decoder's layers, and of the towers and projectors."""
+        """The linear layers of the decoder's layers, of a classifier, and of the towers and projectors."""
         yield from self.decoder.linears()
+        if self.heads:
+            yield from self.heads.classifier.linears.values()
         for encoder in self.encoders.values():
             yield from encoder.linears
 
@@ -81,11 +87,13 @@ class Checkpoint:
         processor_revision: str | None = None,
         quantization: str | None = None,
         model_impl: str = "auto",
+        runner: str = "auto",
     ) -> None:
         self.source = source
         self.revision = revision
         fields = self._read_config_file()
-        self.family = family_of(fields, model_impl)
+        pools = runner == "pooling" or (runner == "auto" and (self._has_modules or cannot_generate(fields)))
+        self.family = pooling_family(fields, model_impl) if pools else family_of(fields, model_impl)
         self.quantisation = quantisation_of(fields, quantization)
         self.w8a8 = quantization == W8A8
         self.folder = self.fetch(_SMALL_FILES)
@@ -98,6 +106,7 @@ class Checkpoint:
         if tokenizer:
             self._tokenizer_folder = hub.fetch(tokenizer, None, _SMALL_FILES, ConfigError)
         try:
+            self.pooling = read_pooling_settings(self.folder, fields) if pools else PoolingSettings()
             self._load_settings(processor_folder)
         except PolyrankError:
             raise
@@ -127,6 +136,13 @@ class Checkpoint:
     @property
     def longest_sequence(self) -> int:
         return self.family.longest_sequence(self._text)
+
+    @property
+    def default_length(self) -> int:
+        """The longest sequence without --max-model-len. A pooling model's files may give less than it can reach."""
+        if self.pooling.task == "generate":
+            return self.longest_sequence
+        return min(self.longest_sequence, int(self.pooling.max_length or self.tokenizer.model_max_length))
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -200,9 +216,15 @@ class Checkpoint:
         Only that slice of a matrix is copied from its file, unless the matrix has to be unpacked or rounded first.
         """
         family = self.family
+        needs_logits = self.pooling.task == "generate" or self.pooling.head == "label_tokens"
+        tied = self._tied or not needs_logits  # so the checkpoint need not have an LM head
         decoder = family.load_model(
-            self._text, weights, tied=self._tied, length=length, added_tokens=added_tokens, placement=placement
+            self._text, weights, tied=tied, length=length, added_tokens=added_tokens, placement=placement
         )
+        heads = None
+        if placement.last:
+            labels = self.config.num_labels if self.pooling.head == "classifier" else None
+            heads = PoolingHeads(self.pooling, self._text, weights, decoder.hidden_states.width, labels, self.fetch)
         plugins = family.plugins_for(self.config).items() if placement.first else ()
         encoders = {name: plugin.encoder(self.config, weights) for name, plugin in plugins if plugin.encoder}
         if not placement.last:
@@ -210,7 +232,7 @@ class Checkpoint:
         own_tokens = decoder.vocabulary.tokens
         spare_rows = decoder.vocabulary.rows - len(range(self.vocabulary)[own_tokens.start : own_tokens.stop])
         layout = Layout(weights.targets, weights.kernels.dtype, family.rename, weights.parameters, spare_rows)
-        return LoadedModel(decoder, encoders, layout)
+        return LoadedModel(decoder, encoders, layout, heads)
 
     def survey(self, kernels: Kernels, added_tokens: int) -> tuple[LoadedModel, dict[str, LoraWeights]]:
         """Does what `load` does, but with the model on the meta device, so that no layer's values are read."""
@@ -226,7 +248,8 @@ class Checkpoint:
 
     def _read_config_file(self) -> dict[str, Any]:
         if not self.source.lower().endswith(".gguf"):
-            path = self.fetch(["config.json"]) / "config.json"
+            path = self.fetch(["config.json", MODULES]) / "config.json"
+            self._has_modules = (path.parent / MODULES).is_file()
             if path.exists():
                 return hub.read_json(path, ConfigError)
         raise ConfigError(f"{self.source} has no config.json. Polyrank reads transformers' checkpoints, not GGUF")

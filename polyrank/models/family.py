@@ -31,6 +31,8 @@ Comparison = Callable[[Callable[[torch.Tensor], torch.Tensor]], str | None]
 
 
 _LARGE_MATRIX = re.compile(r"(_proj|\.in_proj_(qkvz?|z)|\.w[123])\.weight$")
+# An embedder and its adapters are saved from the decoder alone, without the class that has the LM head.
+_IN_BARE_DECODER = re.compile(r"(layers|embed_tokens|norm|embedding_norm)\.")
 
 
 class Files(Protocol):
@@ -65,7 +67,7 @@ class Family:
     def rename(self, path: str) -> str:
         for pattern, replacement in self.renames:
             path = re.sub(pattern, replacement, path)
-        return path
+        return f"{self.decoder_path}.{path}" if self.decoder_path and _IN_BARE_DECODER.match(path) else path
 
     def config(self, folder: Path) -> Any:
         with deferring_validators():

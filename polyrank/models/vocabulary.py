@@ -10,7 +10,7 @@ from polyrank.kernels.interface import ROW_ALIGN, Weight, round_up
 from polyrank.layers.linear import Linear
 from polyrank.layers.vocabulary import Embedding, Head, Vocabulary
 from polyrank.lora.targets import DECODER, HEAD, UNSHARDED, Shard, Target
-from polyrank.models.placement import Placement
+from polyrank.models.placement import WHOLE, Placement
 from polyrank.models.weights import Weights
 
 
@@ -32,6 +32,11 @@ def load_vocabulary(spec: VocabularySpec, weights: Weights, added_tokens: int, p
     return _Loader(spec, weights, added_tokens, placement).load()
 
 
+def load_embedding(spec: VocabularySpec, weights: Weights, added_tokens: int) -> Vocabulary:
+    """For a model on one device that has no LM head."""
+    return _Loader(spec, weights, added_tokens, WHOLE).load(with_head=False)
+
+
 class _Loader:
     def __init__(self, spec: VocabularySpec, weights: Weights, added_tokens: int, placement: Placement) -> None:
         self._spec = spec
@@ -43,14 +48,14 @@ class _Loader:
         # A shard ends with rows of zeros, the first of which stands for all the other ranks' tokens.
         self._rows = round_up(len(self._tokens) + 1, ROW_ALIGN) if self._sharded else self._size
 
-    def load(self) -> Vocabulary:
+    def load(self, with_head: bool = True) -> Vocabulary:
         table = None
         embedding = None
         head = None
         if self._placement.first:
             table = self._take_table(self._spec.embedding_path)
             embedding = self._embedding(table)
-        if self._placement.last:
+        if with_head and self._placement.last:
             head = self._head(table, embedding)
         return Vocabulary(self._size, self._tokens, self._rows, embedding, head)
 

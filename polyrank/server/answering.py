@@ -1,4 +1,4 @@
-"""The one path of every request to generate, whatever its protocol: quotas, the engine, the reply and the usage.
+"""The one path of every inference request, whatever its protocol: quotas, the engine, the reply and the usage.
 
 A protocol supplies the schema of its body, which makes the engine's requests, and a `Writer` for its replies.
 """
@@ -16,15 +16,22 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from polyrank import tracing
+from polyrank.core.frontend.pooling.outputs import Pooling
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.generation import Generation
 from polyrank.core.results import Choice, Result
 from polyrank.errors import PolyrankError
+from polyrank.lora.registration import Registration
 from polyrank.server.billing import UsageRecorder
 from polyrank.server.http import EventStream, engine_of, read_body, unless_cancelled, while_connected
-from polyrank.server.schemas import InferenceBody, Templating
+from polyrank.server.schemas import InferenceBody, PoolingBody, Templating
 
 Json = dict[str, Any]
+
+
+def _head(identity: str, model: str, adapters: Sequence[Registration]) -> Json:
+    versions = [{"name": adapter.name, "version": adapter.version, "digest": adapter.digest} for adapter in adapters]
+    return {"id": identity, "model": model, "adapters": versions}
 
 
 class Writer(ABC):
@@ -45,11 +52,7 @@ class Writer(ABC):
         self._tokenizer = tokenizer
         self._results = results
         self._logprobs = logprobs
-        adapters = [
-            {"name": adapter.name, "version": adapter.version, "digest": adapter.digest}
-            for adapter in results[0].adapters
-        ]
-        self._head: Json = {"id": identity, "model": model, "adapters": adapters}
+        self._head = _head(identity, model, results[0].adapters)
 
     async def prepare(self) -> None:  # noqa: B027
         """Does any set-up that would be too slow for the event loop."""
@@ -137,3 +140,44 @@ async def _generate_response(
         await usage.settle()
     whole = await asyncio.to_thread(reply.whole) if logprobs else reply.whole()
     return Response(to_json(whole), media_type="application/json", headers=usage.reservation.headers())
+
+
+async def _prepare_pooling(
+    request: Request, usage: UsageRecorder, schema: type[PoolingBody]
+) -> tuple[PoolingBody, Pooling]:
+    engine = engine_of(request)
+    await usage.reservation.confirm()
+    body = await read_body(request, schema)
+    request.state.request_id = request.state.request_id or body.request_id
+    engine_request = body.pooling_request(engine.name, usage.reservation.tenant)
+    pooling = await while_connected(request.receive, engine.prepare_pooling(engine_request))
+    named_adapters = len(body.adapters) or int(engine_request.adapter not in (None, engine.name))
+    await usage.reserve(pooling.generations, named_adapters)
+    return body, pooling
+
+
+async def answer_pooling(request: Request, schema: type[PoolingBody]) -> Response:
+    """Answers a request for embeddings, labels or scores. Its quotas are checked before its body is read."""
+    usage = UsageRecorder(request)
+    reservation = usage.reservation
+    reservation.id = request.state.own_id = f"{schema.id_prefix}-{reservation.id}"
+    try:
+        with closing(usage), tracing.span(request.scope["path"], "http", reservation.id):
+            body, pooling = await unless_cancelled(reservation, _prepare_pooling(request, usage, schema))
+            await while_connected(request.receive, usage.complete())
+    except (PolyrankError, HTTPException):
+        await usage.settle()
+        raise
+    await usage.settle()
+    model = body.model or engine_of(request).name
+
+    def write() -> bytes:
+        result = pooling.result()
+        tokens = {
+            "prompt_tokens": result.prompt_tokens,
+            "total_tokens": result.prompt_tokens,
+            "prompt_tokens_details": {"cached_tokens": result.cached_tokens},
+        }
+        return to_json({**_head(reservation.id, model, result.adapters), **body.reply(result), "usage": tokens})
+
+    return Response(await asyncio.to_thread(write), media_type="application/json", headers=reservation.headers())

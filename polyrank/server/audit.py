@@ -10,8 +10,9 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from polyrank.server.http import engine_of
+from polyrank.server.wire import POOLING_PATHS
 
-_INFERENCE = ("/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize")
+_INFERENCE = ("/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize", *POOLING_PATHS)
 _MOST_PATH = 512
 
 

@@ -18,6 +18,7 @@ from starlette.websockets import WebSocketClose
 from polyrank.errors import ForbiddenError, PolyrankError
 from polyrank.server import console
 from polyrank.server.http import Caller, caller_of, engine_of, error_response
+from polyrank.server.wire import POOLING_PATHS
 from polyrank.tenants.directory import Directory
 from polyrank.tenants.scope import DEFAULT_TENANT
 
@@ -27,6 +28,7 @@ PUBLIC = frozenset({"/health", "/live"})
 FOR_TENANTS = (
     "/v1/chat/completions", "/v1/completions", "/v1/models", "/v1/adapters", "/v1/usage", "/openapi.json",
     "/tokenize", "/detokenize", "/version", "/console", "/v1/responses", "/v1/messages",
+    *POOLING_PATHS,
 )  # fmt: skip
 
 

@@ -2,11 +2,12 @@
 
 import dataclasses
 from contextlib import AbstractContextManager, nullcontext
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import AliasChoices, Field, StrictInt, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from polyrank.core.pooling import PoolingRequest, PoolingResult
 from polyrank.core.request import MAX_LOGPROBS, Request, SamplingParams, Scaled
 from polyrank.errors import RequestError, validating_request
 from polyrank.server.fields import Lenient, Strict
@@ -171,6 +172,20 @@ class TokenizeBody(Selecting, Conversing):
 
 class DetokenizeBody(Selecting):
     tokens: Items[Annotated[StrictInt, Field(ge=0, lt=1 << 31)]]
+
+
+class PoolingBody(Selecting):
+    """A request for embeddings, labels or scores."""
+
+    id_prefix: ClassVar[str]
+    request_id: str | None = Field(None, pattern=REQUEST_ID)
+
+    def pooling_request(self, base: str, tenant: str) -> PoolingRequest:
+        raise NotImplementedError
+
+    def reply(self, result: PoolingResult) -> dict[str, Any]:
+        """Returns the fields of the response that differ between the routes."""
+        raise NotImplementedError
 
 
 class InferenceBody(Selecting, SamplingParams):

@@ -9,6 +9,7 @@ from pydantic_core import to_json
 
 MESSAGES_PATH = "/v1/messages"
 RESPONSES_PATH = "/v1/responses"
+POOLING_PATHS = "/v1/embeddings", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank"
 DONE = b"data: [DONE]\n\n"
 
 _ANTHROPIC_TYPES = {

@@ -121,7 +121,8 @@ def test_a_pattern_that_would_never_end_is_refused(engine, folder, monkeypatch):
     [
         ({"from_the_future": 3}, "from_the_future"),
         ({"peft_type": "IA3"}, "peft_type is 'IA3'.*merge_and_unload"),
-        ({"task_type": "SEQ_CLS"}, "classifier"),
+        ({"task_type": "SEQ_CLS"}, "classifier.*weights for score"),
+        ({"task_type": "TOKEN_CLS"}, "labels each token"),
         ({"init_lora_weights": "pissa_niter_4"}, "path_initial_model_for_weight_conversion"),  # peft#2270
         ({"init_lora_weights": "lora_ga"}, "path_initial_model_for_weight_conversion"),
         ({"init_lora_weights": "loftq"}, "merge_and_unload"),
@@ -159,7 +160,7 @@ def test_bad_settings_are_named(engine, folder, changes, cause):
         (lambda t: t[f"{Q}.lora_A.weight"].fill_(torch.inf), "not finite"),
         (lambda t: t.update({f"{Q}.base_layer.weight": torch.ones(64, 64)}), "replaces .*q_proj.*merge_and_unload"),
         (lambda t: t.update({f"{Q}.base_layer.bias": torch.ones(64)}), r"q_proj\.base_layer\.bias, for which"),
-        (lambda t: t.update({"base_model.model.score.weight": torch.ones(2, 64)}), "score.*classifier"),
+        (lambda t: t.update({"base_model.model.score.weight": torch.ones(2, 63)}), "score.weight has shape"),
         (lambda t: t.update({"base_model.model.lm_head.weight": torch.ones(322, 64)}), "embedding lacks rows"),
         (lambda t: t.update({"base_model.model.lm_head.weight": torch.ones(320, 65)}), "another base model"),
         (lambda t: t.update({"base_model.model.lm_head.weight": torch.ones(0, 64)}), "disagree on the vocabulary"),

@@ -90,7 +90,7 @@ def edit(path, **changes):
             "Mamba2ForCausalLM",
         ),
         ({"model_type": "custom", "architectures": None, "auto_map": {"AutoConfig": "code.Config"}}, "custom"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),

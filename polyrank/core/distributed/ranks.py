@@ -17,6 +17,7 @@ from polyrank.core.scheduler.output import Chunk, EncoderOp, RunnerOutput, Sampl
 from polyrank.core.worker.encoder_runner import EncoderRunner
 from polyrank.core.worker.input_batch import PlacedChunks
 from polyrank.core.worker.model_runner import ModelRunner, PreparedStep, Wait
+from polyrank.core.worker.pooler import rows_for_label_tokens
 from polyrank.errors import UnavailableError
 from polyrank.layers.batch import MediaRows
 from polyrank.lora.adapter import Packed
@@ -132,6 +133,8 @@ class WorkerRunner(RankRunner):
         for row, chunk in prepared.rows.chunks:
             if self._placement.last and isinstance(chunk.output, Score):
                 list(self._compute_prompt_logits(row, chunk, chunk.output))
+        for row, chunk in rows_for_label_tokens(prepared.rows.chunks) if self._placement.last else ():
+            self._logits_of_row(row, chunk)
         return dict
 
 

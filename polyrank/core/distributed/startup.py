@@ -100,6 +100,8 @@ def _assemble_alone(config: EngineConfig, checkpoint: Checkpoint, device: torch.
     built_in, sizes = _wanted_adapters(config, model.layout, built_in)
     groups = memory_plan.cache_groups(model.decoder, length)
     limits, length = memory_plan.plan_capacity(config, model, checkpoint.modalities.values(), sizes, length, groups)
+    if checkpoint.pooling.bidirectional:  # a prompt is never split, and each token's KV depends on all of it
+        limits = dataclasses.replace(limits, longest_block=length, prefix_caching=False)
     _check_kernels(config, model, limits, length)
     pool = _pool(kernels, model.layout, limits)
     runner = ModelRunner(model, pool, limits, length, **_runner_options(config, kernels))

@@ -137,6 +137,8 @@ class Adapters:
                     f"{needed:,} bytes of adapters must be in memory at once, but {flag} leaves {room:,}"
                 )
         for adapter in plan.adapters:
+            if adapter.manifest.labels and adapter.page_count > layout.most_pages(limits.adapter_rank):
+                raise AdapterError(f"A classifier with {adapter.manifest.labels:,} labels is too large for this model")
             rank = adapter.manifest.rank
             vocabulary = adapter.manifest.vocabulary or 0
             if rank > limits.adapter_rank or vocabulary > layout.vocabulary + layout.added_tokens:

@@ -9,10 +9,13 @@ from dataclasses import replace
 from polyrank import sandbox
 from polyrank.core.engine_core.client import CoreClient
 from polyrank.core.frontend.adapters import Adapters
+from polyrank.core.frontend.pooling.outputs import Pooling
+from polyrank.core.frontend.pooling.processor import PoolingProcessor
 from polyrank.core.frontend.prompt import PromptBuilder, RenderedPrompt, check_tokens, extra_positions
 from polyrank.core.frontend.text_profile import TextProfile, TextProfiles
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.generation import Generation
+from polyrank.core.pooling import PoolingRequest
 from polyrank.core.request import Request
 from polyrank.core.scheduler import sequence
 from polyrank.errors import RequestError
@@ -66,11 +69,13 @@ class InputProcessor:
         self._compilers = FairExecutor(_COMPILERS, "grammar")  # compiling a grammar may be slow too
         self._workers = FairExecutor(min(32, (os.cpu_count() or 1) + 1), "text")
         self._tenants = tenants
+        self._pooling = PoolingProcessor(checkpoint, length, prompts.default_variables)
 
     def close(self) -> None:
         self._own_text.close()
         self._compilers.close()
         self._workers.close()
+        self._pooling.close()
 
     async def prepare(self, requests: Sequence[Request]) -> list[Generation]:
         """Returns a generation for each request.
@@ -82,6 +87,28 @@ class InputProcessor:
         return [
             await self._prepare(request, selections[choice]) for request, choice in zip(requests, choices, strict=True)
         ]
+
+    async def prepare_pooling(self, request: PoolingRequest) -> Pooling:
+        choice = self._adapters.choice(Request(adapter=request.adapter, adapters=request.adapters))
+        selection = await self._adapters.select(choice, self._tenants.get(request.tenant).id)
+        registrations, plan = selection.under(self._family.adapted_modalities(()))
+        self._adapters.check_room(plan)
+        scope = self._scope(request, selection)
+        workers = self._workers_for(selection.text)
+        if request.may_be_tiktoken:
+            request = await self._pooling.without_tiktoken(request, self._text_profiles.base, scope)
+        no_answer = AnswerFormat(None, Request().tool_use)
+
+        def prepare() -> Pooling:
+            text_profile = self._text_profile(selection.text)
+
+            def generation_of(pooled: sequence.Sequence) -> Generation:
+                host = self._adapters.host
+                return Generation(self._core, host, text_profile.codec, [pooled], registrations, no_answer, True)
+
+            return self._pooling.prepare(request, selection, plan, text_profile, scope, generation_of)
+
+        return await asyncio.wrap_future(workers.submit(scope.share, prepare))
 
     async def tokenize(self, request: Request) -> tuple[list[int], Tokenizer]:
         """Returns the prompt's tokens as they would run, even if they are too many to run, and the tokenizer."""
@@ -106,17 +133,22 @@ class InputProcessor:
             raise RequestError(f"{field} leaves no room in the maximum context length of {self._length}", field)
         return self._length - reserved
 
+    def _scope(self, request: Request | PoolingRequest, selection: Selection) -> Scope:
+        scope = self._tenants.scope(request.tenant, request.cache_salt)
+        return replace(scope, own_adapter=any(level.adapter.owner for level in selection.named))
+
+    def _workers_for(self, own: OwnText | None) -> FairExecutor:
+        return self._own_text if own and (own.template or own.tokenizer) else self._workers
+
     async def _render(self, request: Request, selection: Selection, longest: int) -> tuple[RenderedPrompt, Scope]:
         own = selection.text
-        scope = self._tenants.scope(request.tenant, request.cache_salt)
-        scope = replace(scope, own_adapter=any(level.adapter.owner for level in selection.named))
+        scope = self._scope(request, selection)
 
         def render() -> RenderedPrompt:
             rendered = self._prompts.render(request, self._text_profile(own), longest)
             return self._prompts.with_system(rendered) if scope.public_key else rendered
 
-        workers = self._own_text if own and (own.template or own.tokenizer) else self._workers
-        return await asyncio.wrap_future(workers.submit(scope.share, render)), scope
+        return await asyncio.wrap_future(self._workers_for(own).submit(scope.share, render)), scope
 
     async def _constraint(
         self, rendered: RenderedPrompt, answer_format: AnswerFormat, scope: Scope
@@ -131,6 +163,7 @@ class InputProcessor:
         return await asyncio.wrap_future(self._compilers.submit(scope.share, compile_grammar, answer_format, scope.key))
 
     async def _prepare(self, request: Request, selection: Selection) -> Generation:
+        self._pooling.check_generates(selection)
         if request.prompt_only:
             request = replace(request, params=request.params.model_copy(update={"max_tokens": 1, "min_tokens": 0}))
         rendered, scope = await self._render(request, selection, self._room_for_prompt(request))

@@ -93,6 +93,7 @@ class RenderedPrompt:
 class PromptBuilder:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self._config = config
+        self.default_variables = config.default_chat_template_kwargs
         fetcher = None
         if checkpoint.modalities:
             from polyrank.multimodal.fetch import Fetcher  # here, since a text model needs no HTTP client
@@ -148,7 +149,7 @@ class PromptBuilder:
             messages, variables = text_profile.style.conversation(request.messages, request.tool_use.tools)
             effort = text_profile.style.effort_variables(request.reasoning_effort)
             variables = {
-                **self._config.default_chat_template_kwargs,
+                **self.default_variables,
                 **effort,
                 **request.chat_template_kwargs,
                 **variables,

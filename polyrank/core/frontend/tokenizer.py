@@ -60,6 +60,10 @@ class Tokenizer:
         # Only the batch form releases the GIL.
         return list(self._encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
+    def encoding(self, texts: Sequence[str], add_special_tokens: bool) -> tokenizers.Encoding:
+        """Encodes a text or a pair of texts, with the tokens' types and which text each comes from."""
+        return self._encoder.encode(*texts, add_special_tokens=add_special_tokens)
+
     def encode_around(
         self, texts: Sequence[str], placeholders: Sequence[str], add_special_tokens: bool
     ) -> list[list[int]]:

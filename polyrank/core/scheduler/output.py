@@ -57,7 +57,7 @@ class Score:
 class Pool:
     """Asks for a prompt's hidden states to be reduced to one vector. The chunk that ends the prompt yields it."""
 
-    task: Literal["embed", "classify"]  # which head the vector then passes through
+    head: Literal["modules", "classifier", "label_tokens"]  # what follows: see `PoolingSettings`
     modes: Sequence[str]  # such as "mean"; their results are concatenated
     first: int  # the first position whose hidden state counts. No prefix match may go beyond it
     length: int  # of the prompt

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from polyrank import tracing
 from polyrank.core.scheduler.limits import SchedulerLimits
@@ -18,6 +19,7 @@ from polyrank.core.worker.encoder_runner import EncoderRunner
 from polyrank.core.worker.forward_pass import ForwardPass
 from polyrank.core.worker.graphs import DecodeGraphs
 from polyrank.core.worker.input_batch import BatchSlots, InputBatch
+from polyrank.core.worker.pooler import Pooler, token_types
 from polyrank.core.worker.sampler import Sampler, SamplingMetadata, score
 from polyrank.core.worker.staging import StagingBuffer
 from polyrank.kernels.interface import ceil_div
@@ -72,6 +74,7 @@ class ModelRunner:
         self._batch_slots = BatchSlots(limits.sequences)
         self.sampler = Sampler(self._kernels, limits.sequences, model.decoder.vocabulary.size, processed_logprobs)
         self.encoder_runner = EncoderRunner(model.encoders, pool, self.device)
+        self._pooler = Pooler(model.heads, pool) if model.heads else None
         self.graphs = None
         if model.decoder.capturable and not eager:
             self.graphs = DecodeGraphs(self.forward, limits.sequences, may_fall_back=check_graphs)
@@ -130,7 +133,7 @@ class ModelRunner:
         self._pool.close()
         if self.graphs:
             self.graphs.close()
-        del self.model, self.forward, self.sampler, self.encoder_runner, self._pool, self._logits
+        del self.model, self.forward, self.sampler, self.encoder_runner, self._pool, self._pooler, self._logits
 
     def _compile_kernels(self) -> None:
         """Runs one row of padding with each tile height and each kind of adapter."""
@@ -217,6 +220,8 @@ class ModelRunner:
         if any(chunk.media for _, chunk in chunks):
             encoder_runner = self.encoder_runner
             batch = replace(batch, media=encoder_runner.media_rows(chunks), grids=encoder_runner.grid_rows(chunks))
+        if (types := token_types(chunks, len(batch.tokens), self.device)) is not None:
+            batch = replace(batch, token_types=types)
         self._kernels.run(self.forward.calls(batch))
 
     def _send_outputs(self, prepared: PreparedStep) -> None:
@@ -235,6 +240,9 @@ class ModelRunner:
         for row, chunk in prepared.rows.chunks:
             if isinstance(chunk.output, Score):
                 waits.append(self._score(row, chunk, chunk.output))
+        if self._pooler and prepared.rows.chunks:
+            states = self.forward.work[self.model.decoder.hidden_states]
+            waits += self._pooler.pool(prepared.rows.chunks, states, self._logits_of_row)
         if len(waits) == 1:
             return waits[0]
         return lambda: {key: tokens for wait in waits for key, tokens in wait().items()}
@@ -244,6 +252,11 @@ class ModelRunner:
         for tokens in self._compute_prompt_logits(row, chunk, request):
             waits.append(score(self._logits[: len(tokens)], tokens, request.alternatives))
         return lambda: {Scored(chunk.sequence): [token for wait in waits for token in wait()]}
+
+    def _logits_of_row(self, row: int, chunk: Chunk) -> Tensor:
+        """They are valid until the logits' buffer is next used."""
+        list(self._compute_prompt_logits(row, chunk, Score(tokens=[0], alternatives=0, then=None)))
+        return self._logits[0]
 
     def _compute_prompt_logits(self, row: int, chunk: Chunk, request: Score) -> Iterator[Sequence[int]]:
         """Passes a chunk's scored rows through the logits' buffer, which the sampler is done with. Yields each lot."""

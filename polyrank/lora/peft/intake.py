@@ -55,7 +55,10 @@ class Intake:
 
     def examine_staged(self, scratch: Path, notices: list[str], expert_layout: ExpertLayout | None) -> Candidate:
         weights, reader_notices = self.reader.read(scratch, expert_layout)
-        text, tokenizer = self.text_reader.read(scratch, weights.vocabulary or self.reader.layout.vocabulary)
+        layout = self.reader.layout
+        text, tokenizer = self.text_reader.read(
+            scratch, weights.vocabulary or layout.vocabulary, layout.labels(weights)
+        )
         return Candidate(*self._admit(weights, text), text, tokenizer, (*reader_notices, *notices))
 
     def adopt(self, weights: LoraWeights) -> Candidate:

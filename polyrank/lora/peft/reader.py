@@ -14,6 +14,7 @@ from torch.nn import functional
 from polyrank.errors import AdapterError
 from polyrank.lora.layout import Layout
 from polyrank.lora.peft.base import Base, BaseTensors
+from polyrank.lora.peft.classifier import read_classifier
 from polyrank.lora.peft.expert_layouts import unpack_parameters
 from polyrank.lora.peft.experts import RanksAndScales, SavedExperts
 from polyrank.lora.peft.saved import WRAPPED, Saved, SavedModule
@@ -21,7 +22,7 @@ from polyrank.lora.peft.settings import MERGE, Settings, read_settings
 from polyrank.lora.peft.sources import CONFIG, WEIGHTS, ExpertLayout
 from polyrank.lora.peft.split_qkv import fused_lora, split_projections
 from polyrank.lora.peft.tables import base_table, read_tables
-from polyrank.lora.targets import DECODER, Target
+from polyrank.lora.targets import CLASSIFIER, DECODER, Target
 from polyrank.lora.weights import LoraWeights, ModuleWeights
 from polyrank.sandbox import Sandbox
 
@@ -64,9 +65,10 @@ class _Reading:
         self._saved = saved
         self._layout = reader.layout
         self._base = BaseTensors(reader.base)
+        self._tower_parameters = {name for name, part in self._layout.parameters.items() if part != CLASSIFIER}
         self._check_copies()
         self._vocabulary, self._tables = read_tables(saved, settings, self._layout, self._base)
-        self._parameters: dict[str, Tensor] = {}
+        self._parameters = read_classifier(saved, settings, self._layout, self._base)
 
     def weights(self) -> LoraWeights:
         layout = self._layout
@@ -111,7 +113,7 @@ class _Reading:
 
     def _check_copies(self) -> None:
         """Refuses an adapter that lacks one of its `modules_to_save`, since the base's would silently be used."""
-        owners = [*self._layout.numbers, *(name.rpartition(".")[0] for name in self._layout.parameters)]
+        owners = [*self._layout.numbers, *(name.rpartition(".")[0] for name in self._tower_parameters)]
         held = [
             name
             for name, module in self._saved.modules.items()
@@ -123,7 +125,7 @@ class _Reading:
                 raise AdapterError(f"modules_to_save lists {copied}, but the adapter has no weights for it")
 
     def _read_parameters(self, name: str, module: SavedModule) -> None:
-        for role in [role for role in module.tensors if f"{name}.{role}" in self._layout.parameters]:
+        for role in [role for role in module.tensors if f"{name}.{role}" in self._tower_parameters]:
             original = self._base[f"{name}.{role}"]
             own = module.take(role, *original.shape)
             if not torch.equal(own.float(), original.float()):

@@ -51,7 +51,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(strict=True)
 
     peft_type: Literal["LORA"]
-    task_type: Literal["CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"] | None = None
+    task_type: Literal["CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION", "SEQ_CLS"] | None = None
     base_model_name_or_path: str | None = None
     init_lora_weights: bool | str | None = True
     r: _Rank = 8
@@ -114,8 +114,8 @@ def _refusal(fields: dict[str, Any]) -> str | None:
     if kind not in (None, "LORA"):
         return f"peft_type is {str(kind)[:40]!r}, and Polyrank serves only LORA. {MERGE}"
     task = fields.get("task_type")
-    if task in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
-        return f"task_type is {task}: it is a classifier, and Polyrank only generates text. Serve it with transformers"
+    if task in ("TOKEN_CLS", "QUESTION_ANS"):
+        return f"task_type is {task}: it labels each token, and Polyrank only whole texts. Serve it with transformers"
     for name, value in fields.items():
         if value and name not in _SERVED | INERT:
             unknown = "Polyrank does not know this setting. If it changes nothing at inference, delete it"

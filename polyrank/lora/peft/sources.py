@@ -18,7 +18,7 @@ _MIB = 1 << 20
 SMALL_FILES = {
     **dict.fromkeys(("tokenizer.json", "tokenizer.model", "vocab.json"), 128 * _MIB),
     **dict.fromkeys((CONFIG, "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"), 16 * _MIB),
-    **dict.fromkeys(("chat_template.jinja", "chat_template.json", "generation_config.json"), _MIB),
+    **dict.fromkeys(("chat_template.jinja", "chat_template.json", "generation_config.json", "config.json"), _MIB),
 }
 _MORE_WEIGHTS = ("non_lora_trainables.bin", "vit.safetensors")  # LLaVA's trainer and ms-swift write them
 _UNUSED = {

@@ -67,9 +67,11 @@ def _trained_tokens(settings: Settings, module: SavedModule, hidden: int) -> Own
 
 def read_tables(saved: Saved, settings: Settings, layout: Layout, base: BaseTensors) -> tuple[int, dict[str, OwnRows]]:
     """Returns the adapter's vocabulary size, and its own rows for the embedding and the head."""
-    hidden = layout.tables["head"].inputs
+    hidden = layout.tables["embedding"].outputs
     modules = {
-        kind: saved.modules.get(table.module, SavedModule(table.module)) for kind, table in layout.tables.items()
+        kind: saved.modules.get(table.module, SavedModule(table.module))
+        for kind, table in layout.tables.items()
+        if kind != "head" or settings.task_type != "SEQ_CLS"  # a classifier never reaches the LM head
     }
     whole = {kind: module.take("weight", None, hidden) for kind, module in modules.items() if "weight" in module}
     originals = [
@@ -90,7 +92,7 @@ def read_tables(saved: Saved, settings: Settings, layout: Layout, base: BaseTens
 
     sizes = {len(matrix) for matrix in whole.values()}
     for kind, role, dimension in ("embedding", "lora_A", -1), ("head", "lora_B", 0):
-        if role in modules[kind]:
+        if role in modules.get(kind, ()):
             _, matrix = modules[kind].tensors[role]
             sizes.add(matrix.shape[dimension])
     if len(sizes) > 1 or 0 in sizes:

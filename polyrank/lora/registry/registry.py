@@ -182,7 +182,8 @@ class AdapterRegistry:
             tokenizer = self._blobs.prepare(scratch / "tokenizer")
         text = candidate.text.model_dump() if candidate.text else None
         template = (candidate.text and candidate.text.template) or ""
-        size = weights_file.size + len(candidate.tokenizer or "") + len(template)
+        labels = candidate.text.classifier.labels if candidate.text and candidate.text.classifier else []
+        size = weights_file.size + len(candidate.tokenizer or "") + len(template) + sum(map(len, labels))
         details = {"source": source.location, "revision": source.revision, "subfolder": source.subfolder}
         if source.expert_layout:  # only if set, so that an earlier release can read the other records
             details["expert_layout"] = source.expert_layout

@@ -23,7 +23,7 @@ from polyrank.models.placement import WHOLE
 from polyrank.models.vocabulary import VocabularySpec, load_vocabulary
 from polyrank.models.weights import Weights
 
-_LIVE_ACTIVATIONS = 8  # the most tensors that a layer is taken to hold at once, each as wide as its widest
+LIVE_ACTIVATIONS = 8  # the most tensors that a layer is taken to hold at once, each as wide as its widest
 
 
 class GeneralModel:
@@ -68,7 +68,7 @@ class GeneralModel:
         self._experts = self._load_experts(skeleton, weights, behaviour)
         self._module = self._load_the_rest(skeleton, weights)
         widest = max(linear.weight.outputs for linear in self._linears)
-        self.scratch_row_bytes = _LIVE_ACTIVATIONS * widest * torch.float32.itemsize
+        self.scratch_row_bytes = LIVE_ACTIVATIONS * widest * torch.float32.itemsize
 
     def buffers(self) -> Sequence[Buffer]:
         return [self.residual, self.hidden_states]

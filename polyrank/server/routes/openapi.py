@@ -10,7 +10,7 @@ from starlette.routing import Route
 
 from polyrank import __version__
 from polyrank.server import schemas
-from polyrank.server.routes import adapters, tenants, usage
+from polyrank.server.routes import adapters, pooling, tenants, usage
 from polyrank.server.routes.anthropic.bodies import CountTokensBody, MessagesBody
 from polyrank.server.routes.responses.bodies import ResponsesBody
 from polyrank.tenants.settings import TenantSettings
@@ -21,6 +21,7 @@ _BODIES: dict[str, type[BaseModel]] = {
     "POST /v1/responses": ResponsesBody,
     "POST /v1/messages": MessagesBody,
     "POST /v1/messages/count_tokens": CountTokensBody,
+    **{f"POST {path}": body for path, body in pooling.BODIES.items()},
     "POST /tokenize": schemas.TokenizeBody,
     "POST /detokenize": schemas.DetokenizeBody,
     "PUT /admin/adapters/{name}": adapters.PutBody,

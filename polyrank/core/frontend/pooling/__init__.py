@@ -1,0 +1,1 @@
+"""The front end of requests for embeddings, labels and scores."""

@@ -1,0 +1,1 @@
+"""What turns hidden states into embeddings, labels and scores."""
