@@ -1,5 +1,6 @@
 """Real replicas on Ray Serve."""
 
+import asyncio
 import json
 import os
 import secrets
@@ -19,6 +20,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from polyrank.cli import main, parse
+from polyrank.errors import UnavailableError
+from tests.server.protocols.common import events_of
 from tests.support.engines import eventually, random_prompt
 from tests.support.failures import RANK_DIED
 from tests.support.oracle import TOLERANCE
@@ -294,6 +297,28 @@ def test_started_requests_get_an_error_and_queued_ones_go_elsewhere(http):
         assert "replica that was answering this request has died" in json.loads(error[6:])["error"]["message"]
         assert done == "data: [DONE]"
         assert queued.result(60).text.count('"finish_reason"') == 4
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("/v1/responses", {"message": "Died", "sequence_number": 2}),
+        ("/v1/messages", {"error": {"type": "overloaded_error", "message": "Died"}}),
+    ],
+)
+def test_the_gateway_ends_a_stream_in_its_own_protocol(path, expected):
+    from polyrank.cluster.gateway import _RelayedResponse
+
+    async def relay():
+        response = _RelayedResponse(sent.put)
+        await response.send({"type": "http.response.start", "headers": [(b"content-type", b"text/event-stream")]})
+        await response.send({"type": "http.response.body", "body": b"data: 1\n\ndata: 2\n\n", "more_body": True})
+        await response.fail(UnavailableError("Died"), {"path": path}, None)
+        return [await sent.get() for _ in range(3)][-1]["body"].decode()
+
+    sent = asyncio.Queue()
+    (event,) = events_of(asyncio.run(relay()))
+    assert event.items() >= ({"type": "error"} | expected).items()
 
 
 def test_the_deployment_example_has_flags_that_exist():

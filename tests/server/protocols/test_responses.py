@@ -117,6 +117,13 @@ def test_a_silent_model_still_gives_a_message(http, engine, script):
     assert both_ways(http, engine, script)[0]["output"][-1]["content"][0]["text"] == ""
 
 
+def test_a_reference_to_reasoning_is_left_out_and_one_to_text_is_refused(http, engine):
+    thought, message = both_ways(http, engine, f"{THOUGHT}Yes.")[0]["output"]
+    for item, status in (thought, 200), (message, 400):
+        body = {"input": [*HI, {"type": "item_reference", "id": item["id"]}], "max_output_tokens": 1}
+        assert http.post("/v1/responses", json=body).status_code == status
+
+
 def test_custom_and_namespaced_tools(http, engine, prompts):
     shell = {"type": "custom", "name": "shell"}
     tools = [shell, {"type": "namespace", "name": "sky", "description": "Outdoors.", "tools": [TOOL]}]

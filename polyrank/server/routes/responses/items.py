@@ -10,6 +10,7 @@ from polyrank.server.schemas import Items
 from polyrank.server.translation import ByType, Conversation, Json, Placed, text_part
 
 NOT_STORED = "Responses are not stored. Send the earlier items in `input`, as most clients do with `store: false`"
+ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}  # of the items in a reply
 
 
 class TextContent(Lenient):
@@ -128,7 +129,9 @@ class ItemReference(_Item):
     type: Literal["item_reference"]
 
     def add_to(self, conversation: Conversation, path: str) -> None:
-        raise RequestError(f"{path} is an item_reference. {NOT_STORED}", path)
+        # Vercel's SDK refers to reasoning in every tool loop. A conversation is whole without it, so it is left out.
+        if not (self.id or "").startswith(f"{ID_PREFIXES['reasoning']}_"):
+            raise RequestError(f"{path} is an item_reference. {NOT_STORED}", path)
 
 
 InputItem = Annotated[

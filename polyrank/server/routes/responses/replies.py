@@ -9,6 +9,7 @@ from polyrank.server.answering import Json
 from polyrank.server.block_writer import AnswerBlock, BlockWriter, parsed_arguments
 from polyrank.server.http import describe_error
 from polyrank.server.routes.responses.bodies import ResponsesBody
+from polyrank.server.routes.responses.items import ID_PREFIXES
 from polyrank.server.routes.responses.tools import CUSTOM_ARGUMENT, CustomTool, Offer, offers_of
 from polyrank.server.wire import RESPONSES_PATH, error_events, named_event
 
@@ -16,7 +17,6 @@ _ECHOED = {
     "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "tool_choice", "tools",
     "top_p",
 }  # fmt: skip
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # a response's codes are a closed set
 
 
@@ -92,7 +92,7 @@ class ResponseWriter(BlockWriter):
         return self._head | state | fields
 
     def _item_id(self, block: AnswerBlock) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._head['id'].removeprefix('resp-')}_{block.index}"
+        return f"{ID_PREFIXES[block.kind]}_{self._head['id'].removeprefix('resp-')}_{block.index}"
 
     def _offer(self, block: AnswerBlock) -> Offer:
         assert block.call and block.call.name
