@@ -239,5 +239,7 @@ class SyntheticModel:
             window = spec.window or NO_WINDOW
             keys = sum(min(chunk.end, window + len(chunk.tokens) - 1) for chunk in chunks)
             pairs = sum(min(position + 1, window) for chunk in chunks for position in range(chunk.start, chunk.end))
-            attention += Work(2 * keys * heads.keys * heads.size * size, 4 * pairs * heads.queries * heads.size)
+            attention += Work(
+                2 * keys * heads.keys * heads.size * spec.dtype.itemsize, 4 * pairs * heads.queries * heads.size
+            )
         return {"linear": linear, "adapters": adapters, "attention": attention}

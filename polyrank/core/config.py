@@ -47,6 +47,7 @@ class EngineConfig(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="type of the weights, adapters and KV; auto is the checkpoint's"
     )
+    fp8_activations: bool = Field(False, description="on a GPU, round the inputs of FP8 weights to FP8 as well")
     kv_cache_dtype: Literal["auto", "fp8"] = Field(
         "auto", description="type of the KV cache; auto is --dtype, and fp8 holds twice the tokens of a 16-bit type"
     )

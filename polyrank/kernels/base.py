@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from polyrank.errors import ConfigError
 from polyrank.kernels import sampling, torch_experts, torch_ops, torch_recurrent, w8a8
 from polyrank.kernels.interface import (
     PAGE_TOKENS,
@@ -71,6 +72,10 @@ class Kernels:
     def kv_page_shape(self, heads: Heads) -> tuple[int, ...]:
         """The shape of one layer's KV page. Only `rotate_and_store` and `attention` look inside it."""
         return heads.keys, 2, PAGE_TOKENS, heads.size
+
+    def with_fp8_activations(self, weight: Weight) -> Weight:
+        """Lays out a packed matrix as the `Fp8Weight` of kernels/fp8.py, which only `linear` can read."""
+        raise ConfigError(f"The {self.name} kernels have no --fp8-activations, which is for GPUs")
 
     def lora_tile_rows(self, longest_run: int) -> int:
         """The tile height to use when at most `longest_run` consecutive rows share their adapters."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from polyrank.kernels.base import Kernels
+from polyrank.kernels.fp8 import Fp8Weight
 from polyrank.kernels.interface import Weight
 
 
@@ -30,3 +31,6 @@ class ReferenceKernels(Kernels):
     def pack(self, weight: Tensor) -> Weight:
         # Converted to float32 once: torch's 16-bit matmuls are very slow on most CPUs.
         return Weight(weight.to(self.dtype).to(self.device, torch.float32, copy=True), *weight.shape)
+
+    def with_fp8_activations(self, weight: Weight) -> Weight:
+        return Fp8Weight(weight.data, weight.outputs, weight.inputs, weight.scales, group=weight.group)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from polyrank.kernels import w8a8
+from polyrank.kernels.fp8 import Fp8Weight, rounded_rows
 from polyrank.kernels.interface import (
     ENTRY,
     EXPERT_ENTRY,
@@ -44,6 +45,8 @@ def linear(out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
     matrix = weight.data
     if weight.scales is not None:
         matrix = Quantised(matrix, weight.scales, weight.zeros, weight.group).dequantised()
+    if isinstance(weight, Fp8Weight):
+        x = rounded_rows(x)
     out.copy_(functional.linear(x.float(), matrix.float(), None if bias is None else bias.float()))
 
 

@@ -17,7 +17,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is already imported without its interpreter")
 
 from polyrank.bench.gpu import kernel_checks, sampler_check, tuning  # noqa: E402
-from polyrank.bench.gpu.plan import FORMATS, HYBRID, SHAPES, tiny_plan  # noqa: E402
+from polyrank.bench.gpu.plan import HYBRID, LINEAR_FORMATS, SHAPES, tiny_plan  # noqa: E402
 from polyrank.kernels.triton import tile_tables  # noqa: E402
 from polyrank.kernels.triton.comparison import KERNELS  # noqa: E402
 from polyrank.kernels.triton.tiling import Tiling  # noqa: E402
@@ -59,7 +59,7 @@ def test_the_tiny_form_checks_and_measures_everything(tmp_path, capsys, launched
     decode = report[f"{LLAMA} decode"]
     assert {"share_of_memory_roofline", "with_adapters_share_of_base", "sgmv_speed_over_gather_and_bmm"} < {*decode}
     assert decode["captures_from_loading_an_adapter"] == 0
-    assert all(report[f"{LLAMA} {form} checks"] for form in FORMATS)
+    assert all(report[f"{LLAMA} {form} checks"] for form in (*LINEAR_FORMATS, "FP8 KV"))
     assert {"tokens_per_second", "prefill_tokens_per_second"} < set(report[f"{LLAMA} 4-bit"])
     for part, figure in [
         (f"{LLAMA} prefill", "prefill_tokens_per_second"),

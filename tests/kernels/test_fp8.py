@@ -1,11 +1,15 @@
 """The Triton kernels that write and read FP8, against torch's own conversions."""
 
+import math
+
 import pytest
 import torch
 
+from polyrank import ConfigError
+from polyrank.kernels.fp8 import rounded_rows
 from polyrank.kernels.interface import FP8, NO_WINDOW, PAGE_TOKENS, Heads, Norm, PagedRows
 from tests.kernels.test_kernels import assert_near, exact, ints, noise
-from tests.kernels.test_triton_kernels import attention_case, splits_by_row
+from tests.kernels.test_triton_kernels import attention_case, random_quantised, splits_by_row
 
 pytest.importorskip("triton")
 
@@ -78,3 +82,27 @@ def test_the_comparison_allows_fp8_s_rounding_and_no_more(triton, monkeypatch):
     lose_a_bit = cache.view(torch.uint8).bitwise_and_
     monkeypatch.setattr(type(kernels), "rotate_and_store", lambda *arguments: (store(*arguments), lose_a_bit(254)))
     assert error() > 0.04
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_captured_product_rounds_each_row_under_a_scale_of_its_own(triton, dtype):
+    kernels = triton(dtype)
+    matrix = random_quantised(FP8, 48, 4112, 4112)
+    weight = kernels.with_fp8_activations(kernels.pack_quantised(matrix))
+    x, out, bias = noise(kernels, 4, 4112), noise(kernels, 4, 48), noise(kernels, 48) / 64
+    replay = kernels.capture(lambda: kernels.linear(out, x, weight, bias))
+    x[0] = 0
+    x[1] /= 1000
+    x[2, -1] = 300
+    replay()
+    scales = torch.tensor([2.0 ** (math.frexp(peak)[1] - 8) for peak in x.abs().amax(1).tolist()])[:, None]
+    rounded = exact((exact(x) / scales).to(FP8)) * scales
+    assert torch.equal(exact(rounded_rows(x)), rounded)
+    for row, expected in zip(out, rounded @ exact(matrix.dequantised()).T + exact(bias), strict=True):
+        assert_near(row, expected, dtype)
+
+
+def test_fp8_activations_are_refused_where_torch_has_no_such_product(triton):
+    for kernels, cause in (triton(torch.float16, has_fp8=False), "capability 8.9"), (triton(torch.float32), "--dtype"):
+        with pytest.raises(ConfigError, match=cause):
+            kernels.with_fp8_activations(kernels.pack_quantised(random_quantised(FP8, 16, 32, 32)))

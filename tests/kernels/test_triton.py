@@ -264,7 +264,7 @@ def test_a_replay_sees_new_contents_but_no_python_state():
 STREAMING = "shrink", "attention", "multiply_codes", "multiply_experts", "shrink_experts", "scan_chunks"
 MULTIPLYING = "expand", "adapt_embedding", "adapt_head", "expand_experts", "prepare_chunks"
 ONLY_FOR_SM_90 = (
-    "experts|route|sort_pairs|find_stacks|convolve|step_tokens|chunks|normalise|select_columns|scale_logits"
+    "experts|route|sort_pairs|find_stacks|convolve|step_tokens|chunks|normalise|select_columns|scale_logits|round_rows"
 )
 
 

@@ -68,6 +68,15 @@ def test_quantised_products(triton, dtype, kind, inputs, group):
     assert len(kernels.grids["widen_codes"]) == 4
 
 
+def test_the_largest_graph_reads_quantised_weights_directly(triton):
+    kernels = triton(torch.float16)
+    matrix = random_quantised(torch.uint8, 20, 64, 32)
+    x, out = noise(kernels, 1023, 64), noise(kernels, 1023, 20)
+    kernels.linear(out, x, kernels.pack_quantised(matrix), None)
+    assert_near(out, exact(x) @ exact(matrix.dequantised()).T, out.dtype)
+    assert kernels.grids == {"multiply_codes": [(8, 1, 1)]}
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("kind", [torch.int8, FP8], ids=str)
 def test_every_code_is_decoded_exactly(triton, dtype, kind):

@@ -15,6 +15,7 @@ from polyrank import ConfigError, Engine
 from polyrank.cli import main
 from polyrank.core.config import EngineConfig
 from polyrank.kernels import select_kernels
+from polyrank.kernels.fp8 import rounded_rows
 from polyrank.kernels.interface import Quantised
 from polyrank.models.quantization.unpacking import dequantised
 from polyrank.models.rounding import ROUNDINGS, rounded
@@ -110,6 +111,33 @@ def test_a_mixed_batch_equals_peft_on_the_dequantised_checkpoint(start, plain, q
     values, places = reported(base.choices[0].tokens)
     unquantised = plain.logprobs(None, base.prompt_token_ids, base.choices[0].token_ids)
     assert (values - unquantised[places]).abs().max() > 2 * TOLERANCE
+
+
+def test_fp8_activations_equal_peft_with_the_base_layers_inputs_rounded(start, quantised):
+    """A value next to a tie may round either way, so the bound is a share of what all the rounding does."""
+    plain_inputs = quantised("float-channel")
+    rounded_inputs = copy.copy(plain_inputs)
+    rounded_inputs.model = copy.deepcopy(plain_inputs.model)
+    rounded_inputs._known = {}
+    for layer in rounded_inputs.model.model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda _, inputs: rounded_rows(inputs[0][0])[None])
+    engine = start(plain_inputs, ["lora"], fp8_activations=True, kernels="reference", device="cpu")
+    distances = torch.zeros(2)
+    for result in together(engine, [greedy(random_prompt(3, seed), "lora", 2) for seed in range(3)]):
+        values, places = reported(result.choices[0].tokens)
+        for index, oracle in enumerate([rounded_inputs, plain_inputs]):
+            expected = oracle.logprobs("lora", result.prompt_token_ids, result.choices[0].token_ids)
+            distances[index] += (values - expected[places]).abs().mean()
+    assert distances[0] < distances[1] / 3
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("fp8-blocks", "has none"), ("int-channel", "has none"), ("fbgemm", "GPU")]
+)
+def test_fp8_activations_are_refused_where_they_cannot_apply(start, quantised, name, cause):
+    with pytest.raises(ConfigError, match=f"--fp8-activations.*{cause}"):
+        start(quantised(name), [], fp8_activations=True, device="cpu")
 
 
 @pytest.mark.parametrize("name", ["awq", "float-ragged-blocks"])

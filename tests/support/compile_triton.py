@@ -1,7 +1,7 @@
 """Compiles every Triton launch of real models' layers for real GPUs, and prints what each needs, as JSON lines.
 
-Its arguments are the architectures; experts and hybrids are compiled for the last one only. It needs no driver, but it
-must run in a process without TRITON_INTERPRET.
+Its arguments are the architectures; all but the last get only the first layer and matrix, and the FP8 cache. It needs no
+driver, but it must run in a process without TRITON_INTERPRET.
 """
 
 import gc
@@ -19,6 +19,7 @@ from triton.compiler import ASTSource
 
 from polyrank.kernels.interface import (
     ENTRY,
+    FP8,
     MAX_STACK,
     NO_WINDOW,
     SILU,
@@ -50,9 +51,9 @@ LAYERS = {
 
 # Type, codes, outputs, inputs, group, and the numbers of rows.
 QUANTISED = [
+    (torch.float16, torch.uint8, 6144, 4096, 128, (1, 64, 512, 4096)),
     (torch.bfloat16, torch.int8, 28672, 4096, 4096, (64,)),
-    (torch.bfloat16, torch.float8_e4m3fn, 4096, 14336, 128, (64, 999)),
-    (torch.float16, torch.uint8, 6144, 4096, 128, (1, 64, 999)),
+    (torch.bfloat16, FP8, 4096, 14336, 128, (512, 4096)),
     (torch.float32, torch.uint8, 576, 1536, 32, (64,)),
 ]
 
@@ -84,6 +85,7 @@ class Compiler(TritonKernels):
         super().__init__(torch.device("meta"), dtype)
         self.target = GPUTarget("cuda", architecture, 32)
         self.is_hopper = architecture == 90
+        self.has_fp8 = architecture >= 89
 
     def launch(self, kernel, grid, *arguments, **constants):
         options = {name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants}
@@ -244,6 +246,22 @@ def compile_attention(architecture, dtype, heads, with_sinks):
     kernels.rotate_and_store(qkv, cache, paged, heads, floats(64, heads.size), norms, True, floats(64, 1))
 
 
+def compile_fp8(architecture, dtype, heads):
+    tensor = tensors_of(dtype)
+    kernels = Compiler(dtype, architecture)
+    qkv = tensor(64, (heads.queries + 2 * heads.keys) * heads.size)
+    out = tensor(64, heads.queries * heads.size)
+    cache = tensor(9, *kernels.kv_page_shape(heads), dtype=FP8)
+    scales = floats(heads.keys, 2)
+    for tile_rows in 1, kernels.attention_tile_rows(heads):
+        paged = PagedRows(ints(64), ints(2, 5), ints(999), tile_rows)
+        kernels.attention(out, qkv, cache, paged, heads, NO_WINDOW, kv_scales=scales)
+    kernels.rotate_and_store(qkv, cache, paged, heads, floats(64, heads.size), (), kv_scales=scales)
+    if kernels.has_fp8:
+        weight = kernels.with_fp8_activations(packed(kernels, FP8, out.shape[1], 14336, 0))
+        kernels.linear(out, tensor(64, 14336), weight, None)
+
+
 def compile_experts_and_hybrids(architecture):
     for experts in EXPERTS.values():
         compile_experts(architecture, *experts)
@@ -256,8 +274,10 @@ if __name__ == "__main__":
     gc.freeze()
     architectures = [int(argument) for argument in sys.argv[1:]]
     for architecture in architectures:
-        for layer in LAYERS.values():
+        count = None if architecture == architectures[-1] else 1
+        compile_fp8(architecture, torch.bfloat16, Heads(32, 8, 128))
+        for layer in list(LAYERS.values())[:count]:
             compile_layer(architecture, *layer)
-        for matrix in QUANTISED:
+        for matrix in QUANTISED[:count]:
             compile_quantised(architecture, *matrix)
     compile_experts_and_hybrids(architectures[-1])

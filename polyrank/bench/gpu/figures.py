@@ -12,7 +12,7 @@ from torch import Tensor
 
 from polyrank.bench.gpu.kernel_checks import error_figures
 from polyrank.bench.gpu.parts import Figures
-from polyrank.bench.gpu.plan import LLAMA, Plan, random_quantised
+from polyrank.bench.gpu.plan import LLAMA, Plan, random_weight
 from polyrank.bench.gpu.timing import call_seconds, medians, step_seconds
 from polyrank.bench.synthetic_model import PROJECTIONS, SyntheticModel, Work, projections, random_lora_weights
 from polyrank.core.request import SamplingParams
@@ -146,10 +146,15 @@ def prefill(plan: Plan, shape: str) -> Figures:
 def quantised(plan: Plan, form: str) -> Figures:
     model = plan.model(LLAMA, plan.kernels())
     for linear in model.decoder.linears():
-        linear.weight = linear.kernels.pack_quantised(random_quantised(linear.weight, form))
+        linear.weight = random_weight(linear.kernels, linear.weight, form)
     rates = _rates(plan)
     yield from _decode(plan, _decode_model(plan, model), rates)
     yield from _prefill(plan, model, rates)
+
+
+def fp8_kv(plan: Plan) -> Figures:
+    model = plan.model(LLAMA, plan.kernels(fp8_kv=True))
+    yield from _decode(plan, _decode_model(plan, model), _rates(plan))
 
 
 def mixed_steps(plan: Plan) -> Figures:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from polyrank.bench.gpu.parts import Figures
-from polyrank.bench.gpu.plan import HYBRID, LLAMA, Plan, quantised_experts, random_quantised, random_routing
+from polyrank.bench.gpu.plan import HYBRID, LLAMA, Plan, quantised_experts, random_routing, random_weight
 from polyrank.bench.synthetic_model import SyntheticModel
 from polyrank.core.scheduler.output import Chunk, SchedulerOutput
 from polyrank.core.worker.batch_descriptor import BatchDescriptor
@@ -22,6 +22,7 @@ from polyrank.errors import PolyrankError
 from polyrank.kernels.base import Kernels
 from polyrank.kernels.reference import relative_error
 from polyrank.kernels.triton.comparison import compared
+from polyrank.layers.cache_spec import attention_specs
 from polyrank.lora.memory.slots import Load
 from polyrank.lora.weights import LoraWeights, ModuleWeights
 
@@ -120,15 +121,32 @@ def check_shape(plan: Plan, shape: str) -> Figures:
     yield from error_figures(plan, errors | {"graph_replay": worst})
 
 
+def check_fp8_kv(plan: Plan) -> Figures:
+    """Replays are left out: the reference would round some of its keys the other way."""
+    kernels = plan.kernels(fp8_kv=True)
+    model = plan.model(LLAMA, kernels, num_hidden_layers=1)
+    scales = attention_specs(model.decoder.cache_specs)[0].scales
+    assert scales is not None
+    scales.copy_(2.0 ** -(torch.arange(scales.numel()).view_as(scales) % 3))
+    synthetic = SyntheticModel(model, plan.batch, 2 * plan.context, 2 * plan.context, [], eager=True)
+    with compared(kernels) as errors:
+        for step in (
+            synthetic.step([None], plan.context // 3, plan.context),
+            synthetic.step([None], plan.context, 3),
+            synthetic.step([None] * plan.batch, plan.context),
+        ):
+            synthetic.runner.launch(step)()
+    yield from error_figures(plan, {name: errors[name] for name in ("rotate_and_store", "attention")})
+
+
 def check_format(plan: Plan, form: str) -> Figures:
     kernels = plan.kernels()
     reference = plan.kernels("reference")
     worst = 0.0
     for linear in plan.model(LLAMA, kernels, num_hidden_layers=1).decoder.linears():
-        matrix = random_quantised(linear.weight, form)
-        weight = kernels.pack_quantised(matrix)
-        plain = reference.pack_quantised(matrix)
-        for rows in 1, plan.batch, plan.context:
+        weight = random_weight(kernels, linear.weight, form)
+        plain = random_weight(reference, linear.weight, form)
+        for rows in 1, plan.batch, plan.context, 3 * plan.context:
             x = torch.randn(rows, weight.inputs, dtype=plan.dtype, device=plan.device)
             out = kernels.empty((rows, weight.outputs), plan.dtype)
             expected = kernels.empty((rows, weight.outputs), torch.float32)

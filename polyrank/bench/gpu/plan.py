@@ -67,6 +67,8 @@ FAMILY_SHAPES: dict[str, dict[str, Any]] = {
 }
 # Each format's type, and its group size if it has groups.
 FORMATS = {"int8": (torch.int8, None), "FP8": (torch.float8_e4m3fn, None), "4-bit": (torch.uint8, 128)}
+FP8_ACTIVATIONS = "FP8 with FP8 activations"
+LINEAR_FORMATS = (*FORMATS, FP8_ACTIVATIONS)
 EXPERT_FORMATS = (*FORMATS, "MXFP4")
 _NO_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 
@@ -107,8 +109,14 @@ class Plan:
     def device_name(self) -> str:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU (interpreter)"
 
-    def kernels(self, name: str = "triton") -> Kernels:
-        kernels = select_kernels(name, self.device, self.dtype)
+    @property
+    def linear_formats(self) -> tuple[str, ...]:
+        """Those that the device can run."""
+        has_fp8 = self.device.type != "cuda" or torch.cuda.get_device_capability(self.device) >= (8, 9)
+        return LINEAR_FORMATS if has_fp8 else tuple(FORMATS)
+
+    def kernels(self, name: str = "triton", fp8_kv: bool = False) -> Kernels:
+        kernels = select_kernels(name, self.device, self.dtype, fp8_kv)
         vars(kernels).update(self.thresholds)
         return kernels
 
@@ -186,7 +194,7 @@ def tiny_plan() -> Plan:
         arriving_tokens=3,
         image_patches=2,
         answer_tokens=3,
-        untimed=("Phi-4-multimodal", "int8", "FP8"),
+        untimed=("Phi-4-multimodal", "int8", "FP8", FP8_ACTIVATIONS, "FP8 KV"),
         sizes=dict(zip(_SIZES, (32, 32, 1, 2, 1, 48), strict=True)) | _NO_TOKENS,
         family_sizes=_tiny_families(),
         tower_sizes={"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32},
@@ -214,6 +222,13 @@ def random_quantised(like: Weight, form: str) -> Quantised:
     scales = uniform(groups, 2, 4) / ((high - low) * like.inputs**0.5)
     codes = uniform((like.outputs, like.inputs), low, high).to(kind)
     return Quantised(codes, scales, zeros, group or like.inputs)
+
+
+def random_weight(kernels: Kernels, like: Weight, form: str) -> Weight:
+    """Returns a packed matrix in one of `LINEAR_FORMATS`, with the same values on any back end."""
+    if form == FP8_ACTIVATIONS:
+        return kernels.with_fp8_activations(random_weight(kernels, like, "FP8"))
+    return kernels.pack_quantised(random_quantised(like, form))
 
 
 def quantised_experts(kernels: Kernels, like: ExpertsLayer, form: str) -> ExpertsLayer:

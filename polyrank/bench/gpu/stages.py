@@ -29,7 +29,8 @@ def _check(plan: Plan) -> Iterator[Part]:
     yield _part("sampler checks", sampler_check.check_sampler, plan)
     yield _part("engine against PEFT", engine_checks.check_engine, plan)
     yield _part("server over HTTP", engine_checks.check_server, plan)
-    for form in FORMATS:
+    yield _part(f"{LLAMA} FP8 KV checks", kernel_checks.check_fp8_kv, plan)
+    for form in plan.linear_formats:
         yield _part(f"{LLAMA} {form} checks", kernel_checks.check_format, plan, form)
     for shape in SHAPES.keys() - {LLAMA}:
         yield _part(f"{shape} checks", kernel_checks.check_shape, plan, shape)
@@ -47,6 +48,8 @@ def _tune(plan: Plan) -> Iterator[Part]:
     yield _part("attention for prefill", tuning.tune_attention, plan, False)
     for form in FORMATS:
         yield _part(f"{form} products", tuning.tune_quantised, plan, form)
+    yield _part("FP8 KV for decode", tuning.tune_attention, plan, True, True)
+    yield _part("FP8 KV for prefill", tuning.tune_attention, plan, False, True)
     yield _part("experts for prefill", tuning.tune_experts, plan, False)
     for form in EXPERT_FORMATS:
         yield _part(f"{form} experts", tuning.tune_quantised_experts, plan, form)
@@ -69,7 +72,10 @@ def _figures(plan: Plan) -> Iterator[Part]:
     yield _part(f"{LLAMA} uneven contexts", figures.uneven_contexts, plan)
     yield _part(f"{LLAMA} adapter uploads", figures.adapter_uploads, plan)
     yield _part(f"{tower.NAME} tower", tower.tower_figures, plan)
-    for form in FORMATS:
+    yield _part(f"{LLAMA} FP8 KV checks", kernel_checks.check_fp8_kv, plan)
+    if "FP8 KV" not in plan.untimed:
+        yield _part(f"{LLAMA} FP8 KV", figures.fp8_kv, plan)
+    for form in plan.linear_formats:
         yield _part(f"{LLAMA} {form} checks", kernel_checks.check_format, plan, form)
         if form not in plan.untimed:
             yield _part(f"{LLAMA} {form}", figures.quantised, plan, form)

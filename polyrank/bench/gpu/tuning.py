@@ -128,10 +128,13 @@ def tune_sgmv(plan: Plan, decoding: bool) -> Figures:
     sweep.finish()
 
 
-def tune_attention(plan: Plan, decoding: bool) -> Figures:
-    """Tunes paged attention. Decode is timed on a full batch, and on a few long contexts, which are split."""
-    model = plan.model(LLAMA, plan.kernels())
-    heads = attention_specs(model.decoder.cache_specs)[0].heads
+def tune_attention(plan: Plan, decoding: bool, fp8_kv: bool = False) -> Figures:
+    """Tunes paged attention. Decode is timed on a full batch, and on a few long contexts, which are split.
+
+    Prefill is timed together with decoding sequences, which share its launch in a mixed step.
+    """
+    model = plan.model(LLAMA, plan.kernels(fp8_kv=fp8_kv))
+    spec = attention_specs(model.decoder.cache_specs)[0]
     few = max(1, plan.batch // 8)
     synthetic = SyntheticModel(
         model, plan.batch, 8 * plan.context, plan.context, [], eager=True, kv_tokens=8 * few * plan.context
@@ -139,7 +142,8 @@ def tune_attention(plan: Plan, decoding: bool) -> Figures:
     if decoding:
         steps = [[(None, plan.context - 1, 1)] * plan.batch, [(None, 8 * plan.context - 1, 1)] * few]
     else:
-        steps = [[(None, 2 * plan.context, plan.context // 2)]]  # a longer chunk would go to FlashAttention
+        chunk = None, 2 * plan.context, plan.context // 2  # a longer one would go to FlashAttention
+        steps = [[chunk, *[(None, plan.context - 1, 1)] * (plan.batch // 2)]]
     calls: list[Call] = []
     outputs = []
     for sequences in steps:
@@ -148,7 +152,8 @@ def tune_attention(plan: Plan, decoding: bool) -> Figures:
         out = _noise(plan, len(batch.tokens), projections(model, "output")[0].weight.inputs)
         outputs.append(out)
         for cache in synthetic.runner.forward.kv:
-            calls.append(partial(synthetic.kernels.attention, out, qkv, cache, batch.paged[0], heads, NO_WINDOW))
+            arguments = out, qkv, cache, batch.paged[0], spec.heads, NO_WINDOW
+            calls.append(partial(synthetic.kernels.attention, *arguments, kv_scales=spec.scales))
     sweep = Sweep(plan, synthetic.kernels)
     yield from sweep.tune("attention", calls, outputs)
     sweep.finish()
@@ -161,7 +166,7 @@ def tune_quantised(plan: Plan, form: str) -> Figures:
     copies = min(_WEIGHT_COPIES, plan.config(LLAMA).num_hidden_layers)
     weights = [[kernels.pack_quantised(matrix) for _ in range(copies)] for matrix in matrices]
     sweep = Sweep(plan, kernels)
-    for rows in LEAST_TILE, min(TALL_TILE, plan.context - 1):
+    for rows in sorted({LEAST_TILE, min(TALL_TILE, plan.context - 1), plan.context - 1}):
         calls: list[Call] = []
         outputs = []
         for weight_copies in weights:

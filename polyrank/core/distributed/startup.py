@@ -29,6 +29,7 @@ from polyrank.lora.sharding import ShardedLayout
 from polyrank.lora.weights import LoraWeights
 from polyrank.models.checkpoint import Checkpoint, LoadedModel
 from polyrank.models.placement import Placement
+from polyrank.models.quantization.activations import use_fp8_activations
 
 _Runner = TypeVar("_Runner", bound=RankRunner)
 
@@ -72,6 +73,8 @@ class RankLoader:
         self.kernels = _kernels(config, checkpoint, device)
         with checkpoint.weights(self.kernels) as weights:
             self.model = checkpoint.load_shard(weights, length, config.max_added_tokens, placement)
+        if config.fp8_activations:
+            use_fp8_activations(self.model.decoder)
 
     def plan(
         self, layout: ShardedLayout, built_in: Sequence[Adapter], groups: tuple[CacheGroup, ...]
@@ -97,6 +100,8 @@ def _assemble_alone(config: EngineConfig, checkpoint: Checkpoint, device: torch.
         model, built_in = checkpoint.load(weights, length, config.max_added_tokens)
     if config.self_check:
         checkpoint.family.check_loaded(checkpoint, kernels.dtype, partial(find_disagreement, model, length=length))
+    if config.fp8_activations:
+        use_fp8_activations(model.decoder)
     built_in, sizes = _wanted_adapters(config, model.layout, built_in)
     groups = memory_plan.cache_groups(model.decoder, length)
     limits, length = memory_plan.plan_capacity(config, model, checkpoint.modalities.values(), sizes, length, groups)

@@ -31,7 +31,8 @@ logger = logging.getLogger(__name__)
 _KERNEL_EPSILONS = 4
 _LEAST_KERNEL_BOUND = 4e-3  # a program may have allowed TF32, which the reference's float32 matmuls then use
 _GRAPH_BOUND = 1 / 16
-_LONG_CHUNK = 512  # tokens that reach FlashAttention, tall tiles, and dequantised weights
+_LONG_CHUNK = 1040  # tokens that reach FlashAttention, tall tiles, and dequantised weights
+_MIDDLE_CHUNK = 140  # tokens that reach the tallest tiles of quantised matmuls
 _ADAPTER_RANK = 12
 _ADAPTER_SPREAD = 1 / 8
 _ADAPTER_STACK = ((0, 1.0),)
@@ -118,6 +119,8 @@ def check_kernels(model: LoadedModel, limits: SchedulerLimits, length: int) -> N
     _fill_with_noise(forward.cache.states)
     with compared(kernels) as errors:
         _run(forward, [_chunk(layout, 0, longest, adapted=True)])
+        if longest > _MIDDLE_CHUNK:
+            _run(forward, [_chunk(layout, 0, _MIDDLE_CHUNK, adapted=True)])
         _run(forward, [_chunk(layout, longest - short, short, adapted=True)])
         _run(forward, [_chunk(layout, longest - 1, 1, adapted=True), _chunk(layout, 0, 1, adapted=False, batch_slot=1)])
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from polyrank.kernels.base import Kernels
+from polyrank.kernels.fp8 import Fp8Weight
 from polyrank.kernels.interface import (
     FP8,
     FP8_MAX,
@@ -38,6 +39,9 @@ class _Reference(ReferenceKernels):
     """Reads weights as the Triton back end has packed them."""
 
     def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
+        if isinstance(weight, Fp8Weight):  # both back ends lay it out alike
+            super().linear(out, x, weight, bias)
+            return
         height = max(1, _BLOCK_VALUES // weight.inputs)
         for first in range(0, weight.outputs, height):
             block = slice(first, first + height)

@@ -3,9 +3,12 @@
 import triton
 import triton.language as tl
 
-from polyrank.kernels import interface
+from polyrank.kernels import fp8, interface
 
 FP8_MAX = tl.constexpr(interface.FP8_MAX)
+EXPONENT_BITS = tl.constexpr(fp8.EXPONENT_BITS)
+LEAST_PEAK = tl.constexpr(fp8.LEAST_PEAK)
+PEAK_CODE = tl.constexpr(fp8.PEAK_CODE)
 
 
 @triton.jit
@@ -31,3 +34,20 @@ def _from_fp8(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
         bits = codes.to(tl.uint16)
         values = ((bits & 128) << 8 | (bits & 127) << 7).to(tl.float16, bitcast=True) * 256
     return values
+
+
+@triton.jit
+def round_rows(codes: tl.tensor, scales: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """codes · scales = `fp8.rounded_rows` of x. Grid: rows."""
+    row = tl.program_id(0).to(tl.int64)
+    peaks = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, WIDTH, BLOCK):
+        columns = first + tl.arange(0, BLOCK)
+        peaks = tl.maximum(peaks, tl.abs(tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)))
+    power = (tl.max(peaks).to(tl.int32, bitcast=True) & EXPONENT_BITS).to(tl.float32, bitcast=True)
+    scale = tl.maximum(power, LEAST_PEAK) / PEAK_CODE
+    tl.store(scales + row, scale)
+    for first in range(0, WIDTH, BLOCK):
+        columns = first + tl.arange(0, BLOCK)
+        values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+        tl.store(codes + row * WIDTH + columns, _to_fp8(values / scale), columns < WIDTH)

@@ -18,6 +18,7 @@ from polyrank.kernels.interface import GROUP_ALIGN, MAX_STACK, Quantised, ceil_d
 
 LEAST_TILE = 16  # the smallest size of a tensor core matmul, in any dimension
 TALL_TILE = 64  # rows, where many share their adapters or their weights
+TALLEST_TILE = 128  # rows of a quantised matmul, which dequantises the weights again for each tile
 MOST_WORKERS = 16
 QUANTISED_COLUMNS = 64  # the least that Hopper's tensor cores take from registers
 WIDE_HEAD = 256  # attention on wider heads takes half as many queries and keys at once, to fit shared memory
@@ -110,6 +111,11 @@ class Tiling:
         """Returns the height of the grouped products' tiles: short while the average expert's pairs fit one."""
         return self.expert_heights[0 if pairs <= LEAST_TILE * experts else -1]
 
+    def quantised_tile_rows(self, rows: int) -> int:
+        if rows <= LEAST_TILE or self._float32:
+            return LEAST_TILE
+        return TALL_TILE if rows <= TALLEST_TILE else TALLEST_TILE
+
     def _tuned(self, key: str, default: Tiles) -> Tiles:
         tiles = default._replace(**self._table.get(key, {}))
         self.used[key] = tiles._asdict()
@@ -147,8 +153,9 @@ class Tiling:
         return self._tuned(f"{key} fp8" if fp8 else key, default)
 
     def _quantised(self, weight_dtype: torch.dtype, tile_rows: int) -> QuantisedTiles:
+        stages = {LEAST_TILE: 4, TALL_TILE: 3, TALLEST_TILE: 2}[tile_rows]  # what shared memory allows
         # The partial sums of a split are written to memory, so two programs for each multiprocessor will do.
-        default = QuantisedTiles(warps=4, stages=4 if tile_rows == LEAST_TILE else 3, resident=2)
+        default = QuantisedTiles(warps=4, stages=stages, resident=2)
         return self._tuned(f"quantised {str(weight_dtype).removeprefix('torch.')} rows={tile_rows}", default)
 
     def _experts(self, kind: str, inputs: int, tile_rows: int) -> ExpertsTiles:

@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor
 
+from polyrank.errors import ConfigError
+from polyrank.kernels.fp8 import Fp8Weight
 from polyrank.kernels.interface import (
+    FP8,
     Quantised,
     Weight,
     ceil_div,
 )
-from polyrank.kernels.triton import quantised, tiling
+from polyrank.kernels.triton import fp8, quantised, tiling
 from polyrank.kernels.triton.launch.base import ROW_BLOCK, Launcher
-from polyrank.kernels.triton.tiling import LEAST_TILE, QUANTISED_COLUMNS, TALL_TILE
+from polyrank.kernels.triton.tiling import QUANTISED_COLUMNS, TALLEST_TILE, power_of_two
 
 
 def _matmul(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None:
@@ -21,19 +24,40 @@ def _matmul(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None
 
 
 class LinearLauncher(Launcher):
-    most_fused_rows = 256  # above this, quantised weights are dequantised once, for cuBLAS
+    most_fused_rows = 1024  # a step with more is no graph, and dequantises its weights for cuBLAS
 
     def pack_quantised(self, weight: Quantised) -> Weight:
         depth = tiling.quantised_depth(weight, self.dtype)
         return quantised.pack(weight, depth, self.device)
 
+    def with_fp8_activations(self, weight: Weight) -> Weight:
+        if not self.has_fp8:
+            raise ConfigError("--fp8-activations needs a GPU of compute capability 8.9 or more, such as an L4 or H100")
+        if self.dtype == torch.float32:
+            raise ConfigError("--fp8-activations needs --dtype bfloat16 or float16")
+        plain = quantised.unpack(weight, slice(None))
+        codes = plain.codes.view(torch.uint8).contiguous().view(FP8)
+        return Fp8Weight(codes, weight.outputs, weight.inputs, plain.scales, group=weight.group)
+
     def linear(self, out: Tensor, x: Tensor, weight: Weight, bias: Tensor | None) -> None:
         if weight.scales is None:
             _matmul(out, x, weight.data, bias)
+        elif isinstance(weight, Fp8Weight):
+            self._fp8_matmul(out, x, weight, bias)
         elif len(x) <= self.most_fused_rows:
             self._quantised_matmul(out, x, weight, bias)
         else:
             self._dequantise_and_matmul(out, x, weight, bias)
+
+    def _fp8_matmul(self, out: Tensor, x: Tensor, weight: Fp8Weight, bias: Tensor | None) -> None:
+        assert weight.scales is not None
+        codes = self._scratch(*x.shape, dtype=torch.uint8)
+        scales = self._scratch(len(x), 1, dtype=torch.float32)
+        block = min(4 * ROW_BLOCK, power_of_two(weight.inputs))
+        self.launch(fp8.round_rows, (len(x),), codes, scales, x, WIDTH=weight.inputs, BLOCK=block, num_warps=8)
+        torch._scaled_mm(
+            codes.view(FP8), weight.data.T, scales, weight.scales.view(1, -1), bias, out_dtype=out.dtype, out=out
+        )
 
     def _quantised_arguments(self, weight: Weight) -> tuple[tuple[Tensor | None, ...], dict[str, int]]:
         """Returns the arguments and constants of every kernel that reads quantised weights."""
@@ -51,9 +75,10 @@ class LinearLauncher(Launcher):
         tensors, constants = self._quantised_arguments(weight)
         rows = len(x)
         steps = len(weight.data)
-        height = LEAST_TILE if rows <= LEAST_TILE or self.dtype == torch.float32 else TALL_TILE
+        height = self.tiling.quantised_tile_rows(rows)
         choice = self.tiling.quantised(weight.data.dtype, height)
-        splits = tiling.quantised_splits(weight.outputs, steps, choice.resident * self.processors)
+        least_row_blocks = 2 if height == TALLEST_TILE else 1
+        splits = tiling.quantised_splits(weight.outputs, steps, choice.resident * self.processors // least_row_blocks)
         partial_sums = out
         if splits > 1:
             partial_sums = torch.empty((splits, *out.shape), dtype=torch.float32, device=out.device)

@@ -15,7 +15,7 @@ from polyrank.kernels.interface import (
 )
 from polyrank.kernels.triton import sgmv, tables, tiling
 from polyrank.kernels.triton.launch.linear import LinearLauncher
-from polyrank.kernels.triton.tiling import LEAST_TILE, TALL_TILE
+from polyrank.kernels.triton.tiling import LEAST_TILE, TALL_TILE, TALLEST_TILE
 
 _TABLE_COLUMNS = 64
 _HEAD_WORKERS = 256
@@ -31,13 +31,13 @@ class LoraLauncher(LinearLauncher):
     def warm_up_linear(
         self, weight: Weight, bias: Tensor | None, table: LoraTable, first_target: int, widths: Sequence[int]
     ) -> None:
-        kind = weight.inputs, weight.data.dtype, weight.group, bias is None, *widths
+        kind = type(weight), weight.inputs, weight.data.dtype, weight.group, bias is None, *widths
         if self.device.type != "cuda" or kind in self._warm:
             return
         self._warm.add(kind)
         x = torch.zeros(self.most_fused_rows + 1, weight.inputs, dtype=self.dtype, device=self.device)
         out = x.new_empty(len(x), weight.outputs)
-        for rows in 1, LEAST_TILE + 1, len(x):
+        for rows in 1, LEAST_TILE + 1, TALLEST_TILE + 1, len(x):
             self.linear(out[:rows], x[:rows], weight, bias)
         empty_tile = torch.zeros(1, 2 + MAX_STACK, dtype=torch.int32, device=self.device)
         factors = torch.zeros(1, MAX_STACK, device=self.device)
