@@ -151,7 +151,7 @@ def _bench_roofline(arguments: argparse.Namespace) -> None:
 def _add_bench_divergence(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_bench_divergence)
     parser.add_argument("model", metavar="MODEL")
-    parser.add_argument("precisions", nargs="+", metavar="TYPE", help="such as bfloat16, w8a8, int8, fp8 or int4")
+    parser.add_argument("precisions", nargs="+", metavar="TYPE", help="such as bfloat16, w8a8, fp8, fp8-kv or int4")
     parser.add_argument("--output-tokens", type=positive, default=96, metavar="N", help="in each of 16 answers")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
 

@@ -44,7 +44,8 @@ class _Tape(TorchDispatchMode):
                     old.copy_(new)
 
         if "empty" in op.name():  # graphs share their scratch memory, so it may hold anything at a replay
-            self.calls.append(lambda: recorded.fill_(torch.nan if recorded.is_floating_point() else 1 << 30))
+            poison = torch.nan if recorded.is_floating_point() else min(1 << 30, torch.iinfo(recorded.dtype).max)
+            self.calls.append(lambda: recorded.fill_(poison))
         else:
             self.calls.append(replay)
         return recorded

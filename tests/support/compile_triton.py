@@ -1,7 +1,7 @@
 """Compiles every Triton launch of real models' layers for real GPUs, and prints what each needs, as JSON lines.
 
-Its arguments are the architectures; all but the last get only the first layer and matrix, and the FP8 cache. It needs no
-driver, but it must run in a process without TRITON_INTERPRET.
+Its arguments are the architectures; all but the last get only the first layer and matrix, and the FP8 cache. It needs
+no driver, but it must run in a process without TRITON_INTERPRET.
 """
 
 import gc
@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import torch
 import triton
@@ -259,7 +260,8 @@ def compile_fp8(architecture, dtype, heads):
     kernels.rotate_and_store(qkv, cache, paged, heads, floats(64, heads.size), (), kv_scales=scales)
     if kernels.has_fp8:
         weight = kernels.with_fp8_activations(packed(kernels, FP8, out.shape[1], 14336, 0))
-        kernels.linear(out, tensor(64, 14336), weight, None)
+        with mock.patch("torch._scaled_mm"):  # with `out`, it takes no meta tensors
+            kernels.linear(out, tensor(64, 14336), weight, None)
 
 
 def compile_experts_and_hybrids(architecture):

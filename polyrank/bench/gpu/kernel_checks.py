@@ -21,6 +21,7 @@ from polyrank.core.worker.input_batch import InputBatch
 from polyrank.errors import PolyrankError
 from polyrank.kernels.base import Kernels
 from polyrank.kernels.reference import relative_error
+from polyrank.kernels.triton import TritonKernels
 from polyrank.kernels.triton.comparison import compared
 from polyrank.layers.cache_spec import attention_specs
 from polyrank.lora.memory.slots import Load
@@ -141,12 +142,13 @@ def check_fp8_kv(plan: Plan) -> Figures:
 
 def check_format(plan: Plan, form: str) -> Figures:
     kernels = plan.kernels()
+    assert isinstance(kernels, TritonKernels)
     reference = plan.kernels("reference")
     worst = 0.0
     for linear in plan.model(LLAMA, kernels, num_hidden_layers=1).decoder.linears():
         weight = random_weight(kernels, linear.weight, form)
         plain = random_weight(reference, linear.weight, form)
-        for rows in 1, plan.batch, plan.context, 3 * plan.context:
+        for rows in sorted({1, plan.batch, plan.context, kernels.most_fused_rows + 1}):
             x = torch.randn(rows, weight.inputs, dtype=plan.dtype, device=plan.device)
             out = kernels.empty((rows, weight.outputs), plan.dtype)
             expected = kernels.empty((rows, weight.outputs), torch.float32)

@@ -18,9 +18,14 @@ from polyrank.core.worker.model_check import chunked_logits
 from polyrank.errors import ConfigError
 from polyrank.kernels import select_kernels
 from polyrank.models.checkpoint import LoadedModel
+from polyrank.models.quantization.activations import use_fp8_activations
 
 _TOPICS = "tides", "inflation", "vaccines", "binary search", "the Roman Empire", "baking bread", "jazz", "volcanoes"
 _FORMS = "Explain {} to a student.", "Write a story about {}."
+_ON_REFERENCE: dict[str, dict[str, object]] = {  # the settings of those that the CPU's own kernels lack
+    "fp8-kv": {"kv_cache_dtype": "fp8"},
+    "fp8-activations": {"quantization": "fp8", "fp8_activations": True},
+}
 
 
 class _Reference:
@@ -42,11 +47,15 @@ class _Reference:
 
 def _load(folder: Path, precision: str, length: int) -> LoadedModel:
     settings = {"quantization": precision} if precision in AT_LOAD else {"dtype": precision}
-    config = EngineConfig.checked(str(folder), settings)
+    config = EngineConfig.checked(str(folder), _ON_REFERENCE.get(precision, settings))
     checkpoint = config.open_checkpoint()
-    kernels = select_kernels("cpu", torch.device("cpu"), memory_plan.choose_dtype(config.dtype, checkpoint.dtype))
+    back_end = "reference" if precision in _ON_REFERENCE else "cpu"
+    dtype = memory_plan.choose_dtype(config.dtype, checkpoint.dtype)
+    kernels = select_kernels(back_end, torch.device("cpu"), dtype, fp8_kv=config.kv_cache_dtype == "fp8")
     with checkpoint.weights(kernels) as weights:
         model, _ = checkpoint.load(weights, length)
+    if config.fp8_activations:
+        use_fp8_activations(model.decoder)
     return model
 
 
@@ -76,7 +85,7 @@ def _figures(model: LoadedModel, reference: _Reference) -> Report:
 
 def measure(source: str, precisions: Sequence[str], answer_tokens: int) -> Report:
     """Returns, for each precision, the KL divergence in nats of Polyrank's distributions from the reference's."""
-    known = *FLOATS, *AT_LOAD, INT4
+    known = *FLOATS, *AT_LOAD, INT4, *_ON_REFERENCE
     if unknown := set(precisions) - set(known):
         raise ConfigError(f"The precisions are {', '.join(known)}, not {min(unknown)}")
     host_limits.fit_threads()

@@ -30,9 +30,10 @@ def find_disagreement(model: LoadedModel, plain_logits: Callable[[Tensor], Tenso
     generator = random.Random(0)
     prompts = [generator.choices(range(model.layout.vocabulary), k=min(_TOKENS, length)) for _ in range(2)]
     expected = plain_logits(torch.tensor(prompts))
-    actual = chunked_logits(model, prompts)[..., : expected.shape[-1]]
-
     kernels = model.decoder.kernels
+    # The rounding of an FP8 cache would exceed the bounds.
+    actual = chunked_logits(model, prompts, kv_dtype=kernels.dtype)[..., : expected.shape[-1]]
+
     error = _root_mean_square(actual - expected)
     spread = _root_mean_square(expected - expected.mean(-1, keepdim=True))
     rounding_of_logits = torch.finfo(kernels.dtype).eps * _root_mean_square(expected)
@@ -47,7 +48,7 @@ def _root_mean_square(values: Tensor) -> float:
     return float(values.square().mean().sqrt())
 
 
-def chunked_logits(model: LoadedModel, prompts: list[list[int]]) -> Tensor:
+def chunked_logits(model: LoadedModel, prompts: list[list[int]], kv_dtype: torch.dtype | None = None) -> Tensor:
     """Computes both prompts in three steps, the last of which decodes. Returns [prompts, tokens, vocabulary]."""
     length = len(prompts[0])
     pages = ceil_div(length, PAGE_TOKENS)
@@ -59,7 +60,7 @@ def chunked_logits(model: LoadedModel, prompts: list[list[int]]) -> Tensor:
         max_rows=2 * length,
         max_outputs=2 * length,
         block_table_pages=2 * pages,
-        kv_dtype=model.decoder.kernels.dtype,  # the rounding of an FP8 cache would hide a fault
+        kv_dtype=kv_dtype,
     )
     logits = torch.empty(2, length, forward.logits.shape[1])
     computed = [0, 0]

@@ -111,10 +111,11 @@ class Tiling:
         """Returns the height of the grouped products' tiles: short while the average expert's pairs fit one."""
         return self.expert_heights[0 if pairs <= LEAST_TILE * experts else -1]
 
-    def quantised_tile_rows(self, rows: int) -> int:
+    def quantised_tile_rows(self, rows: int, is_hopper: bool) -> int:
+        """Only Hopper multiplies straight from shared memory. Elsewhere, the tallest tile would spill registers."""
         if rows <= LEAST_TILE or self._float32:
             return LEAST_TILE
-        return TALL_TILE if rows <= TALLEST_TILE else TALLEST_TILE
+        return TALLEST_TILE if rows > TALLEST_TILE and is_hopper else TALL_TILE
 
     def _tuned(self, key: str, default: Tiles) -> Tiles:
         tiles = default._replace(**self._table.get(key, {}))

@@ -30,6 +30,9 @@ class LinearLauncher(Launcher):
         depth = tiling.quantised_depth(weight, self.dtype)
         return quantised.pack(weight, depth, self.device)
 
+    def pack_w8a8(self, weight: Tensor) -> Weight:
+        raise ConfigError("The Triton kernels have no --quantization w8a8. Use fp8 or int8")
+
     def with_fp8_activations(self, weight: Weight) -> Weight:
         if not self.has_fp8:
             raise ConfigError("--fp8-activations needs a GPU of compute capability 8.9 or more, such as an L4 or H100")
@@ -75,7 +78,7 @@ class LinearLauncher(Launcher):
         tensors, constants = self._quantised_arguments(weight)
         rows = len(x)
         steps = len(weight.data)
-        height = self.tiling.quantised_tile_rows(rows)
+        height = self.tiling.quantised_tile_rows(rows, self.is_hopper)
         choice = self.tiling.quantised(weight.data.dtype, height)
         least_row_blocks = 2 if height == TALLEST_TILE else 1
         splits = tiling.quantised_splits(weight.outputs, steps, choice.resident * self.processors // least_row_blocks)
