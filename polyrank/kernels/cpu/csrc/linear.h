@@ -64,7 +64,8 @@ struct Linear {
   // Of blocks. If there are several, each thread gets whole ones, and so the same rows as in the kernels around.
   template <class T> i64 groups(const Worker& worker) const {
     const i64 row_bytes = has_integers() ? integer_depth() : depth() * sizeof(Staged<T>);
-    const i64 least = ceil_div(blocks(), std::max<i64>(8, GROUP_BYTES / (BLOCK_ROWS * row_bytes)));
+    const i64 factor = format == PLAIN || has_integers() ? 1 : 2;  // as each group dequantises the weights again
+    const i64 least = ceil_div(blocks(), factor * std::max<i64>(8, GROUP_BYTES / (BLOCK_ROWS * row_bytes)));
     return least < worker.threads ? least : std::min(blocks(), round_up(least, worker.threads));
   }
 
@@ -91,6 +92,7 @@ struct Linear {
     for (i64 r = 0; r < height; ++r) {
       Staged<T>* to = staged<T>(worker, block) + r * STRIP;
       const float* from = x + (index ? index[first + r] : first + r) * inputs;
+      if (!index && first + r + 1 < rows) prefetch(from + inputs, inputs * sizeof(float));
       if (has_integers()) staged_integers(worker, block).stage(r, from, inputs);
       if (has_integers() && !adapted) continue;
       for (i64 k = 0; k < inputs; k += STRIP) stage(to + k * BLOCK_ROWS, from + k, inputs - k, STRIP);
@@ -140,7 +142,7 @@ struct Linear {
       });
   }
 
-  // For a few rows the panel is widened in registers, and for more into a buffer.
+  // The first block dequantises the panel as it goes, and leaves it in a buffer for the others.
   template <class T, Format Codes, class Epilogue>
   void sweep_quantised(const Worker& worker, i64 first, i64 last, i64 panel, i64 next, const char* ahead,
                        const Epilogue& epilogue) const {
@@ -150,16 +152,13 @@ struct Linear {
                                                zeros + (zeros ? panel * factors : 0), group, depth()};
     if (scales) prefetch(scales + next * factors, factors * sizeof(float));
     if (zeros) prefetch(zeros + next * factors, factors);
-    if constexpr (FEW_ROWS > 0)
-      if (rows <= FEW_ROWS)
-        return compute(0, panel * PANEL, epilogue, [&](Block& sums, i64 height) {
-          with_constant<FEW_ROWS>(height, [&](auto constant) {
-            own.template multiply<constant.value>(sums, staged<T>(worker, 0), ahead);
-          });
-        });
     Staged<T>* wide = own_scratch<Staged<T>>(depth() * PANEL);
-    own.widen_into(wide);
-    sweep<T>(worker, first, last, panel * PANEL, wide, ahead, bytes, epilogue);
+    const i64 steps = depth() / 2, pace = ceil_div(bytes, steps * (last - first));
+    const bool has_others = last > first + 1;
+    compute(first, panel * PANEL, epilogue, [&](Block& sums, i64 height) {
+      own.multiply(sums, height, staged<T>(worker, first), wide, has_others, ahead, pace);
+    });
+    if (has_others) sweep<T>(worker, first + 1, last, panel * PANEL, wide, ahead + pace * steps, bytes - pace * steps, epilogue);
   }
 
   // Blocks `first` to `last` against a panel. Meanwhile panel `next` is fetched, or in a thread's last task, the

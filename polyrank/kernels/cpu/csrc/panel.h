@@ -12,10 +12,9 @@ namespace {
 constexpr int PANEL = 2 * LANES, STRIP = 32;
 constexpr int REGISTER_ROWS = REGISTERS == 32 ? 12 : 6;  // whose sums for a panel fit in the vector registers
 #ifdef __AMX_BF16__
-constexpr int BLOCK_ROWS = 2 * AMX_ROWS, FEW_ROWS = 0;
+constexpr int BLOCK_ROWS = 2 * AMX_ROWS;
 #else
 constexpr int BLOCK_ROWS = REGISTER_ROWS;
-constexpr int FEW_ROWS = REGISTERS / 8;  // that leave registers enough to widen a quantised panel on the way
 #endif
 using Block = float[BLOCK_ROWS][PANEL];
 
@@ -99,13 +98,15 @@ template <class Wide, Format Codes> struct QuantisedPanel {
   const uint8_t* zeros;  // likewise. MXFP4 has the exponents of its scales here
   i64 group, depth;
 
-  // Calls body(k, values) with steps k and k + 1 of depth, widened.
-  template <class Body> INLINE void widen(Body&& body) const {
+  // Dequantises the panel into `wide`, two steps of depth at a time, and after each calls body(k, their place).
+  // Without `keep`, all steps go to the same place.
+  template <class Body> INLINE void widen(Wide* wide, bool keep, Body&& body) const {
     const uint8_t* at = codes;
-    for (i64 first = 0; first < depth; first += group) {
+    const i64 advance = keep ? 2 * PANEL : 0;
+    for (i64 first = 0, number = 0; first < depth; first += group, ++number) {
       float factors[2 * PANEL], offsets[2 * PANEL];
       UNROLL for (int i = 0; i < 2 * PANEL; i += LANES) {
-        const i64 column = first / group * PANEL + (PAIR<Wide> == 2 ? i / PANEL * LANES : i % PANEL);
+        const i64 column = number * PANEL + (PAIR<Wide> == 2 ? i / PANEL * LANES : i % PANEL);
         Vec scale, offset{};
         if constexpr (Codes == MXFP4) scale = (Vec)(load_bytes<false>(zeros + column) << 23);
         else scale = load(scales + column) * (Codes == FP8 ? 256.f : 1.f);
@@ -113,7 +114,7 @@ template <class Wide, Format Codes> struct QuantisedPanel {
         store(factors + i, PAIR<Wide> == 2 ? doubled(scale, i / LANES % 2) : scale);
         store(offsets + i, PAIR<Wide> == 2 ? doubled(offset, i / LANES % 2) : offset);
       }
-      for (i64 k = first; k < std::min(depth, first + group); k += 2, at += STEP_BYTES) {
+      for (i64 k = first, stop = std::min(depth, first + group); k < stop; k += 2, at += STEP_BYTES, wide += advance) {
         Vec values[4];
         UNROLL for (int v = 0; v < 4; ++v) {
           Vec factor = load(factors + v * LANES);
@@ -129,7 +130,6 @@ template <class Wide, Format Codes> struct QuantisedPanel {
             values[v] = load_fp8_over_256(at + v * LANES) * factor;
           }
         }
-        Wide wide[2 * PANEL];
         stage(wide, values[0], values[1]);
         stage(wide + PANEL, values[2], values[3]);
         body(k, wide);
@@ -144,21 +144,28 @@ template <class Wide, Format Codes> struct QuantisedPanel {
     return twice;
   }
 
-  NOINLINE void widen_into(Wide* panel) const {
-    widen([&](i64 k, const Wide* wide) __attribute__((always_inline)) {
-      std::memcpy(panel + k * PANEL, wide, 2 * PANEL * sizeof(Wide));
-    });
-  }
-
-  template <int Rows> NOINLINE void multiply(Block& out, const Wide* block, const char* ahead) const {
+  // Multiplies a block while it dequantises, so that the two overlap. `ahead` and `pace` are as in `multiply`.
+  template <int Rows>
+  NOINLINE void multiply(Block& out, const Wide* block, Wide* wide, bool keep, const char* ahead, i64 pace) const {
     Vec sums[Rows][2] = {};
-    widen([&](uint64_t k, const Wide* wide) __attribute__((always_inline)) {
-      prefetch(ahead + k / 2 * STEP_BYTES, STEP_BYTES);
+    widen(wide, keep, [&](uint64_t k, const Wide* steps) __attribute__((always_inline)) {
+      prefetch(ahead, STEP_BYTES);
+      ahead += pace;
       const Wide* left = block + k / STRIP * BLOCK_ROWS * STRIP + k % STRIP;
-      multiply_pair(sums, left, STRIP, PANEL, [&](int v) { return wide + v * LANES * PAIR<Wide>; });
+      multiply_pair(sums, left, STRIP, PANEL, [&](int v) { return steps + v * LANES * PAIR<Wide>; });
     });
     UNROLL for (int r = 0; r < Rows; ++r)
       UNROLL for (int v = 0; v < 2; ++v) store(out[r] + v * LANES, sums[r][v]);
+  }
+
+  NOINLINE void multiply(Block& out, i64 height, const Wide* block, Wide* wide, bool keep, const char* ahead,
+                         i64 pace) const {
+#ifdef __AMX_BF16__
+    widen(wide, true, [](i64, const Wide*) {});
+    ::multiply(out, height, block, wide, depth, ahead, pace);
+#else
+    with_constant<BLOCK_ROWS>(height, [&](auto rows) { multiply<rows.value>(out, block, wide, keep, ahead, pace); });
+#endif
   }
 };
 

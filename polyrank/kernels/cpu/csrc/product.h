@@ -47,6 +47,20 @@ template <class Left> INLINE void stage(Left* to, const float* from, i64 count, 
     stage(to + i, load(from + i, count - i), load(from + i + LANES, count - i - LANES));
 }
 
+// sums += factor · row. A `Tight` tile leaves no register to spare, and there the compiler's own order spills sums.
+template <bool Tight, int Vecs> INLINE void add_scaled(Vec (&sums)[Vecs], const float& factor, const Vec (&row)[Vecs]) {
+#ifdef __AVX2__
+  if constexpr (Tight && Vecs == 2) {
+    Vec spread;
+    __asm__ volatile("vbroadcastss %3, %2; vfmadd231ps %4, %2, %0; vfmadd231ps %5, %2, %1"
+                     : "+v"(sums[0]), "+v"(sums[1]), "=&v"(spread)
+                     : "m"(factor), "v"(row[0]), "v"(row[1]));
+    return;
+  }
+#endif
+  UNROLL for (int v = 0; v < Vecs; ++v) sums[v] += factor * row[v];
+}
+
 // Two steps of depth: sums[r][v] += left[r * stride + k] * the k-th row at right(v), in a matrix of `columns`.
 template <int Rows, int Vecs, class Right>
 INLINE void multiply_pair(Vec (&sums)[Rows][Vecs], const float* left, i64 stride, i64 columns, Right right) {
@@ -60,10 +74,9 @@ INLINE void multiply_pair(Vec (&sums)[Rows][Vecs], const float* left, i64 stride
         row[v] = load(right(v) + k * columns);
       }
     }
-    UNROLL for (int r = 0; r < Rows; ++r)
-      UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] += left[r * stride + k] * row[v];
-    if constexpr (Rows * Vecs > REGISTERS / 2)
-      __asm__ volatile("" ::: "memory");  // or the compiler loads both steps' operands at once, and spills
+    constexpr bool TIGHT = Rows * Vecs > REGISTERS / 2;
+    UNROLL for (int r = 0; r < Rows; ++r) add_scaled<TIGHT>(sums[r], left[r * stride + k], row);
+    if constexpr (TIGHT) __asm__ volatile("" ::: "memory");  // or the compiler loads both steps' operands at once, and spills
   }
 }
 
