@@ -325,11 +325,14 @@ def test_every_side_gets_the_same_expert_adapters(start, tmp_path):
         torch.testing.assert_close(product, layer.get_delta_weight("default"))
 
 
-def test_a_process_and_its_children_run_only_in_their_turn(tmp_path):
-    process = Process(["sh", "-c", "sleep 600 & wait"], tmp_path / "log")
+@pytest.mark.parametrize("own_session", [False, True])
+def test_a_process_and_its_children_run_only_in_their_turn(tmp_path, own_session):
+    script = f"import subprocess; subprocess.run(['sleep', '600'], start_new_session={own_session})"
+    process = Process([sys.executable, "-c", script], tmp_path / "log")
     try:
         with process.awake():
-            eventually((parent := psutil.Process(process.child.pid)).children)
+            parent = psutil.Process(process.child.pid)
+            eventually(lambda: [child.name() for child in parent.children()] == ["sleep"])
         family = [parent, *parent.children()]
         eventually(lambda: {each.status() for each in family} == {psutil.STATUS_STOPPED})
         with process.awake():

@@ -19,7 +19,7 @@ from polyrank.bench.compare.peers import Peer, Room
 from polyrank.bench.compare.rate_search import LOWEST_RATE, highest_rate
 from polyrank.bench.compare.results import REQUEST_RATE
 from polyrank.bench.compare.servers import HttpServer, Measured, Server
-from polyrank.bench.precisions import are_equal
+from polyrank.bench.precisions import are_comparable
 from polyrank.bench.serving.client import BenchError, Report
 from polyrank.bench.serving.serve import summarise
 from polyrank.bench.serving.workloads import Traffic, Workload
@@ -167,7 +167,7 @@ class Comparison:
             for rival in rivals
             if "failure" not in rival
             and rival.get("adapted") == cell.get("adapted")
-            and (rival["precision"] == cell["precision"] or are_equal(rival["precision"], cell["precision"]))
+            and (rival["precision"] == cell["precision"] or are_comparable(rival["precision"], cell["precision"]))
         ]
         return float(self._limits.drop_below * max(figures))
 

@@ -191,6 +191,7 @@ class Polyrank(Peer):
     def _start(self, fixtures: Fixtures, adapters: Sequence[str], room: Room) -> Server:
         command = [sys.executable, "-m", "polyrank", "serve", self._model(fixtures)]
         command += "--device", "cpu", "--served-model-name", "base"
+        command += "--stall-seconds", 86400  # or a long wait for its turn would count as a stall
         if self._precision in FLOATS:
             command += "--dtype", self._precision
         if self._precision in AT_LOAD:

@@ -6,8 +6,10 @@ import re
 import shlex
 import signal
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+
+import psutil
 
 from polyrank.bench.serving.client import BenchError
 
@@ -23,6 +25,7 @@ class Process:
     ) -> None:
         words = [*map(str, command)]
         self._log = log
+        self._suspended: set[int] = set()  # the process groups of its descendants
         self.words = [*(f"{name}={value}" for name, value in environment.items()), *words]
         inherited = {
             name: value for name, value in os.environ.items() if not re.fullmatch(r"\w+_(API|ADMIN|GATEWAY)_KEY", name)
@@ -39,18 +42,29 @@ class Process:
                 process_group=0,
             )
 
-    def _signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.child.pid, number)
+    def _signal(self, number: int, groups: Iterable[int] = ()) -> None:
+        for group in {self.child.pid, *groups}:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, number)
+
+    def _groups_of_descendants(self) -> set[int]:
+        """Some servers put their workers in process groups of their own."""
+        groups = set()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for descendant in psutil.Process(self.child.pid).children(recursive=True):
+                with contextlib.suppress(ProcessLookupError):
+                    groups.add(os.getpgid(descendant.pid))
+        return groups
 
     @contextlib.contextmanager
     def awake(self) -> Iterator[None]:
         """Lets the process run during the block, and suspends it afterwards. Some servers spin while they wait."""
-        self._signal(signal.SIGCONT)
+        self._signal(signal.SIGCONT, self._suspended)
         try:
             yield
         finally:
-            self._signal(signal.SIGSTOP)
+            self._suspended = self._groups_of_descendants()
+            self._signal(signal.SIGSTOP, self._suspended)
 
     def failure(self) -> BenchError:
         """Waits for the process to end, and returns an error that gives the cause.
@@ -72,9 +86,9 @@ class Process:
 
     def close(self) -> None:
         self._signal(signal.SIGTERM)
-        self._signal(signal.SIGCONT)
+        self._signal(signal.SIGCONT, self._suspended)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.child.wait(10)
-        self._signal(signal.SIGKILL)
+        self._signal(signal.SIGKILL, self._suspended)
         with contextlib.suppress(BrokenPipeError), self.child:  # closes the pipes
             pass
