@@ -32,6 +32,8 @@ def _flags(name: str, value: Any) -> list[str]:
     flag = name.replace("_", "-")
     if value is None:
         raise ConfigError(f"{name} has no value")
+    if isinstance(value, bool) and flag == "engine-process":  # YAML reads on and off as booleans
+        return [f"--{flag}={'on' if value else 'off'}"]
     if isinstance(value, bool):
         if value:
             return [f"--{flag}"]

@@ -5,6 +5,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import yaml
 
@@ -22,7 +23,8 @@ KEY, OTHER = "a-long-enough-key", "another-long-enough-key"
 def test_a_config_file_serves_and_sigterm_drains(start, lm, tmp_path):
     settings = {"model": lm.source, "served-model-name": "ignored", "max_model_len": 500, "enforce-eager": True}
     settings |= {"admin-key": "boss", "state-dir": str(tmp_path / "state"), "lora-modules": [f"a={lm.adapters['A']}"]}
-    settings |= {"max-num-seqs": 1, "drain-seconds": 1, "tenants": {"acme": {"weight": 2, "keys": [KEY]}}}
+    settings |= {"max-num-seqs": 1, "drain-seconds": 1, "engine-process": True}
+    settings |= {"tenants": {"acme": {"weight": 2, "keys": [KEY]}}}
     (tmp_path / "config.yaml").write_text(yaml.dump(settings))
     command = [
         sys.executable,
@@ -47,12 +49,14 @@ def test_a_config_file_serves_and_sigterm_drains(start, lm, tmp_path):
                 each for each in Client(http, "boss").get("/admin/requests").json()["data"] if each["completion_tokens"]
             ]
         )
+        children = psutil.Process(http.process.pid).children(recursive=True)
         http.process.send_signal(signal.SIGTERM)
         assert (endless.result().status_code, endless.result().json()["error"]["message"]) == (
             503,
             "The server is shutting down",
         )
         assert http.process.wait(60) == 0
+        assert children and not any(child.is_running() for child in children)
     assert "Traceback" not in (tmp_path / "log").read_text()
     with serving(start(lm, [], state_dir=tmp_path / "state")) as http:
         records = Client(http, KEY).get("/v1/usage/requests").json()["data"]
