@@ -16,8 +16,10 @@ from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.scheduler.output import Chunk, Sample, SchedulerOutput
 from polyrank.core.worker.batch_descriptor import BatchDescriptor
+from polyrank.core.worker.block_tables import BlockTables
 from polyrank.core.worker.input_batch import InputBatch
 from polyrank.core.worker.model_runner import ModelRunner
+from polyrank.core.worker.staging import StagingBuffer
 from polyrank.kernels.base import Kernels
 from polyrank.kernels.interface import NO_WINDOW, PAGE_TOKENS, ceil_div
 from polyrank.layers.batch import Batch
@@ -196,8 +198,13 @@ class SyntheticModel:
         attention_tile_rows = 1 if rows.decoding else self.runner.forward.prefill_tile_rows
         recurrent = self.runner.forward.recurrent
         descriptor = BatchDescriptor.fitting(rows, attention_tile_rows, lora_tile_rows, 1, recurrent)
-        table = torch.from_numpy(descriptor.fill(rows)).to(self.kernels.device)
-        return descriptor.view(table, self.pool.table)
+        block_tables = BlockTables(self.kernels.device, len(step.chunks), 1, self._sequence_pages * PAGE_TOKENS)
+        staging = StagingBuffer()
+        block_tables.stage(staging, rows.block_tables)
+        staging["table"] = descriptor.fill(rows, block_tables)
+        staging.send(self.kernels.device)
+        block_tables.update(staging)
+        return descriptor.view(staging["table"], block_tables, self.pool.table)
 
     def seconds(self, step: SchedulerOutput, repeats: int) -> float:
         """Returns the mean time of a step. As in the engine, each is launched before the last is waited for."""

@@ -63,7 +63,7 @@ class EngineConfig(BaseModel):
         "auto", description="whether the base model generates text or pools; auto follows the checkpoint"
     )
     kernels: Literal["auto", "cpu", "triton", "reference"] = Field("auto", description="kernel back end")
-    enforce_eager: bool = Field(False, description="do not capture and replay decode steps")
+    enforce_eager: bool = Field(False, description="do not capture and replay steps")
     self_check: bool = Field(True, description="at start, check the GPU kernels, a graph and the general model")
     async_scheduling: bool | None = Field(
         None, description="prepare a step while the last one runs (default: on a GPU, and with over two CPU threads)"

@@ -42,6 +42,8 @@ class Kernels:
     name: str
     needs_warm_up = False  # compiling and capturing take too long to be left to the first requests
     times_itself = False  # each call leaves a span in a trace
+    token_buckets: Sequence[int] = ()  # the sizes at which steps with prompt tokens are captured, if at all
+    sampling_bytes_per_logit = 32  # the working memory of `penalise` and `sample`
     attends_for_towers = False  # its attention is faster than torch's own
 
     def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
@@ -305,6 +307,10 @@ class Kernels:
         `state`, float32 [batch slots, state size], keeps each sequence's S. Rows in no span are left alone.
         """
         self.graph_break(partial(torch_recurrent.delta_rule, out, qkv, gates, state, rows, rule))
+
+    def penalise(self, logits: Tensor, penalties: sampling.Penalties) -> None:
+        """Apply the repetition, frequency and presence penalties to float32 logits."""
+        sampling.penalise(logits, penalties)
 
     def sample(self, tokens: Tensor, logits: Tensor, inputs: sampling.SamplingInputs) -> None:
         """Sample an int32 token for each row of float32 logits, or -1 if the row has a NaN or no finite peak.

@@ -152,11 +152,12 @@ class PagedRows:
 
     slots: Tensor  # int32 [rows]: page * PAGE_TOKENS + place in the page
     tiles: Tensor  # int32 [tiles, 5]: first row, rows, position of the first row, start of its pages, horizon
-    pages: Tensor  # int32: every sequence's pages, one sequence after another
+    pages: Tensor  # int32: every sequence's pages, each sequence's consecutive
     tile_rows: int  # no tile has more rows
     # The same rows by sequence, as the host knows them: first row, rows, position, start of its pages. Only a step that
     # is not captured and has no horizon gives them.
     spans: Sequence[tuple[int, int, int, int]] = ()
+    single_row_tiles: int = 0  # a hint, given only without `spans`: this many of the first tiles have at most one row
 
 
 @dataclass(frozen=True)

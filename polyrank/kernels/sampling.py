@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 _DIGITS = ((20, 1 << 11), (10, 1 << 10), (0, 1 << 10))  # of a positive float32: shift, and number of values
-_ONE = 2.0**40  # masses are summed as integers, so that the order of a GPU's additions cannot matter
+UNIT_MASS = 2.0**40  # masses are summed as integers, so that the order of a GPU's additions cannot matter
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,29 @@ class SamplingInputs:
     random: Tensor  # int64: the rows that have a temperature
     most_top_k: int
     top_p: bool  # some row has a top-p
-    top_p_alone: bool  # some row has a top-p and no top-k
     # The constrained rows (int64), and for each a row of int32 words with a bit for each allowed token.
     masks: tuple[Tensor, Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """The rows that have penalties, and the tokens that their sequences have had."""
+
+    rows: Tensor  # int64 [penalised]
+    amounts: Tensor  # float32 [penalised, 3]: repetition, frequency and presence
+    drafts: Tensor  # int64 [penalised, at least 1]: more tokens of the answer, which `seen` lacks; -1 for none
+    batch_slots: Tensor  # int64, for every row of the logits
+    seen: Tensor  # int32 [batch slots, vocabulary]: twice a token's count in the answer, plus 1 if it is in the prompt
+
+
+def penalise(logits: Tensor, penalties: Penalties) -> None:
+    seen = penalties.seen[penalties.batch_slots[penalties.rows]]
+    seen.scatter_add_(1, penalties.drafts.clamp(min=0), 2 * (penalties.drafts >= 0).int())
+    repetition, frequency, presence = penalties.amounts.split(1, dim=1)
+    values = logits[penalties.rows]
+    counts = seen >> 1
+    values = torch.where(seen > 0, torch.where(values > 0, values / repetition, values * repetition), values)
+    logits[penalties.rows] = values - frequency * counts - presence * (counts > 0)
 
 
 def _nucleus_floors(weights: Tensor, top_p: Tensor) -> Tensor:
@@ -32,7 +52,7 @@ def _nucleus_floors(weights: Tensor, top_p: Tensor) -> Tensor:
     It is found digit by digit from histograms, as in a radix select, so nothing is sorted.
     """
     bits = weights.view(torch.int32)
-    mass = (weights * _ONE).long()
+    mass = (weights * UNIT_MASS).long()
     spare = mass.sum(1, keepdim=True)
     spare -= (top_p * spare).ceil().long().clamp(min=1)  # what may lie below the floor
     floors = torch.zeros_like(spare)
@@ -51,13 +71,11 @@ def _sample_randomly(logits: Tensor, inputs: SamplingInputs) -> tuple[Tensor, Te
     """Returns the tokens, and the weights that they were sampled by."""
     temperature, top_k, top_p, min_p, point = inputs.settings[inputs.random].split(1, dim=1)
     weights = ((logits - logits.amax(1, keepdim=True)) / temperature.float()).exp_().nan_to_num_(0)
-    shortlist = weights
     if inputs.most_top_k:
         best = weights.topk(inputs.most_top_k).values
         floors = best.gather(1, (top_k.long() - 1).clamp(min=0)) * (top_k > 0)
         weights.masked_fill_(weights < floors, 0)
-        shortlist = weights if inputs.top_p_alone else best.masked_fill_(best < floors, 0)
-    floors = _nucleus_floors(shortlist, top_p).maximum(min_p.float()) if inputs.top_p else min_p.float()
+    floors = _nucleus_floors(weights, top_p).maximum(min_p.float()) if inputs.top_p else min_p.float()
     mass = weights.masked_fill_(weights < floors, 0).cumsum(1, dtype=torch.float64)
     tokens = torch.searchsorted(mass, point * mass[:, -1:], right=True)[:, 0]
     return tokens.clamp(max=logits.shape[1] - 1), weights

@@ -21,20 +21,13 @@ class EmbeddingHeadLora:
 class MediaRows(NamedTuple):
     """Embeddings that replace those of tokens. Any further levels of them are added after the first layers."""
 
-    rows: Tensor  # int64
-    embeddings: Tensor  # [rows, levels * hidden size]
-
-
-class GridRows(NamedTuple):
-    """For M-RoPE: where an image's tokens are in its grid."""
-
-    first_row: int
-    positions: Tensor  # int64 [rows, 3]: time, line and column
+    flags: Tensor  # int32 [rows]: 1 for a row of media
+    embeddings: Tensor  # [rows, levels * hidden size]; the other rows may hold anything
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Only a step that is not captured has `media` or `grids`."""
+    """A step that may hold media has `grid_positions`. If its rank has the towers, it has `media` too."""
 
     tokens: Tensor  # int32 [rows]
     positions: Tensor  # int32 [rows]: rows of the RoPE table, which are the positions but for M-RoPE and LongRoPE
@@ -43,8 +36,9 @@ class Batch:
     outputs: Tensor  # int32: the rows whose logits are wanted
     embedding_head_lora: EmbeddingHeadLora | None = None
     recurrent: RecurrentRows | None = None  # for a model with recurrent layers
-    media: Sequence[MediaRows] = ()
-    grids: Sequence[GridRows] = ()
+    media: MediaRows | None = None
+    # For M-RoPE, int32 [rows, 3]: rows of the RoPE table by time, line and column. Text has its position thrice.
+    grid_positions: Tensor | None = None
     token_types: Tensor | None = None  # int64 [rows], for an encoder's pairs of texts; None means all zeros
 
 

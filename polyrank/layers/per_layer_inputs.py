@@ -55,9 +55,8 @@ class PerLayerEmbedding:
         self._kernels.normalise(inputs, projected, norm, True)
 
     def _pad_media(self, out: Tensor, batch: Batch) -> None:
-        out.copy_(batch.tokens)
-        for rows, _ in batch.media:
-            out.index_fill_(0, rows, self._pad_token)
+        assert batch.media
+        out.copy_(batch.tokens).masked_fill_(batch.media.flags != 0, self._pad_token)
 
 
 class PerLayerInput(Block):

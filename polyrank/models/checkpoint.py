@@ -50,6 +50,11 @@ class LoadedModel:
     layout: Layout
     heads: PoolingHeads | None = None  # on the last pipeline stage
 
+    @property
+    def media_levels(self) -> int:
+        """How many times the hidden size its widest embedding of media has; 0 without encoders."""
+        return max((encoder.levels for encoder in self.encoders.values()), default=0)
+
     def linears(self) -> Iterator[Linear]:
         """The linear layers of the decoder's layers, of a classifier, and of the towers and projectors."""
         yield from self.decoder.linears()

@@ -154,7 +154,7 @@ class Decoder:
         delta = work[self._delta]
         hidden_states = work[self.hidden_states]
         cache_of = dict(zip(self.cache_specs, caches, strict=True))
-        levels = max((item.embeddings.shape[1] // self.residual.width for item in batch.media), default=0)
+        levels = batch.media.embeddings.shape[1] // self.residual.width if batch.media else 0
         previous = None
         for index, layer in enumerate(self.layers):
             for sublayer in layer:
@@ -195,15 +195,16 @@ class Decoder:
         out.masked_fill_((out < 0) | (out >= len(own)), len(own))
 
     def _place_media(self, batch: Batch, work: Workspace) -> None:
-        for rows, embeddings in batch.media:
-            work[self.residual][rows] = embeddings[:, : self.residual.width].float()
+        assert batch.media
+        residual = work[self.residual]
+        embeddings = batch.media.embeddings[:, : self.residual.width]
+        residual.copy_(torch.where(batch.media.flags[:, None] != 0, embeddings, residual))
 
     def _add_media_level(self, batch: Batch, work: Workspace, level: int) -> None:
         """DeepStack: a tower also feeds the layers after the first."""
-        for rows, embeddings in batch.media:
-            levels = embeddings.split(self.residual.width, dim=1)
-            if level < len(levels):
-                work[self.residual].index_add_(0, rows, levels[level].float())
+        assert batch.media
+        embeddings = batch.media.embeddings.split(self.residual.width, dim=1)[level]
+        work[self.residual].add_(embeddings.masked_fill(batch.media.flags[:, None] == 0, 0))
 
     def _look_up_rotations(self, batch: Batch, work: Workspace) -> None:
         for index, buffer in enumerate(self._rotations):
@@ -213,15 +214,15 @@ class Decoder:
                 self.kernels.graph_break(partial(self.rope.frequencies[index].fill, work[buffer], batch.positions))
         if self._query_scale_table is not None:
             self.kernels.gather(work[self._query_scales], self._query_scale_table, batch.positions)
-        if batch.grids:
+        if batch.grid_positions is not None and self.rope.axes is not None:
             self.kernels.graph_break(partial(self._look_up_grid_rotations, batch, work))
 
     def _look_up_grid_rotations(self, batch: Batch, work: Workspace) -> None:
         """M-RoPE: each frequency of an image's token follows its time, line or column."""
         assert self.rope.axes is not None
-        for first_row, positions in batch.grids:
-            rotations = self.rope.tables[0].gather(0, positions[:, self.rope.axes])
-            work[self._rotations[0]][first_row : first_row + len(positions)] = rotations
+        assert batch.grid_positions is not None
+        positions = batch.grid_positions.long().index_select(1, self.rope.axes)
+        torch.gather(self.rope.tables[0], 0, positions, out=work[self._rotations[0]])
 
     def _add_and_normalise(self, batch: Batch, work: Workspace, previous: Sublayer | None, norm: AdaptedNorm) -> None:
         """Adds the previous sublayer's output to the residual, and leaves the normalised sum in the hidden states."""

@@ -22,7 +22,7 @@ class Model(Protocol):
     placement: Placement
     vocabulary: Vocabulary  # the runner calls its head, on the rows whose logits are wanted
     cache_specs: Sequence[CacheSpec]
-    capturable: bool  # its decode steps can be recorded and replayed
+    capturable: bool  # its steps can be recorded and replayed
     rope_switch: int | None  # the length beyond which a sequence must be computed again, with other RoPE frequencies
     hidden_states: Buffer  # where `forward` leaves the head's input for every row
     residual: Buffer  # what one pipeline stage sends to the next

@@ -40,8 +40,8 @@ _COUNTERS = {
     "encoder_runs": ("encoder_runs", "Media items sent through a tower"),
     "projector_runs": ("projector_runs", "Media items sent through a projector"),
     "processor_runs": ("processor_runs", "Media items decoded and processed"),
-    "graph_captures": ("graph_captures", "Decode graphs captured"),
-    "graph_replays": ("graph_replays", "Decode steps run from a graph"),
+    "graph_captures": ("graph_captures", "Graphs captured"),
+    "graph_replays": ("graph_replays", "Steps run from a graph"),
 }
 _GAUGES = {
     "running": ("requests_running", "Sequences in the batch"),
@@ -51,7 +51,7 @@ _GAUGES = {
     "adapter_pool_usage": ("adapter_pool_usage_ratio", "Share of the adapter pool in use"),
     "adapters_on_host": ("adapters_on_host", "Adapters in the host's cache"),
     "adapter_host_usage": ("adapter_host_usage_ratio", "Share of that cache in use"),
-    "graph_fallback": ("graph_fallback", "1 if the self-check found a bad graph, so that decode steps run eagerly"),
+    "graph_fallback": ("graph_fallback", "1 if the self-check found a bad graph, so that all steps run eagerly"),
     "adapters_registered": ("adapters_registered", "Names of adapters"),
     "adapter_disk_bytes": ("adapter_disk_bytes", "Bytes of stored adapters"),
 }

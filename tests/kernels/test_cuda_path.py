@@ -53,7 +53,7 @@ def one_layer(tmp_path_factory):
 
 
 def test_every_graph_is_captured_at_start_and_no_call_is_refused(seen):
-    assert seen["start"]["live_graphs"] == seen["stats"].graph_captures == 69
+    assert seen["start"]["live_graphs"] == seen["stats"].graph_captures == 3 * (23 + 17)  # decode and mixed
     assert seen["end"]["violations"] == 0
     assert seen["stats"].failed_steps == seen["second stats"].failed_steps == 0
 
@@ -84,15 +84,25 @@ def test_nothing_compiles_after_the_start(seen):
 def test_a_decode_step_is_one_upload_one_graph_and_the_sampler(seen):
     step = {name: (count - seen["1 steps"][name]) / 10 for name, count in seen["11 steps"].items()}
     assert (step["graph_launches"], step["pinned_uploads"], step["event_syncs"]) == (1, 1, 1)
-    assert (step["triton_launches"], step["cublas_launches"], step["pageable_uploads"]) == (0, 0, 0)
+    assert (step["triton_launches"], step["cublas_launches"], step["pageable_uploads"]) == (1, 0, 0)
     assert (step["allocations"], step["syncs"]) == (0, 0)
-    assert step["torch_launches"] + step["device_copies"] <= 20
+    assert step["torch_launches"] + step["device_copies"] <= 7
 
 
-def test_a_prefill_step_s_launches(seen):
+def test_steps_that_admit_prompts_are_graphs_with_few_launches_beside_them(counting, qwen):
+    change, steps, with_prompts = counting("arrivals", qwen.source, qwen.adapters)
+    assert with_prompts > steps / 2
+    assert change["graph_launches"] == steps
+    launches = sum(change[name] for name in ("torch_launches", "triton_launches", "cublas_launches", "device_copies"))
+    assert launches <= 12 * steps
+    for name in "syncs", "pageable_uploads", "pageable_downloads", "violations", "modules_loaded":
+        assert change[name] == 0, name
+
+
+def test_an_eager_step_s_launches(seen):
     """In a layer: two norms, RoPE, attention and its join, the gate, and four products with two launches of SGMV."""
-    assert seen["1 steps"]["cublas_launches"] == 4 * LAYERS + 1
-    assert seen["1 steps"]["triton_launches"] == 14 * LAYERS + 5
+    assert seen["eager step"]["cublas_launches"] == 4 * LAYERS + 1
+    assert seen["eager step"]["triton_launches"] == 14 * LAYERS + 6
 
 
 def test_the_peak_is_within_the_memory_allowed_and_near_it(seen):
@@ -139,12 +149,12 @@ def test_a_hybrid_with_expert_adapters_never_waits_and_compiles_only_at_the_star
     oracle = tiny_families.make_adapters(Oracle(model, tmp_path))
     options = {"max_num_seqs": 4, "max_num_batched_tokens": 256}
     seen = counting("hybrid_engine", oracle.source, oracle.adapters, options)
-    assert (seen["stats"].graph_captures, seen["stats"].failed_steps) == (9, 0)
+    assert (seen["stats"].graph_captures, seen["stats"].failed_steps) == (3 * (3 + 9), 0)
     assert seen["second turn"].cached_tokens > 0
     for name in "syncs", "pageable_downloads", "violations", "modules_loaded":
         assert seen["varied"][name] == 0, name
     step = {name: (count - seen["1 steps"][name]) / 10 for name, count in seen["11 steps"].items()}
-    assert (step["graph_launches"], step["triton_launches"], step["cublas_launches"], step["syncs"]) == (1, 0, 0, 0)
+    assert (step["graph_launches"], step["triton_launches"], step["cublas_launches"], step["syncs"]) == (1, 1, 0, 0)
 
     message, compiled = counting("start_where_nothing_is_computed", oracle.source, options)
     assert {"route", "experts", "convolve", "delta_rule"} < set(re.findall(r"(\w+) by \w", message))
@@ -175,7 +185,7 @@ def test_a_bad_graph_falls_back_to_eager_steps_with_a_warning(computing, one_lay
     for result, name in zip(seen["results"], ["A", None], strict=True):
         one_layer.check(result, name)
     warned = any(re.match(f"{BAD_GRAPH} on Stand-in H100", text) for text in seen["warnings"])
-    assert (seen["stats"].graph_fallback, warned, seen["replays"]) == ((True, True, 0) if fault else (False, False, 2))
+    assert (seen["stats"].graph_fallback, warned, seen["replays"]) == ((True, True, 0) if fault else (False, False, 3))
     assert (seen["stats"].failed_steps, seen["bytes after close"]) == (0, 0)
 
 

@@ -81,8 +81,8 @@ def test_captured_steps_equal_the_reference_for_adapters_loaded_later(start, sta
     run(["B", None, "C"], seed=1)
     run([None, None, None], seed=3)
     assert engine.widest_mix == 4
-    assert engine.stats().graph_captures == before.graph_captures == 9
-    assert engine.stats().graph_replays >= before.graph_replays + 5 * 4
+    assert engine.stats().graph_captures == before.graph_captures == 3 * (3 + 2)  # and two of tokens
+    assert engine.stats().graph_replays - before.graph_replays == sum(engine.stats().steps_by_adapters.values())
 
 
 def test_a_hybrid_with_expert_adapters_in_captured_steps(start_on_triton, tmp_path):
@@ -178,7 +178,7 @@ def test_two_way_blocks_and_m_rope_on_triton(start_on_triton, families, name):
     oracle = families(name)
     engine = start_on_triton(oracle, ["decoder"], max_num_seqs=1, max_num_batched_tokens=24)
     check(engine, oracle, [([picture(0, (64, 96)), "Hi"], "decoder")])
-    assert engine.stats().graph_replays > engine.stats().graph_captures
+    assert engine.stats().graph_replays == sum(engine.stats().steps_by_adapters.values())
 
 
 def test_dora_tables_and_norms_in_a_captured_step(start_on_triton, tmp_path):
@@ -265,6 +265,7 @@ STREAMING = "shrink", "attention", "multiply_codes", "multiply_experts", "shrink
 MULTIPLYING = "expand", "adapt_embedding", "adapt_head", "expand_experts", "prepare_chunks"
 ONLY_FOR_SM_90 = (
     "experts|route|sort_pairs|find_stacks|convolve|step_tokens|chunks|normalise|select_columns|scale_logits|round_rows"
+    "|penalise|apply_masks|sample"
 )
 
 

@@ -6,7 +6,7 @@ making a tensor from host data.
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from polyrank.kernels.triton import TritonKernels
@@ -61,9 +61,7 @@ class RecordingKernels(TritonKernels):
         if self._tape is None:
             return run()
         assert all(type(value) in (int, float) for value in (*grid, *constants.values()))
-        self._tape.calls.append(run)
-        with _disable_current_modes(), torch._C.DisableTorchFunction():  # the interpreter stands for the device
-            return run()
+        return self._tape.calls.append(run)  # as in a real capture, the kernel does not run now
 
     def record(self, calls):
         try:

@@ -37,10 +37,12 @@ from polyrank.kernels.interface import (
     Quantised,
     RecurrentRows,
 )
+from polyrank.kernels.sampling import Penalties, SamplingInputs
 from polyrank.kernels.triton import TritonKernels
 
 TYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.int32: "i32", torch.int64: "i64"}
 TYPES[torch.uint8] = "u8"
+TYPES[torch.float64] = "fp64"
 # Type, heads, hidden size, MLP size, rotating dimensions, and whether heads have norms.
 LAYERS = {
     "Qwen3-8B": (torch.bfloat16, Heads(32, 8, 128), 4096, 12288, 128, True),
@@ -264,6 +266,15 @@ def compile_fp8(architecture, dtype, heads):
             kernels.linear(out, tensor(64, 14336), weight, None)
 
 
+def compile_sampler(architecture):
+    kernels = Compiler(torch.bfloat16, architecture)
+    logits = floats(64, 151936)
+    rows = tensors_of(torch.int64)(64)
+    kernels.penalise(logits, Penalties(rows, floats(64, 3), rows[:, None], rows, ints(*logits.shape)))
+    settings = tensors_of(torch.float64)(64, 5)
+    kernels.sample(ints(64), logits, SamplingInputs(settings, rows, 20, True, (rows, ints(64, 4748))))
+
+
 def compile_experts_and_hybrids(architecture):
     for experts in EXPERTS.values():
         compile_experts(architecture, *experts)
@@ -283,3 +294,4 @@ if __name__ == "__main__":
         for matrix in QUANTISED[:count]:
             compile_quantised(architecture, *matrix)
     compile_experts_and_hybrids(architectures[-1])
+    compile_sampler(architectures[-1])

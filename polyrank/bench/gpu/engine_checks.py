@@ -159,7 +159,7 @@ def check_engine(plan: Plan) -> Figures:
             stats = engine.stats()
         _expect(not stats.failed_steps, f"{stats.failed_steps} steps failed")
         _expect(not stats.graph_fallback, "The self-check found a bad graph")
-        _expect(stats.graph_replays > stats.graph_captures + 1, "No decode step was replayed")
+        _expect(stats.graph_replays > 2, "No step was replayed")
         _expect(all(result.cached_tokens for result in results[len(requests) :]), "The prefix cache was not used")
         answers = []
         for question, result in zip(2 * questions, results, strict=True):

@@ -16,7 +16,7 @@ from polyrank.bench.gpu.plan import HYBRID, LLAMA, Plan, quantised_experts, rand
 from polyrank.bench.synthetic_model import SyntheticModel
 from polyrank.core.scheduler.output import Chunk, SchedulerOutput
 from polyrank.core.worker.batch_descriptor import BatchDescriptor
-from polyrank.core.worker.graphs import DecodeGraphs
+from polyrank.core.worker.graphs import StepGraphs
 from polyrank.core.worker.input_batch import InputBatch
 from polyrank.errors import PolyrankError
 from polyrank.kernels.base import Kernels
@@ -68,9 +68,9 @@ def _chunks(synthetic: SyntheticModel, slots: Sequence[int | None], start: int, 
 
 
 class _Replays:
-    def __init__(self, synthetic: SyntheticModel, rows: int) -> None:
+    def __init__(self, synthetic: SyntheticModel) -> None:
         self._forward = synthetic.runner.forward
-        self._graphs = DecodeGraphs(self._forward, rows)
+        self._graphs = StepGraphs(self._forward)
 
     def logits(self, chunks: Sequence[Chunk], filled: bool = True) -> Tensor:
         """Replays the chunks' graph: on the chunks if `filled`, and otherwise on nothing but padding."""
@@ -87,10 +87,9 @@ class _Replays:
         return logits
 
     def _upload(self, chunks: Sequence[Chunk], filled: bool) -> BatchDescriptor:
-        adapted = any(chunk.stack for chunk in chunks)
-        embedding_head_lora = any(chunk.embedding_head_lora for chunk in chunks)
-        descriptor = self._graphs.descriptor(len(chunks), adapted, embedding_head_lora)
-        self._forward.set_table(torch.from_numpy(descriptor.fill(InputBatch(chunks if filled else []))))
+        rows = InputBatch(chunks)
+        descriptor = self._graphs.descriptor(rows) or self._forward.describe(rows)
+        self._forward.upload(descriptor, rows if filled else InputBatch([]))
         return descriptor
 
 
@@ -110,8 +109,8 @@ def check_shape(plan: Plan, shape: str) -> Figures:
     reference_model = _one_layer_model(plan, shape, reference)
     worst = 0.0
     reference_model.runner.forward.kv.copy_(synthetic.runner.forward.kv)
-    replays = _Replays(synthetic, plan.batch)
-    expected = _Replays(reference_model, plan.batch)
+    replays = _Replays(synthetic)
+    expected = _Replays(reference_model)
     batches: list[Sequence[int | None]] = [[None], mixed, (0, 1, None)[: plan.batch]]
     for seed, slots in enumerate(batches, len(_RANKS)):
         chunks = _chunks(synthetic, slots, plan.context + seed)
@@ -176,7 +175,7 @@ def check_family(plan: Plan, shape: str) -> Figures:
         ):
             synthetic.runner.launch(step)()
 
-    replays = _Replays(synthetic, plan.batch)
+    replays = _Replays(synthetic)
     chunks = synthetic.step(mixed, plan.context + 1).chunks
     replays.logits(chunks, filled=False)
     synthetic.load(1, seed=len(ranks))  # after the capture

@@ -19,7 +19,6 @@ from polyrank.core.worker.input_batch import PlacedChunks
 from polyrank.core.worker.model_runner import ModelRunner, PreparedStep, Wait
 from polyrank.core.worker.pooler import rows_for_label_tokens
 from polyrank.errors import UnavailableError
-from polyrank.layers.batch import MediaRows
 from polyrank.lora.adapter import Packed
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.memory.slots import Load
@@ -57,8 +56,9 @@ class _RankEncoderRunner(EncoderRunner):
             logger.exception("A tower or a projector failed")
             self.error = RuntimeError(repr(error))  # which pickles, and holds no tensors
 
-    def media_rows(self, chunks: PlacedChunks) -> list[MediaRows]:
-        return super().media_rows(chunks) if self._encoders and not self.error else []
+    def place_embeddings(self, out: Tensor, chunks: PlacedChunks) -> None:
+        if not self.error:
+            super().place_embeddings(out, chunks)
 
 
 class RankRunner(ModelRunner):
@@ -93,10 +93,10 @@ class RankRunner(ModelRunner):
     def _receive_inputs(self, prepared: PreparedStep) -> None:
         if not self._placement.first:
             self._groups.receive(self._residual(prepared))
-        elif prepared.rows.needs_last_sampled and self._placement.stages > 1:
+        elif len(prepared.rows.pending) and self._placement.stages > 1:
             self.sampler.remember(prepared.step.decode_slots, prepared.step.decode_tokens)
             super()._receive_inputs(prepared)
-        elif prepared.rows.needs_last_sampled:  # only the driver's device has them yet
+        elif len(prepared.rows.pending):  # only the driver's device has them yet
             super()._receive_inputs(prepared)
             self._groups.broadcast(self.forward.table[: prepared.descriptor.rows])
 

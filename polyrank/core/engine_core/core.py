@@ -52,7 +52,7 @@ class CoreStats(Counts):
     adapter_slots: int
     graph_captures: int
     graph_replays: int
-    graph_fallback: bool = False  # the self-check found a bad graph, so decode steps run eagerly
+    graph_fallback: bool = False  # the self-check found a bad graph, so all steps run eagerly
 
 
 class EngineCore:

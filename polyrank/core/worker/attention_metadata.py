@@ -9,12 +9,12 @@ from polyrank.core.worker.input_batch import InputBatch, Integers, PlacedChunks,
 
 
 class AttentionTiles(NamedTuple):
-    """The columns of `PagedRows.tiles`. `first_pages` are still places in `InputBatch.pages`."""
+    """The columns of `PagedRows.tiles`, with the chunk or decode that each tile is of in place of its pages."""
 
     first_rows: Integers
     counts: Integers
     positions: Integers
-    first_pages: Integers
+    owners: Integers
     horizons: Integers | int
 
 
@@ -34,7 +34,7 @@ def bidirectional_rows(chunks: PlacedChunks) -> list[range]:
 def attention_tiles(rows: InputBatch, height: int) -> AttentionTiles:
     """Splits each sequence's rows into tiles of at most `height`. No tile crosses the edge of a bidirectional run."""
     if rows.decoding:
-        return AttentionTiles(rows.first_rows, rows.counts, rows.starts, rows.first_pages, 0)
+        return AttentionTiles(rows.first_rows, rows.counts, rows.starts, rows.first_rows, 0)
     bidirectional = bidirectional_rows(rows.chunks)
     edges = rows.first_rows
     if bidirectional:
@@ -47,19 +47,17 @@ def attention_tiles(rows: InputBatch, height: int) -> AttentionTiles:
     for run in bidirectional:
         within = (run.start <= first_rows) & (first_rows < run.stop)
         horizons[within] = run.stop + row_to_position[within]
-    return AttentionTiles(first_rows, counts, first_rows + row_to_position, rows.first_pages[owners], horizons)
+    return AttentionTiles(first_rows, counts, first_rows + row_to_position, owners, horizons)
 
 
-def in_column(rows: InputBatch, first_pages: Integers, column: int, columns: int) -> Integers:
-    """Where block tables start on the device, which has all the tables' first column, then their second, and so on."""
-    if columns == 1:
-        return first_pages
-    return (first_pages + column * len(rows.pages)) // columns
+def long_runs(rows: InputBatch) -> int:
+    """A bound on the runs of several rows that `attention_tiles` cuts into tiles. It holds for any height."""
+    return int((rows.counts > 1).sum()) + 2 * len(bidirectional_rows(rows.chunks))
 
 
-def sequence_spans(rows: InputBatch, column: int, columns: int) -> list[tuple[int, int, int, int]]:
-    """`PagedRows.spans` for one column of the block tables."""
+def sequence_spans(rows: InputBatch, table_entries: int) -> list[tuple[int, int, int, int]]:
+    """`PagedRows.spans`."""
     if bidirectional_rows(rows.chunks):
         return []
-    fields = rows.first_rows, rows.counts, rows.starts, in_column(rows, rows.first_pages, column, columns)
+    fields = rows.first_rows, rows.counts, rows.starts, rows.batch_slots * table_entries
     return list(zip(*(field.tolist() for field in fields), strict=True))

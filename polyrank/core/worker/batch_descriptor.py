@@ -1,4 +1,4 @@
-"""Lays a step out as one table of int32, which is all that is uploaded for its forward pass."""
+"""Lays a step out as one table of int32, which with the block tables is all that its forward pass reads."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,10 +11,12 @@ from torch import Tensor
 
 from polyrank.core.kv_cache.groups import NULL_PAGE
 from polyrank.core.scheduler.output import LAST_SAMPLED
-from polyrank.core.worker.attention_metadata import attention_tiles, in_column, sequence_spans
-from polyrank.core.worker.input_batch import AdapterRuns, InputBatch, Integers, split_into_tiles
+from polyrank.core.worker import media_metadata
+from polyrank.core.worker.attention_metadata import attention_tiles, sequence_spans
+from polyrank.core.worker.block_tables import BlockTables
+from polyrank.core.worker.input_batch import AdapterRuns, InputBatch, split_into_tiles
 from polyrank.kernels.interface import MAX_STACK, PAGE_TOKENS, LoraRows, LoraTable, PagedRows, RecurrentRows, round_up
-from polyrank.layers.batch import Batch, EmbeddingHeadLora
+from polyrank.layers.batch import Batch, EmbeddingHeadLora, MediaRows
 
 _Table = NDArray[np.int32]
 _ATTENTION_TILE_WIDTH = 5
@@ -27,7 +29,7 @@ class BatchDescriptor:
     """The sizes of the table's sections, which are all that a captured step knows of it.
 
     It may be larger than its step. The surplus rows hold token 0 and write to the null page, and the surplus tiles are
-    empty. The block tables come last, and only they vary in length.
+    empty.
     """
 
     rows: int
@@ -39,6 +41,8 @@ class BatchDescriptor:
     head_tiles: int  # only a step with some has an `EmbeddingHeadLora`
     kv_columns: int
     recurrent_spans: int
+    single_row_tiles: int = 0  # the first attention tiles, which are kept for the sequences that have one row
+    media: bool = False
 
     @classmethod
     def fitting(
@@ -54,33 +58,38 @@ class BatchDescriptor:
             head_tiles=len(rows.counts) if rows.embedding_head_lora else 0,
             kv_columns=kv_columns,
             recurrent_spans=len(rows.counts) if recurrent else 0,
+            media=rows.has_media,
         )
 
-    def table_size(self, pages: int) -> int:
-        return int(self._sections["pages"].start) + pages
+    @cached_property
+    def table_size(self) -> int:
+        return max(int(section.stop) for section in self._sections.values())
 
-    def fill(self, rows: InputBatch) -> _Table:
-        """Returns the table. It starts with the tokens; one that is still on the device is `LAST_SAMPLED - slot`."""
-        table = np.zeros(self.table_size(len(rows.pages)), np.int32)
-        by_row = rows.starts, rows.first_pages, rows.rope_offsets, rows.batch_slots
+    def fill(self, rows: InputBatch, block_tables: BlockTables) -> _Table:
+        """Returns the table. It starts with the tokens; one that is still on the device is 0."""
+        table = np.zeros(self.table_size, np.int32)
+        by_row = rows.starts, rows.rope_offsets, rows.batch_slots
         if rows.decoding:
-            positions, first_pages, rope_offsets, batch_slots = by_row
+            positions, rope_offsets, batch_slots = by_row
         else:
-            positions, first_pages, rope_offsets, batch_slots = (values.repeat(rows.counts) for values in by_row)
+            positions, rope_offsets, batch_slots = (values.repeat(rows.counts) for values in by_row)
             positions += np.arange(rows.tokens) - rows.first_rows.repeat(rows.counts)
 
-        rope_rows = rope_offsets + positions
-        self._put(table, "tokens", LAST_SAMPLED - batch_slots)
         for row, chunk in rows.chunks:
             if chunk.tokens[0] != LAST_SAMPLED:
                 table[row : row + len(chunk.tokens)] = chunk.tokens
-            for _, item in chunk.media:
-                for run in item.grids_within(chunk.start, chunk.end):
-                    rope_rows[row + run.stop - chunk.start : row + len(chunk.tokens)] -= item.run_shift
+        rope_rows = rope_offsets + positions
+        if self.media:
+            media_metadata.shift_text_after_grids(rows.chunks, rope_rows)
+            self._put(table, "media flags", media_metadata.media_flags(rows.chunks, rows.tokens))
+            self._put(table, "grid positions", media_metadata.grid_positions(rows.chunks, rope_rows).ravel())
         self._put(table, "positions", rope_rows)
-        self._put(table, "outputs", rows.first_rows[rows.sampling] + rows.counts[rows.sampling] - 1)
+        self._put(table, "outputs", (rows.first_rows + rows.counts - 1)[rows.sampling])
 
-        self._fill_attention(table, rows, positions, first_pages)
+        for column, slots in enumerate(block_tables.slots(batch_slots, positions)):
+            table[self._sections[f"slots {column}"]] = NULL_PAGE * PAGE_TOKENS
+            self._put(table, f"slots {column}", slots)
+        self._fill_attention_tiles(table, rows, block_tables.entries)
         if self.recurrent_spans:
             spans = np.stack([rows.first_rows, rows.counts, rows.batch_slots, rows.starts], axis=1)
             self._put(table, "recurrent spans", spans.ravel())
@@ -90,18 +99,27 @@ class BatchDescriptor:
             self._fill_lora(table, "head", rows.output_runs())
         return table
 
-    def view(self, table: Tensor, adapters: LoraTable, rows: InputBatch | None = None) -> Batch:
-        """The batch that reads whatever `table`, on the device, holds when it runs; or only these `rows`."""
+    def view(
+        self,
+        table: Tensor,
+        block_tables: BlockTables,
+        adapters: LoraTable,
+        media_embeddings: Tensor | None = None,
+        rows: InputBatch | None = None,
+    ) -> Batch:
+        """The batch that reads whatever the tensors, on the device, hold when it runs; or only these `rows`."""
         section = {name: table[place] for name, place in self._sections.items()}
+        spans = sequence_spans(rows, block_tables.entries) if rows else ()
         paged = [
             PagedRows(
                 slots=section[f"slots {column}"],
-                tiles=section[f"attention tiles {column}"].view(-1, _ATTENTION_TILE_WIDTH),
-                pages=section["pages"],
+                tiles=section["attention tiles"].view(-1, _ATTENTION_TILE_WIDTH),
+                pages=pages,
                 tile_rows=self.attention_tile_rows,
-                spans=sequence_spans(rows, column, self.kv_columns) if rows else (),
+                spans=spans,
+                single_row_tiles=self.single_row_tiles,
             )
-            for column in range(self.kv_columns)
+            for column, pages in enumerate(block_tables.pages)
         ]
 
         def lora_rows(kind: str) -> LoraRows:
@@ -115,6 +133,9 @@ class BatchDescriptor:
         recurrent = None
         if self.recurrent_spans:
             recurrent = RecurrentRows(section["recurrent spans"].view(-1, _SPAN_WIDTH), self.attention_tile_rows == 1)
+        media = None
+        if self.media and media_embeddings is not None:
+            media = MediaRows(section["media flags"], media_embeddings[: self.rows])
         return Batch(
             tokens=section["tokens"],
             positions=section["positions"],
@@ -123,6 +144,8 @@ class BatchDescriptor:
             outputs=section["outputs"],
             embedding_head_lora=embedding_head_lora,
             recurrent=recurrent,
+            media=media,
+            grid_positions=section["grid positions"].view(-1, 3) if self.media else None,
         )
 
     @cached_property
@@ -137,38 +160,39 @@ class BatchDescriptor:
             "head scales": self.head_tiles * MAX_STACK,
             "zeros": self.rows if self.head_tiles else 0,
             "recurrent spans": self.recurrent_spans * _SPAN_WIDTH,
+            "media flags": self.rows if self.media else 0,
+            "grid positions": 3 * self.rows if self.media else 0,
+            "attention tiles": self.attention_tiles * _ATTENTION_TILE_WIDTH,
         }
         for column in range(self.kv_columns):
             sizes[f"slots {column}"] = self.rows
-            sizes[f"attention tiles {column}"] = self.attention_tiles * _ATTENTION_TILE_WIDTH
         sections = {}
         start = 0
         for name, size in sizes.items():
             sections[name] = slice(start, start + size)
             start += round_up(size, 4)  # Triton compiles again for a pointer that is not aligned to 16 bytes
-        sections["pages"] = slice(start, None)
         return sections
 
     def _put(self, table: _Table, name: str, values: NDArray[Any]) -> None:
         start = self._sections[name].start
         table[start : start + len(values)] = values
 
-    def _fill_attention(self, table: _Table, rows: InputBatch, positions: Integers, first_pages: Integers) -> None:
-        columns = self.kv_columns
-        entries, offsets = np.divmod(positions, PAGE_TOKENS)
-        places = first_pages + entries * columns
+    def _fill_attention_tiles(self, table: _Table, rows: InputBatch, table_entries: int) -> None:
         tiles = attention_tiles(rows, self.attention_tile_rows)
-        self._put(table, "pages", rows.pages.reshape(-1, columns).T.ravel())
-        for column in range(columns):
-            table[self._sections[f"slots {column}"]] = NULL_PAGE * PAGE_TOKENS
-            self._put(table, f"slots {column}", rows.pages[column:][places] * PAGE_TOKENS + offsets)
-            section = table[self._sections[f"attention tiles {column}"]]
-            own = section.reshape(-1, _ATTENTION_TILE_WIDTH)[: len(tiles.first_rows)]
-            own[:, 0] = tiles.first_rows
-            own[:, 1] = tiles.counts
-            own[:, 2] = tiles.positions
-            own[:, 3] = in_column(rows, tiles.first_pages, column, columns)
-            own[:, 4] = tiles.horizons
+        fields = np.empty((len(tiles.owners), _ATTENTION_TILE_WIDTH), np.int32)
+        fields[:, 0] = tiles.first_rows
+        fields[:, 1] = tiles.counts
+        fields[:, 2] = tiles.positions
+        fields[:, 3] = rows.batch_slots[tiles.owners] * table_entries
+        fields[:, 4] = tiles.horizons
+        section = table[self._sections["attention tiles"]].reshape(-1, _ATTENTION_TILE_WIDTH)
+        if self.single_row_tiles:
+            is_single = rows.counts[tiles.owners] == 1
+            single = fields[is_single]
+            section[: len(single)] = single
+            section = section[self.single_row_tiles :]
+            fields = fields[~is_single]
+        section[: len(fields)] = fields
 
     def _fill_lora(self, table: _Table, kind: str, runs: AdapterRuns) -> None:
         owners, offsets, counts = split_into_tiles(runs.counts, self.lora_tile_rows)

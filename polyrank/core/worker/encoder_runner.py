@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from polyrank.core.scheduler.output import Drop, Encode, EncoderOp, Project, Supply
 from polyrank.core.worker.input_batch import PlacedChunks
+from polyrank.core.worker.media_metadata import rows_of_item
 from polyrank.core.worker.staging import upload
-from polyrank.layers.batch import GridRows, MediaRows
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.memory.slots import Stack
 from polyrank.lora.targets import Part, projector_of, tower_of
@@ -44,34 +44,14 @@ class EncoderRunner:
             case Supply(key, modality, rows):
                 self.embeddings[key] = self._encoders[modality].on_device(rows)
 
-    def media_rows(self, chunks: PlacedChunks) -> list[MediaRows]:
-        """The chunks' embeddings. They are placed by position, since a prompt may hold a placeholder's id as text."""
-        media = []
-        for row, chunk in chunks:
-            for key, positions in chunk.media:
-                rows = [row + position - chunk.start for position in positions.within(chunk.start, chunk.end)]
-                first = positions.count_before(chunk.start)
-                embeddings = self.embeddings[key][first : first + len(rows)]
-                media.append(MediaRows(upload(rows, torch.int64, self._device), embeddings))
-        return media
-
-    def grid_rows(self, chunks: PlacedChunks) -> list[GridRows]:
-        """The M-RoPE positions of the chunks' images and videos."""
-        grids = []
-        for row, chunk in chunks:
-            rope_offset = chunk.rope_offset
-            for _, item in chunk.media:
-                if not item.grid:
-                    continue
-                for run in item.grids_within(chunk.start, chunk.end):
-                    start = max(chunk.start, run.start)
-                    offsets = np.arange(start, min(chunk.end, run.stop)) - run.start
-                    frames, lines, columns = np.unravel_index(offsets, (len(item.times), *item.grid))
-                    axes = np.stack([np.take(item.times, frames), lines, columns], axis=1)
-                    positions = upload(run.start + rope_offset + axes, torch.int64, self._device)
-                    grids.append(GridRows(row + start - chunk.start, positions))
-                    rope_offset -= item.run_shift
-        return grids
+    def place_embeddings(self, out: Tensor, chunks: PlacedChunks) -> None:
+        """Writes the chunks' embeddings to their rows of `out`. Levels that an embedding lacks are zeros."""
+        for first_row, chunk in chunks:
+            for key, item in chunk.media:
+                rows = upload(rows_of_item(first_row, chunk, item), torch.int64, self._device)
+                first = item.count_before(chunk.start)
+                embeddings = self.embeddings[key][first : first + len(rows)].to(out.dtype)
+                out.index_copy_(0, rows, functional.pad(embeddings, (0, out.shape[1] - embeddings.shape[1])))
 
     def _project(self, op: Project) -> None:
         encoder = self._encoders[op.modality]

@@ -1,26 +1,30 @@
 """A model together with the device memory that every step reuses."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from polyrank.core.kv_cache.groups import CacheGroup
 from polyrank.core.worker.batch_descriptor import BatchDescriptor
+from polyrank.core.worker.block_tables import BlockTables
 from polyrank.core.worker.cache_memory import CacheMemory
 from polyrank.core.worker.input_batch import InputBatch
+from polyrank.core.worker.staging import StagingBuffer
 from polyrank.kernels.interface import LoraRows, LoraTable
 from polyrank.layers.batch import Batch
 from polyrank.layers.cache_spec import RecurrentSpec, attention_specs
 from polyrank.layers.workspace import Workspace
 from polyrank.models.model import Model
 
+MOST_LONG_RUNS = 16  # `attention_metadata.long_runs` that a padded mixed step has room for
+
 
 class ForwardPass:
-    """Owns the caches, the workspace, the logits and the step's table of integers. Their addresses never change.
+    """Owns the caches, the block tables, the workspace, the logits and the step's table. Their addresses never change.
 
-    `block_table_pages` is the most that all the block tables of a step list together. A step has at most
-    `max_outputs` sequences, which is also the number of batch slots.
+    A step has at most `max_outputs` sequences, which is also the number of batch slots. An embedding of media has up to
+    `media_levels` times the hidden size.
     """
 
     def __init__(
@@ -32,13 +36,17 @@ class ForwardPass:
         kv_pages: int,
         max_rows: int,
         max_outputs: int,
-        block_table_pages: int,
         kv_dtype: torch.dtype | None = None,
+        max_length: int,
+        media_levels: int = 0,
     ) -> None:
         kernels = model.kernels
         self.model = model
         self.adapters = adapters
+        self.max_rows = max_rows
+        self.max_outputs = max_outputs
         self.kv_columns = sum(group.columns for group in groups)
+        self.block_tables = BlockTables(kernels.device, max_outputs, self.kv_columns, max_length)
 
         self.cache = CacheMemory(model, groups, kv_pages, batch_slots=max_outputs, dtype=kv_dtype)
         self.kv = self.cache.kv
@@ -51,8 +59,13 @@ class ForwardPass:
         logit_columns = model.vocabulary.rows if model.vocabulary.head else 0
         self.logits = kernels.empty((max_outputs, logit_columns), kernels.activation_dtype)
         self._output_states = kernels.empty((max_outputs, model.hidden_states.width), model.hidden_states.dtype)
+        self.media_embeddings = None
+        if media_levels:
+            shape = max_rows, media_levels * model.residual.width
+            self.media_embeddings = kernels.empty(shape, kernels.activation_dtype)
         largest = self.padded(max_rows, lora_tile_rows=1, adapted=True, embedding_head_lora=True)
-        self.table = kernels.empty((largest.table_size(block_table_pages),), torch.int32)
+        largest = replace(largest, attention_tiles=2 * max_rows, media=True)
+        self.table = kernels.empty((largest.table_size,), torch.int32)
 
     def describe(self, rows: InputBatch) -> BatchDescriptor:
         """The descriptor that fits these rows exactly, for a step that is not captured."""
@@ -74,12 +87,46 @@ class ForwardPass:
             recurrent_spans=rows if self.recurrent else 0,
         )
 
-    def set_table(self, table: Tensor) -> None:
+    def padded_mixed(self, rows: int, adapted: bool, embedding_head_lora: bool) -> BatchDescriptor:
+        """A descriptor that holds any step of up to `rows` tokens that has at most `MOST_LONG_RUNS`."""
+        sequences = min(rows, self.max_outputs)
+        lora_tile_rows = self.model.kernels.lora_tile_rows(1)
+        tall_tiles = min(rows, rows // self.prefill_tile_rows + MOST_LONG_RUNS)
+        return BatchDescriptor(
+            rows=rows,
+            outputs=sequences,
+            attention_tiles=sequences + tall_tiles,
+            attention_tile_rows=self.prefill_tile_rows,
+            single_row_tiles=sequences,
+            lora_tiles=min(rows, sequences + rows // lora_tile_rows) if adapted else 0,
+            lora_tile_rows=lora_tile_rows,
+            head_tiles=sequences if embedding_head_lora else 0,
+            kv_columns=self.kv_columns,
+            recurrent_spans=sequences if self.recurrent else 0,
+            media=True,
+        )
+
+    def stage(self, staging: StagingBuffer, descriptor: BatchDescriptor, rows: InputBatch) -> None:
+        """Does the host's part of a step. Staged steps must all be received, in order."""
+        self.block_tables.stage(staging, rows.block_tables)
+        staging["table"] = descriptor.fill(rows, self.block_tables)
+
+    def receive(self, staging: StagingBuffer) -> None:
+        """Uploads a staged step, and puts its table and its changes to the block tables in place."""
+        staging.send(self.table.device)
+        table = staging["table"]
         self.table[: len(table)].copy_(table)
+        self.block_tables.update(staging)
+
+    def upload(self, descriptor: BatchDescriptor, rows: InputBatch) -> None:
+        """Stages a step and receives it."""
+        staging = StagingBuffer()
+        self.stage(staging, descriptor, rows)
+        self.receive(staging)
 
     def batch(self, descriptor: BatchDescriptor, rows: InputBatch | None = None) -> Batch:
         """A view of the table. Without `rows` it stands for any step of this descriptor, and so may be captured."""
-        return descriptor.view(self.table, self.adapters, rows)
+        return descriptor.view(self.table, self.block_tables, self.adapters, self.media_embeddings, rows)
 
     def calls(self, batch: Batch) -> Callable[[], None]:
         """The step's kernel calls, for `Kernels.run` or `Kernels.capture`. They leave the outputs' logits."""

@@ -2,7 +2,7 @@
 
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,8 @@ Integers = NDArray[np.int64]
 PlacedChunks = Sequence[tuple[int, Chunk]]  # each with its first row
 
 # An entry describes a chunk or a decode. It ends with its adapter stack, as int32 slots and float32 scales.
-_SEQUENCE, _BATCH_SLOT, _START, _COUNT, _ROPE_OFFSET, _PAGES, _SAMPLES, _HEAD_LORA, _SORT_KEY, _STACK = range(10)
+# `_PENDING` says that its token is the batch slot's last sampled one, which only the device has.
+_SEQUENCE, _BATCH_SLOT, _START, _COUNT, _ROPE_OFFSET, _PENDING, _SAMPLES, _HEAD_LORA, _SORT_KEY, _STACK = range(10)
 _ENTRY_HEAD = struct.Struct(f"{_STACK}q")
 _ENTRY_WIDTH = _STACK + MAX_STACK
 _NO_ENTRIES = np.zeros((0, _ENTRY_WIDTH), np.int64)
@@ -37,7 +38,7 @@ def _entry_of(chunk: Chunk) -> bytes:
         chunk.start,
         len(chunk.tokens),
         chunk.rope_offset,
-        len(chunk.pages),
+        chunk.tokens[0] == LAST_SAMPLED,
         chunk.sample is not None,
         chunk.embedding_head_lora,
         hash(chunk.stack),
@@ -60,24 +61,27 @@ class InputBatch:
     """
 
     def __init__(
-        self, chunks: Sequence[Chunk], decodes: Integers = _NO_ENTRIES, decode_pages: Sequence["array[int]"] = ()
+        self,
+        chunks: Sequence[Chunk],
+        decodes: Integers = _NO_ENTRIES,
+        grown_tables: Mapping[int, "array[int]"] | None = None,
     ) -> None:
         self.chunk_entries = np.frombuffer(b"".join(map(_entry_of, chunks)), np.int64).reshape(-1, _ENTRY_WIDTH)
         entries = np.concatenate([self.chunk_entries, decodes]) if chunks else decodes
         order = entries[:, _SORT_KEY].argsort(kind="stable")
-        page_counts = entries[:, _PAGES]
-        self.pages = np.frombuffer(b"".join([*(chunk.pages for chunk in chunks), *decode_pages]), np.int32)
-        self.first_pages = (page_counts.cumsum() - page_counts)[order]  # where each block table starts in `pages`
+        # By batch slot, the block tables that may have changed. A draft token's is last, and holds the earlier ones.
+        self.block_tables = {**(grown_tables or {}), **{chunk.batch_slot: chunk.pages for chunk in chunks}}
 
         entries = entries.take(order, axis=0)
-        self.sequences, self.batch_slots, self.starts, self.counts, self.rope_offsets = entries.T[:_PAGES]
+        self.sequences, self.batch_slots, self.starts, self.counts, self.rope_offsets = entries.T[:_PENDING]
         self.sampling = entries[:, _SAMPLES] != 0
         self.embedding_head_lora = bool(entries[:, _HEAD_LORA].any())
         ends = self.counts.cumsum()
         self.first_rows = ends - self.counts
         self.tokens = int(ends[-1]) if len(ends) else 0
-        self.decoding = self.tokens == len(entries) and not any(chunk.media for chunk in chunks)
-        self.needs_last_sampled = len(decodes) > 0 or any(chunk.tokens[0] == LAST_SAMPLED for chunk in chunks)
+        self.has_media = any(chunk.media for chunk in chunks)
+        self.decoding = self.tokens == len(entries) and not self.has_media
+        self.pending = entries[:, _PENDING].nonzero()[0]  # those whose token is their batch slot's last sampled one
 
         self.chunks: PlacedChunks = []
         self.samples: dict[int, Sample] = {}  # the chunks', by their row of the logits
@@ -111,24 +115,19 @@ class InputBatch:
 
 
 class BatchSlots:
-    """The persistent batch: for each batch slot, the entry and the block table of its next decode."""
+    """The persistent batch: for each batch slot, the entry of its next decode."""
 
     def __init__(self, count: int) -> None:
         self._entries = np.zeros((count, _ENTRY_WIDTH), np.int64)
-        self._pages = [array("i")] * count
 
     def input_batch(self, step: SchedulerOutput) -> InputBatch:
         """Spells a step out. It must be called for every step, in order."""
-        for batch_slot, pages in step.block_tables.items():
-            self._pages[batch_slot] = pages
-            self._entries[batch_slot, _PAGES] = len(pages)
         decode_slots = np.array(step.decode_slots, np.intp)
-        decode_pages = [self._pages[batch_slot] for batch_slot in step.decode_slots]
-        rows = InputBatch(step.chunks, self._entries.take(decode_slots, axis=0), decode_pages)
+        rows = InputBatch(step.chunks, self._entries.take(decode_slots, axis=0), step.block_tables)
         self._entries[:, _START][decode_slots] += 1
         for chunk, entry in zip(step.chunks, rows.chunk_entries, strict=True):
-            self._pages[chunk.batch_slot] = chunk.pages
             self._entries[chunk.batch_slot] = entry
             self._entries[chunk.batch_slot, _START] = chunk.end
             self._entries[chunk.batch_slot, _COUNT] = 1
+            self._entries[chunk.batch_slot, _PENDING] = True
         return rows

@@ -125,7 +125,9 @@ def plan_capacity(
     page_bytes = cache.page_bytes
     on_gpu = model.decoder.kernels.device.type == "cuda"
     if on_gpu:
-        free = _free_gpu_bytes(config, model.decoder, limits) - media_bytes
+        # A step's embeddings of media, and a float32 copy on their way into the residual.
+        step_media_bytes = 2 * limits.max_chunk * model.media_levels * model.decoder.residual.row_bytes
+        free = _free_gpu_bytes(config, model.decoder, limits) - media_bytes - step_media_bytes
     else:
         free = host_limits.free_bytes() // config.ranks - media_bytes
     if cache.snapshot_pages:
@@ -236,7 +238,8 @@ def _free_gpu_bytes(config: EngineConfig, model: Model, limits: SchedulerLimits)
     allowed = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(kernels.device)
     workspace = limits.max_chunk * (sum(buffer.row_bytes for buffer in set(model.buffers())) + model.scratch_row_bytes)
     logit_copies = 3 if config.tensor_parallel_size > 1 else 1  # this rank's, all ranks', and those put together
-    sampler_bytes = 48  # a dozen float32 copies of a logit, when every setting is switched on
+    # The token counts, the logits in float32, and three more copies for log-probabilities.
+    sampler_bytes = 20 + kernels.sampling_bytes_per_logit
     logits = (
         limits.sequences * model.vocabulary.size * (logit_copies * kernels.activation_dtype.itemsize + sampler_bytes)
     )

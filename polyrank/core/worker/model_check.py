@@ -59,7 +59,7 @@ def chunked_logits(model: LoadedModel, prompts: list[list[int]], kv_dtype: torch
         kv_pages=2 * pages,
         max_rows=2 * length,
         max_outputs=2 * length,
-        block_table_pages=2 * pages,
+        max_length=length,
         kv_dtype=kv_dtype,
     )
     logits = torch.empty(2, length, forward.logits.shape[1])
@@ -89,7 +89,7 @@ def chunked_logits(model: LoadedModel, prompts: list[list[int]], kv_dtype: torch
 
 def _run_step(forward: ForwardPass, rows: InputBatch, logits: Tensor) -> None:
     descriptor = forward.describe(rows)
-    forward.set_table(torch.from_numpy(descriptor.fill(rows)))
+    forward.upload(descriptor, rows)
     forward.model.kernels.run(forward.calls(forward.batch(descriptor, rows)))
     forward.compute_logits(0, rows.tokens, adapters=None)
     for row, chunk in rows.chunks:

@@ -17,12 +17,11 @@ from polyrank.core.worker import self_check
 from polyrank.core.worker.batch_descriptor import BatchDescriptor
 from polyrank.core.worker.encoder_runner import EncoderRunner
 from polyrank.core.worker.forward_pass import ForwardPass
-from polyrank.core.worker.graphs import DecodeGraphs
+from polyrank.core.worker.graphs import StepGraphs
 from polyrank.core.worker.input_batch import BatchSlots, InputBatch
 from polyrank.core.worker.pooler import Pooler, token_types
 from polyrank.core.worker.sampler import Sampler, SamplingMetadata, score
 from polyrank.core.worker.staging import StagingBuffer
-from polyrank.kernels.interface import ceil_div
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.memory.slots import Load
 from polyrank.models.checkpoint import LoadedModel
@@ -68,7 +67,8 @@ class ModelRunner:
             kv_pages=limits.kv_pages,
             max_rows=limits.max_chunk,
             max_outputs=limits.sequences,
-            block_table_pages=limits.sequences * limits.kv_columns * ceil_div(length, limits.page_tokens),
+            max_length=length,
+            media_levels=model.media_levels,
         )
         self._logits = self.forward.logits  # of the whole vocabulary
         self._batch_slots = BatchSlots(limits.sequences)
@@ -77,8 +77,9 @@ class ModelRunner:
         self._pooler = Pooler(model.heads, pool) if model.heads else None
         self.graphs = None
         if model.decoder.capturable and not eager:
-            self.graphs = DecodeGraphs(self.forward, limits.sequences, may_fall_back=check_graphs)
-        self._graph_check_rows = min(3, limits.sequences, length) if check_graphs else 0
+            self.graphs = StepGraphs(self.forward, may_fall_back=check_graphs)
+        self._check_graphs = check_graphs
+        self._length = length
         self._cpu_queue: ThreadPoolExecutor | None = None
         self.steps_by_adapters: Counter[int] = Counter()  # by the distinct adapters or stacks in them
 
@@ -96,11 +97,10 @@ class ModelRunner:
         self._compile_kernels()
         if not self.graphs:
             return
-        for descriptor in self.graphs.descriptors():
-            self._run_padding(descriptor, captured=True)
-        if not self._graph_check_rows or self.graphs.fell_back:
+        self.graphs.capture_all()
+        if not self._check_graphs or self.graphs.fell_back:
             return
-        if not self_check.graphs_are_right(self.graphs, self.forward, self.model.layout, self._graph_check_rows):
+        if not self_check.graphs_are_right(self.graphs, self.forward, self.model.layout, self._length):
             self.graphs.fall_back("its replay gives wrong results")
 
     def overlap(self) -> None:
@@ -122,6 +122,7 @@ class ModelRunner:
         if self._cpu_queue:
             self._cpu_queue.submit(lambda: None).result()
         self.encoder_runner.clear()
+        self.forward.block_tables.clear()
         self._pool.wait_for_copies()
         if self.device.type == "cuda":
             torch.cuda.synchronize()
@@ -138,41 +139,40 @@ class ModelRunner:
     def _compile_kernels(self) -> None:
         """Runs one row of padding with each tile height and each kind of adapter."""
         kernels = self._kernels
-        max_rows = len(self.forward.work[self.model.decoder.hidden_states])
         attention_heights = 1, self.forward.prefill_tile_rows
-        lora_heights = kernels.lora_tile_rows(1), kernels.lora_tile_rows(max_rows)
+        lora_heights = kernels.lora_tile_rows(1), kernels.lora_tile_rows(self.forward.max_rows)
         for attention_rows, lora_rows, head_lora in itertools.product(attention_heights, lora_heights, (False, True)):
             descriptor = self.forward.padded(1, lora_rows, adapted=True, embedding_head_lora=head_lora)
-            self._run_padding(replace(descriptor, attention_tile_rows=attention_rows), captured=False)
+            self._run_padding(replace(descriptor, attention_tile_rows=attention_rows))
         for linear in self.model.linears():
             kernels.warm_up_linear(linear.weight, linear.bias, self._pool.table, linear.first_target, linear.widths)
         for layer, choices in self.model.decoder.experts():
             kernels.warm_up_experts(layer, choices, self._pool.table)
+        if self.samples and self.device.type == "cuda":
+            self_check.run_sampling_kernels(kernels, self.model.decoder.vocabulary.size)
 
-    def _run_padding(self, descriptor: BatchDescriptor, captured: bool) -> None:
+    def _run_padding(self, descriptor: BatchDescriptor) -> None:
         rows = InputBatch([])
         staging = StagingBuffer()
-        staging["table"] = descriptor.fill(rows)
-        self._execute(PreparedStep(SchedulerOutput(), rows, descriptor, captured, staging))
+        self.forward.stage(staging, descriptor, rows)
+        self._execute(PreparedStep(SchedulerOutput(), rows, descriptor, captured=False, staging=staging))
 
     def _prepare(self, step: SchedulerOutput) -> PreparedStep:
         rows = self._batch_slots.input_batch(step)
-        stacks = len(rows.runs.counts)
-        if self.graphs and rows.decoding and rows.tokens:
-            captured = True
-            descriptor = self.graphs.descriptor(rows.tokens, stacks > 0, rows.embedding_head_lora)
-        else:
-            captured = False
-            descriptor = self.forward.describe(rows)
+        padded = self.graphs.descriptor(rows) if self.graphs else None
+        descriptor = padded or self.forward.describe(rows)
         staging = StagingBuffer()
-        staging["table"] = descriptor.fill(rows)
+        self.forward.stage(staging, descriptor, rows)
+        if len(rows.pending):
+            staging["pending rows"] = rows.first_rows[rows.pending]
+            staging["pending slots"] = rows.batch_slots[rows.pending]
         if rows.tokens:
-            self.steps_by_adapters[stacks] += 1
+            self.steps_by_adapters[len(rows.runs.counts)] += 1
         sampling_slots = rows.batch_slots[rows.sampling]
         sampling = None
         if self.samples and len(sampling_slots):
             sampling = self.sampler.prepare(staging, sampling_slots, rows.samples)
-        return PreparedStep(step, rows, descriptor, captured, staging, sampling)
+        return PreparedStep(step, rows, descriptor, padded is not None, staging, sampling)
 
     def _execute(self, prepared: PreparedStep) -> Wait:
         step = prepared.step
@@ -188,10 +188,10 @@ class ModelRunner:
             self.forward.cache.restore_state(restore)
         if step.copies:
             self.forward.cache.copy_pages(step.copies)
+        if prepared.descriptor.rows or prepared.rows.block_tables:
+            self.forward.receive(prepared.staging)
         if prepared.descriptor.rows:
             with tracing.span("decode" if prepared.rows.decoding else "prefill", "runner"):
-                prepared.staging.send(self.device)
-                self.forward.set_table(prepared.staging["table"])
                 self._receive_inputs(prepared)
                 self._run_model(prepared)
                 self._send_outputs(prepared)
@@ -208,21 +208,21 @@ class ModelRunner:
 
     def _receive_inputs(self, prepared: PreparedStep) -> None:
         """Fills in the tokens that the host did not know yet."""
-        if prepared.rows.needs_last_sampled:
-            self.sampler.fill_in_last_sampled(self.forward.table[: prepared.descriptor.rows])
+        if len(prepared.rows.pending):
+            staging = prepared.staging
+            self.sampler.fill_in_last_sampled(self.forward.table, staging["pending rows"], staging["pending slots"])
 
     def _run_model(self, prepared: PreparedStep) -> None:
+        forward = self.forward
+        if prepared.rows.has_media and forward.media_embeddings is not None:
+            self.encoder_runner.place_embeddings(forward.media_embeddings, prepared.rows.chunks)
         if prepared.captured and self.graphs:
             self.graphs.replay(prepared.descriptor)
             return
-        chunks = prepared.rows.chunks
-        batch = self.forward.batch(prepared.descriptor, prepared.rows)
-        if any(chunk.media for _, chunk in chunks):
-            encoder_runner = self.encoder_runner
-            batch = replace(batch, media=encoder_runner.media_rows(chunks), grids=encoder_runner.grid_rows(chunks))
-        if (types := token_types(chunks, len(batch.tokens), self.device)) is not None:
+        batch = forward.batch(prepared.descriptor, prepared.rows)
+        if (types := token_types(prepared.rows.chunks, len(batch.tokens), self.device)) is not None:
             batch = replace(batch, token_types=types)
-        self._kernels.run(self.forward.calls(batch))
+        self._kernels.run(forward.calls(batch))
 
     def _send_outputs(self, prepared: PreparedStep) -> None:
         """For a rank with a shard of the model: passes on what it has computed."""

@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polyrank.core.request import SamplingParams
-from polyrank.core.scheduler.output import LAST_SAMPLED, Sample, Token
+from polyrank.core.scheduler.output import Sample, Token
 from polyrank.core.worker.staging import StagingBuffer, download, upload
 from polyrank.kernels.base import Kernels
 from polyrank.kernels.interface import ceil_div
-from polyrank.kernels.sampling import SamplingInputs
+from polyrank.kernels.sampling import Penalties, SamplingInputs
 from polyrank.structure.constraint import Constraint
 
 _GREEDY_BELOW = 1e-5
@@ -73,7 +73,7 @@ class SamplingMetadata:
 
     rows: int
     alternatives: Mapping[int, int]  # by row, for those that want log-probabilities
-    filters: tuple[int, bool, bool]  # `most_top_k`, `top_p` and `top_p_alone` of `SamplingInputs`
+    filters: tuple[int, bool]  # `most_top_k` and `top_p` of `SamplingInputs`
     constrained: list[ConstrainedRow]
 
 
@@ -90,8 +90,7 @@ class Sampler:
         self._settings = np.zeros((batch_slots, _CONSTRAINED + 1))
         self._streams = np.zeros(batch_slots, np.uint64)
         self._last_tokens = torch.zeros(batch_slots, dtype=torch.int32, device=kernels.device)
-        # Twice a token's count in the answer, plus 1 if it is in the prompt.
-        self._seen = kernels.empty((batch_slots, vocabulary), torch.int32)
+        self._seen = kernels.empty((batch_slots, vocabulary), torch.int32)  # `Penalties.seen`
 
     def prepare(
         self, staging: StagingBuffer, batch_slots: _Integers, samples: Mapping[int, Sample]
@@ -106,12 +105,10 @@ class Sampler:
         staging["batch_slots"] = batch_slots
 
         random_rows = settings[:, _TEMPERATURE].nonzero()[0]
-        filters = 0, False, False
+        filters = 0, False
         if len(random_rows):
             settings[:, _POINT] = uniform(self._streams[batch_slots], indices)
-            top_k = settings[random_rows, _TOP_K]
-            has_top_p = settings[random_rows, _TOP_P] < 1
-            filters = int(top_k.max()), bool(has_top_p.any()), bool((has_top_p & (top_k == 0)).any())
+            filters = int(settings[random_rows, _TOP_K].max()), bool(settings[random_rows, _TOP_P].min() < 1)
         staging["random"] = random_rows
         staging["settings"] = settings[:, : _POINT + 1]
 
@@ -137,10 +134,9 @@ class Sampler:
         places, values = upload([batch_slots, tokens], torch.int32, self._kernels.device)
         self._last_tokens.index_copy_(0, places.long(), values)
 
-    def fill_in_last_sampled(self, tokens: Tensor) -> None:
-        """Replaces each `LAST_SAMPLED - batch slot` by that slot's last token."""
-        batch_slots = (LAST_SAMPLED - tokens).clamp_(min=0)
-        torch.where(tokens < 0, self._last_tokens.index_select(0, batch_slots), tokens, out=tokens)
+    def fill_in_last_sampled(self, tokens: Tensor, rows: Tensor, batch_slots: Tensor) -> None:
+        """Sets these rows of `tokens` to the last tokens of these batch slots."""
+        tokens.index_copy_(0, rows, self._last_tokens.index_select(0, batch_slots))
 
     def sample(
         self, logits: Tensor, metadata: SamplingMetadata, staging: StagingBuffer
@@ -165,7 +161,7 @@ class Sampler:
         tokens = sampled.clamp(min=0)
         self._last_tokens.index_copy_(0, batch_slots, tokens)
         if "penalised" in staging:
-            self._seen[batch_slots[staging["penalised"]], tokens[staging["penalised"]]] += 2
+            self._seen.view(-1).index_add_(0, staging["seen starts"] + tokens, staging["seen steps"])
         results = [sampled]
         if metadata.alternatives:
             results.append(logprobs.gather(1, tokens[staging["reported"], None].long()))
@@ -234,7 +230,9 @@ class Sampler:
         if not len(rows):
             return
         staging["penalised"] = rows
-        staging["penalties"] = settings[rows, _REPETITION:_PENALISED]
+        staging["penalties"] = settings[rows, _REPETITION:_PENALISED].astype(np.float32)
+        staging["seen starts"] = batch_slots * self._vocabulary
+        staging["seen steps"] = 2 * settings[:, _PENALISED].astype(np.int32)
         prompts = {}  # by batch slot
         answers = {}
         drafts = {}  # by the row's place among the penalised
@@ -248,12 +246,14 @@ class Sampler:
             staging["new_slots"] = np.array(list(prompts), np.int64)
             staging["prompts"] = self._flat_places(prompts)
             staging["answers"] = self._flat_places(answers)
-        if drafts:
-            staging["drafts"] = self._flat_places(drafts)
+        draft_table = np.full((len(rows), max(map(len, drafts.values()), default=1)), -1, np.int64)
+        for place, tokens in drafts.items():
+            draft_table[place, : len(tokens)] = tokens
+        staging["drafts"] = draft_table
 
-    def _flat_places(self, tokens_by_row: Mapping[int, Sequence[int]]) -> _Integers:
-        rows = tokens_by_row.items()
-        return np.concatenate([row * self._vocabulary + np.array(tokens, np.int64) for row, tokens in rows])
+    def _flat_places(self, tokens_by_slot: Mapping[int, Sequence[int]]) -> _Integers:
+        slots = tokens_by_slot.items()
+        return np.concatenate([slot * self._vocabulary + np.array(tokens, np.int64) for slot, tokens in slots])
 
     def _grammar_masks(self, metadata: SamplingMetadata) -> Tensor:
         """Computes the masks, which need the last step's tokens. The device is busy with this step's forward pass."""
@@ -264,22 +264,19 @@ class Sampler:
         return upload(masks, torch.int32, self._kernels.device)
 
     def _penalise(self, logits: Tensor, staging: StagingBuffer) -> None:
-        def count(seen: Tensor, places: Tensor) -> None:
-            seen.view(-1).index_add_(0, places, torch.full_like(places, 2, dtype=torch.int32))
-
         if "new_slots" in staging:
+            answers = staging["answers"]
             self._seen.index_fill_(0, staging["new_slots"], 0)
             self._seen.view(-1).index_fill_(0, staging["prompts"], 1)
-            count(self._seen, staging["answers"])
-        rows = staging["penalised"]
-        seen = self._seen[staging["batch_slots"][rows]]
-        if "drafts" in staging:
-            count(seen, staging["drafts"])
-        repetition, frequency, presence = staging["penalties"].float().split(1, dim=1)
-        values = logits[rows]
-        counts = seen >> 1
-        values = torch.where(seen > 0, torch.where(values > 0, values / repetition, values * repetition), values)
-        logits[rows] = values - frequency * counts - presence * (counts > 0)
+            self._seen.view(-1).index_add_(0, answers, torch.full_like(answers, 2, dtype=torch.int32))
+        penalties = Penalties(
+            rows=staging["penalised"],
+            amounts=staging["penalties"],
+            drafts=staging["drafts"],
+            batch_slots=staging["batch_slots"],
+            seen=self._seen,
+        )
+        self._kernels.penalise(logits, penalties)
 
 
 def _sampled_token(wait: Callable[[], list[Any]], row: int) -> int:

@@ -1,4 +1,4 @@
-"""The checks that an engine makes as it starts on a GPU: of each kind of layer's kernels, and of one replayed graph.
+"""The checks that an engine makes as it starts on a GPU: of each kind of kernel, and of two replayed graphs.
 
 They use the model's own weights and the pools' own sizes, so they test the compiled kernels that will serve.
 """
@@ -15,12 +15,16 @@ from polyrank.core.kv_cache.groups import FULL_ATTENTION_ONLY, NULL_PAGE
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.scheduler.output import Chunk, Sample
+from polyrank.core.worker.batch_descriptor import BatchDescriptor
 from polyrank.core.worker.forward_pass import ForwardPass
-from polyrank.core.worker.graphs import DecodeGraphs
+from polyrank.core.worker.graphs import StepGraphs
 from polyrank.core.worker.input_batch import InputBatch
+from polyrank.core.worker.staging import upload
 from polyrank.errors import ConfigError
+from polyrank.kernels.base import Kernels
 from polyrank.kernels.interface import ENTRY, EXPERT_ENTRY, PAGE_TOKENS, ROW_ALIGN, LoraTable, ceil_div, round_up
 from polyrank.kernels.reference import relative_error
+from polyrank.kernels.sampling import Penalties, SamplingInputs
 from polyrank.lora.layout import Layout
 from polyrank.lora.memory.pool import empty_table
 from polyrank.models.checkpoint import LoadedModel
@@ -33,10 +37,13 @@ _LEAST_KERNEL_BOUND = 4e-3  # a program may have allowed TF32, which the referen
 _GRAPH_BOUND = 1 / 16
 _LONG_CHUNK = 1040  # tokens that reach FlashAttention, tall tiles, and dequantised weights
 _MIDDLE_CHUNK = 140  # tokens that reach the tallest tiles of quantised matmuls
+_GRAPH_TOKENS = 7  # of the mixed step; they share one page
 _ADAPTER_RANK = 12
 _ADAPTER_SPREAD = 1 / 8
 _ADAPTER_STACK = ((0, 1.0),)
 _SAMPLE = Sample(SamplingParams(), 0, 0, (), None)
+# Temperature, top-k, top-p, min-p and point, as in `SamplingInputs`.
+_SAMPLING_SETTINGS = (0, 0, 1, 0, 0), (1, 0, 0.9, 0, 0.8), (2, 7, 0.95, 0, 0.6), (1.5, 0, 1, 0.1, 0.9)
 
 
 def _fill_with_noise(tensor: Tensor, spread: float = 1) -> Tensor:
@@ -86,12 +93,39 @@ def _chunk(layout: Layout, start: int, length: int, adapted: bool, kv_columns: i
     )
 
 
-def _run(forward: ForwardPass, chunks: Sequence[Chunk]) -> None:
+def run_sampling_kernels(kernels: Kernels, vocabulary: int) -> None:
+    """Calls each of the sampler's kernels, with every kind of setting."""
+
+    def on_device(values: object, dtype: torch.dtype = torch.int64) -> Tensor:
+        return upload(values, dtype, kernels.device)
+
+    rows = len(_SAMPLING_SETTINGS)
+    # The best logits are about 1/4 apart in any vocabulary, so that rounding is most unlikely to change a token.
+    logits = _fill_with_noise(kernels.empty((rows, vocabulary), torch.float32), spread=vocabulary / 8)
+    penalties = Penalties(
+        rows=on_device([2]),
+        amounts=on_device([[1.5, 0.5, 1]], torch.float32),
+        drafts=on_device([[0]]),
+        batch_slots=on_device([0] * rows),
+        seen=torch.arange(vocabulary, dtype=torch.int32, device=kernels.device)[None] % 4,
+    )
+    kernels.penalise(logits, penalties)
+    inputs = SamplingInputs(
+        settings=on_device(_SAMPLING_SETTINGS, torch.float64),
+        random=on_device([1, 2, 3]),
+        most_top_k=min(7, vocabulary),
+        top_p=True,
+        masks=(on_device([3]), on_device([[0x33333333] * ceil_div(vocabulary, 32)], torch.int32)),
+    )
+    kernels.sample(kernels.empty((rows,), torch.int32), logits, inputs)
+
+
+def _run(forward: ForwardPass, chunks: Sequence[Chunk], padded: BatchDescriptor | None = None) -> None:
     rows = InputBatch(chunks)
-    descriptor = forward.describe(rows)
-    forward.set_table(torch.from_numpy(descriptor.fill(rows)))
+    descriptor = padded or forward.describe(rows)
+    forward.upload(descriptor, rows)
     _fill_with_noise(forward.work[forward.model.residual])  # a later pipeline stage has no embedding to fill it
-    batch = forward.batch(descriptor, rows)
+    batch = forward.batch(descriptor, None if padded else rows)
     forward.model.forward(batch, forward.work.first(descriptor.rows), forward.caches)
 
 
@@ -104,7 +138,7 @@ def check_kernels(model: LoadedModel, limits: SchedulerLimits, length: int) -> N
     adapters = empty_table(kernels, layout, 1, limits.adapter_pages, limits.adapter_rank, stored_pages=1)
     _write_test_adapter(adapters, layout)
     longest = min(_LONG_CHUNK, max(2, limits.step_tokens), length)
-    short = min(5, longest)
+    short = max(1, min(5, longest - 1))
     pages = ceil_div(longest, PAGE_TOKENS)
     forward = ForwardPass(
         model.decoder.abridged(),
@@ -113,7 +147,7 @@ def check_kernels(model: LoadedModel, limits: SchedulerLimits, length: int) -> N
         kv_pages=pages,
         max_rows=longest,
         max_outputs=2,
-        block_table_pages=2 * pages,
+        max_length=longest,
     )
     _fill_with_noise(forward.kv)
     _fill_with_noise(forward.cache.states)
@@ -121,8 +155,11 @@ def check_kernels(model: LoadedModel, limits: SchedulerLimits, length: int) -> N
         _run(forward, [_chunk(layout, 0, longest, adapted=True)])
         if longest > _MIDDLE_CHUNK:
             _run(forward, [_chunk(layout, 0, _MIDDLE_CHUNK, adapted=True)])
-        _run(forward, [_chunk(layout, longest - short, short, adapted=True)])
-        _run(forward, [_chunk(layout, longest - 1, 1, adapted=True), _chunk(layout, 0, 1, adapted=False, batch_slot=1)])
+        decode = _chunk(layout, 0, 1, adapted=False, batch_slot=1)
+        padded = forward.padded_mixed(min(short + 2, longest), adapted=True, embedding_head_lora=False)
+        _run(forward, [_chunk(layout, longest - short, short, adapted=True), decode], padded)
+        _run(forward, [_chunk(layout, longest - 1, 1, adapted=True), decode])
+        run_sampling_kernels(kernels, model.decoder.vocabulary.size)
 
     bound = max(_LEAST_KERNEL_BOUND, _KERNEL_EPSILONS * torch.finfo(kernels.dtype).eps)
     wrong = [f"{name} by {error:.2g}" for name, error in errors.items() if error > bound]
@@ -135,32 +172,43 @@ def check_kernels(model: LoadedModel, limits: SchedulerLimits, length: int) -> N
     logger.info("The self-check of the kernels has passed")
 
 
-def graphs_are_right(graphs: DecodeGraphs, forward: ForwardPass, layout: Layout, rows: int) -> bool:
-    """Whether a graph, which was captured on padding, gives what its checked kernels give eagerly on a real step.
+def graphs_are_right(graphs: StepGraphs, forward: ForwardPass, layout: Layout, length: int) -> bool:
+    """Whether graphs, which were captured on padding, give what their checked kernels give eagerly on real steps.
 
-    It overwrites the first pages of each pool, so no request may have run yet.
+    It tries a decode step and a mixed one. They overwrite the first pages of each pool, so no request may have run yet.
     """
-    model = forward.model
     _write_test_adapter(forward.adapters, layout)
-    chunks = [
-        _chunk(layout, row, 1, adapted=row < 2, kv_columns=forward.kv_columns, batch_slot=row) for row in range(rows)
-    ]
-    descriptor = graphs.descriptor(rows, adapted=True, embedding_head_lora=False)
-    forward.set_table(torch.from_numpy(descriptor.fill(InputBatch(chunks))))
+    tokens = min(_GRAPH_TOKENS, forward.max_rows, length)
+    sequences = min(3, forward.max_outputs, tokens)
+    errors = []
+    for prompt_tokens in 1, tokens - sequences + 1:
+        chunks = [_chunk(layout, 0, prompt_tokens, adapted=True, kv_columns=forward.kv_columns)]
+        for slot in range(1, sequences):
+            start = chunks[-1].end
+            chunks.append(_chunk(layout, start, 1, adapted=slot < 2, kv_columns=forward.kv_columns, batch_slot=slot))
+        errors.append(_replay_error(graphs, forward, InputBatch(chunks)))
+
+    faults = forward.logits.new_tensor([max(errors) > _GRAPH_BOUND], dtype=torch.float32)
+    if forward.model.all_reduce:  # a collective must be captured on all of its ranks, or on none
+        forward.model.all_reduce(faults)
+    return not faults.item()
+
+
+def _replay_error(graphs: StepGraphs, forward: ForwardPass, rows: InputBatch) -> float:
+    model = forward.model
+    descriptor = graphs.descriptor(rows)
+    assert descriptor
+    forward.upload(descriptor, rows)
     residual = forward.work[model.residual][: descriptor.rows]
-    result = (forward.logits if model.placement.last else residual)[:rows]
+    result = forward.logits[: len(rows.counts)] if model.placement.last else residual[: rows.tokens]
 
     results = []
     for run in graphs.run_eagerly, graphs.replay:
         forward.kv[:, NULL_PAGE + 1 : NULL_PAGE + 1 + forward.kv_columns] = 0
-        forward.cache.states[:rows] = 0
+        forward.cache.states[: len(rows.counts)] = 0
         result.zero_()
         _fill_with_noise(residual)
         run(descriptor)
         results.append(result.float().nan_to_num(0, 0, 0))  # tokens that only adapters add have -inf
     expected, replayed = results
-
-    faults = expected.new_tensor([relative_error(replayed, expected) > _GRAPH_BOUND])
-    if model.all_reduce:  # a collective must be captured on all of its ranks, or on none
-        model.all_reduce(faults)
-    return not faults.item()
+    return relative_error(replayed, expected)

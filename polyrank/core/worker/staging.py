@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_ALIGN = 8
+_ALIGN = 16  # Triton compiles again for a pointer that is aligned to less
 _TYPES = {np.dtype(name): getattr(torch, name) for name in ("int32", "int64", "float32", "float64")}
 
 

@@ -8,7 +8,10 @@ from polyrank.kernels.triton.launch.experts import ExpertsLauncher
 from polyrank.kernels.triton.launch.lora import LoraLauncher
 from polyrank.kernels.triton.launch.recurrent import RecurrentLauncher
 from polyrank.kernels.triton.launch.rowwise import RowwiseLauncher
+from polyrank.kernels.triton.launch.sampling import SamplingLauncher
 
 
-class TritonKernels(LoraLauncher, AttentionLauncher, ExpertsLauncher, RecurrentLauncher, RowwiseLauncher):
+class TritonKernels(
+    LoraLauncher, AttentionLauncher, ExpertsLauncher, RecurrentLauncher, RowwiseLauncher, SamplingLauncher
+):
     name = "triton"

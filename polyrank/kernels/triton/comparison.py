@@ -30,7 +30,7 @@ from polyrank.kernels.triton import quantised
 KERNELS = (
     *("embed", "gather", "linear", "lora", "adapt_embedding", "adapt_head", "scale_logits"),
     *("add_norm", "normalise", "select_columns", "gate", "rotate_and_store", "attention"),
-    *("route", "experts", "convolve", "delta_rule"),
+    *("route", "experts", "convolve", "delta_rule", "penalise", "sample"),
 )
 _BLOCK_VALUES = 1 << 25  # the most values of a weight that are converted to float32 at once
 

@@ -13,6 +13,8 @@ from polyrank.core.worker import sampler
 from polyrank.core.worker.staging import StagingBuffer
 from polyrank.kernels.cpu import CpuKernels, usable_instruction_sets
 from polyrank.kernels.reference import ReferenceKernels
+from polyrank.kernels.sampling import Penalties, SamplingInputs
+from tests.kernels.test_kernels import back_end
 
 VOCABULARY = 1501
 
@@ -128,6 +130,68 @@ def test_rows_that_are_not_finite_get_no_token_and_ties_go_to_the_first(make_sam
     draws = [Sample(SamplingParams(temperature=temperature * (row < 5)), 0, 0, (), None) for row in range(6)]
     tokens = [[token.id for token in own] for own in make_sampler(6)(logits, range(6), draws)]
     assert tokens == [[], [], [], [], [VOCABULARY - 1], [300]]
+
+
+def test_tokens_tied_with_the_last_of_top_k_count_for_top_p(make_sampler):
+    """Ties are common among bfloat16 logits. Top-k keeps all six, so the best alone has under half of the mass."""
+    logits = torch.full((1, VOCABULARY), -50.0)
+    logits[0, :6] = torch.tensor([0.0] + [-1.0] * 5)
+    params = SamplingParams(temperature=1, top_k=2, top_p=0.5, logprobs=9)
+    ((token,),) = make_sampler(1, processed_logprobs=True)(logits, [0], [Sample(params, 0, 0, (), None)])
+    assert len(token.top) == 6
+
+
+@pytest.fixture
+def triton(monkeypatch):
+    pytest.importorskip("triton")
+    kernels = back_end("triton", "float32", monkeypatch)
+    kernels.most_sampled_logits = 512  # three blocks, the last of them cut short
+    return kernels
+
+
+def test_the_triton_sampler_gives_torch_s_tokens_and_weights(triton):
+    """The spreads put floors on both sides of the first pivot. Logits are rounded to bfloat16, and so have ties."""
+    rng = random.Random(0)
+    filters = [(0, 1, 0), (0, 0.9, 0), (40, 1, 0), (1400, 0.6, 0), (3, 0.999, 0.05), (0, 0, 0), (0, 0.999999, 0)]
+    settings = [(rng.choice([0.6, 1.4]), *own, rng.random()) for own in filters * 3]
+    spreads = [spread for spread in (0.02, 2, 9) for _ in filters]
+    settings += [(1, 0, 1, 0, 0), (1, 0, 0.5, 0, 1 - 2**-48), (0, 5, 0.5, 0, 0.9), *[(1, 0, 1, 0, 0.5)] * 3]
+    spreads += [1] * 6
+    logits = (torch.randn(len(settings), VOCABULARY) * torch.tensor(spreads)[:, None]).bfloat16().float()
+    logits[-4, [700, 1300]] = 9
+    logits[-3, -1] = torch.nan
+    logits[-2, 600] = torch.inf
+    masks = torch.randint(-(2**31), 2**31, (3, 50), dtype=torch.int32)
+    masks[-1] = 0
+
+    def sample(kernels):
+        own = logits.to(kernels.device, copy=True)
+        table = torch.tensor(settings, dtype=torch.float64, device=own.device)
+        masked = torch.tensor([8, 2, len(own) - 1], device=own.device), masks.to(own.device)
+        tokens = torch.empty(len(own), dtype=torch.int32, device=own.device)
+        kernels.sample(tokens, own, SamplingInputs(table, table[:, 0].nonzero()[:, 0], 1400, True, masked))
+        return tokens.tolist(), own[:-3].cpu()
+
+    tokens, weights = sample(triton)
+    expected_tokens, expected_weights = sample(ReferenceKernels(torch.device("cpu"), torch.float32))
+    assert tokens == expected_tokens
+    assert tokens[-4:] == [700, -1, -1, -1]
+    torch.testing.assert_close(weights, expected_weights, rtol=1e-5, atol=1e-30)
+
+
+def test_the_triton_penalties_are_torch_s(triton):
+    logits = torch.randn(4, VOCABULARY)
+    fields = {
+        "rows": torch.tensor([3, 1]),
+        "amounts": torch.tensor([[1.5, 0.25, 1], [0.5, -2, 0.125]]),
+        "drafts": torch.tensor([[7, 1400, 7], [0, -1, -1]]),
+        "batch_slots": torch.tensor([1, 2, 4, 0]),
+        "seen": torch.randint(-6, 6, (5, VOCABULARY), dtype=torch.int32).clamp(min=0),
+    }
+    own = logits.to(triton.device, copy=True)
+    triton.penalise(own, Penalties(**{name: value.to(triton.device) for name, value in fields.items()}))
+    ReferenceKernels(torch.device("cpu"), torch.float32).penalise(logits, Penalties(**fields))
+    torch.testing.assert_close(own.cpu(), logits)
 
 
 def test_n_choices_differ_and_a_seed_repeats_them(start, lm):

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging.handlers
+import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
@@ -16,6 +17,7 @@ from polyrank.kernels.triton import TritonKernels
 from tests.support.cuda_stand_in import counts
 from tests.support.engines import Gate, eventually, greedy, random_prompt, together
 from tests.support.internals import (
+    runner_of,
     unread_messages,
 )
 from tests.support.pictures import picture, says
@@ -72,6 +74,8 @@ def _serve(engine, seen):
         requests = [_plain(random_prompt(9, 10 * steps + row), "decoder", steps) for row in range(5)]
         with counts.during() as seen[f"{steps} steps"]:
             together(engine, requests)
+    with counts.during() as seen["eager step"]:  # it has too many tokens for a graph
+        together(engine, [_plain(random_prompt(400, seed), "decoder", 1) for seed in (5, 6, 7)])
     widest = SamplingParams(max_tokens=3, temperature=1, top_p=0.9, frequency_penalty=1, logprobs=5, n=128)
     together(engine, [Request(prompt=random_prompt(2000, seed), params=widest) for seed in (3, 4)])
 
@@ -118,6 +122,27 @@ def hybrid_engine(model, adapters, options):
                 together(engine, requests)
         seen["stats"] = engine.stats()
     return seen
+
+
+def arrivals(model, adapters):
+    """Short answers with top-p, from a queue for 16 batch slots. The prompts share a start that ends within a page."""
+    generator = random.Random(0)
+    requests = []
+    for seed in range(200):
+        prompt = random_prompt(21) + random_prompt(generator.randint(1, 40), seed + 1)
+        params = SamplingParams(max_tokens=generator.randint(1, 20), temperature=0.7, top_p=0.9, ignore_eos=True)
+        requests.append(Request(prompt=prompt, adapter=generator.choice([None, *adapters]), params=params))
+
+    with Engine(model, device=DEVICE, dtype="bfloat16", self_check=False, max_num_seqs=16) as engine:
+        for name, folder in adapters.items():
+            engine.add_adapter(name, folder)
+            engine.batch([_plain([1], name, 1)])
+        runner = runner_of(engine)
+        with mock.patch.object(runner, "launch", wraps=runner.launch) as launch, counts.during() as change:
+            together(engine, requests)
+    steps = [call.args[0] for call in launch.call_args_list]
+    with_prompts = sum(any(len(chunk.tokens) > 1 for chunk in step.chunks) for step in steps)
+    return change, len(steps), with_prompts
 
 
 def attention_operations(model):

@@ -1,6 +1,7 @@
 """Launches RoPE and attention: the paged kernel, or FlashAttention for long chunks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -85,6 +86,12 @@ class AttentionLauncher(Launcher):
         causal: bool = False,
         kv_scales: Tensor | None = None,
     ) -> None:
+        if rows.single_row_tiles:  # they take the decode step's kernel, which multiplies far fewer empty rows
+            single = replace(rows, tile_rows=1), range(rows.single_row_tiles)
+            tall = rows, range(rows.single_row_tiles, len(rows.tiles))
+            for own_rows, tiles in single, tall:
+                self._paged_attention(out, qkv, cache, own_rows, heads, window, soft_cap, sinks, causal, kv_scales, tiles)
+            return
         flash_spans = []
         candidates = rows.spans if self._has_flash and not soft_cap and sinks is None else ()
         for span in candidates:

@@ -25,6 +25,8 @@ class Launcher(Kernels):
     is_hopper = True  # the interpreter takes the tiles of an H100
     has_fp8 = True  # instructions that convert and multiply it
     scratch_bytes = SCRATCH_BYTES
+    # Padding costs little while the weights' bytes bound a step, up to about 256 rows. Beyond, it adds under 25%.
+    token_buckets = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 1024 + 1, 128))
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         if device.type == "cpu" and not triton.knobs.runtime.interpret:
