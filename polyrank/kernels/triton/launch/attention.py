@@ -90,7 +90,9 @@ class AttentionLauncher(Launcher):
             single = replace(rows, tile_rows=1), range(rows.single_row_tiles)
             tall = rows, range(rows.single_row_tiles, len(rows.tiles))
             for own_rows, tiles in single, tall:
-                self._paged_attention(out, qkv, cache, own_rows, heads, window, soft_cap, sinks, causal, kv_scales, tiles)
+                self._paged_attention(
+                    out, qkv, cache, own_rows, heads, window, soft_cap, sinks, causal, kv_scales, tiles
+                )
             return
         flash_spans = []
         candidates = rows.spans if self._has_flash and not soft_cap and sinks is None else ()
