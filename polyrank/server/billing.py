@@ -157,6 +157,7 @@ class UsageRecorder:
         self.reservation.close(sum(len(result.prompt_token_ids) for result in results) + tokens["completion_tokens"])
         if results:
             adapters = results[0].adapters
+            named = adapters[len(adapters) - self._named_adapters :]
             now = time.time()
             record = {
                 "id": self.reservation.id,
@@ -164,8 +165,8 @@ class UsageRecorder:
                 "seconds": now - self.reservation.arrived,
                 "tenant": self.reservation.tenant,
                 "key": self._caller.key,
-                "adapter": ",".join(adapter.name for adapter in adapters[len(adapters) - self._named_adapters :])
-                or None,
+                "adapter": ",".join(adapter.name for adapter in named) or None,
+                "version": ",".join(str(adapter.version) for adapter in named) or None,
                 "adapters": [
                     {"name": adapter.name, "version": adapter.version, "digest": adapter.digest} for adapter in adapters
                 ],

@@ -88,8 +88,10 @@ class Ledger:
                 self._unwritten.extendleft(reversed(batch))
                 logger.error("%d usage and audit records wait to be written: %s", len(batch), error)
 
-    def usage(self, period: Period) -> list[Row]:
-        keys = (requests.c.tenant, requests.c.adapter)
+    def usage(self, period: Period, by_version: bool = False) -> list[Row]:
+        keys = [requests.c.tenant, requests.c.adapter]
+        if by_version:
+            keys.append(requests.c.version)
         totals = (func.sum(requests.c[name]).label(name) for name in _TOTALS)
         query = select(*keys, func.count().label("requests"), *totals).where(*period.conditions(requests))
         return self._rows(query.group_by(*keys).order_by(*keys))

@@ -51,12 +51,13 @@ names = Table(
     Column("owner", String, nullable=False),  # a tenant, or empty for the operator
     Column("name", String, nullable=False),
     Column("suspended", Boolean, nullable=False),
-    Column("current", Integer, nullable=False),
+    Column("current", Integer, nullable=False),  # 0 until a version is promoted, if the first was staged
     Column("latest", Integer, nullable=False),  # the highest version that it has ever had
     Column("pinned", Boolean, nullable=False, index=True),
     Column("modality", String, index=True),
     Column("precedence", BigInteger, nullable=False),  # of the names with one modality, the highest applies
     Column("launched", String),  # what the command line last registered under it
+    Column("traffic", JSON(none_as_null=True)),  # during a split, each version's weight
     UniqueConstraint("owner", "name", name="names_owner_name"),
 )
 
@@ -70,6 +71,9 @@ versions = Table(
     Column("kept", Boolean, nullable=False),  # exempt from the limit on versions
     Column("text", JSON),
     Column("details", JSON, nullable=False),  # facts for display
+    Column("status", String, nullable=False, server_default="promoted"),  # or "staged", or "rolled_back"
+    Column("replaced", Integer, nullable=False, server_default="0"),  # highest for the last that ceased to be current
+    Column("suspended_by", String),  # "operator" or "tenant", while this version alone is suspended
 )
 
 tenants = Table(
@@ -108,6 +112,7 @@ requests = Table(
     Column("completion_tokens", Integer, nullable=False),
     Column("media", JSON, nullable=False),
     Column("outcome", String, nullable=False),
+    Column("version", String),  # of each name in `adapter`, joined by commas as those are
 )
 
 audit = Table(

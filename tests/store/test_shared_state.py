@@ -18,6 +18,7 @@ from polyrank import ConfigError
 from polyrank.store import members, schema
 from polyrank.store.state import State
 from tests.support.engines import Gate, checked_engine, eventually, greedy, random_prompt
+from tests.support.formats import downgrade
 from tests.support.internals import (
     host_tier_of,
 )
@@ -214,12 +215,10 @@ def test_format_1_opens_whole_even_on_several_ranks(start, lm, tmp_path):
         engine.tenants.put("acme", {"weight": 3})
         secret = engine.tenants.create_key("acme")[1]
     with closing(sqlite3.connect(tmp_path / "polyrank.sqlite")) as database, database:
-        for table in "changes", "orphans", "members", "buckets", "tickets":
-            database.execute(f"DROP TABLE {table}")
         manifest = json.loads(database.execute("SELECT manifest FROM contents").fetchone()[0])
         del manifest["outline"]
         database.execute("UPDATE contents SET manifest = ?", [json.dumps(manifest)])
-        database.execute("UPDATE alembic_version SET version_num = '1'")
+    downgrade(f"sqlite:///{tmp_path}/polyrank.sqlite", "1")
     engine = start(lm, [], state_dir=tmp_path, tensor_parallel_size=2, device="cpu")
     lm.check(engine.batch([greedy(PROMPT, "A")])[0], "A")
     assert engine.tenants.get(engine.tenants.authenticate(secret.encode()).tenant).weight == 3

@@ -40,7 +40,7 @@ _QUERIES: dict[str, type[BaseModel]] = {
     "/admin/adapters/{name}/rollback": adapters.Owner,
     "/admin/audit": usage.AuditQuery,
     **dict.fromkeys(("/v1/adapters", "/admin/tenants"), schemas.Page),
-    **dict.fromkeys(("/admin/usage", "/v1/usage"), usage.UsageQuery),
+    **dict.fromkeys(("/admin/usage", "/v1/usage"), usage.TotalsQuery),
     **dict.fromkeys(("/admin/usage/requests", "/v1/usage/requests"), usage.RecordsQuery),
 }
 

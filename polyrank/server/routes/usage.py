@@ -38,6 +38,10 @@ class UsageQuery(Strict):
     format: Literal["json", "csv"] = "json"
 
 
+class TotalsQuery(UsageQuery):
+    by: Literal["version"] | None = None  # what to total by, besides tenant and adapter
+
+
 class RecordsQuery(UsageQuery):
     after: str | None = None
     limit: int = Field(1000, ge=1, le=10000)
@@ -100,8 +104,10 @@ def _answer(
 
 
 def usage(request: Request) -> Response:
-    query, period = _read(request, UsageQuery)
-    return _answer(query, engine_of(request).ledger.usage(period), _USAGE)
+    query, period = _read(request, TotalsQuery)
+    by_version = query.by == "version"
+    columns = (*_USAGE, "version") if by_version else _USAGE
+    return _answer(query, engine_of(request).ledger.usage(period, by_version), columns)
 
 
 def records(request: Request) -> Response:
