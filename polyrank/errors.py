@@ -51,6 +51,14 @@ class UnavailableError(EngineError):
     """The engine has stopped or stalled, or the server is shutting down."""
 
 
+class LoadError(EngineError):
+    """An adapter's copy to the device failed. The error that it came from says why."""
+
+    def __init__(self, digest: str) -> None:
+        super().__init__(digest)
+        self.digest = digest
+
+
 class StorageError(PolyrankError):
     """The state folder is full, or damaged."""
 

@@ -84,6 +84,8 @@ class Generation:
         self._min_tokens = params.min_tokens
         self._form = form
         self._prompt_only = prompt_only
+        self._held = False
+        self.keeps_alternatives = True  # in `result`; a caller that has them from the deltas can save their memory
 
     async def stream(self) -> AsyncGenerator[Delta, None]:
         """Runs the request and yields its deltas. Closing or cancelling the stream frees the request.
@@ -119,6 +121,11 @@ class Generation:
         await self.run(lambda delta: None)
         return self.result
 
+    def set_held(self, held: bool) -> None:
+        """Stops generating, for a caller that cannot keep up with the deltas, or goes on."""
+        self._held = held
+        self._core.set_held(list(self._unfinished), held)
+
     @asynccontextmanager
     async def _running(
         self, on_delta: Callable[[Delta], None], on_error: Callable[[Exception], None]
@@ -150,6 +157,8 @@ class Generation:
         for sequence in sequences:
             sequence.weights = weights
         await self._core.submit(sequences, sink)
+        if self._held:
+            self.set_held(True)
 
     def _abort(self) -> None:
         for sequence_id in self._unfinished:
@@ -215,6 +224,8 @@ class Generation:
             self.result.started = self._report.started or time.time()
             self.result.prompt_logprobs = self._report.scores or []
         choice.extend(delta)
+        if not self.keeps_alternatives and delta.tokens and delta.tokens[0].top:
+            choice.tokens[-len(delta.tokens) :] = [token._replace(top=()) for token in delta.tokens]
         return delta
 
     def _parse(self, delta: Delta) -> None:

@@ -63,6 +63,10 @@ class CoreClient(ABC):
     def abort(self, sequence: int) -> None: ...
 
     @abstractmethod
+    def set_held(self, sequences: list[int], held: bool) -> None:
+        """Stops sequences whose reader has fallen behind, or lets them go on."""
+
+    @abstractmethod
     def control(self, name: str, *arguments: Any) -> Future[Any]:
         """Runs a method of `Operations` between two steps, after all that has been submitted or aborted so far.
 
@@ -121,6 +125,9 @@ class ThreadClient(CoreClient):
     def abort(self, sequence: int) -> None:
         self.outputs.forget(sequence)
         self.core.loop.abort(sequence)
+
+    def set_held(self, sequences: list[int], held: bool) -> None:
+        self.core.loop.set_held(sequences, held)
 
     def control(self, name: str, *arguments: Any) -> Future[Any]:
         return self.core.control(name, *arguments)

@@ -114,6 +114,8 @@ class ProcessClient(CoreClient):
         for sequence in sequences:
             sequence.media = items
             self._submitted[sequence.id] = _Submitted(sequence.report, media)
+        for fork in sequences[1:]:  # their prompt is the first's, which thus crosses only once
+            fork.tokens = cast(list[int], Call(list, first.tokens))
         self.outputs.open((sequence.id for sequence in sequences), sink)
         self.check_alive()  # a failure after this finds the sequences open
         self._commands.put((None, "submit", (sequences,)))
@@ -122,6 +124,9 @@ class ProcessClient(CoreClient):
         self.outputs.forget(sequence)
         self._commands.put((None, "abort", (sequence,)))
         self._submitted.pop(sequence, None)
+
+    def set_held(self, sequences: list[int], held: bool) -> None:
+        self._commands.put((None, "set_held", (sequences, held)))
 
     def control(self, name: str, *arguments: Any) -> Future[Any]:
         return self._ask("control", name, *arguments)

@@ -127,6 +127,9 @@ class CoreServer:
         self._reports.pop(sequence, None)
         self._core.loop.abort(sequence)
 
+    def set_held(self, sequences: list[int], held: bool) -> None:
+        self._core.loop.set_held(sequences, held)
+
     def control(self, name: str, *arguments: Any) -> Future[Any]:
         return self._core.control(name, *arguments)
 

@@ -16,6 +16,7 @@ from polyrank.fairness.queues import TenantQueues
 ADAPTER_PATIENCE = 16
 LOOK_AHEAD = 2  # sequences that cannot start yet, but whose adapters are loaded meanwhile
 MOST_MISSES = 64  # sequences whose adapters find no room in one step; then it looks for room for no others
+MOST_MATCHED = 1 << 17  # prompt tokens looked up in the prefix cache in one step; then no other sequence starts
 
 
 class Admission:
@@ -28,6 +29,7 @@ class Admission:
         self._lanes: list[Lane] = []  # from which sequences may still start
         self._blocked: list[Sequence] = []  # found unable to start yet; after the first, none starts
         self._short_of_slots: list[str] = []  # the tenant of each sequence whose adapters have found no room
+        self._matched = 0
 
     def run(self, prefilling: list[Sequence], may_admit: bool) -> None:
         """Gives each turn to the tenant that has had the least service."""
@@ -132,6 +134,9 @@ class Admission:
             return
 
         length = len(sequence.tokens)
+        self._matched += length
+        if self._matched >= MOST_MATCHED:
+            self._lanes = []
         rope_offset = scheduler.limits.rope_offset(length)
         keys = sequence.prefix_keys.of_tokens(sequence.tokens, rope_offset)
         own_match = self._match_own_scope(sequence, keys)

@@ -59,7 +59,7 @@ def recover(scheduler: SchedulerState, failed: SchedulerOutput, error: str) -> l
     involved = [sequence for sequence in survivors if sequence.id in failed.sequences]
     outputs = []
     if len(failed.sequences) > 1:
-        scheduler.suspects.update(involved)
+        scheduler.suspects.update(sequence for sequence in involved if not sequence.held)
     elif involved:
         (culprit,) = involved
         culprit.finish = "error"
@@ -71,7 +71,7 @@ def recover(scheduler: SchedulerState, failed: SchedulerOutput, error: str) -> l
     scheduler.running.clear()
     scheduler.tenants.clear()
     for sequence in reversed(survivors):
-        scheduler.waiting.add(sequence, first=True)
+        scheduler.requeue(sequence)
     scheduler.forget_device_state()
     return outputs
 

@@ -14,7 +14,7 @@ from polyrank.core.scheduler.output import EngineOutput, RunnerOutput, Scheduler
 from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.core.scheduler.watchdog import Watchdog, log_stacks
-from polyrank.errors import UnavailableError
+from polyrank.errors import LoadError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -105,6 +105,9 @@ class EngineLoop:
     def abort(self, sequence: int) -> None:
         self._messages.put(partial(self._abort, sequence))
 
+    def set_held(self, sequences: list[int], held: bool) -> None:
+        self._messages.put(partial(self._set_held, sequences, held))
+
     def between_steps(self, operation: Callable[[], _Value]) -> Future[_Value]:
         """Runs an operation on the engine's thread, once the steps in flight have committed."""
         outcome: Future[_Value] = Future()
@@ -187,6 +190,11 @@ class EngineLoop:
         if number in self._open:
             self.scheduler.abort(self._open.pop(number))
 
+    def _set_held(self, numbers: list[int], held: bool) -> None:
+        for number in reversed(numbers):  # each returns to the front of its queue
+            if number in self._open:
+                self.scheduler.set_held(self._open[number], held)
+
     def _operate(self, operation: Callable[[], _Value], outcome: Future[_Value]) -> None:
         with self._watchdog.step():
             while self._in_flight:
@@ -201,8 +209,13 @@ class EngineLoop:
             outcome.set_exception(error)
 
     def _finish_load(self, number: int, copy: Future[None]) -> None:
-        copy.result()
-        self.scheduler.adapters.land(number)
+        digest = self.scheduler.adapters.land(number)
+        if digest and (error := copy.exception()):
+            self._fail_load(digest, error)
+
+    def _fail_load(self, digest: str, error: BaseException) -> None:
+        logger.error("An adapter could not be copied to the device", exc_info=error)
+        self._deliver(self.scheduler.fail_load(digest, f"An adapter could not be copied to the device: {error!r}"))
 
     def _step(self) -> bool:
         """Launches a step, commits one, or both. Returns False if nothing can happen until the next message."""
@@ -238,9 +251,13 @@ class EngineLoop:
 
     def _recover(self, step: SchedulerOutput, error: Exception) -> None:
         self.scheduler.counts.failed_steps += 1
-        if not step.sequences:  # it only loaded adapters, so there is no request to blame
+        if isinstance(error, LoadError):
+            self._fail_load(error.digest, error.__cause__ or error)
+            step = SchedulerOutput()  # its other sequences are not to blame
+        elif not step.sequences:
             raise error
-        logger.error("A step of %d sequences failed", len(step.sequences), exc_info=error)
+        else:
+            logger.error("A step of %d sequences failed", len(step.sequences), exc_info=error)
         self._in_flight.clear()
         self.runner.reset()
         self._deliver(self.scheduler.recover(step, f"The engine failed on this request: {error!r}"))

@@ -167,5 +167,5 @@ def _preempt(scheduler: SchedulerState, sequence: Sequence) -> None:
     if scheduler.suspects or sequence.state.preempting:  # others may be waiting for its adapter slots
         scheduler.release_adapters(sequence)
     scheduler.free(sequence)
-    scheduler.waiting.add(sequence, first=True)
-    scheduler.counts.preemptions += 1
+    scheduler.requeue(sequence)
+    scheduler.counts.preemptions += not sequence.held

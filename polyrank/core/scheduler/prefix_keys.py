@@ -1,5 +1,6 @@
 """The keys under which a sequence's KV, tower features and media embeddings are cached."""
 
+import copy
 import hashlib
 import itertools
 from collections.abc import Sequence
@@ -53,6 +54,12 @@ class PrefixKeys:
             if start in plan.starts.values():
                 self._prompt_keys[start] = _as_key(active.key(DECODER, ALORA), b"%d" % self._prompt_keys[start])
         self.public_prefixes = self._public_digests(plan.key(DECODER), [*boundaries, *media_ends])
+
+    def fork(self) -> "PrefixKeys":
+        """The keys of another answer to the same prompt."""
+        fork = copy.copy(self)
+        fork.media = list(self.own_media)
+        return fork
 
     def of_tokens(self, tokens: list[int], rope_offset: int) -> list[int]:
         """A key for each token of the prompt and of the answer so far."""

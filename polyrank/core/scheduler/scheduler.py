@@ -27,11 +27,31 @@ class Scheduler(SchedulerState):
             return
         sequence.finish = "abort"
         self.suspects.discard(sequence)
-        if sequence.id not in self.running:
+        if sequence in self.held:
+            self.held.remove(sequence)
+        elif sequence.id not in self.running:
             self.waiting.remove(sequence)
             self.release_adapters(sequence)
         elif not sequence.state.steps_in_flight:
             self.free(sequence)
+
+    def set_held(self, sequence: Sequence, held: bool) -> None:
+        """Stops a sequence whose reader has fallen behind, or lets it go on.
+
+        It is preempted, so it keeps nothing on the device from others, and usually finds its KV in the prefix cache.
+        """
+        if sequence.finish or sequence.held == held:
+            return
+        sequence.held = held
+        self.suspects.discard(sequence)
+        if sequence.id in self.running:
+            sequence.state.preempting |= held
+            return
+        if held:
+            self.waiting.remove(sequence)
+        else:
+            self.held.remove(sequence)
+        self.requeue(sequence)
 
     def schedule(self) -> SchedulerOutput | None:
         """Returns the next step, or None if nothing can be done before a commit, an arrival or the end of a load."""
@@ -73,6 +93,20 @@ class Scheduler(SchedulerState):
 
     def recover(self, failed: SchedulerOutput, error: str) -> list[EngineOutput]:
         return recover(self, failed, error)
+
+    def fail_load(self, digest: str, error: str) -> list[EngineOutput]:
+        """Ends the sequences that an adapter was being copied for. The next that needs it has it copied afresh."""
+        failed = [
+            sequence
+            for sequence in (*self.running.values(), *self.waiting.all)
+            if sequence.holds_adapters
+            and not sequence.finish
+            and any(adapter.digest == digest for adapter in sequence.plan.adapters)
+        ]
+        for sequence in failed:
+            self.abort(sequence)
+        self.adapters.evict(digest)
+        return [EngineOutput(sequence.id, [], "error", error=error) for sequence in failed]
 
     def _split_off_fast_path(self) -> tuple[list[Sequence], list[Sequence]]:
         """Returns the running sequences that need nothing but their next token, and the others."""

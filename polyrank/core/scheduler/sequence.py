@@ -1,5 +1,6 @@
 """A sequence: one prompt and its answer so far, as the scheduler sees them."""
 
+import copy
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -102,6 +103,7 @@ class Sequence:
     holds_adapters: bool = False  # on the device, which it may do while it still waits
     cached_tokens: int | None = None  # at its first admission
     blocked_since: int | None = None  # the step since which it has found no room for its adapters
+    held: bool = False  # its reader has fallen behind, so it is not to run
     finish: Finish | None = None
     prompt_length: int = field(init=False)
     max_length: int = field(init=False)
@@ -112,6 +114,16 @@ class Sequence:
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + self.max_tokens
         self.prefix_keys = PrefixKeys(self.tokens, self.plan, self.media, self.scope, self.boundaries)
+
+    def fork(self, seed: int) -> "Sequence":
+        """Returns another answer to the prompt of a sequence that has not run. The prompt is not hashed again."""
+        fork = copy.copy(self)
+        fork.id = next(_ids)
+        fork.seed = seed
+        fork.tokens = list(self.tokens)
+        fork.report = Report()
+        fork.prefix_keys = self.prefix_keys.fork()
+        return fork
 
     @property
     def answer_length(self) -> int:

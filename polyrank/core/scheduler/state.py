@@ -33,6 +33,7 @@ class SchedulerState:
         self.running: dict[int, Sequence] = {}  # oldest first. One that has finished stays until its steps commit
         self.tenants: dict[str, TenantBatch] = {}  # the same sequences, by tenant
         self.suspects: set[Sequence] = set()  # were in a step that failed; each now runs alone until it samples
+        self.held: set[Sequence] = set()  # neither running nor waiting, until their readers have caught up
         self.step_number = 0
         self._pinned: Collection[str] = ()
         self.forget_device_state()
@@ -77,6 +78,15 @@ class SchedulerState:
         for adapter in sequence.plan.adapters:
             batch.adapters[adapter.digest] += 1
 
+    def requeue(self, sequence: Sequence) -> None:
+        """Puts a sequence that is out of the batch at the front of its queue, unless it is held."""
+        if sequence.held:
+            self.release_adapters(sequence)
+            sequence.blocked_since = None
+            self.held.add(sequence)
+        else:
+            self.waiting.add(sequence, first=True)
+
     def release_adapters(self, sequence: Sequence) -> None:
         if sequence.holds_adapters:
             self.adapters.release(sequence.plan)
@@ -108,6 +118,7 @@ class SchedulerState:
         batch_slots = self.free_batch_slots + [state.batch_slot for state in states]
         assert sorted(batch_slots) == list(range(self.limits.sequences))
         self.waiting.check()
+        assert all(sequence.held and not sequence.holds_adapters for sequence in self.held)
         by_tenant = [sequence.id for batch in self.tenants.values() for sequence in batch.sequences]
         assert sorted(by_tenant) == sorted(self.running)
         for batch in self.tenants.values():

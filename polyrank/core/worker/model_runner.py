@@ -22,6 +22,7 @@ from polyrank.core.worker.input_batch import BatchSlots, InputBatch
 from polyrank.core.worker.pooler import Pooler, token_types
 from polyrank.core.worker.sampler import Sampler, SamplingMetadata, score
 from polyrank.core.worker.staging import StagingBuffer
+from polyrank.errors import LoadError
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.memory.slots import Load
 from polyrank.models.checkpoint import LoadedModel
@@ -200,8 +201,11 @@ class ModelRunner:
     def _load(self, load: Load) -> None:
         if load.background:
             self._pool.load_in_background(load).add_done_callback(partial(self._report_copy, load.number))
-        else:
+            return
+        try:
             self._pool.load(load)
+        except Exception as error:
+            raise LoadError(load.digest) from error
 
     def _report_copy(self, number: int, copy: Future[None]) -> None:
         self.on_copied(number, copy)

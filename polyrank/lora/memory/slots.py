@@ -24,6 +24,7 @@ class Load:
     slot: int
     pages: tuple[int, ...]
     background: bool = False
+    digest: str = ""
     number: int = field(default_factory=itertools.count().__next__)
 
     def of(self, shard: Packed) -> "Load":
@@ -53,7 +54,7 @@ class AdapterSlots:
             self._free(digest)
         for adapter in new:
             pages = tuple(self._free_pages.pop() for _ in range(adapter.page_count))
-            load = Load(weights[adapter.digest], self._free_slots.pop(), pages, background)
+            load = Load(weights[adapter.digest], self._free_slots.pop(), pages, background, adapter.digest)
             loads.append(load)
             self._places[adapter.digest] = load.slot, pages
             if background:
@@ -61,10 +62,12 @@ class AdapterSlots:
                 self._loading[load.number] = adapter.digest
         return loads, len(evicted)
 
-    def land(self, number: int) -> None:
-        """Records that the background load with this number has finished."""
-        if number in self._loading:
-            self.residency.release([self._loading.pop(number)])
+    def land(self, number: int) -> str | None:
+        """Records that a background load has ended. Returns its adapter's digest, unless the load is forgotten."""
+        digest = self._loading.pop(number, None)
+        if digest:
+            self.residency.release([digest])
+        return digest
 
     def is_loading(self, digest: str) -> bool:
         return digest in self._loading.values()
