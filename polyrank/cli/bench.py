@@ -205,6 +205,27 @@ def _bench_startup(arguments: argparse.Namespace) -> None:
     _show(arguments, measure(arguments.model, arguments.repeats, arguments.adapters), table)
 
 
+def _add_bench_embeddings(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_bench_embeddings)
+    add = parser.add_argument
+    add("model", metavar="MODEL", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2")
+    add("--texts", type=positive, default=512)
+    add("--adapters", type=positive, default=16)
+    add("--rank", type=positive, default=16)
+    add("--targets", nargs="+", default=[], metavar="MODULE", help="of the adapters (default: every linear layer)")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="of both")
+    add("--device", default="cpu")
+    add("--repeats", type=positive, default=3)
+    add("--json", type=Path, metavar="FILE", help="also write the figures here")
+
+
+def _bench_embeddings(arguments: argparse.Namespace) -> None:
+    from polyrank.bench.embeddings import Settings, measure, table
+
+    settings = Settings(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Settings)})
+    _show(arguments, measure(settings), table)
+
+
 def add_bench(parser: argparse.ArgumentParser) -> None:
     benches = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_bench_serve(benches.add_parser("serve", help="put streaming load on any OpenAI-style server"))
@@ -221,5 +242,6 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     _add_bench_registry(benches.add_parser("registry", help="measure thousands of adapters, in an engine of its own"))
     _add_bench_tenants(benches.add_parser("tenants", help="measure fairness between tenants, in an engine of its own"))
     _add_bench_structured(benches.add_parser("structured", help="measure what schemas cost the rest of the batch"))
+    _add_bench_embeddings(benches.add_parser("embeddings", help="compare embedding speed with sentence-transformers"))
     add_bench_replicas(benches.add_parser("replicas", help="compare routing policies on real replicas"), real=True)
     add_bench_replicas(benches.add_parser("capacity", help="simulate many replicas, from timed steps"), real=False)
