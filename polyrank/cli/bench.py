@@ -209,7 +209,7 @@ def _add_bench_embeddings(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_bench_embeddings)
     add = parser.add_argument
     add("model", metavar="MODEL", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2")
-    add("--texts", type=positive, default=512)
+    add("--texts", type=positive, default=256)
     add("--adapters", type=positive, default=16)
     add("--rank", type=positive, default=16)
     add("--targets", nargs="+", default=[], metavar="MODULE", help="of the adapters (default: every linear layer)")

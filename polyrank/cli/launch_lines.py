@@ -57,6 +57,7 @@ _SWITCHES = {
     *"--trust-remote-code --specialize-active-lora --use-v2-block-manager".split(),
     *"--fully-sharded-loras --worker-use-ray".split(),
 }
+_POOLING_TASKS = {"--task": ("embed", "embedding", "classify", "score"), "--convert": ("embed",)}
 # For each unsupported flag: the values that are accepted because they change nothing, and advice for any other.
 _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--cpu-offload-gb": (("0",), "Use more devices, or --quantization int8, which halves the weights"),
@@ -65,8 +66,12 @@ _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--load-format": (("auto", "safetensors"), "Only safetensors are read; see --quantization"),
     "--tokenizer-mode": (("auto", "hf"), "Give --tokenizer a folder that has a tokenizer.json"),
     "--tokenizer-revision": ((), "Download that revision, and give --tokenizer its folder"),
-    "--task": (("auto", "generate"), "Polyrank only generates"),
-    "--runner": (("auto", "generate"), "Polyrank only generates"),
+    "--task": (("auto", "generate"), "Use --runner generate or --runner pooling"),
+    "--convert": (("auto", "none"), "Add a classifier as an adapter of task type SEQ_CLS"),
+    **dict.fromkeys(
+        ("--pooler-config", "--override-pooler-config"),
+        ((), "Serve a copy of the model with that in its sentence-transformers files"),
+    ),
     "--response-role": (("assistant",), "The role is always assistant"),
     "--scheduling-policy": (("fcfs", "priority"), "Give tenants weights, and requests a priority"),
     "--num-gpu-blocks-override": ((), "Use --kv-cache-memory-bytes"),
@@ -95,6 +100,7 @@ _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
             "--max-num-batched-tokens": "--chunked-prefill-size --max-batch-prefill-tokens",
             "--no-enable-prefix-caching": "--disable-radix-cache",
             "--enforce-eager": "--disable-cuda-graph",
+            "--runner pooling": "--is-embedding",
             "--quantization": "--quantize",
             "--tensor-parallel-size": "--tp --tp-size --num-shard",
             "--pipeline-parallel-size": "--pp-size",
@@ -157,6 +163,8 @@ def translate(words: Sequence[str]) -> tuple[list[str], list[str]]:
             rest.pop(0)
         if flag in _NOTICES:
             notices.append(f"{flag} has no effect: {_NOTICES[flag]}")
+        elif flag in ("--task", "--convert") and values and values[0] in _POOLING_TASKS[flag]:
+            ours += ["--runner", "pooling"]
         elif flag in _REFUSED:
             accepted, advice = _REFUSED[flag]
             if not values or values[0] not in accepted:

@@ -31,6 +31,7 @@ class PoolingRequest(BaseModel):
     adapters: Sequence[str | Scaled] = ()
     tenant: str = DEFAULT_TENANT
     cache_salt: str | None = None
+    priority: int = Field(0, ge=-(2**63), lt=2**63)  # among the tenant's own requests; the lowest goes first
     truncate_prompt_tokens: int | None = None  # a longer input is cut to this; -1 is the model's maximum
     add_special_tokens: bool | None = None  # by default to texts, but not to token ids or messages
     prompt_name: str | None = None  # one of the model's prompts, in place of its default one

@@ -7,6 +7,7 @@ import pytest
 import tiktoken
 
 from polyrank import RequestError
+from polyrank.cli.launch_lines import translate
 from polyrank.core.frontend.pooling import tiktoken_ids
 from polyrank.server.routes.pooling import BODIES
 from polyrank.server.wire import POOLING_PATHS
@@ -21,6 +22,7 @@ BAD_FOR_ALL = [
     {"truncate_prompt_tokens": 513},
     {"prompt_name": "unknown"},
     {"normalize": False},
+    {"priority": 2**63},
     {"adapters": [{"name": "private"}]},
 ]
 BAD_INPUTS = [
@@ -76,7 +78,7 @@ def client(http):
 def test_each_route_has_every_route_s_guarantees(engine, model, path):
     assert path in POOLING_PATHS
     adapter, body, bad = CASES[path]
-    check_route(engine, model.adapters[adapter], path, body, BAD_FOR_ALL[: 6 if bad else 0] + bad)
+    check_route(engine, model.adapters[adapter], path, body, bad and BAD_FOR_ALL + bad)
 
 
 def test_openai_s_client_with_its_defaults(engine, client):
@@ -146,3 +148,8 @@ def test_labels_scores_and_ranks_have_vllm_s_shapes(engine, http):
     ]
     (result,) = post("/rerank", model="one", query="q", documents=["a"], return_documents=False)["results"]
     assert result.keys() == {"index", "relevance_score"}
+
+
+@pytest.mark.parametrize("words", ["--runner pooling", "--task embed", "--convert=embed"])
+def test_vllm_s_flags_for_pooling(words):
+    assert translate(words.split()) == (["--runner", "pooling"], [])

@@ -28,6 +28,7 @@ _CHANGE_THE_VECTOR = frozenset(
     truncation_side use_activation
     """.split()
 )
+_PASSED_ON = "truncate_prompt_tokens prompt_name chat_template_kwargs cache_salt add_special_tokens priority".split()
 
 
 def _listed(texts: str | list[str]) -> list[str]:
@@ -41,12 +42,12 @@ class _Body(PoolingBody):
     prompt_name: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     cache_salt: str | None = Field(None, max_length=1024)
+    priority: int = 0
     user: str | None = None  # it cannot change the answer
 
     def _request(self, base: str, tenant: str, **fields: Any) -> PoolingRequest:
         selected = self.request(base)
-        shared = {"truncate_prompt_tokens", "prompt_name", "chat_template_kwargs", "cache_salt", "add_special_tokens"}
-        fields = self.model_dump(include=shared) | fields
+        fields = {name: getattr(self, name) for name in _PASSED_ON} | fields
         with validating_request():
             return PoolingRequest(adapter=selected.adapter, adapters=self.adapters, tenant=tenant, **fields)
 

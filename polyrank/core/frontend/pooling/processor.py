@@ -105,6 +105,7 @@ class PoolingProcessor:
             tokens = tokenised.tokens
             pool = self._pool(tokenised, settings, classifier)
             sequence = Sequence(tokens, _NO_SAMPLING, 1, plan=plan.triggered_by(tokens), scope=scope, pool=pool)
+            sequence.priority = request.priority
             generations.append(generation_of(sequence))
         return Pooling(request, generations, settings, classifier, pairs)
 
