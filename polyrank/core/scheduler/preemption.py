@@ -16,6 +16,8 @@ from polyrank.core.scheduler.state import SchedulerState, TenantBatch
 GRACE = 256
 TIME_SLICE = 4096
 
+GROW_AHEAD = 4  # pages for which a decoding sequence allocates at once, while the pool has plenty
+
 
 class Resource(NamedTuple):
     """How to measure one of the resources for which a sequence may be preempted."""
@@ -132,6 +134,8 @@ def _allocate(scheduler: SchedulerState, sequence: Sequence, length: int) -> Seq
     computed = sequence.state.computed_tokens
     # A commit may take `computed` back as far as the last known token.
     kv.free_behind_windows(table, min(computed, len(sequence.tokens) - 1))
+    if computed < sequence.state.decode_until and _grow_ahead(scheduler, sequence, length):
+        return None
     missing = kv.pages_to_grow(table, length, computed)
     if not missing:
         return None
@@ -145,6 +149,21 @@ def _allocate(scheduler: SchedulerState, sequence: Sequence, length: int) -> Seq
             return _least_urgent(own)
     kv.grow(table, length, computed)
     return None
+
+
+def _grow_ahead(scheduler: SchedulerState, sequence: Sequence, length: int) -> bool:
+    """Allocates several pages if nobody would miss them, which costs the host little more than one."""
+    kv = scheduler.kv
+    limits = scheduler.limits
+    state = sequence.state
+    most_pages = GROW_AHEAD * kv.columns
+    if kv.pool.available < 2 * most_pages * limits.sequences:
+        return False
+    if not kv.pool.spares_others(state.block_table.owner, most_pages):
+        return False
+    ahead = min(length + (GROW_AHEAD - 1) * limits.page_tokens, state.decode_until)
+    kv.grow(state.block_table, ahead, state.computed_tokens)
+    return True
 
 
 def _heaviest(scheduler: SchedulerState, batches: list[TenantBatch], resource: Resource) -> TenantBatch | None:
