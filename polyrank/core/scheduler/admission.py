@@ -86,9 +86,10 @@ class Admission:
         self._admit(sequence)
 
     def _block(self, sequence: Sequence) -> None:
-        self._waiting.leave_lane(sequence)
         self._blocked.append(sequence)
-        if len(self._blocked) >= LOOK_AHEAD:
+        if len(self._blocked) < LOOK_AHEAD:
+            self._waiting.leave_lane(sequence)  # until the end of this pass
+        else:
             self._lanes = []
 
     def _acquire_adapters(self, sequence: Sequence) -> bool:

@@ -85,13 +85,15 @@ class WaitingQueue:
 
     def enter_lane(self, sequence: Sequence) -> None:
         """Moves a waiting sequence to the lane that its state calls for."""
-        self.leave_lane(sequence)
         if sequence.holds_adapters or not sequence.plan.stack:
             lane = self.ready
         elif sequence.blocked_since is None:
             lane = self.untried
         else:
             lane = self.short_of_slots
+        if self._lane_of.get(sequence) is lane:
+            return
+        self.leave_lane(sequence)
         tenant = sequence.scope.tenant
         lane.put(tenant, sequence, self.all.queues[tenant].place_of[sequence])
         self._lane_of[sequence] = lane

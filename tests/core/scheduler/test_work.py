@@ -210,6 +210,18 @@ def test_a_full_cache_leaves_no_batch_slot_empty_among_many_tenants():
     assert len(scheduler.running) == 32
 
 
+@pytest.mark.parametrize(("kv_pages", "allocations"), [(200, 4), (40, 16)], ids=["plenty", "scarce"])
+def test_a_decoding_sequence_allocates_ahead_only_while_pages_are_plenty(kv_pages, allocations, monkeypatch):
+    scheduler = Scheduler(replace(ROOMY, kv_pages=kv_pages))
+    sequence = add(scheduler, [1], max_tokens=17 * PAGE)
+    run(scheduler)
+    counts = []
+    allocate = scheduler.kv.pool.allocate
+    monkeypatch.setattr(scheduler.kv.pool, "allocate", lambda owner, n: counts.append(n) or allocate(owner, n))
+    run(scheduler, sequence.max_tokens - 1)
+    assert (len(counts), sum(counts)) == (allocations, 16)
+
+
 class AtOnce(Executor):
     def __init__(self, *_, **__):
         pass
