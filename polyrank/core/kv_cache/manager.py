@@ -67,6 +67,7 @@ class KVCacheManager:
         self._snapshot_pages = snapshot_pages
         self._groups = list(enumerate(groups))
         self._window_groups = [(number, group) for number, group in self._groups if group.window is not None]
+        self.has_windows = bool(self._window_groups)
         self._first_columns = [sum(group.columns for group in groups[:number]) for number in range(len(groups))]
         self._empty_entry = array("i", [NULL_PAGE] * self.columns)
         self._root = Node((), None, [None] * (len(groups) + 1))

@@ -157,6 +157,8 @@ def _grow_ahead(scheduler: SchedulerState, sequence: Sequence, length: int) -> b
     limits = scheduler.limits
     state = sequence.state
     most_pages = GROW_AHEAD * kv.columns
+    if kv.has_windows:  # they would keep the pages behind the window for longer
+        return False
     if kv.pool.available < 2 * most_pages * limits.sequences:
         return False
     if not kv.pool.spares_others(state.block_table.owner, most_pages):
