@@ -115,7 +115,7 @@ def test_a_cached_prefix_is_not_matched_again_in_each_step_of_a_wait_for_kv():
         assert waiter.cached_tokens == len(document)
         return sum(counts)
 
-    assert lines(500) == lines(10)
+    assert lines(1000) == lines(100)
 
 
 def test_a_wait_for_kv_ends_when_a_sequence_that_starts_shares_the_pages():
