@@ -75,7 +75,15 @@ class Generation:
         self._unsent = sequences
         self._unfinished = {sequence.id: index for index, sequence in enumerate(sequences)}  # to the choice's index
         self._detokenizers = [
-            IncrementalDetokenizer(codec, prompt, params.stop, params.skip_special_tokens, form.markers)
+            IncrementalDetokenizer(
+                codec,
+                prompt,
+                params.stop,
+                params.skip_special_tokens,
+                form.markers,
+                include_stop=params.include_stop_str_in_output,
+                spaces_between_special_tokens=params.spaces_between_special_tokens,
+            )
             for _ in sequences
         ]
         self._parsers = [form.parser() for _ in sequences if form.markers]
@@ -189,6 +197,8 @@ class Generation:
 
     def _read(self, output: EngineOutput) -> Delta:
         if output.error is not None:
+            if output.finish == "grammar_error" and not self._form.constrains:
+                raise RequestError(output.error)
             if output.finish == "grammar_error":
                 raise RequestError(f"The grammar could not be followed: {output.error[:500]}", self._form.field)
             if output.finish:
@@ -199,7 +209,8 @@ class Generation:
         detokenizer = self._detokenizers[index]
         delta = Delta(index)
         length = len(choice.tokens)
-        stop_token_at = length + len(output.tokens) if output.finish == "stop" else None
+        hides_stop_token = output.finish == "stop" and not self.params.include_stop_str_in_output
+        stop_token_at = length + len(output.tokens) if hides_stop_token else None
         for token in () if self._prompt_only else output.tokens:
             length += 1
             delta.tokens.append(token)

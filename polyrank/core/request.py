@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
@@ -33,8 +33,12 @@ class SamplingParams(BaseModel):
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)  # how many alternatives to give with each token's own
     stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64, fail_fast=True)
     stop_token_ids: list[NonNegativeInt] = Field([], max_length=1024, fail_fast=True)
+    include_stop_str_in_output: bool = False  # the stop string, or the stop token's text, ends the answer
     ignore_eos: bool = False
+    allowed_token_ids: list[NonNegativeInt] | None = Field(None, min_length=1, max_length=1 << 19, fail_fast=True)
+    bad_words: list[Annotated[str, Field(max_length=128, pattern=r"\S")]] = Field([], max_length=256, fail_fast=True)
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # if they are shown, and the tokenizer's decoder puts spaces there
     structured_outputs: StructuredOutputs | None = None
 
     @field_validator("stop", mode="before")
@@ -86,12 +90,19 @@ class Request:
     reasoning_effort: str | None = None
     add_special_tokens: bool | None = None  # by default, unless the chat template writes them
     prompt_logprobs: bool = False  # report the prompt's tokens too, with `params.logprobs` alternatives
+    truncate_prompt_tokens: int | None = None  # cut the prompt to this many tokens, or with -1 to as many as fit
+    truncation_side: Literal["left", "right"] = "left"  # the end that is cut
     prompt_only: bool = False  # generate nothing
     fit_max_tokens: bool = False  # lower a `max_tokens` that the context has no room for, rather than refuse it
 
     def __post_init__(self) -> None:
         if not isinstance(self.priority, int) or not -(2**63) <= self.priority < 2**63:
             raise RequestError("priority must be a signed integer of 64 bits", "priority")
+        limit = self.truncate_prompt_tokens
+        if limit is not None and not (isinstance(limit, int) and (limit > 0 or limit == -1)):
+            raise RequestError("truncate_prompt_tokens must be a positive integer, or -1", "truncate_prompt_tokens")
+        if self.truncation_side not in ("left", "right"):
+            raise RequestError("truncation_side must be left or right", "truncation_side")
 
     @property
     def tool_use(self) -> ToolUse:

@@ -31,6 +31,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     "include_stop_str_in_output": (False,),
     "spaces_between_special_tokens": (True,),
+    "bad_words": ([],),
+    "watermarking": (False,),
     "include_obfuscation": (False,),
     "verbosity": ("medium",),
 }
@@ -43,6 +45,7 @@ _CHANGE_THE_ANSWER = frozenset(
     logits_processors media_io_kwargs merged_adapters modalities no_stop_trim prompt_embeds prompt_logprobs regex
     return_tokens_as_token_ids spaces_between_special_tokens stop_regex structural_tag suffix thinking_token_budget
     truncate_prompt_tokens use_beam_search verbosity web_search_options
+    logprob_token_ids repetition_detection truncation_side watermarking
     """.split()
 )
 

@@ -195,6 +195,8 @@ class InferenceBody(Selecting, SamplingParams):
     return_token_ids: bool = False
     cache_salt: str | None = Field(None, max_length=1024)
     priority: int = 0
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
     response_format: ResponseFormat = ResponseFormat(type="text")
     # vLLM's earlier names for the fields of structured_outputs.
     guided_json: dict[str, Any] | str | None = None
@@ -236,7 +238,8 @@ class InferenceBody(Selecting, SamplingParams):
         own = {name: getattr(self, name) for name in SamplingParams.model_fields}
         with validating_request():
             params = SamplingParams(**own | {"structured_outputs": structure} | changes)
-        return self.request(base, params=params, cache_salt=self.cache_salt, priority=self.priority, **fields)
+        fields |= self.model_dump(include={"cache_salt", "priority", "truncate_prompt_tokens", "truncation_side"})
+        return self.request(base, params=params, **fields)
 
 
 class CompletionBody(InferenceBody):

@@ -26,6 +26,7 @@ from tests.support.failures import ENGINE_DIED
 from tests.support.internals import adapters_kept, core_client_of
 from tests.support.oracle import TOLERANCE
 from tests.support.pictures import picture, says
+from tests.support.restricted import RESTRICTED, check_restricted
 from tests.support.serving import serving
 
 SMALL = {"dtype": "float32", "lora_memory_bytes": 8 << 20, "kv_cache_memory_bytes": 2 << 20, "engine_process": "on"}
@@ -68,6 +69,14 @@ def test_plain_tokens_and_prompt_scores_arrive(engine, vlm):
     for choice in result.choices:
         assert choice.token_ids == vlm.logprobs("A", prompt, choice.token_ids).argmax(1).tolist()
         assert (len(choice.tokens), choice.finish_reason) == (9, "length")
+
+
+def test_tokens_are_restricted_there(engine, vlm):
+    check_restricted(vlm, engine.generate(random_prompt(9), "A", params=RESTRICTED), "A")
+    result = engine.generate("x", n=2, bad_words=["a"], structured_outputs={"regex": "[ab]{3}"})
+    assert [choice.text for choice in result.choices] == ["bbb", "bbb"]
+    with pytest.raises(RequestError, match="no choice for token 2"):
+        engine.generate("x", allowed_token_ids=[97], bad_words=["aa"])
 
 
 def test_grammars_are_compiled_and_followed_there(engine):

@@ -14,7 +14,7 @@ class IncrementalDetokenizer:
     """Decodes an answer as its tokens arrive.
 
     It holds back an incomplete character, and any text that may be the start of a stop string. The special tokens in
-    `markers` are never skipped.
+    `markers` are never skipped. With `include_stop`, the text ends after a stop string rather than before it.
     """
 
     def __init__(
@@ -24,9 +24,14 @@ class IncrementalDetokenizer:
         stops: Sequence[str],
         skip_special_tokens: bool,
         markers: Collection[str] = (),
+        include_stop: bool = False,
+        spaces_between_special_tokens: bool = True,
     ) -> None:
         self._tokenizer = tokenizer
         self._stops = stops
+        self._include_stop = include_stop
+        self._unspaced = {} if skip_special_tokens or spaces_between_special_tokens else tokenizer.added_tokens
+        self._last_token = -1
         self._skip = skip_special_tokens and not markers
         self._hidden = tokenizer.special_tokens(markers) if skip_special_tokens and markers else None
         self._context = list(prompt[-_CONTEXT_TOKENS:])  # decoded with the new tokens, for the spaces between them
@@ -43,6 +48,10 @@ class IncrementalDetokenizer:
         piece = self._tokenizer.pieces.get(token)
         if piece is None:
             piece = self._tokenizer.piece(token)
+        if self._unspaced:
+            if self._last_token in self._unspaced:
+                piece = self._unspaced.get(token, piece)
+            self._last_token = token
         if piece and not self._pending:
             self._context = [token]
             return self._release(piece, may_stop)
@@ -87,7 +96,7 @@ class IncrementalDetokenizer:
             self._held = ""
             end, start = min(found)
             self.stop_string = text[start:end]
-            return text[:start]
+            return text[: end if self._include_stop else start]
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         hold_from = next(starts, len(text))
         self._held = text[hold_from:]

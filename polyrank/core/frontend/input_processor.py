@@ -16,7 +16,7 @@ from polyrank.core.frontend.text_profile import TextProfile, TextProfiles
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.generation import Generation
 from polyrank.core.pooling import PoolingRequest
-from polyrank.core.request import Request
+from polyrank.core.request import Request, SamplingParams
 from polyrank.core.scheduler import sequence
 from polyrank.errors import RequestError
 from polyrank.fairness import FairExecutor
@@ -26,11 +26,15 @@ from polyrank.models.checkpoint import Checkpoint
 from polyrank.structure.constraint import Constraint
 from polyrank.structure.form import AnswerFormat
 from polyrank.structure.formats.base import plain_text
+from polyrank.structure.token_filter import TokenFilter, TokenRules
 from polyrank.tenants.directory import Directory
 from polyrank.tenants.scope import Scope
 
 _COMPILERS = 2
 _MOST_TOKENIZED = 1 << 20
+
+# The prompts of one call share their rules. The key is the identity of the parameters, the tokenizer and its size.
+_KnownRules = dict[tuple[int, Tokenizer, int], TokenRules]
 
 
 def _answer_format(rendered: RenderedPrompt) -> AnswerFormat:
@@ -42,6 +46,16 @@ def _answer_format(rendered: RenderedPrompt) -> AnswerFormat:
     continues = request.chat_template_kwargs.get("continue_final_message")
     continued = plain_text(request.messages[-1].get("content")) if continues else None
     return rendered.text_profile.style.answer_format(outputs, use, rendered.texts[-1], continued or "")
+
+
+def _token_rules(params: SamplingParams, codec: Tokenizer, vocabulary: int) -> TokenRules:
+    """A bad word is banned as it is tokenised at the start of a text, and as it is after a space."""
+    check_tokens(params.allowed_token_ids or (), "allowed_token_ids", vocabulary)
+    spellings = (space + word.lstrip() for word in params.bad_words for space in ("", " "))
+    runs = [codec.encode(spelling, add_special_tokens=False) for spelling in spellings]
+    if not all(runs):
+        raise RequestError("bad_words has a word that the tokenizer makes no token of", "bad_words")
+    return TokenRules(vocabulary, params.allowed_token_ids, runs)
 
 
 class InputProcessor:
@@ -84,8 +98,10 @@ class InputProcessor:
         """
         choices = [(self._adapters.choice(request), self._tenants.get(request.tenant).id) for request in requests]
         selections = {choice: await self._adapters.select(*choice) for choice in dict.fromkeys(choices)}
+        known_rules: _KnownRules = {}
         return [
-            await self._prepare(request, selections[choice]) for request, choice in zip(requests, choices, strict=True)
+            await self._prepare(request, selections[choice], known_rules)
+            for request, choice in zip(requests, choices, strict=True)
         ]
 
     async def prepare_pooling(self, request: PoolingRequest) -> Pooling:
@@ -162,7 +178,19 @@ class InputProcessor:
         compile_grammar = rendered.text_profile.grammars.constraint
         return await asyncio.wrap_future(self._compilers.submit(scope.share, compile_grammar, answer_format, scope.key))
 
-    async def _prepare(self, request: Request, selection: Selection) -> Generation:
+    async def _rules(
+        self, params: SamplingParams, codec: Tokenizer, vocabulary: int, scope: Scope, known: _KnownRules
+    ) -> TokenRules | None:
+        if not (params.allowed_token_ids or params.bad_words):
+            return None
+        key = id(params), codec, vocabulary
+        if key not in known:
+            job = self._compilers.submit(scope.share, _token_rules, params, codec, vocabulary)
+            known[key] = await asyncio.wrap_future(job)
+        return known[key]
+
+    async def _prepare(self, request: Request, selection: Selection, known_rules: _KnownRules) -> Generation:
+        given = request.params
         self._pooling.check_generates(selection)
         if request.prompt_only:
             request = replace(request, params=request.params.model_copy(update={"max_tokens": 1, "min_tokens": 0}))
@@ -190,6 +218,9 @@ class InputProcessor:
             ("stop_token_ids", params.stop_token_ids),
         ):
             check_tokens(ids, field, vocabulary)
+        rules = await self._rules(given, text_profile.codec, vocabulary, scope, known_rules)
+        if rules:  # the lists may be long, and the engine core needs only the rules
+            params = params.model_copy(update={"allowed_token_ids": None, "bad_words": []})
         room = self._length - len(tokens) - extra_positions(media)
         if request.fit_max_tokens and (params.max_tokens or 0) > room:
             params = params.model_copy(update={"max_tokens": room})
@@ -206,8 +237,8 @@ class InputProcessor:
         ]
         for answer in sequences:
             answer.priority = request.priority
-            if constraint:
-                answer.constraint = constraint.fresh()
+            grammar = constraint.fresh() if constraint else None
+            answer.constraint = TokenFilter(rules, grammar, stops, params.min_tokens) if rules else grammar
         if request.prompt_logprobs:
             sequences[0].report.scores = []
         host = self._adapters.host

@@ -13,6 +13,7 @@ from typing import Any
 from polyrank.core.config import EngineConfig
 from polyrank.core.frontend.chat_template import MediaPart
 from polyrank.core.frontend.text_profile import TextProfile
+from polyrank.core.frontend.truncation import Truncation
 from polyrank.core.request import Request
 from polyrank.errors import ConfigError, RequestError
 from polyrank.lora.plan import AdapterPlan
@@ -120,6 +121,12 @@ class PromptBuilder:
             around = await asyncio.to_thread(
                 self._encode, texts, rendered.parts, rendered.request, rendered.text_profile, rendered.longest
             )
+        if loaded:
+            media_tokens = sum(len(item.tokens) for _, item in loaded)
+            request = rendered.request
+            around = self._truncated(
+                around, rendered.texts, request, rendered.text_profile, rendered.longest, media_tokens
+            )
         tokens = list(around[0])
         items = []
         for part, (digest, item), after in zip(rendered.parts, loaded, around[1:], strict=True):
@@ -167,6 +174,7 @@ class PromptBuilder:
             tokens = self._encode([request.prompt], parts, request, text_profile, longest)
         else:
             tokens = [list(map(operator.index, request.prompt))]
+        tokens = self._truncated(tokens, texts, request, text_profile, longest)
         self._check_length(sum(map(len, tokens)), longest, request)
         return RenderedPrompt(
             request=request,
@@ -218,17 +226,41 @@ class PromptBuilder:
     def _encode(
         self, texts: list[str], parts: Sequence[MediaPart], request: Request, text_profile: TextProfile, longest: int
     ) -> list[list[int]]:
-        """Tokenises the texts around the media, adding the start token where transformers would.
+        """Tokenises the texts around the media."""
+        special = self._adds_special_tokens(texts, request, text_profile)
+        truncation = Truncation.of(request, text_profile.codec, longest)
+        if truncation:
+            texts = truncation.shorten(texts)
+        uncut = texts[1:] if truncation else texts
+        self._check_length(sum(map(len, uncut)) // text_profile.codec.longest_token, longest, request)
+        placeholders = [part.modality.placeholder for part in parts]
+        return text_profile.codec.encode_around(texts, placeholders, add_special_tokens=special)
+
+    def _adds_special_tokens(self, texts: list[str], request: Request, text_profile: TextProfile) -> bool:
+        """Returns whether the tokenizer adds its start token, which it does where transformers would have it do so.
 
         A text model's template writes the start token itself, while a multimodal processor's may leave it out.
         """
-        self._check_length(sum(map(len, texts)) // text_profile.codec.longest_token, longest, request)
-        started = not self._modalities or (text_profile.start_token and texts[0].startswith(text_profile.start_token))
-        placeholders = [part.modality.placeholder for part in parts]
-        special = request.add_special_tokens
-        if special is None:
-            special = request.messages is None or not started
-        return text_profile.codec.encode_around(texts, placeholders, add_special_tokens=special)
+        if request.messages is None:
+            return isinstance(request.prompt, str) and request.add_special_tokens is not False
+        if request.add_special_tokens is not None:
+            return request.add_special_tokens
+        start = text_profile.start_token
+        return bool(self._modalities) and not (start and texts[0].startswith(start))
+
+    def _truncated(
+        self,
+        around: list[list[int]],
+        texts: list[str],
+        request: Request,
+        text_profile: TextProfile,
+        longest: int,
+        media_tokens: int = 0,
+    ) -> list[list[int]]:
+        truncation = Truncation.of(request, text_profile.codec, longest)
+        if not truncation:
+            return around
+        return truncation.cut(around, self._adds_special_tokens(texts, request, text_profile), media_tokens)
 
     @staticmethod
     def _check_length(at_least: int, longest: int, request: Request) -> None:

@@ -41,6 +41,7 @@ class Tokenizer:
         self._encoder.no_truncation()
         self.longest_token = max(map(len, self._decoder.get_vocab()))
         added = self._decoder.get_added_tokens_decoder()
+        self.added_tokens = {number: token.content for number, token in added.items()}
         self._special = {number: token.content for number, token in added.items() if token.special}
         self._byte_level = isinstance(self._decoder.decoder, tokenizers.decoders.ByteLevel)
         self.pieces: dict[int, str] = {}  # the answers of `piece` so far
@@ -51,6 +52,11 @@ class Tokenizer:
 
     def special_tokens(self, but: Collection[str]) -> frozenset[int]:
         return frozenset(number for number, text in self._special.items() if text not in but)
+
+    def special_counts(self) -> tuple[int, int]:
+        """Returns how many tokens `add_special_tokens` puts before a text, and how many after it."""
+        added = self._encoder.encode("a").special_tokens_mask
+        return len(list(itertools.takewhile(bool, added))), len(list(itertools.takewhile(bool, reversed(added))))
 
     def spelling(self, token: int) -> str | None:
         """Returns a token's string as the vocabulary has it."""

@@ -12,7 +12,7 @@ from polyrank.multimodal.item import Pieces, Positions
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from polyrank.structure.constraint import Constraint
+    from polyrank.structure.token_filter import AnyConstraint
 
 # Stands for a token that a step in flight is sampling. The runner has it on the device, by the sequence's batch slot.
 LAST_SAMPLED = -1
@@ -41,7 +41,7 @@ class Sample:
     banned: Sequence[int]
     history: tuple[Sequence[int], Sequence[int]] | None  # prompt and answer, for penalties, when the batch slot is new
     drafts: Sequence[int] = ()  # the draft tokens that it follows, which penalties count too
-    constraint: "Constraint | None" = None
+    constraint: "AnyConstraint | None" = None
 
 
 @dataclass(slots=True)

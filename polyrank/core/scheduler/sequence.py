@@ -19,7 +19,7 @@ from polyrank.multimodal.item import MediaItem
 from polyrank.tenants.scope import Scope
 
 if TYPE_CHECKING:
-    from polyrank.structure.constraint import Constraint
+    from polyrank.structure.token_filter import AnyConstraint
 
 _ids = itertools.count()
 
@@ -93,7 +93,7 @@ class Sequence:
     media: tuple[MediaItem, ...] = ()
     scope: Scope = field(default_factory=Scope)
     boundaries: tuple[int, ...] = ()  # besides the ends of media, where a match on another tenant's KV may end
-    constraint: "Constraint | None" = None
+    constraint: "AnyConstraint | None" = None
     report: Report = field(default_factory=Report)
     pool: Pool | None = None  # if set, it ends with a pooled vector in place of its one token
     priority: int = 0  # among its tenant's sequences; the lowest goes first

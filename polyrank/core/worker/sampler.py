@@ -22,7 +22,7 @@ from polyrank.core.worker.staging import StagingBuffer, download, upload
 from polyrank.kernels.base import Kernels
 from polyrank.kernels.interface import ceil_div
 from polyrank.kernels.sampling import Penalties, SamplingInputs
-from polyrank.structure.constraint import Constraint
+from polyrank.structure.token_filter import AnyConstraint
 
 _GREEDY_BELOW = 1e-5
 # The columns of a batch slot's settings. The first five are those of `SamplingInputs`.
@@ -63,7 +63,7 @@ def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> Callable[
 
 class ConstrainedRow(NamedTuple):
     row: int
-    constraint: Constraint
+    constraint: AnyConstraint
     token_index: int  # in the answer
 
 
@@ -85,7 +85,7 @@ class Sampler:
         self._vocabulary = vocabulary
         self._processed_logprobs = processed_logprobs
         self._params: list[SamplingParams | None] = [None] * batch_slots
-        self._constraints: list[Constraint | None] = [None] * batch_slots
+        self._constraints: list[AnyConstraint | None] = [None] * batch_slots
         self._next_indices = np.zeros(batch_slots, np.uint64)
         self._settings = np.zeros((batch_slots, _CONSTRAINED + 1))
         self._streams = np.zeros(batch_slots, np.uint64)

@@ -14,6 +14,7 @@ from polyrank.core.worker.staging import StagingBuffer
 from polyrank.kernels.cpu import CpuKernels, usable_instruction_sets
 from polyrank.kernels.reference import ReferenceKernels
 from polyrank.kernels.sampling import Penalties, SamplingInputs
+from polyrank.structure.token_filter import TokenFilter, TokenRules
 from tests.kernels.test_kernels import back_end
 
 VOCABULARY = 1501
@@ -147,6 +148,24 @@ def triton(monkeypatch):
     kernels = back_end("triton", "float32", monkeypatch)
     kernels.most_sampled_logits = 512  # three blocks, the last of them cut short
     return kernels
+
+
+def test_the_triton_sampler_follows_allowed_tokens_and_bad_words(triton):
+    """The rules know fewer tokens than the logits have, as with an adapter that adds none."""
+    rules = TokenRules(1490, [31, 700, 1489], [[31, 31], [31, 700, 31], [700, 700]])
+    logits = torch.full((3, VOCABULARY), 99.0, device=triton.device)
+    logits[:, [31, 700, 1489]] = torch.tensor([60.0, 30, 0], device=triton.device)
+    logits[2, 5] = 200
+    filters = [TokenFilter(rules, None, (), 0), TokenFilter(rules, None, (), 0), None]
+    params = [SamplingParams(temperature=temperature, top_p=0.9) for temperature in (0, 1, 0)]
+    batch = sampler.Sampler(triton, 3, VOCABULARY)
+    answers = []
+    for index in range(4):
+        samples = {row: Sample(params[row], 0, index, (), None, constraint=filters[row]) for row in range(3)}
+        metadata = batch.prepare(staging := StagingBuffer(), np.arange(3), samples)
+        staging.send(triton.device)
+        answers.append([token.id for (token,) in batch.sample(logits.clone(), metadata, staging)()])
+    assert answers == [[token, token, 5] for token in (31, 700, 1489, 31)]
 
 
 def test_the_triton_sampler_gives_torch_s_tokens_and_weights(triton):

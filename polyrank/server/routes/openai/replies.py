@@ -152,7 +152,8 @@ class CompletionReply(Reply):
     def _echo(self, prompt: int) -> Choice:
         """Returns a prompt as `echo` shows it.
 
-        A text comes back as it was sent, without the start token that the tokenizer may have added.
+        A text comes back as it was sent, without the start token that the tokenizer may have added. One that may have
+        been truncated comes back as its tokens spell it.
         """
         given = self._body.prompt
         tokens = self._results[prompt].prompt_token_ids
@@ -163,7 +164,8 @@ class CompletionReply(Reply):
         for token in tokens:
             echo.offsets.append(stream.length)
             echo.text += stream.push(token, may_stop=False)
-        echo.text = sent if isinstance(sent, str) else echo.text + stream.flush()
+        whole = self._body.truncate_prompt_tokens is None
+        echo.text = sent if isinstance(sent, str) and whole else echo.text + stream.flush()
         return echo
 
     def _shown(self, prompt: int, choice: Choice, first: bool) -> Choice:
