@@ -35,6 +35,7 @@ from polyrank.server.routes import adapters, openapi, pooling, tenants, tokenize
 from polyrank.server.routes.anthropic import messages
 from polyrank.server.routes.openai import inference
 from polyrank.server.routes.responses import create
+from polyrank.server.vllm_metrics import VllmMetrics
 from polyrank.tenants.shared_quotas import SharedQuotas
 
 logger = logging.getLogger(__name__)
@@ -109,6 +110,7 @@ def create_app(
     app.state.uploading = weakref.WeakValueDictionary()  # a lock for each tenant
     app.state.metrics = new_registry()
     app.state.request_metrics = RequestMetrics(app.state.metrics)
+    app.state.vllm_metrics = VllmMetrics(app.state.metrics, engine.name)
     app.state.started = int(time.time())
     return app
 

@@ -14,6 +14,7 @@ from polyrank.core.generation import Generation
 from polyrank.core.results import Delta, PendingDeltas, Result
 from polyrank.errors import ForbiddenError, LimitError, PolyrankError
 from polyrank.server.http import caller_of, count_refusal, engine_of, quotas_of, request_metrics_of
+from polyrank.server.vllm_metrics import VllmMetrics
 
 logger = logging.getLogger("polyrank.requests")
 
@@ -37,7 +38,9 @@ class UsageRecorder:
         self._closed = False
         self._request = request
         self._metrics = request_metrics_of(request)
+        self._vllm_metrics: VllmMetrics = request.app.state.vllm_metrics
         self._last_token_times: dict[tuple[int, int], float] = {}  # by prompt and choice
+        self._first_token_times: dict[tuple[int, int], float] = {}
 
     async def reserve(self, generations: Sequence[Generation], named_adapters: int) -> None:
         """Reserves the most tokens that the request can use. From here on, the request is recorded however it ends."""
@@ -122,8 +125,18 @@ class UsageRecorder:
         last = self._last_token_times.get(key, now)
         later_tokens = len(delta.tokens) - (key not in self._last_token_times)  # an answer's first follows none
         if later_tokens > 0:
-            self._metrics.continued(self.reservation.tenant, now - last if now > last else 0.0, later_tokens)
+            seconds = now - last if now > last else 0.0
+            self._metrics.continued(self.reservation.tenant, seconds, later_tokens)
+            self._vllm_metrics.between_tokens.observe_many(seconds / later_tokens, later_tokens)
+        if key not in self._last_token_times:
+            self._first_token_times[key] = now
+            self._vllm_metrics.first_token.observe_many(max(0.0, now - self.reservation.arrived), 1)
         self._last_token_times[key] = now
+        if delta.finish_reason:
+            result = self._generations[prompt].result
+            self._vllm_metrics.finished(
+                result, delta.index, self.reservation.arrived, self._first_token_times[key], now
+            )
 
     def _note_start(self, result: Result, now: float) -> None:
         reservation = self.reservation
@@ -176,6 +189,8 @@ class UsageRecorder:
             record |= tokens
             self._ledger.add_request(record)
             self._metrics.ended(record, adapters)
+            unfinished = sum(not choice.finish_reason for result in results for choice in result.choices)
+            self._vllm_metrics.cut_short(unfinished, failed=record["outcome"] == "failed")
             if logger.isEnabledFor(logging.DEBUG):
                 shown = {"request_id": self._request.state.request_id, **record}
                 line = (

@@ -58,6 +58,22 @@ _GAUGES = {
 _VLLM_NAMES = {"running": "num_requests_running", "waiting": "num_requests_waiting", "kv_usage": "kv_cache_usage_perc"}
 
 
+def _vllm_counters(stats: Stats, model: str) -> Iterator[Metric]:
+    for name, text, value in (
+        ("prompt_tokens", _COUNTERS["prompt_tokens"][1], stats.prompt_tokens),
+        ("prompt_tokens_cached", _COUNTERS["cached_tokens"][1], stats.cached_tokens),
+        ("generation_tokens", _COUNTERS["generated_tokens"][1], stats.generated_tokens),
+        ("prefix_cache_queries", "Tokens looked up in the prefix cache", stats.kv.lookups),
+        ("prefix_cache_hits", "Tokens found in the prefix cache", stats.kv.own + stats.kv.cross_tenant),
+        ("num_preemptions", _COUNTERS["preemptions"][1], stats.preemptions),
+        ("spec_decode_num_draft_tokens", _COUNTERS["guessed_tokens"][1], stats.guessed_tokens),
+        ("spec_decode_num_accepted_tokens", _COUNTERS["accepted_guesses"][1], stats.accepted_guesses),
+    ):
+        counter = CounterMetricFamily(f"vllm:{name}", text, labels=["model_name"])
+        counter.add_metric([model], value)
+        yield counter
+
+
 def _gauge(name: str, text: str, value: float, **labels: str) -> Metric:
     gauge = GaugeMetricFamily(name, text, labels=list(labels))
     gauge.add_metric(list(labels.values()), value)
@@ -100,6 +116,7 @@ class _Snapshot(Collector):
             yield GaugeMetricFamily(f"polyrank_{name}", text, getattr(stats, field))
         yield GaugeMetricFamily("polyrank_healthy", "1 unless the engine has stopped or stalled", self._engine.healthy)
         yield from (*_caches(stats), _batch_adapters(stats), *self._for_gateways(stats))
+        yield from _vllm_counters(stats, self._engine.name)
 
     def _for_gateways(self, stats: Stats) -> Iterator[Metric]:
         """Yields the series that inference gateways route by, under vLLM's names."""

@@ -1,6 +1,5 @@
 """Metrics of requests, by tenant and by adapter, in a bounded number of series. For use on one event loop."""
 
-import bisect
 import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Summary
 from prometheus_client.metrics import MetricWrapperBase
 
 from polyrank.lora.registration import Registration
+from polyrank.server.vllm_metrics import BulkHistogram
 
 MOST_TENANTS = 100
 MOST_ADAPTERS = 200
@@ -24,14 +24,6 @@ _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 2
 _KINDS = "prompt", "cached", "completion"
 
 Labels = tuple[str, ...]
-
-
-class _BulkHistogram(Histogram):
-    """A histogram that takes equal observations at once, for less than the library's `observe` takes for one."""
-
-    def observe_many(self, amount: float, count: int) -> None:
-        self._sum.inc(amount * count)
-        self._buckets[bisect.bisect_left(self._upper_bounds, amount)].inc(count)
 
 
 class _BoundedLabels:
@@ -59,7 +51,7 @@ class _BoundedLabels:
 class RequestMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         def histogram(name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
-            return _BulkHistogram(f"polyrank_{name}_seconds", text, ["tenant"], buckets=buckets, registry=registry)
+            return BulkHistogram(f"polyrank_{name}_seconds", text, ["tenant"], buckets=buckets, registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"polyrank_{name}", text, labels, registry=registry)
@@ -67,7 +59,7 @@ class RequestMetrics:
         self._tenants = _BoundedLabels(MOST_TENANTS)
         self._adapters = _BoundedLabels(MOST_ADAPTERS)
         self._second = 0
-        self._recent: dict[str, _BulkHistogram] = {}  # the series of `_between_tokens` that were used in that second
+        self._recent: dict[str, BulkHistogram] = {}  # the series of `_between_tokens` that were used in that second
         by_adapter = ("owner", "adapter")
         self._queue = histogram("queue", "From a request's arrival until it joins the batch")
         self._first_token = histogram("first_token", "From a request's arrival to its first token")

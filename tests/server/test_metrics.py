@@ -55,6 +55,32 @@ def look(client, seed, model="base", **fields):
     return client.post("/v1/chat/completions", json=body | fields)
 
 
+def check_vllm_s_names(total):
+    """After five requests, with six answers of four tokens."""
+
+    def vllm(name, **labels):
+        wanted = f"vllm:{name}", {"model_name": "base", **labels}
+        (value,) = [each.value for each in total.samples if (each.name, each.labels) == wanted]
+        return value
+
+    assert vllm("generation_tokens_total") == vllm("request_generation_tokens_sum") == 24
+    assert vllm("prompt_tokens_total") == vllm("request_prompt_tokens_sum") == vllm("prefix_cache_queries_total") == 18
+    assert vllm("prefix_cache_hits_total") == vllm("prompt_tokens_cached_total") == total("cached_tokens_total") > 0
+    assert [vllm("request_success_total", finished_reason=reason) for reason in ("length", "stop", "abort")] == [
+        6,
+        0,
+        0,
+    ]
+    assert vllm("time_to_first_token_seconds_count") == vllm("e2e_request_latency_seconds_bucket", le="7680.0") == 6
+    assert vllm("inter_token_latency_seconds_count") == 18
+    queue, prefill, decode = (vllm(f"request_{name}_time_seconds_sum") for name in ("queue", "prefill", "decode"))
+    assert min(queue, prefill) > 0
+    assert vllm("time_to_first_token_seconds_sum") == pytest.approx(queue + prefill)
+    assert vllm("request_inference_time_seconds_sum") == pytest.approx(prefill + decode)
+    assert vllm("e2e_request_latency_seconds_sum") == pytest.approx(queue + prefill + decode)
+    assert 3 * vllm("request_time_per_output_token_seconds_sum") == pytest.approx(decode)
+
+
 def test_tenants_adapters_latencies_and_refusals(start, lm):
     with serving(start(lm, ["A"]), admin="boss") as http:
         a, b = tenant(http, "a", limits={"requests_per_minute": 3}), tenant(http, "b")
@@ -81,6 +107,7 @@ def test_tenants_adapters_latencies_and_refusals(start, lm):
         total(f"{name}_seconds_count", tenant="b") for name in ("queue", "first_token", "request", "between_tokens")
     ] == [3, 3, 3, 12]
     assert 0 < total("queue_seconds_sum") < total("first_token_seconds_sum") < total("request_seconds_sum")
+    check_vllm_s_names(total)
     refusals = {(each.labels["tenant"], each.labels["reason"]) for each in total.samples if "refusals" in each.name}
     assert refusals == {
         ("a", "requests_per_minute"),
