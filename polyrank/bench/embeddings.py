@@ -9,7 +9,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -139,7 +139,7 @@ def _timed(run: Callable[[], Tensor]) -> tuple[float, float, Tensor]:
 
 
 def _compare(
-    engine: Engine, groups: Groups, theirs: dict[str, Callable[[int, Groups], Tensor]], settings: Settings
+    engine: Engine, groups: Groups, theirs: Mapping[str, Callable[[int, Groups], Tensor]], settings: Settings
 ) -> dict[str, dict[str, float]]:
     """The contenders take turns. Each one's vectors must be those of sentence-transformers."""
     trial = {name: texts[: settings.texts // _TRIAL_GROUPS] for name, texts in list(groups.items())[:_TRIAL_GROUPS]}

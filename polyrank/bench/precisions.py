@@ -43,7 +43,7 @@ def stored_precision(model: Path) -> str:
 
 def _awq_words(codes: Tensor) -> Tensor:
     """Packs [outputs, columns] codes of 4 bits into [columns, outputs / 8] words."""
-    nibbles = codes.T.unflatten(1, (-1, 8))[..., _AWQ_ORDER].long()
+    nibbles: Tensor = codes.T.unflatten(1, (-1, 8))[..., _AWQ_ORDER].long()
     return (nibbles << torch.arange(0, 32, 4)).sum(2).to(torch.int32).contiguous()
 
 

@@ -210,7 +210,8 @@ def _compare(arguments: argparse.Namespace) -> None:
     sources = {case.images: arguments.image_model if case.images else arguments.model for case in cases}
     models = {images: Fixtures(source, work, images) for images, source in sources.items()}
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(RunLimits)}
-    limits = RunLimits(**given | {"arrival_start": dict(arguments.arrival_start)})
+    given["arrival_start"] = dict(arguments.arrival_start)
+    limits = RunLimits(**given)
     comparison = Comparison(peers, models, cases, limits, functools.partial(report.save, folder))
     names = [Path(source).resolve().name if Path(source).is_dir() else source for source in sources.values()]
     comparison.report["models"] = names

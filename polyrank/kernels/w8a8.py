@@ -33,7 +33,8 @@ def _rotation() -> Tensor:
 def rotated(rows: Tensor) -> Tensor:
     """Returns the rows in float32, padded with zeros to whole runs, and rotated."""
     padded = functional.pad(rows.float(), (0, -rows.shape[1] % ROTATION))
-    return (padded.unflatten(1, (-1, ROTATION)) @ _rotation().to(rows.device)).flatten(1)
+    runs: Tensor = padded.unflatten(1, (-1, ROTATION))
+    return (runs @ _rotation().to(rows.device)).flatten(1)
 
 
 def _rounded(values: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,5 +72,5 @@ def product(x: Tensor, weight: Weight) -> Tensor:
 def restored_rows(weight: Weight, outputs: Tensor) -> Tensor:
     """Returns some rows of a matrix from `quantised_weight`, dequantised and rotated back."""
     assert weight.scales is not None
-    runs = (weight.data[outputs] * weight.scales[outputs]).unflatten(1, (-1, ROTATION))
+    runs: Tensor = (weight.data[outputs] * weight.scales[outputs]).unflatten(1, (-1, ROTATION))
     return (runs @ _rotation().to(runs.device).T).flatten(1)[:, : weight.inputs]

@@ -68,7 +68,10 @@ class MediaLoader:
 
         async def content() -> Any:
             source = modality.source(part)
-            return await self._fetcher.fetch(source) if isinstance(source, str) else source
+            if not isinstance(source, str):
+                return source
+            assert self._fetcher  # a model that takes media has one
+            return await self._fetcher.fetch(source)
 
         return asyncio.create_task(content())
 

@@ -71,7 +71,7 @@ def _between_workloads(workloads: Report) -> Iterator[Report]:
 
 def ratios(report: Report) -> list[Report]:
     """Returns every ratio. A peer that ran without adapters counts like any other, with its note."""
-    found = []
+    found: list[Report] = []
     for section in "workloads", ARRIVALS:
         for name, case in report[section].items():
             found += _against_others(name, case, figure_of(section))

@@ -177,7 +177,8 @@ class CoreServer:
     def _handle(self, question: Question | None, name: str, arguments: tuple[Any, ...]) -> None:
         method = getattr(self, name)
         if question is None:
-            return method(*arguments)
+            method(*arguments)
+            return
         outcome: Future[Any] = Future()
         try:
             result = method(*arguments)
@@ -187,7 +188,7 @@ class CoreServer:
                 outcome.set_result(result)
         except Exception as error:
             outcome.set_exception(error)
-        return outcome.add_done_callback(partial(self._answer, *question))
+        outcome.add_done_callback(partial(self._answer, *question))
 
     def _answer(self, number: int, keep: bool, outcome: Future[Any]) -> None:
         try:

@@ -68,7 +68,8 @@ class Tokenizer:
 
     def encoding(self, texts: Sequence[str], add_special_tokens: bool) -> tokenizers.Encoding:
         """Encodes a text or a pair of texts, with the tokens' types and which text each comes from."""
-        return self._encoder.encode(*texts, add_special_tokens=add_special_tokens)
+        pair = texts[1] if len(texts) > 1 else None
+        return self._encoder.encode(texts[0], pair, add_special_tokens=add_special_tokens)
 
     def encode_around(
         self, texts: Sequence[str], placeholders: Sequence[str], add_special_tokens: bool

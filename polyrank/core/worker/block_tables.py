@@ -59,5 +59,4 @@ class BlockTables:
         """Returns `PagedRows.slots` for tokens at these positions, as [columns, tokens]."""
         entries, offsets = np.divmod(positions, PAGE_TOKENS)
         pages = self._copy.reshape(-1, self._columns).take(batch_slots * self.entries + entries, axis=0)
-        slots: NDArray[np.int64] = pages.T * PAGE_TOKENS + offsets
-        return slots
+        return pages.T.astype(np.int64) * PAGE_TOKENS + offsets

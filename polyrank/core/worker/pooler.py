@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -87,7 +87,7 @@ class Pooler:
         wait = download(outputs)
 
         def result() -> RunnerOutput:
-            rows = (row if math.isfinite(sum(row)) else [] for output in wait() for row in output)
+            rows: list[Any] = [row if math.isfinite(sum(row)) else [] for output in wait() for row in output]
             return dict(zip(map(Scored, sequences), rows, strict=True))
 
         return [result]

@@ -99,7 +99,8 @@ class CpuKernels(Kernels):
 
     def pack_w8a8(self, weight: Tensor) -> Weight:
         panels = packing.w8a8_panels(super().pack_w8a8(weight), self._panel)
-        return Weight(self._copy_to_arena(panels, panels.dtype), *weight.shape, w8a8=True)
+        outputs, inputs = weight.shape
+        return Weight(self._copy_to_arena(panels, panels.dtype), outputs, inputs, w8a8=True)
 
     def _copy_to_arena(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         return self.empty(values.shape, dtype).copy_(values)

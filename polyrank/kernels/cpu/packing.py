@@ -49,4 +49,4 @@ def w8a8_panels(weight: Weight, panel: int) -> Tensor:
     excess = _ROW_OFFSET * weight.data.sum(1, keepdim=True, dtype=torch.int32)
     words = torch.cat([weight.scales.view(torch.int32), excess, weight.data.view(torch.int32)], dim=1)
     padded = functional.pad(words, (0, 0, 0, -weight.outputs % panel))
-    return padded.unflatten(0, (-1, panel)).transpose(1, 2)
+    return padded.reshape(-1, panel, padded.shape[1]).transpose(1, 2)

@@ -25,7 +25,7 @@ def read_classifier(saved: Saved, settings: Settings, layout: Layout, base: Base
             )
     if own_layers and layers[-1] not in own_layers:
         raise AdapterError(f"The adapter replaces {own_layers[0]} whole, which it may do only along with {layers[-1]}")
-    parameters = {}
+    parameters: dict[str, Tensor] = {}
     for layer in own_layers:
         tensors = _take_layer(
             saved.modules[layer],

@@ -78,7 +78,8 @@ class Classifier:
         for layer in self._layers:
             tensors = [parameters[name].float() for name in layer.parameters if name in parameters]
             if layer.norm_eps is not None:
-                x = functional.layer_norm(x, x.shape[-1:], *tensors, eps=layer.norm_eps)
+                weight, bias = [*tensors, None, None][:2]
+                x = functional.layer_norm(x, x.shape[-1:], weight, bias, layer.norm_eps)
             elif tensors:
                 x = functional.linear(x, *tensors)
             else:

@@ -104,7 +104,7 @@ class InputTokenizer:
     def tokenise(self, given: PoolingInput, prompt: str) -> Tokenised:
         """`prompt` is the text that the model wants before the input."""
         if isinstance(given, list) and given and isinstance(given[0], dict):
-            result = self._from_messages(given, prompt)  # type: ignore[arg-type]
+            result = self._from_messages(given, prompt)
         elif isinstance(given, list):
             result = self._from_ids(given)  # type: ignore[arg-type]
         elif self._settings.chat_variables is not None:
