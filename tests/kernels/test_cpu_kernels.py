@@ -87,25 +87,56 @@ def test_a_row_s_result_does_not_depend_on_its_batch(kernels):
     assert all(torch.equal(last_row(rows), last_row(1)) for rows in (3, 4, 13, 31))
 
 
-@pytest.mark.parametrize("codes", [torch.int8, torch.float8_e4m3fn, torch.uint8], ids=str)
-@pytest.mark.parametrize(("outputs", "inputs", "group"), [(70, 200, 64), (37, 51, 51), (64, 256, 32)])
-def test_quantised_products(kernels, codes, outputs, inputs, group):
+def random_quantised(codes, outputs, inputs, group):
     """Scales are powers of two, so that every type holds the widened weights exactly."""
     groups = outputs, -(-inputs // group)
     bits = torch.randint(16 if codes == torch.uint8 else 256, (outputs, inputs), dtype=torch.uint8)
     bits[(bits % 128 == 127) & (codes == torch.float8_e4m3fn)] = 0  # NaN
     zeros = torch.randint(16, groups, dtype=torch.uint8) if codes == torch.uint8 else None
-    weight = Quantised(bits.view(codes), 2.0 ** torch.randint(-3, 2, groups), zeros, group)
+    return Quantised(bits.view(codes), 2.0 ** torch.randint(-3, 2, groups), zeros, group)
+
+
+@pytest.mark.parametrize("codes", [torch.int8, torch.float8_e4m3fn, torch.uint8], ids=str)
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "group"), [(70, 200, 64), (37, 51, 51), (64, 256, 32), (20, 600, 256), (20, 300, 96)]
+)
+def test_quantised_products(kernels, codes, outputs, inputs, group):
+    weight = random_quantised(codes, outputs, inputs, group)
     packed, bias = kernels.pack_quantised(weight), noise(kernels, outputs)
     if inputs == 256:
         assert packed.data.nbytes == outputs * inputs // (2 if codes == torch.uint8 else 1)
     for rows in 1, 2, 4, 5, 29:
-        x, out = noise(kernels, rows, inputs), torch.empty(rows, outputs)
+        x = (noise(kernels, rows, inputs) * 1024).round() / 1024  # which 16-bit integers hold exactly too
+        out = torch.empty(rows, outputs)
         kernels.linear(out, x, packed, bias)
         assert_near(out, exact(x) @ exact(weight.dequantised()).T + exact(bias), out.dtype)
     out = torch.empty(inputs, outputs)
     kernels.linear(out, torch.eye(inputs), packed, None)
     assert torch.equal(out.T, weight.dequantised())
+
+
+@pytest.mark.skipif("avx2" not in usable_instruction_sets(), reason="only that build rounds rows to 16-bit integers")
+def test_rows_rounded_to_integers_keep_15_bits_of_each_run():
+    torch.manual_seed(0)
+    kernels = CpuKernels(torch.bfloat16, "avx2")
+    inputs = 1024
+    codes = torch.cat([torch.eye(inputs), torch.full((1, inputs), -128)]).to(torch.int8)
+    weight = kernels.pack_quantised(Quantised(codes, torch.ones(inputs + 1, 1), None, inputs))
+    x = torch.randn(7, inputs)
+    x[0, 5] = 1e6  # costs only its own run any precision
+    x[1] = 2 - 2**-16  # must neither round out of range nor overflow the sum
+    x[2] = 0
+    x[3] *= 1e-30
+    x[5, 900] = torch.inf
+    x[6, 0] = torch.nan
+    out = torch.empty(7, inputs + 1)
+    kernels.linear(out, x, weight, None)
+    runs = x[:5].view(5, -1, 128)
+    errors = (out[:5, :inputs].view_as(runs) - runs).abs().amax(2)
+    assert (errors <= 1.001 * 2**-15 * runs.abs().amax(2)).all()
+    assert errors[4].all()
+    assert out[1, inputs] == -128 * 2 * inputs
+    assert out[5:].isnan().all()
 
 
 @pytest.mark.parametrize(("shape", "scale"), [((2, 3, 37, 72), None), ((1, 2, 130, 16), 0.1)])

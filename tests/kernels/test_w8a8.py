@@ -56,7 +56,6 @@ def test_sums_are_exact_even_for_the_largest_codes(kernels, rows):
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(37, 51), (200, 96), (70, 1100)])
 def test_an_outlier_or_a_common_offset_costs_little_precision(kernels, outputs, inputs):
-
     x = torch.randn(14, inputs)
     x[:7, 3] = 50
     x[7:] += 3

@@ -3,7 +3,7 @@
 import pytest
 
 from polyrank.cli import main
-from tests.models.test_quantised import load
+from tests.models.test_quantised import FORMATS, load, quantise
 from tests.support.engines import greedy, random_prompt, together
 from tests.support.internals import runner_of
 from tests.support.media import ROOMY
@@ -38,6 +38,12 @@ def check_adapters(engine, oracle):
 )
 def test_a_dense_model(start, lm, options):
     check_adapters(start(lm, ["A", "C"], quantization="w8a8", device="cpu", **options), lm)
+
+
+@pytest.mark.parametrize("options", [{"quantization": "w8a8"}, {"dtype": "bfloat16"}], ids=["8 bits", "16 bits"])
+def test_a_quantised_checkpoint_with_rounded_activations(start, lm, tmp_path, options):
+    oracle = quantise(lm, FORMATS["int-channel"][1], tmp_path)
+    check_adapters(start(oracle, ["A", "C"], device="cpu", **options), oracle)
 
 
 def test_experts_are_quantised_and_their_routers_are_not(start, tmp_path):

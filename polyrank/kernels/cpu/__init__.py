@@ -82,7 +82,7 @@ class CpuKernels(Kernels):
         return Weight(self._copy_to_arena(panels, self.dtype), *weight.shape)
 
     def pack_quantised(self, weight: Quantised) -> Weight:
-        paired = self.dtype == torch.bfloat16 and self._library.polyrank_multiplies_bfloat16()
+        paired = self.dtype == torch.bfloat16 and self._library.polyrank_pairs_codes(packing.format_of_codes(weight))
         codes, scales, zeros = packing.quantised_panels(weight, self._panel, paired)
         scales = self._copy_to_arena(scales, scales.dtype)
         if zeros is not None:

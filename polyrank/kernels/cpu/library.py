@@ -46,7 +46,8 @@ def load(instruction_set: str) -> ctypes.CDLL:
     library.polyrank_panel.restype = ctypes.c_int64
     library.polyrank_supports.argtypes = [ctypes.c_char_p]
     library.polyrank_supports.restype = ctypes.c_bool
-    library.polyrank_multiplies_bfloat16.restype = ctypes.c_bool
+    library.polyrank_pairs_codes.argtypes = [ctypes.c_int64]
+    library.polyrank_pairs_codes.restype = ctypes.c_bool
     library.polyrank_has_vnni.restype = ctypes.c_bool
     number = ctypes.c_int64
     address = ctypes.c_void_p

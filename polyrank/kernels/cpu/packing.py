@@ -20,6 +20,10 @@ def format_of(weight: Weight, vnni: bool) -> int:
     return _MXFP4 if weight.is_mxfp4 else _FORMATS.get(weight.data.dtype, 0)
 
 
+def format_of_codes(weight: Quantised) -> int:
+    return _MXFP4 if weight.scales.dtype == torch.uint8 else _FORMATS[weight.codes.dtype]
+
+
 def panels(matrix: Tensor, panel: int, paired: bool) -> Tensor:
     """Returns the matrix as [panels, inputs, panel, 1], or if `paired` as [panels, inputs / 2, panel, 2]."""
     outputs, inputs = matrix.shape

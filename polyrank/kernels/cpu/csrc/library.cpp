@@ -141,7 +141,9 @@ bool may_use_amx() {
 extern "C" {
 
 i64 polyrank_panel() { return PANEL; }
-bool polyrank_multiplies_bfloat16() { return std::is_same_v<Staged<BFloat>, BFloat>; }
+
+// Whether a bfloat16 model's quantised weights of this format are read in pairs.
+bool polyrank_pairs_codes(Format format) { return std::is_same_v<Staged<BFloat>, BFloat> || suits_w8a16(format); }
 
 // Whether the processor has VNNI for vectors of this library's width.
 bool polyrank_has_vnni() {

@@ -6,6 +6,7 @@
 #include "panel.h"
 #include "rowwise.h"
 #include "team.h"
+#include "w8a16.h"
 #include "w8a8.h"
 
 namespace {
@@ -38,10 +39,14 @@ struct Linear {
   i64 block_of(i64 row) const { return ((row + 1) * blocks() - 1) / rows; }
   bool has_integers() const { return format >= W8A8; }
   i64 integer_depth() const { return round_up(inputs, ROTATION); }
+  template <class T> bool has_shorts() const { return std::is_same_v<T, BFloat> && suits_w8a16(format); }
 
-  // A block's room in the scratch. With w8a8 the integers come after the floats, which only adapters read.
+  // A block's room in the scratch. Any integers come after the floats, which only adapters read.
   i64 float_block_bytes() const { return BLOCK_ROWS * depth() * sizeof(float); }
-  i64 block_bytes() const { return float_block_bytes() + (has_integers() ? IntegerBlock::bytes(integer_depth()) : 0); }
+  i64 block_bytes() const {
+    if (has_integers()) return float_block_bytes() + IntegerBlock::bytes(integer_depth());
+    return float_block_bytes() + (suits_w8a16(format) ? ShortBlock::bytes(depth()) : 0);
+  }
   i64 scratch_bytes() const { return blocks() * block_bytes(); }
 
   i64 panels() const { return ceil_div(outputs, PANEL); }
@@ -63,8 +68,9 @@ struct Linear {
 
   // Of blocks. If there are several, each thread gets whole ones, and so the same rows as in the kernels around.
   template <class T> i64 groups(const Worker& worker) const {
-    const i64 row_bytes = has_integers() ? integer_depth() : depth() * sizeof(Staged<T>);
-    const i64 factor = format == PLAIN || has_integers() ? 1 : 2;  // as each group dequantises the weights again
+    const i64 row_bytes = has_integers() ? integer_depth() : depth() * (has_shorts<T>() ? 2 : sizeof(Staged<T>));
+    const bool dequantises = format != PLAIN && !has_integers() && !has_shorts<T>();
+    const i64 factor = dequantises ? 2 : 1;  // as each group does that again
     const i64 least = ceil_div(blocks(), factor * std::max<i64>(8, GROUP_BYTES / (BLOCK_ROWS * row_bytes)));
     return least < worker.threads ? least : std::min(blocks(), round_up(least, worker.threads));
   }
@@ -85,6 +91,11 @@ struct Linear {
     return {reinterpret_cast<uint8_t*>(worker.shared + block * block_bytes() + float_block_bytes()), integer_depth()};
   }
 
+  ShortBlock staged_shorts(const Worker& worker, i64 block) const {
+    auto* codes = reinterpret_cast<int16_t*>(worker.shared + block * block_bytes() + float_block_bytes());
+    return {codes, depth(), ShortBlock::run_for(depth(), group)};
+  }
+
   // With an `index`, row i is x[index[i]].
   template <class T>
   NOINLINE void stage_block(const Worker& worker, i64 block, const int32_t* index = nullptr, bool adapted = false) const {
@@ -94,7 +105,8 @@ struct Linear {
       const float* from = x + (index ? index[first + r] : first + r) * inputs;
       if (!index && first + r + 1 < rows) prefetch(from + inputs, inputs * sizeof(float));
       if (has_integers()) staged_integers(worker, block).stage(r, from, inputs);
-      if (has_integers() && !adapted) continue;
+      if (has_shorts<T>()) staged_shorts(worker, block).stage(r, from, inputs);
+      if ((has_integers() || has_shorts<T>()) && !adapted) continue;
       for (i64 k = 0; k < inputs; k += STRIP) stage(to + k * BLOCK_ROWS, from + k, inputs - k, STRIP);
     }
   }
@@ -142,7 +154,7 @@ struct Linear {
       });
   }
 
-  // The first block dequantises the panel as it goes, and leaves it in a buffer for the others.
+  // In floats, the first block dequantises the panel as it goes, and leaves it in a buffer for the others.
   template <class T, Format Codes, class Epilogue>
   void sweep_quantised(const Worker& worker, i64 first, i64 last, i64 panel, i64 next, const char* ahead,
                        const Epilogue& epilogue) const {
@@ -152,13 +164,21 @@ struct Linear {
                                                zeros + (zeros ? panel * factors : 0), group, depth()};
     if (scales) prefetch(scales + next * factors, factors * sizeof(float));
     if (zeros) prefetch(zeros + next * factors, factors);
-    Staged<T>* wide = own_scratch<Staged<T>>(depth() * PANEL);
     const i64 steps = depth() / 2, pace = ceil_div(bytes, steps * (last - first));
-    const bool has_others = last > first + 1;
-    compute(first, panel * PANEL, epilogue, [&](Block& sums, i64 height) {
-      own.multiply(sums, height, staged<T>(worker, first), wide, has_others, ahead, pace);
-    });
-    if (has_others) sweep<T>(worker, first + 1, last, panel * PANEL, wide, ahead + pace * steps, bytes - pace * steps, epilogue);
+    if constexpr (std::is_same_v<T, BFloat> && suits_w8a16(Codes)) {
+      for (i64 block = first; block < last; ++block, ahead += pace * steps)
+        compute(block, panel * PANEL, epilogue, [&](Block& sums, i64 height) {
+          multiply_shorts(sums, height, staged_shorts(worker, block), own, ahead, pace);
+        });
+    } else {
+      Staged<T>* wide = own_scratch<Staged<T>>(depth() * PANEL);
+      const bool has_others = last > first + 1;
+      compute(first, panel * PANEL, epilogue, [&](Block& sums, i64 height) {
+        own.multiply(sums, height, staged<T>(worker, first), wide, has_others, ahead, pace);
+      });
+      if (has_others)
+        sweep<T>(worker, first + 1, last, panel * PANEL, wide, ahead + pace * steps, bytes - pace * steps, epilogue);
+    }
   }
 
   // Blocks `first` to `last` against a panel. Meanwhile panel `next` is fetched, or in a thread's last task, the
