@@ -10,6 +10,7 @@ from polyrank.cli.adapters import add_adapters
 from polyrank.cli.bench import add_bench
 from polyrank.cli.launch_lines import translate
 from polyrank.cli.logs import start_logging
+from polyrank.cli.run_batch import add_run_batch
 from polyrank.cli.serve import add_demo, add_serve
 from polyrank.cli.tenants import add_tenants
 from polyrank.cli.verify import add_verify
@@ -21,6 +22,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     add_serve(commands.add_parser("serve", help="serve a model and its adapters", allow_abbrev=False))
+    add_run_batch(commands.add_parser("run-batch", help="answer a file of requests", allow_abbrev=False))
     add_demo(commands.add_parser("demo", help="serve SmolVLM with three example adapters, and show a mixed batch"))
     add_verify(commands.add_parser("verify", help="check a model and its adapters against transformers + PEFT"))
     add_adapters(commands.add_parser("adapters", help="manage a server's adapters, or check and convert folders"))
@@ -32,9 +34,9 @@ def build_parser() -> argparse.ArgumentParser:
 def parse(words: Sequence[str]) -> argparse.Namespace:
     argv = list(words)
     notices: list[str] = []
-    if argv[:1] == ["serve"]:
+    if argv[:1] in (["serve"], ["run-batch"]):
         flags, notices = translate(argv[1:])
-        argv = ["serve", *flags]
+        argv = [argv[0], *flags]
     return build_parser().parse_args(argv, argparse.Namespace(argv=argv, notices=notices))
 
 

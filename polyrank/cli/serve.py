@@ -31,7 +31,7 @@ Tenants = dict[str, ConfiguredTenant]
 _CORES_FOR_TWO_PROCESSES = {"cuda": 3, "cpu": 8}
 
 
-def _lora_module(text: str) -> tuple[str, str]:
+def lora_module(text: str) -> tuple[str, str]:
     """Parses one of --lora-modules: NAME=SOURCE, or vLLM's JSON form."""
     if text.lstrip().startswith("{"):
         fields = json_value(text)
@@ -66,7 +66,7 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
     )
     add("--allow-unauthenticated", action="store_true", help="listen beyond loopback with no key")
     add("--strict-fields", action="store_true", help="refuse a request's unknown fields, rather than ignore them")
-    add("--lora-modules", nargs="+", action="extend", default=[], type=_lora_module, metavar="NAME=SOURCE")
+    add("--lora-modules", nargs="+", action="extend", default=[], type=lora_module, metavar="NAME=SOURCE")
     add_replica_flags(parser)
     add_engine_flags(parser)
 
@@ -132,7 +132,7 @@ def cluster_settings(arguments: argparse.Namespace, tenants: Tenants) -> "Settin
     )
 
 
-def _with_engine_process(options: dict[str, Any]) -> dict[str, Any]:
+def with_engine_process(options: dict[str, Any]) -> dict[str, Any]:
     """Settles `--engine-process auto`, which only a server turns on."""
     from polyrank.core.worker import host_limits, memory_plan
 
@@ -173,7 +173,7 @@ def _run(arguments: argparse.Namespace, tenants: Tenants) -> None:
             from polyrank.cluster import deploy
 
             return deploy.run(cluster_settings(arguments, tenants), arguments.ray_address, listener, metrics)
-        with Engine(**_with_engine_process(engine_options(arguments))) as engine:
+        with Engine(**with_engine_process(engine_options(arguments))) as engine:
             if arguments.config:
                 engine.tenants.configure(tenants)
             launch_adapters(engine, arguments.lora_modules)

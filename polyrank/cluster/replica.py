@@ -15,7 +15,7 @@ from polyrank.core.engine import Engine
 from polyrank.errors import UnavailableError
 from polyrank.server.app import create_app, launch_adapters, tune_process
 from polyrank.server.billing import ON_START
-from polyrank.server.wire import POOLING_PATHS
+from polyrank.server.wire import INFERENCE_PATHS
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 ACCEPTED = "polyrank.accepted"  # always comes first, and names the replica
 STARTED = "polyrank.started"  # before this nothing was generated, so the request can be retried without loss
 ELSEWHERE = "polyrank.elsewhere"  # asks the gateway to retry the request on another replica
-GENERATING = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", *POOLING_PATHS
+GENERATING = INFERENCE_PATHS
 
 
 class Facts(NamedTuple):

@@ -28,9 +28,11 @@ from polyrank.core.request import Request, SamplingParams
 from polyrank.core.results import Result
 from polyrank.core.worker import host_limits, memory_plan, process_tuning
 from polyrank.core.worker.trace import check_trace_file
-from polyrank.errors import ConfigError, validating_request
+from polyrank.errors import ConfigError, RequestError, validating_request
 from polyrank.fairness import Hits
 from polyrank.models.checkpoint import Checkpoint
+from polyrank.multimodal.audio import AudioModality
+from polyrank.multimodal.speech import SpeechClip, speech_clips
 from polyrank.sandbox import Sandbox
 from polyrank.store import journal
 from polyrank.store.ledger import Ledger
@@ -195,6 +197,16 @@ class Engine(AdapterApi):
         """
         self._core.check_alive()
         return await self._input_processor.prepare(requests)
+
+    async def speech_clips(
+        self, file: bytes | str, language: str | None, context: str, tenant: str
+    ) -> list[SpeechClip]:
+        """Decode an audio file or its URL, and return the conversations that transcribe it, one for each clip."""
+        modality = self._modalities.get("audio")
+        if not isinstance(modality, AudioModality):
+            raise RequestError("This model takes no audio, so it cannot transcribe", "model")
+        share = self.tenants.scope(tenant, None).share
+        return await speech_clips(self._prompts.media, modality, file, language, context, share)
 
     async def tokenize(self, request: Request) -> tuple[list[int], Tokenizer]:
         """Return a request's prompt tokens, with its template and media, and the tokenizer of its adapter."""

@@ -19,6 +19,7 @@ class AudioModality(Modality):
     name = "audio"
     part_types = ("input_audio", "audio_url", "audio")
     rate: int  # the sample rate that the processor wants, in Hz
+    instruction_first = False  # whether the instruction to transcribe goes before the clip
 
     def source(self, part: Mapping[str, Any]) -> Any:
         match part["type"], part.get(part["type"]):
@@ -41,6 +42,10 @@ class AudioModality(Modality):
         if isinstance(content, bytes):
             return self.process_clip(audio_decoding.decode(content, self.rate), settings)
         return self.process_clip(audio_decoding.convert(content[0], content[1], self.rate), settings)
+
+    def transcription_instruction(self, language: str | None) -> str:
+        """Returns the text that asks for a clip's transcript. `language` is a name in English."""
+        return "Transcribe the audio clip into text." + (f" The language is {language}." if language else "")
 
     @abstractmethod
     def process_clip(self, samples: Samples, settings: Mapping[str, Any]) -> Processed:

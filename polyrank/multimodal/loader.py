@@ -4,10 +4,10 @@ import asyncio
 import hashlib
 import json
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from cachetools import LRUCache
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from polyrank.multimodal.fetch import Fetcher
 
 _WORKERS = 2  # each may hold a decoded image of the largest size
+
+_Value = TypeVar("_Value")
 
 
 def _digest(modality: Modality, kind: str, content: Any, settings: Mapping[str, Any]) -> bytes:
@@ -94,6 +96,10 @@ class MediaLoader:
                 self._running[key] = workers.submit(requester.share, self._process, key, requester.owner, *work)
             job = self._running[key]
         return digest, await asyncio.shield(asyncio.wrap_future(job))  # others may be waiting for it too
+
+    async def run_slow(self, share: Share, function: Callable[..., _Value], *arguments: Any) -> _Value:
+        """Runs other slow work on media, within a tenant's share of the threads."""
+        return await asyncio.wrap_future(self._slow_workers.submit(share, function, *arguments))
 
     def close(self) -> None:
         self._workers.close()

@@ -6,8 +6,9 @@ A protocol supplies the schema of its body, which makes the engine's requests, a
 import asyncio
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, aclosing, closing
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
@@ -27,6 +28,7 @@ from polyrank.server.http import EventStream, engine_of, read_body, unless_cance
 from polyrank.server.schemas import InferenceBody, PoolingBody, Templating
 
 Json = dict[str, Any]
+BodyReader = Callable[[Request], Awaitable[InferenceBody]]
 
 
 def _head(identity: str, model: str, adapters: Sequence[Registration]) -> Json:
@@ -58,7 +60,8 @@ class Writer(ABC):
         """Does any set-up that would be too slow for the event loop."""
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def whole(self) -> Json | str:
+        """Returns the reply's JSON, or its plain text."""
 
     @abstractmethod
     def events(self, prompt: int, delta: Choice) -> bytes:
@@ -85,12 +88,10 @@ async def _events(usage: UsageRecorder, reply: Writer) -> AsyncGenerator[bytes, 
     yield last_events
 
 
-async def _prepare(
-    request: Request, usage: UsageRecorder, schema: type[InferenceBody]
-) -> tuple[InferenceBody, list[Generation]]:
+async def _prepare(request: Request, usage: UsageRecorder, read: BodyReader) -> tuple[InferenceBody, list[Generation]]:
     engine = engine_of(request)
     await usage.reservation.confirm()
-    body = await read_body(request, schema, media=issubclass(schema, Templating) and bool(engine.modalities))
+    body = await read(request)
     request.state.request_id = request.state.request_id or body.request_id
     with body.naming_own_fields():
         requests = [
@@ -104,24 +105,30 @@ async def _prepare(
 
 
 async def answer(request: Request, schema: type[InferenceBody], reply_type: type[Writer]) -> Response:
+    """Answers a request to generate, whose body is JSON."""
+    media = issubclass(schema, Templating) and bool(engine_of(request).modalities)
+    return await answer_with(request, partial(read_body, schema=schema, media=media), reply_type)
+
+
+async def answer_with(request: Request, read: BodyReader, reply_type: type[Writer]) -> Response:
     """Answers a request to generate. Its quotas are checked before its body is read."""
     usage = UsageRecorder(request)
     try:
-        return await _generate_response(usage, request, schema, reply_type)
+        return await _generate_response(usage, request, read, reply_type)
     except (PolyrankError, HTTPException):
         await usage.settle()
         raise
 
 
 async def _generate_response(
-    usage: UsageRecorder, request: Request, schema: type[InferenceBody], reply_type: type[Writer]
+    usage: UsageRecorder, request: Request, read: BodyReader, reply_type: type[Writer]
 ) -> Response:
     with ExitStack() as stack:
         stack.enter_context(closing(usage))
         usage.reservation.id = request.state.own_id = f"{reply_type.id_prefix}-{usage.reservation.id}"
         stack.enter_context(tracing.span(request.scope["path"], "http", usage.reservation.id))
         with tracing.span("read and tokenise", "http", usage.reservation.id):
-            body, generations = await unless_cancelled(usage.reservation, _prepare(request, usage, schema))
+            body, generations = await unless_cancelled(usage.reservation, _prepare(request, usage, read))
         results = [generation.result for generation in generations]
         logprobs = generations[0].params.logprobs is not None
         reply = reply_type(
@@ -139,6 +146,8 @@ async def _generate_response(
         await while_connected(request.receive, usage.complete())
         await usage.settle()
     whole = await asyncio.to_thread(reply.whole) if logprobs else reply.whole()
+    if isinstance(whole, str):
+        return Response(whole, media_type="text/plain", headers=usage.reservation.headers())
     return Response(to_json(whole), media_type="application/json", headers=usage.reservation.headers())
 
 

@@ -31,7 +31,7 @@ from polyrank.server.metrics import MetricsPort, metrics, new_registry, own_metr
 from polyrank.server.peers import Peers, Report
 from polyrank.server.request_ids import RequestIds
 from polyrank.server.request_metrics import RequestMetrics
-from polyrank.server.routes import adapters, openapi, pooling, tenants, tokenize, usage
+from polyrank.server.routes import adapters, openapi, pooling, tenants, tokenize, transcriptions, usage
 from polyrank.server.routes.anthropic import messages
 from polyrank.server.routes.openai import inference
 from polyrank.server.routes.responses import create
@@ -81,6 +81,7 @@ def create_app(
         *create.ROUTES,
         *messages.ROUTES,
         *pooling.ROUTES,
+        *transcriptions.ROUTES,
         *tokenize.ROUTES,
         *adapters.ROUTES,
         *tenants.ROUTES,

@@ -10,9 +10,9 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from polyrank.server.http import engine_of
-from polyrank.server.wire import POOLING_PATHS
+from polyrank.server.wire import INFERENCE_PATHS, MESSAGES_PATH
 
-_INFERENCE = ("/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize", *POOLING_PATHS)
+_INFERENCE = ("/tokenize", "/detokenize", f"{MESSAGES_PATH}/count_tokens", *INFERENCE_PATHS)
 _MOST_PATH = 512
 
 

@@ -18,7 +18,7 @@ from starlette.websockets import WebSocketClose
 from polyrank.errors import ForbiddenError, PolyrankError
 from polyrank.server import console
 from polyrank.server.http import Caller, caller_of, engine_of, error_response
-from polyrank.server.wire import POOLING_PATHS
+from polyrank.server.wire import INFERENCE_PATHS
 from polyrank.tenants.directory import Directory
 from polyrank.tenants.scope import DEFAULT_TENANT
 
@@ -26,9 +26,8 @@ TENANT_HEADER = "x-polyrank-tenant"
 PUBLIC = frozenset({"/health", "/live"})
 # Tenants may call these paths, and any path below one of them.
 FOR_TENANTS = (
-    "/v1/chat/completions", "/v1/completions", "/v1/models", "/v1/adapters", "/v1/usage", "/openapi.json",
-    "/tokenize", "/detokenize", "/version", "/console", "/v1/responses", "/v1/messages",
-    *POOLING_PATHS,
+    "/v1/models", "/v1/adapters", "/v1/usage", "/openapi.json", "/tokenize", "/detokenize", "/version", "/console",
+    *INFERENCE_PATHS,
 )  # fmt: skip
 
 

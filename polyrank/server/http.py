@@ -129,17 +129,16 @@ async def read_body(request: Request, schema: type[Body], media: bool = False) -
                 413, f"The body has more than {MAX_BRACKETS:,} opening brackets or {MAX_COMMAS:,} commas"
             )
     with validating_request():
-        parsed = schema.model_validate_json(body or b"{}")
-    if isinstance(parsed, Lenient):
-        check_fields(request, parsed)
-    if isinstance(parsed, Selecting) and parsed.model in engine_of(request).names[1:]:
-        return parsed.model_copy(update={"model": engine_of(request).name})  # routes know the base by its first name
-    return parsed
+        return accept_body(request, schema.model_validate_json(body or b"{}"))
 
 
-def check_fields(request: Request, body: Lenient) -> None:
-    """Applies the rule for unknown fields. A route calls this itself only if its body is not JSON."""
-    request.state.ignored_fields = remove_unknown_fields(body, strict=request.app.state.strict_fields)
+def accept_body(request: Request, body: Body) -> Body:
+    """Applies the rule for unknown fields, and gives the base model its first name, by which routes know it."""
+    if isinstance(body, Lenient):
+        request.state.ignored_fields = remove_unknown_fields(body, strict=request.app.state.strict_fields)
+    if isinstance(body, Selecting) and body.model in engine_of(request).names[1:]:
+        return body.model_copy(update={"model": engine_of(request).name})
+    return body
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:

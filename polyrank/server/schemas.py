@@ -218,13 +218,16 @@ class InferenceBody(Selecting, SamplingParams):
         """Returns a context that rewords the engine's errors, if the protocol has other names for its fields."""
         return nullcontext()
 
+    def _format_structure(self) -> list[Any]:
+        """Returns the structured output that `response_format` asks for, if any."""
+        if schema := self.response_format.json_schema:
+            return [{"json": schema.definition}]
+        return [{"json_object": True}] if self.response_format.type == "json_object" else []
+
     def _structures(self) -> list[Any]:
         """Returns each structured output that a field asks for."""
         given: list[Any] = [self.structured_outputs] if self.structured_outputs else []
-        if schema := self.response_format.json_schema:
-            given.append({"json": schema.definition})
-        elif self.response_format.type == "json_object":
-            given.append({"json_object": True})
+        given += self._format_structure()
         for kind in "json", "regex", "choice", "grammar":
             value = getattr(self, f"guided_{kind}")
             if value is not None:

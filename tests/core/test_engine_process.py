@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from polyrank import ConfigError, Engine, Request, RequestError, SamplingParams
-from polyrank.cli.serve import _with_engine_process
+from polyrank.cli.serve import with_engine_process
 from polyrank.core.engine_core import messages, process_client
 from polyrank.core.engine_core.channel import Channel, encode
 from polyrank.core.scheduler.output import EngineOutput, Token
@@ -228,4 +228,4 @@ def test_only_outputs_that_are_one_more_token_go_as_integers():
 )
 def test_a_server_splits_where_it_has_the_cores(monkeypatch, given, cores, expected):
     monkeypatch.setattr("polyrank.core.worker.host_limits.usable_cores", lambda: cores)
-    assert _with_engine_process({"device": "cpu", **given})["engine_process"] == expected
+    assert with_engine_process({"device": "cpu", **given})["engine_process"] == expected

@@ -78,6 +78,11 @@ def test_a_field_that_would_change_the_answer_is_refused(http, fields, param):
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
 
 
+def test_a_text_model_does_not_transcribe(http):
+    reply = http.post("/v1/audio/transcriptions", files={"file": b"RIFF"})
+    assert reply.status_code == 400 and "takes no audio" in openai_error(reply)
+
+
 def test_strict_fields(engine):
     with serving(engine, strict_fields=True) as http:
         assert http.post("/v1/chat/completions", json=CHAT | {"best_of": 1, "odd": None}).status_code == 200

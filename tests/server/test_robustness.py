@@ -118,7 +118,7 @@ def test_fuzzing_every_route_finds_no_server_error(start, lm, monkeypatch, tmp_p
         ):
             if mode.is_negative and not (operation.body or operation.query):
                 continue
-            if mode.is_negative and operation.path.startswith(("/v1/messages", "/v1/responses")):
+            if mode.is_negative and operation.path.startswith(("/v1/messages", "/v1/responses", "/v1/audio")):
                 continue  # negating their large schemas is slow, and their own tests send bad input
             examples = 60 if "completions" in operation.path else 12
 

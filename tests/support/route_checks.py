@@ -64,6 +64,7 @@ def check_route(engine, adapter, path, body, bad, tokens=openai_tokens, error=op
                 assert (record["adapter"], record["outcome"]) == ("private", "completed")
                 _check_a_disconnect(engine, http, request(owner.headers), owner)
             assert not _records(other)
+            assert f"POST {path}" not in http.get("/admin/audit", headers=ADMIN).raise_for_status().text
 
             for changes in bad:
                 assert refusal(owner.headers, **changes)[0] == 400, changes

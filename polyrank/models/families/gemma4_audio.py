@@ -16,6 +16,8 @@ _LONGEST_SECONDS = 30  # as the models were trained. The processor of those with
 
 
 class Gemma4Audio(AudioModality):
+    instruction_first = True
+
     def __init__(self, processor: Any, config: Any) -> None:
         super().__init__(processor, config, processor.audio_token)
         self.rate = processor.feature_extractor.sampling_rate
@@ -32,6 +34,11 @@ class Gemma4Audio(AudioModality):
         frames = output["input_features"][output["input_features_mask"]]  # without the padding
         feature_shape = positions.embeddings, self.config.audio_config.output_proj_dims
         return Processed(tokens, positions, MediaData(Stage.INPUTS, feature_shape, ({"frames": frames},)))
+
+    def transcription_instruction(self, language: str | None) -> str:
+        """It starts with the words that the model card recommends."""
+        languages = f"{language} into {language} text" if language else "its original language"
+        return f"Transcribe the following speech segment in {languages}. Answer with the transcript alone, on one line."
 
     def dummy(self, tokens: int) -> Processed:
         return self.process_clip(np.zeros(_LONGEST_SECONDS * self.rate, np.float32), {})

@@ -13,6 +13,7 @@ from polyrank.server import schemas
 from polyrank.server.routes import adapters, pooling, tenants, usage
 from polyrank.server.routes.anthropic.bodies import CountTokensBody, MessagesBody
 from polyrank.server.routes.responses.bodies import ResponsesBody
+from polyrank.server.routes.transcriptions import TranscriptionBody
 from polyrank.tenants.settings import TenantSettings
 
 _BODIES: dict[str, type[BaseModel]] = {
@@ -22,6 +23,7 @@ _BODIES: dict[str, type[BaseModel]] = {
     "POST /v1/messages": MessagesBody,
     "POST /v1/messages/count_tokens": CountTokensBody,
     **{f"POST {path}": body for path, body in pooling.BODIES.items()},
+    "POST /v1/audio/transcriptions": TranscriptionBody,
     "POST /tokenize": schemas.TokenizeBody,
     "POST /detokenize": schemas.DetokenizeBody,
     "PUT /admin/adapters/{name}": adapters.PutBody,

@@ -1,4 +1,4 @@
-"""Reads an adapter's folder from a multipart body. Its parts go to nameless temporary files as they arrive."""
+"""Reads a multipart body. Its files go to nameless temporary files as they arrive."""
 
 import io
 from collections.abc import AsyncIterator
@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import IO
 
 from python_multipart.exceptions import FormParserError
-from starlette.datastructures import UploadFile
+from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
@@ -20,18 +20,29 @@ _MOST_PARTS = 64
 
 
 @asynccontextmanager
+async def read_form(request: Request, most_bytes: int, most_field_bytes: int = 1 << 20) -> AsyncIterator[FormData]:
+    stream = limited_stream(request, most_bytes)
+    parser = MultiPartParser(
+        request.headers, stream, max_files=_MOST_PARTS, max_fields=_MOST_PARTS, max_part_size=most_field_bytes
+    )
+    try:
+        with writing():
+            form = await parser.parse()
+    except (MultiPartException, FormParserError, ValueError) as error:  # an odd charset raises the last
+        raise RequestError(f"The upload cannot be read: {error}") from error
+    try:
+        yield form
+    finally:
+        await form.close()
+
+
+@asynccontextmanager
 async def read_upload(request: Request, most_bytes: int) -> AsyncIterator[tuple[dict[str, IO[bytes]], dict[str, str]]]:
-    """Yields an upload's files and its other fields.
+    """Yields the files of an adapter's folder, and the other fields.
 
     A file takes its part's name if that has a dot in it, and otherwise the part's filename.
     """
-    stream = limited_stream(request, most_bytes)
-    try:
-        with writing():
-            form = await MultiPartParser(request.headers, stream, max_files=_MOST_PARTS, max_fields=_MOST_PARTS).parse()
-    except (MultiPartException, FormParserError) as error:
-        raise RequestError(f"The upload cannot be read: {error}") from error
-    try:
+    async with read_form(request, most_bytes) as form:
         files: dict[str, IO[bytes]] = {}
         fields: dict[str, str] = {}
         for name, part in form.multi_items():
@@ -46,5 +57,3 @@ async def read_upload(request: Request, most_bytes: int) -> AsyncIterator[tuple[
             else:
                 fields[name] = part
         yield files, fields
-    finally:
-        await form.close()
