@@ -1,11 +1,15 @@
 """Unknown fields, unknown routes, several served names, and the checks that every inference route gets."""
 
+import re
+
 import pytest
 
 from polyrank import AdapterError
 from polyrank.server.routes.anthropic.bodies import MessagesBody
+from polyrank.server.routes.pooling import BODIES
 from polyrank.server.routes.responses.bodies import ResponsesBody
-from polyrank.server.schemas import ChatBody, CompletionBody
+from polyrank.server.routes.transcriptions import TranscriptionBody
+from polyrank.server.schemas import ChatBody, CompletionBody, TokenizeBody
 from tests.support.engines import checked_engine
 from tests.support.paths import ROOT
 from tests.support.route_checks import check_route, openai_error
@@ -115,8 +119,11 @@ def test_the_base_has_several_names(http, engine, lm):
             engine.add_adapter(name, lm.adapters["A"])
 
 
-def test_the_docs_list_every_refused_field():
+def test_the_docs_list_exactly_the_refused_fields():
     listed = (ROOT / "docs" / "migration.md").read_text().partition("### Fields that are refused")[2]
-    for body in ChatBody, CompletionBody, ResponsesBody, MessagesBody:
+    bodies = ChatBody, CompletionBody, ResponsesBody, MessagesBody, TranscriptionBody, TokenizeBody, *BODIES.values()
+    for body in bodies:
         refused = body.refused - body.model_fields.keys()
         assert {name for name in refused if f"`{name}`" not in listed} == set()
+    general_rows = listed[listed.index("| Every inference route") : listed.index("| Chat |")]
+    assert set(re.findall(r"`(\w+)`", general_rows)) == ChatBody.refused - ChatBody.model_fields.keys()
