@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from polyrank.errors import (
     AdapterError,
     ConfigError,
+    ConflictError,
     EngineError,
     ForbiddenError,
     LimitError,
@@ -29,6 +30,7 @@ __all__ = [
     "AdapterError",
     "Choice",
     "ConfigError",
+    "ConflictError",
     "Delta",
     "Engine",
     "EngineConfig",

@@ -34,6 +34,10 @@ class ForbiddenError(RequestError):
     """The tenant or the adapter is suspended."""
 
 
+class ConflictError(RequestError):
+    """The change is not possible as things stand, such as removing a version that is serving."""
+
+
 class LimitError(RequestError):
     """A tenant is over a limit, or the server is full. `headers` say when to try again, and `limit` names the limit."""
 

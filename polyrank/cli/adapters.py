@@ -9,6 +9,7 @@ from typing import Any
 from polyrank.cli.flags import add_engine_flags, add_expert_layout, engine_options, positive
 from polyrank.cli.remote import add_remote, listing, show
 from polyrank.core.config import EngineConfig
+from polyrank.errors import PolyrankError
 
 # The engine's flags that bear on an adapter.
 _CHECKED = {"revision", "dtype", "quantization", "model_impl", "max_lora_rank", "max_added_tokens"}
@@ -22,6 +23,7 @@ def _add(arguments: argparse.Namespace) -> None:
     from polyrank.lora.peft.sources import Source, list_files
 
     given = {"modality": arguments.modality, "pinned": arguments.pinned, "expert_layout": arguments.expert_layout}
+    given["staged"] = arguments.stage or None
     options = {name: value for name, value in given.items() if value is not None}
     place = {"source": arguments.source, "revision": arguments.revision, "subfolder": arguments.subfolder}
     if arguments.on_server or not Path(arguments.source).is_dir():
@@ -32,6 +34,30 @@ def _add(arguments: argparse.Namespace) -> None:
             for name, open_file in list_files(Source(*place.values())).items()
         }
         return _on_adapter(arguments, "PUT", files=files, data=options)
+
+
+def _share(text: str) -> tuple[int, float]:
+    version, _, weight = text.partition("=")
+    try:
+        return int(version), int(weight) if weight.isdecimal() else float(weight)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not VERSION=WEIGHT, such as 2=10") from None
+
+
+def _split(arguments: argparse.Namespace) -> None:
+    weights = dict(arguments.shares)
+    if len(weights) < len(arguments.shares):
+        raise PolyrankError("A version is given twice")
+    _on_adapter(arguments, "PUT", "traffic", json={"weights": weights})
+
+
+def _promote(arguments: argparse.Namespace) -> None:
+    name, _, in_name = arguments.name.partition("@")
+    given = [version for version in (in_name, arguments.number, arguments.version) if version]
+    if len(given) != 1:
+        raise PolyrankError("Give the version to promote once: NAME VERSION, NAME@VERSION or --version")
+    arguments.name = name
+    _on_adapter(arguments, "POST", "promote", json={"version": given[0]})
 
 
 def _list(arguments: argparse.Namespace) -> None:
@@ -83,20 +109,31 @@ def add_adapters(parser: argparse.ArgumentParser) -> None:
     for flag in "--revision", "--subfolder", "--modality":
         add(flag)
     add("--pinned", action=argparse.BooleanOptionalAction, help="keep it in memory")
+    add("--stage", action="store_true", help="store it as NAME@VERSION, without making it the current version")
     remote("list", "list the adapters", _list, named=False)
     remote("show", "show an adapter and its versions", lambda given: _on_adapter(given, "GET"))
-    remote("remove", "delete an adapter and its versions", lambda given: _on_adapter(given, "DELETE"))
+    remote("remove", "delete an adapter, or NAME@VERSION alone", lambda given: _on_adapter(given, "DELETE"))
     remote(
         "suspend",
-        "abort its requests and refuse new ones",
+        "abort the requests of an adapter, or of NAME@VERSION alone, and refuse new ones",
         lambda given: _on_adapter(given, "PATCH", json={"suspended": True}),
     )
     remote("resume", "end a suspension", lambda given: _on_adapter(given, "PATCH", json={"suspended": False}))
     remote(
+        "keep",
+        "exempt NAME@VERSION from the limit on versions",
+        lambda given: _on_adapter(given, "PATCH", json={"kept": not given.undo}),
+    ).add_argument("--undo", action="store_true", help="end the exemption")
+    splitting = remote("split", "share an adapter's requests out among its versions", _split)
+    splitting.add_argument("shares", metavar="VERSION=WEIGHT", nargs="+", type=_share)
+    promoting = remote("promote", "make a version the current one, and end any split", _promote)
+    promoting.add_argument("number", metavar="VERSION", nargs="?", type=positive)
+    promoting.add_argument("--version", type=positive, help="the same as VERSION")
+    remote(
         "rollback",
-        "make an earlier version the current one",
+        "return to an earlier version, and end any split",
         lambda given: _on_adapter(given, "POST", "rollback", json={"version": given.version}),
-    ).add_argument("--version", type=positive, help="default: the one before the current")
+    ).add_argument("--version", type=positive, help="default: the last that served before and was not rolled back")
 
     check = commands.add_parser("check", help="say what an adapter is, or what is wrong with it; needs no server")
     check.set_defaults(run=_check)

@@ -45,7 +45,7 @@ def _new_key(arguments: argparse.Namespace) -> None:
 
 
 def _usage(arguments: argparse.Namespace) -> None:
-    params = {name: getattr(arguments, name) for name in ("tenant", "start", "end")}
+    params = {name: getattr(arguments, name) for name in ("tenant", "start", "end", "by")}
     print(call(arguments, "GET", "usage", params=params | {"format": "csv"}), end="")
 
 
@@ -76,3 +76,4 @@ def add_tenants(parser: argparse.ArgumentParser) -> None:
     usage = add_remote(commands, "usage", "print usage by tenant and adapter, as CSV", _usage)
     for flag in "--tenant", "--start", "--end":
         usage.add_argument(flag)
+    usage.add_argument("--by", choices=["version"], help="what to total by, besides tenant and adapter")

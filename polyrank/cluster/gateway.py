@@ -38,6 +38,7 @@ from polyrank.server.http import (
     while_connected,
 )
 from polyrank.server.metrics import ONLY_METRICS, SCRAPED
+from polyrank.server.schemas import end_user_of
 from polyrank.server.wire import error_body, error_events
 from polyrank.store.catalog import Catalog
 from polyrank.store.state import State
@@ -175,19 +176,22 @@ class Gateway:
             if isinstance(body, dict):
                 selectors = affinity.adapter_names(body)[:MAX_STACK]
                 names = [without_base(selector, self._facts.names) for selector in selectors]
-                found = [record for name in names if (record := self._find(name, tenant))]
+                user = end_user_of(body)
+                found = [record for name in names if (record := self._find(name, tenant, user))]
                 salt = body.get("cache_salt")
                 scope = self._tenants.scope(tenant, salt if isinstance(salt, str) else None)
                 scope = dataclasses.replace(scope, own_adapter=any(record.owner for record in found))
                 return affinity.keys_of(body, scope, [record.content for record in found])
         return ()
 
-    def _find(self, selector: str, tenant: str) -> Any:
+    def _find(self, selector: str, tenant: str, user: str | None) -> Any:
+        """Returns the version that a request will probably get. A split with no user is drawn by the replica."""
         name, _, version = selector.partition("@")
         if name in self._facts.names or not is_name(name) or len(version) > 9:
             return None
         number = int(version) if version else None
-        return self._catalog.find(tenant, name, number) or self._catalog.find("", name, number)
+        record = self._catalog.find(tenant, name, number) or self._catalog.find("", name, number)
+        return self._catalog.for_user(record, user) if record and user and not version else record
 
     async def _relay(self, hint: Hint, scope: Scope, body: Sequence[Any] | None, answer: _RelayedResponse) -> None:
         """Sends the request to a replica, and to another if that one dies before its response has started."""

@@ -30,6 +30,7 @@ class PoolingRequest(BaseModel):
     adapter: str | None = None
     adapters: Sequence[str | Scaled] = ()
     tenant: str = DEFAULT_TENANT
+    user: str | None = None  # as in `Request`
     cache_salt: str | None = None
     priority: int = Field(0, ge=-(2**63), lt=2**63)  # among the tenant's own requests; the lowest goes first
     truncate_prompt_tokens: int | None = None  # a longer input is cut to this; -1 is the model's maximum

@@ -80,6 +80,7 @@ class Request:
     adapters: Sequence[str | Mapping[str, Any] | Scaled] = ()
     params: SamplingParams = field(default_factory=SamplingParams)
     tenant: str = DEFAULT_TENANT
+    user: str | None = None  # keeps an end user on one version of an adapter whose traffic is split
     cache_salt: str | None = None
     priority: int = 0  # among the tenant's own requests; the lowest goes first
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict)

@@ -1,13 +1,16 @@
 """Adapters' names and versions, as callers see them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt
 
 from polyrank.errors import AdapterError, ForbiddenError, RequestError
 from polyrank.lora.adapter import Adapter
 from polyrank.lora.own_text import OwnText
 from polyrank.lora.plan import AdapterPlan, check_stack
+from polyrank.store.rollout import MOST_IN_SPLIT, Status, Traffic
 
 MAX_NAME = 256
 
@@ -27,12 +30,29 @@ class Registration:
     modality: str | None = None  # if set, it acts on every request with such media, unless a later registration does
     subfolder: str | None = None
     size: int = 0  # in bytes, as stored
-    pinned: bool = False  # the name's current version stays in memory
+    pinned: bool = False  # the name's serving versions stay in memory
     kept: bool = False  # this version outlasts the retention limit
     current: bool = True
     tenant: str | None = None  # its owner; without one, every tenant may use it
-    suspended: bool = False
+    suspended: bool = False  # with its name, or alone
     expert_layout: str | None = None  # as given at registration
+    status: Status = "promoted"
+    serving: bool = True  # it is the current version, or has a share of a split
+    traffic: Traffic | None = field(default=None, hash=False)  # the name's split, if it has one
+    name_suspended: bool = False
+    suspended_by: str | None = None  # "operator" or "tenant", if this version is suspended alone
+
+    @property
+    def selector(self) -> str:
+        return f"{self.name}@{self.version}"
+
+
+class Split(BaseModel):
+    """The weights by which a name's requests are shared out among its versions."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    weights: dict[int, StrictInt | StrictFloat] = Field(max_length=MOST_IN_SPLIT)
 
 
 class Level(NamedTuple):
@@ -74,8 +94,10 @@ class Selection:
         own = {level.adapter.manifest.digest for level in self.named}
         stack = [*(level for digest, level in beneath.items() if digest not in own), *self.named]
         for level in stack:
-            if level.registration.suspended:
-                raise ForbiddenError(f"The adapter {level.registration.name!r} is suspended", "model")
+            registration = level.registration
+            if registration.suspended:
+                name = registration.name if registration.name_suspended else registration.selector
+                raise ForbiddenError(f"The adapter {name!r} is suspended", "model")
         check_stack([(level.registration.name, level.adapter, level.scale) for level in stack])
         plan = AdapterPlan(tuple((level.adapter, level.scale) for level in stack))
         return tuple(level.registration for level in stack), plan

@@ -48,7 +48,9 @@ class UsageRecorder:
             len(generation.result.prompt_token_ids) + generation.params.n * (generation.params.max_tokens or 0)
             for generation in generations
         )
-        self.reservation.reserve(tokens, ((adapter.tenant, adapter.name) for adapter in generations[0].result.adapters))
+        self.reservation.reserve(
+            tokens, ((adapter.tenant, adapter.selector) for adapter in generations[0].result.adapters)
+        )
         await self.reservation.confirm()
         self._generations = generations
         self._named_adapters = named_adapters

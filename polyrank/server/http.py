@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from polyrank import tracing
 from polyrank.core.engine import Engine
 from polyrank.errors import (
+    ConflictError,
     ForbiddenError,
     LimitError,
     NotFoundError,
@@ -43,6 +44,7 @@ MAX_COMMAS = 1 << 21
 _STATUSES = {
     NotFoundError: 404,
     ForbiddenError: 403,
+    ConflictError: 409,
     LimitError: 429,
     RequestError: 400,
     UnavailableError: 503,

@@ -1,6 +1,7 @@
 """The bodies of inference requests. `fields.py` has the rule for the fields that they do not declare."""
 
 import dataclasses
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -119,6 +120,15 @@ class ResponseFormat(Lenient):
         return self
 
 
+def end_user_of(body: Mapping[str, Any]) -> str | None:
+    """Returns the end user that a body names, in either of OpenAI's fields or in Anthropic's."""
+    metadata = body.get("metadata")
+    given = [body.get("user"), body.get("safety_identifier")]
+    if isinstance(metadata, dict):
+        given.append(metadata.get("user_id"))
+    return next((user for user in given if user and isinstance(user, str)), None)
+
+
 class Selecting(Lenient):
     """The fields that select the base model, an adapter or a stack of adapters."""
 
@@ -126,12 +136,24 @@ class Selecting(Lenient):
     lora_path: str | None = None  # SGLang's name for the adapter
     adapters: Items[Scaled] = []
     add_special_tokens: bool | None = None
+    user: str | None = None
+
+    @property
+    def end_user(self) -> str | None:
+        """Who decides the version of an adapter whose traffic is split."""
+        return self.user
 
     def request(self, base: str, **fields: Any) -> Request:
         if self.lora_path and self.model not in (None, base, self.lora_path):
             raise RequestError("With lora_path, model must be the base model's name", "lora_path")
         adapter = self.lora_path or self.model
-        return Request(adapter=adapter, adapters=self.adapters, add_special_tokens=self.add_special_tokens, **fields)
+        return Request(
+            adapter=adapter,
+            adapters=self.adapters,
+            add_special_tokens=self.add_special_tokens,
+            user=self.end_user,
+            **fields,
+        )
 
 
 class Templating(Lenient):
@@ -203,13 +225,17 @@ class InferenceBody(Selecting, SamplingParams):
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
+    # These can stand in for `user`.
+    safety_identifier: str | None = None
+    metadata: dict[str, Any] | None = None
     # These cannot change the answer.
     request_id: str | None = Field(None, pattern=REQUEST_ID)
-    user: str | None = None
-    metadata: dict[str, Any] | None = None
-    safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     service_tier: str | None = None
+
+    @property
+    def end_user(self) -> str | None:
+        return end_user_of({"user": self.user, "safety_identifier": self.safety_identifier, "metadata": self.metadata})
 
     def requests(self, base: str) -> list[Request]:
         raise NotImplementedError

@@ -11,11 +11,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import BigInteger, Connection, Row, bindparam, cast, delete, exists, func, insert, select, update
+from sqlalchemy import BigInteger, Connection, Row, bindparam, case, cast, delete, exists, func, insert, select, update
 
 from polyrank.errors import StorageError
 from polyrank.store import journal
 from polyrank.store.blobs import Blob
+from polyrank.store.rollout import NO_VERSION, Rollout, Version, is_serving, preferences
 from polyrank.store.schema import blobs, contents, names, orphans, versions
 from polyrank.store.state import State, writing
 
@@ -23,10 +24,13 @@ Record = Row[Any]  # a version, with its name's columns
 
 _VERSIONS = select(names, versions).join_from(names, versions)
 _CURRENT = _VERSIONS.where(versions.c.version == names.c.current)
+_others = versions.alias()
+_NEWEST = select(func.max(_others.c.version)).where(_others.c.name_id == names.c.id).scalar_subquery()
+_SHOWN = case((names.c.current == NO_VERSION, _NEWEST), else_=names.c.current)  # the version that stands for a name
 _BY_NAME = _VERSIONS.where(
     names.c.owner == bindparam("owner"),
     names.c.name == bindparam("name"),
-    versions.c.version == func.coalesce(bindparam("number"), names.c.current),
+    versions.c.version == func.coalesce(bindparam("number"), _SHOWN),
 )
 _MODAL = _CURRENT.where(names.c.modality.is_not(None)).order_by(names.c.precedence)
 _UNNAMED = ~exists().where(versions.c.content == contents.c.digest)
@@ -48,10 +52,53 @@ class Entry:
     modality: str | None = None
     pinned: bool | None = None
     launched: str | None = None
+    staged: bool = False
 
     @property
     def files(self) -> list[Blob]:
         return [self.weights, *filter(None, [self.tokenizer])]
+
+
+def _version(record: Record) -> Version:
+    return Version(status=record.status, replaced=record.replaced, kept=record.kept, suspended_by=record.suspended_by)
+
+
+def rollout_of(history: Sequence[Record]) -> Rollout:
+    """Builds a name's rollout from all its records."""
+    name = history[0]
+    stored = {record.version: _version(record) for record in history}
+    # A process of format 2 knows no splits, so it may have dropped a version that has a share.
+    traffic = {number: weight for number, weight in (name.traffic or {}).items() if int(number) in stored}
+    return Rollout(name.name, name.current, traffic or None, stored)
+
+
+def _after_adding(entry: Entry, history: Sequence[Record], most_versions: int) -> tuple[int, Rollout]:
+    """Returns the number that the entry gets, and its name's rollout with it."""
+    rollout = rollout_of(history) if history else Rollout(entry.name)
+    number = history[0].latest + 1 if history else 1
+    rollout.add(number, entry.staged, most_versions)
+    return number, rollout
+
+
+def _next_precedence(connection: Connection) -> int:
+    highest = connection.scalar(select(func.max(names.c.precedence)).where(names.c.modality.is_not(None))) or 0
+    return max(time.time_ns(), highest + 1)  # the time alone is not enough, as hosts' clocks differ
+
+
+def _save(connection: Connection, history: Sequence[Record], rollout: Rollout) -> None:
+    """Writes what differs between a name's records and its changed rollout."""
+    for record in history:
+        this = versions.c.name_id == record.id, versions.c.version == record.version
+        version = rollout.versions.get(record.version)
+        if version is None:
+            connection.execute(delete(versions).where(*this))
+        elif version != _version(record):
+            connection.execute(update(versions).where(*this).values(vars(version)))
+    name = names.c.id == history[0].id
+    if rollout.versions:
+        connection.execute(update(names).where(name).values(current=rollout.current, traffic=rollout.traffic))
+    else:
+        connection.execute(delete(names).where(name))
 
 
 class Catalog:
@@ -73,34 +120,58 @@ class Catalog:
         return int(self._all(select(func.sum(blobs.c.size)))[0][0] or 0)
 
     def find(self, owner: str, name: str, version: int | None = None) -> Record | None:
+        """Returns a version: by default the current one, or the newest if the name has only staged ones."""
         with self._database.read() as connection:
             return connection.execute(_BY_NAME, {"owner": owner, "name": name, "number": version}).first()
+
+    def for_user(self, current: Record, user: str | None) -> Record:
+        """Returns the version that answers this user's requests for a name, given the name's current version.
+
+        In a split, a suspended version's users go to the others. If all are suspended, one of them is returned.
+        """
+        if not current.traffic:
+            return current
+        suspended = None
+        for number in preferences(current.name, current.traffic, user):
+            record = current if number == current.version else self.find(current.owner, current.name, number)
+            if record and not record.suspended_by:
+                return record
+            suspended = suspended or record
+        return suspended or current  # the split has just ended, and its versions were removed
 
     def history(self, owner: str, name: str) -> Sequence[Record]:
         return self._all(_VERSIONS.where(names.c.owner == owner, names.c.name == name).order_by(versions.c.version))
 
     def page(self, owner: str, after: str, limit: int | None) -> Sequence[Record]:
-        return self._all(
-            _CURRENT.where(names.c.owner == owner, names.c.name > after).order_by(names.c.name).limit(limit)
-        )
+        later = _VERSIONS.where(names.c.owner == owner, names.c.name > after, versions.c.version == _SHOWN)
+        return self._all(later.order_by(names.c.name).limit(limit))
 
     def stored_after(self, entry: Entry) -> int:
         """Returns the bytes that the entry's owner would have stored after adding it, ignoring deduplication."""
         size = cast(versions.c.details["size"].as_string(), BigInteger)
-        outdated = (names.c.name == entry.name) & (versions.c.version <= names.c.latest + 1 - self._most_versions)
         query = select(func.sum(size)).join_from(names, versions).where(names.c.owner == entry.owner)
-        return int((self._all(query.where(~outdated | versions.c.kept))[0][0] or 0) + entry.details["size"])
+        history = self.history(entry.owner, entry.name)
+        _, rollout = _after_adding(entry, history, self._most_versions)
+        dropped = sum(record.details["size"] for record in history if record.version not in rollout.versions)
+        return int((self._all(query)[0][0] or 0) - dropped + entry.details["size"])
 
     def modal(self) -> Sequence[Record]:
         """Returns the current versions of the adapters that have a modality, in rising precedence."""
         return self._all(_MODAL)
 
     def pinned(self) -> frozenset[str]:
-        return frozenset(record.content for record in self._all(_CURRENT.where(names.c.pinned.is_(True))))
+        """Returns the contents of the pinned names' serving versions."""
+        records = self._all(_VERSIONS.where(names.c.pinned.is_(True)))
+        return frozenset(
+            record.content for record in records if is_serving(record.version, record.current, record.traffic)
+        )
 
-    def suspended(self) -> Sequence[Row[Any]]:
-        """Returns the owner and name of each suspended adapter."""
-        return self._all(select(names.c.owner, names.c.name).where(names.c.suspended))
+    def suspended(self) -> list[tuple[str, str]]:
+        """Returns the owner and the `name` of each suspended adapter, or `name@version` for a version alone."""
+        whole = self._all(select(names.c.owner, names.c.name).where(names.c.suspended))
+        query = select(names.c.owner, names.c.name, versions.c.version).join_from(names, versions)
+        alone = self._all(query.where(versions.c.suspended_by.is_not(None)))
+        return [(owner, name) for owner, name in whole] + [(owner, f"{name}@{number}") for owner, name, number in alone]
 
     def count(self, owner: str | None = None) -> int:
         query = select(func.count()).select_from(names)
@@ -156,25 +227,32 @@ class Catalog:
             connection.execute(insert(blobs), new)
 
     def _add_version(self, connection: Connection, entry: Entry) -> bool:
-        name = connection.execute(select(names).where(names.c.owner == entry.owner, names.c.name == entry.name)).first()
-        number = name.latest + 1 if name else 1
+        history = connection.execute(_VERSIONS.where(names.c.owner == entry.owner, names.c.name == entry.name)).all()
+        number, rollout = _after_adding(entry, history, self._most_versions)
         given = {"modality": entry.modality, "pinned": entry.pinned, "launched": entry.launched}
         values: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-        highest = connection.scalar(select(func.max(names.c.precedence)).where(names.c.modality.is_not(None))) or 0
-        precedence = max(time.time_ns(), highest + 1)  # the time alone is not enough, as hosts' clocks differ
-        values |= {"current": number, "latest": number, "precedence": precedence}
-        if name:
-            connection.execute(update(names).where(names.c.id == name.id).values(values))
-            name_id = name.id
+        values |= {"current": rollout.current, "latest": number}
+        if not (history and entry.staged):
+            values["precedence"] = _next_precedence(connection)
+        if history:
+            name_id = history[0].id
+            connection.execute(update(names).where(names.c.id == name_id).values(values))
+            _save(connection, history, rollout)
         else:
             new_name = {"owner": entry.owner, "name": entry.name, "pinned": False, "suspended": False}
             name_id = connection.scalar(insert(names).returning(names.c.id), new_name | values)
-        row = {"name_id": name_id, "version": number, "content": entry.digest, "kept": False, "details": entry.details}
-        connection.execute(
-            insert(versions), row | {"text": entry.text, "tokenizer": entry.tokenizer and entry.tokenizer.digest}
-        )
-        old = (versions.c.name_id == name_id, versions.c.version <= number - self._most_versions, ~versions.c.kept)
-        return bool(connection.execute(delete(versions).where(*old)).rowcount)
+        row = {"name_id": name_id, "version": number, "content": entry.digest, "details": entry.details}
+        row |= {"text": entry.text, "tokenizer": entry.tokenizer and entry.tokenizer.digest}
+        connection.execute(insert(versions), row | vars(rollout.versions[number]))
+        return len(rollout.versions) <= len(history)
+
+    def save(self, history: Sequence[Record], rollout: Rollout, take_precedence: bool = False) -> None:
+        """Stores a rollout that was built from `history` and then changed. A name with no version left is removed."""
+        with self._changing() as connection:
+            _save(connection, history, rollout)
+            if take_precedence:
+                name = names.c.id == history[0].id
+                connection.execute(update(names).where(name).values(precedence=_next_precedence(connection)))
 
     def change(self, record: Record, name: Mapping[str, Any], version: Mapping[str, Any]) -> None:
         """Sets columns of the record's row in `names`, and of its row in `versions`."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from polyrank.errors import ForbiddenError, LimitError, PolyrankError
 from polyrank.tenants.settings import Tenant
 
-AdapterKey = tuple[str | None, str]  # owner and name
+AdapterKey = tuple[str | None, str]  # owner, and `name` or `name@version`
 
 
 @dataclass
@@ -109,6 +109,7 @@ class QuotaReservation:
         self.on_cancel: Callable[[PolyrankError], object] = lambda error: None
         self.progress: Callable[[], Mapping[str, int]] = dict
         self.adapters: set[AdapterKey] = set()
+        self._versions: set[AdapterKey] = set()
         self._quotas = quotas
         self._account = account
         self._suspended: set[AdapterKey] = set()  # since it arrived
@@ -131,8 +132,9 @@ class QuotaReservation:
         """
 
     def reserve(self, tokens: int, adapters: Iterable[AdapterKey]) -> None:
-        """Reserves tokens and notes the request's adapters, once both are known."""
-        self.adapters = set(adapters)
+        """Reserves tokens and notes the request's adapters, each as `name@version`, once both are known."""
+        self._versions = set(adapters)
+        self.adapters = {(owner, selector.partition("@")[0]) for owner, selector in self._versions}
         self.suspend_adapters(())
         if self.error:
             raise self.error
@@ -146,7 +148,7 @@ class QuotaReservation:
 
     def suspend_adapters(self, adapters: Iterable[AdapterKey]) -> None:
         self._suspended.update(adapters)
-        for _, name in self.adapters & self._suspended:
+        for _, name in (self.adapters | self._versions) & self._suspended:
             self.cancel(ForbiddenError(f"The adapter {name!r} is suspended", "model"))
 
     def cancel(self, error: PolyrankError) -> None:

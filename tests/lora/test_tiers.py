@@ -155,7 +155,7 @@ def test_any_interleaving_gives_right_answers_and_balanced_accounting(lm, monkey
     class LifeCycle(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
-            self.versions, self.current, self.running = {}, {}, []
+            self.versions, self.current, self.earlier, self.running = {}, {}, {}, []
 
         @initialize()
         def register_all(self):
@@ -165,10 +165,13 @@ def test_any_interleaving_gives_right_answers_and_balanced_accounting(lm, monkey
         @rule(name=NAMES, adapter=st.sampled_from("ABCD"), pinned=st.sampled_from([None, None, True, False]))
         def register(self, name, adapter, pinned):
             versions = self.versions.setdefault(name, {})
+            earlier = self.earlier[name] = [*self.earlier[name], self.current[name]] if versions else []
             self.current[name] = number = max(versions, default=0) + 1
             assert engine.add_adapter(name, lm.adapters[adapter], pinned=pinned).version == number
             versions[number] = adapter
-            versions.pop(number - 2, None)
+            for dropped in set(sorted(versions)[:-2]) - set(earlier[-1:]):
+                del versions[dropped]
+            earlier[:] = [version for version in earlier if version in versions]
 
         @rule(name=NAMES)
         def delete(self, name):
@@ -177,8 +180,8 @@ def test_any_interleaving_gives_right_answers_and_balanced_accounting(lm, monkey
 
         @rule(name=NAMES)
         def roll_back(self, name):
-            if self.current.get(name, 0) - 1 in self.versions.get(name, ()):
-                self.current[name] -= 1
+            if name in self.versions and self.earlier[name]:
+                self.current[name] = self.earlier[name].pop()
                 assert engine.roll_back_adapter(name).version == self.current[name]
 
         @rule(

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from polyrank import ConfigError
 from polyrank.store import members, schema
+from polyrank.store.ledger import Period
 from polyrank.store.state import State
 from tests.support.engines import Gate, checked_engine, eventually, greedy, random_prompt
 from tests.support.formats import downgrade
@@ -67,6 +68,28 @@ def test_an_answered_change_of_an_adapter_holds_for_the_next_request_elsewhere(p
     one.delete("/v1/adapters/x").raise_for_status()
     assert two.ask(model="x").status_code == 404
     eventually(lambda: not pair.files() and not any(each.stats().adapters_on_host for each in pair.engines))
+
+
+def test_a_rollout_is_the_same_on_every_replica(pair, lm):
+    one, two = clients(pair, "acme")
+
+    def versions(client):
+        replies = [client.ask(model="x", user=f"user-{number}", max_tokens=1).json() for number in range(6)]
+        return [reply["adapters"][0]["version"] for reply in replies]
+
+    one.upload("x", lm.adapters["A"]).raise_for_status()
+    two.upload("x", lm.adapters["B"], staged="true").raise_for_status()
+    one.put("/v1/adapters/x/traffic", json={"weights": {"1": 1, "2": 1}}).raise_for_status()
+    assert versions(two) == versions(one) == [2, 1, 2, 1, 2, 2]  # a release that changes these moves users
+    with Gate(pair.engines[1]) as gate, ThreadPoolExecutor() as pool:
+        held = pool.submit(two.ask, model="x@2")
+        eventually(lambda: gate.steps)
+        one.patch("/v1/adapters/x@2", json={"suspended": True}).raise_for_status()
+        assert held.result(30).status_code == 403
+    assert versions(two) == [1] * 6
+    assert two.post("/v1/adapters/x/rollback").json()["traffic"] is None
+    one.delete("/v1/adapters/x@2").raise_for_status()
+    eventually(lambda: len(pair.files()) == 1)
 
 
 def test_an_answered_change_of_a_tenant_holds_for_the_next_request_elsewhere(pair):
@@ -222,3 +245,21 @@ def test_format_1_opens_whole_even_on_several_ranks(start, lm, tmp_path):
     engine = start(lm, [], state_dir=tmp_path, tensor_parallel_size=2, device="cpu")
     lm.check(engine.batch([greedy(PROMPT, "A")])[0], "A")
     assert engine.tenants.get(engine.tenants.authenticate(secret.encode()).tenant).weight == 3
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_format_2_gets_its_rollouts_and_the_versions_in_its_usage(kind, request, start, lm, tmp_path):
+    url, options = f"sqlite:///{tmp_path}/polyrank.sqlite", {"state_dir": tmp_path}
+    if kind == "postgres":
+        url = request.getfixturevalue("postgres").new_database()
+        options = {"database_url": url, "storage_url": str(tmp_path)}
+    with start(lm, ["B", "B", "B", "A"], **options) as engine, serving(engine, admin="boss") as http:
+        engine.roll_back_adapter("B")
+        for fields in {}, {"model": "B"}, {"adapters": [{"name": "B@3"}, {"name": "A"}]}:
+            Client(http, "boss").ask(**fields).raise_for_status()
+        before = engine.adapter_versions("B"), engine.ledger.requests(Period(), None, 9)
+    assert [record["version"] for record in before[1]] == [None, "2", "3,1"]
+    downgrade(url, "2")
+    engine = start(lm, [], **options)
+    assert (engine.adapter_versions("B"), engine.ledger.requests(Period(), None, 9)) == before
+    assert engine.roll_back_adapter("B").version == 1

@@ -73,16 +73,17 @@ def test_every_kind_survives_a_restart_without_its_source(start, lm, tmp_path, s
 
 def test_a_kill_at_any_step_of_a_registration_loses_and_leaves_nothing(start, lm, tmp_path, state):
     with start(lm, ["C"], state_dir=state) as engine:
-        engine.add_adapter("x", lm.adapters["A"])
+        for adapter in "DA":  # the next registration drops the first of these
+            engine.add_adapter("x", lm.adapters[adapter])
     versions = []
     for killed in states_after_kills(lm.source, state, lm.adapters["B"], tmp_path / "out"):
         with start(lm, [], state_dir=killed) as engine:
             versions.append(engine.adapter("x").version)
-            answers_as(engine, lm, "x", "AB"[versions[-1] - 1])
+            answers_as(engine, lm, "x", "DAB"[versions[-1] - 1])
             answers_as(engine, lm, "C", "C")
-            assert len(files(killed)) == 2
+            assert len(files(killed)) == 3
     assert versions == sorted(versions)
-    assert min(versions.count(1), versions.count(2)) > 5
+    assert min(versions.count(2), versions.count(3)) > 5
 
 
 def test_versions_rollback_and_retention_over_http(start, lm, state):
@@ -114,8 +115,8 @@ def test_versions_rollback_and_retention_over_http(start, lm, state):
         assert reply["adapters"] == [{"name": "a/b", "version": 3, "digest": engine.adapter("a/b@3").digest}]
         with pytest.raises(NotFoundError, match="these are stored: 1, 3, 4"):
             engine.generate("x", "a/b@2")
-        assert (put("B"), stored()) == (5, [1, 4, 5])
-        assert http.delete("/admin/adapters/a/b@5").status_code == 404
+        assert (put("B"), stored()) == (5, [1, 3, 4, 5])
+        assert http.delete("/admin/adapters/a/b@5").status_code == 409
         http.delete("/admin/adapters/a/b")
     eventually(lambda: not files(state) and engine.stats().adapter_disk_bytes == 0)
 

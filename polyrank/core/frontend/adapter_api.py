@@ -6,11 +6,11 @@ from typing import IO, Literal
 
 from polyrank.core.engine_core.client import CoreClient
 from polyrank.core.frontend.adapters import Adapters
-from polyrank.errors import AdapterError, UnavailableError
+from polyrank.errors import AdapterError, UnavailableError, validating_request
 from polyrank.fairness import Share
 from polyrank.lora.adapter import owned_digest
 from polyrank.lora.peft.sources import ExpertLayout, Source
-from polyrank.lora.registration import Registration
+from polyrank.lora.registration import Registration, Split
 from polyrank.lora.registry.registry import OPERATOR, AdapterRegistry, Allowance
 from polyrank.multimodal.modality import Modality
 from polyrank.tenants.directory import Directory
@@ -47,13 +47,15 @@ class AdapterApi:
         tenant: str | None = None,
         public: bool = False,
         expert_layout: ExpertLayout | None = None,
+        staged: bool = False,
     ) -> Registration:
         """Store a PEFT adapter as the name's next version. Requests already accepted keep the weights that they have.
 
         `source` is a folder, a hub id, a URL such as s3://..., or open files by their names. With a `modality`, it
         acts on every request that has such media, under the request's own adapter. With `launch`, a name that an
         earlier launch gave the same adapter is left as it is, even if it has been replaced since. `expert_layout`
-        decides how to read an adapter on experts that was refused because two layouts fit it.
+        decides how to read an adapter on experts that was refused because two layouts fit it. A `staged` version does
+        not become the current one, and answers only as `name@version` until it is promoted or has a share of a split.
 
         With a `tenant`, here and in the methods below, the name is that tenant's own. With `public`, the source can
         only be files or a public hub id.
@@ -74,6 +76,7 @@ class AdapterApi:
             modality=modality,
             pinned=pinned,
             launch=launch,
+            staged=staged,
             allowance=self._allowance(tenant),
         )
 
@@ -110,15 +113,36 @@ class AdapterApi:
             self.tenants.refresh()
 
     def remove_adapter(self, name: str, tenant: str | None = None) -> Registration:
-        """Remove an adapter with all its versions.
+        """Remove an adapter with all its versions, or `name@version` alone if that is not serving.
 
         This returns at once; the weights are freed when the last request that uses them ends.
         """
         return self._registry.remove(name, self._owner(tenant))
 
     def roll_back_adapter(self, name: str, version: int | None = None, tenant: str | None = None) -> Registration:
-        """Make a stored version the current one: by default, the one before the current."""
+        """Return to a stored version, and end any split.
+
+        By default that is the version that last served before the current one and was not itself rolled back. While a
+        split tries out staged versions, it is the current one.
+        """
         return self._registry.roll_back(name, version, self._owner(tenant))
+
+    def rollback_target(self, name: str, tenant: str | None = None) -> int | None:
+        """Return the version that `roll_back_adapter` would return to by default, if there is one."""
+        return self._registry.rollback_target(name, self._owner(tenant))
+
+    def promote_adapter(self, name: str, version: int, tenant: str | None = None) -> Registration:
+        """Make a stored version the current one, and end any split."""
+        return self._registry.promote(name, version, self._owner(tenant))
+
+    def split_adapter(self, name: str, weights: Mapping[int, float], tenant: str | None = None) -> Registration:
+        """Share the name's requests out among versions by weight, such as `{1: 90, 2: 10}`.
+
+        Requests with the same `user` get the same version. Giving all the weight to the current version ends a split.
+        """
+        with validating_request():
+            weights = Split.model_validate({"weights": weights}).weights
+        return self._registry.split(name, weights, self._owner(tenant))
 
     def update_adapter(
         self,
@@ -127,12 +151,15 @@ class AdapterApi:
         kept: bool | None = None,
         suspended: bool | None = None,
         tenant: str | None = None,
+        *,
+        by_tenant: bool = False,
     ) -> Registration:
         """Change an adapter's flags. `name` may be `name@version`.
 
-        A `pinned` name stays in memory; a `kept` version outlasts newer ones.
+        A `pinned` name stays in memory; a `kept` version outlasts newer ones. `suspended` is for the whole name, or for
+        `name@version` alone. `by_tenant` allows only the latter, and cannot end a suspension by the operator.
         """
-        return self._registry.update(name, self._owner(tenant), kept, pinned=pinned, suspended=suspended)
+        return self._registry.update(name, self._owner(tenant), pinned, kept, suspended, by_tenant)
 
     def adapter(self, name: str, tenant: str | None = None) -> Registration:
         """Look up an adapter's registration. `name` may be `name@version`."""
@@ -142,13 +169,13 @@ class AdapterApi:
         return self._registry.history(name, self._owner(tenant))
 
     def adapters(self, after: str = "", limit: int | None = None, tenant: str | None = None) -> list[Registration]:
-        """List the current version of each adapter, in order of name."""
+        """List the current version of each adapter, or its newest if all are staged, in order of name."""
         return self._registry.all(self._owner(tenant), after, limit)
 
     def suspended_adapters(self) -> list[tuple[str | None, str]]:
-        """List the suspended adapters as (tenant, name). The tenant is None for the operator's adapters."""
+        """List the suspended adapters as (tenant, `name` or `name@version`). The operator's have the tenant None."""
         self._check_open()
-        return [(entry.owner or None, entry.name) for entry in self._adapters.registry.catalog.suspended()]
+        return [(owner or None, selector) for owner, selector in self._adapters.registry.catalog.suspended()]
 
     def adapter_tier(self, adapter: Registration) -> Tier:
         """Return the fastest memory tier that holds the adapter now."""

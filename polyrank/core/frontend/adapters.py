@@ -103,10 +103,10 @@ class Adapters:
             raise RequestError("adapters names one adapter twice", "adapters")
         return ((selector(request.adapter or ""), 1.0),) if alone else stack
 
-    async def select(self, choice: Choice, tenant: str) -> Selection:
+    async def select(self, choice: Choice, tenant: str, user: str | None = None) -> Selection:
         if not choice and not self._modalities:
             return Selection((), {})
-        resolve = partial(self.registry.resolve, choice, tenant, bool(self._modalities))
+        resolve = partial(self.registry.resolve, choice, tenant, bool(self._modalities), user)
         try:
             return await asyncio.to_thread(resolve)
         except NotFoundError:

@@ -94,9 +94,11 @@ class InputProcessor:
     async def prepare(self, requests: Sequence[Request]) -> list[Generation]:
         """Returns a generation for each request.
 
-        Requests that name the same adapters get the same weights, even if a name is replaced meanwhile.
+        One user's requests for the same adapters get the same weights, even if a name is replaced meanwhile.
         """
-        choices = [(self._adapters.choice(request), self._tenants.get(request.tenant).id) for request in requests]
+        choices = [
+            (self._adapters.choice(request), self._tenants.get(request.tenant).id, request.user) for request in requests
+        ]
         selections = {choice: await self._adapters.select(*choice) for choice in dict.fromkeys(choices)}
         known_rules: _KnownRules = {}
         return [
@@ -106,7 +108,7 @@ class InputProcessor:
 
     async def prepare_pooling(self, request: PoolingRequest) -> Pooling:
         choice = self._adapters.choice(Request(adapter=request.adapter, adapters=request.adapters))
-        selection = await self._adapters.select(choice, self._tenants.get(request.tenant).id)
+        selection = await self._adapters.select(choice, self._tenants.get(request.tenant).id, request.user)
         registrations, plan = selection.under(self._family.adapted_modalities(()))
         self._adapters.check_room(plan)
         scope = self._scope(request, selection)
@@ -128,7 +130,8 @@ class InputProcessor:
 
     async def tokenize(self, request: Request) -> tuple[list[int], Tokenizer]:
         """Returns the prompt's tokens as they would run, even if they are too many to run, and the tokenizer."""
-        selection = await self._adapters.select(self._adapters.choice(request), self._tenants.get(request.tenant).id)
+        choice = self._adapters.choice(request)
+        selection = await self._adapters.select(choice, self._tenants.get(request.tenant).id, request.user)
         rendered, scope = await self._render(request, selection, max(self._length, _MOST_TOKENIZED))
         _, plan = selection.under(self._family.adapted_modalities(rendered.modalities))
         if not rendered.parts and not rendered.tokens[0]:

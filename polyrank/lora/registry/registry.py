@@ -10,10 +10,10 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-from polyrank.errors import AdapterError, LimitError, NotFoundError, StorageError
+from polyrank.errors import AdapterError, ConflictError, ForbiddenError, LimitError, NotFoundError, StorageError
 from polyrank.fairness import ANYONE, FairExecutor, Share
 from polyrank.lora.adapter import Adapter, Manifest, Packed
 from polyrank.lora.own_text import OwnText
@@ -23,8 +23,9 @@ from polyrank.lora.registration import MAX_NAME, Level, Registration, Selection,
 from polyrank.lora.registry.lookups import Lookups
 from polyrank.lora.weights import LoraWeights
 from polyrank.store import journal
-from polyrank.store.catalog import Catalog, Entry, Record
+from polyrank.store.catalog import Catalog, Entry, Record, rollout_of
 from polyrank.store.members import Members
+from polyrank.store.rollout import NO_VERSION, Rollout, is_serving
 from polyrank.store.state import State, writing
 
 logger = logging.getLogger(__name__)
@@ -54,8 +55,24 @@ def _lower_priority() -> None:
 
 def _registration(record: Record) -> Registration:
     details = record.details | {"notices": tuple(record.details["notices"])}
-    state = {name: getattr(record, name) for name in ("name", "version", "modality", "pinned", "kept", "suspended")}
-    return Registration(**details, **state, current=record.version == record.current, tenant=record.owner or None)
+    columns = "name", "version", "modality", "pinned", "kept", "status", "traffic", "suspended_by"
+    return Registration(
+        **details,
+        **{name: getattr(record, name) for name in columns},
+        current=record.version == record.current,
+        serving=is_serving(record.version, record.current, record.traffic),
+        tenant=record.owner or None,
+        suspended=bool(record.suspended or record.suspended_by),
+        name_suspended=record.suspended,
+    )
+
+
+def _check_tenant_may_suspend(selector: str, record: Record) -> None:
+    """A tenant suspends and resumes its versions one by one, and cannot undo what the operator did."""
+    if "@" not in selector:
+        raise AdapterError("Only the operator suspends or resumes a whole name. Give name@version", "suspended")
+    if record.suspended_by == "operator":
+        raise ForbiddenError(f"The operator has suspended {selector!r}", "suspended")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,12 +146,13 @@ class AdapterRegistry:
         modality: str | None = None,
         pinned: bool | None = None,
         launch: bool = False,
+        staged: bool = False,
         allowance: Allowance = OPERATOR,
     ) -> Registration:
         """Reads an adapter, or takes the given `weights`, and points `name` at it. On failure the name is as it was.
 
         At a `launch`, nothing happens if the last launch gave the same adapter, so later replacements outlast a
-        restart.
+        restart. A `staged` version is stored, but the name goes on serving what it did.
         """
         owner = allowance.share.name
         self.check_free(name, replace, allowance)
@@ -146,14 +164,16 @@ class AdapterRegistry:
             if modality and candidate.text:
                 notices += (_ONLY_BY_NAME,)
             details = {**entry.details, "created": int(time.time()), "notices": notices}
-            entry = dataclasses.replace(entry, details=details, modality=modality, pinned=pinned, launched=identity)
+            entry = dataclasses.replace(
+                entry, details=details, modality=modality, pinned=pinned, launched=identity, staged=staged
+            )
             with self._write_lock:
                 try:
                     self._store(candidate, entry, replace, allowance)
                 except BaseException:
                     self.catalog.discard(entry)
                     raise
-                registration = self.get(name, owner)
+                registration = self.history(name, owner)[-1] if staged else self.get(name, owner)
         for notice in notices:
             logger.warning("Adapter %r: %r", name, notice)
         return registration
@@ -203,38 +223,72 @@ class AdapterRegistry:
                 problem = f"That makes {size:,} bytes of adapters; the limit is {most:,}"
                 raise LimitError(problem, _RETRY_LATER, "max_adapter_bytes")
         former = self.catalog.find(entry.owner, entry.name)
+        if entry.staged and former and former.current != NO_VERSION and entry.modality not in (None, former.modality):
+            raise ConflictError("A staged version cannot change the modality of a name that is serving", "modality")
         if entry.launched and former and former.launched == entry.launched:
             return self.catalog.discard(entry)
         self._changed(collect=self.catalog.add(entry))
         return self._tiers.offer(self._layout.adapter(candidate.adapter.manifest, entry.owner), candidate.packed)
 
-    def remove(self, name: str, owner: str) -> Registration:
+    def remove(self, selector: str, owner: str) -> Registration:
+        """Removes `name` with all its versions, or `name@version` alone."""
         with self._write_lock:
-            record = self._find(name, owner, versioned=False)
-            self.catalog.remove(record)
-            self._changed(collect=True)
+            record = self._find(selector, owner)
+            if "@" in selector:
+                self._change(record.name, owner, lambda rollout: rollout.remove(record.version))
+            else:
+                self.catalog.remove(record)
+                self._changed()
+            self._collect()
         return _registration(record)
 
     def remove_all(self, owner: str) -> None:
         with self._write_lock:
             self._changed(collect=self.catalog.remove_all(owner))
 
-    def roll_back(self, name: str, version: int | None, owner: str) -> Registration:
-        """Makes a stored version the current one again: by default, the one before the current."""
-        with self._write_lock:
-            current = self._find(name, owner, versioned=False).version
-            earlier = [stored.version for stored in self.catalog.history(owner, name) if stored.version < current]
-            if version is None and not earlier:
-                raise AdapterError(f"No version of {name!r} before {current} is stored (--max-lora-versions)")
-            record = self._find(f"{name}@{earlier[-1] if version is None else version}", owner)
-            self.catalog.change(record, {"current": record.version}, {})
-            self._changed()
-            return self.get(name, owner)
+    def promote(self, name: str, version: int, owner: str) -> Registration:
+        return self._change(name, owner, lambda rollout: rollout.promote(version), take_precedence=True)
 
-    def update(self, selector: str, owner: str, kept: bool | None, **of_name: bool | None) -> Registration:
+    def split(self, name: str, weights: Mapping[int, float], owner: str) -> Registration:
+        return self._change(name, owner, lambda rollout: rollout.split(weights))
+
+    def roll_back(self, name: str, version: int | None, owner: str) -> Registration:
+        return self._change(name, owner, lambda rollout: rollout.roll_back(version))
+
+    def rollback_target(self, name: str, owner: str) -> int | None:
+        history = self.catalog.history(owner, self._find(name, owner).name)
+        return rollout_of(history).rollback_target if history else None
+
+    def _change(
+        self, name: str, owner: str, change: Callable[[Rollout], None], take_precedence: bool = False
+    ) -> Registration:
+        """Applies a change to a name's rollout, and returns the current version."""
         with self._write_lock:
-            of_name = {key: value for key, value in of_name.items() if value is not None}
-            self.catalog.change(self._find(selector, owner), of_name, {} if kept is None else {"kept": kept})
+            before = self._find(name, owner, versioned=False)
+            history = self.catalog.history(owner, name)
+            rollout = rollout_of(history)
+            change(rollout)
+            self.catalog.save(history, rollout, take_precedence)
+            self._changed()
+            return _registration(self.catalog.find(owner, name) or before)
+
+    def update(
+        self, selector: str, owner: str, pinned: bool | None, kept: bool | None, suspended: bool | None, by_tenant: bool
+    ) -> Registration:
+        """Sets the flags that are given. A suspension is for the whole name, unless the selector has a version."""
+        with self._write_lock:
+            record = self._find(selector, owner)
+            of_name = {} if pinned is None else {"pinned": pinned}
+            of_version: dict[str, object] = {} if kept is None else {"kept": kept}
+            if suspended is not None:
+                if by_tenant:
+                    _check_tenant_may_suspend(selector, record)
+                if "@" in selector:
+                    actor = "tenant" if by_tenant else "operator"
+                    of_version["suspended_by"] = actor if suspended else None
+                else:
+                    of_name["suspended"] = suspended
+            self.catalog.change(record, of_name, of_version)
             self._changed()
             return self.get(selector, owner)
 
@@ -248,16 +302,21 @@ class AdapterRegistry:
     def all(self, owner: str, after: str, limit: int | None) -> list[Registration]:
         return [_registration(record) for record in self.catalog.page(owner, after, limit)]
 
-    def resolve(self, stack: Sequence[tuple[str, float]], tenant: str, modal: bool) -> Selection:
+    def resolve(
+        self, stack: Sequence[tuple[str, float]], tenant: str, modal: bool, user: str | None = None
+    ) -> Selection:
         """Resolves a request's stack of (`name` or `name@version`, scale) to stored versions, and holds them.
 
         The tenant's own names come before the operator's. With `modal`, the modalities' default adapters are resolved
-        too.
+        too. `user` decides between the versions of a name whose traffic is split.
         """
         with self._lookups.one():
-            named = tuple(self._level(self._find(selector, tenant, ""), scale) for selector, scale in stack)
+            named = tuple(self._level(self._answering(selector, tenant, user), scale) for selector, scale in stack)
             newest = {record.modality: record for record in (self.catalog.modal() if modal else ())}
-            selection = Selection(named, {name: self._level(record, 1.0) for name, record in newest.items()})
+            by_modality = {
+                modality: self._level(self.catalog.for_user(record, user), 1.0) for modality, record in newest.items()
+            }
+            selection = Selection(named, by_modality)
             if any(level.text and level.text.tokenizer for level in named):
                 with self._holders_lock:
                     self._selections.add(selection)
@@ -277,6 +336,18 @@ class AdapterRegistry:
     def read_tokenizer(self, digest: str) -> str:
         with self._blobs.opened(digest) as path:
             return path.read_text("utf-8")
+
+    def _answering(self, selector: str, tenant: str, user: str | None) -> Record:
+        """Returns the version that answers a request. Staging a tenant's first version hides no operator's adapter."""
+        record = self._find(selector, tenant, "")
+        if "@" in selector:
+            return record
+        if record.current == NO_VERSION:
+            record = self.catalog.find("", selector) or record
+        if record.current == NO_VERSION:
+            problem = f"{selector!r} has only staged versions. Promote one, or ask for '{selector}@{record.version}'"
+            raise NotFoundError(problem, "model")
+        return self.catalog.for_user(record, user)
 
     def _find(self, selector: str, *owners: str, versioned: bool = True) -> Record:
         name, at, version = selector.partition("@") if versioned else (selector, "", "")

@@ -1,10 +1,11 @@
-"""The routes that load and unload adapters: the operator's, a tenant's, vLLM's and SGLang's."""
+"""The routes that manage adapters: the operator's, a tenant's, vLLM's and SGLang's."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
@@ -12,7 +13,7 @@ from starlette.routing import Route
 
 from polyrank.errors import RequestError, validating_request
 from polyrank.lora.peft.sources import ExpertLayout
-from polyrank.lora.registration import MAX_NAME, Registration
+from polyrank.lora.registration import MAX_NAME, Registration, Split
 from polyrank.server import audit
 from polyrank.server.fields import Strict
 from polyrank.server.http import (
@@ -46,14 +47,20 @@ class Reading(Strict):
     expert_layout: ExpertLayout | None = None
 
 
-class Options(Owner, Reading):
+class OwnOptions(Reading):
+    """A tenant's options."""
+
+    staged: bool = False
+
+
+class Options(Owner, OwnOptions):
     """The operator's options."""
 
     modality: str | None = None
     pinned: bool | None = None
 
 
-class Place(Reading):
+class Place(OwnOptions):
     source: str = Field(min_length=1, max_length=4096)
     revision: str | None = None
     subfolder: str | None = None
@@ -63,17 +70,27 @@ class PutBody(Place, Options):
     pass
 
 
-class KeptBody(Strict):
+class OwnPatchBody(Strict):
     kept: bool | None = None
-
-
-class PatchBody(KeptBody):
-    pinned: bool | None = None
     suspended: bool | None = None
+
+
+class PatchBody(OwnPatchBody):
+    pinned: bool | None = None
 
 
 class RollbackBody(Strict):
     version: int | None = None
+
+
+class PromoteBody(Strict):
+    version: int
+
+
+class TrafficOrPlace(BaseModel):
+    """Any object, to tell a split from the registration of a name that ends in `/traffic`."""
+
+    model_config = ConfigDict(extra="allow")
 
 
 class UnloadBody(Strict):
@@ -113,7 +130,7 @@ def list_adapters(request: Request) -> Response:
     return JSONResponse({"data": data, "has_more": len(found) > page.limit})
 
 
-async def _put(request: Request, name: str, owner: str | None) -> Registration:
+async def _put(request: Request, name: str, owner: str | None, body: BaseModel | None) -> Registration:
     engine = engine_of(request)
     admin = is_admin_route(request)
 
@@ -124,54 +141,97 @@ async def _put(request: Request, name: str, owner: str | None) -> Registration:
         return await run_in_threadpool(engine.add_adapter, name, *files, **fields, public=not admin)
 
     if not is_upload(request):
-        return await add(dict(await read_body(request, PutBody if admin else Place)))
+        return await add(dict(body or await read_body(request, PutBody if admin else Place)))
     await run_in_threadpool(engine.check_adapter_name, name, owner)
     async with read_upload(request, engine.largest_upload) as (files, fields):
         with validating_request():
-            options = (Options if admin else Reading).model_validate(fields)
+            options = (Options if admin else OwnOptions).model_validate(fields)
         return await add(dict(options), files)
 
 
-async def _put_as_tenant(request: Request, name: str, owner: str) -> Registration:
-    """Registers a tenant's adapter, which counts as one of its requests.
+@asynccontextmanager
+async def _transferring(request: Request) -> AsyncIterator[None]:
+    """Counts a tenant's upload or download as one of its requests.
 
-    A tenant's registrations run one at a time, which bounds the disk space and the threads that they take.
+    A tenant's transfers run one at a time, which bounds the disk space and the threads that they take.
     """
-    reservation = quotas_of(request).admit(caller_of(request).tenant)
+    if is_admin_route(request):
+        yield
+        return
+    tenant = caller_of(request).tenant
+    reservation = quotas_of(request).admit(tenant)
     try:
         await reservation.confirm()
-        async with request.app.state.uploading.setdefault(owner, asyncio.Lock()):
+        async with request.app.state.uploading.setdefault(tenant.id, asyncio.Lock()):
             reservation.start()
-            return await _put(request, name, owner)
+            yield
     finally:
         reservation.close()
         await reservation.confirm()
 
 
-async def one_adapter(request: Request) -> Response:
-    engine = engine_of(request)
-    name = request.path_params["name"]
+async def _register(request: Request, name: str, body: BaseModel | None = None) -> Response:
     owner = _owner(request)
+    async with _transferring(request):
+        registration = await _put(request, name, owner, body)
+    staged = {"staged": True} if registration.status == "staged" else {}
+    return _record(request, registration, 201 if registration.version == 1 else 200, **staged)
+
+
+async def _update(request: Request, selector: str) -> Response:
+    owner = _owner(request)
+    admin = is_admin_route(request)
+    body = await read_body(request, PatchBody if admin else OwnPatchBody)
+    changes = body.model_dump(exclude_none=True)
+    update = engine_of(request).update_adapter
+    registration = await run_in_threadpool(update, selector, tenant=owner, by_tenant=not admin, **changes)
+    if registration.suspended:
+        suspended = registration.name if registration.name_suspended else registration.selector
+        for reservation in quotas_of(request):
+            reservation.suspend_adapters([(owner, suspended)])
+    return _record(request, registration, **changes)
+
+
+def _show(request: Request, selector: str) -> Response:
+    engine = engine_of(request)
+    owner = _owner(request)
+    shown = _described(request, [engine.adapter(selector, owner)])[0]
+    shown["versions"] = [vars(version) for version in engine.adapter_versions(selector, owner)]
+    shown["rollback_target"] = engine.rollback_target(selector, owner)
+    return JSONResponse(shown)
+
+
+async def one_adapter(request: Request) -> Response:
+    name = request.path_params["name"]
     if request.method == "PUT":
-        if is_admin_route(request):
-            registration = await _put(request, name, owner)
-        else:
-            registration = await _put_as_tenant(request, name, owner or "")
-        return _record(request, registration, 201 if registration.version == 1 else 200)
+        return await _register(request, name)
     if request.method == "DELETE":
-        return _record(request, await run_in_threadpool(engine.remove_adapter, name, owner))
+        return _record(request, await run_in_threadpool(engine_of(request).remove_adapter, name, _owner(request)))
     if request.method == "PATCH":
-        body = await read_body(request, PatchBody if is_admin_route(request) else KeptBody)
-        changes = body.model_dump(exclude_none=True)
-        registration = await run_in_threadpool(engine.update_adapter, name, tenant=owner, **changes)
-        if registration.suspended:
-            for reservation in quotas_of(request):
-                reservation.suspend_adapters([(owner, registration.name)])
-        return _record(request, registration, **changes)
-    registration, versions = await run_in_threadpool(
-        lambda: (engine.adapter(name, owner), engine.adapter_versions(name, owner))
-    )
-    return JSONResponse(_described(request, [registration])[0] | {"versions": [vars(version) for version in versions]})
+        return await _update(request, name)
+    return await run_in_threadpool(_show, request, name)
+
+
+async def split(request: Request) -> Response:
+    """Sets a split. A name may end in `/traffic`, so an upload or a body with a `source` registers that name."""
+    name = request.path_params["name"]
+    if is_upload(request):
+        return await _register(request, f"{name}/traffic")
+    fields = dict(await read_body(request, TrafficOrPlace))
+    place = PutBody if is_admin_route(request) else Place
+    with validating_request():
+        body = (place if "source" in fields else Split).model_validate(fields)
+    if not isinstance(body, Split):
+        return await _register(request, f"{name}/traffic", body)
+    registration = await run_in_threadpool(engine_of(request).split_adapter, name, body.weights, _owner(request))
+    return _record(request, registration, traffic=registration.traffic)
+
+
+async def promote(request: Request) -> Response:
+    body = await read_body(request, PromoteBody)
+    name = request.path_params["name"]
+    registration = await run_in_threadpool(engine_of(request).promote_adapter, name, body.version, _owner(request))
+    return _record(request, registration)
 
 
 async def roll_back(request: Request) -> Response:
@@ -225,6 +285,8 @@ ROUTES = [
         for prefix in ("/admin/adapters", "/v1/adapters")
         for route in (
             Route(prefix, list_adapters),
+            Route(prefix + "/{name:path}/traffic", split, methods=["PUT"]),
+            Route(prefix + "/{name:path}/promote", promote, methods=["POST"]),
             Route(prefix + "/{name:path}/rollback", roll_back, methods=["POST"]),
             Route(prefix + "/{name:path}", one_adapter, methods=["GET", "PUT", "PATCH", "DELETE"]),
         )

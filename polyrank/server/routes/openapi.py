@@ -9,6 +9,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.routing import Route
 
 from polyrank import __version__
+from polyrank.lora.registration import Split
 from polyrank.server import schemas
 from polyrank.server.routes import adapters, pooling, tenants, usage
 from polyrank.server.routes.anthropic.bodies import CountTokensBody, MessagesBody
@@ -29,7 +30,9 @@ _BODIES: dict[str, type[BaseModel]] = {
     "PUT /admin/adapters/{name}": adapters.PutBody,
     "PUT /v1/adapters/{name}": adapters.Place,
     "PATCH /admin/adapters/{name}": adapters.PatchBody,
-    "PATCH /v1/adapters/{name}": adapters.KeptBody,
+    "PATCH /v1/adapters/{name}": adapters.OwnPatchBody,
+    **{f"PUT {prefix}/adapters/{{name}}/traffic": Split for prefix in ("/admin", "/v1")},
+    **{f"POST {prefix}/adapters/{{name}}/promote": adapters.PromoteBody for prefix in ("/admin", "/v1")},
     **{f"POST {prefix}/adapters/{{name}}/rollback": adapters.RollbackBody for prefix in ("/admin", "/v1")},
     **{f"POST {prefix}/load_lora_adapter": adapters.LoadBody for prefix in ("", "/v1")},
     **{f"POST {prefix}/unload_lora_adapter": adapters.UnloadBody for prefix in ("", "/v1")},
@@ -39,7 +42,7 @@ _BODIES: dict[str, type[BaseModel]] = {
 _QUERIES: dict[str, type[BaseModel]] = {
     "/admin/adapters": adapters.OwnerPage,
     "/admin/adapters/{name}": adapters.Owner,
-    "/admin/adapters/{name}/rollback": adapters.Owner,
+    **{f"/admin/adapters/{{name}}/{action}": adapters.Owner for action in ("traffic", "promote", "rollback")},
     "/admin/audit": usage.AuditQuery,
     **dict.fromkeys(("/v1/adapters", "/admin/tenants"), schemas.Page),
     **dict.fromkeys(("/admin/usage", "/v1/usage"), usage.TotalsQuery),

@@ -43,13 +43,14 @@ class _Body(PoolingBody):
     chat_template_kwargs: dict[str, Any] = {}
     cache_salt: str | None = Field(None, max_length=1024)
     priority: int = 0
-    user: str | None = None  # it cannot change the answer
 
     def _request(self, base: str, tenant: str, **fields: Any) -> PoolingRequest:
         selected = self.request(base)
         fields = {name: getattr(self, name) for name in _PASSED_ON} | fields
         with validating_request():
-            return PoolingRequest(adapter=selected.adapter, adapters=self.adapters, tenant=tenant, **fields)
+            return PoolingRequest(
+                adapter=selected.adapter, adapters=self.adapters, tenant=tenant, user=self.user, **fields
+            )
 
 
 class _InputsBody(_Body):

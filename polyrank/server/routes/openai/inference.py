@@ -44,6 +44,7 @@ def models(request: Request) -> Response:
         adapter.name: adapter
         for owner in (None, caller_of(request).tenant.id)
         for adapter in engine.adapters(tenant=owner)
+        if adapter.current
     }
     cards = [_card(request, None) | {"id": name} for name in engine.names]
     cards += [_card(request, adapters[name]) for name in sorted(adapters)]
