@@ -1,13 +1,15 @@
 """`polyrank adapters`: a client of the admin routes, and two commands that need no server."""
 
 import argparse
+import io
 import json
+import zipfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from polyrank.cli.flags import add_engine_flags, add_expert_layout, engine_options, positive
-from polyrank.cli.remote import add_remote, listing, show
+from polyrank.cli.remote import add_remote, call, listing, show
 from polyrank.core.config import EngineConfig
 from polyrank.errors import PolyrankError
 
@@ -58,6 +60,19 @@ def _promote(arguments: argparse.Namespace) -> None:
         raise PolyrankError("Give the version to promote once: NAME VERSION, NAME@VERSION or --version")
     arguments.name = name
     _on_adapter(arguments, "POST", "promote", json={"version": given[0]})
+
+
+def _download(arguments: argparse.Namespace) -> None:
+    folder = arguments.folder
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise PolyrankError(f"{folder} is not an empty folder")
+    params = {"tenant": arguments.tenant}
+    adapter = call(arguments, "GET", "adapters", arguments.name, params=params)
+    selector = f"{adapter['name']}@{adapter['version']}"
+    archive = call(arguments, "GET", "adapters", selector, "download", params=params)
+    with zipfile.ZipFile(io.BytesIO(archive)) as files:
+        files.extractall(folder)
+    print(f"Wrote {selector} to {folder}")
 
 
 def _list(arguments: argparse.Namespace) -> None:
@@ -124,6 +139,8 @@ def add_adapters(parser: argparse.ArgumentParser) -> None:
         "exempt NAME@VERSION from the limit on versions",
         lambda given: _on_adapter(given, "PATCH", json={"kept": not given.undo}),
     ).add_argument("--undo", action="store_true", help="end the exemption")
+    downloading = remote("download", "save an adapter, or NAME@VERSION, as a PEFT folder", _download)
+    downloading.add_argument("folder", metavar="FOLDER", type=Path)
     splitting = remote("split", "share an adapter's requests out among its versions", _split)
     splitting.add_argument("shares", metavar="VERSION=WEIGHT", nargs="+", type=_share)
     promoting = remote("promote", "make a version the current one, and end any split", _promote)

@@ -23,7 +23,7 @@ def add_remote(
 def call(
     arguments: argparse.Namespace, method: str, *path: str, params: dict[str, Any] | None = None, **options: Any
 ) -> Any:
-    """Calls the route at `path` below /admin, and returns the response's JSON, or its text if that is CSV."""
+    """Calls the route at `path` below /admin, and returns the response's JSON, the text of CSV, or the bytes of a zip."""
     import httpx
 
     url = "/".join(
@@ -35,6 +35,8 @@ def call(
         response = httpx.request(method, url, params=params, timeout=httpx.Timeout(None, connect=10), **options)
         if response.is_error:
             raise PolyrankError(response.json()["error"]["message"])
+        if response.headers.get("content-type") == "application/zip":
+            return response.content
         return response.text if params.get("format") == "csv" else response.json()
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
         raise PolyrankError(f"No Polyrank server answers at {arguments.url}: {error}") from error

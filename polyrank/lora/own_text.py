@@ -137,6 +137,26 @@ class TextReader:
             )
         return (None if text == OwnText() else text), tokenizer.encode() if tokenizer else None
 
+    def write(self, text: OwnText, tokenizer: str | None, folder: Path) -> None:
+        """Writes the files from which `read` gets these differences from the base model."""
+        generation: dict[str, Any] = dict(text.defaults)
+        if text.end_tokens:
+            generation["eos_token_id"] = [*dict.fromkeys(text.end_tokens), *sorted(self._base.end_tokens)]
+        config = {}
+        if text.classifier:
+            config = text.classifier.model_dump(exclude_none=True)
+            config["id2label"] = dict(enumerate(config.pop("labels")))
+        files = {
+            "tokenizer.json": tokenizer,
+            "chat_template.jinja": text.template,
+            "tokenizer_config.json": text.special_tokens,
+            "generation_config.json": generation,
+            "config.json": config,
+        }
+        for name, content in files.items():
+            if content:
+                (folder / name).write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
+
     def _template(self, folder: Path, settings: Mapping[str, Any]) -> str | None:
         path = folder / "chat_template.jinja"
         bases = (self._base.template, self._base.tokenizer.chat_template)

@@ -47,11 +47,12 @@ ACCESS = {
     "anybody": "/health /live",
     "tenants": """/v1/chat/completions /v1/completions /v1/models /v1/models/{name} /v1/usage /v1/usage/requests
         /v1/adapters /v1/adapters/{name} /v1/adapters/{name}/rollback /openapi.json /tokenize /detokenize /version
-        /v1/adapters/{name}/traffic /v1/adapters/{name}/promote /console""",
+        /v1/adapters/{name}/traffic /v1/adapters/{name}/promote /v1/adapters/{name}/download /console""",
     "admin": """/admin/adapters /admin/adapters/{name} /admin/adapters/{name}/rollback /v1/load_lora_adapter
         /v1/unload_lora_adapter /load_lora_adapter /unload_lora_adapter /admin/tenants /admin/tenants/{id}
         /admin/tenants/{id}/keys /admin/tenants/{id}/keys/{key} /admin/usage /admin/usage/requests /admin/audit
-        /admin/adapters/{name}/traffic /admin/adapters/{name}/promote /admin/requests /metrics""",
+        /admin/adapters/{name}/traffic /admin/adapters/{name}/promote /admin/adapters/{name}/download
+        /admin/requests /metrics""",
 }
 
 

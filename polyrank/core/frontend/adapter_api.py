@@ -1,12 +1,15 @@
 """The methods of `Engine` that manage adapters."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import IO, Literal
 
 from polyrank.core.engine_core.client import CoreClient
 from polyrank.core.frontend.adapters import Adapters
-from polyrank.errors import AdapterError, UnavailableError, validating_request
+from polyrank.errors import AdapterError, RequestError, UnavailableError, validating_request
 from polyrank.fairness import Share
 from polyrank.lora.adapter import owned_digest
 from polyrank.lora.peft.sources import ExpertLayout, Source
@@ -164,6 +167,19 @@ class AdapterApi:
     def adapter(self, name: str, tenant: str | None = None) -> Registration:
         """Look up an adapter's registration. `name` may be `name@version`."""
         return self._registry.get(name, self._owner(tenant))
+
+    def download_adapter(self, name: str, folder: str | os.PathLike[str], tenant: str | None = None) -> Registration:
+        """Write an adapter into a new or empty folder, as PEFT saves one. `name` may be `name@version`."""
+        target = Path(folder)
+        if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+            raise RequestError(f"{target} is not an empty folder", "folder")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as unfinished:
+            registration = self._registry.export(name, Path(unfinished), self._allowance(tenant))
+            target.mkdir(exist_ok=True)
+            for file in Path(unfinished).iterdir():
+                shutil.move(file, target)
+        return registration
 
     def adapter_versions(self, name: str, tenant: str | None = None) -> list[Registration]:
         return self._registry.history(name, self._owner(tenant))

@@ -12,6 +12,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from polyrank.errors import AdapterError, ConflictError, ForbiddenError, LimitError, NotFoundError, StorageError
 from polyrank.fairness import ANYONE, FairExecutor, Share
@@ -19,6 +20,7 @@ from polyrank.lora.adapter import Adapter, Manifest, Packed
 from polyrank.lora.own_text import OwnText
 from polyrank.lora.peft.intake import Candidate, Intake
 from polyrank.lora.peft.sources import Source
+from polyrank.lora.peft.writer import write_adapter
 from polyrank.lora.registration import MAX_NAME, Level, Registration, Selection, check_name, is_name
 from polyrank.lora.registry.lookups import Lookups
 from polyrank.lora.weights import LoraWeights
@@ -30,7 +32,9 @@ from polyrank.store.state import State, writing
 
 logger = logging.getLogger(__name__)
 
-_CONCURRENT_REGISTRATIONS = 4  # concurrent registrations; each holds its adapter in memory outside every budget
+Value = TypeVar("Value")
+
+_CONCURRENT_REGISTRATIONS = 4  # or downloads; each holds its adapter in memory outside every budget
 _RETRY_LATER = {"retry-after": "60"}  # though only deleting an adapter helps
 _ONLY_BY_NAME = "Its own tokenizer, template and generation settings apply only to requests that name it"
 
@@ -324,14 +328,34 @@ class AdapterRegistry:
 
     def read(self, adapter: Adapter) -> Packed:
         """Reads an adapter's weights from the disk, and packs them."""
+        return self._with_weights(adapter, self._layout.pack)
+
+    def export(self, selector: str, folder: Path, allowance: Allowance) -> Registration:
+        """Writes one of the owner's versions into an existing folder, as a PEFT adapter."""
+        with self._lookups.one():
+            level = self._level(self._find(selector, allowance.share.name), 1.0)
+            selection = Selection((level,), {})
+            with self._holders_lock:
+                self._selections.add(selection)  # which keeps its tokenizer too
+        self._readers.submit(allowance.share, self._export, selection, folder).result()
+        return level.registration
+
+    def _export(self, selection: Selection, folder: Path) -> None:
+        (level,) = selection.named
+        self._with_weights(level.adapter, lambda weights: write_adapter(weights, self.intake.reader, folder))
+        if level.text:
+            tokenizer = level.text.tokenizer and self.read_tokenizer(level.text.tokenizer)
+            self.intake.text_reader.write(level.text, tokenizer, folder)
+
+    def _with_weights(self, adapter: Adapter, use: Callable[[LoraWeights], Value]) -> Value:
         blob = self.catalog.content(adapter.digest).blob
         try:
             with self._blobs.opened(blob) as path:
-                return self._layout.pack(LoraWeights.load(path))
+                return use(LoraWeights.load(path))
         except (StorageError, OSError):
             if self.catalog.content(adapter.digest).blob == blob:
                 raise
-        return self.read(adapter)  # the same values were stored again meanwhile, as another file
+        return self._with_weights(adapter, use)  # the same values were stored again meanwhile, as another file
 
     def read_tokenizer(self, digest: str) -> str:
         with self._blobs.opened(digest) as path:

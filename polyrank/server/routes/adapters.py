@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,8 +10,9 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
-from polyrank.errors import RequestError, validating_request
+from polyrank.errors import NotFoundError, RequestError, validating_request
 from polyrank.lora.peft.sources import ExpertLayout
 from polyrank.lora.registration import MAX_NAME, Registration, Split
 from polyrank.server import audit
@@ -26,6 +27,7 @@ from polyrank.server.http import (
     read_body,
     read_query,
 )
+from polyrank.server.routes.downloads import zipped
 from polyrank.server.routes.uploads import read_upload
 from polyrank.server.schemas import Page
 
@@ -227,6 +229,30 @@ async def split(request: Request) -> Response:
     return _record(request, registration, traffic=registration.traffic)
 
 
+class _Download(Response):
+    """Writes the adapter's files only as it is sent, so that one block covers their whole life."""
+
+    def __init__(self, request: Request, selector: str) -> None:
+        super().__init__()
+        self._request = request
+        self._selector = selector
+        self._owner = _owner(request)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = self._request
+        async with _transferring(request), zipped(engine_of(request), self._selector, self._owner) as response:
+            await response(scope, receive, send)
+
+
+def download(request: Request) -> Response:
+    """Sends an adapter's files. If an adapter's own name ends in `/download`, the path shows that adapter instead."""
+    selector = request.path_params["name"]
+    if "@" not in selector:
+        with suppress(NotFoundError):
+            return _show(request, f"{selector}/download")
+    return _Download(request, selector)
+
+
 async def promote(request: Request) -> Response:
     body = await read_body(request, PromoteBody)
     name = request.path_params["name"]
@@ -285,6 +311,7 @@ ROUTES = [
         for prefix in ("/admin/adapters", "/v1/adapters")
         for route in (
             Route(prefix, list_adapters),
+            Route(prefix + "/{name:path}/download", download),
             Route(prefix + "/{name:path}/traffic", split, methods=["PUT"]),
             Route(prefix + "/{name:path}/promote", promote, methods=["POST"]),
             Route(prefix + "/{name:path}/rollback", roll_back, methods=["POST"]),

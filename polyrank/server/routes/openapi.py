@@ -42,7 +42,10 @@ _BODIES: dict[str, type[BaseModel]] = {
 _QUERIES: dict[str, type[BaseModel]] = {
     "/admin/adapters": adapters.OwnerPage,
     "/admin/adapters/{name}": adapters.Owner,
-    **{f"/admin/adapters/{{name}}/{action}": adapters.Owner for action in ("traffic", "promote", "rollback")},
+    **{
+        f"/admin/adapters/{{name}}/{action}": adapters.Owner
+        for action in ("download", "traffic", "promote", "rollback")
+    },
     "/admin/audit": usage.AuditQuery,
     **dict.fromkeys(("/v1/adapters", "/admin/tenants"), schemas.Page),
     **dict.fromkeys(("/admin/usage", "/v1/usage"), usage.TotalsQuery),
