@@ -23,7 +23,7 @@ def add_remote(
 def call(
     arguments: argparse.Namespace, method: str, *path: str, params: dict[str, Any] | None = None, **options: Any
 ) -> Any:
-    """Calls the route at `path` below /admin, and returns the response's JSON, the text of CSV, or the bytes of a zip."""
+    """Calls the route at `path` below /admin, and returns its JSON, the text of CSV, or the bytes of a zip."""
     import httpx
 
     url = "/".join(

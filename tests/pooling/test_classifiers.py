@@ -87,10 +87,12 @@ def test_classifiers_however_steps_are_run(lm, heads, start, options):
     check_with_chat(start(model, ["A", "three", "seven"], **options), lm, oracles)
 
 
-def test_a_classifier_s_config_and_head_outlast_a_restart(heads, start, tmp_path):
+def test_a_classifier_s_config_and_head_outlast_a_restart_and_a_download(heads, start, tmp_path):
     oracles, model = heads
     start(model, ["padded"], state_dir=tmp_path).close()
     engine = start(model, [], state_dir=tmp_path)
+    engine.download_adapter("padded", tmp_path / "download")
+    assert engine.add_adapter("padded", tmp_path / "download").digest == engine.adapter("padded@1").digest
     pad = tiny.VOCABULARY
     for prompt in [40, pad, 41, 42, pad, pad], [pad]:
         ((label, probs),) = engine.classify([prompt], "padded")
