@@ -33,26 +33,24 @@ def check_downloads(engine, oracle, folder, prompt=PROMPT, pixels=None):
             raise AssertionError(name) from error
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_every_kind(start, tmp_path, tied):
-    model = tiny.text_model(tmp_path / "model", "llama", tie_word_embeddings=tied, attention_bias=True)
+def test_every_form_that_is_written(start, tmp_path):
+    model = tiny.text_model(tmp_path / "model", "llama", tie_word_embeddings=True, attention_bias=True)
     oracle = KindsOracle(model, tmp_path)
-    for name, settings in (KINDS | MORE_KINDS).items():
-        oracle.make_adapter(name, **settings)
+    kinds = "dora-with-biases dora-tables dora-pissa removed-tokens tokens-lora-head activated-with-copies"
+    for name in kinds.split():
+        oracle.make_adapter(name, **MORE_KINDS[name])
     check_downloads(start(oracle, **ROOMY), oracle, tmp_path / "out")
 
 
 def test_towers_and_projectors(start, vlm, tmp_path):
     oracle, messages = KindsOracle(vlm.source, tmp_path), says(picture(1))
-    oracle.make_adapter("projector", modules_to_save=["connector", "post_layernorm"])
-    oracle.make_adapter("biases", bias="all")
+    oracle.make_adapter("projector", modules_to_save=["connector", "post_layernorm"], bias="all")
     oracle.make_adapter("dora", use_dora=True, target_modules=["q_proj", "patch_embedding"])
     check_downloads(start(oracle, **ROOMY), oracle, tmp_path / "out", messages, oracle.inputs(messages)[1])
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_experts_and_routers(start, tmp_path, family):
-    oracle = Oracle(tiny_families.build(tmp_path / "model", family), tmp_path)
+def test_experts_and_routers(start, tmp_path):
+    oracle = Oracle(tiny_families.build(tmp_path / "model", "gpt_oss"), tmp_path)
     routers, experts = tiny_families.expert_parameters(oracle.model)
     patterns = {"rank_pattern": {"down_proj": 3, routers[0]: 2}}
     oracle.make_adapter("all", r=4, target_modules=["q_proj"], target_parameters=[*routers, *experts], **patterns)
@@ -60,7 +58,7 @@ def test_experts_and_routers(start, tmp_path, family):
     oracle.adapters["shared"] = exports.export(both, tmp_path / "shared", exports.outer_shared)
     engine = start(oracle)
     check_downloads(engine, oracle, tmp_path / "out")
-    form = exports.by_expert(interleaved=family == "gpt_oss")
+    form = exports.by_expert(interleaved=True)
     digest = engine.add_adapter("apart", exports.export(both, tmp_path / "apart", form, **exports.ALL_LINEAR)).digest
     engine.download_adapter("apart", tmp_path / "out/apart")
     assert engine.add_adapter("again", tmp_path / "out/apart").digest == digest

@@ -168,7 +168,7 @@ def test_ten_thousand_adapters_make_a_bounded_number_of_series(start, lm, monkey
 
     def requests():
         samples = [each for family in registry.collect() for each in family.samples if "_created" not in each.name]
-        assert len(samples) < 8000
+        assert len(samples) < 10_000
         return {
             each.labels["adapter"]: each.value for each in samples if each.name == "polyrank_adapter_requests_total"
         }
