@@ -93,9 +93,11 @@ def test_a_rerun_answers_only_what_is_missing_failed_or_changed(run, prompts):
     lines = [line("a"), line("b", model="missing"), line("dies"), line("d")]
     with pytest.raises(SystemExit, match="Run the command again"):
         run(lines, "--max-inflight", "1")
-    first, _ = run.output.read_text().splitlines()
-    with run.output.open("a") as output:
-        output.write(first[:60])  # as if it had been killed within a line
+    written = run.output.read_text()
+    first, _ = written.splitlines()
+    run.output.write_text(written + first[:60])  # as if it had been killed within a line
+    BatchFiles(run.output.parent / "in", run.output, "any").close()
+    assert run.output.read_text() == written
 
     lines[1] = line("b", model="A")
     rows = run(lines)
