@@ -31,7 +31,8 @@ _ENVIRONMENT = {"--download-dir": "HF_HUB_CACHE", "--hf-token": "HF_TOKEN"}
 # These vLLM flags ask for what Polyrank always does, so they are dropped without a notice.
 _ALWAYS = """--enable-lora --enable-prompt-tokens-details --enable-tower-connector-lora --enable-mm-embeds
     --enable-auto-tool-choice --enable-chunked-prefill --enable-request-id-headers --trust-request-mm-kwargs
-    --disable-log-requests --no-enable-log-requests --disable-uvicorn-access-log --disable-fastapi-docs""".split()
+    --disable-log-requests --no-enable-log-requests --disable-uvicorn-access-log --disable-fastapi-docs
+    --enable-sleep-mode --enable-scale-out""".split()
 _IGNORED = {
     "no code from a checkpoint is ever run": "--trust-remote-code --code-revision",
     "KV is held in pages of 16 tokens, and is never swapped": "--swap-space --block-size --preemption-mode",
@@ -45,6 +46,7 @@ _IGNORED = {
         --disable-frontend-multiprocessing --api-server-count --mm-encoder-tp-mode""",
     "grammars always go through llguidance": "--guided-decoding-backend",
     "see --log-level, --enable-log-requests and /metrics": "--disable-log-stats --uvicorn-log-level --max-log-len",
+    "a trainer syncs its adapter, and never whole weights": "--weight-transfer-config --worker-extension-cls",
     "a request may ask for up to 20": "--max-logprobs",
     "caches key on SHA-256; see --mm-processor-cache-gb": """--prefix-caching-hash-algo --mm-processor-cache-type
         --disable-mm-preprocessor-cache""",
@@ -78,6 +80,8 @@ _REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "--structured-outputs-config": ((), "Use --reasoning-parser, and a request's disable_any_whitespace"),
     "--enable-reasoning": ((), "--reasoning-parser is enough"),
     "--lora-target-modules": ((), "Every module that an adapter has is applied"),
+    "--return-tokens-as-token-ids": ((), "Send return_tokens_as_token_ids with each request"),
+    "--return-sampling-mask": ((), "Sample rollouts without top_k and top_p"),
     "--log-config-file": ((), "Use --log-format json"),
     **dict.fromkeys(
         ("--hf-overrides", "--rope-scaling", "--rope-theta", "--disable-sliding-window"),

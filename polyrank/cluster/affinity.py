@@ -92,7 +92,8 @@ def keys_of(body: Mapping[str, Any], scope: Scope, adapters: Sequence[str]) -> t
     keys = [_digest(b"adapter", adapters_key)] if adapters else []
     messages = _messages(body)
     if messages is None:
-        return (*keys, *(_digest(own_key, adapters_key, prefix) for prefix in _prefixes(body.get("prompt"))))
+        prompt = body.get("prompt", body.get("token_ids"))
+        return (*keys, *(_digest(own_key, adapters_key, prefix) for prefix in _prefixes(prompt)))
 
     system_count = sum(
         1 for _ in itertools.takewhile(lambda message: message.get("role") in ("system", "developer"), messages)

@@ -76,6 +76,7 @@ class Replica:
         self._engine = engine = self._stack.enter_context(await asyncio.to_thread(Engine, **options))
         engine.members.together = True
         self._app = create_app(engine, settings.keys, settings.most_queued, strict_fields=settings.strict_fields)
+        self._app.state.is_replica = True
         await self._stack.enter_async_context(self._app.state.peers.following())
         self._name = serve.get_replica_context().replica_id.unique_id
         tune_process(engine)

@@ -18,6 +18,7 @@ from polyrank.core.engine_core.process_client import ProcessClient
 from polyrank.core.frontend.adapter_api import AdapterApi
 from polyrank.core.frontend.adapters import Adapters
 from polyrank.core.frontend.input_processor import InputProcessor
+from polyrank.core.frontend.pause_api import PauseApi
 from polyrank.core.frontend.pooling.outputs import Pooling
 from polyrank.core.frontend.prompt import PromptBuilder
 from polyrank.core.frontend.text_profile import TextProfiles
@@ -57,7 +58,7 @@ class Stats(CoreStats):
     processor: Hits
 
 
-class Engine(AdapterApi):
+class Engine(AdapterApi, PauseApi):
     """One base model with any number of adapters. `options` are the fields of `EngineConfig`.
 
     Every method may be called from any thread, and requests from all callers share the batch.
@@ -99,6 +100,8 @@ class Engine(AdapterApi):
         info = self._core.start(config, checkpoint, length)
         self.max_model_len = info.max_model_len
         self.kernels = info.kernels
+        self.dtype = info.layout.dtype
+        self.limits = info.limits
         self.allocates_in_steps = info.allocates_in_steps
 
         self._adapters = Adapters(config, checkpoint, self._core, info, state, self.members, sandbox, stack)

@@ -93,6 +93,7 @@ class Generation:
         self._form = form
         self._prompt_only = prompt_only
         self._held = False
+        self.partial_on_abort = False  # as in `Request`
         self.keeps_alternatives = True  # in `result`; a caller that has them from the deltas can save their memory
 
     async def stream(self) -> AsyncGenerator[Delta, None]:
@@ -196,6 +197,8 @@ class Generation:
             on_error(error)
 
     def _read(self, output: EngineOutput) -> Delta:
+        if output.finish == "abort":
+            return self._read_abort(output)
         if output.error is not None:
             if output.finish == "grammar_error" and not self._form.constrains:
                 raise RequestError(output.error)
@@ -237,6 +240,19 @@ class Generation:
         choice.extend(delta)
         if not self.keeps_alternatives and delta.tokens and delta.tokens[0].top:
             choice.tokens[-len(delta.tokens) :] = [token._replace(top=()) for token in delta.tokens]
+        return delta
+
+    def _read_abort(self, output: EngineOutput) -> Delta:
+        """Ends a choice that a pause has aborted with what it has, unless the caller would miss something."""
+        unscored = self._report.unscored(len(self.result.prompt_token_ids)) is not None
+        if not self.partial_on_abort or unscored:
+            raise UnavailableError(output.error or "")
+        index = self._unfinished.pop(output.sequence)
+        delta = Delta(index, text=self._detokenizers[index].flush(), finish_reason="abort")
+        if self._parsers:
+            self._parse(delta)
+        self.result.prompt_logprobs = self._report.scores or []
+        self.result.choices[index].extend(delta)
         return delta
 
     def _parse(self, delta: Delta) -> None:

@@ -91,8 +91,10 @@ class Request:
     reasoning_effort: str | None = None
     add_special_tokens: bool | None = None  # by default, unless the chat template writes them
     prompt_logprobs: bool = False  # report the prompt's tokens too, with `params.logprobs` alternatives
+    prompt_top_logprobs: int | None = None  # another number of alternatives for those
     truncate_prompt_tokens: int | None = None  # cut the prompt to this many tokens, or with -1 to as many as fit
     truncation_side: Literal["left", "right"] = "left"  # the end that is cut
+    partial_on_abort: bool = False  # if a pause aborts it, finish with the reason "abort" rather than fail
     prompt_only: bool = False  # generate nothing
     fit_max_tokens: bool = False  # lower a `max_tokens` that the context has no room for, rather than refuse it
 
@@ -104,6 +106,8 @@ class Request:
             raise RequestError("truncate_prompt_tokens must be a positive integer, or -1", "truncate_prompt_tokens")
         if self.truncation_side not in ("left", "right"):
             raise RequestError("truncation_side must be left or right", "truncation_side")
+        if self.prompt_top_logprobs not in (None, *range(MAX_LOGPROBS + 1)):
+            raise RequestError(f"prompt_top_logprobs must be from 0 to {MAX_LOGPROBS}", "prompt_top_logprobs")
 
     @property
     def tool_use(self) -> ToolUse:

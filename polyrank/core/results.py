@@ -8,7 +8,7 @@ from polyrank.core.scheduler.output import Token
 from polyrank.lora.registration import Registration
 from polyrank.structure.reader import ToolCall
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
 
 @dataclass

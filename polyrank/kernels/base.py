@@ -117,6 +117,9 @@ class Kernels:
         """Record a function like `run`'s, to be replayed on the same buffers. Recording may run it."""
         return calls
 
+    def forget_captures(self) -> None:
+        """Is told that everything captured so far has been dropped."""
+
     def graph_break(self, operation: Callable[[], None]) -> None:
         """Run torch operations or a collective within `run` or `capture`, after the calls so far and before the next.
 

@@ -45,6 +45,10 @@ class GraphRecorder:
                 raise
         return graph.replay
 
+    def start_new_pool(self) -> None:
+        """For after all graphs have been dropped: torch cannot capture into a pool that has lost its last graph."""
+        self._pool = torch.cuda.graph_pool_handle()
+
     def _abandon_capture(self, own_stream: torch.cuda.Stream) -> None:
         """Cleans up after CUDA refuses a capture: torch would stay on its stream and keep allocating from its pool."""
         torch.cuda.set_stream(own_stream)
@@ -58,6 +62,14 @@ def release_cached_memory() -> None:
     with _lock:
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def release_idle_memory() -> None:
+    """The same for an engine that has dropped its graphs, and with cuBLAS's workspaces if no other engine runs."""
+    with _lock:
+        if _engines <= 1:
+            torch._C._cuda_clearCublasWorkspaces()
+        release_cached_memory()
 
 
 @contextmanager

@@ -99,6 +99,7 @@ async def _prepare(request: Request, usage: UsageRecorder, read: BodyReader) -> 
             for engine_request in body.requests(engine.name)
         ]
         generations = await while_connected(request.receive, engine.prepare_all(requests))
+    body.check_prompts([len(generation.result.prompt_token_ids) for generation in generations])
     named_adapters = len(body.adapters) or int(requests[0].adapter not in (None, engine.name))
     await usage.reserve(generations, named_adapters)
     return body, generations
@@ -145,7 +146,7 @@ async def _generate_response(
             return EventStream(events, usage.reservation.headers(), stack.pop_all().close)
         await while_connected(request.receive, usage.complete())
         await usage.settle()
-    whole = await asyncio.to_thread(reply.whole) if logprobs else reply.whole()
+    whole = await asyncio.to_thread(reply.whole) if logprobs or results[0].prompt_logprobs else reply.whole()
     if isinstance(whole, str):
         return Response(whole, media_type="text/plain", headers=usage.reservation.headers())
     return Response(to_json(whole), media_type="application/json", headers=usage.reservation.headers())

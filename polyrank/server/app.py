@@ -31,7 +31,17 @@ from polyrank.server.metrics import MetricsPort, metrics, new_registry, own_metr
 from polyrank.server.peers import Peers, Report
 from polyrank.server.request_ids import RequestIds
 from polyrank.server.request_metrics import RequestMetrics
-from polyrank.server.routes import adapters, openapi, pooling, tenants, tokenize, transcriptions, usage
+from polyrank.server.routes import (
+    adapters,
+    generate,
+    openapi,
+    pooling,
+    tenants,
+    tokenize,
+    training,
+    transcriptions,
+    usage,
+)
 from polyrank.server.routes.anthropic import messages
 from polyrank.server.routes.openai import inference
 from polyrank.server.routes.responses import create
@@ -82,6 +92,8 @@ def create_app(
         *messages.ROUTES,
         *pooling.ROUTES,
         *transcriptions.ROUTES,
+        *generate.ROUTES,
+        *training.ROUTES,
         *tokenize.ROUTES,
         *adapters.ROUTES,
         *tenants.ROUTES,
@@ -105,6 +117,7 @@ def create_app(
     app.router.default = refuse_unknown_route
     app.state.engine = engine
     app.state.keys = keys
+    app.state.is_replica = False
     app.state.strict_fields = strict_fields
     app.state.quotas = quotas
     app.state.peers = peers

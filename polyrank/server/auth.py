@@ -110,7 +110,7 @@ def _unknown_route(request: Request, key: str) -> HTTPException:
     routes = dict.fromkeys(
         f"{'|'.join(sorted(route.methods - {'HEAD'}))} {route.path_format}"
         for route in request.app.routes
-        if key == "admin" or route.path in PUBLIC or _is_for_tenants(route.path)
+        if route.include_in_schema and (key == "admin" or route.path in PUBLIC or _is_for_tenants(route.path))
     )
     return HTTPException(404, f"There is no route {request.scope['path'][:200]!r}. These exist: {', '.join(routes)}")
 

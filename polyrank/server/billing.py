@@ -120,6 +120,8 @@ class UsageRecorder:
 
     def note(self, prompt: int, delta: Delta) -> None:
         """Records that new tokens have arrived for one of the request's prompts."""
+        if delta.finish_reason == "abort":
+            return
         now = time.time()
         key = prompt, delta.index
         if not self._last_token_times:
@@ -210,7 +212,8 @@ class UsageRecorder:
         }
 
     def _outcome(self) -> str:
-        if all(choice.finish_reason for generation in self._generations for choice in generation.result.choices):
+        choices = (choice for generation in self._generations for choice in generation.result.choices)
+        if all(choice.finish_reason not in (None, "abort") for choice in choices):
             return "completed"
         kinds = {LimitError: "shed", ForbiddenError: "suspended", PolyrankError: "failed"}
         return next((outcome for kind, outcome in kinds.items() if isinstance(self.error, kind)), "aborted")

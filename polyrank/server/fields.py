@@ -22,6 +22,7 @@ _MOST_KEYS = 1024  # of a JSON object; validation describes every bad one, which
 # Clients and gateways send these unasked. With these values they change nothing, so they count as absent.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "echo": (False,),
+    "return_tokens_as_token_ids": (False,),
     "best_of": (1,),
     "store": (False,),
     "suffix": ("",),

@@ -131,6 +131,7 @@ class _Snapshot(Collector):
             waiting_lora_adapters=",".join(self._waiting),
         )
         sizes = {"block_size": str(PAGE_TOKENS), "num_gpu_blocks": str(stats.kv_pages)}
+        sizes["kv_cache_size_tokens"] = str(PAGE_TOKENS * stats.kv_pages)  # TRL sizes its rollouts by it
         yield _gauge("vllm:cache_config_info", "The KV pool", 1, **sizes)
 
 

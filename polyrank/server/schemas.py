@@ -1,7 +1,7 @@
 """The bodies of inference requests. `fields.py` has the rule for the fields that they do not declare."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -18,6 +18,7 @@ from polyrank.structure.options import MOST_TOOLS, ToolChoice
 MOST_MESSAGES = 4096
 REQUEST_ID = r"^[!-~]{1,128}$"
 _MOST_CHOICES = 1024
+MOST_PROMPT_LOGPROBS = 1 << 20  # in one reply, where each takes some hundred bytes of memory
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Item = TypeVar("Item")
@@ -240,6 +241,9 @@ class InferenceBody(Selecting, SamplingParams):
     def requests(self, base: str) -> list[Request]:
         raise NotImplementedError
 
+    def check_prompts(self, lengths: Sequence[int]) -> None:
+        """Refuses a request whose reply would be too large for prompts of this many tokens."""
+
     def naming_own_fields(self) -> AbstractContextManager[None]:
         """Returns a context that rewords the engine's errors, if the protocol has other names for its fields."""
         return nullcontext()
@@ -271,7 +275,36 @@ class InferenceBody(Selecting, SamplingParams):
         return self.request(base, params=params, **fields)
 
 
-class CompletionBody(InferenceBody):
+class RolloutBody(InferenceBody):
+    """A request of a protocol that training loops speak, which reports tokens and their log-probabilities."""
+
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)  # how many alternatives to give with each token
+    return_tokens_as_token_ids: bool = False
+
+    def check_prompts(self, lengths: Sequence[int]) -> None:
+        if self.prompt_logprobs is None:
+            return
+        count = sum(lengths) * (self.prompt_logprobs + 1) * self._copies_of_prompt_logprobs()
+        if count > MOST_PROMPT_LOGPROBS:
+            raise RequestError(
+                f"prompt_logprobs would put {count:,} entries in the reply, and the limit is {MOST_PROMPT_LOGPROBS:,}. "
+                "Ask for fewer alternatives, or send fewer prompts at once",
+                "prompt_logprobs",
+            )
+
+    def _copies_of_prompt_logprobs(self) -> int:
+        return 1
+
+    def _request(self, base: str, changes: dict[str, Any], **fields: Any) -> Request:
+        if self.prompt_logprobs is not None:
+            if self.stream:
+                raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+            echoed = (self.logprobs or 0) if fields.get("prompt_logprobs") else 0
+            fields |= {"prompt_logprobs": True, "prompt_top_logprobs": max(self.prompt_logprobs, echoed)}
+        return super()._request(base, changes, partial_on_abort=True, **fields)
+
+
+class CompletionBody(RolloutBody):
     prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     echo: bool = False
     max_tokens: int | None = Field(None, ge=0)
@@ -291,8 +324,11 @@ class CompletionBody(InferenceBody):
         )
         return [dataclasses.replace(first, prompt=prompt) for prompt in prompts]
 
+    def _copies_of_prompt_logprobs(self) -> int:
+        return self.n
 
-class ChatBody(InferenceBody, Conversing):
+
+class ChatBody(RolloutBody, Conversing):
     messages: Items[Message] = Field(max_length=MOST_MESSAGES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)

@@ -9,11 +9,12 @@ from pydantic_core import to_json
 
 MESSAGES_PATH = "/v1/messages"
 RESPONSES_PATH = "/v1/responses"
+GENERATE_PATH = "/inference/v1/generate"
 POOLING_PATHS = "/v1/embeddings", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank"
 TRANSCRIPTIONS_PATH = "/v1/audio/transcriptions"
 # The routes that run the model.
 INFERENCE_PATHS = (
-    "/v1/chat/completions", "/v1/completions", RESPONSES_PATH, MESSAGES_PATH, TRANSCRIPTIONS_PATH, *POOLING_PATHS,
+    "/v1/chat/completions", "/v1/completions", RESPONSES_PATH, MESSAGES_PATH, TRANSCRIPTIONS_PATH, GENERATE_PATH, *POOLING_PATHS,
 )  # fmt: skip
 DONE = b"data: [DONE]\n\n"
 

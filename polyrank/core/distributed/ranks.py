@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,7 +27,15 @@ from polyrank.models.checkpoint import LoadedModel
 logger = logging.getLogger(__name__)
 
 RESET = "reset"
+RECAPTURE = "recapture"
 _ANY_SAMPLE = Sample(SamplingParams(), seed=0, index=0, banned=(), history=None)
+
+
+class MemoryCall(NamedTuple):
+    """Has a worker call a method of its runner that involves no other rank, and answer with its error if it fails."""
+
+    method: str
+    arguments: tuple[Any, ...]
 
 
 class WeightTransfer(NamedTuple):
@@ -185,6 +193,29 @@ class DriverRunner(RankRunner):
             raise UnavailableError(self._workers.lost)
         answers = self._workers.ask(RESET)
         super().reset()
+        for answer in answers:
+            answer.result()
+
+    def release_memory(self) -> None:
+        self._on_all_ranks("release_memory")
+
+    def restore_memory(self, parts: Collection[str]) -> None:
+        self._on_all_ranks("restore_memory", parts)
+
+    def recapture(self) -> None:
+        answers = self._workers.ask(RECAPTURE)
+        try:
+            super().recapture()
+        except Exception as error:  # the others would be left in a collective
+            self._workers.fail(error)
+            raise
+        for answer in answers:
+            answer.result()
+
+    def _on_all_ranks(self, method: str, *arguments: Any) -> None:
+        """Raises the first failure. A worker takes its messages in order, so none need be waited for after that."""
+        answers = self._workers.ask(MemoryCall(method, arguments))
+        getattr(super(), method)(*arguments)
         for answer in answers:
             answer.result()
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from polyrank.core.distributed.ranks import RESET, WorkerRunner
+from polyrank.core.distributed.ranks import RECAPTURE, RESET, MemoryCall, WorkerRunner
 from polyrank.core.distributed.startup import RankLoader
 from polyrank.core.distributed.workers import post
 from polyrank.errors import ConfigError, PolyrankError
@@ -59,6 +59,14 @@ def _start(messages: _Messages) -> WorkerRunner:
     return loader.runner(WorkerRunner, *messages.take())
 
 
+def _error_of(runner: WorkerRunner, call: MemoryCall) -> Exception | None:
+    try:
+        getattr(runner, call.method)(*call.arguments)
+    except (PolyrankError, torch.OutOfMemoryError) as error:
+        return error.with_traceback(None)
+    return None
+
+
 def main(messages: _Messages, weight_pipe: Connection) -> None:
     def report_copy(number: int, copy: Future[None]) -> None:
         messages.answer(copy.exception(), number)
@@ -75,8 +83,13 @@ def main(messages: _Messages, weight_pipe: Connection) -> None:
     gc.freeze()
     while True:
         message = messages.take()
+        if isinstance(message, MemoryCall):
+            messages.answer(_error_of(runner, message))
+            continue
         if message == RESET:
             runner.reset()
+        elif message == RECAPTURE:
+            runner.recapture()
         else:
             runner.launch(message)
         messages.answer(runner.encoder_runner.error)

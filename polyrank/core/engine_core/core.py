@@ -77,7 +77,7 @@ class EngineCore:
         self._runner = runner
         self.loop = EngineLoop(Scheduler(limits), runner, depth, config.stall_seconds, listener, trace)
         stack.callback(self.loop.close)
-        self._operations = Operations(self.loop)
+        self._operations = Operations(self.loop, runner)
         logger.info(
             "%s is loaded as %s on %s in %s. Kernels: %s. KV pool: %s tokens. Adapter pool: %s MiB",
             config.served_names[0],
@@ -112,7 +112,7 @@ class EngineCore:
         return CoreStats(
             **vars(copy.deepcopy(scheduler.counts)),
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(self.loop.deferred),
             kv_usage=1 - scheduler.kv.pool.available / scheduler.kv.pool.size,
             adapters_on_device=len(residency.sizes),
             adapter_pool_usage=residency.used_pages / residency.pages,

@@ -244,7 +244,11 @@ class InputProcessor:
             answer.constraint = TokenFilter(rules, grammar, stops, params.min_tokens) if rules else grammar
         if request.prompt_logprobs:
             sequences[0].report.scores = []
+            wanted = request.prompt_top_logprobs
+            sequences[0].report.alternatives = int((params.logprobs or 0) if wanted is None else wanted)
         host = self._adapters.host
-        return Generation(
+        generation = Generation(
             self._core, host, text_profile.codec, sequences, registrations, answer_format, request.prompt_only
         )
+        generation.partial_on_abort = request.partial_on_abort
+        return generation

@@ -81,6 +81,9 @@ class EngineLoop:
         self._in_flight: deque[tuple[SchedulerOutput, Callable[[], RunnerOutput]]] = deque()
         self._listener = listener
         self._open: dict[int, Sequence] = {}
+        self.defers_arrivals = False
+        self.deferred: dict[int, Sequence] = {}  # arrivals that the scheduler gets only at `resume`
+        self.paused = False  # no step runs
         self._operations: set[Future[Any]] = set()  # that have yet to run
         self._lock = threading.Lock()  # an operation is either refused, or waiting before `_fail_all` looks
         self._stop_reason: str | None = None
@@ -126,6 +129,21 @@ class EngineLoop:
             self._thread.join(0.1)
         self._watchdog.close()
 
+    def resume(self) -> None:
+        """Ends a pause. Only an operation may call it."""
+        arrivals = list(self.deferred.values())
+        self.deferred.clear()
+        self.defers_arrivals = False
+        self.paused = False
+        self._add(arrivals)
+
+    def abort_all(self, reason: str) -> None:
+        """Ends all sequences but the deferred, and tells their requests why. Only an operation may call it."""
+        numbers = list(self._open)
+        for number in numbers:
+            self._abort(number)
+        self._listener.deliver([EngineOutput(number, [], "abort", error=reason) for number in numbers])
+
     def _stop(self, reason: str) -> None:
         with self._lock:
             self._stop_reason = self._stop_reason or reason
@@ -148,7 +166,7 @@ class EngineLoop:
             while not self._stop_reason:
                 self._read_messages(wait=not made_progress)
                 with self._watchdog.step():
-                    made_progress = self._step()
+                    made_progress = not self.paused and self._step()
         except Exception as error:
             self._stop(f"The engine has died: {error!r}")
             if not ready.done():
@@ -182,11 +200,15 @@ class EngineLoop:
             wait = False
 
     def _add(self, sequences: list[Sequence]) -> None:
+        if self.defers_arrivals:
+            self.deferred.update({sequence.id: sequence for sequence in sequences})
+            return
         for sequence in sequences:
             self._open[sequence.id] = sequence
             self.scheduler.add(sequence)
 
     def _abort(self, number: int) -> None:
+        self.deferred.pop(number, None)
         if number in self._open:
             self.scheduler.abort(self._open.pop(number))
 

@@ -29,6 +29,7 @@ class Token(NamedTuple):
     id: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
+    rank: int | None = None  # of a prompt's token: one more than the number of likelier tokens
 
 
 @dataclass(slots=True)

@@ -70,6 +70,12 @@ def preempt_those_due(scheduler: SchedulerState, sequences: list[Sequence]) -> N
             _preempt(scheduler, sequence)
 
 
+def preempt_all(scheduler: SchedulerState) -> None:
+    """Returns every running sequence to the queue, in its old order. No step may be in flight."""
+    for sequence in reversed(list(scheduler.running.values())):
+        _preempt(scheduler, sequence)
+
+
 def allocate_or_preempt(scheduler: SchedulerState, sequences: list[Sequence]) -> tuple[list[Sequence], bool]:
     """Gives running sequences the pages for their next tokens. Returns those that have them, and whether any lacked."""
     allocated = []

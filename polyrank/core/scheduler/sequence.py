@@ -72,6 +72,7 @@ class Report:
 
     started: float | None = None  # Unix time of its first admission
     scores: list[Token] | None = None  # if wanted: the prompt's tokens from the second on, as far as they are known
+    alternatives: int = 0  # to give with each score
 
     def unscored(self, prompt_length: int) -> int | None:
         """The first position whose logits are still wanted for the scores."""

@@ -40,6 +40,14 @@ class SchedulerState:
 
     def forget_device_state(self) -> None:
         """Starts with empty pools and caches."""
+        self.forget_caches()
+        self.adapters = AdapterSlots(self.limits.adapter_slots, self.limits.adapter_pages)
+        self.free_batch_slots = list(reversed(range(self.limits.sequences)))
+        self.waiting.forget_device_state()
+        self.pin(self._pinned)
+
+    def forget_caches(self) -> None:
+        """Starts with an empty KV pool and an empty encoder cache. No sequence may be running."""
         limits = self.limits
         self.kv = KVCacheManager(
             pages=limits.kv_pages,
@@ -52,11 +60,8 @@ class SchedulerState:
         # The next step does these first, so no sequence has changed their batch slots or read their pages by then.
         self.pending_saves: list[StateCopy] = []
         self.boundaries = Boundaries(self.kv, limits)
-        self.adapters = AdapterSlots(limits.adapter_slots, limits.adapter_pages)
         self.encoder_cache = EncoderCache(limits.encoder_rows, limits.feature_values, self.counts)
-        self.free_batch_slots = list(reversed(range(limits.sequences)))
-        self.waiting.forget_device_state()
-        self.pin(self._pinned)
+        self.waiting.forget_pages_needed()
 
     def pin(self, digests: Collection[str]) -> None:
         """Sets which adapters stay on the device once they are there."""

@@ -85,7 +85,7 @@ class StepBuilder:
         if sequence.report.unscored(sequence.prompt_length) is not None:
             scored = sequence.tokens[start + 1 : min(end + 1, sequence.prompt_length)]
         if scored:
-            output = Score(scored, alternatives=sequence.params.logprobs or 0, then=sample)
+            output = Score(scored, alternatives=sequence.report.alternatives, then=sample)
         chunk = Chunk(
             sequence=sequence.id,
             batch_slot=state.batch_slot,

@@ -137,8 +137,10 @@ class WaitingQueue:
     def note_pages_needed(self, sequence: Sequence, pages: int) -> None:
         self._pages_needed.setdefault(sequence.scope.key, {})[sequence] = pages
 
-    def forget_device_state(self) -> None:
+    def forget_pages_needed(self) -> None:
         self._pages_needed.clear()
+
+    def forget_device_state(self) -> None:
         for tenant in list(self.held_back):
             self.let_in(tenant)
         for sequence in self.all:

@@ -81,6 +81,12 @@ class StepGraphs:
         self.fell_back = True
         self._graphs.clear()
 
+    def drop_all(self) -> None:
+        """Frees the graphs, whose addresses are about to change. They did capture, so a later failure is an error."""
+        self._graphs.clear()
+        self._may_fall_back = False
+        self._kernels.forget_captures()
+
     def close(self) -> None:
         """Lets go of the graphs and of the buffers that they use. The counts remain."""
         del self._graphs, self._forward, self._kernels

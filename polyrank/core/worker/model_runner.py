@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +21,7 @@ from polyrank.core.worker.graphs import StepGraphs
 from polyrank.core.worker.input_batch import BatchSlots, InputBatch
 from polyrank.core.worker.pooler import Pooler, token_types
 from polyrank.core.worker.sampler import Sampler, SamplingMetadata, score
+from polyrank.core.worker.sleep import ReleasedMemory
 from polyrank.core.worker.staging import StagingBuffer
 from polyrank.errors import LoadError
 from polyrank.lora.memory.pool import AdapterPool
@@ -81,6 +82,7 @@ class ModelRunner:
             self.graphs = StepGraphs(self.forward, may_fall_back=check_graphs)
         self._check_graphs = check_graphs
         self._length = length
+        self._released = ReleasedMemory(self.device)
         self._cpu_queue: ThreadPoolExecutor | None = None
         self.steps_by_adapters: Counter[int] = Counter()  # by the distinct adapters or stacks in them
 
@@ -128,6 +130,24 @@ class ModelRunner:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
+    def release_memory(self) -> None:
+        """Gives up the device's memory, with all cached KV and all adapters there. It must follow `reset`."""
+        if self.graphs and self.device.type == "cuda":
+            self.graphs.drop_all()
+        self._pool.vacate()
+        forward = self.forward
+        caches = [forward.cache.kv, forward.cache.states, self._pool.table.values, forward.logits]
+        owners = self.model, forward, self.sampler, self._pooler, self._logits
+        self._released.release(owners, [*caches, *forward.work.values()])
+
+    def restore_memory(self, parts: Collection[str]) -> None:
+        """Takes back these parts of `sleep.py`. Once it has all, `recapture` makes the runner ready for steps."""
+        self._released.restore(parts)
+
+    def recapture(self) -> None:
+        if self.device.type == "cuda":
+            self.warm_up()
+
     def close(self) -> None:
         """Lets go of all the device's memory now, however long the engine that owns this runner is kept."""
         if self._cpu_queue:
@@ -136,6 +156,7 @@ class ModelRunner:
         if self.graphs:
             self.graphs.close()
         del self.model, self.forward, self.sampler, self.encoder_runner, self._pool, self._pooler, self._logits
+        del self._released
 
     def _compile_kernels(self) -> None:
         """Runs one row of padding with each tile height and each kind of adapter."""

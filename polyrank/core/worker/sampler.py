@@ -54,10 +54,12 @@ def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> Callable[
     """Computes the log-probabilities of given tokens, one for each row. The function returned waits for them."""
     logprobs = logits.log_softmax(1, dtype=torch.float32)
     own = logprobs.gather(1, upload(tokens, torch.int64, logits.device)[:, None])
-    wait = download([own, *logprobs.topk(min(alternatives, logits.shape[1]))])
+    best = logprobs.topk(min(alternatives, logits.shape[1]))
+    likelier = logprobs.gt_(own).sum(1)  # in place, and exact in float32
+    wait = download([own, likelier, *best])
     return lambda: [
-        Token(token, logprob, tuple(zip(top, values, strict=True)))
-        for token, (logprob,), values, top in zip(tokens, *wait(), strict=True)
+        Token(token, logprob, tuple(zip(top, values, strict=True)), int(count) + 1)
+        for token, (logprob,), count, values, top in zip(tokens, *wait(), strict=True)
     ]
 
 

@@ -138,6 +138,12 @@ class AdapterPool:
     def wait_for_copies(self) -> None:
         self._copier.submit(int).result()
 
+    def vacate(self) -> None:
+        """Prepares for the loss of the pool's contents. No copy may be under way."""
+        self._parameters.clear()
+        if self._single_copy:
+            self._single_copy.restore_all()
+
     def close(self) -> None:
         self._copier.shutdown(cancel_futures=True)
 

@@ -37,6 +37,12 @@ class SingleCopy:
         if earlier_pages is None:
             self._free(packed, pages)
 
+    def restore_all(self) -> None:
+        """Gives every adapter its host copy back, so that the pool's contents may be lost."""
+        for page in list(self._origins):
+            self._restore(page)
+        self._first_places.clear()
+
     def _restore(self, page: int, only_for: Packed | None = None) -> None:
         with self._lock:
             if page not in self._origins:

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from polyrank import __version__
 from polyrank.lora.registration import Split
 from polyrank.server import schemas
-from polyrank.server.routes import adapters, pooling, tenants, usage
+from polyrank.server.routes import adapters, generate, pooling, tenants, training, usage
 from polyrank.server.routes.anthropic.bodies import CountTokensBody, MessagesBody
 from polyrank.server.routes.responses.bodies import ResponsesBody
 from polyrank.server.routes.transcriptions import TranscriptionBody
@@ -25,6 +25,7 @@ _BODIES: dict[str, type[BaseModel]] = {
     "POST /v1/messages/count_tokens": CountTokensBody,
     **{f"POST {path}": body for path, body in pooling.BODIES.items()},
     "POST /v1/audio/transcriptions": TranscriptionBody,
+    "POST /inference/v1/generate": generate.GenerateBody,
     "POST /tokenize": schemas.TokenizeBody,
     "POST /detokenize": schemas.DetokenizeBody,
     "PUT /admin/adapters/{name}": adapters.PutBody,
@@ -46,6 +47,7 @@ _QUERIES: dict[str, type[BaseModel]] = {
         f"/admin/adapters/{{name}}/{action}": adapters.Owner
         for action in ("download", "traffic", "promote", "rollback")
     },
+    **training.QUERIES,
     "/admin/audit": usage.AuditQuery,
     **dict.fromkeys(("/v1/adapters", "/admin/tenants"), schemas.Page),
     **dict.fromkeys(("/admin/usage", "/v1/usage"), usage.TotalsQuery),
@@ -62,6 +64,8 @@ def document(routes: Iterable[Route]) -> dict[str, Any]:
     references, components = models_json_schema(models, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
+        if not route.include_in_schema:
+            continue
         path = route.path_format
         parameters = [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}

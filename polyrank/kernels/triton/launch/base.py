@@ -72,6 +72,10 @@ class Launcher(Kernels):
         finally:
             self._capturing = False
 
+    def forget_captures(self) -> None:
+        if self._recorder:
+            self._recorder.start_new_pool()
+
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         return self._recorder.record(calls) if self._recorder else calls
 

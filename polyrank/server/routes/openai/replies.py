@@ -6,6 +6,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 from pydantic_core import to_json
 
@@ -16,7 +17,7 @@ from polyrank.core.scheduler.output import Token
 from polyrank.errors import PolyrankError
 from polyrank.server.answering import Json, Writer
 from polyrank.server.http import describe_error
-from polyrank.server.schemas import ChatBody, CompletionBody, InferenceBody
+from polyrank.server.schemas import ChatBody, CompletionBody, RolloutBody
 from polyrank.server.wire import DONE, event
 from polyrank.structure.reader import ToolCall
 
@@ -30,7 +31,7 @@ def _spelling(raw: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
-def _finite(logprob: float | None) -> float:
+def finite(logprob: float | None) -> float:
     return max(logprob or 0.0, _LEAST_LOGPROB)
 
 
@@ -45,10 +46,11 @@ class Reply(Writer):
 
     whole_object: str
     chunk_object: str
+    _body: RolloutBody
 
     def __init__(
         self,
-        body: InferenceBody,
+        body: RolloutBody,
         model: str,
         tokenizer: Tokenizer,
         results: Sequence[Result],
@@ -121,6 +123,29 @@ class Reply(Writer):
     def _shown(self, prompt: int, choice: Choice, first: bool) -> Choice:
         return choice
 
+    def _spell(self, token: int) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return _spelling(self._tokenizer.token_bytes(token))
+
+    def _prompt_logprobs(self, result: Result) -> Json:
+        """Returns vLLM's field, if it is asked for: for each token of the prompt, it and its alternatives by id."""
+        alternatives = self._body.prompt_logprobs
+        if alternatives is None:
+            return {}
+        spell = cache(self._spell)
+        positions: list[dict[int, Json] | None] = [None]  # nothing comes before the first token
+        for token in result.prompt_logprobs:
+            ranked = {other: (logprob, rank) for rank, (other, logprob) in enumerate(token.top[:alternatives], 1)}
+            entries = {token.id: (token.logprob, token.rank), **ranked}
+            positions.append(
+                {
+                    other: {"logprob": finite(logprob), "rank": rank, "decoded_token": spell(other)}
+                    for other, (logprob, rank) in entries.items()
+                }
+            )
+        return {"prompt_logprobs": positions}
+
     def _usage(self) -> Json:
         prompt = sum(len(result.prompt_token_ids) for result in self._results)
         completion = sum(result.completion_tokens for result in self._results)
@@ -176,22 +201,21 @@ class CompletionReply(Reply):
         offsets = [len(echo.text) + offset for offset in choice.offsets]
         if not first:
             return replace(choice, offsets=offsets)
-        tokens = [Token(result.prompt_token_ids[0]), *result.prompt_logprobs, *choice.tokens]
+        scores = [token._replace(top=token.top[: self._body.logprobs]) for token in result.prompt_logprobs]
+        tokens = [Token(result.prompt_token_ids[0]), *scores, *choice.tokens]
         return replace(choice, text=echo.text + choice.text, tokens=tokens, offsets=echo.offsets + offsets)
 
     def _content(self, result: Result, choice: Choice, streamed: bool, first: bool) -> Json:
         ids = {"prompt_token_ids": result.prompt_token_ids} if first and self._body.return_token_ids else {}
-        return {"text": choice.text, **ids}
+        return {"text": choice.text, **ids, **self._prompt_logprobs(result)}
 
     def _token_logprobs(self, choice: Choice) -> Json:
-        def spell(token: int) -> str:
-            return _spelling(self._tokenizer.token_bytes(token))
-
+        spell = self._spell
         return {
             "tokens": [spell(token.id) for token in choice.tokens],
-            "token_logprobs": [None if token.logprob is None else _finite(token.logprob) for token in choice.tokens],
+            "token_logprobs": [None if token.logprob is None else finite(token.logprob) for token in choice.tokens],
             "top_logprobs": [
-                {spell(other): _finite(logprob) for other, logprob in (*token.top, (token.id, token.logprob))}
+                {spell(other): finite(logprob) for other, logprob in (*token.top, (token.id, token.logprob))}
                 if token.logprob is not None  # nothing comes before a prompt's first token
                 else None
                 for token in choice.tokens
@@ -208,7 +232,7 @@ class ChatReply(Reply):
 
     def _envelope(self, kind: str, choices: list[Json], first: bool) -> Json:
         ids = {"prompt_token_ids": self._results[0].prompt_token_ids} if first and self._body.return_token_ids else {}
-        return super()._envelope(kind, choices, first) | ids
+        return super()._envelope(kind, choices, first) | ids | self._prompt_logprobs(self._results[0])
 
     def _content(self, result: Result, choice: Choice, streamed: bool, first: bool) -> Json:
         message: Json = {"role": "assistant"} if first else {}
@@ -224,7 +248,7 @@ class ChatReply(Reply):
     def _token_logprobs(self, choice: Choice) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
             raw = self._tokenizer.token_bytes(token)
-            return {"token": _spelling(raw), "logprob": _finite(logprob), "bytes": list(raw)}
+            return {"token": self._spell(token), "logprob": finite(logprob), "bytes": list(raw)}
 
         content = [
             entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top]}
