@@ -19,6 +19,7 @@ from polyrank.server.vllm_metrics import VllmMetrics
 logger = logging.getLogger("polyrank.requests")
 
 ON_START = "polyrank.on_start"  # in the ASGI scope: a function to call at the first token
+_CUT_SHORT = None, "abort"  # the finish reasons of an answer that has not reached its end
 
 
 class UsageRecorder:
@@ -193,7 +194,7 @@ class UsageRecorder:
             record |= tokens
             self._ledger.add_request(record)
             self._metrics.ended(record, adapters)
-            unfinished = sum(not choice.finish_reason for result in results for choice in result.choices)
+            unfinished = sum(choice.finish_reason in _CUT_SHORT for result in results for choice in result.choices)
             self._vllm_metrics.cut_short(unfinished, failed=record["outcome"] == "failed")
             if logger.isEnabledFor(logging.DEBUG):
                 shown = {"request_id": self._request.state.request_id, **record}
@@ -213,7 +214,7 @@ class UsageRecorder:
 
     def _outcome(self) -> str:
         choices = (choice for generation in self._generations for choice in generation.result.choices)
-        if all(choice.finish_reason not in (None, "abort") for choice in choices):
+        if all(choice.finish_reason not in _CUT_SHORT for choice in choices):
             return "completed"
         kinds = {LimitError: "shed", ForbiddenError: "suspended", PolyrankError: "failed"}
         return next((outcome for kind, outcome in kinds.items() if isinstance(self.error, kind)), "aborted")

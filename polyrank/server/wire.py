@@ -14,7 +14,8 @@ POOLING_PATHS = "/v1/embeddings", "/classify", "/score", "/v1/score", "/rerank",
 TRANSCRIPTIONS_PATH = "/v1/audio/transcriptions"
 # The routes that run the model.
 INFERENCE_PATHS = (
-    "/v1/chat/completions", "/v1/completions", RESPONSES_PATH, MESSAGES_PATH, TRANSCRIPTIONS_PATH, GENERATE_PATH, *POOLING_PATHS,
+    "/v1/chat/completions", "/v1/completions", RESPONSES_PATH, MESSAGES_PATH, TRANSCRIPTIONS_PATH, GENERATE_PATH,
+    *POOLING_PATHS,
 )  # fmt: skip
 DONE = b"data: [DONE]\n\n"
 

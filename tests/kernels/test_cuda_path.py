@@ -195,3 +195,18 @@ def test_the_general_model_passes_its_checks_and_frees_its_memory(computing, one
     )
     one_layer.check(result, "A")
     assert (failed_steps, bytes_held) == (0, 0)
+
+
+def test_sleep_gives_the_driver_every_byte_and_new_graphs_are_right(computing, one_layer):
+    """The stand-in never uses an address twice, so a graph from before would read zeros."""
+    seen = computing("sleep_and_wake_up", one_layer.source, one_layer.adapters["A"])
+    assert seen["awake"]["used_bytes"] > 64 << 20
+    assert (seen["asleep"]["used_bytes"], seen["asleep"]["live_graphs"]) == (0, 0)
+    message, still_asleep = seen["refusal"]
+    assert "too little device memory" in message and still_asleep
+    assert seen["refused"]["used_bytes"] == 0
+    for result, name in zip(seen["results"], ["A", None], strict=True):
+        one_layer.check(result, name)
+    assert (seen["replays"], seen["stats"].graph_fallback, seen["stats"].failed_steps) == (2, False, 0)
+    assert seen["woken"]["live_graphs"] == seen["awake"]["live_graphs"] > 0
+    assert seen["closed"]["used_bytes"] == 0

@@ -116,6 +116,8 @@ def test_fuzzing_every_route_finds_no_server_error(start, lm, monkeypatch, tmp_p
         for operation, mode in itertools.product(
             (each.ok() for each in schema.get_all_operations()), schemathesis.GenerationMode
         ):
+            if operation.path in ("/pause", "/sleep"):
+                continue  # later requests would wait for ever
             if mode.is_negative and not (operation.body or operation.query):
                 continue
             if mode.is_negative and operation.path.startswith(("/v1/messages", "/v1/responses", "/v1/audio")):

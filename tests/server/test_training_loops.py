@@ -275,10 +275,8 @@ def test_on_a_cpu_sleep_frees_the_pools_and_loses_no_adapter(start, lm):
 
 
 def test_an_engine_in_its_own_process_pauses_sleeps_and_scores(lm, users):
-    with (
-        Engine(lm.source, engine_process="on", kv_cache_memory_bytes=2 << 20, **SMALL) as engine,
-        serving(engine) as http,
-    ):
+    options = {"engine_process": "on", "kv_cache_memory_bytes": 2 << 20, **SMALL}
+    with Engine(lm.source, **options) as engine, serving(engine) as http:
         engine.add_adapter("A", lm.adapters["A"])
         endless = {"model": "A", "token_ids": PROMPT, "sampling_params": ENDLESS}
         running = users.submit(http.post, GENERATE, json=endless)
@@ -331,10 +329,8 @@ def test_the_server_describes_itself_and_names_the_remedy_for_whole_weights(http
     config = http.get("/server_info?config_format=json").json()["vllm_config"]
     assert config["lora_config"] == {"max_lora_rank": 512, "max_loras": engine.stats().adapter_slots}
     assert config["parallel_config"]["data_parallel_size"] == 1
-    assert (config["model_config"]["dtype"], config["model_config"]["logprobs_mode"]) == (
-        "torch.float32",
-        "raw_logprobs",
-    )
+    assert config["model_config"]["dtype"] == "torch.float32"
+    assert config["model_config"]["logprobs_mode"] == "raw_logprobs"
     for response in http.get("/get_world_size"), http.post("/update_weights", json={"update_info": {}}):
         assert response.status_code == 400
         assert "/v1/load_lora_adapter" in response.json()["error"]["message"]

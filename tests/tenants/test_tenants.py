@@ -47,12 +47,17 @@ ACCESS = {
     "anybody": "/health /live",
     "tenants": """/v1/chat/completions /v1/completions /v1/models /v1/models/{name} /v1/usage /v1/usage/requests
         /v1/adapters /v1/adapters/{name} /v1/adapters/{name}/rollback /openapi.json /tokenize /detokenize /version
-        /v1/adapters/{name}/traffic /v1/adapters/{name}/promote /v1/adapters/{name}/download /console""",
+        /v1/adapters/{name}/traffic /v1/adapters/{name}/promote /v1/adapters/{name}/download /console /v1/responses
+        /v1/messages /v1/messages/count_tokens /v1/embeddings /classify /score /v1/score /rerank /v1/rerank
+        /v1/audio/transcriptions /inference/v1/generate""",
     "admin": """/admin/adapters /admin/adapters/{name} /admin/adapters/{name}/rollback /v1/load_lora_adapter
         /v1/unload_lora_adapter /load_lora_adapter /unload_lora_adapter /admin/tenants /admin/tenants/{id}
         /admin/tenants/{id}/keys /admin/tenants/{id}/keys/{key} /admin/usage /admin/usage/requests /admin/audit
         /admin/adapters/{name}/traffic /admin/adapters/{name}/promote /admin/adapters/{name}/download
-        /admin/requests /metrics""",
+        /admin/requests /metrics /server_info /pause /resume /is_paused /sleep /wake_up /is_sleeping /reset_prefix_cache
+        /get_world_size /init_weight_transfer_engine /start_weight_update /update_weights /finish_weight_update
+        /collective_rpc /init_communicator /update_named_param /init_weights_update_group /update_weights_from_disk
+        /update_weights_from_distributed /update_weights_from_tensor /load_lora_adapter_from_tensors""",
 }
 
 

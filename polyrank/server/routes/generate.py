@@ -18,14 +18,7 @@ from polyrank.server.wire import GENERATE_PATH
 class GenerateBody(RolloutBody):
     """The fields of `sampling_params` are those that completions have at the top level, and count as such."""
 
-    refused: ClassVar[frozenset[str]] = RolloutBody.refused | {
-        "extra_args",
-        "features",
-        "kv_transfer_params",
-        "logprob_token_ids",
-        "prompt",
-        "repetition_detection",
-    }
+    refused: ClassVar[frozenset[str]] = RolloutBody.refused | {"extra_args", "features", "kv_transfer_params", "prompt"}
 
     token_ids: Items[StrictInt] = Field(min_length=1)
     sampling_params: dict[str, Any] = {}

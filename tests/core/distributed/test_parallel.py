@@ -87,6 +87,15 @@ def test_stacks_scores_grammars_and_seeds_are_one_device_s(engine, kinds, start)
     assert scores == pytest.approx(expected, abs=TOLERANCE)
 
 
+def test_all_ranks_sleep_and_wake_up(engine, kinds):
+    engine.batch([greedy(random_prompt(20, 4), "dora", 1)])
+    engine.sleep()
+    engine.wake_up()
+    (result,) = engine.batch([greedy(random_prompt(20, 4), "dora", 3)])
+    assert result.cached_tokens == 0
+    kinds.check(result, "dora")
+
+
 def test_a_rank_holds_only_its_piece(engine):
     stages, parts = engine.config.pipeline_parallel_size, engine.config.tensor_parallel_size
     runner = runner_of(engine)

@@ -12,6 +12,7 @@ import torch
 import triton
 
 from polyrank import ConfigError, Engine, Request, SamplingParams
+from polyrank.errors import UnavailableError
 from polyrank.kernels.cuda import GraphRecorder
 from polyrank.kernels.triton import TritonKernels
 from tests.support.cuda_stand_in import counts
@@ -277,3 +278,33 @@ def serve_with_the_general_model(model, adapter):
             (result,) = engine.batch([greedy([7, 8, 9], "A", 2)])
             failed_steps = engine.stats().failed_steps
         return result, failed_steps, counts.now()["used_bytes"]
+
+
+def sleep_and_wake_up(model, adapter):
+    """A trainer takes all the memory in between, and has not let go of it at the first call to wake up."""
+    seen = {}
+    with _without_the_collector(), Engine(model, kv_cache_memory_bytes=64 << 20, self_check=False, **_SMALL) as engine:
+        engine.add_adapter("A", adapter)
+        engine.batch([greedy([7, 8, 9], "A", 1)])
+        seen["awake"] = counts.now()
+        engine.sleep()
+        seen["asleep"] = counts.now()
+
+        room = 32 << 20  # enough for the weights, but not for the KV pool
+        trainer = torch.empty(torch.cuda.mem_get_info(DEVICE)[0] - room, dtype=torch.uint8, device=DEVICE)
+        with counts.during() as seen["refused"]:
+            try:
+                engine.wake_up()
+            except UnavailableError as error:
+                seen["refusal"] = str(error), engine.is_sleeping()
+        del trainer
+        torch.cuda.empty_cache()
+
+        engine.wake_up()
+        replays = engine.stats().graph_replays
+        seen["results"] = together(engine, [greedy([7, 8, 9], name, 2) for name in ("A", None)])
+        seen["stats"] = engine.stats()
+        seen["replays"] = seen["stats"].graph_replays - replays
+        seen["woken"] = counts.now()
+    seen["closed"] = counts.now()
+    return seen
