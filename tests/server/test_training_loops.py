@@ -304,6 +304,7 @@ def test_only_the_admin_key_controls_the_server(engine):
             method = "POST" if "POST" in route.methods else "GET"
             assert http.request(method, route.path).status_code == 401
             assert [caller.request(method, route.path).status_code for caller in callers] == [403] * 3
+        http.delete("/admin/tenants/guest", headers=ADMIN).raise_for_status()
         assert not engine.is_paused()
         http.post("/pause?mode=keep", headers=ADMIN).raise_for_status()
         actions = http.get("/admin/audit", headers=ADMIN).json()["data"]
