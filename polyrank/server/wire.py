@@ -10,7 +10,7 @@ from pydantic_core import to_json
 MESSAGES_PATH = "/v1/messages"
 RESPONSES_PATH = "/v1/responses"
 GENERATE_PATH = "/inference/v1/generate"
-POOLING_PATHS = "/v1/embeddings", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank"
+POOLING_PATHS = "/v1/embeddings", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"
 TRANSCRIPTIONS_PATH = "/v1/audio/transcriptions"
 # The routes that run the model.
 INFERENCE_PATHS = (

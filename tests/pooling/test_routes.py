@@ -12,7 +12,7 @@ from polyrank.core.frontend.pooling import tiktoken_ids
 from polyrank.server.routes.pooling import BODIES
 from polyrank.server.wire import POOLING_PATHS
 from tests.support.engines import checked_engine
-from tests.support.route_checks import check_route
+from tests.support.route_checks import check_route, check_spoiled
 from tests.support.serving import serving
 from tests.support.tiny_pooling import CLS, SEP, TEXTS, assert_close, checkpoint, classifier_adapter, served
 
@@ -44,6 +44,7 @@ CASES = {
     "/v1/score": ("tuned", PAIRS, []),
     "/rerank": ("one", RERANK, BAD_RERANK),
     "/v1/rerank": ("tuned", RERANK, []),
+    "/v2/rerank": ("tuned", RERANK, []),
 }
 
 
@@ -79,6 +80,19 @@ def test_each_route_has_every_route_s_guarantees(engine, model, path):
     assert path in POOLING_PATHS
     adapter, body, bad = CASES[path]
     check_route(engine, model.adapters[adapter], path, body, bad and BAD_FOR_ALL + bad)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/embeddings", {"model": "tuned", "input": ["a", [CLS, 7, SEP], ["b", "c"]], "dimensions": 2}),
+        ("/classify", {"adapters": [{"name": "three", "scale": 1}], "input": "a", "truncate_prompt_tokens": 9}),
+        ("/score", {"model": "tuned", **PAIRS}),
+        ("/rerank", {"model": "one", "top_n": 1, **RERANK}),
+    ],
+)
+def test_no_wrong_value_gets_a_500(http, path, body):
+    check_spoiled(http, path, body)
 
 
 def test_openai_s_client_with_its_defaults(engine, client):

@@ -1,15 +1,18 @@
 """What must hold on every inference route, whatever its protocol."""
 
+import json
 import socket
 
 import httpx
 
 from tests.support.engines import Gate, eventually, is_idle
 from tests.support.internals import unread_messages
+from tests.support.scripted import saying
 from tests.support.serving import serving
 from tests.support.tenants import ADMIN, tenant
 
 NOT_OBJECTS = [b"{", b"[]", b"\xff", b"[" * 10**4, b'{"model": "\\ud800"}']
+WRONG = [None, "", -(10**30), [[]], {}]
 
 
 def openai_error(response):
@@ -96,3 +99,43 @@ def _check_a_disconnect(engine, http, request: httpx.Request, owner):
         eventually(lambda: unread_messages(engine) and len(_records(owner)) == 2)
     assert sorted(record["outcome"] for record in _records(owner)) == ["aborted", "completed"]
     eventually(lambda: is_idle(engine) and not http.get("/admin/requests", headers=ADMIN).json()["data"])
+
+
+def check_spoiled(http, path, body, error=openai_error):
+    """Replaces each value within a good `body` by each of `WRONG`. The request must be served, or clearly refused."""
+    http.post(path, json=body).raise_for_status()
+    for spoiled in _spoiled(body):
+        response = http.post(path, content=json.dumps(spoiled), headers={"content-type": "application/json"})
+        assert response.status_code in (200, 400, 404), (spoiled, response.text)
+        assert response.is_success or error(response), spoiled
+
+
+def _spoiled(value):
+    if isinstance(value, dict):
+        for name, member in value.items():
+            yield from (value | {name: other} for other in (*WRONG, *_spoiled(member)))
+    elif isinstance(value, list):
+        for index, member in enumerate(value):
+            yield from ([*value[:index], other, *value[index + 1 :]] for other in (*WRONG, *_spoiled(member)))
+
+
+def check_a_closed_stream(engine, adapter, path, body):
+    """A client leaves after its first event. Its request must end, and be billed for the tokens made so far."""
+    with serving(engine, admin="boss") as http:
+        name = f"leaver{path.replace('/', '-')}"
+        owner = tenant(http, name)
+        try:
+            owner.upload("private", adapter).raise_for_status()
+            fields = body | {"model": "private", "stream": True}
+            with saying(engine, "Hello there"), Gate(engine) as gate:
+                with http.stream("POST", path, json=fields, headers=owner.headers) as response:
+                    gate.allow(3)
+                    assert next(response.iter_lines()).startswith("event: ")
+                eventually(lambda: _records(owner))
+            eventually(lambda: is_idle(engine))
+            (record,) = _records(owner)
+            assert record["outcome"] == "aborted"
+            assert record["prompt_tokens"] > 0
+            assert 1 <= record["completion_tokens"] <= 4
+        finally:
+            http.delete(f"/admin/tenants/{name}", headers=ADMIN)

@@ -176,6 +176,7 @@ BODIES: dict[str, type[PoolingBody]] = {
     "/v1/score": ScoreBody,
     "/rerank": RerankBody,
     "/v1/rerank": RerankBody,
+    "/v2/rerank": RerankBody,
 }
 
 

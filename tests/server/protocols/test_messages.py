@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from tests.server.protocols.common import HI, ROUND, SCHEMA, THOUGHT, Weather, call, events_of, held, interrupt, stages
 from tests.support.pictures import encoded, picture, says
-from tests.support.route_checks import check_route
+from tests.support.route_checks import check_a_closed_stream, check_route, check_spoiled
 from tests.support.scripted import saying
 
 EVENT = TypeAdapter(RawMessageStreamEvent)
@@ -44,6 +44,25 @@ def test_what_holds_on_every_route(engine, oracle):
     adapter, bad = oracle.adapters["A"], [{"messages": []}, {"system": 1}]
     check_route(engine, adapter, "/v1/messages", ASK | {"max_tokens": 3}, bad, tokens, anthropic_error)
     check_route(engine, adapter, "/v1/messages/count_tokens", {"messages": HI}, bad, error=anthropic_error, runs=False)
+    check_a_closed_stream(engine, adapter, "/v1/messages", ASK)
+
+
+def test_no_wrong_value_gets_a_500(http):
+    thought = {"type": "thinking", "thinking": "Hm."}
+    use = {"type": "tool_use", "id": "1", "name": "Clock", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "Noon"}]}
+    body = {
+        "model": "A",
+        "system": [{"type": "text", "text": "S"}],
+        "messages": [*HI, {"role": "assistant", "content": [thought, use]}, {"role": "user", "content": [result]}],
+        "tools": [{"name": "Clock", "input_schema": {"type": "object"}}],
+        "tool_choice": {"type": "tool", "name": "Clock"},
+        "thinking": THINKING,
+        "output_config": {"effort": "low"},
+        "stop_sequences": ["a"],
+        "max_tokens": 1,
+    }
+    check_spoiled(http, "/v1/messages", body, anthropic_error)
 
 
 def test_the_answer_is_that_of_chat(http, client):

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from tests.server.protocols.common import HI, ROUND, SCHEMA, THOUGHT, Weather, call, events_of, held, interrupt, stages
 from tests.support.pictures import encoded, picture, says
-from tests.support.route_checks import check_route
+from tests.support.route_checks import check_a_closed_stream, check_route, check_spoiled
 from tests.support.scripted import saying
 
 EVENT = TypeAdapter(ResponseStreamEvent)
@@ -60,6 +60,26 @@ def test_what_holds_on_every_route(engine, oracle):
 
     body = {"input": "Hi", "max_output_tokens": 3}
     check_route(engine, oracle.adapters["A"], "/v1/responses", body, [{"input": []}, {"input": 1}], tokens)
+    check_a_closed_stream(engine, oracle.adapters["A"], "/v1/responses", {"input": "Hi"})
+
+
+def test_no_wrong_value_gets_a_500(http):
+    body = {
+        "model": "A",
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]},
+            {"type": "function_call", "call_id": "1", "name": "Clock", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "1", "output": "Noon"},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [CLOCK]}, CLOCK | {"parameters": {"type": "object"}}],
+        "tool_choice": {"type": "allowed_tools", "tools": [CLOCK]},
+        "text": {"format": {"type": "text"}},
+        "reasoning": {"effort": "low"},
+        "max_output_tokens": 1,
+        "max_tokens": 1,
+    }
+    check_spoiled(http, "/v1/responses", body)
 
 
 def test_the_answer_is_that_of_chat(client):
