@@ -12,6 +12,7 @@ from polyrank.cli.launch_lines import translate
 from polyrank.cli.logs import start_logging
 from polyrank.cli.run_batch import add_run_batch
 from polyrank.cli.serve import add_demo, add_serve
+from polyrank.cli.state import add_state
 from polyrank.cli.tenants import add_tenants
 from polyrank.cli.verify import add_verify
 from polyrank.errors import PolyrankError
@@ -27,6 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_verify(commands.add_parser("verify", help="check a model and its adapters against transformers + PEFT"))
     add_adapters(commands.add_parser("adapters", help="manage a server's adapters, or check and convert folders"))
     add_tenants(commands.add_parser("tenants", help="manage a server's tenants and keys"))
+    add_state(commands.add_parser("state", help="back up, restore or move adapters, tenants and usage"))
     add_bench(commands.add_parser("bench", help="measure a server"))
     return parser
 

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
@@ -14,6 +15,7 @@ from polyrank.errors import StorageError
 
 # Pairs shared storage with its database: both hold the same random id under this name.
 MARK = "polyrank.id"
+QUARANTINE = "quarantine"  # the folder, beside `blobs`, for files that the database does not know
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,16 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def damaged(digest: str) -> StorageError:
-    return StorageError(f"The stored file {digest} is missing or damaged. Register the adapter again")
+def is_digest(name: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{64}", name))
+
+
+class DamagedError(StorageError):
+    """A stored file is missing, or its bytes are not those of its digest."""
+
+
+def damaged(digest: str) -> DamagedError:
+    return DamagedError(f"The stored file {digest} is missing or damaged. Register the adapter again")
 
 
 def checked(path: Path) -> Path:
@@ -49,6 +59,12 @@ def _descriptor(path: Path | str, lock: int = 0) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def flush(path: Path) -> None:
+    """Writes a file, or a folder's list of names, through to the disk."""
+    with _descriptor(path) as descriptor:
+        os.fsync(descriptor)
 
 
 class Blobs:
@@ -103,15 +119,23 @@ class Blobs:
     def names(self) -> Iterable[str]:
         return os.listdir(self._folder)
 
+    def quarantine(self, digest: str) -> None:
+        """Moves a file out of the store, to where nothing reads or deletes it."""
+        folder = self._folder.with_name(QUARANTINE)
+        folder.mkdir(exist_ok=True)
+        (self._folder / digest).replace(folder / digest)
+
+    def read_mark(self) -> str | None:
+        """Returns the id that pairs shared storage with its database. A state folder has none: it holds both."""
+        return None
+
+    def write_mark(self, mark: str) -> None:
+        raise NotImplementedError("Only shared storage has a mark")
+
     def keep_only(self, digests: Collection[str]) -> None:
         for name in set(self.names()).difference(digests):
             self.delete(name)
 
     def _sync(self, path: Path) -> None:
         if self._durable:
-            self._flush(path)
-
-    @staticmethod
-    def _flush(path: Path) -> None:
-        with _descriptor(path) as descriptor:
-            os.fsync(descriptor)
+            flush(path)

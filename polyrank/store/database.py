@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -10,14 +11,52 @@ from typing import Any
 
 import filelock
 import sqlalchemy
-from sqlalchemy import ColumnElement, Connection, Double, Engine, event, func, select
+from sqlalchemy import ColumnElement, Connection, Double, Engine, Integer, Table, event, func, select
+from sqlalchemy.dialects import postgresql, sqlite
 
 from polyrank.errors import ConfigError, UnreachableError
 from polyrank.store import schema
 
 _MIGRATING = threading.Lock()  # Alembic keeps its context in a global
 _LOCK_TIMEOUT_SECONDS = 60  # how long to wait for another process's lock
+_INSTRUCTIONS_BETWEEN_CHECKS = 200_000  # of SQLite's virtual machine: a few milliseconds
+_QUERY_CANCELED = "57014"  # PostgreSQL's error code
 _CONNECTION_OPTIONS = {"connect_timeout": "10", "tcp_user_timeout": "30000", "keepalives_idle": "10"}
+
+
+def format_of(connection: Connection) -> str | None:
+    """Returns the format of the state in a database, or None if it holds no state."""
+    from alembic.migration import MigrationContext
+
+    return MigrationContext.configure(connection).get_current_revision()
+
+
+def upgrade(connection: Connection, target: str) -> None:
+    """Migrates a database to the format `target`, or to the latest for "head", within the caller's transaction."""
+    from alembic import command
+
+    check_format(format_of(connection))
+    config = _alembic_config()
+    config.attributes["connection"] = connection
+    with _MIGRATING:
+        command.upgrade(config, target)
+
+
+def check_format(found: str | None) -> None:
+    from alembic.script import ScriptDirectory
+
+    with _MIGRATING:
+        known = [script.revision for script in ScriptDirectory.from_config(_alembic_config()).walk_revisions()]
+    if found not in (None, *known):
+        raise ConfigError(f"The state has format {found}, from a later release; this one has {known[0]}")
+
+
+def _alembic_config() -> Any:
+    from alembic.config import Config
+
+    config = Config()
+    config.set_main_option("script_location", f"{__package__}:migrations")
+    return config
 
 
 class Mutex:
@@ -57,20 +96,8 @@ class Database(ABC):
             schema.metadata.create_all(connection, checkfirst=False)
 
     def migrate(self) -> None:
-        from alembic import command
-        from alembic.config import Config
-        from alembic.migration import MigrationContext
-        from alembic.script import ScriptDirectory
-
-        config = Config()
-        config.set_main_option("script_location", f"{__package__}:migrations")
-        with self.exclusive, _MIGRATING, self.write() as connection:
-            known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
-            found = MigrationContext.configure(connection).get_current_revision()
-            if found not in (None, *known):
-                raise ConfigError(f"The state has format {found}, from a later release; this one has {known[0]}")
-            config.attributes["connection"] = connection
-            command.upgrade(config, "head")
+        with self.exclusive, self.write() as connection:
+            upgrade(connection, "head")
 
     def close(self) -> None:
         self._engine.dispose()
@@ -80,12 +107,31 @@ class Database(ABC):
         """Returns a connection for reading, which never waits for a writer."""
 
     @abstractmethod
+    def snapshot(self, seconds: float | None = None) -> AbstractContextManager[Connection]:
+        """Opens a transaction for reading, whose queries all see the same moment. No writer waits for it.
+
+        A query that takes longer than `seconds` raises `TimeoutError`.
+        """
+
+    @abstractmethod
     def write(self, durable: bool = True) -> AbstractContextManager[Connection]:
         """Opens a transaction. Once it is committed, a `durable` one survives a loss of power."""
 
     @abstractmethod
     def serialise(self, connection: Connection, name: str) -> None:
         """Takes a named lock until the transaction ends, so that those with the same name run one at a time."""
+
+    @abstractmethod
+    def upsert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
+        """Returns an INSERT statement that has `on_conflict_do_update`."""
+
+    @abstractmethod
+    def floor(self, positive: ColumnElement[Any]) -> ColumnElement[int]:
+        """Returns an expression that rounds a positive number down to an integer."""
+
+    @abstractmethod
+    def resume_numbering(self, connection: Connection, table: Table) -> None:
+        """Makes a table's automatic numbers go on after those of rows that were inserted with their own."""
 
     @abstractmethod
     def _process_lock(self) -> AbstractContextManager[object]: ...
@@ -115,6 +161,24 @@ class Sqlite(Database):
         return self._engine.connect()
 
     @contextmanager
+    def snapshot(self, seconds: float | None = None) -> Iterator[Connection]:
+        with self._engine.begin() as connection:
+            connection.exec_driver_sql("BEGIN")
+            connection.exec_driver_sql("SELECT count(*) FROM sqlite_master").all()  # the first read fixes the moment
+            driver: Any = connection.connection.driver_connection
+            if seconds is not None:
+                deadline = time.monotonic() + seconds
+                driver.set_progress_handler(lambda: time.monotonic() > deadline, _INSTRUCTIONS_BETWEEN_CHECKS)
+            try:
+                yield connection
+            except sqlalchemy.exc.OperationalError as error:
+                if getattr(error.orig, "sqlite_errorname", None) == "SQLITE_INTERRUPT":
+                    raise TimeoutError from error
+                raise
+            finally:
+                driver.set_progress_handler(None, 0)
+
+    @contextmanager
     def write(self, durable: bool = True) -> Iterator[Connection]:
         if not self._durable:
             level = "OFF"
@@ -130,6 +194,15 @@ class Sqlite(Database):
     def serialise(self, connection: Connection, name: str) -> None:
         """Does nothing, since SQLite only ever has one writer."""
 
+    def upsert(self, table: Table) -> sqlite.Insert:
+        return sqlite.insert(table)
+
+    def floor(self, positive: ColumnElement[Any]) -> ColumnElement[int]:
+        return sqlalchemy.cast(positive, Integer)  # SQLAlchemy's `floor` would call Python for each row
+
+    def resume_numbering(self, connection: Connection, table: Table) -> None:
+        """Does nothing, since SQLite always goes on from the highest number."""
+
     @contextmanager
     def _process_lock(self) -> Iterator[None]:
         try:
@@ -140,6 +213,11 @@ class Sqlite(Database):
             ) from error
         with held:
             yield
+
+
+def _has_time_limit(context: Any) -> bool:
+    """Returns whether a failed statement belongs to a snapshot with a time limit."""
+    return bool(context.connection and context.connection.get_execution_options().get("time_limit"))
 
 
 class Postgres(Database):
@@ -161,12 +239,23 @@ class Postgres(Database):
 
         @event.listens_for(self._engine, "handle_error")
         def translate(context: Any) -> None:
+            if getattr(context.original_exception, "sqlstate", None) == _QUERY_CANCELED and _has_time_limit(context):
+                raise TimeoutError from context.original_exception
             lost = context.is_disconnect or isinstance(context.sqlalchemy_exception, sqlalchemy.exc.OperationalError)
             if lost and not context.is_pre_ping:
                 raise UnreachableError("The database is not available") from context.original_exception
 
     def read(self) -> Connection:
         return self._reading.connect()
+
+    @contextmanager
+    def snapshot(self, seconds: float | None = None) -> Iterator[Connection]:
+        engine = self._engine.execution_options(isolation_level="REPEATABLE READ", time_limit=seconds)
+        milliseconds = 0 if seconds is None else max(1, int(seconds * 1000))  # 0 is no limit
+        with engine.begin() as connection:
+            # This first query also fixes the moment.
+            connection.execute(select(func.set_config("statement_timeout", str(milliseconds), True)))
+            yield connection
 
     @contextmanager
     def write(self, durable: bool = True, idle_seconds: int = _LOCK_TIMEOUT_SECONDS // 2) -> Iterator[Connection]:
@@ -184,6 +273,18 @@ class Postgres(Database):
     def serialise(self, connection: Connection, name: str) -> None:
         number = int.from_bytes(hashlib.sha256(f"polyrank {name}".encode()).digest()[:8], signed=True)
         connection.execute(select(func.pg_advisory_xact_lock(sqlalchemy.literal(number, sqlalchemy.BigInteger))))
+
+    def upsert(self, table: Table) -> postgresql.Insert:
+        return postgresql.insert(table)
+
+    def floor(self, positive: ColumnElement[Any]) -> ColumnElement[int]:
+        return sqlalchemy.cast(func.floor(positive), Integer)
+
+    def resume_numbering(self, connection: Connection, table: Table) -> None:
+        column = table.autoincrement_column
+        if column is not None:
+            sequence = func.pg_get_serial_sequence(table.name, column.name)
+            connection.execute(select(func.setval(sequence, func.max(column))))
 
     @contextmanager
     def _process_lock(self) -> Iterator[None]:

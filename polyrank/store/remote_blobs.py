@@ -10,7 +10,7 @@ from pathlib import Path
 import fsspec
 
 from polyrank.errors import ConfigError, StorageError
-from polyrank.store.blobs import MARK, Blob, Blobs, checked, damaged
+from polyrank.store.blobs import MARK, QUARANTINE, Blob, Blobs, checked, damaged, flush
 
 
 @contextmanager
@@ -66,6 +66,12 @@ class RemoteBlobs(Blobs):
         with _as_storage_error():
             return [path.rpartition("/")[2] for path in self._filesystem.find(self._remote_path(""), maxdepth=1)]
 
+    def quarantine(self, digest: str) -> None:
+        with _as_storage_error():
+            if self._mounted:
+                os.makedirs(f"{self._top}/{QUARANTINE}", mode=0o700, exist_ok=True)
+            self._filesystem.mv(self._remote_path(digest), f"{self._top}/{QUARANTINE}/{digest}")
+
     def read_mark(self) -> str | None:
         with _as_storage_error():
             path = f"{self._top}/{MARK}"
@@ -90,8 +96,8 @@ class RemoteBlobs(Blobs):
             return self._filesystem.put_file(str(path), destination)  # type: ignore[no-any-return]
         partial = Path(f"{destination}.{secrets.token_hex(8)}")
         try:
-            self._flush(shutil.copyfile(path, partial))
+            flush(shutil.copyfile(path, partial))
             partial.replace(destination)
         finally:
             partial.unlink(missing_ok=True)
-        return self._flush(partial.parent)
+        return flush(partial.parent)

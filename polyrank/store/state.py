@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import IO
 
 from safetensors import SafetensorError
-from sqlalchemy import delete, insert, select
+from sqlalchemy import Connection, delete, insert, select
 from sqlalchemy.exc import DatabaseError, IntegrityError
 
 from polyrank.errors import ConfigError, StorageError
 from polyrank.store import schema
 from polyrank.store.blobs import MARK, Blobs
-from polyrank.store.database import Database, Postgres, Sqlite
+from polyrank.store.database import Database, Postgres, Sqlite, check_format, format_of
 
-_DATABASE = "polyrank.sqlite"
+DATABASE = "polyrank.sqlite"
 _LOCK = "polyrank.lock"
 
 
@@ -45,14 +45,19 @@ def _try_lock(file: IO[str], kind: int) -> bool:
 class State:
     """The database and the stored files.
 
-    With neither a `folder` nor the URLs, the state is temporary, and `close` deletes it.
+    With neither a `folder` nor the URLs, the state is temporary, and `close` deletes it. `as_found` opens it without
+    migrating or cleaning it, so its tables may be those of an earlier format, or missing.
     """
 
     database: Database
     blobs: Blobs
 
     def __init__(
-        self, folder: str | Path | None, database_url: str | None = None, storage_url: str | None = None
+        self,
+        folder: str | Path | None,
+        database_url: str | None = None,
+        storage_url: str | None = None,
+        as_found: bool = False,
     ) -> None:
         if bool(database_url) != bool(storage_url) or (folder and database_url):
             raise ConfigError("Give either --state-dir, or both --database-url and --storage-url")
@@ -67,6 +72,8 @@ class State:
                     self._connect(database_url, storage_url, stack)
                 else:
                     self._open(stack)
+                if not as_found:
+                    self._prepare(stack)
             except (OSError, DatabaseError, StorageError) as error:
                 raise ConfigError(f"The state cannot be opened: {error.__cause__ or error}") from error
             self.close = stack.pop_all().close
@@ -76,48 +83,66 @@ class State:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if (folder / MARK).exists():
             raise ConfigError(f"{folder} is the --storage-url of a database. Give that, or use another folder")
-        # Files in these two folders that the database does not list get deleted, so refuse if it is missing.
-        if any(folder.glob("blobs/*")) | any(folder.glob("scratch/*")) and not (folder / _DATABASE).exists():
+        if any(folder.glob("blobs/*")) | any(folder.glob("scratch/*")) and not (folder / DATABASE).exists():
             raise ConfigError(
-                f"{folder} has files in blobs or scratch, but no {_DATABASE}. Restore it, or use another folder"
+                f"{folder} has files in blobs or scratch, but no {DATABASE}. Restore it, or use another folder"
             )
-        self.database = stack.enter_context(closing(Sqlite(folder / _DATABASE, durable=self.shared)))
-        presence = stack.enter_context((folder / _LOCK).open("a"))
-        with self.database.exclusive:
-            alone = _try_lock(presence, fcntl.LOCK_EX)
-            if not _try_lock(presence, fcntl.LOCK_SH):
-                raise ConfigError(f"Another process is using the state folder {folder}, and cannot share it")
-            if self.shared:
-                self.database.migrate()
-            else:
-                self.database.create_tables()
-            if alone:  # so nobody need wait for the heartbeat of a process that was killed
-                with self.database.write() as connection:
-                    connection.execute(delete(schema.members))
+        self.database = stack.enter_context(closing(Sqlite(folder / DATABASE, durable=self.shared)))
         self.blobs = Blobs(folder, durable=self.shared)
 
     def _connect(self, database_url: str, storage_url: str, stack: ExitStack) -> None:
-        """Opens PostgreSQL and the shared storage, and checks that they belong together.
-
-        The check matters because files that the database does not list get deleted.
-        """
         from polyrank.store.remote_blobs import RemoteBlobs  # here, since only shared storage needs fsspec
 
         self.database = stack.enter_context(closing(Postgres(database_url)))
-        self.blobs = blobs = RemoteBlobs(self.folder, storage_url)
-        self.database.migrate()
-        with self.database.exclusive, self.database.write() as connection:
-            mark = connection.scalar(select(schema.facts.c.value).where(schema.facts.c.key == MARK))
-            found = blobs.read_mark()
-            if mark is None and found is None and not list(blobs.names()):
-                mark = secrets.token_hex(16)
-                connection.execute(insert(schema.facts), {"key": MARK, "value": mark})
-                blobs.write_mark(mark)
-            elif mark is None or mark != found:
-                raise ConfigError(
-                    f"--storage-url does not belong to this database: its {MARK} is missing or another's. "
-                    "A new database needs empty storage, and every host must reach the same"
-                )
+        self.blobs = RemoteBlobs(self.folder, storage_url)
+
+    def _prepare(self, stack: ExitStack) -> None:
+        """Checks the state and brings it to the current format. One that is refused is left as it was found."""
+        if not self.shared:
+            return self.database.create_tables()
+        with self.database.exclusive:
+            alone = not self.remote and self._announce_presence(stack)
+            with self.database.read() as connection:
+                check_format(format_of(connection))
+            paired = self.check_pair()
+            self.database.migrate()
+            with self.database.write() as connection:
+                if not paired:
+                    self.pair(connection)
+                if alone:  # so nobody need wait for the heartbeat of a process that was killed
+                    connection.execute(delete(schema.members))
+
+    def _announce_presence(self, stack: ExitStack) -> bool:
+        """Marks the folder as in use until the state is closed, and returns whether no other process uses it."""
+        presence = stack.enter_context((self.folder / _LOCK).open("a"))
+        alone = _try_lock(presence, fcntl.LOCK_EX)
+        if not _try_lock(presence, fcntl.LOCK_SH):
+            raise ConfigError(f"Another process is using the state folder {self.folder}, and cannot share it")
+        return alone
+
+    def check_pair(self) -> bool:
+        """Raises if the database and the shared storage do not belong together. Returns False if both are new."""
+        if not self.remote:
+            return True
+        mark = None
+        with self.database.read() as connection:
+            if format_of(connection):
+                mark = connection.scalar(select(schema.facts.c.value).where(schema.facts.c.key == MARK))
+        found = self.blobs.read_mark()
+        if mark is None and found is None and not list(self.blobs.names()):
+            return False
+        if mark is None or mark != found:
+            raise ConfigError(
+                f"--storage-url does not belong to this database: its {MARK} is missing or another's. "
+                "A new database needs empty storage, and every host must reach the same"
+            )
+        return True
+
+    def pair(self, connection: Connection) -> None:
+        """Marks a new database and its shared storage as belonging together."""
+        mark = secrets.token_hex(16)
+        connection.execute(insert(schema.facts), {"key": MARK, "value": mark})
+        self.blobs.write_mark(mark)
 
     def claim(self, model: str, fingerprint: str) -> None:
         """Binds the state to this model, or raises if it is bound to another.
