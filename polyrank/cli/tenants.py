@@ -41,11 +41,18 @@ def _list(arguments: argparse.Namespace) -> None:
 
 
 def _new_key(arguments: argparse.Namespace) -> None:
-    show(arguments, "POST", "tenants", arguments.id, "keys", json={"expire_others_in": arguments.expire_others_in})
+    body = {"expire_others_in": arguments.expire_others_in}
+    if arguments.label is not None:  # only if given, since a server of an earlier release refuses the field
+        body["label"] = arguments.label
+    show(arguments, "POST", "tenants", arguments.id, "keys", json=body)
+
+
+def _label_key(arguments: argparse.Namespace) -> None:
+    show(arguments, "PATCH", "tenants", arguments.id, "keys", arguments.key, json={"label": arguments.label or None})
 
 
 def _usage(arguments: argparse.Namespace) -> None:
-    params = {name: getattr(arguments, name) for name in ("tenant", "start", "end", "by")}
+    params = {name: getattr(arguments, name) for name in ("tenant", "start", "end", "month", "by")}
     print(call(arguments, "GET", "usage", params=params | {"format": "csv"}), end="")
 
 
@@ -69,11 +76,17 @@ def add_tenants(parser: argparse.ArgumentParser) -> None:
     of_one("resume", "end a suspension", _suspend_or_resume).set_defaults(suspended=False)
     key = of_one("key", "make a key, which is shown only now", _new_key)
     key.add_argument("--expire-others-in", type=float, metavar="SECONDS", help="to rotate its keys")
+    key.add_argument("--label", help="what the key is for")
+    label = of_one("label", "change a key's label, or remove it with an empty one", _label_key)
+    label.add_argument("key", metavar="KEY_ID")
+    label.add_argument("label", metavar="LABEL")
     revoke = of_one(
         "revoke", "revoke a key", lambda given: show(given, "DELETE", "tenants", given.id, "keys", given.key)
     )
     revoke.add_argument("key", metavar="KEY_ID")
     usage = add_remote(commands, "usage", "print usage by tenant and adapter, as CSV", _usage)
-    for flag in "--tenant", "--start", "--end":
-        usage.add_argument(flag)
-    usage.add_argument("--by", choices=["version"], help="what to total by, besides tenant and adapter")
+    usage.add_argument("--tenant")
+    usage.add_argument("--month", metavar="YYYY-MM", help="a month of UTC, in place of --start and --end")
+    usage.add_argument("--start", metavar="TIME", help="a date, a time in ISO 8601, or a Unix time")
+    usage.add_argument("--end", metavar="TIME", help="the first moment that is left out")
+    usage.add_argument("--by", metavar="day,adapter,version,key", help="what divides each tenant's totals")

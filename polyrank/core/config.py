@@ -101,6 +101,9 @@ class EngineConfig(BaseModel):
     )
     database_url: str | None = Field(None, repr=False, description="postgresql://... in its place, for several hosts")
     storage_url: str | None = Field(None, description="with that, where adapters go: s3://... or a shared folder")
+    usage_retention_days: int | None = Field(
+        None, ge=1, le=10000, description="prune older usage records, and keep their daily totals (default: keep all)"
+    )
     lora_disk_bytes: int | None = Field(None, ge=1, description="most bytes of stored adapters (default: no limit)")
     max_upload_bytes: int | None = Field(
         None, ge=1, description="largest upload or weights file (default: what the rank allows)"

@@ -106,9 +106,9 @@ class Engine(AdapterApi, PauseApi):
 
         self._adapters = Adapters(config, checkpoint, self._core, info, state, self.members, sandbox, stack)
         self._adapters.launch(info.built_in)
-        self.tenants = Directory(state, self._adapters.registry.remove_all)
+        self.tenants = stack.enter_context(closing(Directory(state, self._adapters.registry.remove_all)))
         self.members.follow(journal.TENANT, self.tenants.refresh)
-        self.ledger = stack.enter_context(closing(Ledger(state)))
+        self.ledger = stack.enter_context(closing(Ledger(state, config.usage_retention_days)))
         self._input_processor = InputProcessor(
             checkpoint=checkpoint,
             text_profiles=text_profiles,

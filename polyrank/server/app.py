@@ -46,6 +46,7 @@ from polyrank.server.routes.anthropic import messages
 from polyrank.server.routes.openai import inference
 from polyrank.server.routes.responses import create
 from polyrank.server.vllm_metrics import VllmMetrics
+from polyrank.tenants.budgets import Budgets
 from polyrank.tenants.shared_quotas import SharedQuotas
 
 logger = logging.getLogger(__name__)
@@ -120,6 +121,7 @@ def create_app(
     app.state.is_replica = False
     app.state.strict_fields = strict_fields
     app.state.quotas = quotas
+    app.state.budgets = Budgets(engine.ledger)
     app.state.peers = peers
     app.state.uploading = weakref.WeakValueDictionary()  # a lock for each tenant
     app.state.metrics = new_registry()

@@ -15,6 +15,7 @@ from polyrank.core.results import Delta, PendingDeltas, Result
 from polyrank.errors import ForbiddenError, LimitError, PolyrankError
 from polyrank.server.http import caller_of, count_refusal, engine_of, quotas_of, request_metrics_of
 from polyrank.server.vllm_metrics import VllmMetrics
+from polyrank.tenants.budgets import Budgets
 
 logger = logging.getLogger("polyrank.requests")
 
@@ -31,6 +32,8 @@ class UsageRecorder:
     def __init__(self, request: Request) -> None:
         self._caller = caller_of(request)
         self._ledger = engine_of(request).ledger
+        self._budgets: Budgets = request.app.state.budgets
+        self._budgeted_tokens = 0
         self.reservation = quotas_of(request).admit(self._caller.tenant)
         self.reservation.progress = self._tokens
         self.error: Exception | None = None
@@ -53,6 +56,7 @@ class UsageRecorder:
             tokens, ((adapter.tenant, adapter.selector) for adapter in generations[0].result.adapters)
         )
         await self.reservation.confirm()
+        self._budgeted_tokens = await self._budgets.reserve(self._caller.tenant, tokens)
         self._generations = generations
         self._named_adapters = named_adapters
 
@@ -169,6 +173,7 @@ class UsageRecorder:
         if self._closed:
             return
         self._closed = True
+        self._budgets.release(self.reservation.tenant, self._budgeted_tokens)
         tokens = self._tokens()
         results = [generation.result for generation in self._generations]
         # A prompt counts against the rate even if it is dropped half computed.

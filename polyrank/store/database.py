@@ -1,6 +1,7 @@
 """Opens the database and migrates it. Everything that differs between SQLite and PostgreSQL is here."""
 
 import hashlib
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -14,6 +15,7 @@ import sqlalchemy
 from sqlalchemy import ColumnElement, Connection, Double, Engine, Integer, Table, event, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
+from polyrank.cancellation import checkpoint
 from polyrank.errors import ConfigError, UnreachableError
 from polyrank.store import schema
 
@@ -166,13 +168,18 @@ class Sqlite(Database):
             connection.exec_driver_sql("BEGIN")
             connection.exec_driver_sql("SELECT count(*) FROM sqlite_master").all()  # the first read fixes the moment
             driver: Any = connection.connection.driver_connection
-            if seconds is not None:
-                deadline = time.monotonic() + seconds
-                driver.set_progress_handler(lambda: time.monotonic() > deadline, _INSTRUCTIONS_BETWEEN_CHECKS)
+            deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+
+            def is_late() -> bool:
+                checkpoint()  # an exception interrupts the query too
+                return time.monotonic() > deadline
+
+            driver.set_progress_handler(is_late, _INSTRUCTIONS_BETWEEN_CHECKS)
             try:
                 yield connection
             except sqlalchemy.exc.OperationalError as error:
                 if getattr(error.orig, "sqlite_errorname", None) == "SQLITE_INTERRUPT":
+                    checkpoint()
                     raise TimeoutError from error
                 raise
             finally:

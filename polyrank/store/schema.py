@@ -34,6 +34,15 @@ facts = Table("facts", metadata, Column("key", String, primary_key=True), Column
 
 blobs = Table("blobs", metadata, Column("digest", String, primary_key=True), Column("size", BigInteger, nullable=False))
 
+# Stored files that are being uploaded or deleted. Only these may be deleted when `blobs` does not list them.
+loose_files = Table(
+    "loose_files",
+    metadata,
+    Column("job", String, primary_key=True),  # the upload or the deletion
+    Column("digest", String, primary_key=True),
+    Column("time", Double, nullable=False),
+)
+
 # A content's digest covers what the adapter computes, and its owner if that is a tenant.
 # Its blob's digest covers only the file's bytes, whoever sent it.
 contents = Table(
@@ -93,6 +102,7 @@ keys = Table(
     Column("created", Double, nullable=False),
     Column("expires", Double),
     Column("configured", Boolean, nullable=False),
+    Column("label", String),
 )
 
 # `requests` and `audit` have no foreign keys, because they outlive the tenants and adapters that they name.
@@ -113,6 +123,25 @@ requests = Table(
     Column("media", JSON, nullable=False),
     Column("outcome", String, nullable=False),
     Column("version", String),  # of each name in `adapter`, joined by commas as those are
+)
+
+# The totals of `requests` for each UTC day. They outlive records that are pruned.
+usage_days = Table(
+    "usage_days",
+    metadata,
+    Column("tenant", String, primary_key=True),
+    Column("day", Integer, primary_key=True, autoincrement=False, index=True),  # since 1970
+    Column("digest", String, primary_key=True),  # of the next four, which may be null, or too long for an index
+    Column("tenant_created", Double),  # tells apart tenants that had the same id; null for one that was already deleted
+    Column("adapter", String),
+    Column("version", String),
+    Column("key", String),
+    Column("requests", BigInteger, nullable=False),
+    Column("prompt_tokens", BigInteger, nullable=False),
+    Column("cached_tokens", BigInteger, nullable=False),
+    Column("completion_tokens", BigInteger, nullable=False),
+    Column("first_number", BigInteger, nullable=False),  # of the records that it totals
+    Column("last_number", BigInteger, nullable=False),
 )
 
 audit = Table(

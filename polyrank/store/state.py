@@ -17,6 +17,7 @@ from polyrank.errors import ConfigError, StorageError
 from polyrank.store import schema
 from polyrank.store.blobs import MARK, Blobs
 from polyrank.store.database import Database, Postgres, Sqlite, check_format, format_of
+from polyrank.store.reserve import Reserve
 
 DATABASE = "polyrank.sqlite"
 _LOCK = "polyrank.lock"
@@ -68,6 +69,7 @@ class State:
                 self.folder = Path(folder or tempfile.mkdtemp(prefix="polyrank-")).expanduser()
                 if not folder:
                     stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
+                self.reserve = Reserve(self.folder / "reserve" if folder else None)
                 if database_url and storage_url:
                     self._connect(database_url, storage_url, stack)
                 else:
@@ -99,7 +101,8 @@ class State:
     def _prepare(self, stack: ExitStack) -> None:
         """Checks the state and brings it to the current format. One that is refused is left as it was found."""
         if not self.shared:
-            return self.database.create_tables()
+            self.database.create_tables()
+            return
         with self.database.exclusive:
             alone = not self.remote and self._announce_presence(stack)
             with self.database.read() as connection:
@@ -111,6 +114,7 @@ class State:
                     self.pair(connection)
                 if alone:  # so nobody need wait for the heartbeat of a process that was killed
                     connection.execute(delete(schema.members))
+            self.reserve.fill()
 
     def _announce_presence(self, stack: ExitStack) -> bool:
         """Marks the folder as in use until the state is closed, and returns whether no other process uses it."""

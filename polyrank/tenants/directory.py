@@ -1,4 +1,7 @@
-"""Tenants and their keys. Changes go to the database first; requests read a copy in memory, which follows it."""
+"""Tenants and their keys. Requests read a copy in memory, which follows the database.
+
+Changes go to the database first, except those that take access away. Those must work even when the disk is full.
+"""
 
 import hashlib
 import hmac
@@ -18,6 +21,7 @@ from polyrank.store import journal, schema
 from polyrank.store.state import State, writing
 from polyrank.tenants.scope import DEFAULT_TENANT, Scope
 from polyrank.tenants.settings import ConfiguredTenant, Tenant, TenantSettings, check_id
+from polyrank.tenants.withdrawals import Withdrawal, Withdrawals
 
 _SETTINGS = set(TenantSettings.model_fields)
 _MOST_BY_NAME = 500  # when this many tenants have changed, all are reloaded
@@ -41,10 +45,21 @@ class Key:
     created: float
     expires: float | None = None
     configured: bool = False
+    label: str | None = None
 
     @property
     def valid(self) -> bool:
         return self.expires is None or time.time() < self.expires
+
+
+def _merged(old: TenantSettings, given: Mapping[str, Any]) -> dict[str, Any]:
+    fields = old.model_dump(include=_SETTINGS)
+    return {**fields, **given, "limits": fields["limits"] | given.get("limits", {})}
+
+
+def _stored_settings(tenant: Tenant) -> dict[str, Any]:
+    """Returns the settings to store. Defaults are left out, as an earlier release refuses those it does not know."""
+    return tenant.model_dump(include=_SETTINGS, exclude_defaults=True)
 
 
 class Directory:
@@ -61,6 +76,8 @@ class Directory:
         self._keys: dict[str, Key] = {}  # by hash
         self._keys_of: dict[str, list[Key]] = {}
         self._epoch = 0
+        self._reserve = state.reserve
+        self._withdrawals = Withdrawals(self._store_withdrawals, state.reserve)
         self.shared = state.shared
         with self._database.read() as connection:
             self._seen = journal.latest(connection)
@@ -68,6 +85,9 @@ class Directory:
         with self._changing():
             if DEFAULT_TENANT not in self._tenants:
                 self.put(DEFAULT_TENANT, {})
+
+    def close(self) -> None:
+        self._withdrawals.close()
 
     def refresh(self) -> None:
         """Loads every change that any process has committed. It costs one query if there is none."""
@@ -100,20 +120,28 @@ class Directory:
             for row in connection.execute(keys):
                 keys_of[row.tenant].append(Key(**row._mapping))
         for name in {*found, *(self._tenants if names is None else names)}:
-            old = self._tenants.get(name)
-            new = found.get(name)
-            own = {key.hash: key for key in keys_of[name]}
-            if old and (not new or (new.sharing, new.created) != (old.sharing, old.created)):
-                self._epoch += 1
-            self._keys |= own
-            for key in self._keys_of.get(name, ()):
-                if key.hash not in own and self._keys.get(key.hash) is key:
-                    del self._keys[key.hash]
-            if new:
-                self._tenants[name] = new
-                self._keys_of[name] = keys_of[name]
-            elif old:
-                del self._tenants[name], self._keys_of[name]
+            self._publish(name, found.get(name), keys_of[name])
+
+    def _publish(self, name: str, new: Tenant | None, keys: list[Key]) -> None:
+        """Puts a tenant and its keys into memory, as changed by any withdrawals that the database does not have yet."""
+        if new:
+            withdrawn = {withdrawal.key for withdrawal in self._withdrawals.of(new)}
+            keys = [replace(key, expires=0.0) if key.id in withdrawn else key for key in keys]
+            if None in withdrawn:
+                new = new.model_copy(update={"suspended": True})
+        old = self._tenants.get(name)
+        own = {key.hash: key for key in keys}
+        if old and (not new or (new.sharing, new.created) != (old.sharing, old.created)):
+            self._epoch += 1
+        self._keys |= own
+        for key in self._keys_of.get(name, ()):
+            if key.hash not in own and self._keys.get(key.hash) is key:
+                del self._keys[key.hash]
+        if new:
+            self._tenants[name] = new
+            self._keys_of[name] = keys
+        elif old:
+            del self._tenants[name], self._keys_of[name]
 
     @property
     def has_keys(self) -> bool:
@@ -151,20 +179,28 @@ class Directory:
         Settings and limits that `changes` does not name stay as they are.
         """
         check_id(tenant)
+        with validating_request():
+            given = TenantSettings.model_validate(changes).model_dump(exclude_unset=True)
+        self.refresh()
+        found = self.find(tenant)
+        if found and given.get("suspended"):
+            self._withdraw(Withdrawal(tenant, found.created))
+            if _merged(found, given) == _merged(found, {"suspended": True}):
+                return found.model_copy(update={"suspended": True}), False
         with self._changing():
             old = self._tenants.get(tenant)
-            fields = (old or TenantSettings()).model_dump(include=_SETTINGS)
-            with validating_request():
-                given = TenantSettings.model_validate(changes).model_dump(exclude_unset=True)
-            settings = fields | given | {"limits": fields["limits"] | given.get("limits", {})}
+            settings = _merged(old or TenantSettings(), given)
             new = Tenant(id=tenant, created=old.created if old else time.time(), **settings)
             if old:
-                self._write(
-                    tenant, update(schema.tenants).where(schema.tenants.c.id == tenant).values(settings=settings)
-                )
+                self._store_settings(new)
+                if given.get("suspended") is False:
+                    with self._lock:
+                        self._withdrawals.discard(Withdrawal(tenant, old.created))
+                        self._read([tenant])
             else:
                 self._purge(tenant)  # a crash may have left things behind from an earlier tenant with this id
-                self._write(tenant, insert(schema.tenants).values(id=tenant, created=new.created, settings=settings))
+                row = {"id": tenant, "created": new.created, "settings": _stored_settings(new)}
+                self._write(tenant, insert(schema.tenants).values(row))
         return new, not old
 
     def get_or_create(self, tenant: str) -> Tenant:
@@ -198,7 +234,9 @@ class Directory:
     def keys(self, tenant: str) -> list[Key]:
         return [key for key in self._keys_of.get(tenant, ()) if key.valid]
 
-    def create_key(self, tenant: str, expire_others_in: float | None = None) -> tuple[Key, str]:
+    def create_key(
+        self, tenant: str, expire_others_in: float | None = None, label: str | None = None
+    ) -> tuple[Key, str]:
         """Creates a key, and returns it with its secret, which is available only here.
 
         To rotate keys, give `expire_others_in`: the tenant's other keys expire after that many seconds.
@@ -207,21 +245,59 @@ class Directory:
         with self._changing():
             self.get(tenant)
             others = self.keys(tenant) if expire_others_in is not None else []
-            key = self._new_key(tenant, hash_key(secret.encode()))
+            key = replace(self._new_key(tenant, hash_key(secret.encode())), label=label)
             deadline = time.time() + (expire_others_in or 0)
             self._store_keys(
                 key, *(replace(other, expires=min(other.expires or deadline, deadline)) for other in others)
             )
         return key, secret
 
-    def revoke_key(self, tenant: str, key_id: str) -> Key:
+    def label_key(self, tenant: str, key_id: str, label: str | None) -> Key:
         with self._changing():
-            key = next((key for key in self.keys(tenant) if key.id == key_id), None)
-            if not key:
-                raise NotFoundError(f"The tenant has no key with the id {key_id[:40]!r}")
-            key = replace(key, expires=0.0)
+            key = replace(self._key(tenant, key_id), label=label)
             self._store_keys(key)
         return key
+
+    def revoke_key(self, tenant: str, key_id: str) -> Key:
+        self.refresh()
+        key = self._key(tenant, key_id)
+        self._withdraw(Withdrawal(tenant, self.get(tenant).created, key.id))
+        return replace(key, expires=0.0)
+
+    def has_unstored_withdrawals(self, tenant: str) -> bool:
+        """Returns whether the tenant's suspension, or the revocation of one of its keys, is only in memory so far."""
+        found = self.find(tenant)
+        return bool(found and self._withdrawals.of(found))
+
+    def _key(self, tenant: str, key_id: str) -> Key:
+        key = next((key for key in self.keys(tenant) if key.id == key_id), None)
+        if not key:
+            raise NotFoundError(f"The tenant has no key with the id {key_id[:40]!r}")
+        return key
+
+    def _withdraw(self, withdrawal: Withdrawal) -> None:
+        name = withdrawal.tenant
+        with self._lock:
+            self._withdrawals.add(withdrawal)
+            self._publish(name, self.find(name), self._keys_of.get(name, []))
+        self._withdrawals.store()
+
+    def _store_withdrawals(self) -> None:
+        with writing(), self._changing():
+            with self._lock:  # so that each of them is in the tenants' copy in memory
+                unstored = [(withdrawal, self.find(withdrawal.tenant)) for withdrawal in self._withdrawals]
+            for withdrawal, tenant in unstored:
+                if withdrawal.key:
+                    revocation = update(schema.keys).where(schema.keys.c.id == withdrawal.key).values(expires=0.0)
+                    self._write(withdrawal.tenant, revocation)
+                elif tenant and tenant.created == withdrawal.created:
+                    self._store_settings(tenant)
+                with self._lock:
+                    self._withdrawals.discard(withdrawal)
+
+    def _store_settings(self, tenant: Tenant) -> None:
+        change = update(schema.tenants).where(schema.tenants.c.id == tenant.id)
+        self._write(tenant.id, change.values(settings=_stored_settings(tenant)))
 
     def configure(self, tenants: Mapping[str, ConfiguredTenant]) -> None:
         """Applies the tenants of a --config file.
@@ -270,4 +346,5 @@ class Directory:
             for statement in statements:
                 connection.execute(statement)
             journal.record(self._database, connection, journal.TENANT, tenant)
+        self._reserve.fill()
         self.refresh()

@@ -22,6 +22,7 @@ class TenantLimits(_Strict):
 
     requests_per_minute: _Rate | None = None
     tokens_per_minute: _Rate | None = None
+    tokens_per_month: _Count | None = None  # prompt and completion tokens, in a calendar month of UTC
     max_concurrent: _Rate | None = None
     max_queued: _Rate | None = None  # of those, how many may be waiting for their first token
     max_adapters: _Count | None = None

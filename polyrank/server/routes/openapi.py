@@ -11,7 +11,7 @@ from starlette.routing import Route
 from polyrank import __version__
 from polyrank.lora.registration import Split
 from polyrank.server import schemas
-from polyrank.server.routes import adapters, generate, pooling, tenants, training, usage
+from polyrank.server.routes import adapters, generate, pooling, tenants, training, usage_parameters
 from polyrank.server.routes.anthropic.bodies import CountTokensBody, MessagesBody
 from polyrank.server.routes.responses.bodies import ResponsesBody
 from polyrank.server.routes.transcriptions import TranscriptionBody
@@ -39,6 +39,7 @@ _BODIES: dict[str, type[BaseModel]] = {
     **{f"POST {prefix}/unload_lora_adapter": adapters.UnloadBody for prefix in ("", "/v1")},
     "PUT /admin/tenants/{id}": TenantSettings,
     "POST /admin/tenants/{id}/keys": tenants.KeyBody,
+    "PATCH /admin/tenants/{id}/keys/{key}": tenants.LabelBody,
 }
 _QUERIES: dict[str, type[BaseModel]] = {
     "/admin/adapters": adapters.OwnerPage,
@@ -48,10 +49,10 @@ _QUERIES: dict[str, type[BaseModel]] = {
         for action in ("download", "traffic", "promote", "rollback")
     },
     **training.QUERIES,
-    "/admin/audit": usage.AuditQuery,
+    "/admin/audit": usage_parameters.AuditQuery,
     **dict.fromkeys(("/v1/adapters", "/admin/tenants"), schemas.Page),
-    **dict.fromkeys(("/admin/usage", "/v1/usage"), usage.TotalsQuery),
-    **dict.fromkeys(("/admin/usage/requests", "/v1/usage/requests"), usage.RecordsQuery),
+    **dict.fromkeys(("/admin/usage", "/v1/usage"), usage_parameters.TotalsQuery),
+    **dict.fromkeys(("/admin/usage/requests", "/v1/usage/requests"), usage_parameters.RecordsQuery),
 }
 
 _ERROR: dict[str, Any] = {"message": {"type": "string"}, "type": {"type": "string"}, "code": {"type": "string"}}

@@ -3,54 +3,25 @@
 import csv
 import io
 import time
-from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
-from pydantic import AfterValidator, Field
+from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from polyrank.errors import RequestError
-from polyrank.server.fields import Strict
-from polyrank.server.http import caller_of, engine_of, is_admin_route, quotas_of, read_query
+from polyrank.fairness import ANYONE, Share
+from polyrank.server.http import caller_of, engine_of, is_admin_route, quotas_of, read_query, while_connected
+from polyrank.server.routes.usage_parameters import AuditQuery, RecordsQuery, TotalsQuery, UsageQuery
 from polyrank.store import schema
-from polyrank.store.ledger import Period
+from polyrank.store.periods import Period
+from polyrank.store.usage_queries import COUNTS
 from polyrank.tenants.quotas import Quotas
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
-_USAGE = ("tenant", "adapter", "requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 _RECORD = tuple(column.name for column in schema.requests.c if column.name != "number")
-
-_Time = Annotated[datetime, AfterValidator(lambda moment: moment if moment.tzinfo else moment.replace(tzinfo=UTC))]
-
-
-class UsageQuery(Strict):
-    """Selects records by tenant and period.
-
-    Times are Unix times or ISO 8601, which is in UTC unless it names a zone.
-    """
-
-    tenant: str | None = None
-    start: _Time | None = None
-    end: _Time | None = None
-    format: Literal["json", "csv"] = "json"
-
-
-class TotalsQuery(UsageQuery):
-    by: Literal["version"] | None = None  # what to total by, besides tenant and adapter
-
-
-class RecordsQuery(UsageQuery):
-    after: str | None = None
-    limit: int = Field(1000, ge=1, le=10000)
-
-
-class AuditQuery(UsageQuery):
-    after: int = Field(0, ge=0, lt=1 << 62)
-    limit: int = Field(1000, ge=1, le=10000)
-
 
 Query = TypeVar("Query", bound=UsageQuery)
 
@@ -61,14 +32,19 @@ def _read(request: Request, kind: type[Query]) -> tuple[Query, Period]:
     A tenant sees only its own records, and none of an earlier tenant with the same id.
     """
     query = read_query(request, kind)
-    start = query.start.timestamp() if query.start else None
-    end = query.end.timestamp() if query.end else None
     if is_admin_route(request):
-        return query, Period(query.tenant, start, end)
+        return query, Period(query.tenant, *query.span)
     tenant = caller_of(request).tenant
     if query.tenant not in (None, tenant.id):
         raise RequestError("tenant is only for the admin's routes", "tenant")
-    return query, Period(tenant.id, max(start or 0, tenant.created), end)
+    return query, Period(tenant.id, *query.span, tenant_created=tenant.created)
+
+
+async def _in_turn(request: Request, work: Callable[[], Response]) -> Response:
+    """Runs `work` on the ledger's threads, within the caller's share, unless the client leaves first."""
+    tenant = caller_of(request).tenant
+    share = ANYONE if is_admin_route(request) else Share(tenant.id, tenant.weight)
+    return await while_connected(request.receive, engine_of(request).ledger.query_threads.run(share, work))
 
 
 def _cell(value: Any) -> Any:
@@ -78,7 +54,7 @@ def _cell(value: Any) -> Any:
     locales.
     """
     if isinstance(value, (list, dict)):
-        value = JSONResponse(value).body.decode()  # type: ignore[union-attr]
+        value = to_json(value).decode()
     if not isinstance(value, str):
         return value
     return ";".join(f"'{part}" if part.lstrip(' "').startswith(_FORMULA_STARTS) else part for part in value.split(";"))
@@ -92,7 +68,9 @@ def _answer(
         page["has_more"] = len(rows) > limit
         page["next"] = rows[:limit][-1]["id"] if rows else None
     if query.format == "json":
-        return JSONResponse({"data": rows[:limit], **page})
+        data = b",".join(to_json(row) for row in rows[:limit])  # one call for all would hold the GIL throughout
+        rest = b"".join(b',"%s":%s' % (name.encode(), to_json(value)) for name, value in page.items())
+        return Response(b'{"data":[%s]%s}' % (data, rest), media_type="application/json")
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(columns)
@@ -103,23 +81,28 @@ def _answer(
     return Response(text.getvalue(), media_type="text/csv", headers=headers)
 
 
-def usage(request: Request) -> Response:
+async def usage(request: Request) -> Response:
     query, period = _read(request, TotalsQuery)
-    by_version = query.by == "version"
-    columns = (*_USAGE, "version") if by_version else _USAGE
-    return _answer(query, engine_of(request).ledger.usage(period, by_version), columns)
+    columns = ["tenant", *query.divisions, *COUNTS, *(["label"] if "key" in query.divisions else [])]
+    ledger = engine_of(request).ledger
+    return await _in_turn(request, lambda: _answer(query, ledger.usage(period, query.divisions), columns))
 
 
-def records(request: Request) -> Response:
+async def records(request: Request) -> Response:
     query, period = _read(request, RecordsQuery)
-    rows = engine_of(request).ledger.requests(period, query.after, query.limit + 1)
-    return _answer(query, rows, _RECORD, query.limit)
+    ledger = engine_of(request).ledger
+    return await _in_turn(
+        request, lambda: _answer(query, ledger.requests(period, query.after, query.limit + 1), _RECORD, query.limit)
+    )
 
 
-def actions(request: Request) -> Response:
+async def actions(request: Request) -> Response:
     query, period = _read(request, AuditQuery)
-    rows = engine_of(request).ledger.actions(period, query.after, query.limit + 1)
-    return _answer(query, rows, schema.audit.c.keys(), query.limit)
+    ledger = engine_of(request).ledger
+    columns = schema.audit.c.keys()
+    return await _in_turn(
+        request, lambda: _answer(query, ledger.actions(period, query.after, query.limit + 1), columns, query.limit)
+    )
 
 
 def open_requests(quotas: Quotas) -> list[dict[str, Any]]:

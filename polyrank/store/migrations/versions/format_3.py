@@ -1,10 +1,10 @@
-"""Rollouts, and the version in each usage record.
+"""Rollouts, the version in each usage record, daily totals of usage, keys' labels, and loose files.
 
 Every new column has a default or may be null, so a process of format 2 can go on writing until it is replaced.
 """
 
 from alembic import op
-from sqlalchemy import JSON, Column, Integer, String, bindparam, column, select, table, update
+from sqlalchemy import JSON, BigInteger, Column, Double, Integer, String, bindparam, column, select, table, update
 
 revision = "3"
 down_revision = "2"
@@ -15,6 +15,14 @@ _BATCH = 10_000
 def upgrade() -> None:
     _add_rollouts()
     _add_versions_to_usage()
+    _add_daily_totals()
+    op.add_column("keys", Column("label", String))
+    op.create_table(
+        "loose_files",
+        Column("job", String, primary_key=True),
+        Column("digest", String, primary_key=True),
+        Column("time", Double, nullable=False),
+    )
 
 
 def _add_rollouts() -> None:
@@ -45,3 +53,19 @@ def _add_versions_to_usage() -> None:
             filled.append({"row": record.number, "numbers": numbers})
         connection.execute(fill, filled)
         last = records[-1].number
+
+
+def _add_daily_totals() -> None:
+    """Creates the table empty. The ledger fills it in the background."""
+    counts = "requests", "prompt_tokens", "cached_tokens", "completion_tokens", "first_number", "last_number"
+    op.create_table(
+        "usage_days",
+        Column("tenant", String, primary_key=True),
+        Column("day", Integer, primary_key=True, autoincrement=False, index=True),
+        Column("digest", String, primary_key=True),
+        Column("tenant_created", Double),
+        Column("adapter", String),
+        Column("version", String),
+        Column("key", String),
+        *(Column(name, BigInteger, nullable=False) for name in counts),
+    )
