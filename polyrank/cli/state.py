@@ -56,6 +56,14 @@ def _restore(arguments: argparse.Namespace) -> None:
         _report("Restored", restore(state, arguments.file))
 
 
+def _quarantine(arguments: argparse.Namespace) -> None:
+    from polyrank.store.blobs import QUARANTINE
+
+    with _open(arguments, must_exist=True) as state:
+        moved = state.quarantine()
+    print(f"Files moved to the folder {QUARANTINE}: {len(moved):,}", *moved, sep="\n")
+
+
 def add_state(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -71,3 +79,4 @@ def add_state(parser: argparse.ArgumentParser) -> None:
     backup.add_argument("file", type=Path, metavar="FILE")
     restore = add("restore", "fill an empty state, of either kind, from a backup", _restore)
     restore.add_argument("file", type=Path, metavar="FILE")
+    add("quarantine", "move aside the stored files that the database does not know", _quarantine)

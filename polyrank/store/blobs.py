@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,7 +70,7 @@ def flush(path: Path) -> None:
 class Blobs:
     """The stored files, in a local folder.
 
-    The caller must make sure that `put` never overlaps `delete` or `keep_only`, in any process.
+    The caller must make sure that `put` never overlaps `delete`, in any process.
     """
 
     def __init__(self, root: Path, durable: bool) -> None:
@@ -131,10 +131,6 @@ class Blobs:
 
     def write_mark(self, mark: str) -> None:
         raise NotImplementedError("Only shared storage has a mark")
-
-    def keep_only(self, digests: Collection[str]) -> None:
-        for name in set(self.names()).difference(digests):
-            self.delete(name)
 
     def _sync(self, path: Path) -> None:
         if self._durable:

@@ -1,13 +1,13 @@
 """The catalog of adapters' names, versions and contents. Each method is one transaction.
 
 A file is in place before the row that names it is committed, and is deleted after that row. So a crash can only leave a
-file without a row, and the next start deletes it.
+file without a row. That file is recorded in `loose_files`, and the next start deletes it.
 """
 
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +16,10 @@ from sqlalchemy import BigInteger, Connection, Row, bindparam, case, cast, delet
 from polyrank.errors import StorageError
 from polyrank.store import journal
 from polyrank.store.blobs import Blob
+from polyrank.store.database import writing
 from polyrank.store.rollout import NO_VERSION, Rollout, Version, is_serving, preferences
 from polyrank.store.schema import blobs, contents, names, orphans, versions
-from polyrank.store.state import State, writing
+from polyrank.store.state import State
 
 Record = Row[Any]  # a version, with its name's columns
 
@@ -112,8 +113,7 @@ class Catalog:
         self._blobs = state.blobs
         self._most_bytes = most_bytes
         self._most_versions = most_versions
-        with self._database.exclusive:
-            self._blobs.keep_only({digest for (digest,) in self._all(select(blobs.c.digest))})
+        self._loose_files = state.loose_files
 
     @property
     def size(self) -> int:
@@ -199,13 +199,6 @@ class Catalog:
                 )
             dropped = self._add_version(connection, entry)
         return dropped or old not in (None, entry.weights.digest)
-
-    def discard(self, entry: Entry) -> None:
-        """Deletes the files of a refused entry, unless something else refers to them."""
-        with suppress(StorageError, OSError):  # the next start deletes them anyway
-            for file in entry.files:
-                if not self._all(select(blobs).where(blobs.c.digest == file.digest)):
-                    self._blobs.delete(file.digest)
 
     def _add_blobs(self, connection: Connection, files: Sequence[Blob], owner: str) -> None:
         digests = [file.digest for file in files]
@@ -305,8 +298,8 @@ class Catalog:
                     )
                     unused = delete(blobs).where(blobs.c.digest == (blob or digest), *_UNUSED)
                     gone += connection.scalars(unused.returning(blobs.c.digest))
-        for digest in gone:
-            self._blobs.delete(digest)
+            job = self._loose_files.record(connection, gone)
+        self._loose_files.finish(job, gone)
 
     @contextmanager
     def _changing(self) -> Iterator[Connection]:

@@ -10,10 +10,9 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, case, delete, func, literal_column, select
 
-from polyrank.store.database import Database
+from polyrank.store.database import Database, writing
 from polyrank.store.periods import DAY_SECONDS
 from polyrank.store.schema import facts, requests, tenants, usage_days
-from polyrank.store.state import writing
 
 TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 BATCH_RECORDS = 5000  # for one transaction

@@ -12,11 +12,13 @@ from typing import Any
 
 import filelock
 import sqlalchemy
+from safetensors import SafetensorError
 from sqlalchemy import ColumnElement, Connection, Double, Engine, Integer, Table, event, func, select
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DatabaseError, IntegrityError
 
 from polyrank.cancellation import checkpoint
-from polyrank.errors import ConfigError, UnreachableError
+from polyrank.errors import ConfigError, StorageError, UnreachableError
 from polyrank.store import schema
 
 _MIGRATING = threading.Lock()  # Alembic keeps its context in a global
@@ -24,6 +26,18 @@ _LOCK_TIMEOUT_SECONDS = 60  # how long to wait for another process's lock
 _INSTRUCTIONS_BETWEEN_CHECKS = 200_000  # of SQLite's virtual machine: a few milliseconds
 _QUERY_CANCELED = "57014"  # PostgreSQL's error code
 _CONNECTION_OPTIONS = {"connect_timeout": "10", "tcp_user_timeout": "30000", "keepalives_idle": "10"}
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """Turns a failure to write in the block into a `StorageError`."""
+    try:
+        yield
+    except IntegrityError:
+        raise
+    except (OSError, SafetensorError, DatabaseError) as error:
+        cause = getattr(error, "orig", None) or getattr(error, "strerror", None) or error
+        raise StorageError(f"The state cannot be written; is its disk full? {cause}") from error
 
 
 def format_of(connection: Connection) -> str | None:

@@ -14,9 +14,10 @@ from sqlalchemy import Connection, Table, insert, select
 from polyrank.errors import RequestError, StorageError
 from polyrank.fairness import FairExecutor
 from polyrank.store import daily_totals, usage_queries
+from polyrank.store.database import writing
 from polyrank.store.periods import Period, day_of
 from polyrank.store.schema import audit, requests
-from polyrank.store.state import State, writing
+from polyrank.store.state import State
 from polyrank.store.usage_queries import Row
 
 logger = logging.getLogger(__name__)

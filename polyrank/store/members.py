@@ -14,8 +14,9 @@ from sqlalchemy import Row, delete, insert, select, update
 
 from polyrank.errors import StorageError
 from polyrank.store import journal
+from polyrank.store.database import writing
 from polyrank.store.schema import members, tickets
-from polyrank.store.state import State, writing
+from polyrank.store.state import State
 
 logger = logging.getLogger(__name__)
 

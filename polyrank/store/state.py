@@ -4,35 +4,22 @@ import fcntl
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import IO
 
-from safetensors import SafetensorError
 from sqlalchemy import Connection, delete, insert, select
-from sqlalchemy.exc import DatabaseError, IntegrityError
+from sqlalchemy.exc import DatabaseError
 
 from polyrank.errors import ConfigError, StorageError
 from polyrank.store import schema
 from polyrank.store.blobs import MARK, Blobs
-from polyrank.store.database import Database, Postgres, Sqlite, check_format, format_of
+from polyrank.store.database import Database, Postgres, Sqlite, check_format, format_of, writing
+from polyrank.store.loose_files import LooseFiles
 from polyrank.store.reserve import Reserve
 
 DATABASE = "polyrank.sqlite"
 _LOCK = "polyrank.lock"
-
-
-@contextmanager
-def writing() -> Iterator[None]:
-    """Turns a failure to write in the block into a `StorageError`."""
-    try:
-        yield
-    except IntegrityError:
-        raise
-    except (OSError, SafetensorError, DatabaseError) as error:
-        cause = getattr(error, "orig", None) or getattr(error, "strerror", None) or error
-        raise StorageError(f"The state cannot be written; is its disk full? {cause}") from error
 
 
 def _try_lock(file: IO[str], kind: int) -> bool:
@@ -74,6 +61,7 @@ class State:
                     self._connect(database_url, storage_url, stack)
                 else:
                     self._open(stack)
+                self.loose_files = LooseFiles(self.database, self.blobs)
                 if not as_found:
                     self._prepare(stack)
             except (OSError, DatabaseError, StorageError) as error:
@@ -108,7 +96,10 @@ class State:
             with self.database.read() as connection:
                 check_format(format_of(connection))
             paired = self.check_pair()
+            names = list(self.blobs.names())
+            self.loose_files.refuse_unknown(names, "--storage-url" if self.remote else str(self.folder / "blobs"))
             self.database.migrate()
+            self.loose_files.clean(names)
             with self.database.write() as connection:
                 if not paired:
                     self.pair(connection)
@@ -147,6 +138,14 @@ class State:
         mark = secrets.token_hex(16)
         connection.execute(insert(schema.facts), {"key": MARK, "value": mark})
         self.blobs.write_mark(mark)
+
+    def quarantine(self) -> list[str]:
+        """Moves aside the stored files that the database does not know, and returns their names."""
+        with writing(), self.database.exclusive:
+            with self.database.read() as connection:
+                check_format(format_of(connection))
+            self.check_pair()
+            return self.loose_files.quarantine()
 
     def claim(self, model: str, fingerprint: str) -> None:
         """Binds the state to this model, or raises if it is bound to another.

@@ -18,7 +18,8 @@ from sqlalchemy import delete, insert, select, update
 
 from polyrank.errors import ConfigError, ForbiddenError, NotFoundError, RequestError, validating_request
 from polyrank.store import journal, schema
-from polyrank.store.state import State, writing
+from polyrank.store.database import writing
+from polyrank.store.state import State
 from polyrank.tenants.scope import DEFAULT_TENANT, Scope
 from polyrank.tenants.settings import ConfiguredTenant, Tenant, TenantSettings, check_id
 from polyrank.tenants.withdrawals import Withdrawal, Withdrawals

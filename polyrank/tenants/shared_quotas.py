@@ -14,9 +14,9 @@ from contextlib import contextmanager, suppress
 from sqlalchemy import Connection, delete, insert, select, update
 
 from polyrank.errors import StorageError
+from polyrank.store.database import writing
 from polyrank.store.members import Members
 from polyrank.store.schema import buckets, members, tickets
-from polyrank.store.state import writing
 from polyrank.tenants.quotas import Account, Bucket, QuotaReservation, Quotas
 from polyrank.tenants.settings import Tenant
 

@@ -26,9 +26,10 @@ from polyrank.lora.registry.lookups import Lookups
 from polyrank.lora.weights import LoraWeights
 from polyrank.store import journal
 from polyrank.store.catalog import Catalog, Entry, Record, rollout_of
+from polyrank.store.database import writing
 from polyrank.store.members import Members
 from polyrank.store.rollout import NO_VERSION, Rollout, is_serving
-from polyrank.store.state import State, writing
+from polyrank.store.state import State
 
 logger = logging.getLogger(__name__)
 
@@ -115,6 +116,7 @@ class AdapterRegistry:
         self._members = members
         self._base_names = base_names
         self._blobs = state.blobs
+        self._loose_files = state.loose_files
         self._tiers = tiers
         self._layout = intake.reader.layout
         self._readers = FairExecutor(_CONCURRENT_REGISTRATIONS, "register", _lower_priority)
@@ -171,12 +173,8 @@ class AdapterRegistry:
             entry = dataclasses.replace(
                 entry, details=details, modality=modality, pinned=pinned, launched=identity, staged=staged
             )
-            with self._write_lock:
-                try:
-                    self._store(candidate, entry, replace, allowance)
-                except BaseException:
-                    self.catalog.discard(entry)
-                    raise
+            with self._loose_files.uploading(entry.files):
+                self._store(candidate, entry, replace, allowance)
                 registration = self.history(name, owner)[-1] if staged else self.get(name, owner)
         for notice in notices:
             logger.warning("Adapter %r: %r", name, notice)
@@ -214,8 +212,6 @@ class AdapterRegistry:
         shown = {"digest": manifest.digest, "rank": manifest.rank, "size": size, **details}
         digest = self._layout.adapter(manifest, owner).digest
         entry = Entry(owner, name, digest, manifest.model_dump(), weights_file, tokenizer, text, shown)
-        for file in entry.files:
-            self._blobs.stage(file)
         return candidate, entry
 
     def _store(self, candidate: Candidate, entry: Entry, replace: bool, allowance: Allowance) -> None:
@@ -230,9 +226,9 @@ class AdapterRegistry:
         if entry.staged and former and former.current != NO_VERSION and entry.modality not in (None, former.modality):
             raise ConflictError("A staged version cannot change the modality of a name that is serving", "modality")
         if entry.launched and former and former.launched == entry.launched:
-            return self.catalog.discard(entry)
+            return
         self._changed(collect=self.catalog.add(entry))
-        return self._tiers.offer(self._layout.adapter(candidate.adapter.manifest, entry.owner), candidate.packed)
+        self._tiers.offer(self._layout.adapter(candidate.adapter.manifest, entry.owner), candidate.packed)
 
     def remove(self, selector: str, owner: str) -> Registration:
         """Removes `name` with all its versions, or `name@version` alone."""

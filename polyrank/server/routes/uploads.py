@@ -14,7 +14,7 @@ from starlette.requests import Request
 from polyrank.errors import RequestError
 from polyrank.lora.peft.sources import SMALL_FILES
 from polyrank.server.http import limited_stream
-from polyrank.store.state import writing
+from polyrank.store.database import writing
 
 _MOST_PARTS = 64
 
