@@ -9,15 +9,20 @@ on the same tree, and are evicted in the same way, so they have the keys and the
 
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from polyrank.core.kv_cache.groups import FULL_ATTENTION_ONLY, NULL_PAGE, CacheGroup
 from polyrank.core.kv_cache.page_pool import PagePool
-from polyrank.core.kv_cache.radix import SNAPSHOT, CachedPages, Node
+from polyrank.core.kv_cache.radix import SNAPSHOT, CachedPages, Keys, Node
 from polyrank.fairness import ANYONE, Share
 
 Sources = Mapping[tuple[int, int], Sequence[int]]  # pages that may be copied, by group and entry
+
+
+def _in_groups_of(size: int, values: Iterable[int]) -> Iterator[tuple[int, ...]]:
+    """Splits the values into consecutive tuples of this size."""
+    return zip(*[iter(values)] * size, strict=True)
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ class KVCacheManager:
         self.has_windows = bool(self._window_groups)
         self._first_columns = [sum(group.columns for group in groups[:number]) for number in range(len(groups))]
         self._empty_entry = array("i", [NULL_PAGE] * self.columns)
-        self._root = Node((), None, [None] * (len(groups) + 1))
+        self._root = Node((), None, [None] * (len(groups) + 1), ANYONE, [])
         self._unwritten: set[CachedPages] = set()  # the step being scheduled computes them
 
     def begin_step(self) -> None:
@@ -205,7 +210,7 @@ class KVCacheManager:
         """
         for number, group in self._window_groups:
             for entry in range(table.starts[number], self._first_entry(group, position)):
-                self._let_go(table, [(number, entry)])
+                self.pool.unpin(*self._hand_over(table, number, range(entry, entry + 1)))
                 self._set_pages(table, number, entry, [NULL_PAGE] * group.columns)
                 table.starts[number] = entry + 1
 
@@ -214,11 +219,15 @@ class KVCacheManager:
 
         Each layer writes all its KV before any row attends, so even a sequence in the same step can share them.
         """
-        for entry in self._extend_path(table, keys, tokens):
-            node = table.path[entry]
-            for number, _ in self._groups:
-                if node.cached[number] is None and entry >= table.starts[number]:
-                    self._unwritten.add(self._cache(table, number, entry))
+        entries = self._extend_path(table, keys, tokens)
+        if not entries:
+            return
+        for number, _ in self._groups:
+            held = range(max(entries.start, table.starts[number]), entries.stop)
+            for node, pages in zip(table.path[held.start :], self._pages_of(table, number, held), strict=True):
+                if node.cached[number] is None:
+                    cached = node.cached[number] = CachedPages(node, number, pages, 1)
+                    self._unwritten.add(cached)
 
     def release(self, table: BlockTable, keys: Sequence[int], tokens: int, snapshot: bool = False) -> Sequence[int]:
         """Ends a block table that no step in flight uses, and keeps the KV of its first `tokens` cached.
@@ -229,17 +238,19 @@ class KVCacheManager:
         last_keys = tuple(keys[len(table.path) * self._page_tokens : tokens]) if self._prefix_caching else ()
         if last_keys:
             twin, shared = self._tip(table).nearest_child(last_keys)
-            if twin is None or shared < len(last_keys) or (snapshot and twin.keys != last_keys):
-                self._append_node(table, self._tip(table).add_child(last_keys, table.owner))
-            elif twin.keys == last_keys:
-                self._append_node(table, twin)
+            if twin is None or shared < len(last_keys) or snapshot or twin.keys == last_keys:
+                self._descend(table, [last_keys])
             else:
                 self._touch(twin)
 
         snapshot_pages = self.add_snapshot(table, tokens) if snapshot else ()  # while its own KV cannot be evicted
-        spans = list(enumerate(map(range, table.starts, table.stops)))
-        from_the_end = reversed(range(min(table.starts), max(table.stops)))  # so a prefix is evicted from its end
-        self._let_go(table, [(number, entry) for entry in from_the_end for number, span in spans if entry in span])
+        held = []
+        for number, _ in self._groups:
+            held += self._hand_over(table, number, range(table.starts[number], table.stops[number]))
+        if len(self._groups) > 1:
+            depth = {node: entry for entry, node in enumerate(table.path)}
+            held.sort(key=lambda cached: (depth[cached.node], -cached.group))
+        self.pool.unpin(*reversed(held))  # so a prefix is evicted from its end
         self._tip(table).tables -= 1
         self._tip(table).prune()
         return snapshot_pages
@@ -268,7 +279,8 @@ class KVCacheManager:
         for node in nodes:
             assert node.tables == tips[node]
             assert node.children or node.tables or any(node.cached)
-            assert node.sorted_keys == sorted(node.children)
+            children_keys = [child.keys for child in node.children]
+            assert children_keys == sorted(set(children_keys))
         unpinned = sum(len(cached.pages) for cached in self.pool.unpinned)
         assert self.pool.available == self.pool.free_count + unpinned
 
@@ -328,6 +340,13 @@ class KVCacheManager:
         first = entry * self.columns + self._first_columns[number]
         return table.pages[first : first + self._groups[number][1].columns]
 
+    def _pages_of(self, table: BlockTable, number: int, entries: range) -> Iterator[Sequence[int]]:
+        """One group's pages for each of these entries."""
+        first = entries.start * self.columns + self._first_columns[number]
+        stop = entries.stop * self.columns
+        columns = range(self._groups[number][1].columns)
+        return zip(*[table.pages[first + column : stop : self.columns] for column in columns], strict=True)
+
     def _set_pages(self, table: BlockTable, number: int, entry: int, pages: Sequence[int]) -> None:
         for place, page in enumerate(pages, entry * self.columns + self._first_columns[number]):
             table.pages[place] = page
@@ -345,45 +364,40 @@ class KVCacheManager:
     def _tip(self, table: BlockTable) -> Node:
         return table.path[-1] if table.path else self._root
 
-    def _append_node(self, table: BlockTable, node: Node) -> None:
-        assert node.parent
-        node.parent.tables -= 1
-        table.path.append(node)
-        node.tables += 1
+    def _descend(self, table: BlockTable, pages: Iterable[Keys]) -> None:
+        """Lengthens the table's path by a node for each of these pages' keys."""
+        tip = self._tip(table)
+        tip.tables -= 1
+        table.path += tip.descend(pages, table.owner)
+        self._tip(table).tables += 1
 
     def _extend_path(self, table: BlockTable, keys: Sequence[int], tokens: int) -> range:
         """Gives each whole entry among the first `tokens` its node. Returns the entries that had none."""
-        entries = range(len(table.path), tokens // self._page_tokens if self._prefix_caching else 0)
-        node = self._tip(table)
-        node.tables -= 1
-        for entry in entries:
-            page_keys = tuple(keys[entry * self._page_tokens : (entry + 1) * self._page_tokens])
-            node = node.children.get(page_keys) or node.add_child(page_keys, table.owner)
-            table.path.append(node)
-        node.tables += 1
+        page = self._page_tokens
+        entries = range(len(table.path), tokens // page if self._prefix_caching else 0)
+        if entries:
+            self._descend(table, _in_groups_of(page, keys[entries.start * page : entries.stop * page]))
         return entries
 
-    def _cache(self, table: BlockTable, number: int, entry: int) -> CachedPages:
-        """Hands private pages to their node. The block table goes on holding them."""
-        node = table.path[entry]
-        cached = CachedPages(node, number, self._pages_at(table, number, entry), users=1)
-        node.cached[number] = cached
-        return cached
-
-    def _let_go(self, table: BlockTable, places: Iterable[tuple[int, int]]) -> None:
-        """Ends the table's hold on the pages of each (group, entry)."""
+    def _hand_over(self, table: BlockTable, number: int, entries: range) -> list[CachedPages]:
+        """Gives up one group's pages for these entries. Returns those that stay cached, which are still pinned."""
         held = []
-        for number, entry in places:
-            if entry >= len(table.path):
-                self.pool.free(table.owner, self._pages_at(table, number, entry))
-                continue
-            cached = table.path[entry].cached[number] or self._cache(table, number, entry)
-            if cached.pages[0] != table.pages[entry * self.columns + self._first_columns[number]]:
+        unwanted: list[int] = []
+        pages_by_entry = self._pages_of(table, number, entries)
+        for node, pages in zip(table.path[entries.start : entries.stop], pages_by_entry, strict=False):
+            cached = node.cached[number]
+            if cached is None:
+                cached = node.cached[number] = CachedPages(node, number, pages, 1)
+            elif cached.pages[0] != pages[0]:
                 # Two sequences computed the same tokens, and the other's pages were cached first. They count as used.
-                self.pool.free(table.owner, self._pages_at(table, number, entry))
+                unwanted += pages
                 self.pool.pin(cached)
             held.append(cached)
-        self.pool.unpin(*held)
+        for pages in pages_by_entry:  # past the end of the path
+            unwanted += pages
+        if unwanted:
+            self.pool.free(table.owner, unwanted)
+        return held
 
     def _touch(self, node: Node) -> None:
         for cached in node.cached:

@@ -36,9 +36,10 @@ class PagePool:
         self.unpinned.take(owner, count)
         self.available -= count
         for cached in self.unpinned.evict(count - self.free_count, self.size):
-            self._freed.extend(cached.pages)
-            cached.node.cached[cached.group] = None
-            cached.node.prune()
+            self._freed += cached.pages
+            node = cached.node
+            node.cached[cached.group] = None
+            node.prune()
         kept = max(0, len(self._freed) - count)
         pages = self._freed[kept:][::-1]
         del self._freed[kept:]

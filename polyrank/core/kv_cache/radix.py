@@ -1,14 +1,17 @@
 """The radix tree of prefix caching. A node stands for one page's worth of tokens, which it knows by their keys."""
 
 import bisect
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
 
-from polyrank.fairness import ANYONE, Share
+from polyrank.fairness import Share
 
 Keys = tuple[int, ...]
 
 SNAPSHOT = -1  # the index of a node's snapshot among its groups
+
+_keys_of = attrgetter("keys")
 
 
 @dataclass(eq=False, slots=True)
@@ -31,30 +34,48 @@ class Node:
     keys: Keys
     parent: "Node | None"
     cached: list[CachedPages | None]  # by group; None where the pages were evicted
-    owner: Share = ANYONE  # the same throughout a subtree of the root
+    owner: Share  # the same throughout a subtree of the root
+    children: list["Node"]  # sorted by their keys. Most nodes have one, for which a dict would cost far more
     tables: int = 0  # block tables whose path ends here
-    children: dict[Keys, "Node"] = field(default_factory=dict)
-    sorted_keys: list[Keys] = field(default_factory=list)  # of the children
+
+    def child(self, keys: Keys) -> "Node | None":
+        place = bisect.bisect_left(self.children, keys, key=_keys_of)
+        if place < len(self.children) and self.children[place].keys == keys:
+            return self.children[place]
+        return None
 
     def nearest_child(self, keys: Keys) -> tuple["Node | None", int]:
         """The child that shares the longest start with `keys`, and that length. It is a neighbour in sorted order."""
-        if keys in self.children:
-            return self.children[keys], len(keys)
-        place = bisect.bisect_left(self.sorted_keys, keys)
+        children = self.children
+        place = bisect.bisect_left(children, keys, key=_keys_of)
+        if place < len(children) and children[place].keys == keys:
+            return children[place], len(keys)
         nearest = None
         longest = 0
-        for other in self.sorted_keys[max(place - 1, 0) : place + 1]:
-            shared = _shared_length(keys, other)
+        for neighbour in children[max(place - 1, 0) : place + 1]:
+            shared = _shared_length(keys, neighbour.keys)
             if shared > longest:
-                nearest = self.children[other]
+                nearest = neighbour
                 longest = shared
         return nearest, longest
 
-    def add_child(self, keys: Keys, owner: Share) -> "Node":
-        child = Node(keys, self, [None] * len(self.cached), owner)
-        self.children[keys] = child
-        bisect.insort(self.sorted_keys, keys)
-        return child
+    def descend(self, pages: Iterable[Keys], owner: Share) -> list["Node"]:
+        """Returns the path below this node that has these keys, and adds the nodes that it lacks."""
+        path = []
+        groups = len(self.cached)
+        node = self
+        for keys in pages:
+            children = node.children
+            child = node.child(keys) if children else None
+            if child is None:
+                child = Node(keys, node, [None] * groups, owner, [])
+                if children:
+                    bisect.insort(children, child, key=_keys_of)
+                else:
+                    children.append(child)
+            path.append(child)
+            node = child
+        return path
 
     def walk(self, keys: Sequence[int], page_tokens: int) -> tuple[list["Node"], int]:
         """The nodes on the longest known start of `keys`, and its length. The last node may agree only in part."""
@@ -73,7 +94,7 @@ class Node:
     def child_with_snapshot(self, keys: Keys) -> "Node | None":
         """The longest child that has a snapshot, and whose tokens are all at the start of `keys`."""
         for length in range(len(keys), 0, -1):
-            child = self.children.get(keys[:length])
+            child = self.child(keys[:length])
             if child and child.cached[SNAPSHOT]:
                 return child
         return None
@@ -82,16 +103,16 @@ class Node:
         """Removes this node and then its ancestors, as long as they have no pages, children or block tables."""
         node = self
         while node.parent and not (node.children or node.tables or any(node.cached)):
-            parent = node.parent
-            del parent.children[node.keys]
-            del parent.sorted_keys[bisect.bisect_left(parent.sorted_keys, node.keys)]
-            node = parent
+            siblings = node.parent.children
+            place = bisect.bisect_left(siblings, node.keys, key=_keys_of) if len(siblings) > 1 else 0
+            del siblings[place]
+            node = node.parent
 
     def descendants(self) -> Iterator["Node"]:
-        unvisited = list(self.children.values())
+        unvisited = list(self.children)
         while unvisited:
             node = unvisited.pop()
-            unvisited.extend(node.children.values())
+            unvisited.extend(node.children)
             yield node
 
 
