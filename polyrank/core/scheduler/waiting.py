@@ -9,7 +9,7 @@ from polyrank.fairness import FairQueues
 from polyrank.fairness.queues import TenantQueues
 from polyrank.lora.memory.slots import AdapterSlots
 
-HOLD_BACK_STEPS = 8  # until a tenant that is at its share of the KV cache is looked at again
+HOLD_BACK_STEPS = 32  # until a tenant that is at its share of the KV cache is looked at again
 
 Lane = TenantQueues[Sequence]
 

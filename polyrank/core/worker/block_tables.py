@@ -57,6 +57,7 @@ class BlockTables:
 
     def slots(self, batch_slots: Integers, positions: Integers) -> NDArray[np.int64]:
         """Returns `PagedRows.slots` for tokens at these positions, as [columns, tokens]."""
-        entries, offsets = np.divmod(positions, PAGE_TOKENS)
+        entries = positions // PAGE_TOKENS  # several times as fast as divmod
+        offsets = positions - entries * PAGE_TOKENS
         pages = self._copy.reshape(-1, self._columns).take(batch_slots * self.entries + entries, axis=0)
         return pages.T.astype(np.int64) * PAGE_TOKENS + offsets
