@@ -166,7 +166,11 @@ EVERY_KERNEL = ["embed", "gather", "add_norm", "linear", "lora", "rotate_and_sto
 
 @pytest.mark.parametrize(
     ("wrong", "options"),
-    [(EVERY_KERNEL, {"dtype": "float16"}), (["attention"], {"dtype": "bfloat16", "quantization": "int8"})],
+    [
+        (EVERY_KERNEL, {"dtype": "float16"}),
+        (["attention"], {"dtype": "bfloat16", "quantization": "int8"}),
+        (["gate"], {"dtype": "bfloat16", "quantization": "fp8", "fp8_activations": True, "kv_cache_dtype": "fp8"}),
+    ],
 )
 def test_a_wrong_kernel_refuses_to_start_and_names_itself_and_the_gpu(computing, one_layer, wrong, options):
     message = computing("start_with_wrong_kernels", one_layer.source, wrong, options)
