@@ -58,6 +58,7 @@ def test_the_tiny_form_checks_and_measures_everything(tmp_path, capsys, launched
     assert {f"{name}_error" for name in (*HYBRID_KERNELS, "graph_replay")} < set(report[f"{HYBRID} checks"])
     decode = report[f"{LLAMA} decode"]
     assert {"share_of_memory_roofline", "with_adapters_share_of_base", "sgmv_speed_over_gather_and_bmm"} < {*decode}
+    assert report[f"{LLAMA} mixed steps"]["eager_steps"] == 0
     assert decode["captures_from_loading_an_adapter"] == 0
     assert all(report[f"{LLAMA} {form} checks"] for form in (*LINEAR_FORMATS, "FP8 KV"))
     assert {"tokens_per_second", "prefill_tokens_per_second"} < set(report[f"{LLAMA} 4-bit"])

@@ -162,6 +162,7 @@ def test_a_hybrid_with_expert_adapters_never_waits_and_compiles_only_at_the_star
 
 
 EVERY_KERNEL = ["embed", "gather", "add_norm", "linear", "lora", "rotate_and_store", "attention", "gate"]
+EVERY_KERNEL += ["penalise"]
 
 
 @pytest.mark.parametrize(
@@ -183,7 +184,7 @@ def test_the_self_check_can_be_switched_off(computing, one_layer):
     assert computing("start_with_wrong_kernels", one_layer.source, ["gate"], options) is None
 
 
-@pytest.mark.parametrize("fault", ["empty", "frozen", "refused", None])
+@pytest.mark.parametrize("fault", ["empty", "frozen", "frozen if mixed", "refused", None])
 def test_a_bad_graph_falls_back_to_eager_steps_with_a_warning(computing, one_layer, fault):
     seen = computing("serve_with_graphs", one_layer.source, one_layer.adapters["A"], fault)
     for result, name in zip(seen["results"], ["A", None], strict=True):

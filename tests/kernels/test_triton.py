@@ -139,11 +139,13 @@ def test_the_self_check_names_the_wrong_kernels_of_a_hybrid_and_no_others(random
     for name, output in wrong.items():
         monkeypatch.setattr(TritonKernels, name, off_by_a_tenth(getattr(TritonKernels, name), output))
     monkeypatch.setattr(TritonKernels, "experts", without_strides)
+    monkeypatch.setattr(TritonKernels, "sample", lambda kernels, tokens, logits, inputs: tokens.copy_(logits.argmax(1)))
     monkeypatch.setattr(torch.cuda, "get_device_name", str)
     limits = SimpleNamespace(adapter_pages=9, adapter_rank=4, step_tokens=5)
     with pytest.raises(ConfigError) as error:
         check_kernels(random_hybrid, limits, length=5)
     assert set(re.findall(r"(\w+) by \d", str(error.value))) == {*wrong, "experts"}
+    assert "sample by inf" in str(error.value)
 
 
 @without_gpu

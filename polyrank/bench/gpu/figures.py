@@ -168,6 +168,8 @@ def mixed_steps(plan: Plan) -> Figures:
     mixed_seconds, decode_seconds = step_seconds(plan, synthetic, plan.steps, mixed, synthetic.uneven_step(decoding))
     yield from _milliseconds_and_roofline("mixed_step", synthetic, mixed, mixed_seconds, _rates(plan))
     yield "mixed_step_over_decode_step", mixed_seconds / decode_seconds
+    assert synthetic.runner.graphs
+    yield "eager_steps", synthetic.runner.steps_by_adapters.total() - synthetic.runner.graphs.replays
 
 
 def large_batch(plan: Plan) -> Figures:

@@ -18,6 +18,7 @@ from polyrank.core.scheduler.output import Chunk, SchedulerOutput
 from polyrank.core.worker.batch_descriptor import BatchDescriptor
 from polyrank.core.worker.graphs import StepGraphs
 from polyrank.core.worker.input_batch import InputBatch
+from polyrank.core.worker.self_check import run_sampling_kernels
 from polyrank.errors import PolyrankError
 from polyrank.kernels.base import Kernels
 from polyrank.kernels.reference import relative_error
@@ -67,6 +68,12 @@ def _chunks(synthetic: SyntheticModel, slots: Sequence[int | None], start: int, 
     return [chunk._replace(embedding_head_lora=slot == 0) for slot, chunk in chunks]
 
 
+def _with_a_prompt(plan: Plan, synthetic: SyntheticModel, slots: Sequence[int | None]) -> list[Chunk]:
+    """A mixed step: the first sequence computes a chunk of its prompt, and the others decode."""
+    decodes = [(slot, plan.context, 1) for slot in slots[1:]]
+    return synthetic.uneven_step([(slots[0], 1, plan.arriving_tokens), *decodes]).chunks
+
+
 class _Replays:
     def __init__(self, synthetic: SyntheticModel) -> None:
         self._forward = synthetic.runner.forward
@@ -105,6 +112,7 @@ def check_shape(plan: Plan, shape: str) -> Figures:
             _chunks(synthetic, mixed, plan.context),
         ):
             synthetic.runner.launch(SchedulerOutput(chunks=chunks))()
+        run_sampling_kernels(kernels, synthetic.model.decoder.vocabulary.size)
 
     reference_model = _one_layer_model(plan, shape, reference)
     worst = 0.0
@@ -112,8 +120,8 @@ def check_shape(plan: Plan, shape: str) -> Figures:
     replays = _Replays(synthetic)
     expected = _Replays(reference_model)
     batches: list[Sequence[int | None]] = [[None], mixed, (0, 1, None)[: plan.batch]]
-    for seed, slots in enumerate(batches, len(_RANKS)):
-        chunks = _chunks(synthetic, slots, plan.context + seed)
+    steps = [_chunks(synthetic, slots, plan.context + number) for number, slots in enumerate(batches, 3)]
+    for seed, chunks in enumerate([*steps, _with_a_prompt(plan, synthetic, mixed)], len(_RANKS)):
         replays.logits(chunks, filled=False)
         for model in synthetic, reference_model:  # after the capture
             model.load(1, seed)
@@ -176,11 +184,14 @@ def check_family(plan: Plan, shape: str) -> Figures:
             synthetic.runner.launch(step)()
 
     replays = _Replays(synthetic)
-    chunks = synthetic.step(mixed, plan.context + 1).chunks
-    replays.logits(chunks, filled=False)
-    synthetic.load(1, seed=len(ranks))  # after the capture
-    expected = replays.eager_logits(chunks)
-    yield from error_figures(plan, errors | {"graph_replay": relative_error(replays.logits(chunks), expected)})
+    steps = synthetic.step(mixed, plan.context + 1).chunks, _with_a_prompt(plan, synthetic, mixed)
+    worst = 0.0
+    for seed, chunks in enumerate(steps, len(ranks)):
+        replays.logits(chunks, filled=False)
+        synthetic.load(1, seed)  # after the capture
+        expected = replays.eager_logits(chunks)
+        worst = max(worst, relative_error(replays.logits(chunks), expected))
+    yield from error_figures(plan, errors | {"graph_replay": worst})
 
 
 def check_expert_format(plan: Plan, form: str) -> Figures:

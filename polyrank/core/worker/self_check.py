@@ -104,7 +104,7 @@ def run_sampling_kernels(kernels: Kernels, vocabulary: int) -> None:
     logits = _fill_with_noise(kernels.empty((rows, vocabulary), torch.float32), spread=vocabulary / 8)
     penalties = Penalties(
         rows=on_device([2]),
-        amounts=on_device([[1.5, 0.5, 1]], torch.float32),
+        amounts=on_device([[1.5, vocabulary / 32, vocabulary / 64]], torch.float32),
         drafts=on_device([[0]]),
         batch_slots=on_device([0] * rows),
         seen=torch.arange(vocabulary, dtype=torch.int32, device=kernels.device)[None] % 4,

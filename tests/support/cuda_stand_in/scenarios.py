@@ -236,14 +236,18 @@ def start_with_wrong_kernels(model, names, options):
 
 
 def serve_with_graphs(model, adapter, fault):
-    """A `fault` is a way in which a graph goes wrong: it is empty, has frozen an input, or CUDA refuses a call."""
+    """A `fault` is a way in which a graph goes wrong: it is empty, has frozen an input, or CUDA refuses a call.
+
+    Only the graphs of mixed steps are "frozen if mixed". They alone have more rows than there are batch slots.
+    """
     record = GraphRecorder.record
 
     def record_nothing(recorder, calls):
         return lambda: None
 
     def faulty_in_a_capture(kernels, out, x, weight, bias, rows, *rest):
-        if torch.cuda.is_current_stream_capturing() and fault == "frozen":
+        is_mixed = len(x) > _SMALL["max_num_seqs"]
+        if torch.cuda.is_current_stream_capturing() and fault == ("frozen if mixed" if is_mixed else "frozen"):
             rows = replace(rows, tiles=torch.zeros_like(rows.tiles))
         if torch.cuda.is_current_stream_capturing() and fault == "refused":
             torch.cuda.current_stream().synchronize()
