@@ -57,6 +57,14 @@ class GraphRecorder:
             torch._C._cuda_releasePool(self._stream.device_index, self._pool)
 
 
+def cache_one_block(device: torch.device, size: int) -> None:
+    """Leaves a free block in torch's cache, from which tensors of any smaller size are then cut.
+
+    Otherwise each tensor that is larger than all before it gets a new block from the driver, and torch keeps them all.
+    """
+    torch.empty(size, dtype=torch.uint8, device=device)
+
+
 def release_cached_memory() -> None:
     """Gives the driver all the device memory that torch holds and nothing uses."""
     with _lock:

@@ -110,6 +110,11 @@ def test_the_peak_is_within_the_memory_allowed_and_near_it(seen):
     assert allowed - 3 * GIB < seen["before close"]["peak_bytes"] <= allowed
 
 
+def test_a_growing_batch_takes_no_more_memory_from_the_driver(seen):
+    """torch keeps each block that has become too small, and those would add up to gigabytes."""
+    assert seen["growing batch"]["used_bytes"] < 16 << 20
+
+
 def test_a_closed_engine_holds_no_memory_and_a_second_one_starts(seen):
     assert seen["before close"]["used_bytes"] > 60 * GIB
     assert (seen["after close"]["used_bytes"], seen["after close"]["live_graphs"]) == (0, 0)

@@ -230,6 +230,18 @@ def _adapter_pages(
     return max(1, min(pool_bytes // layout.page_bytes, most_needed))
 
 
+def step_scratch_bytes(model: Model, limits: SchedulerLimits) -> int:
+    """The most GPU memory that a step allocates and frees again, outside any graph."""
+    kernels = model.kernels
+    summed_rank = MAX_STACK * limits.adapter_rank
+    scratch = kernels.lora_scratch_bytes(3 * limits.max_chunk, summed_rank)  # q, k and v
+    for layer, choices in model.experts():
+        scratch = max(scratch, kernels.experts_scratch_bytes(layer, limits.max_chunk * choices, summed_rank))
+    # The logits in float32, and three more copies for log-probabilities.
+    bytes_per_logit = 4 * torch.float32.itemsize + kernels.sampling_bytes_per_logit
+    return scratch + SCRATCH_BYTES + limits.sequences * model.vocabulary.size * bytes_per_logit
+
+
 def _free_gpu_bytes(config: EngineConfig, model: Model, limits: SchedulerLimits) -> int:
     """What is left for the pools and media once the weights are loaded and working memory is set aside."""
     kernels = model.kernels
@@ -238,15 +250,7 @@ def _free_gpu_bytes(config: EngineConfig, model: Model, limits: SchedulerLimits)
     allowed = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(kernels.device)
     workspace = limits.max_chunk * (sum(buffer.row_bytes for buffer in set(model.buffers())) + model.scratch_row_bytes)
     logit_copies = 3 if config.tensor_parallel_size > 1 else 1  # this rank's, all ranks', and those put together
-    # The token counts, the logits in float32, and three more copies for log-probabilities.
-    sampler_bytes = 20 + kernels.sampling_bytes_per_logit
-    logits = (
-        limits.sequences * model.vocabulary.size * (logit_copies * kernels.activation_dtype.itemsize + sampler_bytes)
-    )
-    summed_rank = MAX_STACK * limits.adapter_rank
-    scratch = kernels.lora_scratch_bytes(3 * limits.max_chunk, summed_rank)  # q, k and v
-    for layer, choices in model.experts():
-        scratch = max(scratch, kernels.experts_scratch_bytes(layer, limits.max_chunk * choices, summed_rank))
-    scratch += 2 * SCRATCH_BYTES  # graphs have memory of their own
-    libraries_and_graphs = _GIB
-    return min(free, allowed) - workspace - logits - scratch - libraries_and_graphs
+    bytes_per_logit = logit_copies * kernels.activation_dtype.itemsize + torch.int32.itemsize  # with the token counts
+    logits = limits.sequences * model.vocabulary.size * bytes_per_logit
+    libraries_and_graphs = _GIB + SCRATCH_BYTES
+    return min(free, allowed) - workspace - logits - step_scratch_bytes(model, limits) - libraries_and_graphs

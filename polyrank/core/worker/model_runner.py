@@ -19,11 +19,13 @@ from polyrank.core.worker.encoder_runner import EncoderRunner
 from polyrank.core.worker.forward_pass import ForwardPass
 from polyrank.core.worker.graphs import StepGraphs
 from polyrank.core.worker.input_batch import BatchSlots, InputBatch
+from polyrank.core.worker.memory_plan import step_scratch_bytes
 from polyrank.core.worker.pooler import Pooler, token_types
 from polyrank.core.worker.sampler import Sampler, SamplingMetadata, score
 from polyrank.core.worker.sleep import ReleasedMemory
 from polyrank.core.worker.staging import StagingBuffer
 from polyrank.errors import LoadError
+from polyrank.kernels.cuda import cache_one_block
 from polyrank.lora.memory.pool import AdapterPool
 from polyrank.lora.memory.slots import Load
 from polyrank.models.checkpoint import LoadedModel
@@ -81,6 +83,7 @@ class ModelRunner:
         if model.decoder.capturable and not eager:
             self.graphs = StepGraphs(self.forward, may_fall_back=check_graphs)
         self._check_graphs = check_graphs
+        self._limits = limits
         self._length = length
         self._released = ReleasedMemory(self.device)
         self._cpu_queue: ThreadPoolExecutor | None = None
@@ -98,13 +101,10 @@ class ModelRunner:
         if not self._kernels.needs_warm_up:
             return
         self._compile_kernels()
-        if not self.graphs:
-            return
-        self.graphs.capture_all()
-        if not self._check_graphs or self.graphs.fell_back:
-            return
-        if not self_check.graphs_are_right(self.graphs, self.forward, self.model.layout, self._length):
-            self.graphs.fall_back("its replay gives wrong results")
+        if self.graphs:
+            self._capture_graphs(self.graphs)
+        if self.device.type == "cuda":  # last, since each capture empties torch's cache
+            cache_one_block(self.device, step_scratch_bytes(self.model.decoder, self._limits))
 
     def overlap(self) -> None:
         """Lets `launch` return before the step is done. A GPU does so anyway; on a CPU a thread is its queue."""
@@ -172,6 +172,13 @@ class ModelRunner:
             kernels.warm_up_experts(layer, choices, self._pool.table)
         if self.samples and self.device.type == "cuda":
             self_check.run_sampling_kernels(kernels, self.model.decoder.vocabulary.size)
+
+    def _capture_graphs(self, graphs: StepGraphs) -> None:
+        graphs.capture_all()
+        if not self._check_graphs or graphs.fell_back:
+            return
+        if not self_check.graphs_are_right(graphs, self.forward, self.model.layout, self._length):
+            graphs.fall_back("its replay gives wrong results")
 
     def _run_padding(self, descriptor: BatchDescriptor) -> None:
         rows = InputBatch([])

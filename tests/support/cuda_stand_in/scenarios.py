@@ -77,6 +77,10 @@ def _serve(engine, seen):
             together(engine, requests)
     with counts.during() as seen["eager step"]:  # it has too many tokens for a graph
         together(engine, [_plain(random_prompt(400, seed), "decoder", 1) for seed in (5, 6, 7)])
+    with counts.during() as seen["growing batch"]:
+        for rows in range(32, 256 + 1, 32):
+            params = SamplingParams(max_tokens=1, temperature=1, top_p=0.9, logprobs=1, n=32)
+            together(engine, [Request(prompt=[1], params=params)] * (rows // 32))
     widest = SamplingParams(max_tokens=3, temperature=1, top_p=0.9, frequency_penalty=1, logprobs=5, n=128)
     together(engine, [Request(prompt=random_prompt(2000, seed), params=widest) for seed in (3, 4)])
 
