@@ -171,7 +171,8 @@ class Catalog:
         whole = self._all(select(names.c.owner, names.c.name).where(names.c.suspended))
         query = select(names.c.owner, names.c.name, versions.c.version).join_from(names, versions)
         alone = self._all(query.where(versions.c.suspended_by.is_not(None)))
-        return [(owner, name) for owner, name in whole] + [(owner, f"{name}@{number}") for owner, name, number in alone]
+        selectors = [(row.owner, row.name) for row in whole]
+        return selectors + [(row.owner, f"{row.name}@{row.version}") for row in alone]
 
     def count(self, owner: str | None = None) -> int:
         query = select(func.count()).select_from(names)

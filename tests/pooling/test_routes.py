@@ -11,6 +11,7 @@ from polyrank.cli.launch_lines import translate
 from polyrank.core.frontend.pooling import tiktoken_ids
 from polyrank.server.routes.pooling import BODIES
 from polyrank.server.wire import POOLING_PATHS
+from polyrank.store.rollout import preferences
 from tests.support.engines import checked_engine
 from tests.support.route_checks import check_route, check_spoiled
 from tests.support.serving import serving
@@ -167,3 +168,13 @@ def test_labels_scores_and_ranks_have_vllm_s_shapes(engine, http):
 @pytest.mark.parametrize("words", ["--runner pooling", "--task embed", "--convert=embed"])
 def test_vllm_s_flags_for_pooling(words):
     assert translate(words.split()) == (["--runner", "pooling"], [])
+
+
+def test_a_user_keeps_its_version_in_a_split(engine, model, http):
+    for name in "one", "three":
+        engine.add_adapter("split", model.adapters[name])
+    traffic = engine.split_adapter("split", {1: 1, 2: 1}).traffic
+    for user in "abcdefghij":
+        reply = http.post("/classify", json={"model": "split", "input": "a", "user": user}).json()
+        (version, _) = preferences("split", traffic, user)
+        assert reply["data"][0]["num_classes"] == {1: 1, 2: 3}[version]

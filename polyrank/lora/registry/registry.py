@@ -14,21 +14,22 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from polyrank.errors import AdapterError, ConflictError, ForbiddenError, LimitError, NotFoundError, StorageError
+from polyrank.errors import AdapterError, ConflictError, ForbiddenError, LimitError, StorageError
 from polyrank.fairness import ANYONE, FairExecutor, Share
 from polyrank.lora.adapter import Adapter, Manifest, Packed
 from polyrank.lora.own_text import OwnText
 from polyrank.lora.peft.intake import Candidate, Intake
 from polyrank.lora.peft.sources import Source
 from polyrank.lora.peft.writer import write_adapter
-from polyrank.lora.registration import MAX_NAME, Level, Registration, Selection, check_name, is_name
+from polyrank.lora.registration import Level, Registration, Selection, check_name
 from polyrank.lora.registry.lookups import Lookups
+from polyrank.lora.registry.selectors import answering_version, find_version, registration_of
 from polyrank.lora.weights import LoraWeights
 from polyrank.store import journal
 from polyrank.store.catalog import Catalog, Entry, Record, rollout_of
 from polyrank.store.database import writing
 from polyrank.store.members import Members
-from polyrank.store.rollout import NO_VERSION, Rollout, is_serving
+from polyrank.store.rollout import NO_VERSION, Rollout
 from polyrank.store.state import State
 
 logger = logging.getLogger(__name__)
@@ -56,20 +57,6 @@ def _lower_priority() -> None:
     """
     if sys.platform == "linux":
         os.nice(10)
-
-
-def _registration(record: Record) -> Registration:
-    details = record.details | {"notices": tuple(record.details["notices"])}
-    columns = "name", "version", "modality", "pinned", "kept", "status", "traffic", "suspended_by"
-    return Registration(
-        **details,
-        **{name: getattr(record, name) for name in columns},
-        current=record.version == record.current,
-        serving=is_serving(record.version, record.current, record.traffic),
-        tenant=record.owner or None,
-        suspended=bool(record.suspended or record.suspended_by),
-        name_suspended=record.suspended,
-    )
 
 
 def _check_tenant_may_suspend(selector: str, record: Record) -> None:
@@ -233,14 +220,14 @@ class AdapterRegistry:
     def remove(self, selector: str, owner: str) -> Registration:
         """Removes `name` with all its versions, or `name@version` alone."""
         with self._write_lock:
-            record = self._find(selector, owner)
+            record = find_version(self.catalog, selector, owner)
             if "@" in selector:
                 self._change(record.name, owner, lambda rollout: rollout.remove(record.version))
             else:
                 self.catalog.remove(record)
                 self._changed()
             self._collect()
-        return _registration(record)
+        return registration_of(record)
 
     def remove_all(self, owner: str) -> None:
         with self._write_lock:
@@ -256,7 +243,7 @@ class AdapterRegistry:
         return self._change(name, owner, lambda rollout: rollout.roll_back(version))
 
     def rollback_target(self, name: str, owner: str) -> int | None:
-        history = self.catalog.history(owner, self._find(name, owner).name)
+        history = self.catalog.history(owner, find_version(self.catalog, name, owner).name)
         return rollout_of(history).rollback_target if history else None
 
     def _change(
@@ -264,20 +251,20 @@ class AdapterRegistry:
     ) -> Registration:
         """Applies a change to a name's rollout, and returns the current version."""
         with self._write_lock:
-            before = self._find(name, owner, versioned=False)
+            before = find_version(self.catalog, name, owner, versioned=False)
             history = self.catalog.history(owner, name)
             rollout = rollout_of(history)
             change(rollout)
             self.catalog.save(history, rollout, take_precedence)
             self._changed()
-            return _registration(self.catalog.find(owner, name) or before)
+            return registration_of(self.catalog.find(owner, name) or before)
 
     def update(
         self, selector: str, owner: str, pinned: bool | None, kept: bool | None, suspended: bool | None, by_tenant: bool
     ) -> Registration:
         """Sets the flags that are given. A suspension is for the whole name, unless the selector has a version."""
         with self._write_lock:
-            record = self._find(selector, owner)
+            record = find_version(self.catalog, selector, owner)
             of_name = {} if pinned is None else {"pinned": pinned}
             of_version: dict[str, object] = {} if kept is None else {"kept": kept}
             if suspended is not None:
@@ -294,13 +281,16 @@ class AdapterRegistry:
 
     def get(self, selector: str, owner: str) -> Registration:
         """Looks up a registration by `name` or `name@version`."""
-        return _registration(self._find(selector, owner))
+        return registration_of(find_version(self.catalog, selector, owner))
 
     def history(self, name: str, owner: str) -> list[Registration]:
-        return [_registration(record) for record in self.catalog.history(owner, self._find(name, owner).name)]
+        return [
+            registration_of(record)
+            for record in self.catalog.history(owner, find_version(self.catalog, name, owner).name)
+        ]
 
     def all(self, owner: str, after: str, limit: int | None) -> list[Registration]:
-        return [_registration(record) for record in self.catalog.page(owner, after, limit)]
+        return [registration_of(record) for record in self.catalog.page(owner, after, limit)]
 
     def resolve(
         self, stack: Sequence[tuple[str, float]], tenant: str, modal: bool, user: str | None = None
@@ -311,7 +301,9 @@ class AdapterRegistry:
         too. `user` decides between the versions of a name whose traffic is split.
         """
         with self._lookups.one():
-            named = tuple(self._level(self._answering(selector, tenant, user), scale) for selector, scale in stack)
+            named = tuple(
+                self._level(answering_version(self.catalog, selector, tenant, user), scale) for selector, scale in stack
+            )
             newest = {record.modality: record for record in (self.catalog.modal() if modal else ())}
             by_modality = {
                 modality: self._level(self.catalog.for_user(record, user), 1.0) for modality, record in newest.items()
@@ -329,7 +321,7 @@ class AdapterRegistry:
     def export(self, selector: str, folder: Path, allowance: Allowance) -> Registration:
         """Writes one of the owner's versions into an existing folder, as a PEFT adapter."""
         with self._lookups.one():
-            level = self._level(self._find(selector, allowance.share.name), 1.0)
+            level = self._level(find_version(self.catalog, selector, allowance.share.name), 1.0)
             selection = Selection((level,), {})
             with self._holders_lock:
                 self._selections.add(selection)  # which keeps its tokenizer too
@@ -357,33 +349,6 @@ class AdapterRegistry:
         with self._blobs.opened(digest) as path:
             return path.read_text("utf-8")
 
-    def _answering(self, selector: str, tenant: str, user: str | None) -> Record:
-        """Returns the version that answers a request. Staging a tenant's first version hides no operator's adapter."""
-        record = self._find(selector, tenant, "")
-        if "@" in selector:
-            return record
-        if record.current == NO_VERSION:
-            record = self.catalog.find("", selector) or record
-        if record.current == NO_VERSION:
-            problem = f"{selector!r} has only staged versions. Promote one, or ask for '{selector}@{record.version}'"
-            raise NotFoundError(problem, "model")
-        return self.catalog.for_user(record, user)
-
-    def _find(self, selector: str, *owners: str, versioned: bool = True) -> Record:
-        name, at, version = selector.partition("@") if versioned else (selector, "", "")
-        found = (self.catalog.find(owner, name) for owner in owners if is_name(name))
-        current = next(filter(None, found), None)
-        if not current:
-            raise NotFoundError(f"No model or adapter is named {selector[:MAX_NAME]!r}", "model")
-        if not at:
-            return current
-        is_number = version.isascii() and version.isdecimal() and len(version) < 10
-        record = self.catalog.find(current.owner, name, int(version)) if is_number else None
-        if not record:
-            stored = ", ".join(str(other.version) for other in self.catalog.history(current.owner, name))
-            raise NotFoundError(f"{name!r} has no version {version[:20]!r}; these are stored: {stored}", "model")
-        return record
-
     def _level(self, record: Record, scale: float) -> Level:
         adapter = self._held.get(record.content)
         if adapter is None:
@@ -391,7 +356,7 @@ class AdapterRegistry:
             fresh = self._layout.adapter(manifest, record.owner)
             with self._holders_lock:
                 adapter = self._held.setdefault(record.content, fresh)  # another lookup may have been faster
-        return Level(_registration(record), adapter, record.text and OwnText(**record.text), scale)
+        return Level(registration_of(record), adapter, record.text and OwnText(**record.text), scale)
 
     def _changed(self, collect: bool = False) -> None:
         with self._catalog_lock:

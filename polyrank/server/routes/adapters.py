@@ -72,12 +72,14 @@ class PutBody(Place, Options):
     pass
 
 
-class OwnPatchBody(Strict):
+class KeptBody(Strict):
+    """What a tenant may change."""
+
     kept: bool | None = None
     suspended: bool | None = None
 
 
-class PatchBody(OwnPatchBody):
+class PatchBody(KeptBody):
     pinned: bool | None = None
 
 
@@ -183,7 +185,7 @@ async def _register(request: Request, name: str, body: BaseModel | None = None) 
 async def _update(request: Request, selector: str) -> Response:
     owner = _owner(request)
     admin = is_admin_route(request)
-    body = await read_body(request, PatchBody if admin else OwnPatchBody)
+    body = await read_body(request, PatchBody if admin else KeptBody)
     changes = body.model_dump(exclude_none=True)
     update = engine_of(request).update_adapter
     registration = await run_in_threadpool(update, selector, tenant=owner, by_tenant=not admin, **changes)

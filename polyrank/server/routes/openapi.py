@@ -31,7 +31,7 @@ _BODIES: dict[str, type[BaseModel]] = {
     "PUT /admin/adapters/{name}": adapters.PutBody,
     "PUT /v1/adapters/{name}": adapters.Place,
     "PATCH /admin/adapters/{name}": adapters.PatchBody,
-    "PATCH /v1/adapters/{name}": adapters.OwnPatchBody,
+    "PATCH /v1/adapters/{name}": adapters.KeptBody,
     **{f"PUT {prefix}/adapters/{{name}}/traffic": Split for prefix in ("/admin", "/v1")},
     **{f"POST {prefix}/adapters/{{name}}/promote": adapters.PromoteBody for prefix in ("/admin", "/v1")},
     **{f"POST {prefix}/adapters/{{name}}/rollback": adapters.RollbackBody for prefix in ("/admin", "/v1")},
