@@ -44,7 +44,9 @@ def test_every_form_that_is_written(start, tmp_path):
 
 def test_towers_and_projectors(start, vlm, tmp_path):
     oracle, messages = KindsOracle(vlm.source, tmp_path), says(picture(1))
-    oracle.make_adapter("projector", modules_to_save=["connector", "post_layernorm"], bias="all")
+    oracle.make_adapter(
+        "projector", modules_to_save=["connector", "post_layernorm", "vision_model.embeddings"], bias="all"
+    )
     oracle.make_adapter("dora", use_dora=True, target_modules=["q_proj", "patch_embedding"])
     check_downloads(start(oracle, **ROOMY), oracle, tmp_path / "out", messages, oracle.inputs(messages)[1])
 

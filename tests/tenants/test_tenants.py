@@ -48,7 +48,7 @@ ACCESS = {
     "tenants": """/v1/chat/completions /v1/completions /v1/models /v1/models/{name} /v1/usage /v1/usage/requests
         /v1/adapters /v1/adapters/{name} /v1/adapters/{name}/rollback /openapi.json /tokenize /detokenize /version
         /v1/adapters/{name}/traffic /v1/adapters/{name}/promote /v1/adapters/{name}/download /console /v1/responses
-        /v1/messages /v1/messages/count_tokens /v1/embeddings /classify /score /v1/score /rerank /v1/rerank
+        /v1/messages /v1/messages/count_tokens /v1/embeddings /classify /score /v1/score /rerank /v1/rerank /v2/rerank
         /v1/audio/transcriptions /inference/v1/generate""",
     "admin": """/admin/adapters /admin/adapters/{name} /admin/adapters/{name}/rollback /v1/load_lora_adapter
         /v1/unload_lora_adapter /load_lora_adapter /unload_lora_adapter /admin/tenants /admin/tenants/{id}

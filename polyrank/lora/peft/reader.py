@@ -125,6 +125,8 @@ class _Reading:
                 raise AdapterError(f"modules_to_save lists {copied}, but the adapter has no weights for it")
 
     def _read_parameters(self, name: str, module: SavedModule) -> None:
+        if f"{name}.bias" in self._tower_parameters and "bias" in module and "original_module.bias" in module:
+            module.take("original_module.bias", None)  # PEFT saves it beside the copy that replaces it
         for role in [role for role in module.tensors if f"{name}.{role}" in self._tower_parameters]:
             original = self._base[f"{name}.{role}"]
             own = module.take(role, *original.shape)

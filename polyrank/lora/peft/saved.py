@@ -17,6 +17,10 @@ _KEY = re.compile(
     r"(?:\.default)?(?:\.weight|(?P<bias>\.bias))?"
 )
 _FOR_TRAINING = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
+# With `bias` set, PEFT saves the biases inside a module of `modules_to_save` twice more: the copy's, and the unused
+# original's.
+_IN_COPY = re.compile(r"\.modules_to_save\.default(?=\..+\.bias$)")
+_IN_ORIGINAL = re.compile(r"\.original_module\..+\.bias$")
 _ROLES = {"lora_embedding_A": "lora_A", "lora_embedding_B": "lora_B"}
 WRAPPED = ".base_layer"  # PEFT nests a wrapper for each of a module's target parameters
 # What trainers with models of their own call a module. Each applies only if the model has no module of that path.
@@ -84,9 +88,11 @@ class Saved:
         for key, tensor in tensors.items():
             if _FOR_TRAINING.search(key):
                 continue
-            match = _KEY.fullmatch(key) if len(key) <= 512 else None
+            match = _KEY.fullmatch(_IN_COPY.sub("", key)) if len(key) <= 512 else None
             if not match:
                 self._strays.append(key[:512])
+                continue
+            if _IN_ORIGINAL.search(key) and key.replace(".original_module.", ".") in tensors:
                 continue
             if tensor.dtype not in _FLOATS:
                 raise AdapterError(f"{key} has type {tensor.dtype}, not a 16-bit or wider float")
