@@ -59,6 +59,10 @@ class Kernels:
     def pack(self, weight: Tensor) -> Weight:
         return Weight(weight.to(self.device, self.dtype, copy=True), *weight.shape)
 
+    def pack_stacked(self, matrices: Sequence[Tensor]) -> Weight:
+        """Packs matrices with the same inputs as one, whose outputs are theirs in order."""
+        return self.pack(torch.cat(list(matrices)) if len(matrices) > 1 else matrices[0].contiguous())
+
     def pack_quantised(self, weight: Quantised) -> Weight:
         """Lays out a quantised matrix, which only `linear` and `experts` can read."""
         zeros = None if weight.zeros is None else weight.zeros.to(self.device, copy=True)

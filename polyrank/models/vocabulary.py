@@ -109,8 +109,8 @@ class _Loader:
     def _pack(self, table: Tensor, w8a8: bool) -> Weight:
         kernels = self._weights.kernels
         padding = self._rows - len(table)
-        padded = functional.pad(table, (0, 0, 0, padding)) if padding else table
-        return kernels.pack_w8a8(padded) if w8a8 else kernels.pack(padded)
+        matrices = [table, table.new_zeros(padding, table.shape[1])] if padding else [table]
+        return kernels.pack_w8a8(torch.cat(matrices)) if w8a8 else kernels.pack_stacked(matrices)
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

@@ -178,8 +178,7 @@ class Weights:
             return self.kernels.pack_quantised(fused)
         if quantised:
             self._mixed.append(module)
-        plain = [dequantised(matrix) for matrix in matrices]
-        return self.kernels.pack((torch.cat(plain) if len(plain) > 1 else plain[0].contiguous()).flatten(1))
+        return self.kernels.pack_stacked([dequantised(matrix).flatten(1) for matrix in matrices])
 
     def finish(self) -> None:
         if unused := [name for name in self._left if not name.endswith((".inv_freq", ".position_ids"))]:

@@ -151,3 +151,13 @@ def test_a_tower_s_attention(kernels, shape, scale, monkeypatch):
             out, functional.scaled_dot_product_attention(*map(exact, (q, k, v)), scale=scale, **options), kernels.dtype
         )
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("outputs", [(96, 192, 96), (101, 7), (96, 5, 200), (3,)])
+@pytest.mark.parametrize("inputs", [64, 35])
+def test_stacked_matrices_keep_their_rows_wherever_a_panel_ends(kernels, outputs, inputs):
+    matrices = [torch.randn(count, inputs).to(kernels.dtype) for count in outputs]
+    matrices[0] = matrices[0].T.contiguous().T
+    rows = torch.empty(sum(outputs), inputs)
+    kernels.embed(rows, kernels.pack_stacked(matrices), torch.arange(len(rows), dtype=torch.int32))
+    assert torch.equal(rows, torch.cat(matrices).float())

@@ -75,11 +75,21 @@ class CpuKernels(Kernels):
         return taken.view(dtype).view(*shape)
 
     def pack(self, weight: Tensor) -> Weight:
-        panels = packing.panels(weight, self._panel, paired=self.dtype == torch.bfloat16)
-        if weight.dtype == self.dtype == torch.bfloat16 and weight.is_contiguous() and weight.storage_offset() % 2 == 0:
-            pairs = self._copy_to_arena(panels.view(torch.int32), torch.int32)  # five times as fast as their halves
-            return Weight(pairs.view(self.dtype), *weight.shape)
-        return Weight(self._copy_to_arena(panels, self.dtype), *weight.shape)
+        return self.pack_stacked([weight])
+
+    def pack_stacked(self, matrices: Sequence[Tensor]) -> Weight:
+        """Copies each matrix straight to its place, since joining them first would take as long again."""
+        paired = self.dtype == torch.bfloat16
+        runs = packing.in_whole_panels(matrices, self._panel)
+        sources = [packing.panels(run.contiguous(), self._panel, paired) for run in runs]
+        counts = [len(source) for source in sources]
+        data = self.empty((sum(counts), *sources[0].shape[1:]), self.dtype)
+        for source, place in zip(sources, data.split(counts), strict=True):
+            if paired and source.dtype == self.dtype and source.storage_offset() % 2 == 0:
+                place.view(torch.int32).copy_(source.view(torch.int32))  # five times as fast as their halves
+            else:
+                place.copy_(source)
+        return Weight(data, sum(map(len, matrices)), matrices[0].shape[1])
 
     def pack_quantised(self, weight: Quantised) -> Weight:
         paired = self.dtype == torch.bfloat16 and self._library.polyrank_pairs_codes(packing.format_of_codes(weight))

@@ -1,5 +1,7 @@
 """Lays matrices out in the panels that csrc/panel.h and csrc/w8a8.h read."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -22,6 +24,18 @@ def format_of(weight: Weight, vnni: bool) -> int:
 
 def format_of_codes(weight: Quantised) -> int:
     return _MXFP4 if weight.scales.dtype == torch.uint8 else _FORMATS[weight.codes.dtype]
+
+
+def in_whole_panels(matrices: Sequence[Tensor], panel: int) -> list[Tensor]:
+    """Returns the same rows in runs, of which only the last may end within a panel. Only that one is a copy."""
+    runs = []
+    for index, matrix in enumerate(matrices):
+        whole = len(matrix) // panel * panel
+        if whole:
+            runs.append(matrix[:whole])
+        if whole < len(matrix):
+            return [*runs, torch.cat([matrix[whole:], *matrices[index + 1 :]])]
+    return runs
 
 
 def panels(matrix: Tensor, panel: int, paired: bool) -> Tensor:
