@@ -19,6 +19,7 @@ from polyrank.cli.serve import with_engine_process
 from polyrank.core.engine_core import messages, process_client
 from polyrank.core.engine_core.channel import Channel, encode
 from polyrank.core.scheduler.output import EngineOutput, Token
+from polyrank.core.scheduler.watchdog import Watchdog
 from polyrank.errors import UnavailableError
 from polyrank.lora.layout import Layout
 from tests.support.engines import eventually, greedy, is_idle, random_prompt
@@ -197,6 +198,20 @@ def test_a_closed_engine_says_so(lm, mode):
         with pytest.raises(UnavailableError, match="The engine was closed"):
             method()
     assert not engine.lost and (mode == "off" or core_client_of(engine).process.poll() == 0)
+
+
+def test_a_process_that_was_suspended_does_not_take_that_for_a_stall(monkeypatch):
+    monkeypatch.setattr("polyrank.core.scheduler.watchdog.log_stacks", lambda reason: None)
+    stalls = []
+    watchdog = Watchdog(60, stalls.append)
+    watchdog.close()  # the test does the looking
+    for _ in range(2):
+        watchdog.restart()
+        watchdog._started -= 61
+        watchdog._look()
+        assert not stalls and not watchdog.stalled
+    watchdog._look()
+    assert stalls == [watchdog.reason] and watchdog.stalled
 
 
 def test_tensors_keep_their_values_and_send_no_more_than_them():

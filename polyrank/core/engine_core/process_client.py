@@ -94,7 +94,8 @@ class ProcessClient(CoreClient):
         with self._close_lock:
             self._stop("The engine was closed")
             self._commands.put((None, "close", ()))
-            self._reader.join(_CLOSE_SECONDS)
+            if self._watchdog:  # otherwise it has no model, and may be too busy importing to read that
+                self._reader.join(_CLOSE_SECONDS)
             self.process.kill()
             self._reader.join()
             self._commands.close()
@@ -111,7 +112,10 @@ class ProcessClient(CoreClient):
         media = [self._keep_media(first.scope.key, item) for item in first.media]
         handles: list[Any] = [await asyncio.wrap_future(kept) for kept in media]
         items = tuple(dataclasses.replace(item, data=data) for item, data in zip(first.media, handles, strict=True))
+        prompt = first.tokens
         for sequence in sequences:
+            if sequence.tokens == prompt:  # so that it crosses once for all `n` answers
+                sequence.tokens = cast(list[int], Call(list, prompt))
             sequence.media = items
             self._submitted[sequence.id] = _Submitted(sequence.report, media)
         for fork in sequences[1:]:  # their prompt is the first's, which thus crosses only once

@@ -31,6 +31,7 @@ class Watchdog:
         self._seconds = seconds
         self._on_stall = on_stall
         self._started: float | None = None
+        self._overdue: float | None = None  # the start of the last step that was seen past its time
         self._stalled: float | None = None  # the start of the last step that stalled
         self._closed = threading.Event()
         self.reason = f"The engine has stalled: {symptom} over {seconds:g} s (--stall-seconds)"
@@ -57,8 +58,16 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._closed.wait(min(1.0, self._seconds / 4)):
-            started = self._started
-            if started is not None and started != self._stalled and time.monotonic() - started > self._seconds:
-                self._stalled = started
-                log_stacks(self.reason)
-                self._on_stall(self.reason)
+            self._look()
+
+    def _look(self) -> None:
+        """It takes two looks to find a stall, since after the process was suspended any step seems overdue at first."""
+        started = self._started
+        if started is None or started == self._stalled or time.monotonic() - started <= self._seconds:
+            return
+        if started != self._overdue:
+            self._overdue = started
+            return
+        self._stalled = started
+        log_stacks(self.reason)
+        self._on_stall(self.reason)
