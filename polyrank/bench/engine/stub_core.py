@@ -34,7 +34,7 @@ class _Device(Operations):
 class _StubCore(EngineCore):
     def start(self, *arguments: Any, **keywords: Any) -> CoreInfo:
         info = super().start(*arguments, **keywords)
-        self._operations = device = _Device(self.loop)
+        self._operations = device = _Device(self.loop, self._runner)
         self.loop.runner.launch = device.launch  # type: ignore[method-assign]
         return info
 
