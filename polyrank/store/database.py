@@ -1,5 +1,6 @@
 """Opens the database and migrates it. Everything that differs between SQLite and PostgreSQL is here."""
 
+import functools
 import hashlib
 import math
 import threading
@@ -59,12 +60,18 @@ def upgrade(connection: Connection, target: str) -> None:
 
 
 def check_format(found: str | None) -> None:
+    known = _known_formats()
+    if found not in (None, *known):
+        raise ConfigError(f"The state has format {found}, from a later release; this one has {known[0]}")
+
+
+@functools.cache
+def _known_formats() -> list[str]:
+    """Returns the formats that this release can open, the latest first."""
     from alembic.script import ScriptDirectory
 
     with _MIGRATING:
-        known = [script.revision for script in ScriptDirectory.from_config(_alembic_config()).walk_revisions()]
-    if found not in (None, *known):
-        raise ConfigError(f"The state has format {found}, from a later release; this one has {known[0]}")
+        return [script.revision for script in ScriptDirectory.from_config(_alembic_config()).walk_revisions()]
 
 
 def _alembic_config() -> Any:
