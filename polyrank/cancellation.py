@@ -51,6 +51,11 @@ def checkpoint() -> None:
         cancellation.check()
 
 
+def is_job() -> bool:
+    """Whether this thread is running a job, as opposed to an event loop."""
+    return _current.get() is not None
+
+
 def checked(items: Iterable[Item]) -> Iterator[Item]:
     """Yields items that each cost little, with a `checkpoint` now and then."""
     for count, item in enumerate(items, 1):

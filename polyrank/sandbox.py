@@ -1,7 +1,7 @@
-"""Runs an adapter's regular expressions, template and tokenizer in other processes, under limits.
+"""Runs a tenant's regular expressions, templates, tokenizers and grammars in other processes, under limits.
 
 A worker has bounded processor time for each call, bounded memory, none of the server's environment, and no way to
-write a file. One that exceeds a limit dies, and the next call starts another.
+write a file. One that exceeds a limit dies, as does one whose caller is cancelled, and the next call starts another.
 """
 
 import importlib
@@ -9,6 +9,7 @@ import json
 import os
 import queue
 import resource
+import select
 import signal
 import subprocess
 import sys
@@ -16,8 +17,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from polyrank.cancellation import checkpoint
+
 MEMORY_BYTES = 2 << 30
-WORKERS = 2
+WORKERS = 3
+_LOOK_MILLISECONDS = 250  # a call that ends sooner is not worth a new worker
 
 
 class SandboxError(Exception):
@@ -30,9 +34,10 @@ class Sandbox:
     It is safe to use from any thread. Arguments and results travel as JSON.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, workers: int = WORKERS) -> None:
+        self._workers = workers
         self._idle: queue.LifoQueue[subprocess.Popen[bytes] | None] = queue.LifoQueue()
-        for _ in range(WORKERS):
+        for _ in range(workers):
             self._idle.put(None)
 
     def call(self, function: Callable[..., Any], *arguments: Any, seconds: float) -> Any:
@@ -50,6 +55,10 @@ class Sandbox:
             with suppress(BrokenPipeError):
                 worker.stdin.write(message)
                 worker.stdin.flush()
+                answered = select.poll()
+                answered.register(worker.stdout, select.POLLIN)
+                while not answered.poll(_LOOK_MILLISECONDS):
+                    checkpoint()
                 reply = worker.stdout.readline()
         finally:
             status = 0 if reply.endswith(b"\n") else _stop(worker)
@@ -63,7 +72,7 @@ class Sandbox:
         return result
 
     def close(self) -> None:
-        for worker in [self._idle.get() for _ in range(WORKERS)]:
+        for worker in [self._idle.get() for _ in range(self._workers)]:
             _stop(worker)
             self._idle.put(None)
 

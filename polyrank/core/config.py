@@ -119,6 +119,7 @@ class EngineConfig(BaseModel):
         {}, description="most items of a kind in a request, as JSON (default: 16 of each)"
     )
     mm_processor_cache_gb: float = Field(1.0, ge=0, description="size of the processor cache, in GiB")
+    mm_decoding_gb: float = Field(2.0, gt=0, description="memory for the media that are being decoded, in GiB")
     encoder_cache_tokens: int = Field(16384, ge=1, description="size of the cache of media embeddings, in tokens")
     tower_cache_gb: float = Field(0.25, ge=0, description="size of the cache of tower features, in GiB")
     allowed_media_domains: list[str] = Field([], description="fetch media only from these hosts, even private ones")

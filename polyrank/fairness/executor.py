@@ -1,6 +1,7 @@
 """A thread pool whose time is shared fairly between tenants, and whose jobs stop when their callers do."""
 
 import asyncio
+import os
 import threading
 import time
 from collections import Counter
@@ -16,6 +17,11 @@ from polyrank.fairness.queues import FairQueues
 from polyrank.fairness.share import Share
 
 Value = TypeVar("Value")
+
+
+def threads_for_a_tenant() -> int:
+    """How many threads of a pool that computes without the GIL one tenant may have. The model needs cores too."""
+    return max(1, min(8, (os.cpu_count() or 1) // 4))
 
 
 class Job(Future[Value], Generic[Value]):
@@ -57,13 +63,19 @@ class FairExecutor:
     def __init__(
         self, workers: int, name: str, initializer: Callable[[], None] | None = None, per_tenant: int | None = None
     ) -> None:
+        self.workers = workers
         self._threads = ThreadPoolExecutor(workers, f"polyrank-{name}", initializer)
-        self._workers = workers
         self._per_tenant = per_tenant or workers
         self._jobs: FairQueues[Job[Any]] = FairQueues()
         self._running: Counter[str] = Counter()
         self._started: set[Job[Any]] = set()
         self._lock = threading.Lock()
+
+    @classmethod
+    def for_computing(cls, name: str) -> "FairExecutor":
+        """Returns a pool in which two tenants can have their full shares, and a third still finds a thread."""
+        per_tenant = threads_for_a_tenant()
+        return cls(2 * per_tenant + 1, name, per_tenant=per_tenant)
 
     def submit(self, share: Share, function: Callable[..., Value], *arguments: Any) -> Job[Value]:
         job = Job(share, partial(function, *arguments))
@@ -98,7 +110,7 @@ class FairExecutor:
 
     def _run_next(self) -> bool:
         with self._lock:
-            is_last_thread = self._per_tenant < self._workers == len(self._started) + 1
+            is_last_thread = self._per_tenant < self.workers == len(self._started) + 1
             limit = 1 if is_last_thread else self._per_tenant
             at_limit = {name for name, count in self._running.items() if count >= limit}
             if self._jobs.queues.keys() <= at_limit:

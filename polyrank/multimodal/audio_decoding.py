@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from polyrank.cancellation import checkpoint
 from polyrank.errors import RequestError
+from polyrank.multimodal import memory
 
 if TYPE_CHECKING:
     import soundfile
@@ -22,6 +24,7 @@ RATES = range(1000, 768_001)
 
 _FORMATS = ("WAV", "WAVEX", "RF64", "FLAC", "OGG")
 _BLOCK_SAMPLES = 1 << 18
+_SAMPLE_BYTES = 48  # with what a processor needs for its spectrogram
 _MP3_SLACK_SECONDS = 0.3
 _LOUDEST = 1e6  # full scale is 1
 # libsndfile decodes what there is of a truncated file, and reports the truncation only in its log.
@@ -44,10 +47,16 @@ def _mono(blocks: Iterable[Samples], rate: int, wanted_rate: int) -> Samples:
     resampler = soxr.ResampleStream(rate, wanted_rate, 1) if rate != wanted_rate else None
     frames = 0
     chunks = [np.zeros(0, np.float32)]
+    reserved = 0
     for block in blocks:
+        checkpoint()
         frames += len(block)
         if frames > MAX_SECONDS * rate or frames * block.shape[1] > MAX_SAMPLES:
             raise RequestError(f"it is longer than the limits of {MAX_SECONDS:,} seconds and {MAX_SAMPLES:,} samples")
+        needed = _SAMPLE_BYTES * frames * wanted_rate // rate
+        if needed > reserved:  # no header's length is trusted
+            reserved = needed * 3 // 2
+            memory.reserve(reserved)
         if not (np.abs(block) <= _LOUDEST).all():
             raise RequestError("it has samples that are not finite, or far beyond full scale")
         chunks.append(resampler.resample_chunk(block.mean(1)) if resampler else block.mean(1))

@@ -2,15 +2,20 @@
 
 import hashlib
 import io
+from concurrent.futures import CancelledError
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from polyrank.cancellation import checkpoint
 from polyrank.errors import RequestError
+from polyrank.multimodal import memory
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 32_768  # a resize's filter tables grow with the side, however thin the image
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # none of them starts another program
 _STRIP_PIXELS = 1 << 14
+_COMPOSITED_PIXELS = 1 << 20
+_BYTES_PER_PIXEL = 16  # the most that decoding and a processor hold at once
 
 
 def _check_size(image: Image.Image) -> None:
@@ -20,18 +25,34 @@ def _check_size(image: Image.Image) -> None:
         )
 
 
+def _on_white(image: Image.Image) -> Image.Image:
+    """It goes strip by strip, or it would need three more copies of the image."""
+    result = Image.new("RGB", image.size, None)
+    rows = max(1, _COMPOSITED_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        checkpoint()
+        strip = image.crop((0, top, image.width, min(top + rows, image.height))).convert("RGBA")
+        result.paste(Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip).convert("RGB"), (0, top))
+    return result
+
+
 def as_seen(content: bytes | Image.Image) -> Image.Image:
     """Returns the image in RGB, turned upright by its EXIF orientation, with any transparency on white."""
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS) if isinstance(content, bytes) else content
         _check_size(image)
-        image = ImageOps.exif_transpose(image)
+        memory.reserve(_BYTES_PER_PIXEL * image.width * image.height)
+        if isinstance(content, bytes):
+            ImageOps.exif_transpose(image, in_place=True)
+        else:
+            image = ImageOps.exif_transpose(image)
+        checkpoint()
         if image.mode.startswith("I;16"):  # Pillow's own conversion clips 16-bit grey at 255
             image = image.convert("I").point(lambda value: value / 257)
         if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
-    except RequestError:
+            return _on_white(image)
+        return image if image.mode == "RGB" else image.convert("RGB")
+    except (RequestError, CancelledError):
         raise
     except UnidentifiedImageError as error:
         raise RequestError(f"it is not an image in a known format ({', '.join(_FORMATS)})") from error

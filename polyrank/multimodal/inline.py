@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from polyrank.cancellation import checkpoint
 from polyrank.errors import RequestError
 
 MAX_BYTES = 32 << 20  # of an encoded image, video or clip
@@ -42,6 +43,7 @@ class Base64:
         size = 0
         letters = ""
         for start in range(self.start, len(self.text), _SLICE):
+            checkpoint()
             letters += "".join(self.text[start : start + _SLICE].split())  # the base64 command wraps its lines
             whole = len(letters) if start + _SLICE >= len(self.text) else len(letters) // 4 * 4
             try:

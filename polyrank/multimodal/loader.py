@@ -4,21 +4,23 @@ import asyncio
 import hashlib
 import json
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from cachetools import LRUCache
 
 from polyrank.fairness import FairEviction, FairExecutor, Hits, Share
+from polyrank.fairness.executor import Job
+from polyrank.multimodal import memory
 from polyrank.multimodal.inline import Base64
 from polyrank.multimodal.modality import Modality, Processed
 
 if TYPE_CHECKING:
     from polyrank.multimodal.fetch import Fetcher
 
-_WORKERS = 2  # each may hold a decoded image of the largest size
+_COPIES_OF_A_FILE = 3  # while it is read, if no decoder says more: its slices, itself and its arrays
 
 _Value = TypeVar("_Value")
 
@@ -39,6 +41,13 @@ def _digest(modality: Modality, kind: str, content: Any, settings: Mapping[str, 
     return hashlib.sha256(header + fingerprint).digest()
 
 
+async def _result_of(job: Job[Processed]) -> Processed:
+    """Awaits a job that others may be waiting for too, so cancelling this must not cancel it."""
+    outcome = asyncio.wrap_future(job)
+    outcome.add_done_callback(lambda done: done.cancelled() or done.exception())  # or asyncio logs an unread error
+    return await asyncio.shield(outcome)
+
+
 @dataclass(frozen=True)
 class Requester:
     """On whose behalf an item is loaded, for fair sharing and for cache isolation."""
@@ -50,19 +59,21 @@ class Requester:
 
 
 class MediaLoader:
-    def __init__(self, fetcher: "Fetcher | None", cache_bytes: int) -> None:
+    def __init__(self, fetcher: "Fetcher | None", cache_bytes: int, decoding_bytes: int = 2 << 30) -> None:
         self.processor_runs = 0
         self.hits = Hits()
         self._fetcher = fetcher
         self._capacity = cache_bytes
         self._size = 0
-        self._workers = FairExecutor(_WORKERS, "media")
-        self._slow_workers = FairExecutor(_WORKERS + 1, "slow-media", per_tenant=_WORKERS)
-        self._hashers = FairExecutor(_WORKERS, "digest")
+        self._budget = memory.DecodingBudget(decoding_bytes)
+        self._workers = FairExecutor.for_computing("media")
+        self._slow_workers = FairExecutor.for_computing("slow-media")
+        self._hashers = FairExecutor.for_computing("digest")
         self._lock = threading.Lock()
         self._cache: dict[bytes, tuple[Processed, Share]] = {}
         self._idle: FairEviction[bytes] = FairEviction()
-        self._running: dict[bytes, Future[Processed]] = {}
+        self._running: dict[bytes, Job[Processed]] = {}
+        self._waiters: Counter[Job[Processed]] = Counter()
         self._public: LRUCache[bytes, bytes] = LRUCache(1 << 14)  # the latest cache key for each (prefix + digest)
 
     def fetch(self, modality: Modality, part: Mapping[str, Any]) -> asyncio.Task[Any]:
@@ -82,7 +93,7 @@ class MediaLoader:
     ) -> tuple[bytes, Processed]:
         """Returns the digest and the processor output of a content part of the type `kind`."""
         work = modality, kind, content, settings
-        digest = await asyncio.wrap_future(self._hashers.submit(requester.share, _digest, *work))
+        digest = await self._hashers.run(requester.share, _digest, *work)
         with self._lock:
             key = self._key(requester, digest)
             self.hits.count(key in self._cache or key in self._running, key != requester.scope + digest)
@@ -93,9 +104,25 @@ class MediaLoader:
                 return digest, processed
             if key not in self._running:
                 workers = self._slow_workers if modality.is_slow else self._workers
-                self._running[key] = workers.submit(requester.share, self._process, key, requester.owner, *work)
+                self._running[key] = workers.submit(requester.share, self._process, key, requester, *work)
             job = self._running[key]
-        return digest, await asyncio.shield(asyncio.wrap_future(job))  # others may be waiting for it too
+            self._waiters[job] += 1
+        try:
+            return digest, await _result_of(job)
+        finally:
+            if self._leave(key, job):
+                await job.stop()
+            del job  # an error's traceback holds this frame
+
+    def _leave(self, key: bytes, job: Job[Processed]) -> bool:
+        """Returns whether the job has lost its last waiter. A later request then starts a new one."""
+        with self._lock:
+            self._waiters[job] -= 1
+            if self._waiters[job]:
+                return False
+            del self._waiters[job]
+            del self._running[key]
+            return True
 
     async def run_slow(self, share: Share, function: Callable[..., _Value], *arguments: Any) -> _Value:
         """Runs other slow work on media, within a tenant's share of the threads."""
@@ -117,18 +144,18 @@ class MediaLoader:
         return key
 
     def _process(
-        self, key: bytes, owner: Share, modality: Modality, kind: str, content: Any, settings: Mapping[str, Any]
+        self, key: bytes, requester: Requester, modality: Modality, kind: str, content: Any, settings: Mapping[str, Any]
     ) -> Processed:
-        try:
-            processed = modality.process(kind, content.read() if isinstance(content, Base64) else content, settings)
-            with self._lock:
-                self.processor_runs += 1
-                if processed.nbytes <= self._capacity:
-                    self._keep(key, processed, owner)
-            return processed
-        finally:
-            with self._lock:
-                del self._running[key]
+        with self._budget.item(requester.share.name):
+            if isinstance(content, Base64):
+                memory.reserve(_COPIES_OF_A_FILE * len(content.text))
+                content = content.read()
+            processed = modality.process(kind, content, settings)
+        with self._lock:
+            self.processor_runs += 1
+            if processed.nbytes <= self._capacity and key not in self._cache:
+                self._keep(key, processed, requester.owner)
+        return processed
 
     def _keep(self, key: bytes, processed: Processed, owner: Share) -> None:
         self._cache[key] = processed, owner

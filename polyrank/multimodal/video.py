@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from polyrank.errors import RequestError
-from polyrank.multimodal import arrays, video_decoding
+from polyrank.multimodal import arrays, memory, video_decoding
 from polyrank.multimodal.item import MediaData, Pieces, Positions
 from polyrank.multimodal.modality import Modality, Processed
 from polyrank.multimodal.video_decoding import FewerFramesError, Video
 
 MAX_SAMPLED_FRAMES = 768
-MAX_SAMPLED_PIXELS = 64_000_000  # of all sampled frames once they are resized; each takes 12 bytes
+MAX_SAMPLED_PIXELS = 64_000_000  # of all sampled frames once they are resized
+_SAMPLED_PIXEL_BYTES = 12
+_FRAME_PIXEL_BYTES = 48  # a decoder keeps up to 16 frames
 
 
 def steady_metadata(frames: int, fps: float) -> Any:
@@ -104,6 +106,7 @@ class VideoModality(Modality):
                 f"{MAX_SAMPLED_PIXELS:,} pixels; lower one of {', '.join(self.settings_type.model_fields)} in "
                 "mm_processor_kwargs"
             )
+        memory.reserve(_SAMPLED_PIXEL_BYTES * count * math.prod(size) + _FRAME_PIXEL_BYTES * video.height * video.width)
         frames = self._resized(video, metadata.frames_indices, size)
         tiles = []
         while group := list(itertools.islice(frames, self.frames_per_tile)):

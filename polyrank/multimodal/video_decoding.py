@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from polyrank.cancellation import checked, checkpoint
 from polyrank.errors import RequestError
 
 MAX_FRAME_PIXELS = 4096 * 2304
@@ -118,7 +119,7 @@ def _measure(content: bytes) -> tuple[int, float]:
         _check_limits(0, *size, seconds=0)
         times = []  # of the frames, in their track's time base
         ends: Counter[int] = Counter()  # of each track, in its own time base
-        for number, packet in enumerate(file.demux()):
+        for number, packet in enumerate(checked(file.demux())):
             if packet.is_corrupt:
                 raise RequestError("the file is truncated or damaged")
             if number > _MAX_PACKETS:
@@ -148,6 +149,7 @@ def _decoded(content: bytes, indices: Sequence[int]) -> Iterator[Frame]:
     pixels = 0
     with _opened(content) as (file, track):
         for frame in file.decode(track):
+            checkpoint()
             if not shown:
                 size = {"height": frame.height, "width": frame.width}
                 quarter_turns = round(frame.rotation / 90)

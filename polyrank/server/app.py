@@ -1,6 +1,7 @@
 """Builds the ASGI application, and runs it under uvicorn."""
 
 import asyncio
+import faulthandler
 import ipaddress
 import logging
 import signal
@@ -9,6 +10,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import uvicorn
 from starlette.applications import Starlette
@@ -25,6 +27,7 @@ from polyrank.core.worker import process_tuning
 from polyrank.errors import AdapterError, ConfigError, PolyrankError, UnavailableError
 from polyrank.server.audit import Audit
 from polyrank.server.auth import Keys, RequireKeys, refuse_unknown_route
+from polyrank.server.connections import IDLE_SECONDS, BodyDeadline, Connection, raise_file_limit
 from polyrank.server.console import console
 from polyrank.server.http import engine_of, error_response
 from polyrank.server.metrics import MetricsPort, metrics, new_registry, own_metrics
@@ -47,6 +50,7 @@ from polyrank.server.routes.openai import inference
 from polyrank.server.routes.responses import create
 from polyrank.server.vllm_metrics import VllmMetrics
 from polyrank.tenants.budgets import Budgets
+from polyrank.server.work import ReleaseBodies, Workers, share_handlers
 from polyrank.tenants.shared_quotas import SharedQuotas
 
 logger = logging.getLogger(__name__)
@@ -54,6 +58,7 @@ logger = logging.getLogger(__name__)
 MOST_QUEUED = 2048
 DRAIN_SECONDS = 30
 _ERROR_GRACE_SECONDS = 2  # after the drain deadline, to send cancelled requests their errors
+_CLOSE_SECONDS = 8  # after that, to close the engine; then the process ends whatever its threads are doing
 
 
 async def health(request: Request) -> Response:
@@ -111,10 +116,12 @@ def create_app(
             Middleware(RequestIds),
             Middleware(RequireKeys, keys),
             Middleware(Audit),
+            Middleware(ReleaseBodies),
         ],
         exception_handlers=dict.fromkeys((PolyrankError, HTTPException, ClientDisconnect, Exception), error_response),
         lifespan=peers.following,
     )
+    share_handlers(route for route in app.routes if isinstance(route, Route))
     app.router.default = refuse_unknown_route
     app.state.engine = engine
     app.state.keys = keys
@@ -123,6 +130,7 @@ def create_app(
     app.state.quotas = quotas
     app.state.budgets = Budgets(engine.ledger)
     app.state.peers = peers
+    app.state.workers = Workers()
     app.state.uploading = weakref.WeakValueDictionary()  # a lock for each tenant
     app.state.metrics = new_registry()
     app.state.request_metrics = RequestMetrics(app.state.metrics)
@@ -172,22 +180,25 @@ class Server(uvicorn.Server):
         must_stop: Callable[[], bool] = lambda: False,
     ) -> None:
         config = uvicorn.Config(
-            app,
+            BodyDeadline(app),
+            http=Connection,
             log_config=None,
             access_log=False,
             ws="none",
-            timeout_keep_alive=75,  # above the idle limit of common clients and proxies, so that they close first
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=drain_seconds + _ERROR_GRACE_SECONDS,
         )
         super().__init__(config)
         self._cancel_all = cancel_all
         self._drain_seconds = drain_seconds
         self._must_stop = must_stop
+        self.on_shutdown: Callable[[], None] = lambda: None
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self._must_stop()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.on_shutdown()
         asyncio.get_running_loop().call_later(self._drain_seconds, self._cancel_all)
         await super().shutdown(sockets)
 
@@ -199,7 +210,7 @@ def http_server(
     drain_seconds: int = DRAIN_SECONDS,
     metrics_port: int | None = None,
     strict_fields: bool = False,
-) -> uvicorn.Server:
+) -> Server:
     def cancel_all() -> None:
         for reservation in app.state.quotas:
             reservation.cancel(UnavailableError("The server is shutting down"))
@@ -231,13 +242,19 @@ def serve(
     metrics_listener: socket.socket | None = None,
     strict_fields: bool = False,
 ) -> None:
-    """Serves until SIGINT or SIGTERM, or until the engine's process dies."""
+    """Serves until SIGINT or SIGTERM, or until the engine's process dies. The process must then exit."""
     tune_process(engine)
     metrics_port = port_of(metrics_listener) if metrics_listener else None
     server = http_server(engine, keys, most_queued, drain_seconds, metrics_port, strict_fields)
+    server.on_shutdown = partial(_exit_within, drain_seconds + _ERROR_GRACE_SECONDS + _CLOSE_SECONDS)
     run_until_signalled(server, listener, metrics_listener)
     if engine.lost:
         raise UnavailableError(engine.lost)
+
+
+def _exit_within(seconds: float) -> None:
+    """A process that is still there by then prints its threads' stacks, and ends. The timer needs no GIL."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=2)
 
 
 def run_until_signalled(
@@ -245,6 +262,7 @@ def run_until_signalled(
 ) -> None:
     # uvicorn raises the signal again once it has drained. Exiting by exception then lets the engine close.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    raise_file_limit()
     sockets = [listener, metrics_listener] if metrics_listener else [listener]
     for sock in sockets:
         sock.listen()

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 
 from starlette.requests import Request
@@ -21,6 +21,9 @@ logger = logging.getLogger("polyrank.requests")
 
 ON_START = "polyrank.on_start"  # in the ASGI scope: a function to call at the first token
 _CUT_SHORT = None, "abort"  # the finish reasons of an answer that has not reached its end
+# A stream's generation is held back while more tokens than this, and so many more for each choice, are unsent.
+MOST_UNSENT = 4096
+_MOST_UNSENT_FOR_A_CHOICE = 16
 
 
 class UsageRecorder:
@@ -39,6 +42,8 @@ class UsageRecorder:
         self.error: Exception | None = None
         self._generations: Sequence[Generation] = ()
         self._named_adapters = 0
+        self._held = False
+        self._recorded = False
         self._closed = False
         self._request = request
         self._metrics = request_metrics_of(request)
@@ -60,23 +65,42 @@ class UsageRecorder:
         self._generations = generations
         self._named_adapters = named_adapters
 
-    async def deltas(self) -> AsyncGenerator[tuple[int, Delta], None]:
-        """Runs the reserved generations, and yields their deltas as they arrive, each with its prompt's index.
+    async def deltas(self) -> AsyncGenerator[dict[tuple[int, int], Delta], None]:
+        """Runs the reserved generations, and yields the deltas that have arrived, by prompt and choice.
 
-        Tokens are counted when they arrive, whether or not they are taken. Those that wait come in one delta.
+        Tokens are counted when they arrive, whether or not they are taken. Those that wait come in one delta. If too
+        many wait, the generations are held back until the caller has dealt with half of them.
         """
         pending = PendingDeltas()
+        unfinished = len(self.choices)
+        most_unsent = MOST_UNSENT + _MOST_UNSENT_FOR_A_CHOICE * unfinished
+        unsent = 0
 
         def forward(prompt: int, delta: Delta) -> None:
+            nonlocal unsent
             self.note(prompt, delta)
+            unsent += len(delta.tokens)
             pending.put(prompt, delta)
+            if unsent > most_unsent:
+                self._set_held(True)
 
-        unfinished = self._choices
+        for generation in self._generations:
+            generation.keeps_alternatives = False
         with self._running(forward, pending.fail):
             while unfinished:
-                for (prompt, _), delta in (await pending.take()).items():
+                deltas = await pending.take()
+                yield deltas
+                for delta in deltas.values():
                     unfinished -= bool(delta.finish_reason)
-                    yield prompt, delta
+                    unsent -= len(delta.tokens)
+                if unsent <= most_unsent // 2:
+                    self._set_held(False)
+
+    def _set_held(self, held: bool) -> None:
+        if held != self._held:
+            self._held = held
+            for generation in self._generations:
+                generation.set_held(held)
 
     async def complete(self) -> None:
         """Runs the reserved generations to their end."""
@@ -87,14 +111,23 @@ class UsageRecorder:
             if delta.finish_reason:
                 last_deltas.put(prompt, delta)
 
-        unfinished = self._choices
+        unfinished = len(self.choices)
         with self._running(forward, last_deltas.fail):
             while unfinished:
                 unfinished -= len(await last_deltas.take())
 
     @property
-    def _choices(self) -> int:
-        return sum(len(generation.result.choices) for generation in self._generations)
+    def choices(self) -> list[tuple[int, int]]:
+        """The index of each choice's prompt, and its own."""
+        return [
+            (prompt, choice.index)
+            for prompt, generation in enumerate(self._generations)
+            for choice in generation.result.choices
+        ]
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(generation.result.completion_tokens for generation in self._generations)
 
     @contextmanager
     def _running(self, on_delta: Callable[[int, Delta], None], on_error: Callable[[Exception], None]) -> Iterator[None]:
@@ -170,14 +203,22 @@ class UsageRecorder:
             await asyncio.gather(asyncio.to_thread(self._ledger.flush), self.reservation.confirm())
 
     def close(self) -> None:
-        if self._closed:
+        if not self._closed:
+            self._closed = True
+            with closing(self.reservation):
+                self.record()
+
+    def record(self) -> None:
+        """Bills the request, once nothing more will be generated. Closing does this too."""
+        if self._recorded:
             return
-        self._closed = True
+        self._recorded = True
         self._budgets.release(self.reservation.tenant, self._budgeted_tokens)
         tokens = self._tokens()
         results = [generation.result for generation in self._generations]
         # A prompt counts against the rate even if it is dropped half computed.
-        self.reservation.close(sum(len(result.prompt_token_ids) for result in results) + tokens["completion_tokens"])
+        prompt_tokens = sum(len(result.prompt_token_ids) for result in results)
+        self.reservation.finish(prompt_tokens + tokens["completion_tokens"])
         if results:
             adapters = results[0].adapters
             named = adapters[len(adapters) - self._named_adapters :]

@@ -37,7 +37,7 @@ class BlockWriter(Writer):
 
     _blocks: list[AnswerBlock]
 
-    async def prepare(self) -> None:
+    def prepare(self) -> None:
         self._blocks = []
 
     @property

@@ -1,7 +1,7 @@
 """Helpers that every route shares: reading a body, answering with an error, and noticing a disconnect."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -27,10 +27,13 @@ from polyrank.errors import (
     UnavailableError,
     validating_request,
 )
+from polyrank.server import json_pieces
+from polyrank.server.connections import BodyTimeoutError
 from polyrank.server.fields import Lenient, remove_unknown_fields
 from polyrank.server.request_metrics import RequestMetrics
 from polyrank.server.schemas import Selecting
 from polyrank.server.wire import error_body
+from polyrank.server.work import BATCH_BYTES, count_body_bytes, in_batches, in_worker
 from polyrank.tenants.quotas import QuotaReservation, Quotas
 from polyrank.tenants.settings import Tenant
 
@@ -41,7 +44,10 @@ MAX_MEDIA_BODY_BYTES = 256 << 20  # one image's pixels or features can be over 1
 # Those inside strings count too.
 MAX_BRACKETS = 1 << 18
 MAX_COMMAS = 1 << 21
+SMALL_BODY_BYTES = 1 << 15  # a body up to this size is parsed on the event loop, in about a millisecond
+_WHOLE_BODY_BYTES = 1 << 18  # and up to this, in one call
 _STATUSES = {
+    BodyTimeoutError: 408,
     NotFoundError: 404,
     ForbiddenError: 403,
     ConflictError: 409,
@@ -55,6 +61,7 @@ _REASONS = {
     401: "unauthorized",
     403: "forbidden",
     404: "not_found",
+    408: "timeout",
     413: "too_large",
     500: "server_error",
     503: "unavailable",
@@ -119,19 +126,43 @@ def is_upload(request: Request) -> bool:
 async def read_body(request: Request, schema: type[Body], media: bool = False) -> Body:
     if is_upload(request):
         raise HTTPException(415, "This route takes JSON, not an upload")
-    body = bytearray()
+    parts = []
     brackets = 0
     commas = 0
     async for data in limited_stream(request, MAX_MEDIA_BODY_BYTES if media else MAX_BODY_BYTES):
-        body += data
+        count_body_bytes(request, len(data))
+        parts.append(data)
         brackets += data.count(b"[") + data.count(b"{")
         commas += data.count(b",")
         if brackets > MAX_BRACKETS or commas > MAX_COMMAS:
             raise HTTPException(
                 413, f"The body has more than {MAX_BRACKETS:,} opening brackets or {MAX_COMMAS:,} commas"
             )
+    if has_large_body(request):
+        return await while_connected(request.receive, in_worker(request, _parse_body, request, schema, parts))
+    return _parse_body(request, schema, parts)
+
+
+def has_large_body(request: Request) -> bool:
+    return bool(request.state.body_bytes > SMALL_BODY_BYTES)
+
+
+def _validated(schema: type[Body], parts: list[bytes]) -> Body:
+    body = b"".join(parts)
+    parts.clear()
+    if len(body) <= _WHOLE_BODY_BYTES:
+        return schema.model_validate_json(body or b"{}")
+    try:
+        fields = json_pieces.parse(body)
+    except ValueError as error:
+        raise RequestError(f"Invalid JSON: {error}") from error
+    del body
+    return schema.model_validate(fields)
+
+
+def _parse_body(request: Request, schema: type[Body], parts: list[bytes]) -> Body:
     with validating_request():
-        return accept_body(request, schema.model_validate_json(body or b"{}"))
+        return accept_body(request, _validated(schema, parts))
 
 
 def accept_body(request: Request, body: Body) -> Body:
@@ -212,6 +243,55 @@ async def unless_cancelled(reservation: QuotaReservation, work: Coroutine[Any, A
     raise reservation.error
 
 
+async def _send_parts(send: Send, parts: AsyncGenerator[bytes, None]) -> None:
+    async with aclosing(parts):
+        async for part in parts:
+            with tracing.span("send event", "http"):
+                await send({"type": "http.response.body", "body": part, "more_body": True})
+    await send({"type": "http.response.body"})
+
+
+class JsonReply(Response):
+    """A response that may be large. Its `content` is built on worker threads, and sent as it is written.
+
+    `on_end` is called however it ends.
+    """
+
+    media_type = "application/json"
+
+    def __init__(
+        self,
+        content: Callable[[], Any],
+        headers: Mapping[str, str] | None = None,
+        on_end: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._content = content
+        self._on_end = on_end
+        self.status_code = 200
+        self.init_headers(headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            with suppress(ClientDisconnect):
+                await while_connected(receive, self._send_all(Request(scope), send))
+        finally:
+            self._on_end()
+
+    def _pieces(self) -> Iterator[bytes]:
+        yield from json_pieces.write(self._content())
+
+    async def _send_all(self, request: Request, send: Send) -> None:
+        async with aclosing(in_batches(request, self._pieces())) as batches:
+            first = await anext(batches)  # until here, an error can still be the response
+            has_more = len(first) >= BATCH_BYTES
+            if not has_more:
+                self.headers["content-length"] = str(len(first))
+            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+            await send({"type": "http.response.body", "body": first, "more_body": has_more})
+            if has_more:
+                await _send_parts(send, batches)
+
+
 class EventStream(Response):
     """A response of server-sent events, as `wire.py` writes them.
 
@@ -238,8 +318,4 @@ class EventStream(Response):
 
     async def _send_all(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        async with aclosing(self._events):
-            async for event in self._events:
-                with tracing.span("send event", "http"):
-                    await send({"type": "http.response.body", "body": event, "more_body": True})
-        await send({"type": "http.response.body"})
+        await _send_parts(send, self._events)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -150,9 +150,14 @@ def _adapters(app: Starlette, queued: bool) -> list[str]:
     return sorted(f"{name}@{owner}" if owner else name for owner, name in pairs)[:MOST_ADAPTERS]
 
 
+async def _on_own_thread(app: Starlette, write: Callable[[], bytes]) -> bytes:
+    """A scrape shares no thread with any tenant's work."""
+    return await asyncio.wrap_future(app.state.workers.metrics.submit(write))
+
+
 async def own_metrics(app: Starlette) -> bytes:
     snapshot = _Snapshot(app.state.engine, _adapters(app, queued=False), _adapters(app, queued=True))
-    return await asyncio.to_thread(lambda: generate_latest(snapshot) + generate_latest(app.state.metrics))
+    return await _on_own_thread(app, lambda: generate_latest(snapshot) + generate_latest(app.state.metrics))
 
 
 class _Merged(Collector):
@@ -181,7 +186,8 @@ async def metrics(request: Request) -> Response:
         return Response(await own_metrics(request.app), media_type=_CONTENT_TYPE)
     reports = await request.app.state.peers.reports()
     texts = {replica: report["metrics"] for replica, report in reports.items()}
-    return Response(await asyncio.to_thread(generate_latest, _Merged(texts)), media_type=_CONTENT_TYPE)
+    merged = await _on_own_thread(request.app, lambda: generate_latest(_Merged(texts)))
+    return Response(merged, media_type=_CONTENT_TYPE)
 
 
 class MetricsPort:

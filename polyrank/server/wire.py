@@ -7,6 +7,9 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from polyrank.cancellation import is_job
+from polyrank.server import json_pieces
+
 MESSAGES_PATH = "/v1/messages"
 RESPONSES_PATH = "/v1/responses"
 GENERATE_PATH = "/inference/v1/generate"
@@ -28,13 +31,18 @@ _ANTHROPIC_TYPES = {
 }
 
 
+def _encoded(data: dict[str, Any]) -> bytes:
+    """Only small events are written on the event loop. Any other may be large."""
+    return b"".join(json_pieces.write(data)) if is_job() else to_json(data)
+
+
 def event(data: dict[str, Any]) -> bytes:
-    return b"data: %s\n\n" % to_json(data)
+    return b"data: %s\n\n" % _encoded(data)
 
 
 def named_event(data: dict[str, Any]) -> bytes:
     """Returns an event that is named after its data's `type`."""
-    return b"event: %s\ndata: %s\n\n" % (data["type"].encode(), to_json(data))
+    return b"event: %s\ndata: %s\n\n" % (data["type"].encode(), _encoded(data))
 
 
 def is_anthropic(path: str) -> bool:

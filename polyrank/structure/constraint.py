@@ -1,5 +1,6 @@
 """Computes which tokens a grammar allows next. It uses llguidance, which is imported when first needed."""
 
+import hashlib
 import threading
 from collections.abc import Callable, Collection
 from functools import cache, partial
@@ -9,10 +10,13 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
+from polyrank.cancellation import checkpoint
 from polyrank.errors import RequestError
 from polyrank.kernels.interface import ceil_div
+from polyrank.sandbox import Sandbox, SandboxError
 from polyrank.structure.form import AnswerFormat
 from polyrank.structure.options import MOST_GRAMMAR_CHARACTERS
+from polyrank.structure.trial import SMALL_GRAMMAR, TRIAL_SECONDS, try_compiling
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -74,6 +78,7 @@ class Grammars:
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
         self._compiled: LRUCache[tuple[bytes, str], Constraint] = LRUCache(_CACHED_GRAMMARS)
+        self._tried: LRUCache[tuple[bytes, bytes], bool] = LRUCache(_CACHED_GRAMMARS)
 
     def _open(self, field: str) -> "LLTokenizer":
         from llguidance import LLTokenizer
@@ -85,13 +90,31 @@ class Grammars:
                 raise RequestError(f"This model's tokenizer cannot follow a grammar: {error}", field) from error
             return self._tokenizer
 
-    def constraint(self, answer_format: AnswerFormat, scope: bytes) -> Constraint:
-        """Returns the compiled constraint for an answer format."""
+    def constraint(self, answer_format: AnswerFormat, scope: bytes, sandbox: Sandbox | None = None) -> Constraint:
+        """Returns the compiled constraint for an answer format.
+
+        Compiling cannot be interrupted. So a large grammar is first tried in the `sandbox`, under a time limit.
+        """
         field = answer_format.field
         grammar = answer_format.grammar(cache(partial(self.special_token, field=field)))
         if len(grammar) > 2 * MOST_GRAMMAR_CHARACTERS:
             raise RequestError(f"The grammar has more than {MOST_GRAMMAR_CHARACTERS:,} characters", field)
+        if sandbox and len(grammar) > SMALL_GRAMMAR:
+            self._try(grammar, scope, field, sandbox)
+        checkpoint()
         return self.compile(grammar, scope, field)
+
+    def _try(self, grammar: str, scope: bytes, field: str, sandbox: Sandbox) -> None:
+        key = scope, hashlib.sha256(grammar.encode()).digest()
+        with self._lock:
+            if self._tried.get(key):
+                return
+        try:
+            sandbox.call(try_compiling, grammar, seconds=TRIAL_SECONDS)
+        except SandboxError as error:
+            raise RequestError(f"The grammar cannot be compiled: {error}", field) from error
+        with self._lock:
+            self._tried[key] = True
 
     def special_token(self, text: str, field: str) -> int | None:
         """Returns the special token that a text spells, if any. `field` is the request's, to blame for an error."""

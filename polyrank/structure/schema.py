@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from polyrank.cancellation import checkpoint
 from polyrank.errors import RequestError
 
 Alternative = dict[str, Any]
@@ -54,6 +55,7 @@ class Budget:
 
     def spend(self, *values: Any) -> None:
         """Counts one step, and more for long lists and objects among the values that it handles."""
+        checkpoint()
         self._steps += 1 + sum(len(value) for value in values if isinstance(value, list | dict)) // _ENTRIES_IN_A_STEP
         if self._steps > _MOST_STEPS:
             raise RequestError(f"The tools' schemas expand to more than {_MOST_STEPS:,} parts", "tools")

@@ -114,6 +114,7 @@ class QuotaReservation:
         self._account = account
         self._suspended: set[AdapterKey] = set()  # since it arrived
         self._reserved = 0
+        self._finished = False
         self.owner = account.tenant
         account.reservations[self] = account.queued[self] = None
         quotas.queued += 1
@@ -157,14 +158,20 @@ class QuotaReservation:
             self.start()
             self.on_cancel(error)
 
-    def close(self, tokens: int = 0) -> None:
-        """Ends the reservation. `tokens` is how many the request really used."""
+    def finish(self, tokens: int) -> None:
+        """Says how many tokens the request really used. It stays among its tenant's open ones until `close`."""
+        if self._finished:
+            return
+        self._finished = True
         self.start()
-        del self._account.reservations[self]
         # Break the reference cycle: these callbacks hold the request, which holds this reservation.
         self.progress = dict
         self.on_cancel = lambda error: None
         self._settle(tokens)
+
+    def close(self, tokens: int = 0) -> None:
+        del self._account.reservations[self]
+        self.finish(tokens)
 
     def _take(self, tokens: int) -> None:
         self._reserved = self._account.take(tokens)

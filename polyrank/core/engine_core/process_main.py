@@ -37,7 +37,7 @@ from polyrank.structure.constraint import Constraint, Grammars
 
 _STATUS_SECONDS = 1
 _ORPHAN_SECONDS = 5  # to close in, once the front end is gone
-_WORKERS = 4  # more than the front end has grammars compiled at once
+_WORKERS = 32  # more than the front end has grammars compiled at once
 
 Question = tuple[int, bool]  # its number, and whether the result is to be kept here
 

@@ -10,6 +10,7 @@ from polyrank.core.engine_core.client import CoreClient
 from polyrank.core.engine_core.core import CoreInfo
 from polyrank.core.request import Request, SamplingParams
 from polyrank.errors import AdapterError, ConfigError, NotFoundError, RequestError, UnavailableError, validating_request
+from polyrank.fairness import FairExecutor, Share
 from polyrank.kernels.interface import MAX_STACK
 from polyrank.lora.adapter import Adapter, Packed
 from polyrank.lora.memory.host import HostTier
@@ -77,6 +78,8 @@ class Adapters:
         )
         stack.callback(self.registry.close)
         stack.callback(self.host.close)
+        self._lookups = FairExecutor(8, "lookup", per_tenant=4)
+        stack.callback(self._lookups.close)
         self._lazy = LazyFolder(config.lora_dir) if config.lora_dir else None
         if self._lazy:
             stack.callback(self._lazy.close)
@@ -108,13 +111,13 @@ class Adapters:
             return Selection((), {})
         resolve = partial(self.registry.resolve, choice, tenant, bool(self._modalities), user)
         try:
-            return await asyncio.to_thread(resolve)
+            return await self._lookups.run(Share(tenant), resolve)
         except NotFoundError:
             if not self._lazy:
                 raise
         for name, _ in choice:
             await asyncio.shield(asyncio.wrap_future(self._lazy.register(name.partition("@")[0], self.registry)))
-        return await asyncio.to_thread(resolve)
+        return await self._lookups.run(Share(tenant), resolve)
 
     def check_room(self, plan: AdapterPlan) -> None:
         """Refuses a plan that could never fit in host or device memory at once, and so would wait for ever.

@@ -61,7 +61,7 @@ class ChatTemplate:
         # A placeholder in a user's text is swapped for a random string while the template runs, so that it is not taken
         # for media.
         self._escapes = {modality.placeholder: secrets.token_hex(16) for modality in modalities}
-        self._placeholders = re.compile("|".join(map(re.escape, self._escapes)) or "(?!)")
+        self._placeholders = re.compile("|".join(map(re.escape, self._escapes)) or secrets.token_hex(16))
 
     def render(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]

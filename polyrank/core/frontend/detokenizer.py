@@ -1,5 +1,7 @@
 """Turns an answer's tokens into text as they are generated, and finds its stop strings."""
 
+import bisect
+import codecs
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
@@ -8,6 +10,8 @@ if TYPE_CHECKING:
 
 REPLACEMENT_CHARACTER = "\ufffd"  # what an incomplete UTF-8 character decodes to
 _CONTEXT_TOKENS = 4
+# Pending tokens are decoded again with each new one. A run this long is cut between characters, or at twice it anyhow.
+_LONG_RUN = 16
 
 
 class IncrementalDetokenizer:
@@ -28,7 +32,7 @@ class IncrementalDetokenizer:
         spaces_between_special_tokens: bool = True,
     ) -> None:
         self._tokenizer = tokenizer
-        self._stops = stops
+        self._stops = sorted(stops)
         self._include_stop = include_stop
         self._unspaced = {} if skip_special_tokens or spaces_between_special_tokens else tokenizer.added_tokens
         self._last_token = -1
@@ -57,7 +61,7 @@ class IncrementalDetokenizer:
             return self._release(piece, may_stop)
         self._pending.append(token)
         text = self._pending_text()
-        if text.endswith(REPLACEMENT_CHARACTER):
+        if text.endswith(REPLACEMENT_CHARACTER) and self._may_be_incomplete():
             return ""
         if text:
             self._context = self._pending
@@ -69,6 +73,17 @@ class IncrementalDetokenizer:
         if self.stopped:
             return ""
         return self._release(self._pending_text(), may_stop=True) + self._held
+
+    def _may_be_incomplete(self) -> bool:
+        """Whether later tokens could change the pending text's last character, which may also be U+FFFD for good."""
+        if not _LONG_RUN <= len(self._pending) < 2 * _LONG_RUN:
+            return len(self._pending) < _LONG_RUN
+        end = b"".join(map(self._tokenizer.token_bytes, self._pending[-_CONTEXT_TOKENS:]))
+        return codecs.utf_8_decode(end, "replace", False)[1] < len(end)
+
+    def _starts_a_stop(self, text: str) -> bool:
+        place = bisect.bisect_left(self._stops, text)
+        return place < len(self._stops) and self._stops[place].startswith(text)
 
     def _decode(self, tokens: list[int]) -> str:
         shown = [token for token in tokens if token not in self._hidden] if self._hidden else tokens
@@ -97,7 +112,7 @@ class IncrementalDetokenizer:
             end, start = min(found)
             self.stop_string = text[start:end]
             return text[: end if self._include_stop else start]
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        starts = (at for at in range(len(text)) if self._starts_a_stop(text[at:]))
         hold_from = next(starts, len(text))
         self._held = text[hold_from:]
         return text[:hold_from]

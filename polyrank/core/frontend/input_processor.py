@@ -1,17 +1,18 @@
 """Turns requests into generations that are ready to run. Whatever is wrong with a request is raised here."""
 
-import asyncio
-import os
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from polyrank import sandbox
+from polyrank.cancellation import checked
 from polyrank.core.engine_core.client import CoreClient
 from polyrank.core.frontend.adapters import Adapters
 from polyrank.core.frontend.pooling.outputs import Pooling
 from polyrank.core.frontend.pooling.processor import PoolingProcessor
 from polyrank.core.frontend.prompt import PromptBuilder, RenderedPrompt, check_tokens, extra_positions
+from polyrank.core.frontend.sizes import check_size, check_sizes
 from polyrank.core.frontend.text_profile import TextProfile, TextProfiles
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.generation import Generation
@@ -21,8 +22,10 @@ from polyrank.core.scheduler import sequence
 from polyrank.errors import RequestError
 from polyrank.fairness import FairExecutor
 from polyrank.lora.own_text import OwnText
-from polyrank.lora.registration import Selection
+from polyrank.lora.plan import AdapterPlan
+from polyrank.lora.registration import Registration, Selection
 from polyrank.models.checkpoint import Checkpoint
+from polyrank.multimodal.item import MediaItem
 from polyrank.structure.constraint import Constraint
 from polyrank.structure.form import AnswerFormat
 from polyrank.structure.formats.base import plain_text
@@ -30,11 +33,26 @@ from polyrank.structure.token_filter import TokenFilter, TokenRules
 from polyrank.tenants.directory import Directory
 from polyrank.tenants.scope import Scope
 
-_COMPILERS = 2
+_SMALL_REQUEST = 2048  # tokens of all its sequences, which the event loop can set up itself
 _MOST_TOKENIZED = 1 << 20
 
 # The prompts of one call share their rules. The key is the identity of the parameters, the tokenizer and its size.
 _KnownRules = dict[tuple[int, Tokenizer, int], TokenRules]
+
+
+class _Parts(NamedTuple):
+    """All that a generation is made of."""
+
+    rendered: RenderedPrompt
+    tokens: list[int]
+    media: tuple[MediaItem, ...]
+    scope: Scope
+    plan: AdapterPlan
+    registrations: tuple[Registration, ...]
+    vocabulary: int
+    answer_format: AnswerFormat
+    constraint: Constraint | None
+    rules: TokenRules | None
 
 
 def _answer_format(rendered: RenderedPrompt) -> AnswerFormat:
@@ -52,7 +70,7 @@ def _token_rules(params: SamplingParams, codec: Tokenizer, vocabulary: int) -> T
     """A bad word is banned as it is tokenised at the start of a text, and as it is after a space."""
     check_tokens(params.allowed_token_ids or (), "allowed_token_ids", vocabulary)
     spellings = (space + word.lstrip() for word in params.bad_words for space in ("", " "))
-    runs = [codec.encode(spelling, add_special_tokens=False) for spelling in spellings]
+    runs = [codec.encode(spelling, add_special_tokens=False) for spelling in checked(spellings)]
     if not all(runs):
         raise RequestError("bad_words has a word that the tokenizer makes no token of", "bad_words")
     return TokenRules(vocabulary, params.allowed_token_ids, runs)
@@ -79,15 +97,17 @@ class InputProcessor:
         self._adapters = adapters
         self._core = core
         # An adapter's template may be slow. It must not take the threads that tokenise for everybody else.
-        self._own_text = FairExecutor(sandbox.WORKERS, "own-text")
-        self._compilers = FairExecutor(_COMPILERS, "grammar")  # compiling a grammar may be slow too
-        self._workers = FairExecutor(min(32, (os.cpu_count() or 1) + 1), "text")
+        self._own_text = FairExecutor(sandbox.WORKERS, "own-text", per_tenant=sandbox.WORKERS - 1)
+        self._compilers = FairExecutor.for_computing("grammar")  # compiling a grammar may be slow too
+        self._trials = sandbox.Sandbox(self._compilers.workers)
+        self._workers = FairExecutor.for_computing("text")
         self._tenants = tenants
         self._pooling = PoolingProcessor(checkpoint, length, prompts.default_variables)
 
     def close(self) -> None:
         self._own_text.close()
         self._compilers.close()
+        self._trials.close()
         self._workers.close()
         self._pooling.close()
 
@@ -118,6 +138,7 @@ class InputProcessor:
         no_answer = AnswerFormat(None, Request().tool_use)
 
         def prepare() -> Pooling:
+            check_size(request.chat_template_kwargs, "chat_template_kwargs")
             text_profile = self._text_profile(selection.text)
 
             def generation_of(pooled: sequence.Sequence) -> Generation:
@@ -126,7 +147,7 @@ class InputProcessor:
 
             return self._pooling.prepare(request, selection, plan, text_profile, scope, generation_of)
 
-        return await asyncio.wrap_future(workers.submit(scope.share, prepare))
+        return await workers.run(scope.share, prepare)
 
     async def tokenize(self, request: Request) -> tuple[list[int], Tokenizer]:
         """Returns the prompt's tokens as they would run, even if they are too many to run, and the tokenizer."""
@@ -136,7 +157,7 @@ class InputProcessor:
         _, plan = selection.under(self._family.adapted_modalities(rendered.modalities))
         if not rendered.parts and not rendered.tokens[0]:
             return [], rendered.text_profile.codec
-        tokens, _ = await self._prompts.complete(rendered, plan, scope)
+        tokens, _ = await self._prompts.complete(rendered, plan, scope, self._workers_for(selection.text))
         return tokens, rendered.text_profile.codec
 
     def _text_profile(self, own: OwnText | None) -> TextProfile:
@@ -164,10 +185,11 @@ class InputProcessor:
         scope = self._scope(request, selection)
 
         def render() -> RenderedPrompt:
+            check_sizes(request)
             rendered = self._prompts.render(request, self._text_profile(own), longest)
             return self._prompts.with_system(rendered) if scope.public_key else rendered
 
-        return await asyncio.wrap_future(self._workers_for(own).submit(scope.share, render)), scope
+        return await self._workers_for(own).run(scope.share, render), scope
 
     async def _constraint(
         self, rendered: RenderedPrompt, answer_format: AnswerFormat, scope: Scope
@@ -179,7 +201,7 @@ class InputProcessor:
                 f"min_tokens cannot be used with {answer_format.field}, which decide the end", "min_tokens"
             )
         compile_grammar = rendered.text_profile.grammars.constraint
-        return await asyncio.wrap_future(self._compilers.submit(scope.share, compile_grammar, answer_format, scope.key))
+        return await self._compilers.run(scope.share, compile_grammar, answer_format, scope.key, self._trials)
 
     async def _rules(
         self, params: SamplingParams, codec: Tokenizer, vocabulary: int, scope: Scope, known: _KnownRules
@@ -188,8 +210,7 @@ class InputProcessor:
             return None
         key = id(params), codec, vocabulary
         if key not in known:
-            job = self._compilers.submit(scope.share, _token_rules, params, codec, vocabulary)
-            known[key] = await asyncio.wrap_future(job)
+            known[key] = await self._compilers.run(scope.share, _token_rules, params, codec, vocabulary)
         return known[key]
 
     async def _prepare(self, request: Request, selection: Selection, known_rules: _KnownRules) -> Generation:
@@ -201,27 +222,38 @@ class InputProcessor:
         registrations, plan = selection.under(self._family.adapted_modalities(rendered.modalities))
         self._adapters.check_room(plan)
         if request.tools:
-            answer_format = await asyncio.wrap_future(self._compilers.submit(scope.share, _answer_format, rendered))
+            answer_format = await self._compilers.run(scope.share, _answer_format, rendered)
         else:
             answer_format = _answer_format(rendered)
         constraint = await self._constraint(rendered, answer_format, scope)
-        tokens, media = await self._prompts.complete(rendered, plan, scope)
+        tokens, media = await self._prompts.complete(rendered, plan, scope, self._workers_for(selection.text))
+        vocabulary = next(filter(None, (adapter.manifest.vocabulary for adapter in plan.adapters)), self._vocabulary)
+        rules = await self._rules(given, rendered.text_profile.codec, vocabulary, scope, known_rules)
+        parts = _Parts(
+            rendered, tokens, media, scope, plan, registrations, vocabulary, answer_format, constraint, rules
+        )
+        if len(tokens) * request.params.n <= _SMALL_REQUEST:
+            return self._generation(parts)
+        return await self._workers.run(scope.share, self._generation, parts)
+
+    def _generation(self, parts: _Parts) -> Generation:
+        """Checks the tokens, and makes a sequence for each answer. Its work grows with the prompt."""
+        rendered, tokens, media, scope, plan, registrations, vocabulary, answer_format, constraint, rules = parts
         plan = plan.triggered_by(tokens)
         blocks = (block for item in media for block in item.positions.blocks)
         if any(start in block[1:] for block in blocks for start in plan.starts.values()):
             raise RequestError("An aLoRA's invocation tokens lie within an image or a video's frame", "model")
 
+        request = rendered.request
         text_profile = rendered.text_profile
         unset = {name: value for name, value in text_profile.defaults.items() if getattr(request.params, name) is None}
         params = request.params.model_copy(update=unset)
-        vocabulary = next(filter(None, (adapter.manifest.vocabulary for adapter in plan.adapters)), self._vocabulary)
         for field, ids in (
             ("prompt", tokens),
             ("logit_bias", list(params.logit_bias)),
             ("stop_token_ids", params.stop_token_ids),
         ):
             check_tokens(ids, field, vocabulary)
-        rules = await self._rules(given, text_profile.codec, vocabulary, scope, known_rules)
         if rules:  # the lists may be long, and the engine core needs only the rules
             params = params.model_copy(update={"allowed_token_ids": None, "bad_words": []})
         room = self._length - len(tokens) - extra_positions(media)
@@ -232,12 +264,8 @@ class InputProcessor:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         system = rendered.system
         boundaries = (len(system),) if system and tokens[: len(system)] == system else ()
-        sequences = [
-            sequence.Sequence(
-                list(tokens), params, max_tokens, stops, seed + (index << 65), plan, media, scope, boundaries
-            )
-            for index in range(params.n)
-        ]
+        first = sequence.Sequence(list(tokens), params, max_tokens, stops, seed, plan, media, scope, boundaries)
+        sequences = [first, *(first.fork(seed + (index << 65)) for index in range(1, params.n))]
         for answer in sequences:
             answer.priority = request.priority
             grammar = constraint.fresh() if constraint else None

@@ -10,12 +10,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from polyrank.cancellation import checkpoint
 from polyrank.core.config import EngineConfig
 from polyrank.core.frontend.chat_template import MediaPart
 from polyrank.core.frontend.text_profile import TextProfile
 from polyrank.core.frontend.truncation import Truncation
 from polyrank.core.request import Request
 from polyrank.errors import ConfigError, RequestError
+from polyrank.fairness import FairExecutor
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.targets import projector_of, tower_of
 from polyrank.models.checkpoint import Checkpoint
@@ -25,6 +27,9 @@ from polyrank.multimodal.modality import Processed, share_settings
 from polyrank.tenants.scope import Scope
 
 FETCHES_AT_ONCE = 8  # for one request, which may hold that many files of the largest size
+_SLICE_CHARACTERS = 1 << 16
+_USUAL_TOKEN_CHARACTERS = 4
+_TOKENS_OF_A_CUT = 64  # more than cutting a text can add
 _MARKER = "\ue000marker\ue000"
 
 
@@ -100,14 +105,14 @@ class PromptBuilder:
             from polyrank.multimodal.fetch import Fetcher  # here, since a text model needs no HTTP client
 
             fetcher = Fetcher(config.allowed_media_domains, config.allowed_local_media_path)
-        self.media = MediaLoader(fetcher, int(config.mm_processor_cache_gb * 2**30))
+        self.media = MediaLoader(fetcher, int(config.mm_processor_cache_gb * 2**30), int(config.mm_decoding_gb * 2**30))
         self._modalities = checkpoint.modalities
         self._family = checkpoint.family
         if unknown := sorted(config.limit_mm_per_prompt.keys() - {"image", "audio", "video", *self._modalities}):
             raise ConfigError(f"--limit-mm-per-prompt names {unknown[0]!r}, which is no kind of media")
 
     async def complete(
-        self, rendered: RenderedPrompt, plan: AdapterPlan, scope: Scope
+        self, rendered: RenderedPrompt, plan: AdapterPlan, scope: Scope, workers: FairExecutor
     ) -> tuple[list[int], tuple[MediaItem, ...]]:
         """Loads the media, and returns the whole prompt's tokens and its media items."""
         for part in rendered.parts:
@@ -118,8 +123,14 @@ class PromptBuilder:
             trails = ["", *(item.trail for _, item in loaded)]
             leads = [*(item.lead for _, item in loaded), ""]
             texts = list(map("".join, zip(trails, rendered.texts, leads, strict=True)))
-            around = await asyncio.to_thread(
-                self._encode, texts, rendered.parts, rendered.request, rendered.text_profile, rendered.longest
+            around = await workers.run(
+                scope.share,
+                self._encode,
+                texts,
+                rendered.parts,
+                rendered.request,
+                rendered.text_profile,
+                rendered.longest,
             )
         if loaded:
             media_tokens = sum(len(item.tokens) for _, item in loaded)
@@ -233,8 +244,23 @@ class PromptBuilder:
             texts = truncation.shorten(texts)
         uncut = texts[1:] if truncation else texts
         self._check_length(sum(map(len, uncut)) // text_profile.codec.longest_token, longest, request)
+        self._check_length_by_slices(uncut, text_profile, longest, request)
         placeholders = [part.modality.placeholder for part in parts]
         return text_profile.codec.encode_around(texts, placeholders, add_special_tokens=special)
+
+    def _check_length_by_slices(
+        self, texts: list[str], text_profile: TextProfile, longest: int, request: Request
+    ) -> None:
+        """Refuses a text that is far too long before it is tokenised whole, which cannot be interrupted."""
+        if sum(map(len, texts)) <= max(_SLICE_CHARACTERS, _USUAL_TOKEN_CHARACTERS * longest):
+            return
+        at_least = 0
+        for text in texts:
+            for start in range(0, len(text), _SLICE_CHARACTERS):
+                checkpoint()
+                tokens = text_profile.codec.encode(text[start : start + _SLICE_CHARACTERS], add_special_tokens=False)
+                at_least += max(0, len(tokens) - _TOKENS_OF_A_CUT)
+                self._check_length(at_least, longest, request)
 
     def _adds_special_tokens(self, texts: list[str], request: Request, text_profile: TextProfile) -> bool:
         """Returns whether the tokenizer adds its start token, which it does where transformers would have it do so.

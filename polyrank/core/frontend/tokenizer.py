@@ -12,6 +12,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from polyrank.core.frontend.detokenizer import REPLACEMENT_CHARACTER
 
+_MANY_TOKENS = 1024
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
@@ -45,6 +46,7 @@ class Tokenizer:
         self._special = {number: token.content for number, token in added.items() if token.special}
         self._byte_level = isinstance(self._decoder.decoder, tokenizers.decoders.ByteLevel)
         self.pieces: dict[int, str] = {}  # the answers of `piece` so far
+        self._bytes: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
 
     def describe(self) -> str:
@@ -81,6 +83,8 @@ class Tokenizer:
         return [tokens[after + 1 : stop] for after, stop in itertools.pairwise([-1, *mark_positions, len(tokens)])]
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
+        if len(tokens) > _MANY_TOKENS:  # only the batch form releases the GIL
+            return str(self._decoder.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0])
         return str(self._decoder.decode(tokens, skip_special_tokens=skip_special_tokens))
 
     def piece(self, token: int) -> str:
@@ -94,6 +98,11 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """Returns the bytes that a token adds to a text, which may be part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def _find_bytes(self, token: int) -> bytes:
         # Decoded after another token, since SentencePiece drops the space at the start of a text.
         text = self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]
         spelling = self._decoder.id_to_token(token) or ""

@@ -1,10 +1,10 @@
 """Turns a pooling request into generations that are ready to run. Whatever is wrong with it is raised here."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
+from polyrank.cancellation import checkpoint
 from polyrank.core.frontend.pooling import tiktoken_ids
 from polyrank.core.frontend.pooling.inputs import Frame, InputTokenizer, TextRules, Tokenised
 from polyrank.core.frontend.pooling.outputs import Pooling
@@ -53,7 +53,7 @@ class PoolingProcessor:
         elif self._settings.task == "classify":
             labels = [f"LABEL_{label}" for label in range(self._width if self._settings.head == "modules" else 1)]
             self._base_classifier = ClassifierConfig(labels=labels)
-        self._decoder = FairExecutor(1, "tiktoken")  # its download must not take a thread that tokenises
+        self._decoder = FairExecutor(2, "tiktoken", per_tenant=1)  # its download must not take a thread that tokenises
 
     def close(self) -> None:
         self._decoder.close()
@@ -77,7 +77,7 @@ class PoolingProcessor:
         inputs = cast(list[list[int]], request.inputs)
         if tiktoken_ids.are_own(inputs, Frame(text_profile.codec, 1, add_special_tokens=True)):
             return request
-        texts = await asyncio.wrap_future(self._decoder.submit(scope.share, tiktoken_ids.decode, inputs))
+        texts = await self._decoder.run(scope.share, tiktoken_ids.decode, inputs)
         return request.model_copy(update={"inputs": texts})
 
     def prepare(
@@ -97,6 +97,7 @@ class PoolingProcessor:
         vocabulary = next(filter(None, (adapter.manifest.vocabulary for adapter in plan.adapters)), self._vocabulary)
         generations = []
         for index, given, prompt in inputs:
+            checkpoint()
             try:
                 tokenised = tokenizer.tokenise(given, prompt)
                 check_tokens(tokenised.tokens, "it", vocabulary)

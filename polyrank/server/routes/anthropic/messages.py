@@ -8,10 +8,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from polyrank.server.answering import answer
-from polyrank.server.http import caller_of, engine_of, quotas_of, read_body, while_connected
+from polyrank.server.http import caller_of, engine_of, has_large_body, quotas_of, read_body, while_connected
 from polyrank.server.routes.anthropic.bodies import CountTokensBody, MessagesBody
 from polyrank.server.routes.anthropic.replies import MessageWriter
 from polyrank.server.wire import MESSAGES_PATH
+from polyrank.server.work import in_worker
 
 
 async def messages(request: Request) -> Response:
@@ -24,7 +25,8 @@ async def count_tokens(request: Request) -> Response:
     with closing(quotas_of(request).admit(tenant)):
         body = await read_body(request, CountTokensBody, media=bool(engine.modalities))
         with body.naming_own_fields():
-            engine_request = dataclasses.replace(body.requests(engine.name)[0], tenant=tenant.id)
+            (unowned,) = await in_worker(request, body.requests, engine.name, large=has_large_body(request))
+            engine_request = dataclasses.replace(unowned, tenant=tenant.id)
             tokens, _ = await while_connected(request.receive, engine.tokenize(engine_request))
     return JSONResponse({"input_tokens": len(tokens)})
 

@@ -1,15 +1,15 @@
 """Builds the bodies of inference responses, whole and streamed, in OpenAI's format."""
 
-import asyncio
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 
 from pydantic_core import to_json
 
+from polyrank.cancellation import checked
 from polyrank.core.frontend.detokenizer import IncrementalDetokenizer
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.results import Choice, Result
@@ -64,11 +64,11 @@ class Reply(Writer):
         self._head["created"] = int(time.time())
 
     def whole(self) -> Json:
-        choices = [
+        choices = (
             self._choice(prompt, choice, streamed=False)
             for prompt, result in enumerate(self._results)
             for choice in result.choices
-        ]
+        )
         return self._envelope(self.whole_object, choices, first=True) | {"usage": self._usage()}
 
     def events(self, prompt: int, delta: Choice) -> bytes:
@@ -104,7 +104,7 @@ class Reply(Writer):
             return event(self._envelope(self.chunk_object, [], first=False) | {"usage": self._usage()}) + DONE
         return DONE
 
-    def _envelope(self, kind: str, choices: list[Json], first: bool) -> Json:
+    def _envelope(self, kind: str, choices: Iterable[Json], first: bool) -> Json:
         return {**self._head, "object": kind, "choices": choices}
 
     def _choice(self, prompt: int, choice: Choice, streamed: bool) -> Json:
@@ -170,9 +170,13 @@ class CompletionReply(Reply):
     _body: CompletionBody
     _echoes: Sequence[Choice] = ()
 
-    async def prepare(self) -> None:
+    @property
+    def shows_prompt(self) -> bool:
+        return self._body.echo or super().shows_prompt
+
+    def prepare(self) -> None:
         if self._body.echo:
-            self._echoes = await asyncio.to_thread(lambda: list(map(self._echo, range(len(self._results)))))
+            self._echoes = list(map(self._echo, range(len(self._results))))
 
     def _echo(self, prompt: int) -> Choice:
         """Returns a prompt as `echo` shows it.
@@ -186,9 +190,11 @@ class CompletionReply(Reply):
         skip_special = isinstance(sent, str) and self._tokenizer.decode(tokens) != sent
         stream = IncrementalDetokenizer(self._tokenizer, (), (), skip_special)
         echo = Choice(0)
-        for token in tokens:
+        pieces = []
+        for token in checked(tokens):
             echo.offsets.append(stream.length)
-            echo.text += stream.push(token, may_stop=False)
+            pieces.append(stream.push(token, may_stop=False))
+        echo.text = "".join(pieces)
         whole = self._body.truncate_prompt_tokens is None
         echo.text = sent if isinstance(sent, str) and whole else echo.text + stream.flush()
         return echo
@@ -218,7 +224,7 @@ class CompletionReply(Reply):
                 {spell(other): finite(logprob) for other, logprob in (*token.top, (token.id, token.logprob))}
                 if token.logprob is not None  # nothing comes before a prompt's first token
                 else None
-                for token in choice.tokens
+                for token in checked(choice.tokens)
             ],
             "text_offset": choice.offsets,
         }
@@ -230,7 +236,7 @@ class ChatReply(Reply):
     chunk_object = "chat.completion.chunk"
     _body: ChatBody
 
-    def _envelope(self, kind: str, choices: list[Json], first: bool) -> Json:
+    def _envelope(self, kind: str, choices: Iterable[Json], first: bool) -> Json:
         ids = {"prompt_token_ids": self._results[0].prompt_token_ids} if first and self._body.return_token_ids else {}
         return super()._envelope(kind, choices, first) | ids | self._prompt_logprobs(self._results[0])
 
@@ -252,6 +258,6 @@ class ChatReply(Reply):
 
         content = [
             entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top]}
-            for token in choice.tokens
+            for token in checked(choice.tokens)
         ]
         return {"content": content}

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from polyrank.core.frontend.sizes import check_size
 from polyrank.core.request import Request
 from polyrank.errors import RequestError
 from polyrank.server.fields import Lenient
@@ -100,6 +101,8 @@ class ResponsesBody(TranslatedBody):
         return conversation
 
     def requests(self, base: str) -> list[Request]:
+        for echoed in "metadata", "tools":
+            check_size(getattr(self, echoed), echoed)
         messages = self.conversation().messages()
         if len(messages) > MOST_MESSAGES:
             raise RequestError(f"input makes more than {MOST_MESSAGES:,} messages", "input")

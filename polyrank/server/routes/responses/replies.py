@@ -35,8 +35,8 @@ class ResponseWriter(BlockWriter):
     id_prefix = "resp"
     _body: ResponsesBody
 
-    async def prepare(self) -> None:
-        await super().prepare()
+    def prepare(self) -> None:
+        super().prepare()
         self._offers = {offer.function_name: offer for offer in offers_of(self._body.tools)}
         self._events_sent = 0
         self._head |= {"object": "response", "created_at": int(time.time()), "store": False}
