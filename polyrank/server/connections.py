@@ -1,4 +1,4 @@
-"""Bounds what a client can hold by being slow or silent: its connection, a body that it sends, a reply that it reads."""
+"""Bounds what a client can hold by being slow or silent: in connecting, in sending a body or in reading a reply."""
 
 import asyncio
 import resource
