@@ -1,6 +1,6 @@
 """Small checkpoints with random weights, saved as the hub has them, for checks that can download nothing."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,17 @@ IMAGE_TEMPLATE = (
 )
 
 
-def tokenizer(*specials: str, **options: Any) -> Any:
+def tokenizer(*specials: str, words: Sequence[str] = (), **options: Any) -> Any:
     """Returns a byte-level tokenizer.
 
-    Token n is byte n, so most characters take several tokens. Special tokens follow from 256.
+    Token n is byte n, so most characters take several tokens. The `words` follow from 256, and then the special
+    tokens. Without its last letter, each word must be a letter or another word.
     """
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    backend = Tokenizer(models.BPE({letter: byte for byte, letter in bytes_to_unicode().items()}, []))
+    vocabulary = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    vocabulary |= {word: number for number, word in enumerate(words, 256)}
+    backend = Tokenizer(models.BPE(vocabulary, [(word[:-1], word[-1]) for word in words]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(["<|im_start|>", "<|im_end|>", *specials])
@@ -48,16 +51,19 @@ def save(model: Any, folder: Path, never_said: Collection[int] = ()) -> Path:
     return folder
 
 
-def idefics3(folder: Path, text_config: Mapping[str, Any]) -> Path:
-    """Saves a Llama with a vision tower. A tile is 4 embeddings, and a square image has 5 tiles."""
+def idefics3(folder: Path, text_config: Mapping[str, Any], words: Sequence[str] = (), patch_size: int = 16) -> Path:
+    """Saves a Llama with a vision tower. By default a tile is 4 embeddings, and a square image has 5 tiles."""
     grid = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
-    text = tokenizer("<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *grid)
+    text = tokenizer("<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *grid, words=words)
     images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
-    transformers.Idefics3Processor(images, text, image_seq_len=4, chat_template=IMAGE_TEMPLATE).save_pretrained(folder)
+    embeddings = (32 // patch_size) ** 2
+    transformers.Idefics3Processor(
+        images, text, image_seq_len=embeddings, chat_template=IMAGE_TEMPLATE
+    ).save_pretrained(folder)
     tower = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.Idefics3Config(
         text_config={"model_type": "llama", **text_config},
-        vision_config={**tower, "image_size": 64, "patch_size": 16},
+        vision_config={**tower, "image_size": 64, "patch_size": patch_size},
         image_token_id=text.convert_tokens_to_ids("<image>"),
         scale_factor=2,
         pad_token_id=None,

@@ -226,6 +226,24 @@ def _bench_embeddings(arguments: argparse.Namespace) -> None:
     _show(arguments, measure(settings), table)
 
 
+def _add_bench_neighbours(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_bench_neighbours)
+    parser.add_argument("--only", nargs="+", metavar="CASE", help="default: all")
+    parser.add_argument("--seconds", type=float, default=2, help="the least for which a case is repeated")
+    parser.add_argument("--engine-process", choices=("auto", "on", "off"), default="auto")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+
+
+def _bench_neighbours(arguments: argparse.Namespace) -> None:
+    from polyrank.bench.neighbours.measure import failures, measure, table
+    from polyrank.bench.serving.client import BenchError
+
+    report = measure(arguments.only, arguments.seconds, arguments.engine_process)
+    _show(arguments, report, table)
+    if failed := failures(report):
+        raise BenchError(f"These missed a target: {', '.join(failed)}")
+
+
 def add_bench(parser: argparse.ArgumentParser) -> None:
     benches = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_bench_serve(benches.add_parser("serve", help="put streaming load on any OpenAI-style server"))
@@ -241,6 +259,9 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     _add_bench_adapters(benches.add_parser("adapters", help="write seeded adapters, and print NAME=FOLDER for each"))
     _add_bench_registry(benches.add_parser("registry", help="measure thousands of adapters, in an engine of its own"))
     _add_bench_tenants(benches.add_parser("tenants", help="measure fairness between tenants, in an engine of its own"))
+    _add_bench_neighbours(
+        benches.add_parser("neighbours", help="measure what one tenant's worst requests cost another")
+    )
     _add_bench_structured(benches.add_parser("structured", help="measure what schemas cost the rest of the batch"))
     _add_bench_embeddings(benches.add_parser("embeddings", help="compare embedding speed with sentence-transformers"))
     add_bench_replicas(benches.add_parser("replicas", help="compare routing policies on real replicas"), real=True)

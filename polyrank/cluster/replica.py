@@ -13,7 +13,7 @@ from polyrank.cluster.policy import Hint
 from polyrank.cluster.settings import Settings
 from polyrank.core.engine import Engine
 from polyrank.errors import UnavailableError
-from polyrank.server.app import create_app, launch_adapters, tune_process
+from polyrank.server.app import create_app, launch_adapters, prepare_for_tenants, tune_process
 from polyrank.server.billing import ON_START
 from polyrank.server.wire import INFERENCE_PATHS
 
@@ -79,6 +79,7 @@ class Replica:
         self._app.state.is_replica = True
         await self._stack.enter_async_context(self._app.state.peers.following())
         self._name = serve.get_replica_context().replica_id.unique_id
+        await asyncio.to_thread(prepare_for_tenants, engine, settings.keys)
         tune_process(engine)
 
     async def __del__(self) -> None:

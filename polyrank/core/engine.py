@@ -5,7 +5,7 @@ import atexit
 import copy
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -121,6 +121,7 @@ class Engine(AdapterApi, PauseApi):
         )
         stack.callback(self._input_processor.close)
         self.codec = text_profiles.base.codec
+        self._grammars = text_profiles.base.grammars if checkpoint.pooling.task == "generate" else None
 
     def _new_core(self) -> CoreClient:
         return ProcessClient() if self.config.engine_process == "on" else ThreadClient()
@@ -215,6 +216,12 @@ class Engine(AdapterApi, PauseApi):
         """Return a request's prompt tokens, with its template and media, and the tokenizer of its adapter."""
         self._core.check_alive()
         return await self._input_processor.tokenize(request)
+
+    def index_vocabulary(self) -> None:
+        """Build the index that grammars need. Otherwise the first grammar does, and all streams wait for it."""
+        if self._grammars:
+            with suppress(RequestError):  # each request with a grammar will be told why the tokenizer follows none
+                self._grammars.special_token("", "")
 
     @property
     def modalities(self) -> tuple[str, ...]:

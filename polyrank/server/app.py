@@ -58,7 +58,7 @@ logger = logging.getLogger(__name__)
 MOST_QUEUED = 2048
 DRAIN_SECONDS = 30
 _ERROR_GRACE_SECONDS = 2  # after the drain deadline, to send cancelled requests their errors
-_CLOSE_SECONDS = 8  # after that, to close the engine; then the process ends whatever its threads are doing
+EXIT_SECONDS = 10  # after the drain deadline; then the process ends, whatever its threads are doing
 
 
 async def health(request: Request) -> Response:
@@ -229,6 +229,12 @@ def launch_adapters(engine: Engine, adapters: Sequence[tuple[str, str]]) -> None
             raise ConfigError(f"Adapter {name!r}: {error}") from error
 
 
+def prepare_for_tenants(engine: Engine, keys: Keys) -> None:
+    """A server that may have several tenants pays at its start for what would otherwise pause them all."""
+    if keys.admin or keys.gateway or engine.tenants.has_keys:
+        engine.index_vocabulary()
+
+
 def tune_process(engine: Engine) -> None:
     process_tuning.tune_process(engine.allocates_in_steps, engine.kernels)
 
@@ -243,10 +249,11 @@ def serve(
     strict_fields: bool = False,
 ) -> None:
     """Serves until SIGINT or SIGTERM, or until the engine's process dies. The process must then exit."""
+    prepare_for_tenants(engine, keys)
     tune_process(engine)
     metrics_port = port_of(metrics_listener) if metrics_listener else None
     server = http_server(engine, keys, most_queued, drain_seconds, metrics_port, strict_fields)
-    server.on_shutdown = partial(_exit_within, drain_seconds + _ERROR_GRACE_SECONDS + _CLOSE_SECONDS)
+    server.on_shutdown = partial(_exit_within, drain_seconds + EXIT_SECONDS)
     run_until_signalled(server, listener, metrics_listener)
     if engine.lost:
         raise UnavailableError(engine.lost)

@@ -93,7 +93,8 @@ class TextProfiles:
             return self._build(self.base.codec, own)
         with self._lock:
             if own.tokenizer not in self._tokenizers:
-                self._tokenizers[own.tokenizer] = Tokenizer(read_tokenizer(own.tokenizer), self._text.placeholders)
+                source = read_tokenizer(own.tokenizer)
+                self._tokenizers[own.tokenizer] = Tokenizer(source, self._text.placeholders, self.base.codec)
             return self._build(self._tokenizers[own.tokenizer], own)
 
     def _build(self, tokenizer: Tokenizer, own: OwnText) -> TextProfile:

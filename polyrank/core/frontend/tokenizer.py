@@ -1,38 +1,72 @@
 """Converts between text and tokens. Everything here is safe to use from several threads."""
 
+import hashlib
 import itertools
 import json
 import operator
 import re
 import secrets
 from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any
 
 import tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from polyrank.core.frontend.detokenizer import REPLACEMENT_CHARACTER
 
+_MODEL_KEY = ',"model":{'  # the library writes it last
+_NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 _MANY_TOKENS = 1024
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
-class Tokenizer:
-    """A tokenizer built from the JSON of a tokenizer.json, or around a loaded one that nothing else encodes with.
+def _stages(description: str) -> dict[str, Any]:
+    """Returns all of a tokenizer's JSON but its model, which is its bulk: the vocabulary and the merges."""
+    return dict(json.loads(description[: description.rindex(_MODEL_KEY)] + "}"))
 
-    A media placeholder that occurs in a text is encoded as plain text, not as its special token.
+
+def _model_digest(description: str) -> bytes:
+    return hashlib.sha256(description[description.rindex(_MODEL_KEY) :].encode()).digest()
+
+
+def _around(model: tokenizers.models.Model, stages: dict[str, Any]) -> tokenizers.Tokenizer:
+    """Builds a tokenizer that shares a loaded model. Parsing one takes up to a second, and holds the GIL."""
+    backend = tokenizers.Tokenizer.from_str(json.dumps(stages | {"added_tokens": [], "model": _NO_MODEL}))
+    backend.model = model
+    added = ({name: value for name, value in token.items() if name != "id"} for token in stages["added_tokens"])
+    backend.add_tokens([tokenizers.AddedToken(**fields) for fields in added])
+    return backend
+
+
+class Tokenizer:
+    """A tokenizer built from JSON that the library wrote, or around a loaded one that nothing else encodes with.
+
+    A media placeholder that occurs in a text is encoded as plain text, not as its special token. If the JSON has the
+    vocabulary and the merges of `base`, they are shared.
     """
 
-    def __init__(self, source: str | tokenizers.Tokenizer, placeholders: Collection[str]) -> None:
-        self._decoder = self._encoder = tokenizers.Tokenizer.from_str(source) if isinstance(source, str) else source
+    def __init__(
+        self, source: str | tokenizers.Tokenizer, placeholders: Collection[str], base: "Tokenizer | None" = None
+    ) -> None:
+        longest_token = None
+        if not isinstance(source, str):
+            self._decoder = source
+        elif base and _model_digest(source) == base.model_digest:
+            self._decoder = _around(base._decoder.model, _stages(source))
+            longest_token = base.longest_token
+        else:
+            self._decoder = tokenizers.Tokenizer.from_str(source)
+        self._encoder = self._decoder
         self._stand_ins = {placeholder: secrets.token_hex(16) for placeholder in placeholders}
         if placeholders:
             # The library can encode special tokens as plain text, but only all of them at once. So in the encoder, only
             # the placeholders are marked special.
-            fields = json.loads(self.describe())
+            fields = _stages(source if isinstance(source, str) else self.describe())
             for token in fields["added_tokens"]:
                 token["special"] = token["content"] in placeholders
-            self._encoder = tokenizers.Tokenizer.from_str(json.dumps(fields))
+            self._encoder = _around(self._decoder.model, fields)
             self._encoder.encode_special_tokens = True
             for token in (token for token in fields["added_tokens"] if token["special"]):
                 flags = {flag: token[flag] for flag in ("lstrip", "rstrip", "normalized")}
@@ -40,14 +74,20 @@ class Tokenizer:
         self._stand_in_ids = set(map(self._encoder.token_to_id, self._stand_ins.values()))
         self._encoder.no_padding()
         self._encoder.no_truncation()
-        self.longest_token = max(map(len, self._decoder.get_vocab()))
         added = self._decoder.get_added_tokens_decoder()
         self.added_tokens = {number: token.content for number, token in added.items()}
+        self.longest_token: int = max(
+            [longest_token or max(map(len, self._decoder.get_vocab())), *map(len, self.added_tokens.values())]
+        )
         self._special = {number: token.content for number, token in added.items() if token.special}
         self._byte_level = isinstance(self._decoder.decoder, tokenizers.decoders.ByteLevel)
         self.pieces: dict[int, str] = {}  # the answers of `piece` so far
         self._bytes: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
+
+    @cached_property
+    def model_digest(self) -> bytes:
+        return _model_digest(self.describe())
 
     def describe(self) -> str:
         return str(self._decoder.to_str())
