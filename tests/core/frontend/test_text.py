@@ -91,3 +91,34 @@ def test_whole_pieces_give_the_deltas_of_decoding_in_context():
         prompt, tokens = (generator.choices(choices, k=length) for length in (3, 8))
         assert streamed(quick, tokens, prompt, ["b€"]) == streamed(in_context, tokens, prompt, ["b€"])
     assert {*quick.pieces.values()} >= {"a", " ab", "€"} and not any(in_context.pieces.values())
+
+
+@pytest.mark.parametrize("unit", ["\ufffd".encode(), b"\x80", b"\xe2", b"\xf0\x9f"])
+def test_a_run_of_replacement_characters_takes_linear_time(unit, monkeypatch):
+    tokens = [*unit * 1000, *"é中".encode()]
+    decode = BYTES.decode
+    decoded = []
+    monkeypatch.setattr(BYTES, "decode", lambda ids, *rest: decoded.append(len(ids)) or decode(ids, *rest))
+    stream = IncrementalDetokenizer(BYTES, (), (), False)
+    assert "".join(stream.push(token, False) for token in tokens) + stream.flush() == decode(tokens)
+    assert max(decoded) <= 64
+
+
+@pytest.mark.parametrize("placeholders", [(), ("<image>",)])
+def test_a_tokenizer_that_only_adds_tokens_shares_the_base_s_vocabulary(placeholders, monkeypatch):
+    backend = tiny.tokenizer("<image>", words=["ab", "abc"]).backend_tokenizer
+    base = Tokenizer(backend.to_str(), placeholders)
+    backend.add_special_tokens(["<|a long new token|>"])
+    backend.add_tokens([tokenizers.AddedToken("cab", lstrip=True)])
+    whole = Tokenizer(backend.to_str(), placeholders)
+    parsed = []
+    from_str = tokenizers.Tokenizer.from_str
+    monkeypatch.setattr(tokenizers.Tokenizer, "from_str", lambda text: parsed.append(text) or from_str(text))
+    shared = Tokenizer(backend.to_str(), placeholders, base)
+    assert parsed and not any('"abc"' in text for text in parsed)
+    assert (shared.describe(), shared.longest_token) == (backend.to_str(), whole.longest_token)
+    text = "abc  cab<|a long new token|><image>"
+    assert shared.encode(text, False) == whole.encode(text, False) != base.encode(text, False)
+
+    other = tiny.tokenizer("<image>", words=["ba"]).backend_tokenizer
+    assert Tokenizer(other.to_str(), placeholders, base).encode("baba", False) == [256, 256]
