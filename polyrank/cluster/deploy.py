@@ -28,6 +28,7 @@ from polyrank.cluster.settings import Settings
 from polyrank.core.worker import host_limits, memory_plan
 from polyrank.errors import ConfigError, PolyrankError, describe
 from polyrank.server.app import Server, port_of, run_until_signalled
+from polyrank.server.connections import BodyDeadline
 
 logger = logging.getLogger(__name__)
 
@@ -197,4 +198,5 @@ def run(settings: Settings, address: str | None, listener: socket.socket, metric
         metrics_port = port_of(metrics) if metrics else None
         gateway = stack.enter_context(closing(Gateway(settings, replicas, facts, metrics_port)))
         logger.info("%d replicas are ready, with %s routing", settings.replicas, settings.routing)
-        run_until_signalled(Server(gateway, settings.drain_seconds, gateway.cancel_all), listener, metrics)
+        server = Server(BodyDeadline(gateway), settings.drain_seconds, gateway.cancel_all)
+        run_until_signalled(server, listener, metrics)

@@ -67,7 +67,7 @@ class MediaLoader:
         self._size = 0
         self._budget = memory.DecodingBudget(decoding_bytes)
         self._workers = FairExecutor.for_computing("media")
-        self._slow_workers = FairExecutor.for_computing("slow-media")
+        self._slow_workers = FairExecutor(3, "slow-media", per_tenant=2)
         self._hashers = FairExecutor.for_computing("digest")
         self._lock = threading.Lock()
         self._cache: dict[bytes, tuple[Processed, Share]] = {}

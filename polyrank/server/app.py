@@ -116,6 +116,7 @@ def create_app(
             Middleware(RequestIds),
             Middleware(RequireKeys, keys),
             Middleware(Audit),
+            Middleware(BodyDeadline),
             Middleware(ReleaseBodies),
         ],
         exception_handlers=dict.fromkeys((PolyrankError, HTTPException, ClientDisconnect, Exception), error_response),
@@ -180,7 +181,7 @@ class Server(uvicorn.Server):
         must_stop: Callable[[], bool] = lambda: False,
     ) -> None:
         config = uvicorn.Config(
-            BodyDeadline(app),
+            app,
             http=Connection,
             log_config=None,
             access_log=False,
