@@ -125,8 +125,13 @@ class MediaLoader:
             return True
 
     async def run_slow(self, share: Share, function: Callable[..., _Value], *arguments: Any) -> _Value:
-        """Runs other slow work on media, within a tenant's share of the threads."""
-        return await asyncio.wrap_future(self._slow_workers.submit(share, function, *arguments))
+        """Runs other slow work on media, within a tenant's share of the threads and the memory budget."""
+
+        def within_budget() -> _Value:
+            with self._budget.item(share.name):
+                return function(*arguments)
+
+        return await self._slow_workers.run(share, within_budget)
 
     def close(self) -> None:
         self._workers.close()

@@ -73,6 +73,10 @@ class Writer(ABC):
         self._head = _head(identity, model, results[0].adapters)
 
     @property
+    def is_plain_text(self) -> bool:
+        return False
+
+    @property
     def shows_prompt(self) -> bool:
         """Whether the reply has something for each of the prompt's tokens."""
         return self._body.return_token_ids or bool(self._results[0].prompt_logprobs)

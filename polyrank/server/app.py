@@ -49,8 +49,8 @@ from polyrank.server.routes.anthropic import messages
 from polyrank.server.routes.openai import inference
 from polyrank.server.routes.responses import create
 from polyrank.server.vllm_metrics import VllmMetrics
-from polyrank.tenants.budgets import Budgets
 from polyrank.server.work import ReleaseBodies, Workers, share_handlers
+from polyrank.tenants.budgets import Budgets
 from polyrank.tenants.shared_quotas import SharedQuotas
 
 logger = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, request_response
@@ -32,16 +33,23 @@ class Workers:
     def __init__(self) -> None:
         # Parsing and formatting need the GIL, so a second thread would gain a tenant nothing.
         self.json = FairExecutor(4, "json", per_tenant=1)
-        self.handlers = FairExecutor(8, "handler", per_tenant=2)
+        self.handlers = FairExecutor(32, "handler", per_tenant=2)
         self.metrics = ThreadPoolExecutor(1, "polyrank-metrics")
         self.body_bytes: Counter[str] = Counter()
 
 
 def _share_of(request: Request) -> Share:
-    caller = request.state.caller
-    if caller.key == "admin" and request.scope["path"].startswith("/admin/"):
-        return Share("/admin")  # no tenant has this name
-    return Share(caller.tenant.id, caller.tenant.weight)
+    tenant = request.state.caller.tenant
+    return Share(tenant.id, tenant.weight)
+
+
+async def in_thread(request: Request, function: Callable[..., Value], /, *arguments: Any, **keywords: Any) -> Value:
+    """Runs a function that waits for the database or the disk. Starlette's own pool is left to the operator."""
+    call = partial(function, *arguments, **keywords)
+    if request.state.caller.key == "admin":
+        return await run_in_threadpool(call)
+    workers: Workers = request.app.state.workers
+    return await workers.handlers.run(_share_of(request), call)
 
 
 async def in_worker(request: Request, function: Callable[..., Value], *arguments: Any, large: bool = True) -> Value:
@@ -75,15 +83,14 @@ async def in_batches(request: Request, pieces: Iterator[bytes]) -> AsyncGenerato
 
 
 def share_handlers(routes: Iterable[Route]) -> None:
-    """Makes the handlers that block run on their caller's share of threads, which Starlette's pool does not know."""
+    """Makes the handlers that block run through `in_thread`."""
     for route in routes:
         if not inspect.iscoroutinefunction(route.endpoint):
             route.app = request_response(partial(_handle, route.endpoint))
 
 
 async def _handle(handler: Callable[[Request], Response], request: Request) -> Response:
-    workers: Workers = request.app.state.workers
-    return await workers.handlers.run(_share_of(request), handler, request)
+    return await in_thread(request, handler, request)
 
 
 def count_body_bytes(request: Request, size: int) -> None:

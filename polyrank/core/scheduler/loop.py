@@ -216,6 +216,8 @@ class EngineLoop:
         for number in reversed(numbers):  # each returns to the front of its queue
             if number in self._open:
                 self.scheduler.set_held(self._open[number], held)
+            elif number in self.deferred:
+                self.deferred[number].held = held
 
     def _operate(self, operation: Callable[[], _Value], outcome: Future[_Value]) -> None:
         with self._watchdog.step():

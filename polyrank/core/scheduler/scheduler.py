@@ -20,7 +20,10 @@ class Scheduler(SchedulerState):
     """`schedule` hands out a step, and `commit` takes its result later. Several steps may be in flight."""
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.add(sequence)
+        if sequence.held:
+            self.held.add(sequence)
+        else:
+            self.waiting.add(sequence)
 
     def abort(self, sequence: Sequence) -> None:
         if sequence.finish:

@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
@@ -30,6 +29,7 @@ from polyrank.server.http import (
 from polyrank.server.routes.downloads import zipped
 from polyrank.server.routes.uploads import read_upload
 from polyrank.server.schemas import Page
+from polyrank.server.work import in_thread
 
 Action = Callable[[Request], Awaitable[str]]
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -142,11 +142,11 @@ async def _put(request: Request, name: str, owner: str | None, body: BaseModel |
         if owner and fields.get("tenant") not in (None, owner):
             raise RequestError("The query and the body name different tenants", "tenant")
         fields["tenant"] = owner or fields.get("tenant")
-        return await run_in_threadpool(engine.add_adapter, name, *files, **fields, public=not admin)
+        return await in_thread(request, engine.add_adapter, name, *files, **fields, public=not admin)
 
     if not is_upload(request):
         return await add(dict(body or await read_body(request, PutBody if admin else Place)))
-    await run_in_threadpool(engine.check_adapter_name, name, owner)
+    await in_thread(request, engine.check_adapter_name, name, owner)
     async with read_upload(request, engine.largest_upload) as (files, fields):
         with validating_request():
             options = (Options if admin else OwnOptions).model_validate(fields)
@@ -188,7 +188,7 @@ async def _update(request: Request, selector: str) -> Response:
     body = await read_body(request, PatchBody if admin else KeptBody)
     changes = body.model_dump(exclude_none=True)
     update = engine_of(request).update_adapter
-    registration = await run_in_threadpool(update, selector, tenant=owner, by_tenant=not admin, **changes)
+    registration = await in_thread(request, update, selector, tenant=owner, by_tenant=not admin, **changes)
     if registration.suspended:
         suspended = registration.name if registration.name_suspended else registration.selector
         for reservation in quotas_of(request):
@@ -210,10 +210,10 @@ async def one_adapter(request: Request) -> Response:
     if request.method == "PUT":
         return await _register(request, name)
     if request.method == "DELETE":
-        return _record(request, await run_in_threadpool(engine_of(request).remove_adapter, name, _owner(request)))
+        return _record(request, await in_thread(request, engine_of(request).remove_adapter, name, _owner(request)))
     if request.method == "PATCH":
         return await _update(request, name)
-    return await run_in_threadpool(_show, request, name)
+    return await in_thread(request, _show, request, name)
 
 
 async def split(request: Request) -> Response:
@@ -227,7 +227,7 @@ async def split(request: Request) -> Response:
         body = (place if "source" in fields else Split).model_validate(fields)
     if not isinstance(body, Split):
         return await _register(request, f"{name}/traffic", body)
-    registration = await run_in_threadpool(engine_of(request).split_adapter, name, body.weights, _owner(request))
+    registration = await in_thread(request, engine_of(request).split_adapter, name, body.weights, _owner(request))
     return _record(request, registration, traffic=registration.traffic)
 
 
@@ -258,14 +258,14 @@ def download(request: Request) -> Response:
 async def promote(request: Request) -> Response:
     body = await read_body(request, PromoteBody)
     name = request.path_params["name"]
-    registration = await run_in_threadpool(engine_of(request).promote_adapter, name, body.version, _owner(request))
+    registration = await in_thread(request, engine_of(request).promote_adapter, name, body.version, _owner(request))
     return _record(request, registration)
 
 
 async def roll_back(request: Request) -> Response:
     body = await read_body(request, RollbackBody)
     name = request.path_params["name"]
-    registration = await run_in_threadpool(engine_of(request).roll_back_adapter, name, body.version, _owner(request))
+    registration = await in_thread(request, engine_of(request).roll_back_adapter, name, body.version, _owner(request))
     return _record(request, registration)
 
 
@@ -274,14 +274,14 @@ async def _load(request: Request) -> str:
     add = engine_of(request).add_adapter
     audit.note(request, None, name=body.lora_name[:MAX_NAME])
     options = body.model_dump(include={"pinned", "expert_layout"})
-    await run_in_threadpool(add, body.lora_name, body.lora_path, replace=body.load_inplace, **options)
+    await in_thread(request, add, body.lora_name, body.lora_path, replace=body.load_inplace, **options)
     return f"Success: LoRA adapter '{body.lora_name}' added successfully."
 
 
 async def _unload(request: Request) -> str:
     body = await read_body(request, UnloadBody)
     audit.note(request, None, name=body.lora_name[:MAX_NAME])
-    await run_in_threadpool(engine_of(request).remove_adapter, body.lora_name)
+    await in_thread(request, engine_of(request).remove_adapter, body.lora_name)
     return f"Success: LoRA adapter '{body.lora_name}' removed successfully."
 
 
@@ -301,7 +301,7 @@ def _as_sglang(action: Action) -> Endpoint:
         except RequestError as error:
             status = describe_error(error)[0]
             message = str(error)
-        loaded = {adapter.name: adapter.source for adapter in await run_in_threadpool(engine_of(request).adapters)}
+        loaded = {adapter.name: adapter.source for adapter in await in_thread(request, engine_of(request).adapters)}
         return JSONResponse({"success": not message, "error_message": message, "loaded_adapters": loaded}, status)
 
     return endpoint

@@ -52,7 +52,7 @@ class GenerateReply(Reply):
     whole_object = "generation"
     chunk_object = "generation.chunk"
 
-    async def prepare(self) -> None:
+    def prepare(self) -> None:
         self._chunks_repeat = False  # each has its own token ids
 
     def _envelope(self, kind: str, choices: list[Json], first: bool) -> Json:

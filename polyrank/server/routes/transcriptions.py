@@ -144,8 +144,12 @@ class Transcript(Writer):
     _clip = 0  # the first that has not been sent in full
     _sent = 0  # characters of it
 
+    @property
+    def is_plain_text(self) -> bool:
+        return self._body.response_format == "text"
+
     def whole(self) -> Json | str:
-        if self._body.response_format == "text":
+        if self.is_plain_text:
             return self._text(len(self._results))
         reply = self._summary({"type": "duration", "seconds": math.ceil(self._body.seconds)})
         if self._body.response_format == "verbose_json":

@@ -135,7 +135,7 @@ class Reply(Writer):
             return {}
         spell = cache(self._spell)
         positions: list[dict[int, Json] | None] = [None]  # nothing comes before the first token
-        for token in result.prompt_logprobs:
+        for token in checked(result.prompt_logprobs):
             ranked = {other: (logprob, rank) for rank, (other, logprob) in enumerate(token.top[:alternatives], 1)}
             entries = {token.id: (token.logprob, token.rank), **ranked}
             positions.append(
