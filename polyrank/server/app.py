@@ -28,7 +28,7 @@ from polyrank.errors import AdapterError, ConfigError, PolyrankError, Unavailabl
 from polyrank.server.audit import Audit
 from polyrank.server.auth import Keys, RequireKeys, refuse_unknown_route
 from polyrank.server.connections import IDLE_SECONDS, BodyDeadline, Connection, raise_file_limit
-from polyrank.server.console import console
+from polyrank.server.console import console, to_console
 from polyrank.server.http import engine_of, error_response
 from polyrank.server.metrics import MetricsPort, metrics, new_registry, own_metrics
 from polyrank.server.peers import Peers, Report
@@ -110,6 +110,7 @@ def create_app(
             *routes,
             *(Route(path, endpoint) for path, endpoint in endpoints.items()),
             Route("/openapi.json", schema),
+            Route("/", to_console, include_in_schema=False),
         ],
         middleware=[
             Middleware(MetricsPort, metrics_port),

@@ -23,7 +23,7 @@ from polyrank.tenants.directory import Directory
 from polyrank.tenants.scope import DEFAULT_TENANT
 
 TENANT_HEADER = "x-polyrank-tenant"
-PUBLIC = frozenset({"/health", "/live"})
+PUBLIC = frozenset({"/", "/health", "/live"})
 # Tenants may call these paths, and any path below one of them.
 FOR_TENANTS = (
     "/v1/models", "/v1/adapters", "/v1/usage", "/openapi.json", "/tokenize", "/detokenize", "/version", "/console",

@@ -6,9 +6,14 @@ from functools import cache
 from importlib.resources import files
 
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-_SCRIPTS = "common", "overview", "adapters", "tenants", "playground", "main"
+# They are joined into one script, so they share one scope. A file's top level may use only the files before it.
+_SCRIPTS = (
+    "dom", "address", "api", "controls", "metrics", "plots",
+    "overview", "adapters", "canary", "rollout", "keys", "tenants", "usage", "playground",
+    "views", "watch", "main",
+)  # fmt: skip
 
 
 def _csp_hash(text: str) -> str:
@@ -35,3 +40,8 @@ def page(status: int = 200, challenge: str | None = None) -> Response:
 
 async def console(_: Request) -> Response:
     return page()
+
+
+async def to_console(_: Request) -> Response:
+    """Redirects `/`. The location is relative, so that it holds under a proxy's prefix."""
+    return RedirectResponse("console")

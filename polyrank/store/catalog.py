@@ -142,8 +142,10 @@ class Catalog:
     def history(self, owner: str, name: str) -> Sequence[Record]:
         return self._all(_VERSIONS.where(names.c.owner == owner, names.c.name == name).order_by(versions.c.version))
 
-    def page(self, owner: str, after: str, limit: int | None) -> Sequence[Record]:
+    def page(self, owner: str, after: str, limit: int | None, search: str) -> Sequence[Record]:
         later = _VERSIONS.where(names.c.owner == owner, names.c.name > after, versions.c.version == _SHOWN)
+        if search:
+            later = later.where(names.c.name.icontains(search, autoescape=True))
         return self._all(later.order_by(names.c.name).limit(limit))
 
     def stored_after(self, entry: Entry) -> int:

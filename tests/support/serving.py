@@ -15,9 +15,9 @@ from tests.support.failures import collect_from_log
 
 
 @contextlib.contextmanager
-def serving(engine, most_queued=2048, strict_fields=False, **keys):
+def serving(engine, most_queued=2048, strict_fields=False, port=0, **keys):
     """A client of a server that runs on a thread. It speaks no TLS, so it skips the slow loading of certificates."""
-    with bind("127.0.0.1", 0, loopback_only=True) as listener:
+    with bind("127.0.0.1", port, loopback_only=True) as listener:
         listener.listen()
         server, url = http_server(engine, Keys(**keys), most_queued, strict_fields=strict_fields), url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],))

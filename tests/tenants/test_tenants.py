@@ -44,7 +44,7 @@ def message(response):
 
 
 ACCESS = {
-    "anybody": "/health /live",
+    "anybody": "/ /health /live",
     "tenants": """/v1/chat/completions /v1/completions /v1/models /v1/models/{name} /v1/usage /v1/usage/requests
         /v1/adapters /v1/adapters/{name} /v1/adapters/{name}/rollback /openapi.json /tokenize /detokenize /version
         /v1/adapters/{name}/traffic /v1/adapters/{name}/promote /v1/adapters/{name}/download /console /v1/responses

@@ -184,9 +184,14 @@ class AdapterApi:
     def adapter_versions(self, name: str, tenant: str | None = None) -> list[Registration]:
         return self._registry.history(name, self._owner(tenant))
 
-    def adapters(self, after: str = "", limit: int | None = None, tenant: str | None = None) -> list[Registration]:
-        """List the current version of each adapter, or its newest if all are staged, in order of name."""
-        return self._registry.all(self._owner(tenant), after, limit)
+    def adapters(
+        self, after: str = "", limit: int | None = None, tenant: str | None = None, *, search: str = ""
+    ) -> list[Registration]:
+        """List the current version of each adapter, or its newest if all are staged, in order of name.
+
+        With `search`, list only the names that contain it, whatever the case of its ASCII letters.
+        """
+        return self._registry.all(self._owner(tenant), after, limit, search)
 
     def suspended_adapters(self) -> list[tuple[str | None, str]]:
         """List the suspended adapters as (tenant, `name` or `name@version`). The operator's have the tenant None."""

@@ -289,8 +289,8 @@ class AdapterRegistry:
             for record in self.catalog.history(owner, find_version(self.catalog, name, owner).name)
         ]
 
-    def all(self, owner: str, after: str, limit: int | None) -> list[Registration]:
-        return [registration_of(record) for record in self.catalog.page(owner, after, limit)]
+    def all(self, owner: str, after: str, limit: int | None, search: str) -> list[Registration]:
+        return [registration_of(record) for record in self.catalog.page(owner, after, limit, search)]
 
     def resolve(
         self, stack: Sequence[tuple[str, float]], tenant: str, modal: bool, user: str | None = None

@@ -1,49 +1,59 @@
-const VIEWS = { overview: showOverview, adapters: showAdapters, tenants: showTenants, playground: showPlayground };
+// Signs in, and starts the page.
+const INVALID_KEY = "That key is not valid. It may be mistyped, revoked or expired";
 
-function currentView() {
-  const allowed = Object.keys(VIEWS).filter((name) => user.admin || name !== "overview");
-  return allowed.find((name) => location.hash === `#${name}`) ?? allowed[0];
+// Only a refusal shows that the key is a tenant's. Any other failure says nothing about it.
+async function identify() {
+  const unlessForbidden = (error) => (error.status === 403 ? null : Promise.reject(error));
+  user.admin = Boolean(await listTenants().catch(unlessForbidden));
+  // The operator calls this route as the tenant `default`, which may be suspended.
+  const listed = await get("v1/models").catch((error) => (user.admin ? unlessForbidden(error) : Promise.reject(error)));
+  $("model").textContent = listed?.data[0].id ?? "";
 }
 
-async function showView() {
-  notify("");
-  for (const name in VIEWS) {
-    $(name).hidden = name !== currentView();
-    document.querySelector(`a[href="#${name}"]`).ariaCurrent = $(name).hidden ? null : "page";
-  }
-  await VIEWS[currentView()]();
+function askForKey(reason) {
+  $("sign-in").hidden = false;
+  $("sign-in-failure").textContent = reason;
+  $("sign-in-failure").hidden = !reason;
+  $("key").select();
 }
 
-async function poll() {
+function refusalOfKey(error) {
+  if (error.status === 401) return user.key ? INVALID_KEY : "";
+  if (error.status === 400) return "The console takes the admin key or a tenant's, not the gateway's";
+  return error.message;
+}
+
+async function start(reason) {
   try {
-    await sampleMetrics();
-    if (currentView() === "overview") showOverview();
+    await identify();
   } catch (error) {
-    notify(error.message, true);
+    const isRefused = [400, 401, 403].includes(error.status);
+    showProblem("server", isRefused ? "" : `${error.message}. Trying again…`);
+    if (isRefused) return askForKey(reason || refusalOfKey(error));
+    await new Promise((resolve) => setTimeout(resolve, 1000 * RETRY_SECONDS));
+    return start(reason);
   }
-  setTimeout(poll, 1000);
-}
-
-async function start() {
-  try {
-    $("model").textContent = (await get("v1/models")).data[0].id;
-  } catch (error) {
-    $("sign-in").hidden = false;
-    if (user.key || error.status !== 401) throw error;
-    return;
-  }
+  user.signedIn = true;
   if (user.key) sessionStorage.setItem("key", user.key);
-  user.admin = await listTenants().then(() => true, () => false);
   for (const element of document.querySelectorAll("[data-admin]")) element.hidden = !user.admin;
+  $("key").value = "";
   $("sign-in").hidden = true;
   $("sign-out").hidden = !user.key;
   document.querySelector("nav").hidden = false;
-  onhashchange = guarded(showView);
-  if (user.admin) poll();
-  await showView();
+  showProblem("server", "");
+  refresh();
+  watchServer();
 }
 
-$("sign-in").onsubmit = guarded(() => ((user.key = $("key").value.trim()), start()));
-$("sign-out").onclick = () => (sessionStorage.clear(), location.reload());
-$("tenant").onchange = guarded(() => ((adaptersAfter = ""), showView()));
-guarded(start)();
+$("sign-in").onsubmit = async (event) => {
+  event.preventDefault();
+  user.key = $("key").value.trim();
+  if (/[^ -\xff]/.test(user.key)) return askForKey(INVALID_KEY); // a header cannot carry it
+  $("enter").disabled = true;
+  await start();
+  $("enter").disabled = false;
+};
+$("sign-out").onclick = () => signOut();
+
+start(sessionStorage.getItem("reason"));
+sessionStorage.removeItem("reason");

@@ -39,7 +39,11 @@ class Owner(Strict):
     tenant: str | None = None
 
 
-class OwnerPage(Owner, Page):
+class AdapterPage(Page):
+    search: str = Field("", max_length=MAX_NAME, pattern=r"^[^\x00-\x1f]*$", description="a part of the name")
+
+
+class OwnerPage(Owner, AdapterPage):
     pass
 
 
@@ -127,9 +131,9 @@ def _described(request: Request, registrations: list[Registration]) -> list[dict
 
 
 def list_adapters(request: Request) -> Response:
-    page = read_query(request, OwnerPage if is_admin_route(request) else Page)
+    page = read_query(request, OwnerPage if is_admin_route(request) else AdapterPage)
     owner = page.tenant if isinstance(page, OwnerPage) else caller_of(request).tenant.id
-    found = engine_of(request).adapters(page.after, page.limit + 1, owner)
+    found = engine_of(request).adapters(page.after, page.limit + 1, owner, search=page.search)
     data = _described(request, found[: page.limit])
     return JSONResponse({"data": data, "has_more": len(found) > page.limit})
 

@@ -50,7 +50,8 @@ _QUERIES: dict[str, type[BaseModel]] = {
     },
     **training.QUERIES,
     "/admin/audit": usage_parameters.AuditQuery,
-    **dict.fromkeys(("/v1/adapters", "/admin/tenants"), schemas.Page),
+    "/v1/adapters": adapters.AdapterPage,
+    "/admin/tenants": schemas.Page,
     **dict.fromkeys(("/admin/usage", "/v1/usage"), usage_parameters.TotalsQuery),
     **dict.fromkeys(("/admin/usage/requests", "/v1/usage/requests"), usage_parameters.RecordsQuery),
 }
