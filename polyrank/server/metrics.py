@@ -152,7 +152,8 @@ def _adapters(app: Starlette, queued: bool) -> list[str]:
 
 async def _on_own_thread(app: Starlette, write: Callable[[], bytes]) -> bytes:
     """A scrape shares no thread with any tenant's work."""
-    return await asyncio.wrap_future(app.state.workers.metrics.submit(write))
+    text: bytes = await asyncio.wrap_future(app.state.workers.metrics.submit(write))
+    return text
 
 
 async def own_metrics(app: Starlette) -> bytes:

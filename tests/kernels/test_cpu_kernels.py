@@ -153,7 +153,7 @@ def test_a_tower_s_attention(kernels, shape, scale, monkeypatch):
     assert len(calls) == 1
 
 
-@pytest.mark.parametrize("outputs", [(96, 192, 96), (101, 7), (96, 5, 200), (3,)])
+@pytest.mark.parametrize("outputs", [(96, 192, 96), (101, 7), (96, 5, 200, 7), (3,)])
 @pytest.mark.parametrize("inputs", [64, 35])
 def test_stacked_matrices_keep_their_rows_wherever_a_panel_ends(kernels, outputs, inputs):
     matrices = [torch.randn(count, inputs).to(kernels.dtype) for count in outputs]

@@ -87,7 +87,7 @@ class QuietTenant:
 
     def _probe(self, done: threading.Event) -> dict[str, list[float]]:
         """Each schema and each image is new, so no cache answers."""
-        seconds = defaultdict(list)
+        seconds: dict[str, list[float]] = defaultdict(list)
         while not seconds or not done.wait(_PAUSE_SECONDS):
             number = next(self._numbers)
             schema = schema_request({f"name{number}": {"type": "string"}, "age": {"type": "integer"}})

@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import FileResponse
 
 from polyrank.core.engine import Engine
-from polyrank.store.state import writing
+from polyrank.store.database import writing
 
 
 def _pack(engine: Engine, selector: str, owner: str | None, scratch: Path) -> FileResponse:
