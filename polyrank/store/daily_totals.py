@@ -8,7 +8,7 @@ import hashlib
 import json
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, case, delete, func, literal_column, select
+from sqlalchemy import ColumnElement, Connection, Text, case, delete, func, literal_column, select
 
 from polyrank.store.database import Database, writing
 from polyrank.store.periods import DAY_SECONDS
@@ -17,6 +17,7 @@ from polyrank.store.schema import facts, requests, tenants, usage_days
 TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 BATCH_RECORDS = 5000  # for one transaction
 
+_LARGEST_STACK = 4  # in the releases before format 3
 _LAST_TOTALLED = "usage_last_totalled"
 _FIRST_KEPT_DAY = "usage_first_kept_day"
 
@@ -31,9 +32,28 @@ def first_kept_day(connection: Connection) -> int:
     return _fact(connection, _FIRST_KEPT_DAY)
 
 
-def day_of_record(database: Database) -> ColumnElement[int]:
-    # A literal, since PostgreSQL cannot match an expression that has a parameter with its copy in GROUP BY.
-    return database.floor(requests.c.time.op("/")(literal_column(str(DAY_SECONDS))))
+def record_column(database: Database, name: str) -> ColumnElement[Any]:
+    """Returns a column of `requests`, or its `day`.
+
+    The expressions have literals, since PostgreSQL cannot match one that has a parameter with its copy in GROUP BY.
+    """
+    if name == "day":
+        return database.floor(requests.c.time.op("/")(literal_column(str(DAY_SECONDS)))).label(name)
+    if name == "version":
+        return func.coalesce(requests.c.version, _version_from_adapters(database)).label(name)
+    return requests.c[name]
+
+
+def _version_from_adapters(database: Database) -> ColumnElement[str]:
+    """Returns `version` for a record from before format 3. The last of its `adapters` are those in its `adapter`."""
+    comma = literal_column("','", Text)
+    joined = database.field_from_end(requests.c.adapters, 1, "version")
+    choices = [(requests.c.adapter.is_not(None), joined)]
+    for size in range(2, _LARGEST_STACK + 1):
+        joined = database.field_from_end(requests.c.adapters, size, "version").concat(comma).concat(joined)
+        has_that_many = requests.c.adapter.like(literal_column(f"'{','.join('_%' for _ in range(size))}'"))
+        choices.insert(0, (has_that_many, joined))
+    return case(*choices)
 
 
 def total_next_batch(database: Database) -> bool:
@@ -59,10 +79,12 @@ def total_next_batch(database: Database) -> bool:
 
 def _batch_totals(database: Database, connection: Connection, done: int) -> list[dict[str, Any]]:
     """Returns rows of `usage_days` for the batch of records after number `done`."""
-    columns = (requests.c[name] for name in ("number", "tenant", "adapter", "version", "key", *TOKENS))
+    columns = (
+        record_column(database, name) for name in ("number", "tenant", "day", "adapter", "version", "key", *TOKENS)
+    )
     created = case((requests.c.time >= tenants.c.created, tenants.c.created)).label("tenant_created")
     batch = (
-        select(*columns, day_of_record(database).label("day"), created)
+        select(*columns, created)
         .outerjoin_from(requests, tenants, tenants.c.id == requests.c.tenant)
         .where(requests.c.number > done)
         .order_by(requests.c.number)

@@ -14,7 +14,20 @@ from typing import Any
 import filelock
 import sqlalchemy
 from safetensors import SafetensorError
-from sqlalchemy import ColumnElement, Connection, Double, Engine, Integer, Table, event, func, select
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    Connection,
+    Double,
+    Engine,
+    Integer,
+    Table,
+    Text,
+    event,
+    func,
+    literal_column,
+    select,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DatabaseError, IntegrityError
 
@@ -153,6 +166,10 @@ class Database(ABC):
         """Returns an expression that rounds a positive number down to an integer."""
 
     @abstractmethod
+    def field_from_end(self, column: Column[Any], position: int, field: str) -> ColumnElement[str]:
+        """Returns an expression for the text of `column[-position][field]`, where the column has JSON lists."""
+
+    @abstractmethod
     def resume_numbering(self, connection: Connection, table: Table) -> None:
         """Makes a table's automatic numbers go on after those of rows that were inserted with their own."""
 
@@ -227,6 +244,9 @@ class Sqlite(Database):
 
     def floor(self, positive: ColumnElement[Any]) -> ColumnElement[int]:
         return sqlalchemy.cast(positive, Integer)  # SQLAlchemy's `floor` would call Python for each row
+
+    def field_from_end(self, column: Column[Any], position: int, field: str) -> ColumnElement[str]:
+        return sqlalchemy.cast(func.json_extract(column, literal_column(f"'$[#-{position}].{field}'")), Text)
 
     def resume_numbering(self, connection: Connection, table: Table) -> None:
         """Does nothing, since SQLite always goes on from the highest number."""
@@ -307,6 +327,10 @@ class Postgres(Database):
 
     def floor(self, positive: ColumnElement[Any]) -> ColumnElement[int]:
         return sqlalchemy.cast(func.floor(positive), Integer)
+
+    def field_from_end(self, column: Column[Any], position: int, field: str) -> ColumnElement[str]:
+        path = literal_column(f"'-{position}'"), literal_column(f"'{field}'")
+        return func.json_extract_path_text(column, *path, type_=Text)
 
     def resume_numbering(self, connection: Connection, table: Table) -> None:
         column = table.autoincrement_column

@@ -130,7 +130,7 @@ class Ledger:
 
     def requests(self, period: Period, after: str | None, limit: int) -> list[Row]:
         with self._reading() as snapshot:
-            return usage_queries.records(snapshot, period, after, limit)
+            return usage_queries.records(self._database, snapshot, period, after, limit)
 
     def actions(self, period: Period, after: int, limit: int) -> list[Row]:
         conditions = [*period.conditions(audit.c.tenant, audit.c.time), audit.c.id > min(after, 2**31 - 1)]

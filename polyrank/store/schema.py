@@ -122,7 +122,7 @@ requests = Table(
     Column("completion_tokens", Integer, nullable=False),
     Column("media", JSON, nullable=False),
     Column("outcome", String, nullable=False),
-    Column("version", String),  # of each name in `adapter`, joined by commas as those are
+    Column("version", String),  # of each name in `adapter`, joined likewise; null before format 3
 )
 
 # The totals of `requests` for each UTC day. They outlive records that are pruned.

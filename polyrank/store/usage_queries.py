@@ -12,7 +12,7 @@ from typing import Any
 from sqlalchemy import BigInteger, ColumnElement, Connection, Select, cast, func, select, union_all
 
 from polyrank.errors import RequestError
-from polyrank.store.daily_totals import TOKENS, day_of_record, first_kept_day, last_totalled
+from polyrank.store.daily_totals import TOKENS, first_kept_day, last_totalled, record_column
 from polyrank.store.database import Database
 from polyrank.store.periods import DAY_SECONDS, Period, date_of, day_of
 from polyrank.store.schema import keys, requests, usage_days
@@ -28,7 +28,7 @@ def totals(database: Database, snapshot: Connection, period: Period, by: Sequenc
     names = ("tenant", *by)
     parts = [_whole_days(period, names)]
     for conditions in _other_records(snapshot, period):
-        columns = [day_of_record(database).label(name) if name == "day" else requests.c[name] for name in names]
+        columns = [record_column(database, name) for name in names]
         sums = (func.sum(requests.c[name]).label(name) for name in TOKENS)
         parts.append(select(*columns, func.count().label("requests"), *sums).where(*conditions).group_by(*columns))
     union = union_all(*parts).subquery()
@@ -74,7 +74,7 @@ def _other_records(snapshot: Connection, period: Period) -> list[list[ColumnElem
     return runs
 
 
-def records(snapshot: Connection, period: Period, after: str | None, limit: int) -> list[Row]:
+def records(database: Database, snapshot: Connection, period: Period, after: str | None, limit: int) -> list[Row]:
     """Returns usage records in the order in which their requests ended.
 
     The cursor `after` is a record's id, because its number would reveal how much traffic other tenants have.
@@ -87,7 +87,7 @@ def records(snapshot: Connection, period: Period, after: str | None, limit: int)
         if kept:
             raise RequestError(f"No record has that id. Those before {date_of(kept)} have been pruned", "after")
         return []
-    columns = (column for column in requests.c if column.name != "number")
+    columns = (record_column(database, column.name) for column in requests.c if column.name != "number")
     query = select(*columns).where(*_in_period(period)).order_by(requests.c.number)
     first_day = None if period.start is None else day_of(period.start)
     last_day = None if period.end is None else math.ceil(period.end / DAY_SECONDS) - 1

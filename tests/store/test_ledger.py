@@ -122,6 +122,18 @@ def test_pruning_keeps_totals_and_says_what_it_can_no_longer_answer(books, monke
         books.ledger.requests(Period(), next(row["id"] for row in records if row["time"] < kept_from), 10)
 
 
+@both_kinds
+def test_records_from_before_format_3_get_their_versions_from_their_adapters(books):
+    adapters = [{"name": name, "version": version} for version, name in enumerate(["image", *"abcd"], 8)]
+    expected = {None: None, "a": "9", "a,b": "9,10", "a,b,c": "9,10,11", "a,b,c,d": "9,10,11,12"}
+    records = [record("t", TODAY, adapter=name, adapters=adapters[:size]) for size, name in enumerate(expected, 1)]
+    write_records(books.database, records)
+    for _ in range(2):
+        for rows in books.ledger.usage(Period(), ["adapter", "version"]), books.ledger.requests(Period(), None, 9):
+            assert {row["adapter"]: row["version"] for row in rows} == expected
+        books.ledger.total_and_prune()
+
+
 def test_numbers_are_not_used_again_once_every_record_is_old(books):
     records = [record("a", TODAY - 9 * DAY_SECONDS) for _ in range(3)]
     write_records(books.database, records)
@@ -194,7 +206,7 @@ def test_a_query_that_is_too_long_or_too_large_is_refused(books, monkeypatch):
     endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n"
     with monkeypatch.context() as patch:
         patch.setattr(ledger_module, "READ_SECONDS", 0.02)
-        patch.setattr(usage_queries, "records", lambda snapshot, *_: snapshot.exec_driver_sql(endless).all())
+        patch.setattr(usage_queries, "records", lambda _, snapshot, *rest: snapshot.exec_driver_sql(endless).all())
         with pytest.raises(RequestError, match="takes more than"):
             books.ledger.requests(Period(), None, 1)
     assert len(books.ledger.usage(Period("a"))) == 1
