@@ -102,6 +102,23 @@ def test_a_captured_product_rounds_each_row_under_a_scale_of_its_own(triton, dty
         assert_near(row, expected, dtype)
 
 
+def test_a_float16_product_without_a_bias_is_not_written_as_bfloat16(triton, monkeypatch):
+    """pytorch#187569: that is what torch's CUTLASS kernel does, which serves an L4, or an H100 before CUDA 12.9."""
+    scaled_mm = torch._scaled_mm
+
+    def like_cutlass(a, b, a_scales, b_scales, bias, *, out_dtype, out):
+        written = torch.bfloat16 if bias is None else bias.dtype
+        out.view(written).copy_(scaled_mm(a, b, a_scales, b_scales, bias, out_dtype=written))
+
+    monkeypatch.setattr(torch, "_scaled_mm", like_cutlass)
+    kernels = triton(torch.float16)
+    matrix = random_quantised(FP8, 16, 32, 32)
+    x = noise(kernels, 2, 32)
+    out = noise(kernels, 2, 16)
+    kernels.linear(out, x, kernels.with_fp8_activations(kernels.pack_quantised(matrix)), None)
+    assert_near(out, exact(rounded_rows(x)) @ exact(matrix.dequantised()).T, torch.float16)
+
+
 def test_fp8_activations_are_refused_where_torch_has_no_such_product(triton):
     for kernels, cause in (triton(torch.float16, has_fp8=False), "capability 8.9"), (triton(torch.float32), "--dtype"):
         with pytest.raises(ConfigError, match=cause):

@@ -58,6 +58,9 @@ class LinearLauncher(Launcher):
         scales = self._scratch(len(x), 1, dtype=torch.float32)
         block = min(4 * ROW_BLOCK, power_of_two(weight.inputs))
         self.launch(fp8.round_rows, (len(x),), codes, scales, x, WIDTH=weight.inputs, BLOCK=block, num_warps=8)
+        if bias is None and out.dtype == torch.float16:
+            # torch's CUTLASS kernel takes its output type from the bias. Without one, it would write bfloat16's bits.
+            bias = out.new_zeros(weight.outputs)
         torch._scaled_mm(
             codes.view(FP8), weight.data.T, scales, weight.scales.view(1, -1), bias, out_dtype=out.dtype, out=out
         )
