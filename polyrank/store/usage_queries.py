@@ -26,7 +26,7 @@ Row = dict[str, Any]
 def totals(database: Database, snapshot: Connection, period: Period, by: Sequence[str]) -> list[Row]:
     """Returns the period's totals for each tenant, divided by any of `day`, `adapter`, `version` and `key`."""
     names = ("tenant", *by)
-    parts = [_whole_days(period, names)]
+    parts: list[Select[*tuple[Any, ...]]] = [_whole_days(period, names)]
     for conditions in _other_records(snapshot, period):
         columns = [record_column(database, name) for name in names]
         sums = (func.sum(requests.c[name]).label(name) for name in TOKENS)
@@ -46,7 +46,7 @@ def totals(database: Database, snapshot: Connection, period: Period, by: Sequenc
     return rows
 
 
-def _whole_days(period: Period, names: Sequence[str]) -> Select[Any]:
+def _whole_days(period: Period, names: Sequence[str]) -> "Select[*tuple[Any, ...]]":
     conditions = _of_tenant(period)
     if period.start is not None:
         conditions.append(usage_days.c.day >= math.ceil(period.start / DAY_SECONDS))

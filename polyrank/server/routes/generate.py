@@ -1,5 +1,6 @@
 """vLLM's route for rollouts, which takes token ids and returns token ids."""
 
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from pydantic import Field, StrictInt, model_validator
@@ -55,7 +56,7 @@ class GenerateReply(Reply):
     def prepare(self) -> None:
         self._chunks_repeat = False  # each has its own token ids
 
-    def _envelope(self, kind: str, choices: list[Json], first: bool) -> Json:
+    def _envelope(self, kind: str, choices: Iterable[Json], first: bool) -> Json:
         request_id = self._body.request_id or self._head["id"]
         scores = self._prompt_logprobs(self._results[0])
         return super()._envelope(kind, choices, first) | {"request_id": request_id, **scores}
