@@ -12,6 +12,7 @@ import torch
 import triton
 
 from polyrank import ConfigError, Engine, Request, SamplingParams
+from polyrank.core.worker.model_runner import ModelRunner
 from polyrank.errors import UnavailableError
 from polyrank.kernels.cuda import GraphRecorder
 from polyrank.kernels.triton import TritonKernels
@@ -291,7 +292,13 @@ def serve_with_the_general_model(model, adapter):
 def sleep_and_wake_up(model, adapter):
     """A trainer takes all the memory in between, and has not let go of it at the first call to wake up."""
     seen = {}
-    with _without_the_collector(), Engine(model, kv_cache_memory_bytes=64 << 20, self_check=False, **_SMALL) as engine:
+    options = _SMALL | {"max_num_seqs": 1, "kv_cache_memory_bytes": 64 << 20, "self_check": False}
+    with (
+        _without_the_collector(),
+        mock.patch.object(TritonKernels, "token_buckets", ()),  # each pass takes the interpreter long
+        mock.patch.object(ModelRunner, "_compile_kernels"),
+        Engine(model, **options) as engine,
+    ):
         engine.add_adapter("A", adapter)
         engine.batch([greedy([7, 8, 9], "A", 1)])
         seen["awake"] = counts.now()
