@@ -4,6 +4,7 @@ import contextlib
 import re
 import shutil
 import zipfile
+from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -58,6 +59,7 @@ def tab():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=[*flags, "--disable-gpu"])
         yield browser.new_page(reduced_motion="reduce")
+        browser.close()
 
 
 @pytest.fixture
@@ -159,9 +161,10 @@ def test_an_operator_runs_a_canary(page, server, vlm, tmp_path):
     assert engine.adapter(MARKUP).traffic == {"1": 90, "2": 10}
     expect(page.locator("#versions tbody tr")).to_contain_text(["in the split10%", "current90%"])
 
-    client.upload("A", vlm.adapters["B"]).raise_for_status()
-    for model, tokens in (f"{MARKUP}@1", 2), (f"{MARKUP}@1", 4), (f"{MARKUP}@2", 7), ("A", 1):
+    for model, tokens in (f"{MARKUP}@1", 2), (f"{MARKUP}@1", 4), (f"{MARKUP}@2", 7):
         client.ask(model=model, max_tokens=tokens).raise_for_status()
+    client.upload(quote(MARKUP), vlm.adapters["B"]).raise_for_status()  # its own namesake must not count
+    client.ask(model=MARKUP).raise_for_status()
     confirm(page, version_row(page, 2), "Promote")
     assert engine.adapter(MARKUP).version == 2 and engine.adapter(MARKUP).traffic is None
     seconds = re.compile(r"[\d.]+ m?s")
@@ -224,7 +227,14 @@ def test_an_operator_manages_a_tenant_its_limits_and_its_keys(page, server):
     assert client.ask().status_code == 403
     press(page, "Resume")
     expect(page.get_by_role("status")).to_have_text("acme is resumed")
-    confirm(page, page, "Revoke")
+    press(page, "Make a key")
+    page.get_by_label("Its other keys").select_option(label="expire in an hour")
+    submit(page)
+    press(page, "Done")
+    old, new = sorted(stored()["keys"], key=lambda key: key["created"])
+    assert old["expires"] - new["created"] == pytest.approx(3600, abs=60) and new["expires"] is None
+    expect(page.locator("#keys tbody tr")).to_have_count(2)
+    confirm(page, page.locator("#keys tr", has_text="billing"), "Revoke")
     assert client.ask().status_code == 401
     press(page, "Remove")
     submit(page, {"Type its id to confirm": "acm"}, refusal="not acme")
@@ -299,7 +309,7 @@ def test_a_tenant_rolls_out_its_own_adapter_on_a_phone(page, server, vlm):
     assert "mine" not in page.locator("main").text_content()
 
 
-def test_the_page_says_when_the_server_is_gone_and_recovers(page, server):
+def test_the_page_says_when_the_server_is_gone_and_recovers(page, server, monkeypatch):
     client = tenant(server.http, "watched")
     visit(page, server, "overview")
     expect(page.locator("nav")).to_be_visible()
@@ -329,6 +339,8 @@ def test_the_page_says_when_the_server_is_gone_and_recovers(page, server):
     requests = page.locator(".plot", has_text="Requests")
     expect(requests.locator("path.line-0")).to_have_attribute("d", re.compile("M.*M"))  # the line has a gap
     expect(requests.locator(".times span")).to_have_text([re.compile(r"\d\d:\d\d:\d\d")] * 3)
+    monkeypatch.setattr(type(server.engine), "healthy", False)
+    expect(page.locator("#status")).to_have_text("Engine stopped")
 
 
 def test_the_playground_asks_several_adapters_about_one_picture(page, server, vlm, tmp_path):

@@ -26,8 +26,8 @@ function servingSummary({ version, current, traffic, suspended_by }) {
   if (!current) return badge("only staged", "warning");
   if (!traffic) return together(`version ${version}`, suspended_by && badge("suspended", "bad"));
   const total = sum(Object.values(traffic));
-  const shares = Object.entries(traffic).map(([number, weight]) => `${percent(weight / total)} to ${number}`);
-  return badge(`split: ${shares.join(", ")}`, "warning");
+  const shares = Object.entries(traffic).map(([served, weight]) => `version ${served}: ${finePercent(weight / total)}`);
+  return together(shares.map((share) => badge(share, "warning")));
 }
 
 const ADAPTER_COLUMNS = [
@@ -38,7 +38,7 @@ const ADAPTER_COLUMNS = [
   { title: "Serving", cell: servingSummary },
   { title: "Tier", cell: ({ tier }) => badge(tier, TIER_TONES[tier]) },
   { title: "Rank", numeric: true, cell: ({ rank }) => rank },
-  { title: "Size", numeric: true, cell: ({ size }) => mebibytes(size) },
+  { title: "Size", numeric: true, cell: ({ size }) => byteSize(size) },
   { title: "Added", cell: ({ created }) => date(created) },
 ];
 
@@ -58,6 +58,7 @@ function registration({ files, source, subfolder, expert_layout, staged }) {
 // With `name`, it adds a version of that adapter.
 function openUpload(tenant, name) {
   const sources = user.admin ? "a hub id, an S3 URL or a folder on the server" : "a public hub id";
+  const staged = input("staged", { type: "checkbox", checked: Boolean(name) });
   openDialog({
     title: `${name ? `Add a version of ${name}` : "Add an adapter"}${audience(tenant)}`,
     verb: "Add",
@@ -70,13 +71,13 @@ function openUpload(tenant, name) {
         field("Subfolder of the source", input("subfolder")),
         field("Expert layout", input("expert_layout", { placeholder: "only if the server asks for one" })),
       ),
-      tick("Stage it: it serves only once promoted or given a share", input("staged", { type: "checkbox", checked: !!name })),
+      tick("Stage it: it serves only once promoted or given a share", staged),
     ],
     async work(controls) {
       const path = adapterPath(name ?? controls.adapter.value.trim());
       const added = await send("PUT", path, { query: ownerQuery(tenant), ...registration(controls) });
-      const state = added.current ? "serving" : "staged";
-      await changed(`Version ${added.version} of ${added.name} is ${state}${audience(tenant)}`, added.notices.join(". "));
+      const outcome = `Version ${added.version} of ${added.name} is ${added.current ? "serving" : "staged"}`;
+      await changed(outcome + audience(tenant), added.notices.join(". "));
     },
   });
 }

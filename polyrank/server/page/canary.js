@@ -37,13 +37,14 @@ async function resultsFromRecords({ name, versions }) {
       seconds: sum(completed.map((record) => record.seconds)),
     };
   });
-  return { rows, period: has_more ? `in your first ${number(MOST_RECORDS)} requests of the last hour` : "in the last hour" };
+  const period = has_more ? `in your first ${number(MOST_RECORDS)} requests of the last hour` : "in the last hour";
+  return { rows, period };
 }
 
 const loadResults = (adapter) => (user.admin ? resultsFromMetrics : resultsFromRecords)(adapter);
 
 function resultsTable({ rows }) {
-  const share = (count, row) => percent(count / row.requests);
+  const share = (count, row) => finePercent(count / row.requests);
   const failures = (row) => make("span", { className: row.failed ? "failed" : "" }, share(row.failed, row));
   const columns = [
     { title: "Version", cell: (row) => `Version ${row.version}` },

@@ -18,7 +18,8 @@ const together = (...children) => make("span", { className: "together" }, ...chi
 
 const number = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
 const percent = (share) => `${number(100 * share)}%`;
-const mebibytes = (bytes) => `${number(bytes / MIB)} MiB`;
+const finePercent = (share) => share.toLocaleString("en", { style: "percent", maximumFractionDigits: 2 });
+const byteSize = (bytes) => (bytes < MIB ? `${number(bytes / 1024)} KiB` : `${number(bytes / MIB)} MiB`);
 const duration = (seconds) => (seconds < 1 ? `${number(1000 * seconds)} ms` : `${number(seconds)} s`);
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const clock = (milliseconds) => new Date(milliseconds).toLocaleTimeString("en-GB");
@@ -51,5 +52,5 @@ function table(columns, rows, textIfEmpty) {
 }
 
 function figure(title, ...value) {
-  return make("div", { className: "card" }, quiet(title), make("div", { className: "figure" }, ...value));
+  return make("div", { className: "card summary" }, quiet(title), make("div", { className: "figure" }, ...value));
 }

@@ -2,7 +2,7 @@
 const EXPIRIES = { "stay valid": "", "expire in a day": 86400, "expire in an hour": 3600, "expire now": 0 };
 
 const keysPath = (tenant) => `${tenantPath(tenant.id)}/keys`;
-const labelField = (value = "") => field("Label", input("label", { value, maxLength: 200, placeholder: "what it is for" }));
+const labelField = (value = "") => field("Label", input("label", { value, maxLength: 200 }));
 const labelOf = (controls) => controls.label.value.trim() || null;
 
 function showSecret(tenant, key) {

@@ -24,7 +24,7 @@ async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   while (true) {
-    const { done, value } = await reader.read().catch(() => ({ done: true })); // the caller sees that the end is missing
+    const { done, value } = await reader.read().catch(() => ({ done: true })); // the caller notices a missing end
     if (done) return;
     const whole = (rest + value).split("\n\n");
     rest = whole.pop();
@@ -75,7 +75,8 @@ async function answerInTurn(queue, request, options) {
   while (queue.length) {
     const card = queue.shift();
     const ending = await streamAnswer(card, request, options).catch((error) => {
-      return options.signal.aborted ? badge("Stopped", "warning") : make("span", { className: "failed" }, error.message);
+      if (options.signal.aborted) return badge("Stopped", "warning");
+      return make("span", { className: "failed" }, error.message);
     });
     card.foot.replaceChildren(ending);
     card.foot.classList.remove("waiting");

@@ -1,4 +1,4 @@
-// One adapter: its versions, and the steps of a rollout. Each action takes its tenant from the record that is on screen.
+// One adapter: its versions, and the steps of a rollout. Each action takes its tenant from the record on screen.
 const STATUSES = { staged: ["staged", "warning"], promoted: ["served before"], rolled_back: ["rolled back"] };
 const MOST_COMPARED = 4;
 
@@ -41,7 +41,7 @@ function openSplit(adapter) {
   });
 }
 
-// `action` is "/promote" or "/rollback". It names the version, so it does what the dialog says even on a stale page.
+// `action` is "/promote" or "/rollback". It names the version, so even a stale page does what its dialog says.
 function makeCurrentButton(verb, action, adapter, version) {
   return confirmingButton(verb, {
     title: `Serve version ${version} of ${adapter.name}${audience(adapter.tenant)}?`,
@@ -125,15 +125,15 @@ function versionBadges(version) {
 
 function versionsTable(adapter) {
   const shares = sharesOf(adapter);
-  const share = ({ version }) => together(make("meter", { value: shares.get(version) }), percent(shares.get(version)));
+  const traffic = (share) => together(make("meter", { value: share }), finePercent(share));
   const origin = ({ created, rank, size, digest, source }) => make("div", { title: `From ${source}` },
     make("div", {}, date(created)),
-    quiet(`rank ${rank} · ${mebibytes(size)} · ${digest.slice(0, 8)}`),
+    quiet(`rank ${rank} · ${byteSize(size)} · ${digest.slice(0, 8)}`),
   );
   const columns = [
     { title: "Version", cell: ({ version }) => `Version ${version}` },
     { title: "State", cell: versionBadges },
-    { title: "Traffic", cell: share },
+    { title: "Traffic", cell: ({ version }) => traffic(shares.get(version)) },
     { title: "Added", cell: origin },
     { title: "", cell: (version) => versionActions(adapter, version) },
   ];

@@ -48,7 +48,10 @@ function settingsFields(tenant) {
   const weight = { type: "number", min: 0.001, max: 1000, step: "any", required: true, defaultValue: tenant.weight };
   const sharing = { required: true, pattern: "boundaries|private|group:.+", defaultValue: tenant.sharing };
   return [
-    make("div", { className: "fields" }, field("Weight", input("weight", weight)), field("Sharing", input("sharing", sharing))),
+    make("div", { className: "fields" },
+      field("Weight", input("weight", weight)),
+      field("Sharing", input("sharing", sharing)),
+    ),
     hint("Weight sets its share of a busy engine. Sharing of cached work is boundaries, private or group:NAME."),
     make("div", { className: "fields" }, LIMITS.map((limit) => limitField(tenant, limit))),
   ];

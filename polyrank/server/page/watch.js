@@ -20,7 +20,13 @@ async function checkServer() {
     addSample(metrics);
     return valuesOf(metrics, "healthy").every(Boolean);
   }
-  return get("health", {}, { signal }).then(() => true, (error) => (error.status === 503 ? false : Promise.reject(error)));
+  try {
+    await get("health", {}, { signal });
+    return true;
+  } catch (error) {
+    if (error.status === 503) return false;
+    throw error;
+  }
 }
 
 async function watchServer() {
