@@ -5,6 +5,7 @@ import asyncio
 import dataclasses
 import json
 import os
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -238,6 +239,7 @@ def _bench_neighbours(arguments: argparse.Namespace) -> None:
     from polyrank.bench.neighbours.measure import failures, measure, table
     from polyrank.bench.serving.client import BenchError
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its server is ended too
     report = measure(arguments.only, arguments.seconds, arguments.engine_process)
     _show(arguments, report, table)
     if failed := failures(report):

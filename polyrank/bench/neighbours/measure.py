@@ -55,10 +55,12 @@ def measure(only: Sequence[str] | None, seconds: float, engine_process: str) -> 
         tenant.during(partial(time.sleep, 0.5))  # to warm up
         control = tenant.during(partial(time.sleep, 2 * seconds))
         for name, case in cases.items():
-            logger.info("Measuring %s", name)
             start = time.monotonic()
             figures[name] = tenant.during(partial(_run, case, case.build(noisy), seconds, admin))
             figures[name]["seconds"] = time.monotonic() - start
+            logger.info(
+                "%s took %.1f s, with a gap of %.3f s", name, figures[name]["seconds"], figures[name]["gap_seconds"]
+            )
         exit_seconds = _time_the_exit(process, noisy.client)
     for name, measured in figures.items():
         measured["missed"] = missed_targets(measured, control, CASES[name].budget)
