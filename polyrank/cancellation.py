@@ -4,7 +4,7 @@ A thread cannot be interrupted, so long work calls `checkpoint` between its piec
 """
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,6 +23,7 @@ class Cancellation:
 
     def __init__(self) -> None:
         self.requested = False
+        self.on_check: Callable[[float], None] | None = None
         self._deadline = 0.0
 
     @contextmanager
@@ -38,7 +39,10 @@ class Cancellation:
     def check(self) -> None:
         if self.requested:
             raise CancelledError
-        if time.thread_time() > self._deadline:
+        thread_time = time.thread_time()
+        if self.on_check:
+            self.on_check(thread_time)
+        if thread_time > self._deadline:
             raise RequestError(f"Handling it takes more than the limit of {JOB_SECONDS} s of processor time")
 
 
@@ -49,6 +53,13 @@ def checkpoint() -> None:
     """Raises if this thread's job is to stop. Outside a job it does nothing."""
     if cancellation := _current.get():
         cancellation.check()
+
+
+def on_checkpoints(function: Callable[[float], None]) -> None:
+    """Has each later checkpoint of this thread's job call a function, with the thread's processor time."""
+    cancellation = _current.get()
+    assert cancellation
+    cancellation.on_check = function
 
 
 def is_job() -> bool:

@@ -231,7 +231,8 @@ def _add_bench_neighbours(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_bench_neighbours)
     parser.add_argument("--only", nargs="+", metavar="CASE", help="default: all")
     parser.add_argument("--seconds", type=float, default=2, help="the least for which a case is repeated")
-    parser.add_argument("--engine-process", choices=("auto", "on", "off"), default="auto")
+    parser.add_argument("--engine-process", choices=("auto", "on", "off"), default="auto", help="the server's flag")
+    parser.add_argument("--max-num-batched-tokens", type=positive, metavar="N", help="the server's flag")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
 
 
@@ -239,8 +240,14 @@ def _bench_neighbours(arguments: argparse.Namespace) -> None:
     from polyrank.bench.neighbours.measure import failures, measure, table
     from polyrank.bench.serving.client import BenchError
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its server is ended too
-    report = measure(arguments.only, arguments.seconds, arguments.engine_process)
+    flags = [f"--engine-process={arguments.engine_process}"]
+    if arguments.max_num_batched_tokens:
+        flags.append(f"--max-num-batched-tokens={arguments.max_num_batched_tokens}")
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is ended too
+    try:
+        report = measure(arguments.only, arguments.seconds, flags)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     _show(arguments, report, table)
     if failed := failures(report):
         raise BenchError(f"These missed a target: {', '.join(failed)}")

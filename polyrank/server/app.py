@@ -49,7 +49,7 @@ from polyrank.server.routes.anthropic import messages
 from polyrank.server.routes.openai import inference
 from polyrank.server.routes.responses import create
 from polyrank.server.vllm_metrics import VllmMetrics
-from polyrank.server.work import ReleaseBodies, Workers, share_handlers
+from polyrank.server.work import CountLoads, Workers, share_handlers
 from polyrank.tenants.budgets import Budgets
 from polyrank.tenants.shared_quotas import SharedQuotas
 
@@ -118,7 +118,7 @@ def create_app(
             Middleware(RequireKeys, keys),
             Middleware(Audit),
             Middleware(BodyDeadline),
-            Middleware(ReleaseBodies),
+            Middleware(CountLoads),
         ],
         exception_handlers=dict.fromkeys((PolyrankError, HTTPException, ClientDisconnect, Exception), error_response),
         lifespan=peers.following,

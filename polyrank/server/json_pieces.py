@@ -87,8 +87,11 @@ class _Parser:
     def _string(self) -> str:
         data = self._data
         self._take(b'"')
-        pieces = []
-        while data[self._at : self._at + 1] != b'"':
+        text = ""
+        while True:
+            if data[self._at : self._at + 1] == b'"':
+                self._at += 1
+                return text
             checkpoint()
             end = data.find(b'"', self._at, self._at + PIECE_BYTES)
             if end < 0:
@@ -99,10 +102,9 @@ class _Parser:
                 end -= 1
             if end == self._at:
                 raise self._error("an unfinished string or character")
-            pieces.append(self._native(b'"%s"' % data[self._at : end]))
+            # CPython grows a local string in place, in a loop of this form. A join would copy it all in one call.
+            text += self._native(b'"%s"' % data[self._at : end])
             self._at = end
-        self._at += 1
-        return "".join(pieces)
 
     def _container(self, depth: int) -> Any:
         if depth > _MOST_DEPTH:

@@ -194,7 +194,7 @@ class TokenizeBody(Selecting, Conversing):
 
 
 class DetokenizeBody(Selecting):
-    tokens: Items[Annotated[StrictInt, Field(ge=0, lt=1 << 31)]]
+    tokens: Items[StrictInt]
 
 
 class PoolingBody(Selecting):

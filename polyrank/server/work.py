@@ -5,9 +5,9 @@ cancelled, and the request stays open until it has.
 """
 
 import inspect
-from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from polyrank.cancellation import checkpoint
 from polyrank.errors import LimitError
 from polyrank.fairness import FairExecutor, Share
+from polyrank.server.pacing import Pacer
 
 Value = TypeVar("Value")
 
@@ -27,15 +28,24 @@ MOST_OPEN_BODY_BYTES = 1 << 30  # of all of a tenant's open requests, apart from
 BATCH_BYTES = 1 << 18
 
 
+@dataclass
+class _Load:
+    """What one tenant's open requests take."""
+
+    pacer: Pacer
+    requests: int = 0
+    body_bytes: int = 0
+
+
 class Workers:
-    """One server's threads, and the memory that each tenant's open requests take."""
+    """One server's threads, and the load of each tenant that has a request open."""
 
     def __init__(self) -> None:
         # Parsing and formatting need the GIL, so a second thread would gain a tenant nothing.
         self.json = FairExecutor(4, "json", per_tenant=1)
         self.handlers = FairExecutor(32, "handler", per_tenant=2)
         self.metrics = ThreadPoolExecutor(1, "polyrank-metrics")
-        self.body_bytes: Counter[str] = Counter()
+        self.loads: dict[str, _Load] = {}
 
 
 def _share_of(request: Request) -> Share:
@@ -57,7 +67,8 @@ async def in_worker(request: Request, function: Callable[..., Value], *arguments
     if not large:
         return function(*arguments)
     workers: Workers = request.app.state.workers
-    return await workers.json.run(_share_of(request), function, *arguments)
+    share = _share_of(request)
+    return await workers.json.run(share, workers.loads[share.name].pacer.run, function, *arguments)
 
 
 def _next_batch(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
@@ -95,28 +106,33 @@ async def _handle(handler: Callable[[Request], Response], request: Request) -> R
 
 def count_body_bytes(request: Request, size: int) -> None:
     """Counts a part of a body against its tenant, until the request ends."""
-    tenant = _share_of(request).name
-    held = request.app.state.workers.body_bytes
-    if held[tenant] + size > MOST_OPEN_BODY_BYTES:
+    load = request.app.state.workers.loads[_share_of(request).name]
+    if load.body_bytes + size > MOST_OPEN_BODY_BYTES:
         message = f"The bodies of the tenant's open requests come to more than {MOST_OPEN_BODY_BYTES:,} bytes"
         raise LimitError(message, {"retry-after": "1"}, "body_bytes")
-    held[tenant] += size
+    load.body_bytes += size
     request.state.body_bytes += size
 
 
-class ReleaseBodies:
-    """Middleware that ends the counting of a request's body."""
+class CountLoads:
+    """Middleware that counts each request in its tenant's load."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] != "http" or "caller" not in scope["state"]:
             return await self._app(scope, receive, send)
         request = Request(scope)
         request.state.body_bytes = 0
+        tenant = _share_of(request).name
+        loads = request.app.state.workers.loads
+        load = loads.get(tenant) or loads.setdefault(tenant, _Load(Pacer(lambda: len(loads) > 1)))
+        load.requests += 1
         try:
             return await self._app(scope, receive, send)
         finally:
-            if request.state.body_bytes:
-                count_body_bytes(request, -request.state.body_bytes)
+            load.body_bytes -= request.state.body_bytes
+            load.requests -= 1
+            if not load.requests:
+                del loads[tenant]

@@ -4,13 +4,14 @@ import json
 import socket
 import threading
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import pytest
 
 from polyrank import cancellation
 from polyrank.core.frontend import sizes
 from polyrank.core.frontend.prompt import PromptBuilder
-from polyrank.server import billing, connections, http, work
+from polyrank.server import billing, connections, http, pacing, work
 from polyrank.server.routes.anthropic.replies import MessageWriter
 from polyrank.server.routes.openai.replies import CompletionReply
 from polyrank.server.routes.responses.replies import ResponseWriter
@@ -252,3 +253,26 @@ def test_at_the_limit_of_connections_the_largest_group_gives_way(engine, monkeyp
         assert len(held) == 6
         idle[1].sendall(b"GET /health HTTP/1.0\r\n\r\n")
         assert rest_of(idle[1]).startswith(b"HTTP/1.1 200")
+
+
+@pytest.mark.parametrize("others", [False, True])
+def test_long_work_gets_a_third_of_the_time_only_while_others_are_served(monkeypatch, others):
+    clock = SimpleNamespace(worked=0.0, slept=0.0)
+
+    def sleep(seconds):
+        clock.slept += seconds
+
+    def compute(milliseconds):
+        for _ in range(milliseconds):
+            clock.worked += 0.001
+            cancellation.checkpoint()
+
+    fake = SimpleNamespace(thread_time=lambda: clock.worked, monotonic=lambda: clock.worked + clock.slept, sleep=sleep)
+    monkeypatch.setattr(pacing, "time", fake)
+    monkeypatch.setattr(cancellation, "time", fake)
+    pacer = pacing.Pacer(lambda: others)
+    with cancellation.Cancellation().watching():
+        pacer.run(compute, 20)
+        assert not clock.slept
+        pacer.run(compute, 5000)
+    assert clock.slept == pytest.approx(2 * clock.worked * others, rel=0.01)

@@ -40,14 +40,14 @@ _END_SECONDS = 60  # for the noisy tenant's requests to end, once its client has
 _POLL_SECONDS = 0.05
 
 
-def measure(only: Sequence[str] | None, seconds: float, engine_process: str) -> Report:
-    """Runs the control, and each case for at least `seconds`."""
+def measure(only: Sequence[str] | None, seconds: float, flags: Sequence[str]) -> Report:
+    """Runs the control, and each case for at least `seconds`. The server is given `flags`."""
     if unknown := sorted(set(only or ()) - CASES.keys()):
         raise BenchError(f"There is no case {unknown[0]!r}. These exist: {', '.join(CASES)}")
     cases = {name: case for name, case in CASES.items() if not only or name in only}
     raise_file_limit()
     figures = {}
-    with tempfile.TemporaryDirectory(prefix="polyrank-") as scratch, _server(Path(scratch), engine_process) as started:
+    with tempfile.TemporaryDirectory(prefix="polyrank-") as scratch, _server(Path(scratch), flags) as started:
         process, admin, noisy, quiet = started
         tenant = QuietTenant(quiet, admin, psutil.Process(process.child.pid))
         if _FIRST in cases:
@@ -65,7 +65,7 @@ def measure(only: Sequence[str] | None, seconds: float, engine_process: str) -> 
     for name, measured in figures.items():
         measured["missed"] = missed_targets(measured, control, CASES[name].budget)
     return {
-        "engine_process": engine_process,
+        "flags": list(flags),
         "control": control,
         "cases": figures,
         "exit_seconds": exit_seconds,
@@ -97,6 +97,7 @@ def _run(case: Case, action: Action, seconds: float, admin: Client) -> None:
     action()
     while case.repeats and time.monotonic() < deadline:
         action()
+    time.sleep(max(0, deadline - time.monotonic()))
     deadline = time.monotonic() + _END_SECONDS
     while any(request["tenant"] == "noisy" for request in admin.get("/admin/requests")["data"]):
         if time.monotonic() > deadline:
@@ -118,7 +119,7 @@ def _time_the_exit(process: Process, client: Client) -> float:
 
 
 @contextmanager
-def _server(folder: Path, engine_process: str) -> Iterator[tuple[Process, Client, Noisy, Client]]:
+def _server(folder: Path, flags: Sequence[str]) -> Iterator[tuple[Process, Client, Noisy, Client]]:
     """Yields the process, and the clients of the operator, the noisy tenant and the quiet one."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
@@ -127,7 +128,7 @@ def _server(folder: Path, engine_process: str) -> Iterator[tuple[Process, Client
     fixtures.write_adapters(model, folder)
     fixtures.write_config(folder / "config.yaml", model, {"noisy": noisy.key, "quiet": quiet.key}, admin.key)
     command: list[Any] = [sys.executable, "-m", "polyrank", "serve", "--config", folder / "config.yaml", "--port", port]
-    command += ["--state-dir", folder / "state", "--drain-seconds", _DRAIN_SECONDS, "--engine-process", engine_process]
+    command += ["--state-dir", folder / "state", "--drain-seconds", _DRAIN_SECONDS, *flags]
     command += ["--lora-modules", *(f"{name}={folder / name}" for name in fixtures.OWN_TOKENIZERS)]
     log = Path(tempfile.mkdtemp(prefix="polyrank-neighbours-")) / "log"  # kept after a failure
     with closing(Process(command, log)) as process:

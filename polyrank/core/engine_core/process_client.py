@@ -24,6 +24,7 @@ from polyrank.core.engine_core.client import CoreClient
 from polyrank.core.engine_core.core import CoreInfo, CoreStats
 from polyrank.core.engine_core.messages import Call, Handle, StepOutputs
 from polyrank.core.engine_core.outputs import OutputSink
+from polyrank.core.scheduler.output import Token
 from polyrank.core.scheduler.sequence import Report, Sequence
 from polyrank.core.scheduler.watchdog import Watchdog
 from polyrank.core.worker.trace import save_trace
@@ -217,11 +218,15 @@ class ProcessClient(CoreClient):
             weakref.finalize(value, self._commands.put, (None, "drop", (number,))).atexit = False
         return answer.set_result(value)
 
-    def _on_outputs(self, outputs: StepOutputs, reports: dict[int, Report]) -> None:
-        for number, report in reports.items():
+    def _on_scores(self, number: int, scores: list[Token]) -> None:
+        submitted = self._submitted.get(number)
+        if submitted and submitted.report.scores is not None:
+            submitted.report.scores += scores
+
+    def _on_outputs(self, outputs: StepOutputs, starts: dict[int, float | None]) -> None:
+        for number, started in starts.items():
             if submitted := self._submitted.get(number):
-                for field in dataclasses.fields(report):
-                    setattr(submitted.report, field.name, getattr(report, field.name))
+                submitted.report.started = started
         for output in outputs.others:
             if output.finish:
                 self._submitted.pop(output.sequence, None)

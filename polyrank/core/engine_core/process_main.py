@@ -81,6 +81,7 @@ class CoreServer:
         self._closing = threading.Event()
         self._status_lock = threading.Lock()  # so that an older status does not follow a newer one
         self._reports: dict[int, Report] = {}  # of the sequences that have had no output yet
+        self._scores_sent: dict[int, int] = {}  # of those that want their prompts' scores
 
     def run(self) -> None:
         """Loads the model, and reports the core's status until it is to close."""
@@ -121,6 +122,7 @@ class CoreServer:
 
     def submit(self, sequences: list[Sequence]) -> None:
         self._reports.update({sequence.id: sequence.report for sequence in sequences})
+        self._scores_sent.update({sequence.id: 0 for sequence in sequences if sequence.report.scores is not None})
         self._core.loop.submit(sequences)
 
     def abort(self, sequence: int) -> None:
@@ -154,11 +156,23 @@ class CoreServer:
     # The engine loop's `Listener`.
 
     def deliver(self, outputs: list[EngineOutput]) -> None:
+        if self._scores_sent:
+            self._send_scores()
         if not outputs:
             return
         step = messages.StepOutputs.of(outputs, self._reports)
         reports = {output.sequence: self._reports.pop(output.sequence, None) for output in step.others}
-        self._send("outputs", step, {number: report for number, report in reports.items() if report})
+        self._send("outputs", step, {number: report.started for number, report in reports.items() if report})
+
+    def _send_scores(self) -> None:
+        """They go step by step, since pickling all of a long prompt's would hold the GIL for a second."""
+        for number, sent in self._scores_sent.copy().items():
+            report = self._reports.get(number)
+            if not report:
+                del self._scores_sent[number]
+            elif report.scores and len(report.scores) > sent:
+                self._scores_sent[number] = len(report.scores)
+                self._send("scores", number, report.scores[sent:])
 
     def fail_all(self, reason: str) -> None:
         with self._status_lock:

@@ -43,7 +43,7 @@ async def detokenize(request: Request) -> Response:
 
     def answer() -> dict[str, Any]:
         for token in checked(set(checked(body.tokens))):
-            if tokenizer.spelling(token) is None:
+            if not 0 <= token < 1 << 31 or tokenizer.spelling(token) is None:
                 raise RequestError(f"The tokenizer has no token {token}", "tokens")
         return {"prompt": tokenizer.decode(body.tokens)}
 
