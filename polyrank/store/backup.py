@@ -11,6 +11,7 @@ without being migrated, and the release that wrote it can open the restored copy
 """
 
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -33,6 +34,8 @@ from polyrank.store import schema
 from polyrank.store.blobs import MARK, DamagedError, flush, is_digest
 from polyrank.store.database import check_format, format_of, upgrade
 from polyrank.store.state import State
+
+logger = logging.getLogger(__name__)
 
 _MANIFEST = "polyrank-backup.json"
 # These describe the running processes and the place of the state, not its content.
@@ -88,6 +91,7 @@ def _write(state: State, archive: zipfile.ZipFile) -> Summary:
             connection = stack.enter_context(state.database.snapshot())
             listed = _listed_files(connection)
             copied |= _copy_files(state, listed - copied, archive)
+            unknown = state.loose_files.unknown(list(state.blobs.names()))
         tables = _tables(connection)
         rows = {table.name: _write_table(connection, table, archive) for table in tables}
         manifest = _Manifest(
@@ -96,6 +100,8 @@ def _write(state: State, archive: zipfile.ZipFile) -> Summary:
             columns={table.name: table.c.keys() for table in tables},
             damaged=sorted(listed - copied),
         )
+    if unknown:
+        logger.warning("The backup leaves out %d stored files that the database does not know", len(unknown))
     archive.writestr(_MANIFEST, manifest.model_dump_json(indent=2))
     return Summary(manifest.format, rows, len(listed & copied), manifest.damaged)
 

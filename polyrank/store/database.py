@@ -329,8 +329,8 @@ class Postgres(Database):
         return sqlalchemy.cast(func.floor(positive), Integer)
 
     def field_from_end(self, column: Column[Any], position: int, field: str) -> ColumnElement[str]:
-        path = literal_column(f"'-{position}'"), literal_column(f"'{field}'")
-        return func.json_extract_path_text(column, *path, type_=Text)
+        index = literal_column(f"'-{position}'", Text)
+        return func.json_extract_path_text(column, index, literal_column(f"'{field}'"), type_=Text)
 
     def resume_numbering(self, connection: Connection, table: Table) -> None:
         column = table.autoincrement_column

@@ -248,7 +248,7 @@ def test_a_copy_without_its_log_is_refused_untouched_and_opens_once_it_has_it(fo
     assert set(os.listdir(copy / "blobs")) == before[1]
 
 
-def test_an_earlier_release_s_leftovers_are_quarantined_and_the_state_opens(folder, capsys):
+def test_an_earlier_release_s_leftovers_are_quarantined_and_the_state_opens(folder, tmp_path, capsys, caplog):
     place, leftover = {"state_dir": folder}, "ab" * 32
     downgrade(f"sqlite:///{folder}/polyrank.sqlite", "2")
     (folder / "blobs" / ".DS_Store").touch()  # which is not a stored file, and is left alone
@@ -256,6 +256,8 @@ def test_an_earlier_release_s_leftovers_are_quarantined_and_the_state_opens(fold
     (folder / "blobs" / leftover).write_bytes(b"left over")
     with pytest.raises(ConfigError, match="`polyrank state quarantine`"):
         State(folder)
+    state_command("backup", tmp_path / "backup", place=place)
+    assert "leaves out 1 stored files" in caplog.text
     assert tables(place)["format"] == "2"
     state_command("quarantine", place=place)
     assert leftover in capsys.readouterr().out
