@@ -292,7 +292,8 @@ def serve_with_the_general_model(model, adapter):
 def sleep_and_wake_up(model, adapter):
     """A trainer takes all the memory in between, and has not let go of it at the first call to wake up."""
     seen = {}
-    options = _SMALL | {"max_num_seqs": 1, "kv_cache_memory_bytes": 64 << 20, "self_check": False}
+    pools = {"kv_cache_memory_bytes": 64 << 20, "lora_memory_bytes": 8 << 20}  # here, zeroing them takes real memory
+    options = _SMALL | pools | {"max_num_seqs": 1, "self_check": False}
     with (
         _without_the_collector(),
         mock.patch.object(TritonKernels, "token_buckets", ()),  # each pass takes the interpreter long
