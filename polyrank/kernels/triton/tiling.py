@@ -141,7 +141,7 @@ class Tiling:
 
     def _attention(self, head_size: int, block_queries: int, decoding: bool, fp8: bool = False) -> AttentionTiles:
         keys = 64 if decoding else 32  # more would spill registers
-        if head_size > WIDE_HEAD:
+        if head_size > (128 if decoding else WIDE_HEAD):
             keys //= 2
         default = AttentionTiles(
             keys=16 if self._float32 else keys,
