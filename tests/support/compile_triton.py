@@ -2,6 +2,8 @@
 
 Its arguments are the architectures; all but the last get only the first layer and matrix, and the FP8 cache. It needs
 no driver, but it must run in a process without TRITON_INTERPRET.
+
+A compilation takes half a second. So where variants of a kernel have the same tiles, it takes the one with most code.
 """
 
 import gc
@@ -51,6 +53,25 @@ LAYERS = {
     "SmolLM2": (torch.float32, Heads(9, 3, 64), 576, 1536, 64, False),
 }
 
+# By architecture: type, inputs, the widths of the slices, and the longest run of rows, which decides the tiles' height.
+QKV = 4096, 1024, 1024
+SGMV = {
+    80: [(torch.bfloat16, 4096, (12288, 12288), 1), (torch.bfloat16, 4096, QKV, 999)],
+    90: [
+        (torch.bfloat16, 4096, QKV, 1),
+        (torch.bfloat16, 4096, QKV, 999),
+        (torch.bfloat16, 12288, (4096,), 1),  # the most workers
+        (torch.bfloat16, 12288, (4096,), 999),
+        (torch.float16, 3072, (3072, 3072, 3072), 1),  # the widest blocks of columns
+        (torch.float32, 576, (576, 192, 192), 1),
+        (torch.float32, 576, (576, 192, 192), 999),
+    ],
+}
+# Likewise for the embedding and the head: type, hidden size, and the longest run.
+TABLES = {
+    80: [(torch.bfloat16, 4096, 999)],
+    90: [(torch.float16, 3072, 1), (torch.bfloat16, 4096, 999), (torch.float32, 576, 999)],
+}
 
 # Type, codes, outputs, inputs, group, and the numbers of rows.
 QUANTISED = [
@@ -69,9 +90,17 @@ EXPERTS = {
 # Constants that a kernel uses only in addresses and bounds. Its code depends on their alignment, and not on their size.
 SIZES = {
     "shrink": ("INPUTS", "LOW_WIDTH", "PAGE_STRIDE"),
-    "expand": ("WIDTH_0", "WIDTH_1", "WIDTH_2", "LOW_WIDTH", "PAGE_STRIDE"),
+    "multiply_experts": ("INPUTS", "OUTPUTS", "STRIDE"),
+    "shrink_experts": ("INPUTS",),
+    "expand_experts": ("OUTPUTS",),
 }
-GRID_SIZES = {"shrink": ("SLICES", "WORKERS")}  # which only say what share of the work is a program's
+# Constants that only say what share of the work is a program's.
+GRID_SIZES = {
+    "shrink": ("SLICES", "WORKERS"),
+    "multiply_experts": ("PAIRS_PER_ROW",),
+    "shrink_experts": ("PARTS", "PAIRS_PER_ROW"),
+    "expand_experts": ("PARTS",),
+}
 compiled_variants = set()
 
 
@@ -151,30 +180,38 @@ def compile_layer(architecture, dtype, heads, hidden, inner, rotating, head_norm
     x, qkv, cache = tensor(rows, hidden), tensor(rows, sum(widths)), tensor(9, *kernels.kv_page_shape(heads))
     kernels.embed(floats(rows, hidden), kernels.pack(tensor(99, hidden)), ints(rows))
     kernels.gate(tensor(rows, inner), *tensor(rows, 2 * inner).chunk(2, dim=1), SILU)
-    norm = Norm(floats(hidden), 1e-5)
     by_row = Norm(floats(rows, hidden), 1e-5)
-    for arguments in (None, norm), (x, norm), (x, norm, norm), (x, by_row, by_row):
-        kernels.add_norm(x, floats(rows, hidden), *arguments)
+    kernels.add_norm(x, floats(rows, hidden), x, by_row, by_row)
+    is_gemma = heads.size > 128
     for tile_rows in 1, kernels.attention_tile_rows(heads):
         paged = PagedRows(ints(rows), ints(2, 5), ints(999), tile_rows)
-        kernels.attention(tensor(rows, widths[0]), qkv, cache, paged, heads, 1 << 30)
-    if heads.size > 128:  # as the general model runs Gemma 2
-        kernels.attention(tensor(rows, widths[0]), qkv, cache, paged, heads, 4096, soft_cap=50.0)
+        window_and_cap = (4096, 50.0) if is_gemma and tile_rows > 1 else (NO_WINDOW, 0.0)
+        kernels.attention(tensor(rows, widths[0]), qkv, cache, paged, heads, *window_and_cap)
+    if is_gemma:  # as the general model runs it
         kernels.rotate_and_store(qkv, cache, paged, heads, floats(rows, 0), ())
     norms = [Norm(floats(heads.size), 1e-6)] * 2 * head_norms
     kernels.rotate_and_store(qkv, cache, paged, heads, floats(rows, rotating), norms)
-    table = adapter_table(dtype, inner)
-    for longest_run in 1, 999:
-        adapters = LoraRows(table, ints(rows, 6), floats(rows, MAX_STACK), kernels.lora_tile_rows(longest_run))
-        kernels.lora(qkv, x, adapters, 0, widths)
-        kernels.lora(x, tensor(rows, inner), adapters, 6, [hidden])
-        if longest_run == 1 and head_norms and heads.size == 128:
-            kernels.lora(tensor(rows, 2 * inner), x, adapters, 4, [inner, inner])
-        if head_norms and heads.size > 128:  # once for each type is enough
-            continue
-        kernels.lora(floats(rows, hidden), None, adapters, 7, [hidden])
-        kernels.adapt_embedding(floats(rows, hidden), ints(rows), adapters, 8, 152192, 1.0)
-        kernels.adapt_head(tensor(rows, 152192), x, adapters, 9)
+
+
+def adapter_rows(kernels, longest_run):
+    table = adapter_table(kernels.dtype, 12288)
+    return LoraRows(table, ints(64, 6), floats(64, MAX_STACK), kernels.lora_tile_rows(longest_run))
+
+
+def compile_sgmv(architecture, dtype, inputs, widths, longest_run):
+    tensor = tensors_of(dtype)
+    kernels = Compiler(dtype, architecture)
+    kernels.lora(tensor(64, sum(widths)), tensor(64, inputs), adapter_rows(kernels, longest_run), 0, widths)
+
+
+def compile_tables(architecture, dtype, hidden, longest_run):
+    tensor = tensors_of(dtype)
+    kernels = Compiler(dtype, architecture)
+    adapters = adapter_rows(kernels, longest_run)
+    kernels.adapt_embedding(floats(64, hidden), ints(64), adapters, 8, 152192, 1.0)
+    kernels.adapt_head(tensor(64, 152192), tensor(64, hidden), adapters, 9)
+    if longest_run == 1:  # a norm's weights, which have no input
+        kernels.lora(floats(64, hidden), None, adapters, 7, [hidden])
 
 
 def packed(kernels, codes, outputs, inputs, group):
@@ -217,8 +254,7 @@ def compile_experts(architecture, dtype, codes, group, count, choices, hidden, i
         kernels.route(chosen, weights, tensor(rows, count + 1), True)
         kernels.experts(x, x, chosen, weights, layer, None)
         if adapted:
-            adapters = LoraRows(adapter_table(dtype, 12288), ints(rows, 6), floats(rows, MAX_STACK), 16)
-            kernels.experts(x, x, chosen, weights, layer, adapters)
+            kernels.experts(x, x, chosen, weights, layer, adapter_rows(kernels, 1))
 
 
 def compile_delta_net(architecture, dtype):
@@ -291,6 +327,10 @@ if __name__ == "__main__":
         compile_fp8(architecture, torch.bfloat16, Heads(32, 8, 128))
         for layer in list(LAYERS.values())[:count]:
             compile_layer(architecture, *layer)
+        for projection in SGMV[architecture]:
+            compile_sgmv(architecture, *projection)
+        for tables in TABLES[architecture]:
+            compile_tables(architecture, *tables)
         for matrix in QUANTISED[:count]:
             compile_quantised(architecture, *matrix)
     compile_experts_and_hybrids(architectures[-1])
