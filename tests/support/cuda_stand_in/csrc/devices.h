@@ -1,6 +1,7 @@
 // The devices: their sizes, which are an H100's, each thread's current one, and which of them have a context.
 #pragma once
 
+#include <cstdlib>
 #include <cstring>
 
 #include "counters.h"
@@ -27,7 +28,8 @@ inline int attribute_value(int attribute) {
         case cudaDevAttrMaxGridDimY: return MOST_BLOCKS_YZ;
         case cudaDevAttrMaxGridDimZ: return MOST_BLOCKS_YZ;
         case cudaDevAttrWarpSize: return 32;
-        case cudaDevAttrMultiProcessorCount: return 132;
+        // Grids are sized to fill the device, and the interpreter would run each of their idle programs.
+        case cudaDevAttrMultiProcessorCount: return std::getenv("CUDA_STAND_IN_VALUES") ? 4 : 132;
         case cudaDevAttrMaxThreadsPerMultiProcessor: return 2048;
         case cudaDevAttrMaxBlocksPerMultiprocessor: return 32;
         case cudaDevAttrMaxRegistersPerBlock: return 65536;
