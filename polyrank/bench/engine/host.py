@@ -25,6 +25,7 @@ from polyrank.core.scheduler.loop import EngineLoop
 from polyrank.core.scheduler.output import EngineOutput, RunnerOutput, SchedulerOutput
 from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.worker.model_runner import ModelRunner
+from polyrank.kernels.cuda import TOKEN_BUCKETS, decode_bucket
 from polyrank.kernels.interface import PAGE_TOKENS, ceil_div
 from polyrank.kernels.reference import ReferenceKernels
 from polyrank.kernels.sampling import SamplingInputs
@@ -35,7 +36,12 @@ _TINY: dict[str, Any] = {"hidden_size": 16, "intermediate_size": 16, "num_hidden
 
 
 class _Stub(ReferenceKernels):
-    """A device that takes no time."""
+    """A device that takes no time, and has a GPU's graphs."""
+
+    token_buckets = TOKEN_BUCKETS
+
+    def bucket(self, rows: int) -> int:
+        return decode_bucket(rows)
 
     def run(self, calls: Callable[[], None]) -> None:
         pass

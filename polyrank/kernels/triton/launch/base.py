@@ -10,11 +10,11 @@ from torch import Tensor
 
 from polyrank.errors import ConfigError
 from polyrank.kernels.base import Kernels
-from polyrank.kernels.cuda import GraphRecorder
-from polyrank.kernels.interface import LoraRows, round_up
+from polyrank.kernels.cuda import TOKEN_BUCKETS, GraphRecorder, decode_bucket
+from polyrank.kernels.interface import LoraRows
 from polyrank.kernels.scratch import SCRATCH_BYTES
 from polyrank.kernels.triton.tile_tables import find_table
-from polyrank.kernels.triton.tiling import Tiling, power_of_two
+from polyrank.kernels.triton.tiling import Tiling
 
 ROW_BLOCK = 1024  # the columns that a program takes of one row
 
@@ -26,7 +26,7 @@ class Launcher(Kernels):
     has_fp8 = True  # instructions that convert and multiply it
     scratch_bytes = SCRATCH_BYTES
     # Padding costs little while the weights' bytes bound a step, up to about 256 rows. Beyond, it adds under 25%.
-    token_buckets = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 1024 + 1, 128))
+    token_buckets = TOKEN_BUCKETS
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         if device.type == "cpu" and not triton.knobs.runtime.interpret:
@@ -54,9 +54,7 @@ class Launcher(Kernels):
         kernel[grid](*arguments, **constants)
 
     def bucket(self, rows: int) -> int:
-        if rows <= 8:
-            return power_of_two(rows)
-        return round_up(rows, 8 if rows <= 64 else 16)
+        return decode_bucket(rows)
 
     def run(self, calls: Callable[[], None]) -> None:
         self._step_tensors = {}
