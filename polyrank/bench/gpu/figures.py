@@ -158,10 +158,17 @@ def fp8_kv(plan: Plan) -> Figures:
 
 
 def mixed_steps(plan: Plan) -> Figures:
-    """Times a step in which a prompt takes the place of one decoding sequence, beside a step without it."""
-    model = plan.model(LLAMA, plan.kernels())
+    """Times a step in which a prompt takes the place of one decoding sequence, beside a step without it.
+
+    The runner has as many batch slots as a server's, since a mixed graph is padded to hold them.
+    """
     synthetic = SyntheticModel(
-        model, plan.batch, plan.context, plan.batch + plan.arriving_tokens, [plan.rank] * plan.adapters
+        plan.model(LLAMA, plan.kernels()),
+        sequences=plan.large_batch,
+        length=plan.context,
+        step_tokens=plan.large_batch + plan.arriving_tokens,
+        ranks=[plan.rank] * plan.adapters,
+        kv_tokens=plan.batch * plan.context,
     )
     decoding = [(slot, plan.context - 1, 1) for slot in plan.slots()]
     mixed = synthetic.uneven_step([(0, 0, plan.arriving_tokens), *decoding[1:]])

@@ -199,7 +199,7 @@ def tiny_plan() -> Plan:
         family_sizes=_tiny_families(),
         tower_sizes={"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32},
         engine_sizes=_engine_sizes(32, 32, 1, 2, 1),
-        engine_options={"max_num_seqs": 2, "max_num_batched_tokens": 48, "max_model_len": 128, "max_added_tokens": 0},
+        engine_options={"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 128, "max_added_tokens": 0},
         thresholds={"least_flash_rows": 33, "most_fused_rows": 32},
     )
 

@@ -65,9 +65,9 @@ def _shape_figures(plan: Plan, shape: str) -> Iterator[Part]:
 def _figures(plan: Plan) -> Iterator[Part]:
     yield _part(plan.device_name, figures.device_rates, plan)
     yield from _shape_figures(plan, LLAMA)
+    yield _part(f"{LLAMA} mixed steps", figures.mixed_steps, plan)
     yield _part(f"{HYBRID} checks", kernel_checks.check_family, plan, HYBRID)
     yield _part(f"{HYBRID} expert adapters", figures.expert_adapters, plan)
-    yield _part(f"{LLAMA} mixed steps", figures.mixed_steps, plan)
     yield _part(f"{LLAMA} large batch", figures.large_batch, plan)
     yield _part(f"{LLAMA} uneven contexts", figures.uneven_contexts, plan)
     yield _part(f"{LLAMA} adapter uploads", figures.adapter_uploads, plan)
