@@ -52,7 +52,8 @@ def _head(identity: str, model: str, adapters: Sequence[Registration]) -> Json:
 class Writer(ABC):
     """Writes one response from a result for each prompt: either whole, or as server-sent events.
 
-    Its methods are called one at a time, on a worker thread unless what they have to write is small.
+    Its methods are called one at a time, on a worker thread unless what they have to write is small. The results
+    may grow during a call.
     """
 
     id_prefix: str

@@ -160,12 +160,13 @@ class Transcript(Writer):
         new = ""
         while self._clip < len(self._results):
             answer = self._results[self._clip].choices[0]
+            has_ended = answer.finish_reason  # before the text, which may grow meanwhile
             text = answer.text.strip()
             if text and not self._sent and self._text(self._clip):
                 new += self._separator
             new += text[self._sent :]
             self._sent = len(text)
-            if not answer.finish_reason:
+            if not has_ended:
                 break
             self._clip += 1
             self._sent = 0
