@@ -205,7 +205,7 @@ def most_brackets(noisy: Noisy) -> Action:
 @_case()
 def most_messages(noisy: Noisy) -> Action:
     messages = _user("a " * (MOST_MESSAGE_CHARACTERS // MOST_MESSAGES // 2 - 128)) * MOST_MESSAGES
-    return partial(noisy.client.ask, "/v1/messages", encoded(model="base", messages=messages, max_tokens=1), "too long")
+    return partial(noisy.client.ask, "/v1/messages", encoded(model="base", messages=messages, max_tokens=1), _TOO_LONG)
 
 
 @_case()
