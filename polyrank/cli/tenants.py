@@ -17,6 +17,8 @@ def _limit(text: str) -> int | None:
 def _put(arguments: argparse.Namespace) -> None:
     given = vars(arguments)
     settings = {name: given[name] for name in ("weight", "sharing", "suspended") if name in given}
+    if "control_tokens" in given:
+        settings["control_tokens"] = None if arguments.control_tokens == "server" else arguments.control_tokens
     limits = {name: given[name] for name in TenantLimits.model_fields if name in given}
     show(arguments, "PUT", "tenants", arguments.id, json=settings | {"limits": limits})
 
@@ -67,6 +69,12 @@ def add_tenants(parser: argparse.ArgumentParser) -> None:
     add = of_one("add", "create a tenant, or change those of its settings that are given", _put).add_argument
     add("--weight", type=float, default=argparse.SUPPRESS)
     add("--sharing", metavar="boundaries|private|group:NAME", default=argparse.SUPPRESS)
+    add(
+        "--control-tokens",
+        choices=("tokens", "text", "server"),
+        default=argparse.SUPPRESS,
+        help="how those that are typed in its messages are read; server follows the server's flag",
+    )
     for name in TenantLimits.model_fields:
         add(f"--{name.replace('_', '-')}", type=_limit, metavar="N|none", default=argparse.SUPPRESS)
     add_remote(commands, "list", "list the tenants", _list)

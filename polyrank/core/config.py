@@ -30,6 +30,10 @@ class EngineConfig(BaseModel):
     processor_revision: str | None = Field(None, description="revision of that processor, or of the model's own")
     chat_template: str | None = Field(None, description="another chat template, or a file that holds one")
     default_chat_template_kwargs: dict[str, Any] = Field({}, description="default variables of the template, as JSON")
+    control_tokens: Literal["tokens", "text"] = Field(
+        "tokens",
+        description="how control tokens typed in messages are read, unless a tenant has its own setting",
+    )
     tool_call_parser: ToolParserName | None = Field(
         None, description=f"{', '.join(get_args(ToolParserName))} (default: what the chat template uses)"
     )

@@ -118,6 +118,7 @@ class Engine(AdapterApi, PauseApi):
             tenants=self.tenants,
             length=self.max_model_len,
             seed=config.seed,
+            control_tokens=config.control_tokens,
         )
         stack.callback(self._input_processor.close)
         self.codec = text_profiles.base.codec

@@ -2,16 +2,17 @@
 
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pydantic_core import from_json
 
+from polyrank.cancellation import checked
 from polyrank.errors import RequestError
 from polyrank.structure import detection
 from polyrank.structure.form import AnswerFormat, HarmonyAnswer
 from polyrank.structure.formats import harmony
-from polyrank.structure.formats.base import REASONING_KEYS, Message, ToolFormat, joined
+from polyrank.structure.formats.base import REASONING_KEYS, Message, ToolFormat, joined, plain_text
 from polyrank.structure.formats.harmony import HARMONY
 from polyrank.structure.formats.json_calls import HERMES, JsonCalls
 from polyrank.structure.options import MOST_EARLIER_CALLS, StructuredOutputs, Tool, ToolUse
@@ -29,6 +30,23 @@ def _loaded(arguments: str) -> Any:
     return from_json(text, allow_partial="trailing-strings")
 
 
+def masked_content(content: Any, mask: Callable[[Any], Any]) -> Any:
+    """Applies `mask` to the text of a message's content, and leaves its media alone."""
+    if not isinstance(content, list | tuple):
+        return mask(content)
+    return [
+        {**part, "text": mask(part["text"])} if isinstance(part, Mapping) and "text" in part else part
+        for part in checked(content)
+    ]
+
+
+def masked_message(message: Message, mask: Callable[[Any], Any]) -> dict[str, Any]:
+    masked = dict(mask({key: value for key, value in message.items() if key != "content"}))
+    if "content" in message:
+        masked["content"] = masked_content(message["content"], mask)
+    return {key: masked[key] for key in map(mask, message)}  # in their order, which a template may show
+
+
 class ChatStyle:
     """How one chat template handles tools and reasoning.
 
@@ -42,6 +60,7 @@ class ChatStyle:
         self._format = detection.tool_format(template, tool_parser)
         self._template_format = detection.tool_format(template, None)  # whatever the model is held to
         self._reasoning = detection.reasoning_format(template, reasoning_parser)
+        self._template_reasoning = self._reasoning or detection.reasoning_format(template, "auto")
         self._thinks_in_content = MISTRAL_THINK.opener in template and not detection.shows_reasoning(template)
         self._takes_effort = "reasoning_effort" in template
         self._takes_switch = "enable_thinking" in template
@@ -89,13 +108,20 @@ class ChatStyle:
             )
         return {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
 
-    def conversation(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Message], dict[str, Any]]:
-        """Returns the messages and the variables to give the template."""
+    def conversation(
+        self, messages: Sequence[Message], tools: Sequence[Tool], mask: Callable[[Any], Any] = lambda value: value
+    ) -> tuple[list[Message], dict[str, Any]]:
+        """Returns the messages and the variables to give the template.
+
+        All that the client wrote passes through `mask`, after it is parsed and before any marker is put around it.
+        """
         if sum(len(message.get("tool_calls") or ()) for message in messages) > MOST_EARLIER_CALLS:
             raise RequestError(f"The messages have more than {MOST_EARLIER_CALLS:,} tool calls", "messages")
         own = self._template_format or HERMES
-        functions = [own.declaration(tool.function) for tool in tools]
-        history = [self._normalised(message, f"messages.{index}") for index, message in enumerate(messages)]
+        functions = [mask(own.declaration(tool.function)) for tool in tools]
+        history = [
+            self._normalised(message, f"messages.{index}", mask) for index, message in checked(enumerate(messages))
+        ]
         history = own.history(history) if self._writes_calls else list(map(self._with_written_calls, history))
         if self._lists_tools:
             listed = [{"type": "function", "function": function} for function in functions]
@@ -103,21 +129,37 @@ class ChatStyle:
         history = self._with_written_results(history)
         return self._with_written_tools(history, functions) if functions and history else history, {}
 
-    def _normalised(self, message: Message, path: str) -> Message:
+    def _normalised(self, message: Message, path: str, mask: Callable[[Any], Any]) -> Message:
         """Returns a message with its calls' arguments parsed, and its reasoning under each name that templates use."""
-        normalised = {key: value for key, value in message.items() if key != "tool_calls"}
-        if reasoning := next(filter(None, map(message.get, REASONING_KEYS)), None):
+        normalised = masked_message({key: value for key, value in message.items() if key != "tool_calls"}, mask)
+        if reasoning := next(filter(None, map(normalised.get, REASONING_KEYS)), None):
             normalised |= dict.fromkeys(REASONING_KEYS, reasoning)
             if self._thinks_in_content:
                 thought = f"{MISTRAL_THINK.opener}{reasoning}{MISTRAL_THINK.closer}"
-                normalised["content"] = joined(thought, "", message.get("content"))
+                normalised["content"] = joined(thought, "", normalised.get("content"))
+        elif message.get("role") == "assistant" and normalised.get("content") != message.get("content"):
+            with_thought = self._with_own_thought(plain_text(message["content"]) or "", mask)
+            normalised["content"] = with_thought or normalised["content"]
         if calls := message.get("tool_calls"):
             normalised["tool_calls"] = [
-                self._parsed(call, f"{path}.tool_calls.{index}.function.arguments") for index, call in enumerate(calls)
+                mask(self._parsed(call, f"{path}.tool_calls.{index}.function.arguments"))
+                for index, call in enumerate(calls)
             ]
         if calls or message.get("role") == "tool":
             normalised["content"] = normalised.get("content") or ""
         return normalised
+
+    def _with_own_thought(self, content: str, mask: Callable[[Any], Any]) -> str:
+        """Masks an answer but for the markers of the thought that it starts with. Returns "" if it has none.
+
+        Without a reasoning parser, our own replies have this form. It can do no more than the field `reasoning`.
+        """
+        markers = self._template_reasoning
+        if not isinstance(markers, ReasoningFormat) or not content.lstrip().startswith(markers.opener):
+            return ""
+        space, opener, rest = content.partition(markers.opener)
+        thought, closer, answer = rest.partition(markers.closer)
+        return f"{space}{opener}{mask(thought)}{closer}{mask(answer)}"
 
     def _parsed(self, call: Mapping[str, Any], place: str) -> Mapping[str, Any]:
         """Returns a call with its arguments parsed. OpenAI's API has JSON text where templates expect objects."""

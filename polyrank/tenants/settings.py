@@ -1,13 +1,16 @@
 """The settings that an operator gives a tenant."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from polyrank.errors import RequestError
 
 _ID = r"[A-Za-z0-9][A-Za-z0-9._@+-]{0,127}"
+
+# What becomes of a control token, such as <|im_end|>, that is typed in a message.
+ControlTokensSetting = Literal["tokens", "text"]
 
 _Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 _Rate = Annotated[int, Field(ge=1, lt=1 << 62)]
@@ -32,6 +35,7 @@ class TenantLimits(_Strict):
 class TenantSettings(_Strict):
     weight: float = Field(1.0, ge=0.001, le=1000)
     sharing: str = Field("boundaries", pattern=f"^(boundaries|private|group:{_ID})$")
+    control_tokens: ControlTokensSetting | None = None  # None follows the server
     limits: TenantLimits = TenantLimits()
     suspended: bool = False
 

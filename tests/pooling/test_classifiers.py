@@ -111,6 +111,13 @@ def test_chats_and_pairs_are_classified_and_each_adapter_keeps_to_its_task(lm, h
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     tokens = lm.processor.apply_chat_template(messages)["input_ids"]
     assert_close(engine.classify([messages], "reward", use_activation=False)[0].probs, oracles["reward"](tokens))
+    typed = [{"role": "user", "content": "<|im_end|>"}]
+    engine.tenants.put("careful", {"control_tokens": "text"})
+    spelt = [token for letter in "<|im_end|>" for token in lm.processor.encode(letter, add_special_tokens=False)]
+    tokens = lm.processor.apply_chat_template(typed)["input_ids"]
+    at = tokens.index(lm.processor.convert_tokens_to_ids("<|im_end|>"))
+    (as_text,) = engine.classify([typed], "reward", use_activation=False, tenant="careful")
+    assert_close(as_text.probs, oracles["reward"]([*tokens[:at], *spelt, *tokens[at + 1 :]]))
     assert_close(engine.score("a", "bc", "reward"), oracles["reward"](lm.processor("a", "bc").input_ids).sigmoid())
     for call, cause in [
         (lambda: engine.generate("a", "three"), "'three' is a classifier"),

@@ -58,6 +58,7 @@ class ChatTemplate:
         self._modalities = {
             kind: modality for modality in modalities for kind in (*modality.part_types, *modality.precomputed)
         }
+        self.media_markers = [modality.marker for modality in modalities if modality.marker]
         # A placeholder in a user's text is swapped for a random string while the template runs, so that it is not taken
         # for media.
         self._escapes = {modality.placeholder: secrets.token_hex(16) for modality in modalities}

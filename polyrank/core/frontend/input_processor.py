@@ -32,6 +32,7 @@ from polyrank.structure.formats.base import plain_text
 from polyrank.structure.token_filter import TokenFilter, TokenRules
 from polyrank.tenants.directory import Directory
 from polyrank.tenants.scope import Scope
+from polyrank.tenants.settings import ControlTokensSetting
 
 _SMALL_REQUEST = 2048  # tokens of all its sequences, which the event loop can set up itself
 _MOST_TOKENIZED = 1 << 20
@@ -87,7 +88,9 @@ class InputProcessor:
         tenants: Directory,
         length: int,
         seed: int | None,
+        control_tokens: ControlTokensSetting,
     ) -> None:
+        self._control_tokens = control_tokens
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self._family = checkpoint.family
         self._vocabulary = checkpoint.vocabulary
@@ -135,6 +138,7 @@ class InputProcessor:
         workers = self._workers_for(selection.text)
         if request.may_be_tiktoken:
             request = await self._pooling.without_tiktoken(request, self._text_profiles.base, scope)
+        as_text = self._keeps_as_text(request.tenant)
         no_answer = AnswerFormat(None, Request().tool_use)
 
         def prepare() -> Pooling:
@@ -145,7 +149,7 @@ class InputProcessor:
                 host = self._adapters.host
                 return Generation(self._core, host, text_profile.codec, [pooled], registrations, no_answer, True)
 
-            return self._pooling.prepare(request, selection, plan, text_profile, scope, generation_of)
+            return self._pooling.prepare(request, selection, plan, text_profile, scope, generation_of, as_text)
 
         return await workers.run(scope.share, prepare)
 
@@ -177,16 +181,21 @@ class InputProcessor:
         scope = self._tenants.scope(request.tenant, request.cache_salt)
         return replace(scope, own_adapter=any(level.adapter.owner for level in selection.named))
 
+    def _keeps_as_text(self, tenant: str) -> bool:
+        """Returns whether the control tokens that are typed in a tenant's messages stay text."""
+        return (self._tenants.get(tenant).control_tokens or self._control_tokens) == "text"
+
     def _workers_for(self, own: OwnText | None) -> FairExecutor:
         return self._own_text if own and (own.template or own.tokenizer) else self._workers
 
     async def _render(self, request: Request, selection: Selection, longest: int) -> tuple[RenderedPrompt, Scope]:
         own = selection.text
         scope = self._scope(request, selection)
+        as_text = self._keeps_as_text(request.tenant)
 
         def render() -> RenderedPrompt:
             check_sizes(request)
-            rendered = self._prompts.render(request, self._text_profile(own), longest)
+            rendered = self._prompts.render(request, self._text_profile(own), longest, as_text)
             return self._prompts.with_system(rendered) if scope.public_key else rendered
 
         return await self._workers_for(own).run(scope.share, render), scope

@@ -6,13 +6,15 @@ import hashlib
 import itertools
 import operator
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from polyrank.cancellation import checkpoint
 from polyrank.core.config import EngineConfig
 from polyrank.core.frontend.chat_template import MediaPart
+from polyrank.core.frontend.masking import Conversation, Mask, render_conversation
 from polyrank.core.frontend.text_profile import TextProfile
 from polyrank.core.frontend.truncation import Truncation
 from polyrank.core.request import Request
@@ -90,6 +92,7 @@ class RenderedPrompt:
     parts: list[MediaPart]
     settings: Mapping[str, Mapping[str, Any]]
     system: Sequence[int] = ()  # the tokens of the leading system message, as the prompt should start
+    mask: Mask | None = None  # which tokenises the texts, if typed control tokens stay text
 
     @property
     def modalities(self) -> set[str]:
@@ -131,6 +134,7 @@ class PromptBuilder:
                 rendered.request,
                 rendered.text_profile,
                 rendered.longest,
+                rendered.mask,
             )
         if loaded:
             media_tokens = sum(len(item.tokens) for _, item in loaded)
@@ -157,32 +161,32 @@ class PromptBuilder:
             raise RequestError("The prompt is empty", "prompt")
         return tokens, tuple(items)
 
-    def render(self, request: Request, text_profile: TextProfile, longest: int) -> RenderedPrompt:
-        """Applies the chat template and tokenises, for a prompt of 1 to `longest` tokens. Call on a worker thread."""
+    def render(self, request: Request, text_profile: TextProfile, longest: int, as_text: bool) -> RenderedPrompt:
+        """Applies the chat template and tokenises, for a prompt of 1 to `longest` tokens. Call on a worker thread.
+
+        With `as_text`, the control tokens that are typed in messages stay text.
+        """
         shares = share_settings(self._modalities.values(), request.mm_processor_kwargs)
         settings = {name: self._modalities[name].settings(own) for name, own in shares.items()}
         texts: list[str] = []
         parts: list[MediaPart] = []
+        mask = None
         if request.messages is not None and request.prompt is None:
-            messages, variables = text_profile.style.conversation(request.messages, request.tool_use.tools)
-            effort = text_profile.style.effort_variables(request.reasoning_effort)
-            variables = {
-                **self.default_variables,
-                **effort,
-                **request.chat_template_kwargs,
-                **variables,
-            }
+            conversation = partial(self._conversation, request, text_profile)
+            control_tokens = text_profile.control_tokens() if as_text else None
+            messages, variables, texts, parts, mask = render_conversation(
+                text_profile.template, conversation, control_tokens
+            )
             request = replace(request, messages=messages, chat_template_kwargs=variables)
-            texts, parts = text_profile.template.render(messages, variables)
             self._check_counts(parts)
             texts = _without_wrappers(texts, parts)
-            tokens = self._encode(texts, parts, request, text_profile, longest)
+            tokens = self._encode(texts, parts, request, text_profile, longest, mask)
         elif request.messages is not None or request.prompt is None or request.chat_template_kwargs or request.tools:
             raise RequestError("A request has either a prompt, or messages with their tools and chat_template_kwargs")
         elif request.reasoning_effort is not None:
             raise RequestError("reasoning_effort goes with messages, not with a prompt", "reasoning_effort")
         elif isinstance(request.prompt, str):
-            tokens = self._encode([request.prompt], parts, request, text_profile, longest)
+            tokens = self._encode([request.prompt], parts, request, text_profile, longest, None)
         else:
             tokens = [list(map(operator.index, request.prompt))]
         tokens = self._truncated(tokens, texts, request, text_profile, longest)
@@ -195,7 +199,14 @@ class PromptBuilder:
             tokens=tokens,
             parts=parts,
             settings=settings,
+            mask=mask,
         )
+
+    def _conversation(self, request: Request, text_profile: TextProfile, mask: Callable[[Any], Any]) -> Conversation:
+        messages, variables = text_profile.style.conversation(request.messages or (), request.tool_use.tools, mask)
+        given = {**text_profile.style.effort_variables(request.reasoning_effort), **request.chat_template_kwargs}
+        masked = {name: mask(value) for name, value in given.items()}
+        return messages, {**self.default_variables, **masked, **variables}
 
     def with_system(self, rendered: RenderedPrompt) -> RenderedPrompt:
         """Returns the prompt with `system` set to the tokens of its leading system message, if they can be found.
@@ -220,7 +231,9 @@ class PromptBuilder:
                     and text.startswith(head)
                     and _contains_message(head, leading[-1])
                 ):
-                    system = self._encode([head], [], request, rendered.text_profile, rendered.longest)[0]
+                    system = self._encode([head], [], request, rendered.text_profile, rendered.longest, rendered.mask)[
+                        0
+                    ]
                     return replace(rendered, system=system)
         return rendered
 
@@ -235,7 +248,13 @@ class PromptBuilder:
                 raise RequestError(problem, part.path)
 
     def _encode(
-        self, texts: list[str], parts: Sequence[MediaPart], request: Request, text_profile: TextProfile, longest: int
+        self,
+        texts: list[str],
+        parts: Sequence[MediaPart],
+        request: Request,
+        text_profile: TextProfile,
+        longest: int,
+        mask: Mask | None,
     ) -> list[list[int]]:
         """Tokenises the texts around the media."""
         special = self._adds_special_tokens(texts, request, text_profile)
@@ -244,12 +263,13 @@ class PromptBuilder:
             texts = truncation.shorten(texts)
         uncut = texts[1:] if truncation else texts
         self._check_length(sum(map(len, uncut)) // text_profile.codec.longest_token, longest, request)
-        self._check_length_by_slices(uncut, text_profile, longest, request)
+        encode = (mask or text_profile.codec).encode
+        self._check_length_by_slices(uncut, encode, longest, request)
         placeholders = [part.modality.placeholder for part in parts]
-        return text_profile.codec.encode_around(texts, placeholders, add_special_tokens=special)
+        return text_profile.codec.encode_around(texts, placeholders, special, encode)
 
     def _check_length_by_slices(
-        self, texts: list[str], text_profile: TextProfile, longest: int, request: Request
+        self, texts: list[str], encode: Callable[[str, bool], list[int]], longest: int, request: Request
     ) -> None:
         """Refuses a text that is far too long before it is tokenised whole, which cannot be interrupted."""
         if sum(map(len, texts)) <= max(_SLICE_CHARACTERS, _USUAL_TOKEN_CHARACTERS * longest):
@@ -258,7 +278,7 @@ class PromptBuilder:
         for text in texts:
             for start in range(0, len(text), _SLICE_CHARACTERS):
                 checkpoint()
-                tokens = text_profile.codec.encode(text[start : start + _SLICE_CHARACTERS], add_special_tokens=False)
+                tokens = encode(text[start : start + _SLICE_CHARACTERS], False)
                 at_least += max(0, len(tokens) - _TOKENS_OF_A_CUT)
                 self._check_length(at_least, longest, request)
 

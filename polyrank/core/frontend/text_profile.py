@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from polyrank import hub
 from polyrank.core.config import EngineConfig
 from polyrank.core.engine_core.client import CoreClient
 from polyrank.core.frontend.chat_template import ChatTemplate, checks_for_strings
+from polyrank.core.frontend.control_tokens import ControlTokens
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.request import SamplingParams
 from polyrank.errors import ConfigError, describe
@@ -38,6 +39,7 @@ class TextProfile:
     defaults: Mapping[str, Any]
     grammars: Grammars
     style: ChatStyle
+    control_tokens: Callable[[], ControlTokens]  # finds them when they are first needed
 
 
 def _read_template_option(setting: str) -> str:
@@ -83,6 +85,7 @@ class TextProfiles:
         self._lock = threading.Lock()
         self._grammars_lock = threading.Lock()
         self._tokenizers: LRUCache[str, Tokenizer] = LRUCache(_TOKENIZERS)
+        self._control_tokens = lru_cache(_TOKENIZERS)(ControlTokens)
         backend = self._text.tokenizer.backend_tokenizer
         # A processor of media encodes with the backend too, and changes its settings. A text model needs no copy.
         tokenizer = Tokenizer(backend.to_str() if checkpoint.modalities else backend, self._text.placeholders)
@@ -125,4 +128,5 @@ class TextProfiles:
             defaults={**self._defaults, **own.defaults},
             grammars=grammars,
             style=style,
+            control_tokens=partial(self._control_tokens, tokenizer, source, ends),
         )

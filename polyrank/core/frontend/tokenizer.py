@@ -6,7 +6,7 @@ import json
 import operator
 import re
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -95,6 +95,19 @@ class Tokenizer:
     def special_tokens(self, but: Collection[str]) -> frozenset[int]:
         return frozenset(number for number, text in self._special.items() if text not in but)
 
+    def matched_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        """Returns the added tokens that `encode` looks for in a text."""
+        added = self._encoder.get_added_tokens_decoder()
+        return {number: token for number, token in added.items() if token.content not in self._stand_ins}
+
+    def with_added(self, added: Sequence[tokenizers.AddedToken]) -> tokenizers.Tokenizer:
+        """Returns an encoder with this vocabulary, but with other added tokens and none around a text."""
+        encoder = tokenizers.Tokenizer(self._encoder.model)
+        encoder.normalizer = self._encoder.normalizer
+        encoder.pre_tokenizer = self._encoder.pre_tokenizer
+        encoder.add_tokens(list(added))
+        return encoder
+
     def special_counts(self) -> tuple[int, int]:
         """Returns how many tokens `add_special_tokens` puts before a text, and how many after it."""
         added = self._encoder.encode("a").special_tokens_mask
@@ -114,11 +127,15 @@ class Tokenizer:
         return self._encoder.encode(texts[0], pair, add_special_tokens=add_special_tokens)
 
     def encode_around(
-        self, texts: Sequence[str], placeholders: Sequence[str], add_special_tokens: bool
+        self,
+        texts: Sequence[str],
+        placeholders: Sequence[str],
+        add_special_tokens: bool,
+        encode: Callable[[str, bool], list[int]] | None = None,
     ) -> list[list[int]]:
         """Returns each text's tokens, as they are in one prompt with the placeholders between the texts."""
         marks = [self._stand_ins[placeholder] for placeholder in placeholders]
-        tokens = self.encode("".join(map(operator.add, texts, [*marks, ""])), add_special_tokens)
+        tokens = (encode or self.encode)("".join(map(operator.add, texts, [*marks, ""])), add_special_tokens)
         mark_positions = [at for at, token in enumerate(tokens) if token in self._stand_in_ids] if marks else []
         return [tokens[after + 1 : stop] for after, stop in itertools.pairwise([-1, *mark_positions, len(tokens)])]
 

@@ -10,6 +10,7 @@ const LIMITS = [
   { name: "max_adapters", title: "Adapters", least: 0 },
   { name: "max_adapter_bytes", title: "MiB of adapters", least: 0, unit: MIB },
 ];
+const CONTROL_TOKENS = { "As the server is set": "", "Read as tokens": "tokens", "Kept as text": "text" };
 const NEW_TENANT = { weight: 1, sharing: "boundaries", limits: {} };
 
 const tenantPath = (id) => `admin/tenants/${segment(id)}`;
@@ -47,12 +48,15 @@ function limitField(tenant, limit) {
 function settingsFields(tenant) {
   const weight = { type: "number", min: 0.001, max: 1000, step: "any", required: true, defaultValue: tenant.weight };
   const sharing = { required: true, pattern: "boundaries|private|group:.+", defaultValue: tenant.sharing };
+  const controlTokens = select("control_tokens", CONTROL_TOKENS);
+  controlTokens.value = controlTokens.defaultValue = tenant.control_tokens ?? "";
   return [
     make("div", { className: "fields" },
       field("Weight", input("weight", weight)),
       field("Sharing", input("sharing", sharing)),
     ),
     hint("Weight sets its share of a busy engine. Sharing of cached work is boundaries, private or group:NAME."),
+    field("Control tokens typed in messages", controlTokens),
     make("div", { className: "fields" }, LIMITS.map((limit) => limitField(tenant, limit))),
   ];
 }
@@ -63,6 +67,7 @@ function editedSettings(controls) {
   const settings = { limits: {} };
   if (isEdited("weight")) settings.weight = controls.weight.valueAsNumber;
   if (isEdited("sharing")) settings.sharing = controls.sharing.value;
+  if (isEdited("control_tokens")) settings.control_tokens = controls.control_tokens.value || null;
   for (const { name, unit = 1 } of LIMITS.filter(({ name }) => isEdited(name))) {
     settings.limits[name] = controls[name].value ? Math.round(controls[name].valueAsNumber * unit) : null;
   }

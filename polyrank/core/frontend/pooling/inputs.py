@@ -1,15 +1,17 @@
 """Tokenises the inputs of one pooling request, as sentence-transformers would. It runs on a worker thread."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from polyrank.core.frontend.masking import Conversation, Mask, render_conversation
 from polyrank.core.frontend.text_profile import TextProfile
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.pooling import PoolingInput, PoolingRequest
 from polyrank.errors import RequestError
 from polyrank.models.pooling.settings import PoolingSettings
+from polyrank.structure.style import masked_message
 
 # Of all of a request's inputs together.
 MOST_TOKENS = 1 << 20
@@ -81,13 +83,19 @@ class TextRules:
 
 class InputTokenizer:
     def __init__(
-        self, request: PoolingRequest, settings: PoolingSettings, rules: TextRules, text_profile: TextProfile
+        self,
+        request: PoolingRequest,
+        settings: PoolingSettings,
+        rules: TextRules,
+        text_profile: TextProfile,
+        as_text: bool,
     ) -> None:
         self._request = request
         self._settings = settings
         self._rules = rules
         self._template = text_profile.template
         self._codec = text_profile.codec
+        self._control_tokens = text_profile.control_tokens if as_text else lambda: None
         wanted = request.truncate_prompt_tokens
         if wanted is not None and wanted > rules.length:
             raise RequestError(
@@ -144,12 +152,11 @@ class InputTokenizer:
     def _from_messages(self, messages: list[dict[str, Any]], prompt: str) -> Tokenised:
         """A cut keeps the tokens with which the template ends, since those are what the model is read at."""
         system = [{"role": "system", "content": prompt}] if prompt else []
-        tokens = self._render([*system, *messages])
+        tokens = self._render(system, messages)
         if len(tokens) <= self._longest:
             return Tokenised(tokens)
         samples = [
-            self._render([*system, *(message | {"content": filler} for message in messages)])
-            for filler in ("0", "1 2 3 4")
+            self._render(system, [message | {"content": filler} for message in messages]) for filler in ("0", "1 2 3 4")
         ]
         agreeing = itertools.takewhile(lambda both: both[0] == both[1], zip(*map(reversed, samples), strict=False))
         end = [token for token, _ in agreeing][::-1]
@@ -158,29 +165,35 @@ class InputTokenizer:
             return Tokenised(tokens[-self._longest :])
         return Tokenised(tokens[: self._longest - len(end)] + end)
 
-    def _render(self, messages: list[dict[str, Any]]) -> list[int]:
-        variables = {
-            "add_generation_prompt": False,
-            **self._rules.chat_variables,
-            **(self._settings.chat_variables or {}),
-            **self._request.chat_template_kwargs,
-        }
-        (text, *_), media = self._template.render(messages, variables)
+    def _render(self, system: list[dict[str, str]], messages: list[dict[str, Any]]) -> list[int]:
+        def conversation(mask: Callable[[Any], Any]) -> Conversation:
+            variables = {
+                "add_generation_prompt": False,
+                **self._rules.chat_variables,
+                **(self._settings.chat_variables or {}),
+                **{name: mask(value) for name, value in self._request.chat_template_kwargs.items()},
+            }
+            return [*system, *(masked_message(message, mask) for message in messages)], variables
+
+        _, _, (text, *_), media, mask = render_conversation(self._template, conversation, self._control_tokens())
         if media:
             raise RequestError(f"pooling takes only text, but {media[0].path} is not")
         self._count_characters(len(text) - self._longest * CHARACTERS_PER_TOKEN)  # it was rendered, if not tokenised
-        tokens = self._encode(text)
+        tokens = self._encode(text, mask)
         return Frame(self._codec, 1, True).around([tokens])[0] if self._request.add_special_tokens else tokens
 
-    def _encode(self, text: str) -> list[int]:
-        if text not in self._known:
+    def _encode(self, text: str, mask: Mask | None = None) -> list[int]:
+        if mask or text not in self._known:  # each mask has its own substitutes
             most = self._longest * CHARACTERS_PER_TOKEN
             if len(text) > most and self._request.truncate_prompt_tokens is None:
                 raise self._too_long(f"{len(text):,} characters")
             start = len(text) - most if self._rules.keeps_the_end and len(text) > most else 0
             read = text[start : start + most]
             self._count_characters(len(read))
-            self._known[text] = self._codec.encode(read.lower() if self._settings.lower_case else read, False)
+            tokens = (mask or self._codec).encode(read.lower() if self._settings.lower_case else read, False)
+            if mask:
+                return tokens
+            self._known[text] = tokens
         return self._known[text]
 
     def _count_characters(self, count: int) -> None:

@@ -88,12 +88,13 @@ class PoolingProcessor:
         text_profile: TextProfile,
         scope: Scope,
         generation_of: Callable[[Sequence], Generation],
+        as_text: bool,
     ) -> Pooling:
-        """Call on a worker thread."""
+        """Call on a worker thread. With `as_text`, the control tokens that are typed in messages stay text."""
         settings, classifier = self._head_of(selection, plan)
         self._check_task(request, settings, classifier, plan)
         inputs, pairs = self._inputs_with_prompts(request, settings)
-        tokenizer = InputTokenizer(request, settings, self._rules, text_profile)
+        tokenizer = InputTokenizer(request, settings, self._rules, text_profile, as_text)
         vocabulary = next(filter(None, (adapter.manifest.vocabulary for adapter in plan.adapters)), self._vocabulary)
         generations = []
         for index, given, prompt in inputs:
