@@ -208,7 +208,9 @@ def test_an_operator_manages_a_tenant_its_limits_and_its_keys(page, server):
 
     press(page, "Edit")
     server.admin.put("/admin/tenants/acme", json={"sharing": "private"}).raise_for_status()
+    page.get_by_label("Control tokens typed in messages").select_option("text")
     submit(page, {"Requests in flight": ""})
+    assert stored()["control_tokens"] == "text"
     assert (stored()["weight"], stored()["sharing"], stored()["limits"]["max_concurrent"]) == (2, "private", None)
     expect(page.locator("#tenant-figures")).to_contain_text("Tokens this month7of 1,000")
     press(page, "Relabel")

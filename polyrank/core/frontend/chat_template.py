@@ -58,11 +58,15 @@ class ChatTemplate:
         self._modalities = {
             kind: modality for modality in modalities for kind in (*modality.part_types, *modality.precomputed)
         }
-        self.media_markers = [modality.marker for modality in modalities if modality.marker]
         # A placeholder in a user's text is swapped for a random string while the template runs, so that it is not taken
         # for media.
         self._escapes = {modality.placeholder: secrets.token_hex(16) for modality in modalities}
         self._placeholders = re.compile("|".join(map(re.escape, self._escapes)) or secrets.token_hex(16))
+
+    @property
+    def media_markers(self) -> set[re.Pattern[str]]:
+        """What a message's text may hold to place its media."""
+        return {modality.marker for modality in self._modalities.values() if modality.marker}
 
     def render(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]

@@ -15,7 +15,7 @@ _USUAL_MARKERS = "<think> <tool_call> <tool_response> [THINK] [TOOL_CALLS] [CALL
 _BARRED = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>")  # such as <|user|>, also with DeepSeek's wide bars
 _BRACKETED = re.compile(r"(?=.*[^\W\d_])[^\w\s].*[^\w\s]")
 _UNKNOWN = re.compile(r"\W*unk(nown)?\W*", re.IGNORECASE)  # any rare character may give this token
-_FIRST_WORD = re.compile(r"\W*(\w{1,64})")
+_FIRST_WORD = re.compile(r"\s*+\W{0,64}(\w{1,64})")
 _NAME_IN_TEMPLATE = re.compile(r"""(?<=['"])\w+(?=['"])|(?<=\.)\w+""")
 _SLICE_CHARACTERS = 1 << 16
 _OVERLAP_CHARACTERS = 1 << 10

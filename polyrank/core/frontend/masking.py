@@ -8,7 +8,7 @@ substitutes are swapped back as it is tokenised.
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
@@ -57,7 +57,7 @@ def _swapped(text: str, pattern: re.Pattern[str], swap: Callable[[str], str]) ->
 class Mask:
     """The substitutes of one conversation. Masking keeps a text's length."""
 
-    def __init__(self, control_tokens: ControlTokens, media_markers: Sequence[re.Pattern[str]]) -> None:
+    def __init__(self, control_tokens: ControlTokens, media_markers: Collection[re.Pattern[str]]) -> None:
         self._control_tokens = control_tokens
         self._media_markers = media_markers
         # A client's own Tangut is swapped too, so that it is not taken for a substitute.
