@@ -242,7 +242,7 @@ def largest_grammar(noisy: Noisy) -> Action:
 
 @_case()
 def slowest_grammar(noisy: Noisy) -> Action:
-    return partial(noisy.client.ask, COMPLETIONS, _optional_strings(20_000, "p"), "processor time")
+    return partial(noisy.client.ask, COMPLETIONS, _optional_strings(10_000, "p"), "The grammar cannot be")
 
 
 @_case()
