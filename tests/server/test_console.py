@@ -194,6 +194,7 @@ def test_an_operator_manages_a_tenant_its_limits_and_its_keys(page, server):
     visit(page, server, "tenants")
     press(page, "Add a tenant")
     submit(page, {"Id": "default", "Weight": "2"}, refusal="exists already")
+    page.get_by_label("Control tokens typed").select_option(label="Kept as text")
     submit(page, {"Id": "acme", "Tokens a month": "1000", "Requests in flight": "7", "MiB of adapters": "1.5"})
     limits = {name: value for name, value in stored()["limits"].items() if value is not None}
     assert limits == {"tokens_per_month": 1000, "max_concurrent": 7, "max_adapter_bytes": 3 << 19}
@@ -212,6 +213,7 @@ def test_an_operator_manages_a_tenant_its_limits_and_its_keys(page, server):
     submit(page, {"Requests in flight": ""})
     assert stored()["control_tokens"] == "text"
     assert (stored()["weight"], stored()["sharing"], stored()["limits"]["max_concurrent"]) == (2, "private", None)
+    assert stored()["control_tokens"] == "text"
     expect(page.locator("#tenant-figures")).to_contain_text("Tokens this month7of 1,000")
     press(page, "Relabel")
     submit(page, {"Label": "billing"})

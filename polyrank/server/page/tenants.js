@@ -181,6 +181,7 @@ const tenantView = {
       figure("Tokens this month", budgetUse(tenant, billedTokens(usage))),
       figure("Weight", tenant.weight),
       figure("Sharing", tenant.sharing),
+      figure("Control tokens", tenant.control_tokens ?? quiet("as the server is set")),
     ]);
     draw("limits", tenant, () => LIMITS.map((limit) => {
       const value = limitOf(tenant, limit);
