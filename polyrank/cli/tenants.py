@@ -16,7 +16,7 @@ def _limit(text: str) -> int | None:
 
 def _put(arguments: argparse.Namespace) -> None:
     given = vars(arguments)
-    settings = {name: given[name] for name in ("weight", "sharing", "suspended") if name in given}
+    settings: dict[str, Any] = {name: given[name] for name in ("weight", "sharing", "suspended") if name in given}
     if "control_tokens" in given:
         settings["control_tokens"] = None if arguments.control_tokens == "server" else arguments.control_tokens
     limits = {name: given[name] for name in TenantLimits.model_fields if name in given}

@@ -333,6 +333,8 @@ def test_the_tenants_command(http, lm, capsys):
         return capsys.readouterr().out
 
     run("add", "acme", "--weight", 3, "--sharing", "private", "--max-concurrent", 4, "--max-adapters", 1)
+    for given, stored in ("text", "text"), ("server", None):
+        assert json.loads(run("add", "acme", "--control-tokens", given))["control_tokens"] == stored
     run("add", "acme", "--max-concurrent", "none")
     assert 'acme\t3.0\tprivate\tactive\t{"max_adapters": 1}' in run("list")
     made = json.loads(run("key", "acme"))

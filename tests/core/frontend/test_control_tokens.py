@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import re
 import shutil
 
 import pytest
@@ -16,7 +17,7 @@ from polyrank.core.frontend.masking import render_conversation
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.lora import rendering
 from polyrank.structure.options import Tool
-from polyrank.structure.style import ChatStyle
+from polyrank.structure.style import ChatStyle, masked_message
 from tests.support.engines import checked_engine
 from tests.support.pictures import encoded, picture
 from tests.support.serving import serving
@@ -133,6 +134,25 @@ def test_templates_that_escape_refuse_or_sort():
         encode([{"role": "user", "content": "x"}], note="<bad>")
     messages = [{"role": "user", "content": "\U00017000", "more": {"<": 1, "b": 2}}]
     assert encode(messages) == encode(messages, as_text=False)
+
+
+class MarkedImage:
+    name = "image"
+    placeholder = "<image>"
+    part_types = ("image",)
+    precomputed = ()
+    marker = re.compile(r"<\|image_\d+\|>")
+
+
+def test_a_marker_goes_on_placing_its_image():
+    codec = Tokenizer(byte_tokenizer(), ())
+    template = ChatTemplate(lambda messages, _: messages[0]["content"], {}, [MarkedImage()], True, False)
+    message = {"content": [{"type": "image", "image": "<"}, {"type": "text", "text": "<|end|><|image_1|>b"}]}
+    rendered = render_conversation(
+        template, lambda mask: ([masked_message(message, mask)], {}), ControlTokens(codec, "", ())
+    )
+    assert [codec.decode(rendered.mask.encode(text, False), True) for text in rendered.texts] == ["<|end|>", "b"]
+    assert rendered.parts[0].content["image"] == "<"
 
 
 def test_a_token_across_the_slices_of_a_long_text_is_found_once():
