@@ -160,3 +160,17 @@ def test_a_form_in_an_odd_charset_gets_a_400(http, charset):
     content = b'--b\r\nContent-Disposition: form-data; name="\\ud800"\r\n\r\nxn--\r\n--b--\r\n'
     headers = {"content-type": f"multipart/form-data; boundary=b; charset={charset}"}
     assert http.post(PATH, content=content, headers=headers).status_code == 400
+
+
+def test_a_control_token_in_the_prompt_can_stay_text(transcribe, engine, phi, results):
+    tokenizer = phi.processor.tokenizer
+    try:
+        for setting in "tokens", "text":
+            engine.tenants.put("default", {"control_tokens": setting})
+            transcribe(model="base", prompt="<|end|>")
+    finally:
+        engine.tenants.put("default", {"control_tokens": None})
+    off, on = (result.prompt_token_ids for result in results)
+    end = tokenizer.convert_tokens_to_ids("<|end|>")
+    assert (off.count(end), on.count(end)) == (2, 1)
+    assert tokenizer.decode(on) == tokenizer.decode(off)
