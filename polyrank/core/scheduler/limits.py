@@ -8,6 +8,19 @@ from polyrank.fairness import Hits
 
 
 @dataclass(frozen=True)
+class TokenCost:
+    """The multiplications that one prompt token takes."""
+
+    matmuls: int = 1
+    attention: int = 0  # for each earlier token, in the layers that attend to all of them
+    head: int = 0  # if its logits are wanted
+
+    def in_plain_tokens(self, position: int, scored: bool) -> int:
+        """How many tokens at the start of a prompt take as long, rounded down."""
+        return 1 + (position * self.attention + scored * self.head) // self.matmuls
+
+
+@dataclass(frozen=True)
 class SchedulerLimits:
     """What the memory plan has decided. Every rank has pools of these sizes."""
 
@@ -29,6 +42,7 @@ class SchedulerLimits:
     stages: int = 1  # of a pipeline, each of which works on another step
     cache_groups: tuple[CacheGroup, ...] = FULL_ATTENTION_ONLY
     snapshot_pages: int = 0  # that a snapshot of one sequence's recurrent state takes; 0 without recurrent layers
+    token_cost: TokenCost = TokenCost()
 
     @property
     def max_chunk(self) -> int:

@@ -70,7 +70,8 @@ class StepBuilder:
         state = sequence.state
         start = state.computed_tokens
         length = len(sequence.tokens) + state.samples_in_flight
-        end = self._chunk_end(sequence, length, most_tokens)
+        cost = self._token_cost(sequence)
+        end = self._chunk_end(sequence, length, min(most_tokens, max(1, most_tokens // cost)))
         end, media = self._encode_media(sequence, start, end)
         if end == start:
             return
@@ -104,7 +105,7 @@ class StepBuilder:
 
         rows_with_logits = len(scored) + (sample is not None)
         state.charge(len(tokens) + (SAMPLE_COST - 1) * rows_with_logits)
-        self.token_budget -= min(len(tokens), most_tokens)
+        self.token_budget -= min(len(tokens) * cost, most_tokens)
         self._over_budget |= len(tokens) > most_tokens
         state.computed_tokens = end
         state.decode_until = self._fast_path_end(sequence, chunk)
@@ -127,6 +128,16 @@ class StepBuilder:
     def _publish(self, sequence: Sequence, tokens: int) -> None:
         keys = sequence.cache_keys()
         self._scheduler.kv.publish(sequence.state.block_table, keys, min(tokens, len(keys)))
+
+    def _token_cost(self, sequence: Sequence) -> int:
+        """The budget that each of the sequence's next tokens takes.
+
+        Tokens far into a prompt take longer. Beside another tenant they count more, so that its steps do not lengthen.
+        """
+        if len(self._scheduler.tenants) == 1:
+            return 1
+        scored = sequence.report.unscored(sequence.prompt_length) is not None
+        return self._scheduler.limits.token_cost.in_plain_tokens(sequence.state.computed_tokens, scored)
 
     def _chunk_end(self, sequence: Sequence, length: int, most_tokens: int) -> int:
         """A chunk has one stack of adapters, passes no snapshot's position, and splits no bidirectional block."""

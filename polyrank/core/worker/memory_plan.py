@@ -9,7 +9,7 @@ import torch
 
 from polyrank.core.config import EngineConfig
 from polyrank.core.kv_cache.groups import CacheGroup, peak_pages, plan_groups
-from polyrank.core.scheduler.limits import SchedulerLimits
+from polyrank.core.scheduler.limits import SchedulerLimits, TokenCost
 from polyrank.core.worker import host_limits, media_profile
 from polyrank.core.worker.cache_memory import CacheLayout
 from polyrank.errors import ConfigError
@@ -190,6 +190,19 @@ def _limits_without_pools(
         speculation=config.speculative_config,
         stages=config.pipeline_parallel_size,
         cache_groups=groups,
+        token_cost=_token_cost(model.decoder),
+    )
+
+
+def _token_cost(model: Model) -> TokenCost:
+    matmuls = sum(linear.weight.inputs * linear.weight.outputs for linear in model.linears())
+    for layer, choices in model.experts():
+        matmuls += choices * sum(part.weight.inputs * part.outputs for part in (layer.gate_up, layer.down))
+    heads = [spec.heads for spec in attention_specs(model.cache_specs) if spec.window is None]
+    return TokenCost(
+        matmuls=max(1, matmuls),
+        attention=sum(2 * layer.queries * layer.size for layer in heads),
+        head=model.vocabulary.rows * model.hidden_states.width,
     )
 
 

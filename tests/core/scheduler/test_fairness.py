@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import pytest
 
+from polyrank.core.scheduler.limits import TokenCost
 from polyrank.core.scheduler.preemption import TIME_SLICE
 from polyrank.fairness import FairEviction, FairExecutor, Share
 from polyrank.lora.memory.host import HostTier
 from polyrank.tenants.scope import Scope
 from tests.support.engines import eventually
+from tests.support.internals import scheduler_of
 from tests.support.pictures import picture, says
 from tests.support.simulation import PAGE, ROOMY, Simulation, fake_adapter, image
 
@@ -163,3 +165,25 @@ def test_the_host_s_room_goes_first_to_the_tenant_that_has_least():
     light.granted.result(60)
     assert not flood[2].granted.done()
     tier.close()
+
+
+@pytest.mark.parametrize(("neighbour", "ends"), [(FLOOD, [63, 126, 189, 200]), (LIGHT, [63, 126, 157, 188, 200])])
+def test_a_long_prompt_has_smaller_chunks_beside_another_tenant(neighbour, ends):
+    simulation = Simulation(replace(ROOMY, token_cost=TokenCost(matmuls=100, attention=1)))
+    steps_until_answered(simulation, simulation.add(prompt(3), max_tokens=50, scope=neighbour))
+    long = simulation.add(prompt(200), max_tokens=2, scope=FLOOD)
+    for end in ends:
+        simulation.turn()
+        assert long.state.computed_tokens == end
+    simulation.finish()
+
+
+def test_a_token_s_cost_follows_the_model_s_shape(start, lm):
+    config = lm.model.config
+    layers = [module for module in lm.model.model.layers.modules() if hasattr(module, "in_features")]
+    matmuls = sum(layer.in_features * layer.out_features for layer in layers)
+    attention = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+    cost = scheduler_of(start(lm)).limits.token_cost
+    assert cost.in_plain_tokens(0, scored=False) == 1
+    assert cost.in_plain_tokens(3 * matmuls // attention + 1, scored=False) == 4
+    assert cost.in_plain_tokens(0, scored=True) == 1 + config.vocab_size * config.hidden_size // matmuls
