@@ -65,12 +65,12 @@ def write_config(file: Path, model: Path, tenants: dict[str, str], admin_key: st
 
 
 def add_usage_records(state_dir: Path, tenant: str, count: int) -> None:
-    """Gives a tenant at least `count` records, by doubling one."""
+    """Gives a tenant at least `count` more records, by doubling one."""
     record = {"id": "old", "time": time.time(), "seconds": 1, "tenant": tenant, "adapters": [], "media": {}}
     record |= {"prompt_tokens": 1, "cached_tokens": 0, "completion_tokens": 1, "outcome": "completed"}
     copied = [column for column in requests.c if column.name not in ("number", "id")]
-    copies = select(cast(requests.c.number, String), *copied).where(requests.c.tenant == tenant)
     with closing(State(str(state_dir), None, None)) as state, state.database.write() as connection:
-        connection.execute(insert(requests), record)
+        first = connection.scalar(insert(requests).values(record).returning(requests.c.number))
+        copies = select(cast(requests.c.number, String), *copied).where(requests.c.number >= first)
         for _ in range((count - 1).bit_length()):
             connection.execute(insert(requests).from_select([requests.c.id, *copied], copies))
