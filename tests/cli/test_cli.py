@@ -105,7 +105,7 @@ def test_bench_serve_reports_what_the_server_did(bench, capsys, flags):
     engine, run = bench
     report = run("--adapters", "3", "--no-check-adapters", *flags)
     assert report["workload"] == vars(Workload(6, 3, 3, 20, 5))
-    assert (engine.stats().generated_tokens, engine.stats().adapter_loads) == (3 * 4 + 2 * 6 * 5, 3)
+    assert (engine.stats().generated_tokens, engine.stats().adapter_loads) == ((3 + 2 * 6) * 5, 3)  # with the warm-up
     assert engine.stats().cached_tokens < 20  # prompts are fresh
     assert len(report["output_tokens_per_second_by_run"]) == 2
     assert 0 < report["first_token_ms"]["p50"] <= report["first_token_ms"]["p99"]

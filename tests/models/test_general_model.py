@@ -187,7 +187,7 @@ def test_verify_and_the_adapter_check_work_with_it(tmp_path, capsys):
 def test_what_it_would_get_wrong_is_refused_without_the_weights(tmp_path, kind, settings, cause):
     transformers.AutoConfig.for_model(kind, **tiny.SHAPE | settings).save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match=f"The architecture {kind} is not supported: .*{cause}"):
-        Engine(tmp_path)
+        Engine(tmp_path, runner="generate" if kind == "bert" else "auto")  # or it would be served as an embedder
 
 
 def test_attention_with_an_unknown_input_is_refused(tmp_path, monkeypatch):

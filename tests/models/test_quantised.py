@@ -297,7 +297,7 @@ def test_the_rest_is_refused_by_name_before_the_weights_download(tmp_path, monke
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "quantization_config": settings}))
     with pytest.raises(ConfigError, match=cause):
         Engine("someone/model", quantization=value)
-    assert asked == ["config.json"]
+    assert asked == ["config.json", "modules.json"]
 
 
 def test_gguf_is_refused_by_name(tmp_path):

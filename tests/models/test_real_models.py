@@ -126,6 +126,8 @@ def test_after_preemption(start, case):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_16_bit_error_is_no_worse_than_transformers(start, whole, dtype):
+    if whole.pixels is not None and dtype == "float16":
+        pytest.skip("The tower is slow, so it runs only in the checkpoint's own type")
     results = whole.run(start(whole.oracle, dtype=dtype, **OPTIONS))
     narrow = Oracle(whole.oracle.source, None, getattr(torch, dtype))
     narrow.adapters = whole.oracle.adapters

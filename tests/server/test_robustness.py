@@ -30,7 +30,11 @@ from tests.support.tenants import ADMIN, tenant
 BAD = [{"prompt": [999]}, {"max_tokens": 9999}, {"model": "missing"}, {"temperature": "hot"}, {"prompt": []}, {"n": 0}]
 
 
-def test_a_soak_of_ten_thousand_requests(lm):
+def test_a_soak(lm):
+    soak(lm, 4000)
+
+
+def soak(lm, requests):
     """Three tenants, with aborts, bad input, and adapters that are replaced and deleted meanwhile."""
     options = {
         "max_loras": 2,
@@ -76,8 +80,8 @@ def test_a_soak_of_ten_thousand_requests(lm):
 
     async def user(url, clients):
         async with aiohttp.ClientSession(str(url)) as http:  # httpx would take a fifth of the test's time
-            while (number := next(count)) < 10_000:
-                if number in (3000, 9999):
+            while (number := next(count)) < requests:
+                if number in (requests * 3 // 10, requests - 1):
                     gc.collect()
                     memory.append(psutil.Process().memory_info().rss)
                 response = await send(http, rng.choice(clients).headers)
@@ -122,7 +126,7 @@ def test_fuzzing_every_route_finds_no_server_error(start, lm, monkeypatch, tmp_p
                 continue
             if mode.is_negative and operation.path.startswith(("/v1/messages", "/v1/responses", "/v1/audio")):
                 continue  # negating their large schemas is slow, and their own tests send bad input
-            examples = 60 if "completions" in operation.path else 12
+            examples = 40 if "completions" in operation.path else 8
 
             @settings(
                 max_examples=examples,

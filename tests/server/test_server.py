@@ -200,7 +200,8 @@ def test_admin_routes(http, lm):
     assert [put(lm.source).status_code, put(lm.adapters["A"], tenant="t").status_code] == [400, 404]
     history = [created.json() | {"current": False}, replaced.json()]
     tier = http.get("/admin/adapters/B").json()["tier"]  # the same weights
-    assert http.get("/admin/adapters/team/x").json() == replaced.json() | {"versions": history, "tier": tier}
+    details = {"versions": history, "tier": tier, "rollback_target": 1}
+    assert http.get("/admin/adapters/team/x").json() == replaced.json() | details
     assert replaced.json()["digest"] == http.get("/admin/adapters/B").json()["digest"] != created.json()["digest"]
     pages = [http.get("/admin/adapters", params={"limit": 3, "after": after}).json() for after in ("", "C")]
     assert [[each["name"] for each in page["data"]] for page in pages] == [["A", "B", "C"], ["D", "team/x"]]

@@ -303,6 +303,7 @@ def test_a_new_server_takes_over_with_no_request_failed_or_unbilled(start, lm, f
                 gate.allow(4)
                 assert open_request.result().json()["choices"] == answer
                 old_server.close()
+                old.close()  # as its process does, which writes the last usage
                 assert after.get("/v1/usage").json()["data"][0]["completion_tokens"] == 8
 
 

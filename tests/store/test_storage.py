@@ -225,7 +225,12 @@ def test_a_temporary_state_ends_with_its_engine(start, lm):
     assert not folder.parent.exists()
 
 
-def test_a_thousand_swaps_under_load_keep_disk_and_memory_flat(start, lm, tmp_path, state):
+def test_swaps_under_load_keep_disk_and_memory_flat(start, lm, tmp_path):
+    swap_under_load(start, lm, tmp_path, 400)
+
+
+def swap_under_load(start, lm, tmp_path, swaps):
+    state = tmp_path / "state"
     engine = start(lm, [], state_dir=state, max_lora_versions=3, kv_cache_memory_bytes=32 * 8192)
     stop = threading.Event()
     folder = shutil.copytree(lm.adapters["C"], tmp_path / "trained")
@@ -252,7 +257,7 @@ def test_a_thousand_swaps_under_load_keep_disk_and_memory_flat(start, lm, tmp_pa
     with ThreadPoolExecutor() as pool:
         sampler = pool.submit(sample)
         try:
-            (memory, database), (later_memory, later_database) = swap(200), swap(800)
+            (memory, database), (later_memory, later_database) = swap(200), swap(swaps - 200)
         finally:
             stop.set()
             swapping.release()

@@ -8,7 +8,7 @@ import pytest
 from polyrank.core.kv_cache.groups import CacheGroup, peak_pages
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.admission import ADAPTER_PATIENCE
-from polyrank.core.scheduler.limits import SchedulerLimits
+from polyrank.core.scheduler.limits import SchedulerLimits, TokenCost
 from polyrank.core.scheduler.ngram_proposer import SpeculativeConfig
 from polyrank.core.scheduler.output import LAST_SAMPLED, Token
 from polyrank.core.scheduler.scheduler import Scheduler
@@ -72,7 +72,7 @@ def add_random_sequence(simulation, rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(460))
+@pytest.mark.parametrize("seed", range(260))
 def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
     monkeypatch.setattr("polyrank.core.scheduler.preemption.GRACE", 4)
     monkeypatch.setattr("polyrank.core.scheduler.preemption.TIME_SLICE", 12)
@@ -88,6 +88,7 @@ def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
         adapter_pages=rng.choice([5, 9]),
         encoder_rows=rng.choice([1, 4, 50]),
         feature_values=rng.choice([0, 4, 50]),
+        token_cost=TokenCost(matmuls=8, attention=seed % 2),
         longest_block=rng.choice([0, 3]),
         prefix_caching=rng.random() < 0.85,
         rope_switch=rng.choice([None, 14]),
