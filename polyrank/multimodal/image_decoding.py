@@ -17,6 +17,9 @@ _STRIP_PIXELS = 1 << 14
 _COMPOSITED_PIXELS = 1 << 20
 _BYTES_PER_PIXEL = 16  # the most that decoding and a processor hold at once
 
+# Pillow clears a new image's blocks while it holds the GIL. Blocks this large are mapped afresh, and need no clearing.
+Image.core.set_block_size(64 << 20)
+
 
 def _check_size(image: Image.Image) -> None:
     if not 0 < image.width * image.height <= MAX_PIXELS or max(image.size) > MAX_SIDE:
