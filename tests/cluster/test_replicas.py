@@ -148,6 +148,7 @@ def test_on_a_running_cluster_it_scales_up_and_replaces_a_replica_that_lost_a_ra
         eventually(lambda: not psutil.pid_exists(first), 120)
 
 
+@pytest.mark.slow
 def test_the_ray_service_example_runs_behind_ray_s_proxy(lm, tmp_path, postgres):
     (application,) = yaml.safe_load(
         yaml.safe_load((EXAMPLES / "ray-service.yaml").read_text())["spec"]["serveConfigV2"]

@@ -161,6 +161,7 @@ def test_w8a8_stays_within_a_mean_kl_divergence_of_a_hundredth(start, whole):
     assert 0 < torch.stack(divergences).mean() < 0.01
 
 
+@pytest.mark.slow
 def test_every_kind_of_adapter_beside_the_base(start, first_layers_of, tmp_path):
     oracle = KindsOracle(first_layers_of(LM), tmp_path)
     for name, settings in KINDS.items():
