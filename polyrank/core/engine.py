@@ -31,6 +31,7 @@ from polyrank.core.worker import host_limits, memory_plan, process_tuning
 from polyrank.core.worker.trace import check_trace_file
 from polyrank.errors import ConfigError, RequestError, validating_request
 from polyrank.fairness import Hits
+from polyrank.fairness.pacing import Pacers
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.multimodal.audio import AudioModality
 from polyrank.multimodal.speech import SpeechClip, speech_clips
@@ -109,6 +110,7 @@ class Engine(AdapterApi, PauseApi):
         self.tenants = stack.enter_context(closing(Directory(state, self._adapters.registry.remove_all)))
         self.members.follow(journal.TENANT, self.tenants.refresh)
         self.ledger = stack.enter_context(closing(Ledger(state, config.usage_retention_days)))
+        self.pacers = Pacers()
         self._input_processor = InputProcessor(
             checkpoint=checkpoint,
             text_profiles=text_profiles,
@@ -116,6 +118,7 @@ class Engine(AdapterApi, PauseApi):
             adapters=self._adapters,
             core=self._core,
             tenants=self.tenants,
+            pacers=self.pacers,
             length=self.max_model_len,
             seed=config.seed,
             control_tokens=config.control_tokens,

@@ -18,7 +18,7 @@ _COMPOSITED_PIXELS = 1 << 20
 _BYTES_PER_PIXEL = 16  # the most that decoding and a processor hold at once
 
 # Pillow clears a new image's blocks while it holds the GIL. Blocks this large are mapped afresh, and need no clearing.
-Image.core.set_block_size(64 << 20)
+Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]  # what PILLOW_BLOCK_SIZE calls
 
 
 def _check_size(image: Image.Image) -> None:

@@ -132,7 +132,7 @@ def create_app(
     app.state.quotas = quotas
     app.state.budgets = Budgets(engine.ledger)
     app.state.peers = peers
-    app.state.workers = Workers()
+    app.state.workers = Workers(engine.pacers)
     app.state.uploading = weakref.WeakValueDictionary()  # a lock for each tenant
     app.state.metrics = new_registry()
     app.state.request_metrics = RequestMetrics(app.state.metrics)

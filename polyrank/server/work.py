@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from polyrank.cancellation import checkpoint
 from polyrank.errors import LimitError
 from polyrank.fairness import FairExecutor, Share
-from polyrank.server.pacing import Pacer
+from polyrank.fairness.pacing import Pacers
 
 Value = TypeVar("Value")
 
@@ -32,7 +32,6 @@ BATCH_BYTES = 1 << 18
 class _Load:
     """What one tenant's open requests take."""
 
-    pacer: Pacer
     requests: int = 0
     body_bytes: int = 0
 
@@ -40,7 +39,8 @@ class _Load:
 class Workers:
     """One server's threads, and the load of each tenant that has a request open."""
 
-    def __init__(self) -> None:
+    def __init__(self, pacers: Pacers) -> None:
+        self.pacers = pacers
         # Parsing and formatting need the GIL, so a second thread would gain a tenant nothing.
         self.json = FairExecutor(4, "json", per_tenant=1)
         self.handlers = FairExecutor(32, "handler", per_tenant=2)
@@ -68,7 +68,7 @@ async def in_worker(request: Request, function: Callable[..., Value], *arguments
         return function(*arguments)
     workers: Workers = request.app.state.workers
     share = _share_of(request)
-    return await workers.json.run(share, workers.loads[share.name].pacer.run, function, *arguments)
+    return await workers.json.run(share, workers.pacers.of(share.name).run, function, *arguments)
 
 
 def _next_batch(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
@@ -126,8 +126,9 @@ class CountLoads:
         request = Request(scope)
         request.state.body_bytes = 0
         tenant = _share_of(request).name
-        loads = request.app.state.workers.loads
-        load = loads.get(tenant) or loads.setdefault(tenant, _Load(Pacer(lambda: len(loads) > 1)))
+        workers: Workers = request.app.state.workers
+        load = workers.loads.setdefault(tenant, _Load())
+        workers.pacers.served.add(tenant)
         load.requests += 1
         try:
             return await self._app(scope, receive, send)
@@ -135,4 +136,5 @@ class CountLoads:
             load.body_bytes -= request.state.body_bytes
             load.requests -= 1
             if not load.requests:
-                del loads[tenant]
+                del workers.loads[tenant]
+                workers.pacers.served.discard(tenant)

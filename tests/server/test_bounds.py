@@ -11,7 +11,8 @@ import pytest
 from polyrank import cancellation
 from polyrank.core.frontend import sizes
 from polyrank.core.frontend.prompt import PromptBuilder
-from polyrank.server import billing, connections, http, pacing, work
+from polyrank.fairness import pacing
+from polyrank.server import billing, connections, http, work
 from polyrank.server.routes.anthropic.replies import MessageWriter
 from polyrank.server.routes.openai.replies import CompletionReply
 from polyrank.server.routes.responses.replies import ResponseWriter
@@ -267,12 +268,20 @@ def test_long_work_gets_a_third_of_the_time_only_while_others_are_served(monkeyp
             clock.worked += 0.001
             cancellation.checkpoint()
 
+    def refuse(milliseconds):
+        clock.worked += milliseconds / 1000
+        raise ValueError("refused")
+
     fake = SimpleNamespace(thread_time=lambda: clock.worked, monotonic=lambda: clock.worked + clock.slept, sleep=sleep)
     monkeypatch.setattr(pacing, "time", fake)
     monkeypatch.setattr(cancellation, "time", fake)
-    pacer = pacing.Pacer(lambda: others)
+    pacers = pacing.Pacers()
+    pacers.served.update(["one", "other"] if others else ["one"])
     with cancellation.Cancellation().watching():
-        pacer.run(compute, 20)
+        pacers.of("one").run(compute, 20)
         assert not clock.slept
-        pacer.run(compute, 5000)
+        pacers.of("one").run(compute, 3000)
+        for _ in range(100):
+            with pytest.raises(ValueError, match="refused"):
+                pacers.of("one").run(refuse, 20)
     assert clock.slept == pytest.approx(2 * clock.worked * others, rel=0.01)

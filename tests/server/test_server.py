@@ -198,7 +198,7 @@ def test_admin_routes(http, lm):
     created, replaced = put(lm.adapters["A"]), put(lm.adapters["B"])
     assert [(each.status_code, each.json()["version"]) for each in (created, replaced)] == [(201, 1), (200, 2)]
     assert [put(lm.source).status_code, put(lm.adapters["A"], tenant="t").status_code] == [400, 404]
-    history = [created.json() | {"current": False}, replaced.json()]
+    history = [created.json() | {"current": False, "serving": False}, replaced.json()]
     tier = http.get("/admin/adapters/B").json()["tier"]  # the same weights
     details = {"versions": history, "tier": tier, "rollback_target": 1}
     assert http.get("/admin/adapters/team/x").json() == replaced.json() | details

@@ -21,6 +21,7 @@ from polyrank.core.request import Request, SamplingParams
 from polyrank.core.scheduler import sequence
 from polyrank.errors import RequestError
 from polyrank.fairness import FairExecutor
+from polyrank.fairness.pacing import Pacers
 from polyrank.lora.own_text import OwnText
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.registration import Registration, Selection
@@ -86,6 +87,7 @@ class InputProcessor:
         adapters: Adapters,
         core: CoreClient,
         tenants: Directory,
+        pacers: Pacers,
         length: int,
         seed: int | None,
         control_tokens: ControlTokensSetting,
@@ -105,6 +107,7 @@ class InputProcessor:
         self._trials = sandbox.Sandbox(self._compilers.workers)
         self._workers = FairExecutor.for_computing("text")
         self._tenants = tenants
+        self._pacers = pacers
         self._pooling = PoolingProcessor(checkpoint, length, prompts.default_variables)
 
     def close(self) -> None:
@@ -198,7 +201,8 @@ class InputProcessor:
             rendered = self._prompts.render(request, self._text_profile(own), longest, as_text)
             return self._prompts.with_system(rendered) if scope.public_key else rendered
 
-        return await self._workers_for(own).run(scope.share, render), scope
+        pacer = self._pacers.of(scope.share.name)
+        return await self._workers_for(own).run(scope.share, pacer.run, render), scope
 
     async def _constraint(
         self, rendered: RenderedPrompt, answer_format: AnswerFormat, scope: Scope

@@ -1,0 +1,66 @@
+"""Keeps one tenant's parsing, templates and formatting from taking most of the GIL while other tenants need it.
+
+Against a busy thread, each other thread waits for the GIL whenever it has let go of it, as it does in every tensor
+operation and system call. A small request then takes ten times as long.
+"""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from polyrank.cancellation import checkpoint, on_checkpoints
+
+Value = TypeVar("Value")
+
+SHARE = 1 / 3  # of the time
+_BURST_SECONDS = 0.02  # of work that is never slowed, after a rest
+_SLICE_SECONDS = 0.002  # of work between two pauses
+_LONGEST_PAUSE_SECONDS = 0.1
+_REMEMBERED_TENANTS = 4096
+
+
+class Pacer:
+    """A token bucket of one tenant's processor time."""
+
+    def __init__(self, others_are_served: Callable[[], bool]) -> None:
+        self._others_are_served = others_are_served
+        self._balance = _BURST_SECONDS
+        self._refilled = time.monotonic()
+
+    def run(self, function: Callable[..., Value], *arguments: Any) -> Value:
+        """Runs a job's function, which then pauses at its checkpoints for as long as it is ahead of its share."""
+        charged = time.thread_time()
+
+        def charge(thread_time: float) -> None:
+            nonlocal charged
+            seconds = thread_time - charged
+            charged = thread_time
+            self._pay(seconds)
+
+        on_checkpoints(charge)
+        try:
+            return function(*arguments)
+        finally:
+            checkpoint()  # a request that is refused has had its time too
+
+    def _pay(self, seconds: float) -> None:
+        now = time.monotonic()
+        balance = self._balance + SHARE * (now - self._refilled) - seconds
+        balance = max(-SHARE * _LONGEST_PAUSE_SECONDS, min(balance, _BURST_SECONDS))
+        self._balance = balance
+        self._refilled = now
+        if balance < -_SLICE_SECONDS and self._others_are_served():
+            time.sleep(-balance / SHARE)
+
+
+class Pacers:
+    """Each tenant's pacer, which all stages of all its requests share.
+
+    A server keeps `served` up to date with the tenants that have requests open. Without one, nothing is slowed.
+    """
+
+    def __init__(self) -> None:
+        served: set[str] = set()
+        self.served = served
+        self.of = functools.lru_cache(_REMEMBERED_TENANTS)(lambda tenant: Pacer(lambda: len(served) > 1))
