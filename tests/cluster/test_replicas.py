@@ -289,7 +289,8 @@ def test_started_requests_get_an_error_and_queued_ones_go_elsewhere(http):
         http.stream("POST", "/v1/completions", json=body | {"stream": True, "n": 128}, headers=ADMIN) as response,
     ):
         next(lines := response.iter_lines())
-        queued = pool.submit(admin.ask, prompt=body["prompt"], stream=True)
+        options = {"include_usage": True}
+        queued = pool.submit(admin.ask, prompt=body["prompt"], stream=True, stream_options=options)
         eventually(lambda: len(open_requests(http)) == 2)
         (victim, first), (same, second) = open_requests(http)
         assert (victim, first, second) == (same, "running", "queued")
@@ -297,7 +298,9 @@ def test_started_requests_get_an_error_and_queued_ones_go_elsewhere(http):
         *_, error, done = filter(None, lines)
         assert "replica that was answering this request has died" in json.loads(error[6:])["error"]["message"]
         assert done == "data: [DONE]"
-        assert queued.result(60).text.count('"finish_reason"') == 4
+        *_, last, totals = map(json.loads, queued.result(60).text.split("data: ")[1:-1])
+        assert last["choices"][0]["finish_reason"] == "length"
+        assert totals["usage"]["completion_tokens"] == 4
 
 
 @pytest.mark.parametrize(
