@@ -61,6 +61,8 @@ class Pacers:
     """
 
     def __init__(self) -> None:
-        served: set[str] = set()
-        self.served = served
-        self.of = functools.lru_cache(_REMEMBERED_TENANTS)(lambda tenant: Pacer(lambda: len(served) > 1))
+        self.served: set[str] = set()
+        self.of = functools.lru_cache(_REMEMBERED_TENANTS)(self._new_pacer)
+
+    def _new_pacer(self, tenant: str) -> Pacer:
+        return Pacer(others_are_served=lambda: len(self.served) > 1)

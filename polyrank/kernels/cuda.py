@@ -7,9 +7,10 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from polyrank.kernels.interface import round_up
+from polyrank.kernels.interface import power_of_two, round_up
 
 # The sizes at which steps with prompt tokens are captured.
+# Padding costs little while the weights' bytes bound a step, up to about 256 rows. Beyond, it adds under 25%.
 TOKEN_BUCKETS = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 1024 + 1, 128))
 
 # Held during a capture, and while memory goes back to the driver, which would invalidate another thread's capture.
@@ -20,7 +21,7 @@ _engines = 0
 def decode_bucket(rows: int) -> int:
     """The size at which a decode step of `rows` rows is captured."""
     if rows <= 8:
-        return 1 << (rows - 1).bit_length()
+        return power_of_two(rows)
     return round_up(rows, 8 if rows <= 64 else 16)
 
 

@@ -31,6 +31,10 @@ def ceil_div(value: int, unit: int) -> int:
     return -(-value // unit)
 
 
+def power_of_two(value: int) -> int:
+    return 1 << (value - 1).bit_length()
+
+
 def round_up(value: int, unit: int) -> int:
     return ceil_div(value, unit) * unit
 

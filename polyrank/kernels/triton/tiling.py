@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from polyrank.kernels.interface import GROUP_ALIGN, MAX_STACK, Quantised, ceil_div, round_up
+from polyrank.kernels.interface import GROUP_ALIGN, MAX_STACK, Quantised, ceil_div, power_of_two, round_up
 
 LEAST_TILE = 16  # the smallest size of a tensor core matmul, in any dimension
 TALL_TILE = 64  # rows, where many share their adapters or their weights
@@ -85,10 +85,6 @@ CHOICES: Mapping[str, Mapping[str, tuple[int, ...]]] = {
     "experts": {"columns": (64, 128, 256), "depth": (64, 128, 256), "warps": (4, 8), "stages": (2, 3, 4, 5)},
     "expert_lora": {"workers": (1, 2, 4, 8), "depth": (64, 128, 256), "columns": (128, 256, 512), "warps": (2, 4, 8)},
 }
-
-
-def power_of_two(value: int) -> int:
-    return 1 << (value - 1).bit_length()
 
 
 class Tiling:

@@ -12,10 +12,11 @@ from polyrank.kernels.interface import (
     Norm,
     PagedRows,
     ceil_div,
+    power_of_two,
 )
 from polyrank.kernels.triton import attention, attention_splits, prefill, tiling
 from polyrank.kernels.triton.launch.base import Launcher
-from polyrank.kernels.triton.tiling import LEAST_TILE, power_of_two
+from polyrank.kernels.triton.tiling import LEAST_TILE
 
 _PLANNED_ITEMS = 16  # by one program
 _PLANNED_TILES = 256  # that it reads at once

@@ -25,7 +25,6 @@ class Launcher(Kernels):
     is_hopper = True  # the interpreter takes the tiles of an H100
     has_fp8 = True  # instructions that convert and multiply it
     scratch_bytes = SCRATCH_BYTES
-    # Padding costs little while the weights' bytes bound a step, up to about 256 rows. Beyond, it adds under 25%.
     token_buckets = TOKEN_BUCKETS
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -14,11 +14,12 @@ from polyrank.kernels.interface import (
     LoraRows,
     LoraTable,
     ceil_div,
+    power_of_two,
     round_up,
 )
 from polyrank.kernels.triton import expert_lora, experts, quantised, routing, rowwise
 from polyrank.kernels.triton.launch.base import ROW_BLOCK, Launcher
-from polyrank.kernels.triton.tiling import LEAST_TILE, TALL_TILE, power_of_two
+from polyrank.kernels.triton.tiling import LEAST_TILE, TALL_TILE
 
 _ROUTED_ROWS = 4  # one for each warp
 _STACK_BLOCK = 64

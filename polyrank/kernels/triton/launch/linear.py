@@ -10,10 +10,11 @@ from polyrank.kernels.interface import (
     Quantised,
     Weight,
     ceil_div,
+    power_of_two,
 )
 from polyrank.kernels.triton import fp8, quantised, tiling
 from polyrank.kernels.triton.launch.base import ROW_BLOCK, Launcher
-from polyrank.kernels.triton.tiling import QUANTISED_COLUMNS, TALLEST_TILE, power_of_two
+from polyrank.kernels.triton.tiling import QUANTISED_COLUMNS, TALLEST_TILE
 
 
 def _matmul(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> None:

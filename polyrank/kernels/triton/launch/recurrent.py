@@ -6,11 +6,11 @@ The states' stride is no constant, so the self-check's few layers compile the sa
 import torch
 from torch import Tensor
 
-from polyrank.kernels.interface import Convolution, DeltaRule, RecurrentRows, ceil_div
+from polyrank.kernels.interface import Convolution, DeltaRule, RecurrentRows, ceil_div, power_of_two
 from polyrank.kernels.triton import convolution as convolution_kernels
 from polyrank.kernels.triton import delta_rule
 from polyrank.kernels.triton.launch.base import Launcher
-from polyrank.kernels.triton.tiling import LEAST_TILE, power_of_two
+from polyrank.kernels.triton.tiling import LEAST_TILE
 
 _BLOCK_SPANS = 64  # searched at once
 _CONVOLUTION_ROWS = 16

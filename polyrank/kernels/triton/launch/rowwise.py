@@ -7,10 +7,10 @@ from polyrank.kernels.interface import (
     Norm,
     Weight,
     ceil_div,
+    power_of_two,
 )
 from polyrank.kernels.triton import rowwise
 from polyrank.kernels.triton.launch.base import ROW_BLOCK, Launcher
-from polyrank.kernels.triton.tiling import power_of_two
 
 
 class RowwiseLauncher(Launcher):

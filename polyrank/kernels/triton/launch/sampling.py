@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from polyrank.kernels.interface import ceil_div
+from polyrank.kernels.interface import ceil_div, power_of_two
 from polyrank.kernels.sampling import Penalties, SamplingInputs
 from polyrank.kernels.triton import sampling
 from polyrank.kernels.triton.launch.base import ROW_BLOCK, Launcher
-from polyrank.kernels.triton.tiling import power_of_two
 
 _WARP_LOGITS = 256
 
