@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -79,6 +80,7 @@ class EngineLoop:
         self._trace = trace
         self._messages: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._in_flight: deque[tuple[SchedulerOutput, Callable[[], RunnerOutput]]] = deque()
+        self._timed_from = 0.0  # since when the oldest step in flight has been the oldest
         self._listener = listener
         self._open: dict[int, Sequence] = {}
         self.defers_arrivals = False
@@ -243,6 +245,8 @@ class EngineLoop:
 
     def _step(self) -> bool:
         """Launches a step, commits one, or both. Returns False if nothing can happen until the next message."""
+        if not self._in_flight:
+            self._timed_from = time.monotonic()
         with tracing.span("schedule", "scheduler"):
             step = self.scheduler.schedule()
         if not step and not self._in_flight:
@@ -269,6 +273,9 @@ class EngineLoop:
             return False
         with tracing.span("commit", "scheduler"):
             self._deliver(self.scheduler.commit(step, result))
+        now = time.monotonic()
+        self.scheduler.prefill_pacer.count(step, now - self._timed_from)
+        self._timed_from = now
         if self._trace:
             self._trace.count_step()
         return True

@@ -158,6 +158,7 @@ class SchedulerOutput:
     decode_tokens: list[int] = field(default_factory=list)  # only in a pipeline, whose first stage samples none
     sequences: set[int] = field(default_factory=set)  # all that the step does anything for
     drafts: dict[int, list[int]] = field(default_factory=dict)  # by sequence
+    has_prompts: bool = False  # it computes a part of a prompt, or encodes media
 
 
 class Scored(NamedTuple):

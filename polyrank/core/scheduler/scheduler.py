@@ -10,7 +10,9 @@ import math
 from polyrank.core.scheduler import preemption, snapshots, speculation
 from polyrank.core.scheduler.admission import Admission
 from polyrank.core.scheduler.commit import commit, recover
+from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.scheduler.output import EngineOutput, RunnerOutput, SchedulerOutput
+from polyrank.core.scheduler.prefill_pacer import PrefillPacer
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.core.scheduler.state import SchedulerState
 from polyrank.core.scheduler.step_builder import StepBuilder
@@ -18,6 +20,10 @@ from polyrank.core.scheduler.step_builder import StepBuilder
 
 class Scheduler(SchedulerState):
     """`schedule` hands out a step, and `commit` takes its result later. Several steps may be in flight."""
+
+    def __init__(self, limits: SchedulerLimits) -> None:
+        super().__init__(limits)
+        self.prefill_pacer = PrefillPacer()
 
     def add(self, sequence: Sequence) -> None:
         if sequence.held:
@@ -86,7 +92,7 @@ class Scheduler(SchedulerState):
                 builder.add_chunk(sequence, 1)
         builder.add_decodes(decoding)
 
-        Admission(self, builder).run(prefilling, may_admit=not pool_is_full)
+        self._add_prompts(builder, prefilling, may_admit=not pool_is_full)
         if self.limits.speculation:
             speculation.add_draft_tokens(self, builder, self.limits.speculation)
         return builder.finish()
@@ -110,6 +116,14 @@ class Scheduler(SchedulerState):
             self.abort(sequence)
         self.adapters.evict(digest)
         return [EngineOutput(sequence.id, [], "error", error=error) for sequence in failed]
+
+    def _add_prompts(self, builder: StepBuilder, prefilling: list[Sequence], may_admit: bool) -> None:
+        budget = builder.token_budget
+        is_empty = budget == self.limits.step_tokens
+        if self.prefill_pacer.must_wait(self, prefilling) and not is_empty:
+            return
+        Admission(self, builder).run(prefilling, may_admit)
+        builder.step.has_prompts = builder.token_budget < budget or bool(builder.step.encoder_ops)
 
     def _split_off_fast_path(self) -> tuple[list[Sequence], list[Sequence]]:
         """Returns the running sequences that need nothing but their next token, and the others."""

@@ -104,7 +104,7 @@ class StepBuilder:
         self.written_tokens.setdefault(sequence.id, start)
 
         rows_with_logits = len(scored) + (sample is not None)
-        state.charge(len(tokens) + (SAMPLE_COST - 1) * rows_with_logits)
+        state.charge(len(tokens) * cost + (SAMPLE_COST - 1) * rows_with_logits)
         self.token_budget -= min(len(tokens) * cost, most_tokens)
         self._over_budget |= len(tokens) > most_tokens
         state.computed_tokens = end

@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -187,3 +188,52 @@ def test_a_token_s_cost_follows_the_model_s_shape(start, lm):
     assert cost.in_plain_tokens(0, scored=False) == 1
     assert cost.in_plain_tokens(3 * matmuls // attention + 1, scored=False) == 4
     assert cost.in_plain_tokens(0, scored=True) == 1 + config.vocab_size * config.hidden_size // matmuls
+
+
+def timed_turn(simulation):
+    """A step takes 1 s, and 9 s more with a part of a prompt. Returns its seconds."""
+    step = simulation.turn()
+    seconds = 1 + 9 * any(len(chunk.tokens) > 1 for chunk in step.chunks)
+    simulation.scheduler.prefill_pacer.count(step, seconds)
+    return seconds
+
+
+@pytest.mark.parametrize(
+    ("streaming", "prompting", "seconds_a_token"),
+    [
+        (LIGHT, [FLOOD], 1.9),
+        (LIGHT, [Scope("flood", weight=3)], 3.25),
+        (Scope("light", weight=3), [FLOOD], 1.9),
+        (FLOOD, [FLOOD], 10),
+        (LIGHT, [FLOOD, Scope("third")], 10),
+    ],
+    ids=["equals", "heavier prompts", "heavier answer", "its own answer", "several have prompts"],
+)
+def test_one_tenant_s_prompts_leave_another_s_answer_half_of_the_time(streaming, prompting, seconds_a_token):
+    simulation = Simulation(replace(ROOMY, step_tokens=8))
+    simulation.add([1], 99, scope=streaming)
+    timed_turn(simulation)
+    timed_turn(simulation)
+    for scope in prompting * 10:
+        simulation.add(prompt(70), 1, scope=scope)
+    assert sum(timed_turn(simulation) for _ in range(40)) / 40 == pytest.approx(seconds_a_token)
+
+
+def test_the_engine_times_its_steps_for_the_pacer(start, lm, monkeypatch):
+    monkeypatch.setattr("polyrank.core.scheduler.loop.time", SimpleNamespace(monotonic=itertools.count().__next__))
+    engine = start(lm, async_scheduling=False)
+    counted = []
+    monkeypatch.setattr(
+        scheduler_of(engine).prefill_pacer, "count", lambda step, seconds: counted.append((step.has_prompts, seconds))
+    )
+    engine.generate("Hello", max_tokens=3, ignore_eos=True)
+    eventually(lambda: counted == [(True, 1), (False, 1), (False, 1)])
+
+
+def test_tokens_far_into_a_prompt_cost_more_service_beside_another_tenant():
+    simulation = Simulation(replace(ROOMY, token_cost=TokenCost(matmuls=100, attention=1)))
+    steps_until_answered(simulation, simulation.add(prompt(3), max_tokens=50, scope=LIGHT))
+    long = simulation.add(prompt(200), max_tokens=1, scope=FLOOD)
+    before = simulation.scheduler.waiting.all.served("flood")
+    steps_until_answered(simulation, long)
+    assert simulation.scheduler.waiting.all.served("flood") - before == 126 + 2 * 74 + 1
