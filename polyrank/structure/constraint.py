@@ -30,15 +30,22 @@ class Constraint:
     Only the sampler uses it, and `error` may be read once sampling has failed.
     """
 
-    def __init__(self, matcher: "LLMatcher", words: int) -> None:
+    def __init__(self, matcher: "LLMatcher", tokenizer: "LLTokenizer", more_ends: Collection[int] = ()) -> None:
         self._start = matcher
-        self.words = words
+        self._tokenizer = tokenizer
+        self._more_ends = more_ends
+        self._matcher_words = ceil_div(tokenizer.vocab_size, 32)
+        self.words = max(self._matcher_words, max(more_ends, default=0) // 32 + 1)
         self._matcher: LLMatcher | None = None
         self._sampled: list[Callable[[], int] | int] = []
         self._consumed = 0
 
     def fresh(self) -> "Constraint":
-        return Constraint(self._start, self.words)
+        return self.with_ends(self._more_ends)
+
+    def with_ends(self, tokens: Collection[int]) -> "Constraint":
+        """Returns a new constraint, whose answer may end with these tokens as well as with the tokenizer's."""
+        return Constraint(self._start, self._tokenizer, tokens)
 
     @property
     def error(self) -> str:
@@ -62,11 +69,22 @@ class Constraint:
             if not isinstance(token, int):
                 token = self._sampled[position] = token()
             if token >= 0 and not self._matcher.is_stopped():
-                self._matcher.consume_token(token)
+                self._consume(self._matcher, token)
         self._consumed = index
-        self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, 4 * self.words)
+        self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, 4 * self._matcher_words)
         if self._matcher.is_error():
             mask[:] = 0
+        elif self._more_ends and (self._matcher.is_stopped() or self._matcher.is_accepting()):
+            for token in self._more_ends:
+                mask.view(np.uint32)[token // 32] |= 1 << token % 32
+
+    def _consume(self, matcher: "LLMatcher", token: int) -> None:
+        """An end token counts as text until the grammar is complete, as llguidance has it for the tokenizer's own."""
+        is_end = token in self._more_ends
+        if not (is_end and matcher.is_accepting()):
+            matcher.consume_token(token)
+        if is_end and matcher.is_accepting():
+            matcher.consume_token(self._tokenizer.eos_token)
 
 
 class Grammars:
@@ -142,5 +160,5 @@ class Grammars:
             if matcher.is_error():
                 raise RequestError(f"The grammar cannot be followed: {matcher.get_error()[:500]}", field)
             with self._lock:
-                known = self._compiled[key] = Constraint(matcher, ceil_div(tokenizer.vocab_size, 32))
+                known = self._compiled[key] = Constraint(matcher, tokenizer)
         return known

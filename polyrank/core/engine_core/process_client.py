@@ -266,6 +266,9 @@ class _RemoteConstraint(Call):
     def fresh(self) -> "_RemoteConstraint":
         return _RemoteConstraint(Constraint.fresh, self)
 
+    def with_ends(self, tokens: Collection[int]) -> "_RemoteConstraint":
+        return _RemoteConstraint(Constraint.with_ends, self, tokens)
+
 
 class _RemoteGrammars(Grammars):
     """Writes grammars in the front end, but compiles them in the core's process, since matchers do not pickle."""

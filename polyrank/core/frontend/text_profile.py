@@ -23,6 +23,7 @@ from polyrank.lora.own_text import SAMPLING_DEFAULTS, TEMPLATE_SECONDS, OwnText,
 from polyrank.models.checkpoint import Checkpoint
 from polyrank.sandbox import Sandbox
 from polyrank.structure.constraint import Grammars
+from polyrank.structure.shared_index import SharedIndexGrammars
 from polyrank.structure.style import ChatStyle
 
 _TOKENIZERS = 8  # each takes up to a few hundred megabytes
@@ -89,18 +90,33 @@ class TextProfiles:
         backend = self._text.tokenizer.backend_tokenizer
         # A processor of media encodes with the backend too, and changes its settings. A text model needs no copy.
         tokenizer = Tokenizer(backend.to_str() if checkpoint.modalities else backend, self._text.placeholders)
-        self.base = self._build(tokenizer, OwnText())
+        self.base = self._build(tokenizer, OwnText(), None)
 
     def of(self, own: OwnText, read_tokenizer: Callable[[str], str]) -> TextProfile:
         if not own.tokenizer:
-            return self._build(self.base.codec, own)
+            return self._build(self.base.codec, own, self.base)
         with self._lock:
             if own.tokenizer not in self._tokenizers:
                 source = read_tokenizer(own.tokenizer)
                 self._tokenizers[own.tokenizer] = Tokenizer(source, self._text.placeholders, self.base.codec)
-            return self._build(self._tokenizers[own.tokenizer], own)
+            return self._build(self._tokenizers[own.tokenizer], own, self.base)
 
-    def _build(self, tokenizer: Tokenizer, own: OwnText) -> TextProfile:
+    def _grammars_for(self, tokenizer: Tokenizer, ends: frozenset[int], base: TextProfile | None) -> Grammars:
+        if base and (tokenizer, ends) == (base.codec, base.end_tokens):
+            return base.grammars
+        with self._grammars_lock:
+            if (tokenizer, ends) not in self._grammars:
+                self._grammars[tokenizer, ends] = self._new_grammars(tokenizer, ends, base)
+            return self._grammars[tokenizer, ends]
+
+    def _new_grammars(self, tokenizer: Tokenizer, ends: frozenset[int], base: TextProfile | None) -> Grammars:
+        own = self._core.grammars(tokenizer.describe, ends)
+        if not (base and base.end_tokens and ends >= base.end_tokens) or None in map(tokenizer.spelling, ends):
+            return own
+        changed = tokenizer.changed_special_tokens(base.codec)
+        return own if changed is None else SharedIndexGrammars(base.grammars, own, changed, ends - base.end_tokens)
+
+    def _build(self, tokenizer: Tokenizer, own: OwnText, base: TextProfile | None) -> TextProfile:
         checkpoint = self._checkpoint
         special = self._text.tokenizer.special_tokens_map | own.special_tokens
         render = partial(rendering.render, self._template) if self._template else None
@@ -118,15 +134,13 @@ class TextProfiles:
         spelt = [tokenizer.encode(end, add_special_tokens=False) for end in style.ends]
         format_ends = {tokens[0] for tokens in spelt if len(tokens) == 1 and tokens[0] < checkpoint.vocabulary}
         ends = self._text.end_tokens | set(own.end_tokens) | format_ends
-        with self._grammars_lock:
-            grammars = self._grammars.setdefault((tokenizer, ends), self._core.grammars(tokenizer.describe, ends))
         return TextProfile(
             codec=tokenizer,
             template=template,
             start_token=special.get("bos_token"),
             end_tokens=ends,
             defaults={**self._defaults, **own.defaults},
-            grammars=grammars,
+            grammars=self._grammars_for(tokenizer, ends, base),
             style=style,
             control_tokens=partial(self._control_tokens, tokenizer, source, ends),
         )

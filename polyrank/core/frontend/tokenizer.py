@@ -51,10 +51,12 @@ class Tokenizer:
         self, source: str | tokenizers.Tokenizer, placeholders: Collection[str], base: "Tokenizer | None" = None
     ) -> None:
         longest_token = None
+        self._base = None  # whose vocabulary and merges it shares
         if not isinstance(source, str):
             self._decoder = source
         elif base and _model_digest(source) == base.model_digest:
             self._decoder = _around(base._decoder.model, _stages(source))
+            self._base = base
             longest_token = base.longest_token
         else:
             self._decoder = tokenizers.Tokenizer.from_str(source)
@@ -91,6 +93,23 @@ class Tokenizer:
 
     def describe(self) -> str:
         return str(self._decoder.to_str())
+
+    def changed_special_tokens(self, base: "Tokenizer") -> dict[int, str] | None:
+        """Returns the special tokens that it adds to `base` or renames, or None if the two differ in plain text too."""
+        if self is base:
+            return {}
+        if self._base is not base or self._text_stages() != base._text_stages():
+            return None
+        plain, base_plain = (dict(each.added_tokens.items() - each._special.items()) for each in (self, base))
+        if plain != base_plain or not self._special.keys() >= base._special.keys():
+            return None
+        if any(base.spelling(token) is not None for token in self._special.keys() - base._special.keys()):
+            return None
+        return dict(self._special.items() - base._special.items())
+
+    def _text_stages(self) -> list[bytes | None]:
+        stages: list[Any] = [self._decoder.normalizer, self._decoder.pre_tokenizer, self._decoder.decoder]
+        return [None if stage is None else stage.__getstate__() for stage in stages]
 
     def special_tokens(self, but: Collection[str]) -> frozenset[int]:
         return frozenset(number for number, text in self._special.items() if text not in but)
