@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import FrameType
 
 import uvicorn
 from starlette.applications import Starlette
@@ -199,8 +200,17 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self._must_stop()
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._announce_shutdown()  # here already, since the event loop may be stuck
+        super().handle_exit(sig, frame)
+
+    def _announce_shutdown(self) -> None:
+        on_shutdown = self.on_shutdown
+        self.on_shutdown = lambda: None
+        on_shutdown()
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.on_shutdown()
+        self._announce_shutdown()
         asyncio.get_running_loop().call_later(self._drain_seconds, self._cancel_all)
         await super().shutdown(sockets)
 

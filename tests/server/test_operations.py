@@ -14,7 +14,9 @@ from polyrank.cli import main
 from polyrank.cli.config_file import read_config
 from polyrank.tenants.settings import ConfiguredTenant
 from tests.support.engines import Gate, eventually, is_idle
+from tests.support.fork_server import fork
 from tests.support.serving import launched, serving
+from tests.support.stuck_server import serve_until_stuck
 from tests.support.tenants import ASK, Client
 
 KEY, OTHER = "a-long-enough-key", "another-long-enough-key"
@@ -64,6 +66,16 @@ def test_a_config_file_serves_and_sigterm_drains(start, lm, tmp_path):
         ("completed", True),
         ("failed", True),
     ]
+
+
+def test_a_stuck_server_ends_at_the_deadline_and_says_where_it_was(lm, tmp_path):
+    process = fork(serve_until_stuck, lm.source, tmp_path / "log")
+    try:
+        process.join(60)
+        assert process.exitcode == 1
+    finally:
+        process.kill()
+    assert "Timeout" in (tmp_path / "log").read_text() and "in never_answer" in (tmp_path / "log").read_text()
 
 
 def test_a_request_that_ends_before_the_deadline_is_answered(start, lm):
