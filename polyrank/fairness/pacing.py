@@ -6,7 +6,7 @@ operation and system call. A small request then takes ten times as long.
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any, TypeVar
 
 from polyrank.cancellation import checkpoint, on_checkpoints
@@ -57,11 +57,11 @@ class Pacer:
 class Pacers:
     """Each tenant's pacer, which all stages of all its requests share.
 
-    A server keeps `served` up to date with the tenants that have requests open. Without one, nothing is slowed.
+    A server sets `served` to its own collection of those whom it is serving. With fewer than two, nothing is slowed.
     """
 
     def __init__(self) -> None:
-        self.served: set[str] = set()
+        self.served: Sized = ()
         self.of = functools.lru_cache(_REMEMBERED_TENANTS)(self._new_pacer)
 
     def _new_pacer(self, tenant: str) -> Pacer:

@@ -46,6 +46,7 @@ class Workers:
         self.handlers = FairExecutor(32, "handler", per_tenant=2)
         self.metrics = ThreadPoolExecutor(1, "polyrank-metrics")
         self.loads: dict[str, _Load] = {}
+        pacers.served = self.loads
 
 
 def _share_of(request: Request) -> Share:
@@ -128,7 +129,6 @@ class CountLoads:
         tenant = _share_of(request).name
         workers: Workers = request.app.state.workers
         load = workers.loads.setdefault(tenant, _Load())
-        workers.pacers.served.add(tenant)
         load.requests += 1
         try:
             return await self._app(scope, receive, send)
@@ -137,4 +137,3 @@ class CountLoads:
             load.requests -= 1
             if not load.requests:
                 del workers.loads[tenant]
-                workers.pacers.served.discard(tenant)

@@ -6,8 +6,10 @@ import zipfile
 import pytest
 
 from polyrank import ConflictError, RequestError
+from polyrank.cancellation import is_job
 from polyrank.cli import main
 from polyrank.lora.peft import writer
+from polyrank.server.routes import downloads
 from tests.support import exports, tiny, tiny_families
 from tests.support.engines import greedy, random_prompt
 from tests.support.internals import registry_of
@@ -75,7 +77,11 @@ def test_only_the_owner_downloads_and_gets_the_version_with_its_own_text(start, 
         acme, other = tenant(http, "acme"), tenant(http, "other")
         digests = [engine.add_adapter("a/é", folder, tenant="acme").digest for folder in (lm.adapters["D"], source)]
         assert [other.get(f"/v1/adapters/{name}/download").status_code for name in ("a/é", "a/é@1", "A")] == [404] * 3
+        pack = downloads._pack
+        are_jobs = []  # of the pool that tenants share fairly
+        monkeypatch.setattr(downloads, "_pack", lambda *arguments: are_jobs.append(is_job()) or pack(*arguments))
         response = acme.get("/v1/adapters/a/é@1/download")
+        assert are_jobs == [True]
         zipfile.ZipFile(io.BytesIO(response.content)).extractall(tmp_path / "1")
         options = ["--tenant", "acme", "--url", str(http.base_url), "--admin-key", "boss"]
         main(["adapters", "download", "a/é", str(tmp_path / "2"), *options])

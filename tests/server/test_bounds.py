@@ -276,7 +276,7 @@ def test_long_work_gets_a_third_of_the_time_only_while_others_are_served(monkeyp
     monkeypatch.setattr(pacing, "time", fake)
     monkeypatch.setattr(cancellation, "time", fake)
     pacers = pacing.Pacers()
-    pacers.served.update(["one", "other"] if others else ["one"])
+    pacers.served = ["one", "other"] if others else ["one"]
     with cancellation.Cancellation().watching():
         pacers.of("one").run(compute, 20)
         assert not clock.slept

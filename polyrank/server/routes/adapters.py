@@ -246,7 +246,7 @@ class _Download(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = self._request
-        async with _transferring(request), zipped(engine_of(request), self._selector, self._owner) as response:
+        async with _transferring(request), zipped(request, self._selector, self._owner) as response:
             await response(scope, receive, send)
 
 

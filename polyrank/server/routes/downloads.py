@@ -7,10 +7,13 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import anyio
-from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
 from starlette.responses import FileResponse
 
+from polyrank.cancellation import checkpoint
 from polyrank.core.engine import Engine
+from polyrank.server.http import engine_of
+from polyrank.server.work import in_thread
 from polyrank.store.database import writing
 
 
@@ -20,6 +23,7 @@ def _pack(engine: Engine, selector: str, owner: str | None, scratch: Path) -> Fi
         registration = engine.download_adapter(selector, scratch / "files", owner)
         with zipfile.ZipFile(archive, "w") as packed:  # not compressed, as weights hardly shrink
             for file in sorted((scratch / "files").iterdir()):
+                checkpoint()
                 packed.write(file, file.name)
                 file.unlink()
     name = f"{registration.selector.replace('/', '-')}.zip"
@@ -28,12 +32,12 @@ def _pack(engine: Engine, selector: str, owner: str | None, scratch: Path) -> Fi
 
 
 @asynccontextmanager
-async def zipped(engine: Engine, selector: str, owner: str | None) -> AsyncIterator[FileResponse]:
+async def zipped(request: Request, selector: str, owner: str | None) -> AsyncIterator[FileResponse]:
     """Yields the response, whose file is in the temporary folder until the block ends."""
     with writing():
         scratch = tempfile.TemporaryDirectory(prefix="polyrank-download-")
     try:
-        yield await run_in_threadpool(_pack, engine, selector, owner, Path(scratch.name))
+        yield await in_thread(request, _pack, engine_of(request), selector, owner, Path(scratch.name))
     finally:
         with anyio.CancelScope(shield=True):
-            await run_in_threadpool(scratch.cleanup)
+            await in_thread(request, scratch.cleanup)
