@@ -100,6 +100,21 @@ template <class T> struct Context {
   const T* keys(i64 position) const { return head + pages[std::min(position, end - 1) / PAGE] * page_size; }
 };
 
+// Hands out a context's keys front to back, to be fetched a piece at a time.
+template <class T> struct KeyStream {
+  Context<T> context;
+  i64 page_values, position = context.begin, offset = 0;
+
+  // Returns the next `count` values, or `otherwise` once there are none.
+  const T* take(i64 count, const T* otherwise) {
+    if (position >= context.end) return otherwise;
+    const T* piece = context.keys(position) + offset;
+    offset += count;
+    if (offset >= page_values) offset = 0, position += PAGE;
+    return piece;
+  }
+};
+
 struct Attention {
   float* out;
   const float* qkv;
@@ -121,40 +136,46 @@ struct Attention {
     return {static_cast<const T*>(cache) + heads.keys_at(0, head), pages + tile.first_page, heads.keys_at(1, 0), begin, end};
   }
 
-  // With `cold`, it fetches the keys just ahead, and the values that go with those in hand.
-  template <int Rows, class T>
-  INLINE void score(float* scores, i64 width, const Staged<T>* queries, i64 stride, const Context<T>& seen, bool cold) const {
+  // With `Cold`, it fetches the keys just ahead, and the values that go with those in hand. It asks for as much as it
+  // reads in each step, since the processor stalls on a burst of prefetches.
+  template <int Rows, bool Cold, class T>
+  NOINLINE void score(float* scores, i64 width, const Staged<T>* queries, i64 stride, const Context<T>& seen) const {
     const i64 half = PAGE * heads.padded();
     for (i64 key = seen.begin; key < seen.end; key += TILE_COLUMNS) {
-      const T* columns[TILE_VECS];
+      const T *columns[TILE_VECS], *ahead[TILE_VECS];
       for (int v = 0; v < TILE_VECS; ++v) {
         const i64 at = key + v * LANES;
         columns[v] = seen.keys(at) + at % PAGE * PAIR<T>;
-        if (!cold || at % PAGE || at >= seen.end) continue;
-        prefetch(columns[v] + half, half * sizeof(T));
-        if (at + KEYS_AHEAD < seen.end) prefetch(seen.keys(at + KEYS_AHEAD), half * sizeof(T));
+        ahead[v] = seen.keys(at + KEYS_AHEAD);
       }
       Vec sums[Rows][TILE_VECS] = {};
-      for (i64 k = 0; k < heads.size; k += 2)
+      for (i64 k = 0; k < heads.size; k += 2) {
+        UNROLL for (int v = 0; Cold && v < TILE_VECS; v += PAGE / LANES) {
+          prefetch(columns[v] + half + k * PAGE, 2 * PAGE * sizeof(T));
+          prefetch(ahead[v] + k * PAGE, 2 * PAGE * sizeof(T));
+        }
         multiply_pair(sums, queries + k, stride, PAGE, [&](int v) { return columns[v] + k * PAGE; });
+      }
       UNROLL for (int r = 0; r < Rows; ++r)
         UNROLL for (int v = 0; v < TILE_VECS; ++v) store(scores + r * width + key - seen.begin + v * LANES, sums[r][v]);
     }
   }
 
-  // Vecs vectors of the output from `column`. Meanwhile the first keys of `next` are fetched.
+  // Vecs vectors of the output from `column`. Meanwhile as many keys of `next` are fetched.
   template <int Rows, int Vecs, class T>
   NOINLINE void mix(float* const* to, const float* totals, i64 column, const Staged<T>* weights, i64 width,
-                  const Context<T>& seen, const Context<T>* next) const {
+                    const Context<T>& seen, KeyStream<T>& next) const {
+    constexpr int STEP = 2 * Vecs * LANES;
     const i64 padded = heads.padded();
     Vec sums[Rows][Vecs] = {};
     for (i64 key = seen.begin; key < seen.end; key += PAGE, weights += PAGE) {
-      if (i64 at = next ? next->begin + key - seen.begin : 0; next && at < next->end)
-        prefetch(next->keys(at), PAGE * padded * sizeof(T));
       const T* values = seen.keys(key) + PAGE * padded + column * PAIR<T>;
+      const T* ahead = next.take(PAGE / 2 * STEP, values);
       const i64 count = std::min<i64>(PAGE, seen.end - key);
-      for (i64 k = 0; k + 1 < count; k += 2, values += 2 * padded)
+      for (i64 k = 0; k + 1 < count; k += 2, values += 2 * padded, ahead += STEP) {
+        prefetch(ahead, STEP * sizeof(T));
         multiply_pair(sums, weights + k, width, padded, [&](int v) { return values + v * LANES * PAIR<T>; });
+      }
       if (count % 2) {  // the slot after the last may hold NaN
         T alone[2 * Vecs * LANES] = {};
         UNROLL for (int i = 0; i < Vecs * LANES; ++i) alone[i * PAIR<T>] = values[i * PAIR<T>];
@@ -168,7 +189,7 @@ struct Attention {
   }
 
   // Rows of a tile's queries for one key head, from number `first`. They are numbered by token, then by query head.
-  template <int Rows, class T> void attend(const AttentionTile& tile, i64 head, i64 first, const Context<T>* next) const {
+  template <int Rows, class T> void attend(const AttentionTile& tile, i64 head, i64 first, KeyStream<T>& next) const {
     const int32_t group = heads.queries / heads.keys;
     const i64 size = heads.size, stride = round_up(size, 2 * LANES);
     const Context<T> seen = context<T>(tile, head, first / group, (first + Rows - 1) / group);
@@ -183,7 +204,8 @@ struct Attention {
       stage(queries + r * stride, qkv + row * heads.qkv_width() + column, size, stride);
       to[r] = out + row * heads.queries * size + column;
     }
-    score<Rows>(scores, width, queries, stride, seen, first == 0);
+    if (first == 0) score<Rows, true>(scores, width, queries, stride, seen);
+    else score<Rows, false>(scores, width, queries, stride, seen);
     for (int r = 0; soft_cap && r < Rows; ++r)  // the scores are not yet divided by sqrt(size)
       cap_softly(scores + r * width, soft_cap * std::sqrt(float(size)), seen.end - seen.begin);
     for (int r = 0; r < Rows; ++r) {
@@ -192,7 +214,7 @@ struct Attention {
                           oldest(tile, tokens[r]) - seen.begin, past_newest(tile, tokens[r]) - seen.begin,
                           round_up(seen.end - seen.begin, 2 * LANES));
     }
-    for (i64 column = 0; column < size; column += TILE_COLUMNS, next = nullptr)
+    for (i64 column = 0; column < size; column += TILE_COLUMNS)
       with_constant<TILE_VECS>(ceil_div(size - column, LANES), [&](auto vecs) {
         mix<Rows, vecs.value>(to, totals, column, weights, width, seen, next);
       });
@@ -202,12 +224,13 @@ struct Attention {
   template <class T> void run(Worker& worker) const {
     worker.run(tile_count * heads.keys, [&](i64 task, i64 next_task) {
       const AttentionTile &tile = tiles[task % tile_count], &next_tile = tiles[next_task % tile_count];
-      const Context<T> next = context<T>(next_tile, next_task / tile_count, 0, 0);
-      const bool streaming = next_tile.first_page != tile.first_page || next_task / tile_count != task / tile_count;
+      KeyStream<T> next{context<T>(next_tile, next_task / tile_count, 0, 0), PAGE * heads.padded()};
+      const bool is_same = next_tile.first_page == tile.first_page && next_task / tile_count == task / tile_count;
+      if (is_same) next.position = next.context.end;
       const i64 queries = tile.rows * (heads.queries / heads.keys);
       for (i64 first = 0; first < queries; first += TILE_ROWS)
         with_constant<TILE_ROWS>(queries - first, [&](auto rows) {
-          attend<rows.value, T>(tile, task / tile_count, first, streaming && first == 0 ? &next : nullptr);
+          attend<rows.value, T>(tile, task / tile_count, first, next);
         });
     });
   }
