@@ -1,7 +1,7 @@
 // Products of bfloat16 or int8 in the tile registers of Intel's AMX. A tile is 16 rows of 64 bytes.
 #pragma once
 
-#include "simd.h"
+#include "prefetch.h"
 
 #ifdef __AMX_BF16__
 namespace {

@@ -136,8 +136,7 @@ struct Attention {
     return {static_cast<const T*>(cache) + heads.keys_at(0, head), pages + tile.first_page, heads.keys_at(1, 0), begin, end};
   }
 
-  // With `Cold`, it fetches the keys just ahead, and the values that go with those in hand. It asks for as much as it
-  // reads in each step, since the processor stalls on a burst of prefetches.
+  // With `Cold`, it fetches the keys just ahead, and the values that go with those in hand, a little at each step.
   template <int Rows, bool Cold, class T>
   NOINLINE void score(float* scores, i64 width, const Staged<T>* queries, i64 stride, const Context<T>& seen) const {
     const i64 half = PAGE * heads.padded();

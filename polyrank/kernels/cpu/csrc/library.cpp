@@ -91,6 +91,8 @@ template <class T> void work(i64 thread, i64, void* context) try {
     if (is_product(*call)) {
       const Call* next = std::find_if(call + 1, end, is_product);
       worker.following = next < end ? next->linear.first_weights<T>(worker, next->op == GATED_LINEAR) : Stream();
+      worker.next_factors.clear();
+      if (next < end && next->op != LINEAR) next->adapted_linear.lora.queue_factors<T>(worker);
     }
     switch (call->op) {
       case EMBED: call->embed.run<T>(worker); break;

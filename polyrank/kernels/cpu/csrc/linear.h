@@ -135,12 +135,12 @@ struct Linear {
 
   // Blocks `first` to `last` against a panel. Each fetches its share of the next panel, which has `bytes`.
   template <class T, class W, class Epilogue>
-  NOINLINE void sweep(const Worker& worker, i64 first, i64 last, i64 column, const W* panel, const char* next, i64 bytes,
+  NOINLINE void sweep(Worker& worker, i64 first, i64 last, i64 column, const W* panel, const char* next, i64 bytes,
              const Epilogue& epilogue) const {
     const i64 steps = depth() / 2, pace = ceil_div(bytes, steps * (last - first));
     for (i64 block = first; block < last; ++block, next += pace * steps)
       compute(block, column, epilogue, [&](Block& sums, i64 height) {
-        multiply(sums, height, staged<T>(worker, block), panel, depth(), next, pace);
+        multiply(sums, height, staged<T>(worker, block), panel, depth(), next, pace, worker.next_factors.take(steps, panel));
       });
   }
 
@@ -156,7 +156,7 @@ struct Linear {
 
   // In floats, the first block dequantises the panel as it goes, and leaves it in a buffer for the others.
   template <class T, Format Codes, class Epilogue>
-  void sweep_quantised(const Worker& worker, i64 first, i64 last, i64 panel, i64 next, const char* ahead,
+  void sweep_quantised(Worker& worker, i64 first, i64 last, i64 panel, i64 next, const char* ahead,
                        const Epilogue& epilogue) const {
     const i64 bytes = panel_bytes<T>(), factors = ceil_div(depth(), group) * PANEL;
     const QuantisedPanel<Staged<T>, Codes> own{static_cast<const uint8_t*>(weight) + panel * bytes,

@@ -61,6 +61,19 @@ struct Lora {
       }
   }
 
+  // Queues the factors that this thread is likely to apply, for the product before to fetch.
+  template <class T> void queue_factors(Worker& worker) const {
+    const i64 count = slices * tile_count;
+    for (i64 task = worker.first_task(count, worker.thread); task < worker.first_task(count, worker.thread + 1); ++task)
+      for_stack(task % tile_count, task / tile_count, [&](i64 slot, const LoraEntry& entry, float) {
+        if (!entry.rank) return;
+        const auto a = range<T>(slot, entry.a, entry.rank * round_up(inputs, ROW_ALIGN));
+        const auto b = range<T>(slot, entry.b, entry.rank * round_up(widths[task / tile_count], ROW_ALIGN));
+        worker.next_factors.add(a.first, a.bytes);
+        worker.next_factors.add(b.first, b.bytes);
+      });
+  }
+
   // low[r][j] = scale * dot(rows[r], a[j])
   template <int Rows, class T>
   void shrink(float* low, const float* rows, const T* const* a, float scale, Stream& ahead) const {

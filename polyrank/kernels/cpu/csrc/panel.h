@@ -18,14 +18,15 @@ constexpr int BLOCK_ROWS = REGISTER_ROWS;
 #endif
 using Block = float[BLOCK_ROWS][PANEL];
 
-// Meanwhile `ahead` is fetched, `pace` bytes for every two steps of depth.
+// Meanwhile `ahead` is fetched, `pace` bytes for every two steps of depth, and so are the next adapters' `factors`.
 template <int Rows, class Left, class T>
-NOINLINE void multiply(Block& out, const Left* block, const T* panel, i64 depth, const char* ahead,
-                                        i64 pace) {
+NOINLINE void multiply(Block& out, const Left* block, const T* panel, i64 depth, const char* ahead, i64 pace,
+                       Fetch factors) {
   Vec sums[Rows][2] = {};
   for (i64 strips = depth / STRIP; strips--; block += BLOCK_ROWS * STRIP) {
     _Pragma("GCC unroll 2") for (int k = 0; k < STRIP; k += 2, panel += 2 * PANEL, ahead += pace) {
       prefetch(ahead, 2 * PANEL * sizeof(T));
+      factors.step();
       multiply_pair(sums, block + k, STRIP, PANEL, [&](int v) { return panel + v * LANES * PAIR<T>; });
     }
   }
@@ -34,12 +35,15 @@ NOINLINE void multiply(Block& out, const Left* block, const T* panel, i64 depth,
 }
 
 template <class Left, class T>
-INLINE void multiply(Block& out, i64 height, const Left* block, const T* panel, i64 depth, const char* ahead, i64 pace) {
+INLINE void multiply(Block& out, i64 height, const Left* block, const T* panel, i64 depth, const char* ahead, i64 pace,
+                     Fetch factors) {
 #ifdef __AMX_BF16__
   const auto multiply = height > AMX_ROWS ? multiply_in_tiles<true, false> : multiply_in_tiles<false, false>;
   multiply(out, block, panel, depth * sizeof(T), ahead, pace);
 #else
-  with_constant<BLOCK_ROWS>(height, [&](auto rows) { multiply<rows.value>(out, block, panel, depth, ahead, pace); });
+  with_constant<BLOCK_ROWS>(height, [&](auto rows) {
+    multiply<rows.value>(out, block, panel, depth, ahead, pace, factors);
+  });
 #endif
 }
 
@@ -162,7 +166,7 @@ template <class Wide, Format Codes> struct QuantisedPanel {
                          i64 pace) const {
 #ifdef __AMX_BF16__
     widen(wide, true, [](i64, const Wide*) {});
-    ::multiply(out, height, block, wide, depth, ahead, pace);
+    ::multiply(out, height, block, wide, depth, ahead, pace, Fetch{ahead, 0});
 #else
     with_constant<BLOCK_ROWS>(height, [&](auto rows) { multiply<rows.value>(out, block, wide, keep, ahead, pace); });
 #endif

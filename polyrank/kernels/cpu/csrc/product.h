@@ -1,7 +1,7 @@
 // The register tiles that all products share.
 #pragma once
 
-#include "simd.h"
+#include "prefetch.h"
 
 namespace {
 

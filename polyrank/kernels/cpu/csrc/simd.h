@@ -176,27 +176,6 @@ INLINE Vec exponential(Vec x) {
   return x < -87.f ? Vec{} : series * (Vec)(((Words)shifted + 127) << 23);
 }
 
-INLINE void prefetch(const void* from, i64 bytes) {
-  for (i64 at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
-}
-
-// Fetches a range of memory a little at each of `steps` steps, so that it streams while something else is computed.
-struct Stream {
-  const char *at = nullptr, *end = nullptr;
-  i64 pace = 0;
-
-  Stream() = default;
-  Stream(const void* from, i64 bytes, i64 steps)
-      : at(static_cast<const char*>(from)), end(at + bytes), pace(ceil_div(bytes, steps * CACHE_LINE) * CACHE_LINE) {}
-
-  // Leaves the next bytes for the caller to fetch.
-  const char* skip(i64 bytes) { return std::exchange(at, std::min(at + bytes, end)); }
-
-  INLINE void step() {
-    for (const char* stop = std::min(at + pace, end); at < stop; at += CACHE_LINE) __builtin_prefetch(at, 0, 2);
-  }
-};
-
 // Calls `body` with `count` (1 to Most) as a compile-time constant, so that its accumulators stay in registers.
 template <int Most, class Body> INLINE void with_constant(i64 count, Body&& body) {
   if constexpr (Most > 1)

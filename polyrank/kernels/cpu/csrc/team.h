@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "simd.h"
+#include "prefetch.h"
 
 namespace {
 
@@ -51,6 +51,7 @@ struct Worker {
   // The first weights of this thread's run in the next base product, which are fetched while it waits; and in the one
   // after that.
   Stream upcoming, following;
+  FetchQueue next_factors;  // of the adapters in the next product, which are fetched during this one
 
   i64 first_task(i64 count, i64 owner) const { return ceil_div(owner * count, threads); }
 
