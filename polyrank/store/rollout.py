@@ -145,8 +145,9 @@ class Rollout:
         return [number for _, number in sorted(earlier, reverse=True)]
 
     def _candidates(self) -> list[int]:
-        """Returns the versions that have a share of the split without having been promoted."""
-        return [number for number in map(int, self.traffic or ()) if self.versions[number].status != "promoted"]
+        """Returns the versions that the split tries out: those newer than the current one, or not promoted."""
+        in_split = map(int, self.traffic or ())
+        return [number for number in in_split if number > self.current or self.versions[number].status != "promoted"]
 
     def _unsuspended(self, numbers: list[int]) -> list[int]:
         return [number for number in numbers if not self.versions[number].suspended_by]

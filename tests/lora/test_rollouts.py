@@ -113,6 +113,8 @@ def test_a_rollback_never_returns_to_a_rejected_or_a_staged_version(engine, add,
         ("add add stage split:2,3 promote:3", 3, 2),
         ("add add split:1,2 back", 1, None),
         ("add add split:1,2 back:2", 2, 1),
+        ("add add promote:1 split:1,2", 1, 1),
+        ("add add promote:1 split:1,2 back", 1, None),
         ("add stage split:1,2 add", 3, 1),
         ("stage stage promote:2", 2, None),
     ],
@@ -259,6 +261,7 @@ def test_a_tenant_rolls_out_its_own_and_no_other_s(http, engine, add, admin, lm)
     assert [listed["version"] for listed in acme.get("/v1/adapters").json()["data"]] == [1]
     digests = [acme.ask(model=model).json()["adapters"][0]["digest"] for model in ("x", "x@1")]
     assert digests == [shared.digest, own["digest"]]
+    assert [acme.get(f"/v1/models/{model}").json()["owned_by"] for model in ("x", "x@1")] == ["polyrank", "acme"]
     assert acme.put("/v1/adapters/x/traffic", json={"weights": {"1": 1}}).status_code == 409
     acme.post("/v1/adapters/x/promote", json={"version": 1}).raise_for_status()
     assert acme.ask(model="x").json()["adapters"][0]["digest"] == own["digest"]
@@ -275,6 +278,7 @@ def test_a_tenant_rolls_out_its_own_and_no_other_s(http, engine, add, admin, lm)
 def test_a_name_with_only_staged_versions_serves_nothing_by_itself(engine, admin, lm):
     engine.add_adapter("new", lm.adapters["A"], staged=True)
     assert "new" not in [model["id"] for model in admin.get("/v1/models").json()["data"]]
+    assert [admin.get(f"/v1/models/{model}").status_code for model in ("new", "new@1")] == [404, 200]
     with pytest.raises(NotFoundError, match="Promote one, or ask for 'new@1'"):
         engine.generate(PROMPT, "new")
     engine.remove_adapter("new@1")

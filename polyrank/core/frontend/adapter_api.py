@@ -126,7 +126,7 @@ class AdapterApi:
         """Return to a stored version, and end any split.
 
         By default that is the version that last served before the current one and was not itself rolled back. While a
-        split tries out staged versions, it is the current one.
+        split tries out newer or staged versions, it is the current one.
         """
         return self._registry.roll_back(name, version, self._owner(tenant))
 

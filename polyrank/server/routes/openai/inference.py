@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from polyrank.errors import NotFoundError
-from polyrank.lora.registration import Registration
+from polyrank.lora.registration import MAX_NAME, Registration
 from polyrank.server.answering import Json, answer
 from polyrank.server.http import (
     caller_of,
@@ -56,9 +56,12 @@ def model(request: Request) -> Response:
     name = request.path_params["name"]
     if name in engine.names:
         return JSONResponse(_card(request, None) | {"id": name})
-    with suppress(NotFoundError):
-        return JSONResponse(_card(request, engine.adapter(name, caller_of(request).tenant.id)))
-    return JSONResponse(_card(request, engine.adapter(name)))
+    for owner in caller_of(request).tenant.id, None:
+        with suppress(NotFoundError):
+            adapter = engine.adapter(name, owner)
+            if adapter.current or "@" in name:  # a name with only staged versions serves nothing by itself
+                return JSONResponse(_card(request, adapter))
+    raise NotFoundError(f"No model or adapter is named {name[:MAX_NAME]!r}", "model")
 
 
 ROUTES = [
