@@ -35,7 +35,7 @@ def _report(action: str, summary: "Summary") -> None:
     )
     if summary.damaged:
         raise StorageError(
-            f"Stored files that were missing or damaged are not in the backup, though all the rest is. There are "
+            f"Stored files that were missing or damaged are not in {summary.path}, though all the rest is. There are "
             f"{len(summary.damaged):,}, such as {', '.join(summary.damaged[:_MOST_LISTED])}. "
             "Register their adapters again"
         )

@@ -20,7 +20,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -55,6 +55,7 @@ class _Manifest(BaseModel):
 class Summary:
     """What a backup holds. `damaged` has the digests of files that the database lists but that could not be read."""
 
+    path: Path
     format: str
     rows: dict[str, int]  # by table
     files: int
@@ -66,21 +67,29 @@ def back_up(state: State, path: Path) -> Summary:
 
     Other processes may use the state meanwhile. Files are copied first, with no lock. Then the `exclusive` lock is held
     just long enough to take a snapshot of the database and to copy the files that are still missing.
+
+    An earlier backup may have the only good copy of a damaged file. It then stays, and this one gets another name.
     """
-    if path.exists() and not _is_backup(path):
-        raise ConfigError(f"{path} exists and is not a backup, so it is not replaced")
-    with _database_errors():
+    _check_replaceable(path)
+    with _database_errors(), _partial_file(path) as partial:
         with state.database.read() as connection:
             found = format_of(connection)
         if found is None:
             raise ConfigError("The database holds no state to back up")
         check_format(found)
         state.check_pair()
-        with _new_archive(path) as archive:
-            return _write(state, archive)
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            summary = _write(state, archive, path)
+        if summary.damaged and path.exists():
+            summary = replace(summary, path=path.with_name(f"{path.name}.incomplete"))
+            _check_replaceable(summary.path)
+        flush(partial)
+        partial.replace(summary.path)
+        flush(path.parent)
+    return summary
 
 
-def _write(state: State, archive: zipfile.ZipFile) -> Summary:
+def _write(state: State, archive: zipfile.ZipFile, path: Path) -> Summary:
     copied: set[str] = set()
     for _ in range(_UNLOCKED_PASSES):
         with state.database.read() as connection:
@@ -103,7 +112,7 @@ def _write(state: State, archive: zipfile.ZipFile) -> Summary:
     if unknown:
         logger.warning("The backup leaves out %d stored files that the database does not know", len(unknown))
     archive.writestr(_MANIFEST, manifest.model_dump_json(indent=2))
-    return Summary(manifest.format, rows, len(listed & copied), manifest.damaged)
+    return Summary(path, manifest.format, rows, len(listed & copied), manifest.damaged)
 
 
 def _listed_files(connection: Connection) -> set[str]:
@@ -147,21 +156,19 @@ def _write_table(connection: Connection, table: Table, archive: zipfile.ZipFile)
 
 
 @contextmanager
-def _new_archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    """Yields an archive that only its owner can read, and that replaces `path` once it is complete."""
+def _partial_file(path: Path) -> Iterator[Path]:
+    """Yields a new file beside `path` that only its owner can read. It is deleted unless the block moves it."""
     descriptor, name = tempfile.mkstemp(prefix=f"{path.name}.", suffix=".partial", dir=path.parent)
-    partial = Path(name)
+    os.close(descriptor)
     try:
-        with (
-            os.fdopen(descriptor, "wb") as file,
-            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
-        ):
-            yield archive
-        flush(partial)
-        partial.replace(path)
-        flush(path.parent)
+        yield Path(name)
     finally:
-        partial.unlink(missing_ok=True)
+        Path(name).unlink(missing_ok=True)
+
+
+def _check_replaceable(path: Path) -> None:
+    if path.exists() and not _is_backup(path):
+        raise ConfigError(f"{path} exists and is not a backup, so it is not replaced")
 
 
 def _is_backup(path: Path) -> bool:
@@ -198,7 +205,7 @@ def restore(state: State, path: Path) -> Summary:
                 state.database.resume_numbering(connection, table)
             if state.remote:
                 state.pair(connection)
-    return Summary(manifest.format, rows, len(digests), manifest.damaged)
+    return Summary(path, manifest.format, rows, len(digests), manifest.damaged)
 
 
 def _check_empty(state: State, connection: Connection, digests: Collection[str]) -> None:

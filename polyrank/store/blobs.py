@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,8 +113,12 @@ class Blobs:
         """Yields the path of the file on this host, after checking its bytes against its digest."""
         yield checked(self._folder / digest)
 
-    def delete(self, digest: str) -> None:
-        (self._folder / digest).unlink(missing_ok=True)
+    def delete(self, names: Collection[str]) -> None:
+        """Deletes files durably, so that none comes back after the database has forgotten it."""
+        for name in names:
+            (self._folder / name).unlink(missing_ok=True)
+        if names:
+            self._sync(self._folder)
 
     def names(self) -> Iterable[str]:
         return os.listdir(self._folder)

@@ -302,7 +302,8 @@ class Catalog:
                     unused = delete(blobs).where(blobs.c.digest == (blob or digest), *_UNUSED)
                     gone += connection.scalars(unused.returning(blobs.c.digest))
             job = self._loose_files.record(connection, gone)
-        self._loose_files.finish(job, gone)
+        if gone:
+            self._loose_files.finish(job)
 
     @contextmanager
     def _changing(self) -> Iterator[Connection]:

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import sqlalchemy
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, delete, exists, insert, select
 
 from polyrank.errors import ConfigError, StorageError
 from polyrank.store.blobs import QUARANTINE, Blob, Blobs, is_digest
@@ -47,7 +47,7 @@ class LooseFiles:
             try:
                 yield
             finally:
-                self.finish(job, digests)
+                self.finish(job)
 
     def record(self, connection: Connection, digests: Collection[str]) -> str:
         """Records files as loose within the caller's transaction, and returns the id to `finish`."""
@@ -57,19 +57,17 @@ class LooseFiles:
             connection.execute(statement, [{"digest": digest} for digest in set(digests)])
         return job
 
-    def finish(self, job: str, digests: Collection[str]) -> None:
+    def finish(self, job: str) -> None:
         """Deletes those of a job's files that are not listed, and forgets the job. Failing that, a later start does."""
-        if not digests:
-            return
+        of_job = loose_files.c.job == job
+        unlisted = ~exists().where(blobs.c.digest == loose_files.c.digest)
         try:
             with writing():
                 with self._database.read() as connection:
-                    listed = select(blobs.c.digest).join(loose_files, loose_files.c.digest == blobs.c.digest)
-                    waste = set(digests).difference(connection.scalars(listed.where(loose_files.c.job == job)))
-                for digest in waste:
-                    self._storage.delete(digest)
+                    waste = connection.scalars(select(loose_files.c.digest).where(of_job, unlisted)).all()
+                self._storage.delete(waste)
                 with self._database.write(durable=False) as connection:
-                    connection.execute(delete(loose_files).where(loose_files.c.job == job))
+                    connection.execute(delete(loose_files).where(of_job))
         except StorageError as error:
             logger.warning("Cleaning up after an upload or a deletion is left to the next start: %s", error)
 
@@ -109,9 +107,8 @@ class LooseFiles:
         with self._database.read() as connection:
             loose = set(connection.scalars(select(loose_files.c.digest)))
             listed = set(connection.scalars(select(blobs.c.digest)))
-        for name in names:
-            if name.partition(".")[0] in loose and name not in listed:  # a partial copy has a suffix
-                self._storage.delete(name)
+        unlisted = (name for name in names if name not in listed)
+        self._storage.delete([name for name in unlisted if name.partition(".")[0] in loose])  # partial copies too
         if loose:
             with self._database.write(durable=False) as connection:
                 old = loose_files.c.time < self._database.now - _LONGEST_JOB_SECONDS

@@ -3,7 +3,7 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -57,10 +57,13 @@ class RemoteBlobs(Blobs):
                     raise damaged(digest) from error
             yield checked(path)
 
-    def delete(self, digest: str) -> None:
+    def delete(self, names: Collection[str]) -> None:
         with _as_storage_error():
-            if self._filesystem.exists(self._remote_path(digest)):
-                self._filesystem.rm_file(self._remote_path(digest))
+            for path in map(self._remote_path, names):
+                if self._filesystem.exists(path):
+                    self._filesystem.rm_file(path)
+            if names and self._mounted:
+                flush(Path(self._remote_path("")))
 
     def names(self) -> Iterable[str]:
         with _as_storage_error():

@@ -21,6 +21,7 @@ from polyrank import ConfigError, StorageError
 from polyrank.cli import main, parse
 from polyrank.store import backup, schema
 from polyrank.store.blobs import Blobs
+from polyrank.store.catalog import Catalog
 from polyrank.store.database import format_of
 from polyrank.store.state import State
 from polyrank.tenants.directory import Directory
@@ -219,6 +220,22 @@ def test_a_damaged_file_fails_the_commands_but_costs_only_itself(folder, tmp_pat
     assert stored_names({"state_dir": tmp_path / "target"}) == {whole.name}
 
 
+def test_a_backup_that_lacks_a_file_does_not_replace_one_that_may_have_it(folder, tmp_path):
+    place = {"state_dir": folder}
+    state_command("backup", tmp_path / "backup", place=place)
+    whole = (tmp_path / "backup").read_bytes()
+    lost = min((folder / "blobs").iterdir())
+    lost.unlink()
+    for _ in range(2):
+        with pytest.raises(SystemExit, match=lost.name) as failure:
+            state_command("backup", tmp_path / "backup", place=place)
+        assert (tmp_path / "backup").read_bytes() == whole
+    assert "backup.incomplete" in str(failure.value)
+    with pytest.raises(SystemExit, match=lost.name):
+        state_command("restore", tmp_path / "backup.incomplete", place={"state_dir": tmp_path / "target"})
+    assert tables({"state_dir": tmp_path / "target"}) == tables(place)
+
+
 def test_a_backup_that_fails_leaves_the_last_one_in_place(folder, tmp_path, monkeypatch):
     def unreachable(*_):
         raise StorageError("The adapters' storage cannot be used")
@@ -284,6 +301,33 @@ def test_a_start_on_shared_storage_spares_uploads_and_unknown_files(request, tmp
     state_command("quarantine", place=place)
     State(*state_arguments(place)).close()
     assert (tmp_path / "shared" / "quarantine" / digest).read_bytes() == b"weights"
+
+
+def test_an_upload_that_outlasts_its_record_keeps_its_file(tmp_path, monkeypatch):
+    """Another process's start forgets a record that seems a day old, as it may after a jump of the clock."""
+    monkeypatch.setattr("polyrank.store.loose_files._LONGEST_JOB_SECONDS", -1)
+    with closing(State(tmp_path)) as state:
+        monkeypatch.setattr(state.blobs, "stage", lambda blob: State(tmp_path).close())
+        digest = store(state, b"weights")
+        assert state.blobs.names() == [digest]
+
+
+def test_a_deletion_is_on_the_disk_before_its_record_is_gone(tmp_path, monkeypatch):
+    """Otherwise a loss of power could bring the file back as an unknown one, and no server would start."""
+    flushes = []
+
+    def flush(path):
+        with state.database.read() as connection:
+            loose = connection.scalars(sqlalchemy.select(schema.loose_files.c.digest)).all()
+        flushes.append((path.name, state.blobs.names(), loose))
+
+    with closing(State(tmp_path)) as state:
+        digest = store(state, b"weights")
+        monkeypatch.setattr("polyrank.store.blobs.flush", flush)
+        catalog = Catalog(state, None, 1)
+        catalog.find_orphans()
+        catalog.collect(catalog.orphans())
+    assert flushes == [("blobs", [], [digest])]
 
 
 def test_a_new_server_takes_over_with_no_request_failed_or_unbilled(start, lm, folder, tmp_path):
