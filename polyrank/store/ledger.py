@@ -1,5 +1,6 @@
 """The ledger: a record of each request and of each administrative action."""
 
+import bisect
 import logging
 import threading
 import time
@@ -29,6 +30,8 @@ _PAUSE_SECONDS = 0.05  # between batches, which leaves the database to other wri
 _MOST_UNWRITTEN = 1_000_000  # while the disk is full
 _READERS = 4
 
+_Queued = tuple[Table, Mapping[str, Any]]  # a record, with its table
+
 
 @dataclass(frozen=True)
 class Tally:
@@ -44,6 +47,21 @@ class Tally:
 
 def _billed_tokens(record: Mapping[str, Any]) -> int:
     return int(record["prompt_tokens"] + record["completion_tokens"])
+
+
+def _still_unwritten(connection: Connection, batch: list[_Queued]) -> list[_Queued]:
+    """Returns a batch without the records that a failed flush has written all the same.
+
+    That happens when the connection is lost during a commit. Such records can only be the first of the batch.
+    """
+
+    def is_missing(position: int) -> bool:
+        _, record = batch[position]
+        return connection.scalar(select(requests.c.number).where(requests.c.id == record["id"])) is None
+
+    positions = [position for position, (table, _) in enumerate(batch) if table is requests]
+    written = bisect.bisect_left(positions, True, key=is_missing)
+    return batch[positions[written - 1] + 1 :] if written else batch
 
 
 class Ledger:
@@ -63,7 +81,8 @@ class Ledger:
         self._written_tokens: Counter[str] = Counter()  # in those of them that are written
         self._database = state.database
         self._retention_days = retention_days
-        self._unwritten: deque[tuple[Table, Mapping[str, Any]]] = deque()
+        self._unwritten: deque[_Queued] = deque()
+        self._last_flush_failed = False
         self._flushing = threading.Lock()
         self._closed = threading.Event()
         self._threads = [
@@ -102,13 +121,16 @@ class Ledger:
             try:
                 with writing(), self._database.write() as connection:
                     self._database.serialise(connection, "ledger")  # so that numbers become visible in rising order
+                    new = _still_unwritten(connection, batch) if self._last_flush_failed else batch
                     for table in requests, audit:
-                        if rows := [row for row_table, row in batch if row_table is table]:
+                        if rows := [row for row_table, row in new if row_table is table]:
                             connection.execute(insert(table), rows)
             except StorageError as error:
+                self._last_flush_failed = True
                 self._unwritten.extendleft(reversed(batch))
                 logger.error("%d usage and audit records wait to be written: %s", len(batch), error)
                 return
+            self._last_flush_failed = False
             for table, row in batch:
                 if table is requests:
                     self._written_tokens[row["tenant"]] += _billed_tokens(row)

@@ -3,14 +3,16 @@
 import random
 import time
 from collections import Counter, defaultdict
-from contextlib import closing
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import sqlalchemy
 
 from polyrank import RequestError
+from polyrank.errors import UnreachableError
 from polyrank.store import daily_totals, schema, usage_queries
 from polyrank.store import ledger as ledger_module
 from polyrank.store.ledger import Ledger
@@ -157,6 +159,31 @@ def test_two_processes_that_total_at_once_count_each_record_once(books, monkeypa
     monkeypatch.setattr(daily_totals, "_batch_totals", overtaken)
     daily_totals.total_next_batch(books.database)
     check_totals(books.ledger, records, Period(), [])
+
+
+@both_kinds
+def test_a_commit_whose_answer_is_lost_is_not_billed_twice(books, monkeypatch):
+    write = books.database.write
+
+    @contextmanager
+    def losing(*, committed):
+        with write() as connection:
+            yield connection
+            if not committed:
+                raise UnreachableError("The database is not available")
+        raise UnreachableError("The database is not available")
+
+    records = random_records(random.Random(3), 12)
+    for start, committed in (0, False), (3, True), (6, False):
+        monkeypatch.setattr(books.database, "write", partial(losing, committed=committed))
+        for row in records[start : start + 3]:
+            books.ledger.add_request(row)
+        books.ledger.add_action({"time": 0, "actor": "admin", "action": "", "status": 200})
+    monkeypatch.setattr(books.database, "write", write)
+    for row in records[9:]:
+        books.ledger.add_request(row)
+    check_totals(books.ledger, records, Period(), [])
+    assert books.ledger.tally(Period("a"), None).own == books.ledger.added_tokens["a"]
 
 
 def test_a_tenant_that_is_made_again_sees_none_of_the_first_s_totals(books):
