@@ -204,6 +204,8 @@ def test_an_operator_manages_a_tenant_its_limits_and_its_keys(page, server):
     key = page.get_by_label("New key", exact=True).input_value()
     client = Client(server.http, key)
     client.ask().raise_for_status()
+    page.get_by_label("New key", exact=True).press("Enter")  # this dialog has nothing to submit
+    expect(page.get_by_role("button", name="Done")).to_be_enabled()
     press(page, "Done")
     expect(page.locator("#keys td").first).to_have_text(MARKUP)
 

@@ -65,6 +65,7 @@ function openDialog({ title, content, verb, danger = false, work, dismiss = "Can
   dialog.oncancel = () => !controls.disabled;
   form.onsubmit = async (event) => {
     event.preventDefault();
+    if (!submit) return; // Enter in a field submits even a form that has no such button
     controls.disabled = true;
     failure.hidden = true;
     submit.classList.add("waiting");
