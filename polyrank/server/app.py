@@ -134,7 +134,7 @@ def create_app(
     app.state.budgets = Budgets(engine.ledger)
     app.state.peers = peers
     app.state.workers = Workers(engine.pacers)
-    app.state.uploading = weakref.WeakValueDictionary()  # a lock for each tenant
+    app.state.transfer_locks = weakref.WeakValueDictionary()  # one for each tenant
     app.state.metrics = new_registry()
     app.state.request_metrics = RequestMetrics(app.state.metrics)
     app.state.vllm_metrics = VllmMetrics(app.state.metrics, engine.name)

@@ -1,7 +1,7 @@
 """Helpers that every route shares: reading a body, answering with an error, and noticing a disconnect."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -117,6 +117,9 @@ async def limited_stream(request: Request, limit: int) -> AsyncGenerator[bytes, 
         if size > limit:
             raise too_large
         yield data
+    caller = caller_of(request)
+    if caller.key != "admin":  # a body may take so long that its tenant is suspended or deleted meanwhile
+        engine_of(request).tenants.check_active(caller.tenant)
 
 
 def is_upload(request: Request) -> bool:
@@ -241,6 +244,16 @@ async def unless_cancelled(reservation: QuotaReservation, work: Coroutine[Any, A
         return await work
     assert reservation.error
     raise reservation.error
+
+
+async def once_admitted(reservation: QuotaReservation, work: Callable[[], Awaitable[Value]]) -> Value:
+    """Runs `work` once the reservation is confirmed, and for as long as it is not cancelled."""
+
+    async def confirm_and_work() -> Value:
+        await reservation.confirm()
+        return await work()
+
+    return await unless_cancelled(reservation, confirm_and_work())
 
 
 async def _send_parts(send: Send, parts: AsyncGenerator[bytes, None]) -> None:

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from polyrank.core.engine import Engine
-from polyrank.errors import ForbiddenError, StorageError
+from polyrank.errors import StorageError
 from polyrank.store import journal
 from polyrank.store.members import TICK_SECONDS
 from polyrank.tenants.shared_quotas import SharedQuotas
@@ -91,12 +91,7 @@ class Peers:
     async def _stop_tenants(self, _: int) -> None:
         tenants = self._engine.tenants
         await asyncio.to_thread(tenants.refresh)
-        for reservation in self._quotas:
-            tenant = tenants.find(reservation.tenant)
-            if not tenant or tenant.created != reservation.owner.created:
-                reservation.cancel(ForbiddenError(f"The tenant {reservation.tenant!r} is deleted"))
-            elif tenant.suspended:
-                reservation.cancel(ForbiddenError(f"The tenant {reservation.tenant!r} is suspended"))
+        self._quotas.cancel_inactive(tenants)
 
     async def _stop_adapters(self, _: int) -> None:
         if reservations := list(self._quotas):

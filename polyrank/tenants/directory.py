@@ -158,6 +158,14 @@ class Directory:
             raise NotFoundError(f"No tenant has the id {tenant[:128]!r}", "tenant")
         return found
 
+    def check_active(self, earlier: Tenant) -> None:
+        """Raises if a tenant has been suspended or deleted since it was looked up, even if another now has its id."""
+        found = self.find(earlier.id)
+        if not found or found.created != earlier.created:
+            raise ForbiddenError(f"The tenant {earlier.id!r} is deleted")
+        if found.suspended:
+            raise ForbiddenError(f"The tenant {earlier.id!r} is suspended")
+
     def all(self) -> list[Tenant]:
         return sorted(self._tenants.copy().values(), key=lambda tenant: tenant.id)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from polyrank.errors import ForbiddenError, LimitError, PolyrankError
+from polyrank.tenants.directory import Directory
 from polyrank.tenants.settings import Tenant
 
 AdapterKey = tuple[str | None, str]  # owner, and `name` or `name@version`
@@ -195,6 +196,14 @@ class Quotas:
         self._make_room(account)
         account.count_request()
         return QuotaReservation(self, account)
+
+    def cancel_inactive(self, tenants: Directory) -> None:
+        """Cancels the requests of tenants that have been suspended or deleted."""
+        for reservation in self:
+            try:
+                tenants.check_active(reservation.owner)
+            except ForbiddenError as error:
+                reservation.cancel(error.with_traceback(None))  # which would refer to the reservation
 
     def _account_of(self, tenant: Tenant) -> Account:
         account = self._accounts.setdefault((tenant.id, tenant.created), Account(tenant))

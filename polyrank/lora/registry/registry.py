@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from polyrank.cancellation import checkpoint
 from polyrank.errors import AdapterError, ConflictError, ForbiddenError, LimitError, StorageError
 from polyrank.fairness import ANYONE, FairExecutor, Share
 from polyrank.lora.adapter import Adapter, Manifest, Packed
@@ -114,9 +115,7 @@ class AdapterRegistry:
         self._held: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
         self._selections: weakref.WeakSet[Selection] = weakref.WeakSet()
         self._awaited: weakref.WeakSet[object] = weakref.WeakSet()
-        self._collection_requests: queue.SimpleQueue[bool] = (
-            queue.SimpleQueue()
-        )  # it takes no lock, so a finalizer may use it
+        self._collection_requests = queue.SimpleQueue[bool]()  # it takes no lock, so a finalizer may use it
         self._collector = threading.Thread(target=self._collect_when_asked, name="polyrank-collector", daemon=True)
         self._collector.start()
         self._last_published: tuple[object, ...] = ()
@@ -161,6 +160,7 @@ class AdapterRegistry:
                 entry, details=details, modality=modality, pinned=pinned, launched=identity, staged=staged
             )
             with self._loose_files.uploading(entry.files):
+                checkpoint()  # the request may have been aborted while the adapter was read
                 self._store(candidate, entry, replace, allowance)
                 registration = self.history(name, owner)[-1] if staged else self.get(name, owner)
         for notice in notices:

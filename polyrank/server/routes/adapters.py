@@ -1,15 +1,14 @@
 """The routes that manage adapters: the operator's, a tenant's, vLLM's and SGLang's."""
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
 from polyrank.errors import NotFoundError, RequestError, validating_request
 from polyrank.lora.peft.sources import ExpertLayout
@@ -26,7 +25,8 @@ from polyrank.server.http import (
     read_body,
     read_query,
 )
-from polyrank.server.routes.downloads import zipped
+from polyrank.server.routes.downloads import Download
+from polyrank.server.routes.transfers import run_transfer
 from polyrank.server.routes.uploads import read_upload
 from polyrank.server.schemas import Page
 from polyrank.server.work import in_thread
@@ -157,31 +157,8 @@ async def _put(request: Request, name: str, owner: str | None, body: BaseModel |
         return await add(dict(options), files)
 
 
-@asynccontextmanager
-async def _transferring(request: Request) -> AsyncIterator[None]:
-    """Counts a tenant's upload or download as one of its requests.
-
-    A tenant's transfers run one at a time, which bounds the disk space and the threads that they take.
-    """
-    if is_admin_route(request):
-        yield
-        return
-    tenant = caller_of(request).tenant
-    reservation = quotas_of(request).admit(tenant)
-    try:
-        await reservation.confirm()
-        async with request.app.state.uploading.setdefault(tenant.id, asyncio.Lock()):
-            reservation.start()
-            yield
-    finally:
-        reservation.close()
-        await reservation.confirm()
-
-
 async def _register(request: Request, name: str, body: BaseModel | None = None) -> Response:
-    owner = _owner(request)
-    async with _transferring(request):
-        registration = await _put(request, name, owner, body)
+    registration = await run_transfer(request, partial(_put, request, name, _owner(request), body))
     staged = {"staged": True} if registration.status == "staged" else {}
     return _record(request, registration, 201 if registration.version == 1 else 200, **staged)
 
@@ -235,28 +212,13 @@ async def split(request: Request) -> Response:
     return _record(request, registration, traffic=registration.traffic)
 
 
-class _Download(Response):
-    """Writes the adapter's files only as it is sent, so that one block covers their whole life."""
-
-    def __init__(self, request: Request, selector: str) -> None:
-        super().__init__()
-        self._request = request
-        self._selector = selector
-        self._owner = _owner(request)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = self._request
-        async with _transferring(request), zipped(request, self._selector, self._owner) as response:
-            await response(scope, receive, send)
-
-
 def download(request: Request) -> Response:
     """Sends an adapter's files. If an adapter's own name ends in `/download`, the path shows that adapter instead."""
     selector = request.path_params["name"]
     if "@" not in selector:
         with suppress(NotFoundError):
             return _show(request, f"{selector}/download")
-    return _Download(request, selector)
+    return Download(request, selector, _owner(request))
 
 
 async def promote(request: Request) -> Response:

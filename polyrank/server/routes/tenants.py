@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from polyrank.errors import ForbiddenError, RequestError
+from polyrank.errors import RequestError
 from polyrank.server import audit
 from polyrank.server.fields import Strict
 from polyrank.server.http import engine_of, quotas_of, read_body, read_query
@@ -38,12 +38,6 @@ def _warning(request: Request, tenant: str) -> dict[str, str]:
     return {"warning": _NOT_STORED} if engine_of(request).tenants.has_unstored_withdrawals(tenant) else {}
 
 
-def _abort(request: Request, tenant: str, reason: str) -> None:
-    for reservation in quotas_of(request):
-        if reservation.tenant == tenant:
-            reservation.cancel(ForbiddenError(f"The tenant {tenant!r} is {reason}"))
-
-
 def list_tenants(request: Request) -> Response:
     page = read_query(request, Page)
     rest = [tenant.model_dump() for tenant in engine_of(request).tenants.all() if tenant.id > page.after]
@@ -60,13 +54,13 @@ async def one_tenant(request: Request) -> Response:
         try:
             tenant, created = await run_in_threadpool(tenants.put, name, changes)
         finally:  # a suspension applies even if the other changes cannot be stored
-            found = tenants.find(name)
-            if found and found.suspended:
-                _abort(request, name, "suspended")
+            quotas_of(request).cancel_inactive(tenants)
     elif request.method == "DELETE":
         audit.note(request, name)
-        tenant = await run_in_threadpool(tenants.delete, name)
-        _abort(request, name, "deleted")
+        try:
+            tenant = await run_in_threadpool(tenants.delete, name)
+        finally:  # the tenant is gone even if its adapters cannot be deleted yet
+            quotas_of(request).cancel_inactive(tenants)
     else:
         tenant = tenants.get(name)
     body = tenant.model_dump() | {"keys": [_shown(key) for key in tenants.keys(name)]}

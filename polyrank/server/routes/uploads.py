@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from pathlib import PurePosixPath
 from typing import IO
 
+import anyio
 from python_multipart.exceptions import FormParserError
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -33,7 +34,8 @@ async def read_form(request: Request, most_bytes: int, most_field_bytes: int = 1
     try:
         yield form
     finally:
-        await form.close()
+        with anyio.CancelScope(shield=True):
+            await form.close()
 
 
 @asynccontextmanager
