@@ -20,15 +20,18 @@ def add_remote(
     return command
 
 
+def _escaped(segment: str) -> str:
+    """Escapes dots too, or the client would resolve `..` and call another route."""
+    return quote(segment, safe="").replace(".", "%2E")
+
+
 def call(
     arguments: argparse.Namespace, method: str, *path: str, params: dict[str, Any] | None = None, **options: Any
 ) -> Any:
     """Calls the route at `path` below /admin, and returns its JSON, the text of CSV, or the bytes of a zip."""
     import httpx
 
-    url = "/".join(
-        [arguments.url.rstrip("/").removesuffix("/v1"), "admin", *(quote(segment, safe="") for segment in path)]
-    )
+    url = "/".join([arguments.url.rstrip("/").removesuffix("/v1"), "admin", *map(_escaped, path)])
     options["headers"] = {"authorization": f"Bearer {arguments.admin_key}"} if arguments.admin_key else {}
     params = {name: value for name, value in (params or {}).items() if value is not None}
     try:

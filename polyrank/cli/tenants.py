@@ -55,7 +55,16 @@ def _label_key(arguments: argparse.Namespace) -> None:
 
 def _usage(arguments: argparse.Namespace) -> None:
     params = {name: getattr(arguments, name) for name in ("tenant", "start", "end", "month", "by")}
-    print(call(arguments, "GET", "usage", params=params | {"format": "csv"}), end="")
+    table = call(arguments, "GET", "usage", params=params | {"format": "csv"})
+    if arguments.tenant is not None and len(table.splitlines()) == 1:
+        _check_ever_existed(arguments)
+    print(table, end="")
+
+
+def _check_ever_existed(arguments: argparse.Namespace) -> None:
+    """A removed tenant still has its usage. An id with neither a tenant nor usage is a typing mistake."""
+    if not call(arguments, "GET", "usage", params={"tenant": arguments.tenant})["data"]:
+        call(arguments, "GET", "tenants", arguments.tenant)
 
 
 def add_tenants(parser: argparse.ArgumentParser) -> None:

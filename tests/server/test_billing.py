@@ -91,6 +91,22 @@ def test_the_command_fails_on_a_date_with_no_dashes(command):
         command("usage", "--start", "20261201")
 
 
+def test_a_mistyped_tenant_gets_an_error_and_a_removed_one_its_bill(server, command):
+    tenant(server.http, "idle")
+    write_records(server.database, [record("gone", at("2019-01-01"))])
+    for name, month, rows in ("idle", "2019-01", 0), ("gone", "2019-01", 1), ("gone", "2019-02", 0):
+        assert len(command("usage", "--tenant", name, "--month", month).split()[1:]) == rows
+    with pytest.raises(SystemExit, match="No tenant has the id 'ilde'"):
+        command("usage", "--tenant", "ilde")
+
+
+def test_dots_in_a_command_s_argument_do_not_reach_another_route(server, command):
+    tenant(server.http, "dotted")
+    with pytest.raises(SystemExit, match="no key with the id"):
+        command("revoke", "dotted", "..")
+    assert server.engine.tenants.find("dotted")
+
+
 def test_labels_name_keys_in_lists_and_bills(server, command):
     first = tenant(server.http, "labelled")
     made = json.loads(command("key", "labelled", "--label", "staging"))
