@@ -258,6 +258,7 @@ def test_format_2_gets_its_rollouts_and_the_versions_in_its_usage(kind, request,
         for fields in {}, {"model": "B"}, {"adapters": [{"name": "B@3"}, {"name": "A"}]}:
             Client(http, "boss").ask(**fields).raise_for_status()
         before = engine.adapter_versions("B"), engine.ledger.requests(Period(), None, 9)
+        engine.ledger.total_and_prune()  # as it does by itself after a second
     assert [record["version"] for record in before[1]] == [None, "2", "3,1"]
     downgrade(url, "2")
     engine = start(lm, [], **options)

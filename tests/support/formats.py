@@ -22,4 +22,6 @@ def downgrade(url, revision):
             if table.name != "alembic_version" and rows[table.name]:
                 names = table.c.keys()
                 connection.execute(table.insert(), [{name: row[name] for name in names} for row in rows[table.name]])
+        if "usage_days" not in earlier.tables:  # these facts say what that table has totalled
+            connection.execute(sqlalchemy.text("DELETE FROM facts WHERE substr(key, 1, 6) = 'usage_'"))
     engine.dispose()
