@@ -50,7 +50,6 @@ _IGNORED = {
     "a request may ask for up to 20": "--max-logprobs",
     "caches key on SHA-256; see --mm-processor-cache-gb": """--prefix-caching-hash-algo --mm-processor-cache-type
         --disable-mm-preprocessor-cache""",
-    "the template is given the form of content that its model expects": "--chat-template-content-format",
 }
 _NOTICES = {flag: reason for reason, flags in _IGNORED.items() for flag in flags.split()}
 _SWITCHES = {

@@ -9,7 +9,8 @@ from polyrank.core.config import EngineConfig
 
 # These engine flags are left out, because the transformers + PEFT reference would not follow them.
 _NOT_VERIFIED = """tokenizer chat_template served_model_name default_chat_template_kwargs tool_call_parser
-    control_tokens reasoning_parser generation_config override_generation_config seed""".split()
+    control_tokens reasoning_parser generation_config override_generation_config seed
+    chat_template_content_format""".split()
 
 
 def add_verify(parser: argparse.ArgumentParser) -> None:

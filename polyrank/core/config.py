@@ -29,6 +29,9 @@ class EngineConfig(BaseModel):
     processor: str | None = Field(None, description="hub id or folder of another media processor")
     processor_revision: str | None = Field(None, description="revision of that processor, or of the model's own")
     chat_template: str | None = Field(None, description="another chat template, or a file that holds one")
+    chat_template_content_format: Literal["auto", "string", "openai"] = Field(
+        "auto", description="whether that template gets content as a string or as parts; auto tries both on it"
+    )
     default_chat_template_kwargs: dict[str, Any] = Field({}, description="default variables of the template, as JSON")
     control_tokens: Literal["tokens", "text"] = Field(
         "tokens",

@@ -168,6 +168,7 @@ class TextReader:
                 return None
             if not isinstance(template, str) or len(template) > 1 << 20:
                 raise AdapterError("The adapter's chat template is not a text of at most 1 MiB")
+            template.encode()  # JSON can spell half of a surrogate pair, which cannot be stored
             with self._lock:
                 if template not in self._templates:
                     self._sandbox.call(rendering.check_template, template, seconds=TEMPLATE_SECONDS)

@@ -4,6 +4,7 @@ An adapter's own are run in the sandbox, so this module must not import torch.
 """
 
 import json
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,10 @@ import jinja2
 from tokenizers import AddedToken, Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
+# What a template raises, on purpose or not, for a conversation that it does not take.
+TEMPLATE_ERRORS = (
+    jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError, RecursionError,
+)  # fmt: skip
 _SPARE_CHARACTERS = 1 << 20
 
 
@@ -24,6 +29,18 @@ def render_within_limits(template: str, conversation: Sequence[Mapping[str, Any]
     if len(text) > _SPARE_CHARACTERS + 4 * len(json.dumps([conversation, variables])):
         raise ValueError("it writes far more than it is given")
     return text
+
+
+def try_rendering(
+    template: str, conversation: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+) -> tuple[str | None, float]:
+    """Returns the prompt, or None if the template refuses the conversation, and the processor time that it took."""
+    start = time.process_time()
+    try:
+        text = render_within_limits(template, conversation, variables)
+    except TEMPLATE_ERRORS:
+        text = None
+    return text, time.process_time() - start
 
 
 def check_template(template: str) -> None:

@@ -61,7 +61,7 @@ class Family:
     plugins: ClassVar[Mapping[str, Plugin]] = {}
     # Patterns and replacements that turn the paths in checkpoints and adapters into those of today's transformers.
     renames: ClassVar[Sequence[tuple[str, str]]] = ()
-    string_content: ClassVar[bool] = False  # its chat template takes a message as a string, placeholders included
+    string_content: ClassVar[bool] = False  # a message is one string, placeholders included, if the template allows
     end_tokens: ClassVar[Sequence[str]] = ()  # that end a turn even where the configs do not say so
 
     def rename(self, path: str) -> str:

@@ -17,6 +17,9 @@ from polyrank.multimodal.inline import Base64
 from polyrank.multimodal.item import MediaData, Pieces, Positions, Stage
 from polyrank.multimodal.modality import Modality, Processed
 
+_DETAILS = ("auto", "low", "high", "original")
+_LOW_DETAIL_SIDE = 512  # as OpenAI has it
+
 
 @dataclass(frozen=True)
 class Form:
@@ -58,12 +61,17 @@ class ImageModality(Modality):
                 raise RequestError(f"`{kind}` must hold the base64 of one safetensors or .npy file")
             return Base64(source, limit=arrays.MAX_BYTES) if isinstance(source, str) else source
         if isinstance(source, Mapping):
-            if source.get("detail") not in (None, "auto", "high") or source.keys() - {"url", "detail"}:
-                raise RequestError("only `url` and a `detail` of auto or high are supported; see mm_processor_kwargs")
+            if source.get("detail") not in (None, *_DETAILS) or source.keys() - {"url", "detail"}:
+                raise RequestError(f"only `url` and a `detail` of {', '.join(_DETAILS)} are supported")
             source = source.get("url")
         if not isinstance(source, (str, bytes, Image.Image)):
             raise RequestError(f"`{kind}` must hold a URL")
         return source
+
+    def item_settings(self, part: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        source = part.get(part["type"])
+        is_low = part["type"] in self.part_types and isinstance(source, Mapping) and source.get("detail") == "low"
+        return {**settings, "low_detail": True} if is_low else settings
 
     def fingerprint(self, content: Image.Image | Mapping[str, Any]) -> bytes:
         return image_decoding.fingerprint(content) if isinstance(content, Image.Image) else arrays.fingerprint(content)
@@ -77,6 +85,10 @@ class ImageModality(Modality):
 
     def pixels(self, content: bytes | Image.Image, settings: Mapping[str, Any]) -> Mapping[str, Any]:
         image = image_decoding.as_seen(content)
+        settings = dict(settings)
+        if settings.pop("low_detail", False) and (scale := _LOW_DETAIL_SIDE / max(image.size)) < 1:
+            size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+            image = image.resize(size, Image.Resampling.BICUBIC)
         try:
             return self.preprocess(image, settings)
         except ValueError as error:

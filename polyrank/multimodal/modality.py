@@ -49,6 +49,7 @@ class Modality(ABC):
     is_slow: ClassVar[bool] = False  # whether an item may take so long to process that other kinds must not wait for it
 
     longest_block = 0  # the longest run of embeddings with bidirectional attention
+    delimiters = ("", "")  # what the model's template writes around the placeholder, as content that is a string must
     wrapper: tuple[str, str] | None = None  # text around the placeholder that an item's tokens replace too
     shares = ""  # the modality whose tower and projector its items go through, if it has none of its own
 
@@ -71,6 +72,10 @@ class Modality(ABC):
             return self.settings_type.model_validate({**self.defaults, **overrides}).model_dump()
         except ValidationError as error:
             raise RequestError(f"mm_processor_kwargs.{describe(error)[0]}", "mm_processor_kwargs") from error
+
+    def item_settings(self, part: Mapping[str, Any], settings: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Returns a request's settings with those that one content part has for itself."""
+        return settings
 
     def configure(self, overrides: Mapping[str, Any]) -> None:
         """Makes the operator's settings the defaults."""

@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pydantic_core import from_json
-
 from polyrank.core.results import Choice
-from polyrank.errors import RequestError
 from polyrank.server.answering import Json, Writer
+from polyrank.structure.arguments import loaded_arguments
 from polyrank.structure.reader import ToolCall
 
 Kind = Literal["reasoning", "text", "call"]
@@ -94,8 +92,5 @@ class BlockWriter(Writer):
 
 def parsed_arguments(block: AnswerBlock) -> Json:
     """Returns a call's arguments as an object. Of those that were cut off, it returns the part that was written."""
-    try:
-        arguments: Json = from_json(block.text or "{}", allow_partial="trailing-strings")
-    except ValueError as error:  # valid JSON, but nested too deeply, or with a number of thousands of digits
-        raise RequestError(f"The model wrote a call whose arguments cannot be read: {error}", "tools") from error
+    arguments: Json = loaded_arguments(block.text or "{}")
     return arguments

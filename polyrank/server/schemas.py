@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import AliasChoices, Field, StrictInt, model_validator
+from pydantic import Field, StrictInt, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from polyrank.core.pooling import PoolingRequest, PoolingResult
@@ -55,6 +55,7 @@ class EarlierCall(Lenient):
     type: Literal["function"] = "function"
     function: CalledFunction
     index: int | None = Field(None, exclude=True)
+    provider_specific_fields: Any = Field(None, exclude=True)  # LiteLLM adds it to a reply
 
 
 class ContentPart(Lenient):
@@ -82,9 +83,14 @@ class Message(Lenient):
     name: str | None = None
     tool_calls: Items[EarlierCall] = []
     tool_call_id: str | None = None
-    reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # its earlier name
     refusal: str | None = None
     parsed: Any = None  # OpenAI's client adds it to a reply
+    # LiteLLM adds these to a reply. All that they hold of ours is the reasoning again.
+    provider_specific_fields: Any = None
+    thinking_blocks: Any = None
+    reasoning_items: Any = None
 
     @model_validator(mode="before")
     @classmethod
@@ -94,12 +100,12 @@ class Message(Lenient):
 
     def for_template(self) -> dict[str, Any]:
         optional = {"name": self.name, "tool_call_id": self.tool_call_id}
-        optional |= dict.fromkeys(("reasoning", "reasoning_content"), self.reasoning)
+        optional |= dict.fromkeys(("reasoning", "reasoning_content"), self.reasoning or self.reasoning_content)
         role = "system" if self.role == "developer" else self.role
         content = self.content if isinstance(self.content, str) else [part.for_template() for part in self.content]
         message: dict[str, Any] = {"role": role, "content": content}
         if self.tool_calls:
-            message["tool_calls"] = [call.model_dump() for call in self.tool_calls]
+            message["tool_calls"] = [call.model_dump(exclude_none=True) for call in self.tool_calls]
         return message | {key: value for key, value in optional.items() if value}
 
 

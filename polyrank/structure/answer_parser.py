@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from polyrank.structure.reader import Parser
+from polyrank.structure.reader import Parser, State
 from polyrank.structure.reasoning import ReasoningFormat, Thinking
 
 
@@ -22,7 +22,13 @@ class AnswerParser(Parser):
         late_openers: Sequence[str],
         constrained: bool,
     ) -> None:
-        super().__init__({"no": self._start_answer, "may": self._start, "has begun": self._start_thought}[thinking])
+        states: dict[Thinking, State] = {
+            "no": self._start_answer,
+            "may": self._start,
+            "has begun": self._start_thought,
+            "goes on": self._thought,
+        }
+        super().__init__(states[thinking])
         self._reasoning = reasoning
         self._call_reader = call_reader
         self._openers = tuple(openers)

@@ -36,6 +36,8 @@ REASONING_PARSERS: dict[str, Reasoning] = {
     "gemma4": GEMMA4_CHANNEL,
     "openai_gptoss": HARMONY,
 }
+# The templates of GLM, MiniMax and others have these beside the markers of a known format.
+_OF_UNKNOWN_FORMATS = ("<arg_key>", "<invoke name=", "<tool_calls>")
 
 
 def lists_tools_as_phi(template: str) -> bool:
@@ -71,6 +73,8 @@ def tool_format(template: str, parser: str | None) -> ToolFormat | None:
         return HARMONY
     if not lists_tools(template):
         return HERMES
+    if any(marker in template for marker in _OF_UNKNOWN_FORMATS):
+        return None
     if HERMES.opener in template:
         if "<function=" not in template:
             return HERMES
@@ -82,7 +86,7 @@ def tool_format(template: str, parser: str | None) -> ToolFormat | None:
         return LFM2
     if GRANITE.opener in template and "<|start_of_role|>" in template:
         return GRANITE
-    return LLAMA if "ipython" in template else None
+    return LLAMA if "ipython" in template and "<function=" not in template else None
 
 
 def reasoning_format(template: str, parser: str) -> Reasoning:

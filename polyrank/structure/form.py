@@ -84,7 +84,7 @@ class AnswerFormat:
         if self.thinking == "no":
             return ""
         rest = f"{builder.until(self.reasoning.closer)} /\\n{{1,2}}/?"
-        return rest if self.thinking == "has begun" else f"({builder.marker(self.reasoning.opener)} {rest})?"
+        return f"({builder.marker(self.reasoning.opener)} {rest})?" if self.thinking == "may" else rest
 
     def _answer(self, builder: GrammarBuilder) -> str:
         if not self.use.callable:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Thinking = Literal["no", "may", "has begun"]
+Thinking = Literal["no", "may", "has begun", "goes on"]  # a thought that goes on has some text already
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,15 @@ class ReasoningFormat:
 
         `continued` is the text of the last message, if the answer continues it.
         """
-        if continued.lstrip().startswith(self.opener) and self.closer not in continued:
-            return "has begun"
-        end = prompt[-64:].rstrip()
+        if continued.rfind(self.opener) > continued.rfind(self.closer):
+            thought = continued.rpartition(self.opener)[2].removeprefix(self.label)
+            return "goes on" if thought.strip() else "has begun"
+        end = prompt.rstrip()
         if end.endswith(self.opener + self.label):
             return "has begun"
+        before = end.removesuffix(continued.strip()).rstrip()
+        if before.endswith(self.opener + self.label) and self.closer not in continued:
+            return "goes on"
         return "no" if end.endswith(self.closer) and not self.reserved else "may"
 
 

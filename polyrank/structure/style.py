@@ -3,13 +3,12 @@
 import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-from pydantic_core import from_json
+from typing import Any, NamedTuple
 
 from polyrank.cancellation import checked
 from polyrank.errors import RequestError
-from polyrank.structure import detection
+from polyrank.structure import detection, repairs
+from polyrank.structure.arguments import loaded_arguments
 from polyrank.structure.form import AnswerFormat, HarmonyAnswer
 from polyrank.structure.formats import harmony
 from polyrank.structure.formats.base import REASONING_KEYS, Message, ToolFormat, joined, plain_text
@@ -17,17 +16,19 @@ from polyrank.structure.formats.harmony import HARMONY
 from polyrank.structure.formats.json_calls import HERMES, JsonCalls
 from polyrank.structure.options import MOST_EARLIER_CALLS, StructuredOutputs, Tool, ToolUse
 from polyrank.structure.reasoning import MISTRAL_THINK, ReasoningFormat
+from polyrank.structure.repairs import Repair, Repairs
 
 
-def _loaded(arguments: str) -> Any:
-    """Parses a call's arguments. If they were cut off, as by `max_tokens`, it returns the part that was written."""
-    text = arguments.encode()
-    try:
-        return from_json(text)
-    except ValueError as error:
-        if not str(error).startswith("EOF while parsing"):
-            raise
-    return from_json(text, allow_partial="trailing-strings")
+class History(NamedTuple):
+    """A conversation with its calls' arguments parsed, and the declarations of its tools."""
+
+    messages: list[Message]
+    functions: list[dict[str, Any]]
+
+
+def check_earlier_calls(messages: Sequence[Message]) -> None:
+    if sum(len(message.get("tool_calls") or ()) for message in messages) > MOST_EARLIER_CALLS:
+        raise RequestError(f"The messages have more than {MOST_EARLIER_CALLS:,} tool calls", "messages")
 
 
 def masked_content(content: Any, mask: Callable[[Any], Any]) -> Any:
@@ -50,13 +51,14 @@ def masked_message(message: Message, mask: Callable[[Any], Any]) -> dict[str, An
 class ChatStyle:
     """How one chat template handles tools and reasoning.
 
-    What the template has no support for, of tools, calls and results, is written into its messages.
+    What the template has no support for, of tools, calls and results, is written into its messages. `repairs.py` has
+    the other changes that a conversation may need.
     """
 
     def __init__(self, template: str, tool_parser: str | None, reasoning_parser: str) -> None:
         self._as_phi = detection.lists_tools_as_phi(template)
         self._lists_tools = detection.lists_tools(template)
-        self._writes_calls = self._lists_tools and "tool_calls" in template
+        self._writes_calls = "tool_calls" in template
         self._format = detection.tool_format(template, tool_parser)
         self._template_format = detection.tool_format(template, None)  # whatever the model is held to
         self._reasoning = detection.reasoning_format(template, reasoning_parser)
@@ -64,6 +66,10 @@ class ChatStyle:
         self._thinks_in_content = MISTRAL_THINK.opener in template and not detection.shows_reasoning(template)
         self._takes_effort = "reasoning_effort" in template
         self._takes_switch = "enable_thinking" in template
+
+    @property
+    def knows_format(self) -> bool:
+        return self._format is not None
 
     @property
     def format(self) -> ToolFormat:
@@ -108,26 +114,79 @@ class ChatStyle:
             )
         return {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
 
-    def conversation(
+    def history(
         self, messages: Sequence[Message], tools: Sequence[Tool], mask: Callable[[Any], Any] = lambda value: value
-    ) -> tuple[list[Message], dict[str, Any]]:
-        """Returns the messages and the variables to give the template.
+    ) -> History:
+        """Reads a request's messages and tools.
 
         All that the client wrote passes through `mask`, after it is parsed and before any marker is put around it.
         """
-        if sum(len(message.get("tool_calls") or ()) for message in messages) > MOST_EARLIER_CALLS:
-            raise RequestError(f"The messages have more than {MOST_EARLIER_CALLS:,} tool calls", "messages")
         own = self._template_format or HERMES
-        functions = [mask(own.declaration(tool.function)) for tool in tools]
-        history = [
-            self._normalised(message, f"messages.{index}", mask) for index, message in checked(enumerate(messages))
-        ]
-        history = own.history(history) if self._writes_calls else list(map(self._with_written_calls, history))
-        if self._lists_tools:
-            listed = [{"type": "function", "function": function} for function in functions]
-            return history, {"tools": listed} if listed else {}
-        history = self._with_written_results(history)
-        return self._with_written_tools(history, functions) if functions and history else history, {}
+        return History(
+            [self._normalised(message, f"messages.{index}", mask) for index, message in checked(enumerate(messages))],
+            [mask(own.declaration(tool.function)) for tool in tools],
+        )
+
+    def conversation(
+        self, history: History, wanted: Repairs = frozenset(), continues: bool = False
+    ) -> tuple[list[Message], dict[str, Any]]:
+        """Returns the messages and the variables to give the template, with the `wanted` repairs.
+
+        `continues` says that the answer continues the last message.
+        """
+        wanted |= self._certain_repairs(history)
+        messages, functions = history
+        if Repair.FILL_FIELDS in wanted:
+            messages = list(repairs.with_ids_and_names(messages))
+            functions = list(map(repairs.with_all_fields, functions))
+        if Repair.SHORTEN_IDS in wanted:
+            messages = list(map(repairs.with_short_ids, messages))
+        if Repair.JOIN_SYSTEM in wanted:
+            messages = repairs.with_one_system_message(messages)
+        messages = self._with_arranged_calls(messages, wanted)
+        if Repair.WRITE_RESULTS in wanted:
+            messages = self._with_written_results(messages)
+        if Repair.WRITE_TOOLS in wanted and functions and messages:
+            messages = self._with_written_tools(messages, functions)
+            functions = []
+        listed = [{"type": "function", "function": function} for function in functions]
+        return self._with_arranged_turns(messages, wanted, continues), {"tools": listed} if listed else {}
+
+    def _certain_repairs(self, history: History) -> Repairs:
+        """Returns the repairs that the template's source shows to be needed."""
+        drops_calls = not self._writes_calls and any("tool_calls" in message for message in history.messages)
+        if not self._lists_tools and (history.functions or drops_calls):
+            return frozenset({Repair.WRITE_TOOLS, Repair.WRITE_CALLS, Repair.WRITE_RESULTS})
+        return frozenset({Repair.WRITE_CALLS} if drops_calls else ())
+
+    def _with_arranged_calls(self, messages: list[Message], wanted: Repairs) -> list[Message]:
+        if Repair.WRITE_CALLS in wanted:
+            messages = list(map(self._with_written_calls, messages))
+        if Repair.JOIN_TURNS in wanted:
+            messages = list(repairs.with_joined_turns(messages, "assistant"))
+        if Repair.TEXT_IN_OWN_TURN in wanted:
+            messages = list(repairs.with_text_in_own_turns(messages))
+        if Repair.ONE_CALL_A_TURN in wanted:
+            messages = list(repairs.with_one_call_a_turn(messages))
+        if not self._template_format:
+            return messages
+        if Repair.TEXT_BEFORE_CALLS in wanted:
+            messages = [repairs.with_text_before_calls(message, self._template_format) for message in messages]
+        return self._template_format.history(messages)
+
+    def _with_arranged_turns(self, messages: list[Message], wanted: Repairs, continues: bool) -> list[Message]:
+        if Repair.SYSTEM_AS_USER in wanted:
+            in_last_turn = bool(self._template_format and self._template_format.system_comes_last)
+            messages = repairs.with_system_as_user(messages, in_last_turn)
+        if Repair.JOIN_TURNS in wanted:
+            messages = list(repairs.with_joined_turns(messages, "user"))
+        if Repair.ADD_TURNS in wanted:
+            messages = list(repairs.with_added_turns(messages))
+        if Repair.FILL_EMPTY_TURNS in wanted:
+            messages = list(repairs.with_filled_turns(messages, continues))
+        if Repair.JOIN_PARTS in wanted:
+            messages = list(map(repairs.with_joined_parts, messages))
+        return messages
 
     def _normalised(self, message: Message, path: str, mask: Callable[[Any], Any]) -> Message:
         """Returns a message with its calls' arguments parsed, and its reasoning under each name that templates use."""
@@ -145,8 +204,7 @@ class ChatStyle:
                 mask(self._parsed(call, f"{path}.tool_calls.{index}.function.arguments"))
                 for index, call in enumerate(calls)
             ]
-        if calls or message.get("role") == "tool":
-            normalised["content"] = normalised.get("content") or ""
+        normalised["content"] = normalised.get("content") or ""
         return normalised
 
     def _with_own_thought(self, content: str, mask: Callable[[Any], Any]) -> str:
@@ -165,7 +223,7 @@ class ChatStyle:
         """Returns a call with its arguments parsed. OpenAI's API has JSON text where templates expect objects."""
         arguments = call["function"].get("arguments") or {}
         try:
-            arguments = _loaded(arguments) if isinstance(arguments, str) else arguments
+            arguments = loaded_arguments(arguments) if isinstance(arguments, str) else arguments
         except ValueError as error:
             raise RequestError(f"{place} is not JSON: {error}", place) from error
         if not isinstance(arguments, Mapping) and not isinstance(self._format, JsonCalls | None):
@@ -176,7 +234,8 @@ class ChatStyle:
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
         if not calls:
             return message
-        return {"role": message.get("role"), "content": joined(message["content"], "\n", self.format.write(calls))}
+        others = {key: value for key, value in message.items() if key != "tool_calls"}
+        return {**others, "content": joined(message["content"], "\n", self.format.write(calls))}
 
     def _with_written_results(self, messages: Sequence[Message]) -> list[Message]:
         history: list[Message] = []

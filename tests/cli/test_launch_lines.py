@@ -86,8 +86,13 @@ def read(monkeypatch, caplog):
             "org/m --enable-lora --enable-tower-connector-lora "
             "--limit-mm-per-prompt.image 2 --limit-mm-per-prompt.video=0 "
             "--mm-processor-cache-gb 0 --chat-template-content-format openai --async-scheduling",
-            {"limit_mm_per_prompt": {"image": 2, "video": 0}, "mm_processor_cache_gb": 0, "async_scheduling": True},
-            "--chat-template-content-format",
+            {
+                "limit_mm_per_prompt": {"image": 2, "video": 0},
+                "mm_processor_cache_gb": 0,
+                "chat_template_content_format": "openai",
+                "async_scheduling": True,
+            },
+            "",
         ),
         (
             "--cuda-graph-sizes 1 2 4 --model=org/m --distributed-executor-backend mp --uvicorn-log-level warning "

@@ -15,7 +15,7 @@ from tests.support.engines import checked_engine, eventually, greedy, is_idle, t
 from tests.support.internals import (
     runner_of,
 )
-from tests.support.pictures import encoded, picture, says
+from tests.support.pictures import data_url, encoded, picture, says
 
 X, Y = picture(1), picture(2, (40, 100))
 
@@ -42,6 +42,16 @@ def test_text_and_images_in_turn_under_mixed_adapters(engine, vlm, settings):
     for _ in range(2):
         results = check(engine, vlm, ["One ", X, " and\n", Y, "?"], [*vlm.adapters, None], **settings)
     assert all(result.cached_tokens == len(result.prompt_token_ids) - 1 for result in results)
+
+
+def test_low_detail_scales_an_image_down_to_512(engine, vlm):
+    """vllm#9663"""
+    large = picture(3, (1024, 300))
+    for detail, seen in ("low", large.resize((512, 150), Image.Resampling.BICUBIC)), ("original", large):
+        part = {"type": "image_url", "image_url": {"url": data_url(encoded(large)), "detail": detail}}
+        runs = engine.stats().processor_runs
+        check(engine, vlm, [part], ["A"], seen=[seen])
+        assert engine.stats().processor_runs == runs + 1
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 63, 64, 65])
@@ -180,7 +190,7 @@ def test_the_placeholder_in_text_stays_text(engine, vlm):
         (encoded(Image.new("1", (40000, 1))), "32,768 a side"),
         (encoded(Image.new("1", (20000, 10000))), "pixels"),
         ({"type": "image_url", "image_url": {"url": "data:image/png;base64,@@"}}, "base64"),
-        ({"type": "image_url", "image_url": {"url": "data:,x", "detail": "low"}}, "detail"),
+        ({"type": "image_url", "image_url": {"url": "data:,x", "detail": "some"}}, "detail"),
         ({"type": "image_url", "image_url": 3}, "must hold a URL"),
         ({"type": "input_audio", "input_audio": {}}, "input_audio"),
         ({"type": "text", "text": "x", "colour": "red"}, "colour"),

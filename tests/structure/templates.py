@@ -3,6 +3,7 @@
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from polyrank.structure.options import ToolUse
+from polyrank.structure.repairs import Repair
 from polyrank.structure.style import ChatStyle
 
 _TOOLS = "{% for t in tools or [] %}{{ t.function.name + ': ' + t.function.description }};{% endfor %}"
@@ -89,6 +90,11 @@ def style_of(family):
     return ChatStyle(TEMPLATES[family], None, "auto")
 
 
+def arranged(style, messages, tools=()):
+    """The messages and variables for a template, with ids that Mistral's take."""
+    return style.conversation(style.history(messages, ToolUse(tools=tools).tools), frozenset({Repair.SHORTEN_IDS}))
+
+
 def prompt_of(family, messages, tools=()):
-    history, variables = style_of(family).conversation(messages, ToolUse(tools=tools).tools)
+    history, variables = arranged(style_of(family), messages, tools)
     return render_jinja_template([history], chat_template=TEMPLATES[family], **variables)[0][0]

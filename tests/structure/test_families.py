@@ -34,7 +34,8 @@ ROUNDS = {
     "harmony": (
         f"{ANALYSIS}<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
         '<|channel|>commentary to=functions.Sky <|constrain|>json<|message|>{"at":"12","days":2}<|call|>',
-        "<|channel|>analysis<|message|>Hm.\n\nWait.<|end|><|start|>assistant to=functions.Sky<|channel|>commentary json"
+        f"{ANALYSIS}<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant to=functions.Sky"
+        "<|channel|>commentary json"
         '<|message|>{"at": "12", "days": 2}<|call|><|start|>functions.Sky<|message|>Rain<|end|><|start|>assistant',
         "<|channel|>analysis<|message|>So.<|end|><|start|>assistant<|channel|>final<|message|>",
     ),

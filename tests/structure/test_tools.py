@@ -40,6 +40,8 @@ def engines(tmp_path_factory):
     made["forced"] = checked_engine(
         oracle, chat_template=TEMPLATES["other"], tool_call_parser="hermes", reasoning_parser="qwen3"
     )
+    thought = "{{ '<think>' ~ m.reasoning ~ '</think>' if m.reasoning }}{{ m.content }}"
+    made["thinking"] = checked_engine(oracle, chat_template=TEMPLATES["hermes"].replace("{{ m.content }}", thought))
     made["unparsed"] = checked_engine(oracle, reasoning_parser="none")
     yield made
     for engine in made.values():
@@ -249,12 +251,28 @@ def test_a_schema_and_tools_apply_after_the_thought(engines, thought, start, spe
     assert (choice.reasoning, choice.text, calls(choice)) == ("Not {JSON}, no <tool_call ", "", BOTH[1:])
 
 
-@pytest.mark.parametrize(("begun", "reasoning"), [("<think>One", " two."), ("<think>One</think>So", "")])
+@pytest.mark.parametrize(
+    ("begun", "reasoning"),
+    [
+        ("<think>One", "\n two."),
+        ("<think>One</think>So", ""),
+        ("<think>One</think>So.<think>And", "\n two."),
+        ("Well. <think>One", "\n two."),
+    ],
+)
 def test_a_thought_can_be_continued(engines, begun, reasoning):
+    """verifiers#179"""
     messages = [*ASK, {"role": "assistant", "content": begun}]
     variables = {"add_generation_prompt": False, "continue_final_message": True}
-    choice = said(engines["hermes"], " two.", messages, chat_template_kwargs=variables)
-    assert (choice.reasoning, choice.reasoning + choice.text) == (reasoning, " two.")
+    choice = said(engines["hermes"], "\n two.", messages, chat_template_kwargs=variables)
+    assert (choice.reasoning, choice.reasoning + choice.text) == (reasoning, "\n two.")
+
+
+def test_a_thought_that_the_template_opened_can_be_continued(engines):
+    messages = [*ASK, {"role": "assistant", "content": "", "reasoning": "One"}]
+    variables = {"add_generation_prompt": False, "continue_final_message": "reasoning"}
+    choice = said(engines["thinking"], " two.</think>So.", messages, chat_template_kwargs=variables)
+    assert (choice.reasoning, choice.text) == (" two.", "So.")
 
 
 def test_a_thought_cannot_end_the_answer_before_its_schema(engines):

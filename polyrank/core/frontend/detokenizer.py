@@ -1,9 +1,10 @@
 """Turns an answer's tokens into text as they are generated, and finds its stop strings."""
 
-import bisect
 import codecs
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
+
+from polyrank.core.frontend.stop_strings import StopStrings
 
 if TYPE_CHECKING:
     from polyrank.core.frontend.tokenizer import Tokenizer
@@ -18,7 +19,8 @@ class IncrementalDetokenizer:
     """Decodes an answer as its tokens arrive.
 
     It holds back an incomplete character, and any text that may be the start of a stop string. The special tokens in
-    `markers` are never skipped. With `include_stop`, the text ends after a stop string rather than before it.
+    `markers` are never skipped, and those that are can still be part of a stop string. With `include_stop`, the text
+    ends after a stop string rather than before it.
     """
 
     def __init__(
@@ -32,8 +34,7 @@ class IncrementalDetokenizer:
         spaces_between_special_tokens: bool = True,
     ) -> None:
         self._tokenizer = tokenizer
-        self._stops = sorted(stops)
-        self._include_stop = include_stop
+        self._stops = StopStrings(stops, include_stop) if stops else None
         self._unspaced = {} if skip_special_tokens or spaces_between_special_tokens else tokenizer.added_tokens
         self._last_token = -1
         self._skip = skip_special_tokens and not markers
@@ -42,7 +43,6 @@ class IncrementalDetokenizer:
         if self._decode(self._context).endswith(REPLACEMENT_CHARACTER):
             self._context = []
         self._pending: list[int] = []
-        self._held = ""
         self.length = 0  # of the text decoded so far
         self.stopped = False
         self.stop_string: str | None = None  # the one that stopped it
@@ -59,6 +59,8 @@ class IncrementalDetokenizer:
         if piece and not self._pending:
             self._context = [token]
             return self._release(piece, may_stop)
+        if self._stops and (spelling := self._skipped_spelling(token)):
+            return self._release(spelling, may_stop, shown=False)
         self._pending.append(token)
         text = self._pending_text()
         if text.endswith(REPLACEMENT_CHARACTER) and self._may_be_incomplete():
@@ -72,7 +74,7 @@ class IncrementalDetokenizer:
         """Returns the text that is still held back, at the end of the answer."""
         if self.stopped:
             return ""
-        return self._release(self._pending_text(), may_stop=True) + self._held
+        return self._release(self._pending_text(), may_stop=True) + (self._stops.held if self._stops else "")
 
     def _may_be_incomplete(self) -> bool:
         """Whether later tokens could change the pending text's last character, which may also be U+FFFD for good."""
@@ -81,9 +83,9 @@ class IncrementalDetokenizer:
         end = b"".join(map(self._tokenizer.token_bytes, self._pending[-_CONTEXT_TOKENS:]))
         return codecs.utf_8_decode(end, "replace", False)[1] < len(end)
 
-    def _starts_a_stop(self, text: str) -> bool:
-        place = bisect.bisect_left(self._stops, text)
-        return place < len(self._stops) and self._stops[place].startswith(text)
+    def _skipped_spelling(self, token: int) -> str | None:
+        is_skipped = self._skip or (self._hidden and token in self._hidden)
+        return self._tokenizer.special_spelling(token) if is_skipped else None
 
     def _decode(self, tokens: list[int]) -> str:
         shown = [token for token in tokens if token not in self._hidden] if self._hidden else tokens
@@ -95,24 +97,11 @@ class IncrementalDetokenizer:
         # With byte tokens, one bad byte spoils the whole run of them, characters already sent included.
         return after[len(before) :] if after.startswith(before) else self._decode(self._pending)
 
-    def _release(self, new: str, may_stop: bool) -> str:
-        self.length += len(new)
+    def _release(self, new: str, may_stop: bool, shown: bool = True) -> str:
+        if shown:
+            self.length += len(new)
         if not self._stops:
             return new
-        old = len(self._held)
-        text = self._held + new
-        found = []  # (end, start) of each stop string that ends in the new text
-        for stop in self._stops:
-            start = text.find(stop, max(0, old - len(stop) + 1))
-            if start >= 0:
-                found.append((start + len(stop), start))
-        if found and may_stop:
-            self.stopped = True
-            self._held = ""
-            end, start = min(found)
-            self.stop_string = text[start:end]
-            return text[: end if self._include_stop else start]
-        starts = (at for at in range(len(text)) if self._starts_a_stop(text[at:]))
-        hold_from = next(starts, len(text))
-        self._held = text[hold_from:]
-        return text[:hold_from]
+        text, self.stop_string = self._stops.add(new, shown, may_stop)
+        self.stopped = self.stop_string is not None
+        return text

@@ -64,7 +64,8 @@ def _answer_format(rendered: RenderedPrompt) -> AnswerFormat:
     if request.messages is None:
         return AnswerFormat(outputs, use)
     continues = request.chat_template_kwargs.get("continue_final_message")
-    continued = plain_text(request.messages[-1].get("content")) if continues else None
+    field = continues if isinstance(continues, str) else "content"  # transformers can continue the reasoning too
+    continued = plain_text(request.messages[-1].get(field)) if continues else None
     return rendered.text_profile.style.answer_format(outputs, use, rendered.texts[-1], continued or "")
 
 
@@ -198,7 +199,7 @@ class InputProcessor:
 
         def render() -> RenderedPrompt:
             check_sizes(request)
-            rendered = self._prompts.render(request, self._text_profile(own), longest, as_text)
+            rendered = self._prompts.render(request, self._text_profile(own), longest, as_text, scope.key)
             return self._prompts.with_system(rendered) if scope.public_key else rendered
 
         pacer = self._pacers.of(scope.share.name)

@@ -13,8 +13,8 @@ from typing import Any
 
 from polyrank.cancellation import checkpoint
 from polyrank.core.config import EngineConfig
-from polyrank.core.frontend.chat_template import MediaPart
-from polyrank.core.frontend.masking import Conversation, Mask, render_conversation
+from polyrank.core.frontend.chat_template import MediaPart, TemplateRefusalError, check_characters
+from polyrank.core.frontend.masking import Conversation, Mask, Rendering, render_conversation
 from polyrank.core.frontend.text_profile import TextProfile
 from polyrank.core.frontend.truncation import Truncation
 from polyrank.core.request import Request
@@ -26,6 +26,7 @@ from polyrank.models.checkpoint import Checkpoint
 from polyrank.multimodal.item import MediaItem, Stage
 from polyrank.multimodal.loader import MediaLoader, Requester
 from polyrank.multimodal.modality import Processed, share_settings
+from polyrank.structure.repairs import Repairs
 from polyrank.tenants.scope import Scope
 
 FETCHES_AT_ONCE = 8  # for one request, which may hold that many files of the largest size
@@ -161,22 +162,22 @@ class PromptBuilder:
             raise RequestError("The prompt is empty", "prompt")
         return tokens, tuple(items)
 
-    def render(self, request: Request, text_profile: TextProfile, longest: int, as_text: bool) -> RenderedPrompt:
+    def render(
+        self, request: Request, text_profile: TextProfile, longest: int, as_text: bool, scope: bytes
+    ) -> RenderedPrompt:
         """Applies the chat template and tokenises, for a prompt of 1 to `longest` tokens. Call on a worker thread.
 
-        With `as_text`, the control tokens that are typed in messages stay text.
+        With `as_text`, the control tokens that are typed in messages stay text. `scope` is the key of the request's.
         """
+        if request.tools:
+            text_profile = text_profile.for_tools or text_profile
         shares = share_settings(self._modalities.values(), request.mm_processor_kwargs)
         settings = {name: self._modalities[name].settings(own) for name, own in shares.items()}
         texts: list[str] = []
         parts: list[MediaPart] = []
         mask = None
         if request.messages is not None and request.prompt is None:
-            conversation = partial(self._conversation, request, text_profile)
-            control_tokens = text_profile.control_tokens() if as_text else None
-            messages, variables, texts, parts, mask = render_conversation(
-                text_profile.template, conversation, control_tokens
-            )
+            messages, variables, texts, parts, mask = self._apply_template(request, text_profile, as_text, scope)
             request = replace(request, messages=messages, chat_template_kwargs=variables)
             self._check_counts(parts)
             texts = _without_wrappers(texts, parts)
@@ -186,6 +187,7 @@ class PromptBuilder:
         elif request.reasoning_effort is not None:
             raise RequestError("reasoning_effort goes with messages, not with a prompt", "reasoning_effort")
         elif isinstance(request.prompt, str):
+            check_characters(request.prompt, "prompt")
             tokens = self._encode([request.prompt], parts, request, text_profile, longest, None)
         else:
             tokens = [list(map(operator.index, request.prompt))]
@@ -202,11 +204,27 @@ class PromptBuilder:
             mask=mask,
         )
 
-    def _conversation(self, request: Request, text_profile: TextProfile, mask: Callable[[Any], Any]) -> Conversation:
-        messages, variables = text_profile.style.conversation(request.messages or (), request.tool_use.tools, mask)
-        given = {**text_profile.style.effort_variables(request.reasoning_effort), **request.chat_template_kwargs}
-        masked = {name: mask(value) for name, value in given.items()}
-        return messages, {**self.default_variables, **masked, **variables}
+    def _apply_template(self, request: Request, text_profile: TextProfile, as_text: bool, scope: bytes) -> Rendering:
+        """Renders the request's conversation, rearranged as far as the template needs to show all of it."""
+        template = text_profile.template
+        style = text_profile.style
+        messages = template.read(request.messages or ())
+        tools = request.tool_use.tools
+        given = {**style.effort_variables(request.reasoning_effort), **request.chat_template_kwargs}
+        variables = {**self.default_variables, **given}
+        continues = bool(variables.get("continue_final_message"))
+        control_tokens = text_profile.control_tokens() if as_text else None
+
+        def conversation(repairs: Repairs, mask: Callable[[Any], Any]) -> Conversation:
+            arranged, own_variables = style.conversation(style.history(messages, tools, mask), repairs, continues)
+            masked = {name: mask(value) for name, value in given.items()}
+            return arranged, {**self.default_variables, **masked, **own_variables}
+
+        *first_choices, last_choice = text_profile.probe.choices(template, style, messages, tools, variables, scope)
+        for repairs in first_choices:
+            with contextlib.suppress(TemplateRefusalError):
+                return render_conversation(template, partial(conversation, repairs), control_tokens)
+        return render_conversation(template, partial(conversation, last_choice), control_tokens)
 
     def with_system(self, rendered: RenderedPrompt) -> RenderedPrompt:
         """Returns the prompt with `system` set to the tokens of its leading system message, if they can be found.
@@ -330,7 +348,8 @@ class PromptBuilder:
                     fetches.append(self.media.fetch(later.modality, later.content))
                 prefix.update(repr(before).encode())
                 requester = Requester(scope.share, scope.owner, scope.key, scope.public_key and prefix.digest())
-                digest, item = await self._load(part, fetches[0], rendered.settings[part.modality.name], requester)
+                settings = part.modality.item_settings(part.content, rendered.settings[part.modality.name])
+                digest, item = await self._load(part, fetches[0], settings, requester)
                 fetches.popleft()
                 loaded.append((digest, item))
                 prefix.update(digest)

@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from pydantic import ValidationError
 from polyrank import hub
 from polyrank.core.config import EngineConfig
 from polyrank.core.engine_core.client import CoreClient
-from polyrank.core.frontend.chat_template import ChatTemplate, checks_for_strings
+from polyrank.core.frontend.chat_template import ChatTemplate, ContentForm, Render
 from polyrank.core.frontend.control_tokens import ControlTokens
+from polyrank.core.frontend.template_probe import Findings, SandboxedProbe, TemplateProbe
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.request import SamplingParams
 from polyrank.errors import ConfigError, describe
@@ -35,12 +36,14 @@ class TextProfile:
 
     codec: Tokenizer
     template: ChatTemplate
+    probe: TemplateProbe
     start_token: str | None
     end_tokens: frozenset[int]
     defaults: Mapping[str, Any]
     grammars: Grammars
     style: ChatStyle
     control_tokens: Callable[[], ControlTokens]  # finds them when they are first needed
+    for_tools: "TextProfile | None" = None  # takes its place if the model has another template for requests with tools
 
 
 def _read_template_option(setting: str) -> str:
@@ -83,6 +86,9 @@ class TextProfiles:
         template = config.chat_template
         self._grammars: LRUCache[tuple[Tokenizer, frozenset[int]], Grammars] = LRUCache(_TOKENIZERS)
         self._template = _read_template_option(template) if template else default_template(self._text.template)
+        named = self._text.template
+        self._tool_template = named.get("tool_use") if isinstance(named, dict) and not template else None
+        self._findings = Findings()
         self._lock = threading.Lock()
         self._grammars_lock = threading.Lock()
         self._tokenizers: LRUCache[str, Tokenizer] = LRUCache(_TOKENIZERS)
@@ -117,19 +123,40 @@ class TextProfiles:
         return own if changed is None else SharedIndexGrammars(base.grammars, own, changed, ends - base.end_tokens)
 
     def _build(self, tokenizer: Tokenizer, own: OwnText, base: TextProfile | None) -> TextProfile:
+        profile = self._with_template(tokenizer, own, base, own.template or self._template or "")
+        if own.template or not self._tool_template:
+            return profile
+        for_tools = self._with_template(tokenizer, own, base, self._tool_template)
+        return replace(profile, for_tools=for_tools) if for_tools.style.knows_format else profile
+
+    def _chat_template(
+        self, source: str, is_own: bool, special: Mapping[str, Any]
+    ) -> tuple[ChatTemplate, TemplateProbe]:
+        render: Render = partial(rendering.render, source)
+        if is_own:
+            render = partial(self._sandbox.call, rendering.render_within_limits, source, seconds=TEMPLATE_SECONDS)
+
+        def new_render() -> Render:
+            return SandboxedProbe(self._sandbox, source, TEMPLATE_SECONDS) if is_own else render
+
+        probe = TemplateProbe(
+            source, {**special, **self._config.default_chat_template_kwargs}, new_render, self._findings
+        )
+        modalities = list(self._checkpoint.modalities.values())
+        string_content = self._checkpoint.family.string_content
+        unclear: list[ContentForm] = ["string", "openai"] if modalities else ["string"]
+        setting = "auto" if is_own else self._config.chat_template_content_format
+        if setting == "auto":
+            forms = partial(probe.content_forms, unclear, "string" if string_content else None, forced=False)
+        else:
+            forms = partial(probe.content_forms, unclear, setting, forced=True)
+        gap = "" if string_content else "\n"
+        return ChatTemplate(render if source else None, special, modalities, cache(forms), gap), probe
+
+    def _with_template(self, tokenizer: Tokenizer, own: OwnText, base: TextProfile | None, source: str) -> TextProfile:
         checkpoint = self._checkpoint
         special = self._text.tokenizer.special_tokens_map | own.special_tokens
-        render = partial(rendering.render, self._template) if self._template else None
-        if own.template:
-            render = partial(self._sandbox.call, rendering.render_within_limits, own.template, seconds=TEMPLATE_SECONDS)
-        source = own.template or self._template or ""
-        template = ChatTemplate(
-            render,
-            special,
-            list(checkpoint.modalities.values()),
-            string_content=checkpoint.family.string_content,
-            takes_strings=checks_for_strings(source),
-        )
+        template, probe = self._chat_template(source, bool(own.template), special)
         style = ChatStyle(source, self._config.tool_call_parser, self._config.reasoning_parser)
         spelt = [tokenizer.encode(end, add_special_tokens=False) for end in style.ends]
         format_ends = {tokens[0] for tokens in spelt if len(tokens) == 1 and tokens[0] < checkpoint.vocabulary}
@@ -137,6 +164,7 @@ class TextProfiles:
         return TextProfile(
             codec=tokenizer,
             template=template,
+            probe=probe,
             start_token=special.get("bos_token"),
             end_tokens=ends,
             defaults={**self._defaults, **own.defaults},

@@ -114,6 +114,10 @@ class Tokenizer:
     def special_tokens(self, but: Collection[str]) -> frozenset[int]:
         return frozenset(number for number, text in self._special.items() if text not in but)
 
+    def special_spelling(self, token: int) -> str | None:
+        """Returns a token's text if it is a special token."""
+        return self._special.get(token)
+
     def matched_tokens(self) -> dict[int, tokenizers.AddedToken]:
         """Returns the added tokens that `encode` looks for in a text."""
         added = self._encoder.get_added_tokens_decoder()

@@ -68,6 +68,7 @@ class QwenImages(ImageModality):
     """
 
     settings_type = _Settings
+    delimiters = ("<|vision_start|>", "<|vision_end|>")
 
     def __init__(self, processor: Any, config: Any) -> None:
         super().__init__(processor, config, processor.image_token)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from polyrank.errors import RequestError
 from polyrank.kernels.interface import ceil_div
-from polyrank.models.families.qwen_images import area_limits, grid_form, most_tokens
+from polyrank.models.families.qwen_images import QwenImages, area_limits, grid_form, most_tokens
 from polyrank.multimodal.item import MediaData, Pieces, Positions, Stage
 from polyrank.multimodal.modality import Processed, Settings, check_ceiling
 from polyrank.multimodal.video import MAX_SAMPLED_FRAMES, MAX_SAMPLED_PIXELS, VideoModality, steady_metadata
@@ -34,6 +34,7 @@ class Qwen2Videos(VideoModality):
     """
 
     settings_type = _Settings
+    delimiters = QwenImages.delimiters
 
     def __init__(self, processor: Any, config: Any) -> None:
         super().__init__(processor, config, processor.video_token)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from polyrank.structure.lark import GrammarBuilder
 from polyrank.structure.options import Function, ToolUse
@@ -14,6 +14,13 @@ Call = tuple[str, Any]  # a function's name, and its parsed arguments
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # where templates look for a message's reasoning
 
 
+class Preamble(NamedTuple):
+    """Text that came with calls, and the marker that it goes before: the last one before the first call's name."""
+
+    text: str
+    marker: str
+
+
 class ToolFormat(ABC):
     """The syntax in which a model writes tool calls."""
 
@@ -21,6 +28,7 @@ class ToolFormat(ABC):
     other_openers: Sequence[str] = ()  # which some models write in its place
     bare: bool = False  # the answer is one call or none, and the opener may be left out
     ends: Sequence[str] = ()  # the tokens that end an answer, whether or not the model's configs list them
+    system_comes_last: bool = False  # its models have the system message in the last user message
 
     @property
     def markers(self) -> list[str]:
@@ -47,6 +55,10 @@ class ToolFormat(ABC):
     def write(self, calls: Sequence[Call]) -> str:
         """Returns calls as the model writes them, for a template that does not."""
 
+    def preamble(self, text: str) -> Preamble:
+        """Returns text that comes before calls as the model writes it, for a template that does not."""
+        return Preamble(text, self.opener)
+
     def declaration(self, function: Function) -> dict[str, Any]:
         """Returns a function as the format's own templates need it."""
         return function.model_dump(exclude_none=True)
@@ -56,15 +68,25 @@ class ToolFormat(ABC):
         return list(messages)
 
 
+def is_text(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text"
+
+
 def joined(first: Any, gap: str, *more: Any) -> Any:
-    """Joins messages' contents, each of which is a string or a list of parts."""
+    """Joins messages' contents, each of which is a string or a list of parts. Two texts that meet become one."""
     contents = [content for content in (first, *more) if content]
     if all(isinstance(content, str) for content in contents):
         return gap.join(contents)
-    parts: list[Any] = []
+    pieces: list[Any] = []  # media parts, and lists of the strings that make one text part
     for content in contents:
-        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return parts
+        for index, part in enumerate([{"type": "text", "text": content}] if isinstance(content, str) else content):
+            if not is_text(part):
+                pieces.append(part)
+            elif index == 0 and pieces and isinstance(pieces[-1], list):
+                pieces[-1].append(part["text"])
+            else:
+                pieces.append([part["text"]])
+    return [{"type": "text", "text": gap.join(piece)} if isinstance(piece, list) else piece for piece in pieces]
 
 
 def plain_text(content: Any) -> str | None:
@@ -73,6 +95,6 @@ def plain_text(content: Any) -> str | None:
         return content
     if not isinstance(content, Sequence):
         return None
-    texts = [part.get("text") for part in content if isinstance(part, Mapping) and part.get("type") == "text"]
+    texts = [part.get("text") for part in content if is_text(part)]
     strings = [text for text in texts if isinstance(text, str)]
     return "".join(strings) if len(strings) == len(content) else None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from polyrank.structure.formats.base import Call, Message, ToolFormat, joined
+from polyrank.structure.formats.base import Call, Preamble, ToolFormat
 from polyrank.structure.lark import SPACED, GrammarBuilder, literal
 from polyrank.structure.options import Function, ToolUse
 from polyrank.structure.reader import Parser, State
@@ -68,6 +68,9 @@ class HarmonyCalls(ToolFormat):
         ]
         return f"{END}{START}assistant".join(written)
 
+    def preamble(self, text: str) -> Preamble:
+        return Preamble(f"{START}assistant{CHANNEL}commentary{MESSAGE}{text}{END}", START)
+
     def declaration(self, function: Function) -> dict[str, Any]:
         """Adds a description and spells some defaults, since the template fails where these are not strings."""
         declaration = super().declaration(function)
@@ -78,23 +81,6 @@ class HarmonyCalls(ToolFormat):
             declaration["parameters"] = declaration["parameters"] | {"properties": spelt}
         return declaration
 
-    def history(self, messages: Sequence[Message]) -> list[Message]:
-        """Rearranges what the template would drop or mistake.
-
-        It shows only one system message and one call of a message, and takes each result for that of the latest call.
-        """
-        system = [message.get("content") for message in messages if message.get("role") == "system"]
-        history: list[Message] = [{"role": "system", "content": joined("", "\n\n", *system)}] if system else []
-        turns: list[tuple[Message, list[Message]]] = []  # each message, with the results that follow it
-        for message in messages:
-            if message.get("role") == "tool" and turns:
-                turns[-1][1].append(message)
-            elif message.get("role") != "system":
-                turns.append((message, []))
-        for message, results in turns:
-            history += _interleaved(message, results) if message.get("tool_calls") else [message, *results]
-        return history
-
 
 def _with_spelt_default(schema: Any) -> Any:
     """Returns a parameter's schema with its default as text, if it lists choices. The template spells any other."""
@@ -103,24 +89,6 @@ def _with_spelt_default(schema: Any) -> Any:
     if not schema.get("enum") and not schema.get("oneOf"):
         return schema
     return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
-
-
-def _interleaved(message: Message, results: Sequence[Message]) -> list[Message]:
-    """Returns a message for each of this message's calls, each followed by its result."""
-    calls = list(message["tool_calls"])
-    ids = [call.get("id") for call in calls]
-    history: list[Message] = []
-    for result in results:
-        if calls:
-            answered = result.get("tool_call_id")
-            index = ids.index(answered) if answered in ids else 0
-            del ids[index]
-            history.append({"role": "assistant", "content": "", "tool_calls": [calls.pop(index)]})
-        history.append(result)
-    history += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
-    # The template shows either of these as the analysis, and refuses a message that has both.
-    history[0] = {**history[0], "content": joined(message.get("reasoning"), "\n\n", message["content"])}
-    return history
 
 
 class HarmonyParser(Parser):

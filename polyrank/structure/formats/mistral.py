@@ -1,13 +1,11 @@
 """Mistral's calls: `[TOOL_CALLS]name[ARGS]{...}` for each, or in older models `[TOOL_CALLS]` and a JSON list."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
-from polyrank.structure.formats.base import Call, Message, ToolFormat
+from polyrank.structure.formats.base import Call, ToolFormat
 from polyrank.structure.formats.json_calls import JsonCalls, JsonReader
 from polyrank.structure.lark import UNSPACED, GrammarBuilder, literal
 from polyrank.structure.options import Function, ToolUse
@@ -19,20 +17,6 @@ ARGUMENTS = "[ARGS]"
 _CALL_ID = "[CALL_ID]"
 _ID = "[a-zA-Z0-9]{9}"  # a model may write one, which is not reported, since it need not be unique
 _HEAD = re.compile(rf"([\w.:-]+)(?:{re.escape(_CALL_ID)}{_ID})?{re.escape(ARGUMENTS)}")
-
-
-def _short_id(call_id: Any) -> str:
-    text = str(call_id)
-    return text if re.fullmatch(_ID, text) else hashlib.sha256(ascii(text).encode()).hexdigest()[:9]
-
-
-def _with_short_ids(message: Message) -> Message:
-    """Returns a message whose calls' ids have nine letters or digits, as Mistral's templates demand."""
-    if calls := message.get("tool_calls"):
-        return {**message, "tool_calls": [{**call, "id": _short_id(call.get("id"))} for call in calls]}
-    if message.get("role") == "tool":
-        return {**message, "tool_call_id": _short_id(message.get("tool_call_id"))}
-    return message
 
 
 class MistralCalls(ToolFormat):
@@ -57,19 +41,15 @@ class MistralCalls(ToolFormat):
     def write(self, calls: Sequence[Call]) -> str:
         return "".join(f"{OPENER}{name}{ARGUMENTS}{json.dumps(values, ensure_ascii=False)}" for name, values in calls)
 
-    def history(self, messages: Sequence[Message]) -> list[Message]:
-        return list(map(_with_short_ids, messages))
-
 
 class MistralListCalls(JsonCalls):
+    system_comes_last = True
+
     def _tail(self) -> str:
         return f'(/, "id": "{_ID}"/)? "}}"'
 
     def grammar(self, builder: GrammarBuilder, use: ToolUse) -> str:
         return f'" "? {super().grammar(builder, use)}'  # SentencePiece puts a space after a special token
-
-    def history(self, messages: Sequence[Message]) -> list[Message]:
-        return list(map(_with_short_ids, messages))
 
 
 MISTRAL = MistralCalls()

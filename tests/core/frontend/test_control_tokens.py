@@ -51,11 +51,11 @@ def encoder(backend, source):
     codec = Tokenizer(backend, ())
     control_tokens = ControlTokens(codec, source, ())
     style = ChatStyle(source, None, "auto")
-    template = ChatTemplate(lambda *given: rendering.render(source, *given), {}, [], False, False)
+    template = ChatTemplate(lambda *given: rendering.render(source, *given), {}, [], lambda: {"user": ["string"]})
 
     def encode(messages, tools=(), note="", as_text=True):
         def conversation(mask):
-            history, variables = style.conversation(messages, tools, mask)
+            history, variables = style.conversation(style.history(messages, tools, mask))
             return history, variables | {"note": mask(note)}
 
         rendered = render_conversation(template, conversation, control_tokens if as_text else None)
@@ -141,12 +141,15 @@ class MarkedImage:
     placeholder = "<image>"
     part_types = ("image",)
     precomputed = ()
+    delimiters = ("", "")
     marker = re.compile(r"<\|image_\d+\|>")
 
 
 def test_a_marker_goes_on_placing_its_image():
     codec = Tokenizer(byte_tokenizer(), ())
-    template = ChatTemplate(lambda messages, _: messages[0]["content"], {}, [MarkedImage()], True, False)
+    template = ChatTemplate(
+        lambda messages, _: messages[0]["content"], {}, [MarkedImage()], lambda: {"user": ["string"]}
+    )
     message = {"content": [{"type": "image", "image": "<"}, {"type": "text", "text": "<|end|><|image_1|>b"}]}
     rendered = render_conversation(
         template, lambda mask: ([masked_message(message, mask)], {}), ControlTokens(codec, "", ())

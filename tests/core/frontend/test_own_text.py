@@ -92,8 +92,15 @@ def test_an_own_template_places_images(start, vlm, tmp_path):
     assert result.prompt_token_ids == [*b"Look! ", *tokens]
     vlm.check(result, "A", pixels)
 
+    # vllm#16245: this one takes strings, though the model's takes parts.
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.role }}:{{ m.content }}{% endfor %}")
+    engine.add_adapter("y", folder)
+    assert bytes(engine.chat(HELLO, "y", max_tokens=1).prompt_token_ids) == b"user:Hello <tool>"
+    with_image = engine.chat(says(picture(1), "?"), "y", max_tokens=1).prompt_token_ids
+    assert with_image == tokens[: tokens.index(ord("?")) + 1]
 
-ONLY_LATER = "{% if messages[0].content != 'Hi' %}BODY{% endif %}"
+
+ONLY_LATER = "{% if 'Hello' in messages[0].content %}BODY{% endif %}{{ messages[0].content }}"
 
 
 @pytest.mark.parametrize(
@@ -108,14 +115,47 @@ ONLY_LATER = "{% if messages[0].content != 'Hi' %}BODY{% endif %}"
 )
 def test_a_template_runs_under_limits_and_fails_alone(engine, lm, folder, monkeypatch, body, cause):
     monkeypatch.setattr("polyrank.core.frontend.text_profile.TEMPLATE_SECONDS", 0.3)
-    (folder / "chat_template.jinja").write_text(ONLY_LATER.replace("BODY", body) + "ok")
+    (folder / "chat_template.jinja").write_text(ONLY_LATER.replace("BODY", body))
     engine.add_adapter("x", folder)
     with ThreadPoolExecutor() as pool:
         refused = pool.submit(engine.chat, HELLO, "x")
         lm.check(engine.batch([greedy(HELLO, "A")])[0], "A")
         with pytest.raises(RequestError, match=f"chat template refused.*{cause}"):
             refused.result()
-    assert bytes(engine.chat([{"role": "user", "content": "Hi"}], "x", max_tokens=1).prompt_token_ids) == b"ok"
+    assert bytes(engine.chat([{"role": "user", "content": "Hi"}], "x", max_tokens=1).prompt_token_ids) == b"Hi"
+
+
+def test_a_template_s_probes_are_cached_and_share_one_time_limit(engine, folder, monkeypatch):
+    """Each probe is said to take 0.3 of the limit."""
+    calls = []
+    call = Sandbox.call
+
+    def slow(sandbox, function, *arguments, seconds):
+        calls.append(function.__name__)
+        result = call(sandbox, function, *arguments, seconds=seconds)
+        return [result[0], seconds * cost] if function.__name__ == "try_rendering" else result
+
+    (folder / "chat_template.jinja").write_text("{# probed #}" + TEMPLATE)
+    engine.add_adapter("x", folder)
+    monkeypatch.setattr(Sandbox, "call", slow)
+    cost = 0.3
+    with pytest.raises(RequestError, match=r"stand-ins.*2 s of processor time"):
+        engine.chat(HELLO, "x")
+    assert calls == ["try_rendering"] * 4
+    cost = 0
+    engine.chat(HELLO, "x", max_tokens=1)
+    calls.clear()
+    engine.chat([{"role": "user", "content": "Other words"}], "x", max_tokens=1)
+    assert calls == ["render_within_limits"]
+
+
+@pytest.mark.parametrize("body", [r"{{ '\ud83d' }}", r"{{ raise_exception('\ud83d') }}"])
+def test_half_of_a_surrogate_pair_from_a_template_is_a_400(engine, folder, body):
+    (folder / "chat_template.jinja").write_text(TEMPLATE + body)
+    engine.add_adapter("x", folder)
+    with serving(engine) as http:
+        reply = http.post("/v1/chat/completions", json={"model": "x", "messages": HELLO})
+    assert reply.status_code == 400 and r"\ud83d" in reply.json()["error"]["message"]
 
 
 def test_a_worker_has_no_secrets_and_writes_no_file(tmp_path, monkeypatch):
@@ -152,6 +192,7 @@ def with_an_end_beyond_the_embedding(lm, folder):
     ("files", "cause"),
     [
         ({"chat_template.jinja": "{% if %}"}, "chat template cannot be used: line 1"),
+        ({"tokenizer_config.json": r'{"chat_template": "a\ud83d"}'}, "chat template cannot be used"),
         ({"tokenizer_config.json": '{"chat_template": 3}'}, "not a text"),
         ({"tokenizer_config.json": '{"eos_token": "<nowhere>"}'}, "lacks one of"),
         ({"tokenizer_config.json": '{"bos_token": 3, "chat_template": "{{ bos_token }}"}'}, "bad special_tokens"),

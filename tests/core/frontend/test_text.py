@@ -65,8 +65,33 @@ def test_text_ends_before_the_first_stop_to_be_completed(text, stops):
     assert "".join(streamed(BYTES, text.encode(), stops=stops)) == (text[: min(ends)[1]] if ends else text)
 
 
+@settings(seeded, max_examples=150)
+@given(
+    st.lists(st.sampled_from([*b"ab<", 256]), max_size=8),
+    st.lists(st.sampled_from(["ab", "<|im_start|>", "a<|im_start|>b", "<|im_", "|>a", "b<", "><|"]), min_size=1),
+)
+def test_a_skipped_special_token_counts_in_stop_strings(tokens, stops):
+    """vllm#2123. The reference looks at both texts afresh after each character."""
+    characters = [(letter, token != 256) for token in tokens for letter in BYTES.decode([token])]
+    shown = [letter if is_shown else "" for letter, is_shown in characters]
+    cuts = []
+    for end in range(len(characters) + 1):
+        spelt = "".join(letter for letter, _ in characters[:end])
+        text = "".join(shown[:end])
+        cuts += [text.removesuffix(stop) for stop in stops if text.endswith(stop)]
+        cuts += ["".join(shown[: end - len(stop)]) for stop in stops if spelt.endswith(stop)]
+        if cuts and (end == len(characters) or characters[end - 1][1] or spelt.endswith("|>")):
+            break
+    assert "".join(streamed(BYTES, tokens, stops=stops)) == min(cuts, key=len, default="".join(shown))
+
+
 def test_token_bytes_are_exact():
     assert b"".join(map(BYTES.token_bytes, range(257))) == bytes(range(256)) + b"<|im_start|>"
+
+
+def test_a_special_token_as_a_stop_string_ends_the_request(start, lm):
+    choice = start(lm, []).generate("x", logit_bias={256: 100}, stop="<|im_start|>", max_tokens=9).choices[0]
+    assert (choice.text, choice.token_ids, choice.stop_string) == ("", [256], "<|im_start|>")
 
 
 @pytest.mark.parametrize("min_tokens", [0, 5])

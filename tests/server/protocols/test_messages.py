@@ -132,10 +132,11 @@ def test_a_call_that_was_cut_off_has_an_object(client, engine, tokens, arguments
     assert (reply.stop_reason, reply.content[-1].input) == ("max_tokens", arguments)
 
 
-def test_arguments_that_no_client_could_read_are_an_error(http, engine):
-    with saying(engine, call("Weather", unit="X").replace('"X"', "[" * 210 + "]" * 210)):
+def test_arguments_that_no_client_could_read_are_a_string(http, engine):
+    nested = "[" * 210 + "]" * 210
+    with saying(engine, call("Weather", unit="X").replace('"X"', nested)):
         response = http.post("/v1/messages", json=ASK | {"tools": [TOOL], "max_tokens": 600})
-    assert "arguments cannot be read" in anthropic_error(response)
+    assert response.json()["content"][0]["input"] == {"arguments": f'{{"unit": {nested}}}'}
 
 
 @pytest.mark.parametrize(

@@ -188,12 +188,13 @@ def test_system_messages_join_and_effort_reaches_the_template(client, prompts):
 def test_an_image_is_that_of_chat(seeing_http):
     def ask(data):
         url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
-        content = [{"type": "input_image", "image_url": url, "detail": "auto"}, {"type": "input_text", "text": "?"}]
+        content = [{"type": "input_image", "image_url": url, "detail": "low"}, {"type": "input_text", "text": "?"}]
         body = {"input": [{"role": "user", "content": content}], "instructions": "S"}
         return seeing_http.post("/v1/responses", json=body | settings).json()
 
     settings, data = {"model": "A", "temperature": 0, "max_tokens": 6}, encoded(picture(1))
     messages = [{"role": "system", "content": "S"}, *says(data, "?")]
+    messages[1]["content"][0]["image_url"]["detail"] = "low"
     chat = seeing_http.post("/v1/chat/completions", json={"messages": messages} | settings).json()
     reply = ask(data)
     assert reply["output"][0]["content"][0]["text"] == chat["choices"][0]["message"]["content"]

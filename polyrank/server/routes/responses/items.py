@@ -38,10 +38,10 @@ class ImageContent(Lenient):
 
     type: Literal["input_image"]
     image_url: str
-    detail: Literal["auto", "high", "original"] = "auto"  # each means the processor's own settings
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
     def part(self) -> Json:
-        return {"type": "image_url", "image_url": {"url": self.image_url}}
+        return {"type": "image_url", "image_url": {"url": self.image_url, "detail": self.detail}}
 
 
 class AudioContent(Lenient):
