@@ -10,8 +10,9 @@ class PolyrankError(Exception):
     """The base of Polyrank's own errors. `param` names the request field at fault, where there is one."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.param = param
+        # Both may quote JSON, whose escapes can spell half of a surrogate pair. UTF-8 cannot carry that.
+        super().__init__(message.encode(errors="backslashreplace").decode())
+        self.param = param and param.encode(errors="backslashreplace").decode()
 
 
 class ConfigError(PolyrankError):

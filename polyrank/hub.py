@@ -10,6 +10,36 @@ import huggingface_hub
 
 from polyrank.errors import PolyrankError
 
+_ANSWER_SECONDS = 10
+_REFUSALS = {
+    401: "it is private or does not exist, or the token (HF_TOKEN) is missing or no longer valid",
+    403: "the token (HF_TOKEN) has no access to it",
+    404: "it or that revision does not exist, or the token (HF_TOKEN) has no access to it",
+}
+
+
+def _is_local(source: str) -> bool:
+    return source.startswith(("/", ".", "~")) or Path(source).exists()
+
+
+def check_access(source: str, revision: str | None, error: type[PolyrankError]) -> str | None:
+    """Raises if the hub refuses a repository, where `fetch` would silently return an older copy from the cache.
+
+    If the hub gives no answer, such a copy is all that there is. It then returns a warning to go with that.
+    """
+    try:
+        if not _is_local(source):
+            huggingface_hub.HfApi().model_info(source, revision=revision, timeout=_ANSWER_SECONDS)
+    except Exception as cause:  # the hub client passes on the exceptions of whichever HTTP library it uses
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status in _REFUSALS:
+            raise error(
+                f"{source!r} is not a folder, and the hub answered {status}: {_REFUSALS[status]}. A copy in the cache "
+                "may be stale, and is used only with HF_HUB_OFFLINE=1"
+            ) from cause
+        return f"The hub gave no answer ({status or type(cause).__name__}), so this may be an older copy from the cache"
+    return None
+
 
 def fetch(source: str, revision: str | None, patterns: Sequence[str], error: type[PolyrankError]) -> Path:
     """Returns a local folder with the source's files that match `patterns`. Nothing else is downloaded."""
@@ -19,7 +49,7 @@ def fetch(source: str, revision: str | None, patterns: Sequence[str], error: typ
             if revision is not None:
                 raise error(f"{source!r} is a folder, so it has no revision {revision!r}")
             return folder
-        if folder.exists() or source.startswith(("/", ".", "~")):
+        if _is_local(source):
             raise error(f"{source!r} is not a folder")
         return Path(huggingface_hub.snapshot_download(source, revision=revision, allow_patterns=list(patterns)))
     except PolyrankError:

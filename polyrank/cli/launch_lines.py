@@ -56,7 +56,7 @@ _SWITCHES = {
     *_ALWAYS,
     *(flag for flag in _NOTICES if flag.startswith(("--disable-", "--no-"))),
     *"--trust-remote-code --specialize-active-lora --use-v2-block-manager".split(),
-    *"--fully-sharded-loras --worker-use-ray".split(),
+    *"--fully-sharded-loras --worker-use-ray --language-model-only".split(),
 }
 _POOLING_TASKS = {"--task": ("embed", "embedding", "classify", "score"), "--convert": ("embed",)}
 # For each unsupported flag: the values that are accepted because they change nothing, and advice for any other.
@@ -168,6 +168,8 @@ def translate(words: Sequence[str]) -> tuple[list[str], list[str]]:
             notices.append(f"{flag} has no effect: {_NOTICES[flag]}")
         elif flag in ("--task", "--convert") and values and values[0] in _POOLING_TASKS[flag]:
             ours += ["--runner", "pooling"]
+        elif flag == "--language-model-only":
+            objects.setdefault("--limit-mm-per-prompt", {}).update(image=0, video=0, audio=0)
         elif flag in _REFUSED:
             accepted, advice = _REFUSED[flag]
             if not values or values[0] not in accepted:

@@ -46,7 +46,9 @@ class EngineConfig(BaseModel):
     generation_config: str = Field(
         "auto", description="where sampling defaults come from: auto (the model), vllm (nowhere) or a folder"
     )
-    override_generation_config: dict[str, Any] = Field({}, description="sampling defaults over those, as JSON")
+    override_generation_config: dict[str, Any] = Field(
+        {}, description="sampling defaults over those, and max_new_tokens, as JSON"
+    )
     seed: int | None = Field(None, description="seeds the requests that have no seed, in order of arrival")
     device: str = Field("auto", description="cpu, cuda or cuda:N; auto takes a GPU if there is one")
     tensor_parallel_size: int = Field(1, ge=1, le=256, description="devices that share each layer")
@@ -161,6 +163,7 @@ class EngineConfig(BaseModel):
             self.quantization,
             self.model_impl,
             self.runner,
+            disabled=[name for name, limit in self.limit_mm_per_prompt.items() if not limit],
         )
         checkpoint.configure_media(self.mm_processor_kwargs)
         return checkpoint

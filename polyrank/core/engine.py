@@ -89,9 +89,8 @@ class Engine(AdapterApi, PauseApi):
         self.members = stack.enter_context(closing(Members(state)))
         sandbox = stack.enter_context(closing(Sandbox()))
         checkpoint = config.open_checkpoint()
-        self._modalities = checkpoint.modalities
         length = _max_model_len(config, checkpoint)
-        unknown = sorted(config.default_mm_loras.keys() - self._modalities.keys())
+        unknown = sorted(config.default_mm_loras.keys() - checkpoint.modalities.keys())
         if unknown:
             raise ConfigError(f"--default-mm-loras names {unknown[0]!r}, which this model does not take")
         text_profiles = TextProfiles(checkpoint, config, sandbox, self._core)
@@ -99,6 +98,7 @@ class Engine(AdapterApi, PauseApi):
         stack.callback(self._prompts.media.close)
 
         info = self._core.start(config, checkpoint, length)
+        self._modalities = checkpoint.usable_modalities
         self.max_model_len = info.max_model_len
         self.kernels = info.kernels
         self.dtype = info.layout.dtype

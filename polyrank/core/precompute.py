@@ -61,6 +61,8 @@ class Precomputer:
         kernels = select_kernels(config.kernels, memory_plan.choose_device(config.device), dtype)
         build = checkpoint.family.plugins["image"].encoder
         assert build
+        if "image" in checkpoint.missing_towers:
+            raise ConfigError(f"{config.model} was saved without its image tower")
         with checkpoint.weights(kernels) as weights:
             return build(checkpoint.config, weights)
 

@@ -97,6 +97,7 @@ class Request:
     partial_on_abort: bool = False  # if a pause aborts it, finish with the reason "abort" rather than fail
     prompt_only: bool = False  # generate nothing
     fit_max_tokens: bool = False  # lower a `max_tokens` that the context has no room for, rather than refuse it
+    default_max_tokens: bool = False  # `max_tokens` is only a route's default, and gives way to the operator's
 
     def __post_init__(self) -> None:
         if not isinstance(self.priority, int) or not -(2**63) <= self.priority < 2**63:

@@ -1,7 +1,7 @@
 """Opens a model by hub id or folder: its settings first, and its weights only once they are known to be of use."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -27,18 +27,20 @@ from polyrank.models.placement import WHOLE, Placement
 from polyrank.models.pooling.architectures import cannot_generate, pooling_family
 from polyrank.models.pooling.heads import PoolingHeads
 from polyrank.models.pooling.settings import MODULES, PoolingSettings, read_pooling_settings
-from polyrank.models.quantization.config import W8A8, quantisation_of
+from polyrank.models.quantization.config import W8A8, check_side_files, quantisation_of
 from polyrank.models.quantization.experts import split_off_experts
 from polyrank.models.quantization.kv_scales import kv_scale_readers
 from polyrank.models.quantization.unpacking import SHAPE, Stored, dequantised, gathered
 from polyrank.models.rounding import ROUNDINGS, rounded
-from polyrank.models.weight_files import fetch_shards, open_shards
+from polyrank.models.tying import Tables
+from polyrank.models.weight_files import fetch_shards, known_tensors, open_shards
 from polyrank.models.weights import Weights
 from polyrank.multimodal.modality import Modality, share_settings
 
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model", "sentencepiece.bpe.model")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Checkpoint:
     """A model's config, tokenizer, processor and weight files.
 
     `processor` and `tokenizer` are other sources for those files. Without a `processor`, its revision is one of the
-    model's.
+    model's. No request may have the kinds of media in `disabled`, so towers that only those use are not loaded.
     """
 
     def __init__(
@@ -93,15 +95,20 @@ class Checkpoint:
         quantization: str | None = None,
         model_impl: str = "auto",
         runner: str = "auto",
+        disabled: Collection[str] = (),
     ) -> None:
         self.source = source
         self.revision = revision
+        self._disabled = disabled
         fields = self._read_config_file()
+        self._named_weights = fields.get("transformers_weights")
         pools = runner == "pooling" or (runner == "auto" and (self._has_modules or cannot_generate(fields)))
         self.family = pooling_family(fields, model_impl) if pools else family_of(fields, model_impl)
         self.quantisation = quantisation_of(fields, quantization)
         self.w8a8 = quantization == W8A8
         self.folder = self.fetch(_SMALL_FILES)
+        if not self.quantisation or self.quantisation.at_load:
+            check_side_files(self.folder, partial(known_tensors, self.folder))
         processor_folder = self.folder
         if processor or processor_revision:
             if not self.family.plugins:
@@ -168,7 +175,32 @@ class Checkpoint:
     @cached_property
     def shards(self) -> list[Path]:
         """The weight files, which are downloaded at the first use."""
-        return fetch_shards(self.source, self.folder, self.fetch)
+        return fetch_shards(self.source, self.fetch, self._named_weights)
+
+    @cached_property
+    def tied(self) -> bool:
+        """Whether the LM head is the embedding. If so, the checkpoint's tensors are given out without a head."""
+        paths = self.family.table_paths()
+        if not paths:
+            return False
+        return Tables(self._gathered(open_shards(self.shards)), paths, self.family.rename).are_tied(self.tied_in_config)
+
+    @property
+    def tied_in_config(self) -> bool:
+        return any(getattr(config, "tie_word_embeddings", False) for config in (self.config, self._text))
+
+    @cached_property
+    def missing_towers(self) -> Collection[str]:
+        """The modalities whose towers the config describes, but the checkpoint was saved without."""
+        if not self.family.tower_paths:
+            return ()
+        return self.family.missing_towers(list(map(self.family.rename, open_shards(self.shards))))
+
+    @cached_property
+    def usable_modalities(self) -> dict[str, Modality]:
+        """Those of `modalities` whose towers are there. The weights are downloaded to find that out."""
+        modalities = self.modalities.items()
+        return {name: modality for name, modality in modalities if modality.encoder not in self.missing_towers}
 
     def served(self, readers: Readers) -> Readers:
         """The shards' tensors with the values that the engine computes with: quantised matrices come dequantised."""
@@ -186,6 +218,8 @@ class Checkpoint:
             logger.info("The weights are quantised%s: %s", when, self.quantisation.method)
             if self.quantisation.activations:
                 logger.info("The checkpoint's scales and rules for activations are not used")
+        if kernels.device.type != "meta":
+            self._log_what_differs_from_config()
         kv_scales = kv_scale_readers(readers)
         if kernels.kv_dtype == FP8:
             logger.info("The KV cache is FP8, with %s", "the checkpoint's scales" if kv_scales else "scales of 1")
@@ -205,7 +239,7 @@ class Checkpoint:
         def open_files() -> Readers:
             return {self.family.rename(key): read for key, read in open_shards(shards).items()}
 
-        return Base(self.source, open_files, self.served, self._tied)
+        return Base(self.source, open_files, self.served, self.tied)
 
     def load(self, weights: Weights, length: int, added_tokens: int = 0) -> tuple[LoadedModel, dict[str, LoraWeights]]:
         """Loads the whole model for sequences of up to `length` tokens, and its built-in adapters by modality."""
@@ -221,8 +255,8 @@ class Checkpoint:
         Only that slice of a matrix is copied from its file, unless the matrix has to be unpacked or rounded first.
         """
         family = self.family
-        needs_logits = self.pooling.task == "generate" or self.pooling.head == "label_tokens"
-        tied = self._tied or not needs_logits  # so the checkpoint need not have an LM head
+        tables = family.table_paths()
+        tied = tables is not None and f"{tables[1]}.weight" not in weights
         decoder = family.load_model(
             self._text, weights, tied=tied, length=length, added_tokens=added_tokens, placement=placement
         )
@@ -230,8 +264,7 @@ class Checkpoint:
         if placement.last:
             labels = self.config.num_labels if self.pooling.head == "classifier" else None
             heads = PoolingHeads(self.pooling, self._text, weights, decoder.hidden_states.width, labels, self.fetch)
-        plugins = family.plugins_for(self.config).items() if placement.first else ()
-        encoders = {name: plugin.encoder(self.config, weights) for name, plugin in plugins if plugin.encoder}
+        encoders = self._load_encoders(weights) if placement.first else {}
         if not placement.last:
             self._check_first_stage(encoders, len(placement.layers(self._text.num_hidden_layers)))
         own_tokens = decoder.vocabulary.tokens
@@ -247,9 +280,35 @@ class Checkpoint:
             rest.follow(shapes)
             return model, self._finish(rest, model.layout)
 
-    @property
-    def _tied(self) -> bool:
-        return any(getattr(config, "tie_word_embeddings", False) for config in (self.config, self._text))
+    def _load_encoders(self, weights: Weights) -> dict[str, Encoder]:
+        """A tower that no request can use is not read. Adapters keep their places in it, so that they still fit."""
+        missing = self.family.missing_towers(weights.names)
+        leftovers = tuple(path for name in missing for path in self.family.tower_paths[name])
+        weights.discard(lambda name: name.startswith(leftovers))
+        wanted = {modality.encoder for name, modality in self.modalities.items() if name not in self._disabled}
+        encoders = {}
+        for name, plugin in self.family.plugins_for(self.config).items():
+            if not plugin.encoder or name in missing:
+                continue
+            if name in wanted:
+                encoders[name] = plugin.encoder(self.config, weights)
+            else:
+                with weights.without_values():
+                    plugin.encoder(self.config, weights)
+        return encoders
+
+    def _log_what_differs_from_config(self) -> None:
+        needs_logits = self.pooling.task == "generate" or self.pooling.head == "label_tokens"
+        if needs_logits and self.tied and not self.tied_in_config:
+            logger.warning(
+                "tie_word_embeddings is false, but the checkpoint has only one of the embedding and the LM head. It "
+                "serves as both, which gives nonsense if the other one was lost"
+            )
+        elif needs_logits and self.tied_in_config and not self.tied:
+            logger.info("tie_word_embeddings is true, but the checkpoint has an LM head of its own, which is used")
+        for name in self.missing_towers:
+            if name in self.family.plugins_for(self.config):
+                logger.warning("The checkpoint was saved without its %s tower, so such media are refused", name)
 
     def _read_config_file(self) -> dict[str, Any]:
         if not self.source.lower().endswith(".gguf"):
@@ -267,11 +326,22 @@ class Checkpoint:
         generation = self.folder / "generation_config.json"
         self.generation = hub.read_json(generation, ConfigError) if generation.is_file() else {}
         self.modalities: dict[str, Modality] = {}
-        if self.family.plugins_for(self.config):
+        if self._needs_processor(processor_folder):
             self._load_processor(processor_folder)
         else:
             self.tokenizer = self.family.tokenizer(self._tokenizer_folder)
             self.chat_template = self.tokenizer.chat_template
+
+    def _needs_processor(self, folder: Path) -> bool:
+        """A checkpoint that was saved without any tower often has no processor either, and is then a text model."""
+        towers = {name for name, plugin in self.family.plugins_for(self.config).items() if plugin.encoder}
+        if not towers or any((folder / name).is_file() for name in _PROCESSOR_FILES):
+            return bool(self.family.plugins_for(self.config))
+        names = known_tensors(self.folder)
+        missing = (
+            self.missing_towers if names is None else self.family.missing_towers([*map(self.family.rename, names)])
+        )
+        return not towers <= set(missing)
 
     def _load_processor(self, folder: Path) -> None:
         processor = self.family.processor(folder)
@@ -288,7 +358,12 @@ class Checkpoint:
                 raise ConfigError(f"The tokenizer lacks {placeholder}, or gives it another id than the processor does")
 
     def _stored(self, readers: Readers) -> Stored:
-        """The tensors as the engine holds them: each quantised matrix is one `Quantised`."""
+        """The tensors as the engine holds them: each quantised matrix is one `Quantised`, and tied tables are one."""
+        stored = self._gathered(readers)
+        paths = self.family.table_paths()
+        return Tables(stored, paths, self.family.rename).as_one() if paths and self.tied else stored
+
+    def _gathered(self, readers: Readers) -> Stored:
         quantisation = self.quantisation
         schemes = quantisation.schemes if quantisation else ()
         is_transposed = partial(self.family.has_transposed_experts, self._text)

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from polyrank.errors import ConfigError
 from polyrank.layers.block import Layer
+from polyrank.lora.decoder_paths import in_decoder
 from polyrank.lora.layout import Layout
 from polyrank.lora.peft.base import Base, Readers
 from polyrank.lora.weights import LoraWeights
@@ -31,8 +32,6 @@ Comparison = Callable[[Callable[[torch.Tensor], torch.Tensor]], str | None]
 
 
 _LARGE_MATRIX = re.compile(r"(_proj|\.in_proj_(qkvz?|z)|\.w[123])\.weight$")
-# An embedder and its adapters are saved from the decoder alone, without the class that has the LM head.
-_IN_BARE_DECODER = re.compile(r"(layers|embed_tokens|norm|embedding_norm)\.")
 
 
 class Files(Protocol):
@@ -59,6 +58,8 @@ class Family:
     decoder_class: ClassVar[type[Decoder]] = Decoder
     unused_prefixes: ClassVar[tuple[str, ...]] = ()  # of tensors that its checkpoints hold and transformers ignores
     plugins: ClassVar[Mapping[str, Plugin]] = {}
+    # By modality: where its tower's tensors are, and then any others that are of no use without the tower.
+    tower_paths: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     # Patterns and replacements that turn the paths in checkpoints and adapters into those of today's transformers.
     renames: ClassVar[Sequence[tuple[str, str]]] = ()
     string_content: ClassVar[bool] = False  # a message is one string, placeholders included, if the template allows
@@ -67,7 +68,16 @@ class Family:
     def rename(self, path: str) -> str:
         for pattern, replacement in self.renames:
             path = re.sub(pattern, replacement, path)
-        return f"{self.decoder_path}.{path}" if self.decoder_path and _IN_BARE_DECODER.match(path) else path
+        return in_decoder(path, self.decoder_path) if self.decoder_path else path
+
+    def table_paths(self) -> tuple[str, str] | None:
+        """The modules of the embedding and the LM head, or None if the model has no head."""
+        return f"{self.decoder_path}.embed_tokens", "lm_head"
+
+    def missing_towers(self, names: Collection[str]) -> list[str]:
+        """The modalities whose towers have none of these tensors."""
+        paths = self.tower_paths.items()
+        return [modality for modality, (tower, *_) in paths if not any(name.startswith(tower) for name in names)]
 
     def config(self, folder: Path) -> Any:
         with deferring_validators():

@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Self
 
@@ -13,6 +14,7 @@ from tqdm import tqdm
 from polyrank.errors import ConfigError
 from polyrank.kernels.base import Kernels
 from polyrank.kernels.interface import FP8, Norm, Quantised, Weight
+from polyrank.kernels.reference import ReferenceKernels
 from polyrank.layers.linear import Linear
 from polyrank.layers.norm import AdaptedNorm
 from polyrank.lora.peft.base import Readers
@@ -56,6 +58,7 @@ class Weights:
         self.parameters: dict[str, Part] = {}
         self._kv_scales = {rename(name): read for name, read in (kv_scales or {}).items()}
         self._mixed: list[str] = []
+        self._reads_values = True
         self._left = {rename(name): read for name, read in readers.items()}
         if len(self._left) < len(readers):
             raise ConfigError(f"The checkpoint holds {Counter(map(rename, readers)).most_common()[0][0]} twice")
@@ -69,6 +72,23 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
+
+    @property
+    def names(self) -> Collection[str]:
+        """Those of the tensors that have not been taken."""
+        return self._left.keys()
+
+    @contextmanager
+    def without_values(self) -> Iterator[None]:
+        """Within the block, tensors are taken without being read, and layers are made on the meta device."""
+        kernels = self.kernels
+        self.kernels = ReferenceKernels(torch.device("meta"), kernels.dtype)
+        self._reads_values = False
+        try:
+            yield
+        finally:
+            self.kernels = kernels
+            self._reads_values = True
 
     def follow(self, other: "Weights") -> None:
         """Go on as if what `other` has taken of the same checkpoint had been taken here."""
@@ -84,7 +104,8 @@ class Weights:
     def _take(self, name: str, shape: tuple[int, ...]) -> Tensor | Quantised:
         if name not in self._left:
             raise ConfigError(f"The checkpoint has no tensor {name}")
-        value = self._left.pop(name)()
+        read = self._left.pop(name)
+        value = read() if self._reads_values else torch.empty(shape, device="meta")
         if (found := (value.codes if isinstance(value, Quantised) else value).shape) != shape:
             raise ConfigError(f"{name} has shape {tuple(found)}, but config.json implies {shape}")
         self._progress.update()

@@ -327,6 +327,7 @@ class CompletionBody(RolloutBody):
             {"max_tokens": self.max_tokens or max(16, self.min_tokens)},  # OpenAI's default
             prompt_logprobs=self.echo and self.logprobs is not None,
             prompt_only=self.max_tokens == 0,
+            default_max_tokens=self.max_tokens is None,
         )
         return [dataclasses.replace(first, prompt=prompt) for prompt in prompts]
 

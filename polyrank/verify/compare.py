@@ -56,15 +56,15 @@ def _synthetic_image() -> Image.Image:
 
 def _media(checkpoint: Checkpoint, files: Mapping[str, Path]) -> dict[str, Any]:
     """Returns an item of each kind that the model takes: the user's file, or else a synthetic one."""
-    if unknown := sorted(files.keys() - checkpoint.modalities.keys()):
+    if unknown := sorted(files.keys() - checkpoint.usable_modalities.keys()):
         raise ConfigError(f"--{unknown[0]} is given, but this model takes no {unknown[0]}")
     media: dict[str, Any] = {}
     try:
         name = "image"
-        if name in checkpoint.modalities:
+        if name in checkpoint.usable_modalities:
             media[name] = image_decoding.as_seen(files[name].read_bytes()) if name in files else _synthetic_image()
         name = "audio"
-        audio = checkpoint.modalities.get(name)
+        audio = checkpoint.usable_modalities.get(name)
         if isinstance(audio, AudioModality):
             if name in files:
                 samples = audio_decoding.decode(files[name].read_bytes(), audio.rate)
@@ -77,7 +77,7 @@ def _media(checkpoint: Checkpoint, files: Mapping[str, Path]) -> dict[str, Any]:
         if name in files:
             media[name] = files[name].read_bytes()
             video_decoding.open_video(media[name])
-        elif name in checkpoint.modalities:
+        elif name in checkpoint.usable_modalities:
             turning = [_synthetic_image().rotate(30 * second).resize((160, 120)) for second in range(4)]
             media[name] = np.stack([np.asarray(frame) for frame in turning]), 1.0
     except RequestError as error:

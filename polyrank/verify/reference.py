@@ -39,8 +39,9 @@ class Reference:
 
     def load(self) -> Any:
         checkpoint = self.checkpoint
-        multimodal = bool(self.checkpoint.modalities)
-        if checkpoint.quantisation:
+        multimodal = bool(checkpoint.family.plugins_for(checkpoint.config))
+        # transformers would make up a head that the config calls for, and might not find a text class's names.
+        if checkpoint.quantisation or checkpoint.missing_towers or (checkpoint.tied and not checkpoint.tied_in_config):
             kinds = (
                 transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
                 if multimodal
@@ -55,6 +56,8 @@ class Reference:
         checkpoint = self.checkpoint
         transposed = {target.module for target in layout_of(checkpoint).targets if target.experts and target.transposed}
         readers = checkpoint.served(open_shards(checkpoint.shards))
+        if checkpoint.missing_towers:
+            readers = {checkpoint.family.rename(name): read for name, read in readers.items()}
         return {name: read().mT.contiguous() if name in transposed else read() for name, read in readers.items()}
 
     def filled(self, kind: Any, tensors: dict[str, Tensor]) -> Any:
@@ -62,11 +65,15 @@ class Reference:
         config = copy.deepcopy(self.checkpoint.config)
         for section in config, config.get_text_config():
             vars(section).pop("quantization_config", None)
+            section.tie_word_embeddings = self.checkpoint.tied
         config._attn_implementation = None  # transformers chooses, since not every model has SDPA
         model, report = kind.from_pretrained(
             None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
         )
-        if strays := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
+        tower_paths = self.checkpoint.family.tower_paths
+        absent = tuple(path for name in self.checkpoint.missing_towers for path in tower_paths[name])
+        missing = [name for name in report["missing_keys"] if not name.startswith(absent)]
+        if strays := sorted({*missing, *report["unexpected_keys"]}):
             raise ConfigError(f"transformers' model and the checkpoint disagree on {strays[0]}")
         return model
 

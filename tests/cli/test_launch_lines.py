@@ -13,7 +13,7 @@ from polyrank import ConfigError
 from polyrank.cli import main
 from polyrank.cli.flags import engine_options
 from polyrank.core.config import EngineConfig
-from tests.support.serving import launched
+from tests.support.serving import launched, serving
 
 
 @pytest.fixture
@@ -34,6 +34,7 @@ def read(monkeypatch, caplog):
 @pytest.mark.parametrize(
     ("line", "honoured", "ignored"),
     [
+        ("--language-model-only org/m", {"limit_mm_per_prompt": {"image": 0, "video": 0, "audio": 0}}, ""),
         (
             "org/m --enable-lora --max-loras 4 --max-lora-rank 8 --lora-modules a=org/x b=org/y",
             {"max_loras": 4, "max_lora_rank": 8, "lora_modules": [("a", "org/x"), ("b", "org/y")]},
@@ -166,6 +167,23 @@ def test_sampling_defaults_and_the_seed(start, lm, tmp_path):
     ):
         with pytest.raises(ConfigError, match=r"generation.config"):
             start(lm, [], **options)
+
+
+def test_max_new_tokens_is_the_length_of_an_answer_that_has_no_other(start, lm):
+    """vllm#11976"""
+    engine = start(lm, [], override_generation_config={"max_new_tokens": 20}, max_model_len=40)
+
+    def length(route, **body):
+        return http.post(f"/v1/{route}", json={"ignore_eos": True, **body}).json()["usage"]["completion_tokens"]
+
+    with serving(engine) as http:
+        assert length("chat/completions", messages=[{"role": "user", "content": "?"}]) == 20
+        assert length("completions", prompt=[1]) == 20
+        assert length("completions", prompt=[1] * 37) == 3
+        assert length("completions", prompt=[1], min_tokens=21) == 21
+        assert length("completions", prompt=[1], max_tokens=22) == 22
+    with pytest.raises(ConfigError, match="bad max_new_tokens"):
+        start(lm, [], override_generation_config={"max_new_tokens": 0})
 
 
 def test_json_logs_and_the_metrics_port(lm, tmp_path):

@@ -230,6 +230,7 @@ def test_a_hub_id_is_fetched_at_its_revision(engine, lm, monkeypatch):
         return lm.adapters["B"]
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", lambda *_, **__: None)
     assert engine.add_adapter("x", "someone/adapter", revision="v2").digest == engine.adapter("B").digest
     with pytest.raises(AdapterError, match="no such repository"):
         engine.add_adapter("x", "someone/other")

@@ -87,6 +87,7 @@ def test_a_subfolder_of_a_hub_repository_or_a_folder(engine, lm, tmp_path, monke
 
     shutil.copytree(lm.adapters["B"], tmp_path / "runs" / "7")
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", lambda *_, **__: None)
     for source, revision in ("org/adapters", "v2"), (tmp_path, None):
         assert engine.add_adapter("x", source, revision, subfolder="runs/7").digest == engine.adapter("B").digest
     with pytest.raises(AdapterError, match="within the source"):
@@ -166,9 +167,10 @@ def test_check_needs_no_server(start, lm, vlm, tmp_path, capsys):
     assert report["digest"] == start(lm, []).add_adapter("x", folder).digest
     assert (report["vocabulary"], report["other_changes_to"]) == (322, ["decoder", "embedding", "head"])
     assert check(vlm.adapters["tower"])["lora_on"] == ["decoder", "image tower"]
-    for flags, cause in (["--model", vlm.source], "another base model"), (["--max-lora-rank", 2], "above the limit"):
-        with pytest.raises(SystemExit, match=cause):
-            check(folder, *flags)
+    with pytest.raises(SystemExit, match="another base model"):
+        check(vlm.adapters["tower"], "--model", lm.source)
+    with pytest.raises(SystemExit, match="above the limit"):
+        check(folder, "--max-lora-rank", 2)
 
 
 def test_convert_turns_a_pickle_into_the_same_adapter(engine, lm, tmp_path):

@@ -18,6 +18,7 @@ from tests.support.internals import (
 from tests.support.media import FAMILIES, ROOMY, check, own_adapters
 from tests.support.oracle import MediaOracle
 from tests.support.pictures import encoded, picture, says
+from tests.support.without_towers import check_text_alone
 
 X, Y = picture(1, (168, 112)), picture(2, (60, 200))
 ONE, SEVERAL = [X, "What is this?"], ["One\n", X, Y, "\nand ", X, "?"]
@@ -209,3 +210,7 @@ def test_adapter_keys_of_older_transformers(start, families, tmp_path, name, ren
     (folder / "adapter_config.json").write_text(json.dumps(fields | {"target_modules": ".*"}))
     with pytest.raises(AdapterError, match="under two names"):
         engine.add_adapter("both", folder)
+
+
+def test_a_checkpoint_without_towers_and_adapters_from_a_text_class(start, oracle, tmp_path):
+    check_text_alone(start, oracle, tmp_path)

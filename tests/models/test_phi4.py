@@ -16,9 +16,12 @@ from polyrank.models.checkpoint import Checkpoint
 from polyrank.models.weights import Weights
 from tests.support import tiny_phi4
 from tests.support.engines import checked_engine, greedy, together
+from tests.support.exports import read, write
+from tests.support.internals import runner_of
 from tests.support.media import ROOMY, check, own_adapters
 from tests.support.oracle import TOLERANCE, reported
 from tests.support.pictures import clip, picture, says
+from tests.support.without_towers import saved_without
 
 X, SQUARE = picture(1, (168, 112)), picture(2, (448, 448))  # a square has no padding, which transformers mistreats
 SHORT, LONGER = clip(1, 0.7), clip(2, 2.3)
@@ -159,3 +162,41 @@ def test_the_full_size_checkpoint_is_accounted_for(tmp_path):
     assert (len(shapes), len(read), sum(each.nbytes for each in read)) == (2047, 2047, 11_148_920_768)
     assert built_in.keys() == {"image", "audio"}
     assert (model.decoder.rope.switch, model.decoder.rope.tables[0].shape[1]) == (4096, 96)
+
+
+def test_a_further_trained_copy_of_a_built_in_lora_gets_a_notice(start, phi, tmp_path):
+    """vllm#14119. A LoRA from the same seed has the same A, and is no copy."""
+    engine = start(phi, [], **ROOMY)
+    tensors, config = read(phi.adapters["vision"])
+    torch.manual_seed(0)
+    noise = {key: tensor.std() * torch.randn_like(tensor) for key, tensor in tensors.items()}
+    tuned = write(tmp_path / "tuned", {key: tensors[key] + noise[key] / 2 for key in tensors}, config)
+    apart = write(tmp_path / "apart", {key: (noise if "lora_B" in key else tensors)[key] for key in tensors}, config)
+
+    def notices(name, source, **options):
+        return " ".join(filter(lambda text: "copy" in text, engine.add_adapter(name, source, **options).notices))
+
+    assert re.fullmatch(r"It is a near copy of 'image'.* modality=image [^.]*", notices("tuned", tuned))
+    assert not notices("apart", apart)
+    assert not notices("same", phi.adapters["vision"])
+    (stacked,) = engine.batch([greedy(says(X), "tuned", 1)])
+    assert [adapter.name for adapter in stacked.adapters] == ["image", "tuned"]
+    assert not notices("mine", tuned, modality="image")
+    assert not notices("mine", phi.adapters["vision"])
+    assert "near copy of 'mine'" in notices("tuned", tuned)
+
+
+def test_a_checkpoint_from_the_vision_recipe_serves_text_and_images(start, phi, tmp_path, caplog):
+    engine = start(saved_without(phi, tmp_path / "model", r"audio_embed|\.speech\."), ["decoder"], **ROOMY)
+    check(engine, phi, [([X, "?"], "decoder"), (["Only text"], None)])
+    assert engine.modalities == ("image",)
+    assert "has no speech LoRA" not in caplog.text
+    with pytest.raises(RequestError, match="saved without its audio tower"):
+        engine.chat(says(SHORT))
+
+
+def test_a_modality_limited_to_0_loads_no_tower_and_its_adapters_still_fit(start, engine, phi):
+    limited = start(phi, ["whole"], limit_mm_per_prompt={"image": 0}, **ROOMY)
+    assert runner_of(limited).model.encoders.keys() == {"audio"}
+    assert limited.adapter("whole").digest == engine.adapter("whole").digest
+    check(limited, phi, [([SHORT, "?"], "whole")])

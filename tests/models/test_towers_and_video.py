@@ -14,6 +14,7 @@ from tests.support.media import ROOMY, check, own_adapters
 from tests.support.oracle import MediaOracle
 from tests.support.pictures import clip, picture, says, video
 from tests.support.tiny_families import HYBRIDS
+from tests.support.without_towers import check_text_alone
 
 QWEN = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
 GEMMA = ["gemma4", "gemma4_moe", "gemma4_unified"]
@@ -119,3 +120,8 @@ def test_gemma_4_refuses_audio_that_its_processor_would_cut(served):
 def test_mistral_3_on_mistral_s_decoder(start, tmp_path):
     oracle = MediaOracle(tiny_towers.mistral3(tmp_path / "model", "mistral"), tmp_path)
     check(start(oracle), oracle, [([X, "?"], None)])
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl_moe", "qwen3_5", "gemma4", "gemma4_unified", "mistral3"])
+def test_a_checkpoint_without_towers_and_adapters_from_a_text_class(start, families, tmp_path, name):
+    check_text_alone(start, families(name), tmp_path)

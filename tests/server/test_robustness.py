@@ -110,6 +110,7 @@ def test_fuzzing_every_route_finds_no_server_error(start, lm, monkeypatch, tmp_p
         raise FileNotFoundError
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", nowhere)
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", lambda *_, **__: None)
     monkeypatch.setattr("fsspec.url_to_fs", nowhere)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.chdir(tmp_path)

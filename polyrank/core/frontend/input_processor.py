@@ -171,6 +171,14 @@ class InputProcessor:
     def _text_profile(self, own: OwnText | None) -> TextProfile:
         return self._text_profiles.of(own, self._adapters.registry.read_tokenizer) if own else self._text_profiles.base
 
+    def _with_default_length(self, request: Request) -> Request:
+        """Gives a request without `max_tokens` the operator's `max_new_tokens`, or as many of those as fit."""
+        length = self._text_profiles.answer_length
+        if not length or (request.params.max_tokens and not request.default_max_tokens):
+            return request
+        params = request.params.model_copy(update={"max_tokens": max(length, request.params.min_tokens)})
+        return replace(request, params=params, fit_max_tokens=True)
+
     def _room_for_prompt(self, request: Request) -> int:
         params = request.params
         if request.fit_max_tokens:
@@ -230,6 +238,7 @@ class InputProcessor:
     async def _prepare(self, request: Request, selection: Selection, known_rules: _KnownRules) -> Generation:
         given = request.params
         self._pooling.check_generates(selection)
+        request = self._with_default_length(request)
         if request.prompt_only:
             request = replace(request, params=request.params.model_copy(update={"max_tokens": 1, "min_tokens": 0}))
         rendered, scope = await self._render(request, selection, self._room_for_prompt(request))

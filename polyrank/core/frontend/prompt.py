@@ -111,6 +111,7 @@ class PromptBuilder:
             fetcher = Fetcher(config.allowed_media_domains, config.allowed_local_media_path)
         self.media = MediaLoader(fetcher, int(config.mm_processor_cache_gb * 2**30), int(config.mm_decoding_gb * 2**30))
         self._modalities = checkpoint.modalities
+        self._checkpoint = checkpoint
         self._family = checkpoint.family
         if unknown := sorted(config.limit_mm_per_prompt.keys() - {"image", "audio", "video", *self._modalities}):
             raise ConfigError(f"--limit-mm-per-prompt names {unknown[0]!r}, which is no kind of media")
@@ -259,6 +260,9 @@ class PromptBuilder:
         counts: Counter[str] = Counter()
         for part in parts:
             name = part.modality.name
+            if name not in self._checkpoint.usable_modalities:
+                problem = f"this model was saved without its {part.modality.encoder} tower"
+                raise RequestError(f"The {name} at {part.path} is refused: {problem}", part.path)
             counts[name] += 1
             limit = self._config.media_limit(name)
             if counts[name] > limit:

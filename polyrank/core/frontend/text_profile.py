@@ -28,6 +28,7 @@ from polyrank.structure.shared_index import SharedIndexGrammars
 from polyrank.structure.style import ChatStyle
 
 _TOKENIZERS = 8  # each takes up to a few hundred megabytes
+_ANSWER_LENGTH = "max_new_tokens"
 
 
 @dataclass(frozen=True)
@@ -56,21 +57,32 @@ def _read_template_option(setting: str) -> str:
         raise ConfigError(f"--chat-template is neither a template nor a readable file: {error}") from error
 
 
-def _sampling_defaults(config: EngineConfig, own: Mapping[str, Any]) -> dict[str, Any]:
-    if config.generation_config == "vllm":
-        own = {}
-    elif config.generation_config != "auto":
+def _operators_settings(config: EngineConfig) -> dict[str, Any]:
+    """Returns what --generation-config's folder and --override-generation-config say."""
+    known = (*SAMPLING_DEFAULTS, _ANSWER_LENGTH)
+    fields = {}
+    if config.generation_config not in ("auto", "vllm"):
         file = Path(config.generation_config) / "generation_config.json"
         if not file.is_file():
             raise ConfigError("--generation-config is auto, vllm, or a folder that has a generation_config.json")
-        own = {name: value for name, value in hub.read_json(file, ConfigError).items() if name in SAMPLING_DEFAULTS}
-    if unknown := config.override_generation_config.keys() - set(SAMPLING_DEFAULTS):
-        raise ConfigError(f"--override-generation-config sets {', '.join(SAMPLING_DEFAULTS)}, but not {min(unknown)}")
-    given = {name: value for name, value in {**own, **config.override_generation_config}.items() if value is not None}
+        fields = {name: value for name, value in hub.read_json(file, ConfigError).items() if name in known}
+    if unknown := config.override_generation_config.keys() - set(known):
+        raise ConfigError(f"--override-generation-config sets {', '.join(known)}, but not {min(unknown)}")
+    return fields | config.override_generation_config
+
+
+def _sampling_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in settings.items() if value is not None}
     try:
         return SamplingParams.model_validate({"temperature": 1.0, **given}).model_dump(exclude_unset=True)
     except ValidationError as error:
         raise ConfigError(f"The generation config has a bad {describe(error)[0]}") from error
+
+
+def _answer_length(value: Any) -> int | None:
+    if value is None or (type(value) is int and value > 0):
+        return value
+    raise ConfigError(f"The generation config has a bad {_ANSWER_LENGTH}: it must be a positive integer")
 
 
 class TextProfiles:
@@ -82,7 +94,10 @@ class TextProfiles:
         self._text = checkpoint.text
         self._sandbox = sandbox
         self._config = config
-        self._defaults = _sampling_defaults(config, self._text.defaults)
+        settings = _operators_settings(config)
+        self.answer_length = _answer_length(settings.pop(_ANSWER_LENGTH, None))  # for requests that give none
+        own = self._text.defaults if config.generation_config == "auto" else {}
+        self._defaults = _sampling_defaults({**own, **settings})
         template = config.chat_template
         self._grammars: LRUCache[tuple[Tokenizer, frozenset[int]], Grammars] = LRUCache(_TOKENIZERS)
         self._template = _read_template_option(template) if template else default_template(self._text.template)

@@ -104,7 +104,7 @@ def media_bytes(
     itemsize = kernels.activation_dtype.itemsize
     working = embeddings = features = 0
     for modality in modalities:
-        if not config.media_limit(modality.name):
+        if not config.media_limit(modality.name) or modality.encoder not in model.encoders:
             continue
         full = modality.dummy(length)
         sample = modality.dummy(min(length, _CPU_SAMPLE_TOKENS)) if kernels.device.type == "cpu" else full

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from polyrank.errors import AdapterError
+from polyrank.lora.decoder_paths import DECODER_PATHS, in_decoder
 from polyrank.lora.layout import Layout
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -29,17 +30,15 @@ _ALIASES = (
     (re.compile(r"\.attn\."), ".self_attn."),  # Tinker's gpt-oss
     (re.compile(r"\.router\.linear$"), ".router"),  # Unsloth's gpt-oss
 )
-_WITH_TOWER = "model.language_model."
 
 
 def _in_this_model(name: str, layout: Layout) -> str:
     """Maps a path of the same decoder in another model class, or in another trainer, to this model's."""
     if name in layout.numbers:
         return name
-    if layout.tables["embedding"].module.startswith(_WITH_TOWER):
-        name = re.sub(r"^model\.(?=layers\.|embed_tokens$|norm$)", _WITH_TOWER, name)
-    elif name.startswith(_WITH_TOWER):
-        name = f"model.{name.removeprefix(_WITH_TOWER)}"
+    decoder_path = layout.tables["embedding"].module.rpartition(".")[0]
+    if decoder_path in DECODER_PATHS:
+        name = in_decoder(name, decoder_path)
     aliases = (pattern.sub(replacement, name) for pattern, replacement in _ALIASES)
     return next((alias for alias in aliases if alias in layout.numbers), name)
 

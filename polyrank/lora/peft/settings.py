@@ -10,22 +10,25 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 from polyrank import hub
 from polyrank.errors import AdapterError, describe
 from polyrank.lora.peft import patterns
-from polyrank.lora.peft.sources import ExpertLayout
+from polyrank.lora.peft.sources import ExpertLayout, other_format
 from polyrank.sandbox import Sandbox, SandboxError
 
 # Settings that only steer training or record its origin. The initialisers' own settings matter only through
 # `init_lora_weights`. QA-LoRA acts only on a GPTQ base, where its A has a shape that fits no other base.
-# The last three are written by ms-swift.
 INERT = frozenset({
     "revision", "inference_mode", "runtime_config", "lora_dropout", "fan_in_fan_out",
     "megatron_config", "megatron_core", "use_qalora", "qalora_group_size", "velora_config", "monteclora_config",
     "eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config",
-    "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr",
+    "merge_weights",  # PEFT before 0.3
+    "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr",  # ms-swift
+    "unsloth_training_method", "unsloth_load_in_4bit",  # Unsloth Studio
+    "nvfp4_merge_aware",  # Axolotl, for its own merging
 })  # fmt: skip
 MERGE = "Merge it into its base with PEFT's merge_and_unload, and serve the result as a model"
 REFUSED = {
     "layer_replication": f"it changes the number of layers. {MERGE}",
     "kasa_config": f"KaSA changes the base weights. {MERGE}",
+    "enable_lora": f"that is the MergedLinear of PEFT before 0.3, which no later PEFT loads. {MERGE}",
     "arrow_config": "Arrow only routes between other adapters. Register those, and stack them in the request",
 }
 _KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -110,6 +113,8 @@ _SERVED = {field.alias or name for name, field in Settings.model_fields.items()}
 
 def _refusal(fields: dict[str, Any]) -> str | None:
     """Returns why an adapter with these settings cannot be served, or None if it can."""
+    if refusal := other_format(fields):
+        return refusal
     kind = fields.get("peft_type")
     if kind not in (None, "LORA"):
         return f"peft_type is {str(kind)[:40]!r}, and Polyrank serves only LORA. {MERGE}"

@@ -1,6 +1,7 @@
 """Copies an adapter's files into a folder of ours: from a folder, the hub, a URL that fsspec opens, or an upload."""
 
 import io
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -23,8 +24,9 @@ SMALL_FILES = {
 _MORE_WEIGHTS = ("non_lora_trainables.bin", "vit.safetensors")  # LLaVA's trainer and ms-swift write them
 _UNUSED = {
     **dict.fromkeys(("preprocessor_config.json", "processor_config.json"), "the base model's processor is"),
-    "value_head.safetensors": "only generation is served",
+    **dict.fromkeys(("value_head.safetensors", "value_head.bin"), "only generation is served"),  # LLaMA-Factory's
 }
+_INDEX = f"{WEIGHTS}.index.json"  # Axolotl writes one for a large adapter that was trained with FSDP
 _KNOWN = (WEIGHTS, *SMALL_FILES, *_MORE_WEIGHTS, *_UNUSED)
 
 Files = Mapping[str, Callable[[], IO[bytes]]]
@@ -53,13 +55,13 @@ class Source:
 
 
 def _in_folder(source: Source, subfolder: PurePosixPath) -> Files:
-    patterns = [str(subfolder / name) for name in (*_KNOWN, f"*/{CONFIG}")]
+    patterns = [str(subfolder / name) for name in (*_KNOWN, _INDEX, f"*/{CONFIG}")]
     folder = hub.fetch(source.location, source.revision, patterns, AdapterError) / subfolder
     if not (folder / CONFIG).is_file():
         inner = sorted(config.parent.name for config in folder.glob(f"*/{CONFIG}"))
         if inner:
             raise AdapterError(f"There is no {CONFIG} at the top. Name a subfolder: {', '.join(inner[:8])}")
-    return {name: partial(io.FileIO, folder / name) for name in _KNOWN if (folder / name).is_file()}
+    return {name: partial(io.FileIO, folder / name) for name in (*_KNOWN, _INDEX) if (folder / name).is_file()}
 
 
 def _at_url(source: Source, subfolder: PurePosixPath) -> Files:
@@ -92,16 +94,41 @@ def _listed(source: Source) -> Files:
     return _at_url(source, subfolder) if "://" in source.location else _in_folder(source, subfolder)
 
 
+def other_format(fields: Mapping[str, Any]) -> str | None:
+    """Returns a refusal if an adapter_config.json has the fields of a known format that is not PEFT's."""
+    if "lora_parameters" in fields or "fine_tune_type" in fields or ("rank" in fields and "peft_type" not in fields):
+        return (
+            "This is an MLX adapter, and Polyrank serves PEFT's format. Fuse it into its base with mlx_lm.fuse, "
+            "dequantised, and serve the result as a model"
+        )
+    if fields.get("swift_type"):
+        return "This adapter is in ms-swift's own format, not PEFT's. Convert it with Swift.save_to_peft_format"
+    return None
+
+
+def _why_no_weights(files: Files) -> str:
+    try:
+        with files[CONFIG]() as file:
+            refusal = other_format(json.loads(file.read(_MIB)))
+    except Exception:  # a config that cannot be read says nothing about the missing weights
+        refusal = None
+    if refusal:
+        return refusal
+    if _INDEX in files:
+        return f"The adapter is in shards ({_INDEX}), which PEFT does not load either. Save them as one {WEIGHTS}"
+    return (
+        f"There is no {WEIGHTS}. A pickle ({PICKLE}) is never opened here: "
+        "convert it offline with `polyrank adapters convert FOLDER NEW_FOLDER`"
+    )
+
+
 def list_files(source: Source) -> Files:
     """Returns the files that bear on the adapter, each with a function that opens it."""
     files = _listed(source)
     if CONFIG not in files:
         raise AdapterError(f"There is no {CONFIG}, so this is not a PEFT adapter")
     if WEIGHTS not in files:
-        raise AdapterError(
-            f"There is no {WEIGHTS}. A pickle ({PICKLE}) is never opened here: "
-            "convert it offline with `polyrank adapters convert FOLDER NEW_FOLDER`"
-        )
+        raise AdapterError(_why_no_weights(files))
     if more := [name for name in _MORE_WEIGHTS if name in files]:
         raise AdapterError(
             f"{more[0]} holds trained weights that PEFT does not load. List those modules in modules_to_save, or merge "
@@ -132,17 +159,20 @@ def _copy(name: str, open_file: Callable[[], IO[bytes]], folder: Path, limit: in
 
 def stage(source: Source, folder: Path, most_weights: int) -> list[str]:
     """Copies the source's files into `folder`, and returns warnings about those that are not used."""
+    notices: list[str] = []
     if source.public and source.files is None:
         inner = _subfolder(source)
-        patterns = [str(inner / name) for name in _KNOWN]
+        patterns = [str(inner / name) for name in (*_KNOWN, _INDEX)]
         most = most_weights + sum(SMALL_FILES.values())
         fetched = hub.fetch_public(source.location, source.revision, patterns, folder / "hub", most, AdapterError)
         source = Source(str(fetched), subfolder=source.subfolder)
+    elif source.files is None and "://" not in source.location:
+        notices += filter(None, [hub.check_access(source.location, source.revision, AdapterError)])
     files = list_files(source)
     for name, limit in (SMALL_FILES | {WEIGHTS: most_weights}).items():
         if name in files:
             _copy(name, files[name], folder, limit)
-    notices = [f"{name} is not used: {reason}" for name, reason in _UNUSED.items() if name in files]
+    notices += [f"{name} is not used: {reason}" for name, reason in _UNUSED.items() if name in files]
     if ignored := sorted(name[:80] for name in (source.files or {}).keys() - set(_KNOWN)):
         notices.append(f"These parts are not used: {', '.join(ignored)}")
     return notices

@@ -18,6 +18,7 @@ from polyrank.cancellation import checkpoint
 from polyrank.errors import AdapterError, ConflictError, ForbiddenError, LimitError, StorageError
 from polyrank.fairness import ANYONE, FairExecutor, Share
 from polyrank.lora.adapter import Adapter, Manifest, Packed
+from polyrank.lora.likeness import NearCopies, sketch_of
 from polyrank.lora.own_text import OwnText
 from polyrank.lora.peft.intake import Candidate, Intake
 from polyrank.lora.peft.sources import Source
@@ -108,6 +109,7 @@ class AdapterRegistry:
         self._tiers = tiers
         self._layout = intake.reader.layout
         self._readers = FairExecutor(_CONCURRENT_REGISTRATIONS, "register", _lower_priority)
+        self._near_copies = NearCopies(lambda adapter: self._with_weights(adapter, sketch_of))
         self._write_lock = state.database.exclusive
         self._catalog_lock = threading.Lock()  # so that an older read of the catalog is not acted on after a newer one
         self._lookups = Lookups()  # between finding a version and holding its content, nothing is collected
@@ -155,6 +157,8 @@ class AdapterRegistry:
             notices = candidate.notices
             if modality and candidate.text:
                 notices += (_ONLY_BY_NAME,)
+            if not modality:
+                notices += self._near_copy_notices(name, candidate, allowance)
             details = {**entry.details, "created": int(time.time()), "notices": notices}
             entry = dataclasses.replace(
                 entry, details=details, modality=modality, pinned=pinned, launched=identity, staged=staged
@@ -166,6 +170,14 @@ class AdapterRegistry:
         for notice in notices:
             logger.warning("Adapter %r: %r", name, notice)
         return registration
+
+    def _near_copy_notices(self, name: str, candidate: Candidate, allowance: Allowance) -> tuple[str, ...]:
+        by_modality = self.resolve((), "", modal=True).by_modality
+        former = self.catalog.find(allowance.share.name, name) if by_modality else None
+        if not by_modality or (former and former.modality):  # a later version keeps its name's modality
+            return ()
+        arguments = candidate.adapter.manifest.digest, candidate.weights, by_modality
+        return tuple(self._readers.submit(allowance.share, self._near_copies.notices, *arguments).result())
 
     def check_free(self, name: str, replace: bool, allowance: Allowance) -> None:
         check_name(name, self._base_names)

@@ -1,7 +1,7 @@
 """Gemma 4 with images, video and audio. The unified models have no towers: they project patches and samples."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -119,10 +119,10 @@ class Gemma4(Gemma4Text):
         "audio": Plugin(Gemma4Audio, Gemma4AudioEncoder),
         "video": Plugin(Gemma4Videos),
     }
-    # An adapter that was trained on the decoder alone has the text model's paths.
-    renames: ClassVar[Sequence[tuple[str, str]]] = (
-        (r"^model\.(?=layers\.|norm\b|embed_tokens|per_layer_)", "model.language_model."),
-    )
+    tower_paths: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "image": ("model.vision_tower.", "model.embed_vision."),
+        "audio": ("model.audio_tower.", "model.embed_audio."),
+    }
 
     def plugins_for(self, config: Any) -> Mapping[str, Plugin]:
         configs = {"image": config.vision_config, "audio": config.audio_config, "video": config.vision_config}
@@ -135,8 +135,11 @@ class Gemma4Unified(Gemma4):
         "audio": Plugin(Gemma4Audio, UnifiedAudioEncoder),
         "video": Plugin(Gemma4Videos),
     }
+    tower_paths: ClassVar = {
+        "image": ("model.embed_vision.patch_dense.", "model.embed_vision."),
+        "audio": ("model.embed_audio.",),
+    }
     renames = (
-        *Gemma4.renames,
         (r"^model\.embed_vision\.(?=embedding_projection)", "model.embed_vision.multimodal_embedder."),
         (r"^model\.vision_embedder\.", "model.embed_vision."),
     )

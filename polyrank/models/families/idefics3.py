@@ -100,3 +100,4 @@ class Idefics3Encoder(Encoder):
 class Idefics3(Family):
     decoder_path = "model.text_model"
     plugins: ClassVar = {"image": Plugin(Idefics3Images, Idefics3Encoder)}
+    tower_paths: ClassVar = {"image": ("model.vision_model.", "model.connector.")}

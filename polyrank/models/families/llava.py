@@ -84,9 +84,8 @@ class LlavaEncoder(Encoder):
 class Llava(Family):
     decoder_path = "model.language_model"
     plugins: ClassVar[Mapping[str, Plugin]] = {"image": Plugin(LlavaImages, LlavaEncoder)}
+    tower_paths: ClassVar = {"image": ("model.vision_tower.", "model.multi_modal_projector.")}
     renames = (
-        (r"^language_model\.lm_head\b", "lm_head"),
-        (r"^language_model\.model\.", "model.language_model."),
         (r"^(model\.)?vision_tower\.(vision_model\.)?", "model.vision_tower."),
         (r"^multi_modal_projector\.", "model.multi_modal_projector."),
     )

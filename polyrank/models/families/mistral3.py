@@ -119,6 +119,7 @@ class Mistral3Encoder(Encoder):
 class Mistral3(Ministral3):
     decoder_path = Llava.decoder_path
     plugins: ClassVar = {"image": Plugin(Mistral3Images, Mistral3Encoder)}
+    tower_paths = Llava.tower_paths
     renames = Llava.renames
 
     def check(self, config: Any) -> None:

@@ -17,6 +17,7 @@ from polyrank.errors import ConfigError
 from polyrank.lora.layout import Layout
 from polyrank.lora.peft.reader import AdapterReader
 from polyrank.lora.peft.sources import CONFIG, WEIGHTS
+from polyrank.lora.targets import tower_of
 from polyrank.lora.weights import LoraWeights, ModuleWeights
 from polyrank.models.dialect import DIALECTS, Dialect
 from polyrank.models.families.phi4mm_audio import Phi4Audio, Phi4AudioEncoder
@@ -28,6 +29,7 @@ from polyrank.sandbox import Sandbox
 logger = logging.getLogger(__name__)
 
 LORAS = {"image": "vision", "audio": "speech"}
+_MEDIA = "model.embed_tokens_extend"
 _MOST_RANK = 1024  # of a built-in adapter, which --max-lora-rank does not govern
 _SPELLINGS = {"image_token": ("<|image|>", "<|endoftext10|>"), "audio_token": ("<|audio|>", "<|endoftext11|>")}
 _AUDIO_FIELDS = {
@@ -42,6 +44,10 @@ _AUDIO_FIELDS = {
 
 class NativePhi4(Family):
     plugins: ClassVar = {"image": Plugin(Phi4Images, Phi4ImageEncoder), "audio": Plugin(Phi4Audio, Phi4AudioEncoder)}
+    tower_paths: ClassVar = {
+        "image": (f"{_MEDIA}.image_embed.img_processor.", f"{_MEDIA}.image_embed."),
+        "audio": (f"{_MEDIA}.audio_embed.encoder.", f"{_MEDIA}.audio_embed."),
+    }
     string_content = True
     end_tokens = ("<|end|>",)
     renames = (
@@ -83,6 +89,8 @@ class NativePhi4(Family):
 
     def built_in_adapters(self, weights: Weights, layout: Layout, files: Files) -> dict[str, LoraWeights]:
         found = {modality: self.built_in(name, weights, layout, files) for modality, name in LORAS.items()}
+        parts = set(layout.parameters.values())
+        found = {modality: adapter for modality, adapter in found.items() if tower_of(modality) in parts}
         for modality, adapter in found.items():
             if not adapter:
                 logger.warning("The checkpoint has no %s LoRA; give one with --default-mm-loras", LORAS[modality])
@@ -101,8 +109,10 @@ class PublishedPhi4(NativePhi4):
         The vision tower's sizes are in the remote code and not in the config. transformers' defaults equal them.
         """
         fields = hub.read_json(folder / "config.json", ConfigError)
-        audio = {**fields.pop("audio_processor")["config"], **fields.pop("embd_layer")["audio_embd_layer"]}
-        audio |= audio["nemo_conv_settings"] | audio["relative_attention_bias_args"]
+        # Some who delete the audio tower delete its settings too.
+        audio = (fields.pop("audio_processor", None) or {}).get("config", {})
+        audio |= fields.pop("embd_layer").get("audio_embd_layer", {})
+        audio |= audio.get("nemo_conv_settings", {}) | audio.get("relative_attention_bias_args", {})
         audio = {_AUDIO_FIELDS.get(name, name): value for name, value in audio.items()}
         native = vars(transformers.Phi4MultimodalAudioConfig())
         for name in "model_type", "architectures", "auto_map", "_attn_implementation":

@@ -11,13 +11,14 @@ from polyrank.models.families.qwen3_next import Qwen3Next
 from polyrank.models.families.qwen3_vl import interpolation_lookups
 from polyrank.models.families.qwen_images import QwenImages
 from polyrank.models.families.qwen_video import Qwen3Videos
-from polyrank.models.families.qwen_vl import Qwen2Encoder
+from polyrank.models.families.qwen_vl import Qwen2, Qwen2Encoder
 from polyrank.models.family import Plugin
 
 
 class Qwen35Text(Qwen3Next):
     """A checkpoint without the tower. Its adapters, and its own tensors, may still have the whole model's paths."""
 
+    unused_prefixes = (*Qwen3Next.unused_prefixes, "model.visual.")
     renames = ((r"^model\.language_model\.", "model."),)
 
 
@@ -33,6 +34,7 @@ class Qwen35Encoder(Qwen2Encoder):
 class Qwen35(Qwen3Next):
     decoder_path = "model.language_model"
     plugins: ClassVar = {"image": Plugin(QwenImages, Qwen35Encoder), "video": Plugin(Qwen3Videos)}
+    tower_paths = Qwen2.tower_paths
     renames = ((r"^model\.(?!language_model\.|visual\.)", "model.language_model."),)
 
     def dialect(self, text_config: Any) -> Dialect:

@@ -1,6 +1,6 @@
 """Qwen3-Next and Qwen3.5's decoder: Gated DeltaNet in most layers, and attention with an output gate in the rest."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -18,7 +18,7 @@ from polyrank.models.layer_loader import LayerLoader, fused_runs
 
 
 class Qwen3Next(Family):
-    unused_prefixes = ("mtp.",)  # the layer that predicts further tokens
+    unused_prefixes: ClassVar[tuple[str, ...]] = ("mtp.",)  # the layer that predicts further tokens
 
     def dialect(self, text_config: Any) -> Dialect:
         return Dialect(head_norms=True, norm_offset=1.0)

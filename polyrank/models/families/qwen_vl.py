@@ -81,6 +81,7 @@ class Qwen25Encoder(Qwen2Encoder):
 class Qwen2(Family):
     decoder_path = "model.language_model"
     plugins: ClassVar[Mapping[str, Plugin]] = {"image": Plugin(QwenImages, Qwen2Encoder), "video": Plugin(Qwen2Videos)}
+    tower_paths: ClassVar = {"image": ("model.visual.blocks.", "model.visual.")}
     renames = (
         (r"^visual\.", "model.visual."),
         (r"^model\.(?!language_model\.|visual\.)", "model.language_model."),

@@ -65,6 +65,9 @@ class BidirectionalFamily(Family):
                     f"The RoPE type {parameters['rope_type']!r} is not supported in a bidirectional model"
                 )
 
+    def table_paths(self) -> None:
+        return None
+
     def longest_sequence(self, config: Any) -> int:
         if config.model_type in ROBERTAS:
             return int(config.max_position_embeddings - config.pad_token_id - 1)

@@ -67,6 +67,9 @@ class GeneralFamily(Family):
     def rename(self, path: str) -> str:
         return self._names.rename(path)
 
+    def table_paths(self) -> tuple[str, str]:
+        return self._table_paths
+
     def with_tied_tensors(self, readers: Readers) -> Readers:
         return self._names.converted(readers)
 
@@ -97,6 +100,7 @@ class GeneralFamily(Family):
 
     def _read_names(self, skeleton: Skeleton) -> None:
         self._names = Names(skeleton)
+        self._table_paths = skeleton.embedding_path, skeleton.head_path
         self._linear_weights = {
             f"{path}.weight" for path, module in skeleton.linears.items() if not skeleton.is_router(path, module)
         }

@@ -1,7 +1,8 @@
 """Reads what config.json and --quantization say about quantised weights, and refuses what cannot be served."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveInt, ValidationError
@@ -16,6 +17,11 @@ W8A8 = "w8a8"  # it is applied as the layers are made, to a checkpoint of any ki
 
 _ALIASES = {"awq_marlin": "awq"}
 _FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
+# Some tools write no `quant_method`. They are known by these keys of the settings, or by a file of their own.
+_MODELOPT = "NVIDIA ModelOpt"
+_TELLING_KEYS = {"load_in_8bit": "bitsandbytes", "quant_algo": _MODELOPT, "producer": _MODELOPT}
+_SIDE_FILES = {"hf_quant_config.json": _MODELOPT, "quantize_config.json": "GPTQ", "quant_config.json": "early AutoAWQ"}
+_OF_QUANTISED_WEIGHTS = ("_scale", "_scale_inv", ".scales", ".qweight", "._amax")
 
 
 @dataclass(frozen=True)
@@ -155,14 +161,26 @@ _METHODS: dict[str, type[_Fp8 | _Awq | _CompressedTensors | _Mxfp4]] = {
 }
 
 
+def _unsupported(kind: str) -> str:
+    return f"This kind of quantised checkpoint ({kind}) is not supported. Polyrank serves {', '.join(_METHODS)}"
+
+
+def check_side_files(folder: Path, known_tensors: Callable[[], Collection[str] | None]) -> None:
+    """Refuses a checkpoint that only a file beside config.json says is quantised, unless its tensors say otherwise."""
+    for file, kind in _SIDE_FILES.items():
+        if (folder / file).is_file():
+            names = known_tensors()
+            if names is None or any(name.endswith(_OF_QUANTISED_WEIGHTS) for name in names):
+                raise ConfigError(_unsupported(f"{kind}, going by its {file}"))
+
+
 def _published(settings: Any) -> Quantisation:
     if not isinstance(settings, dict):
         raise ConfigError("quantization_config in config.json is not an object")
-    method = str(settings.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in settings else "no quant_method"))
+    guess = next((kind for key, kind in _TELLING_KEYS.items() if key in settings), "no quant_method")
+    method = str(settings.get("quant_method") or guess)
     if method not in _METHODS:
-        raise ConfigError(
-            f"This kind of quantised checkpoint ({method}) is not supported. Polyrank serves {', '.join(_METHODS)}"
-        )
+        raise ConfigError(_unsupported(method))
     try:
         schemes, activations = _METHODS[method].model_validate(settings).read()
         for columns in (scheme.columns for scheme in schemes if scheme.columns is not None):
@@ -182,6 +200,8 @@ def quantisation_of(fields: Mapping[str, Any], flag: str | None) -> Quantisation
     known = sorted({W8A8, *ROUNDINGS, *_METHODS, *_ALIASES})
     if flag is not None and flag not in known:
         raise ConfigError(f"--quantization {flag} is not supported; use one of {', '.join(known)}")
+    if isinstance(fields.get("quantization"), Mapping) and {"bits", "group_size"} <= fields["quantization"].keys():
+        raise ConfigError(_unsupported("MLX"))
     places = [place for place in (fields, fields.get("text_config")) if isinstance(place, Mapping)]
     found = [place[key] for place in places for key in ("quantization_config", "compression_config") if place.get(key)]
     if not found:
