@@ -4,16 +4,20 @@ A native parser or writer holds the GIL throughout a call, so a worker thread al
 the engine running. Here no call gets more than a piece, and there is a `checkpoint` between them.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
 from polyrank.cancellation import checkpoint
+from polyrank.server import long_strings
 
 PIECE_BYTES = 1 << 16
 _PIECE_VALUES = 1 << 12
+_MOST_JOINED = 16  # pieces of a string, in one call
 _MOST_DEPTH = 200  # as in the native parser
 
 _SPACE = re.compile(rb"[ \t\n\r]*")
@@ -85,26 +89,36 @@ class _Parser:
         return value
 
     def _string(self) -> str:
-        data = self._data
         self._take(b'"')
-        text = ""
-        while True:
-            if data[self._at : self._at + 1] == b'"':
-                self._at += 1
-                return text
+        cuts = [self._at]
+        while self._data[self._at : self._at + 1] != b'"':
             checkpoint()
-            end = data.find(b'"', self._at, self._at + PIECE_BYTES)
-            if end < 0:
-                end = min(len(data), self._at + PIECE_BYTES)
-            if data.find(b"\\", self._at, end) >= 0:
-                end = self._match_end(_CHARACTERS)
-            while self._at < end < len(data) and data[end] >> 6 == 0b10:  # within a character of UTF-8
-                end -= 1
-            if end == self._at:
-                raise self._error("an unfinished string or character")
-            # CPython grows a local string in place, in a loop of this form. A join would copy it all in one call.
-            text += self._native(b'"%s"' % data[self._at : end])
-            self._at = end
+            self._at = self._end_of_piece()
+            cuts.append(self._at)
+        pieces = partial(self._pieces_of_string, cuts)
+        text = long_strings.join(pieces) if len(cuts) > _MOST_JOINED else "".join(pieces())
+        self._at = cuts[-1] + 1
+        return text
+
+    def _end_of_piece(self) -> int:
+        """Finds where the next piece of a string ends: at its closing quote, or between two characters."""
+        data = self._data
+        end = data.find(b'"', self._at, self._at + PIECE_BYTES)
+        if end < 0:
+            end = min(len(data), self._at + PIECE_BYTES)
+        if data.find(b"\\", self._at, end) >= 0:
+            end = self._match_end(_CHARACTERS)
+        while self._at < end < len(data) and data[end] >> 6 == 0b10:  # within a character of UTF-8
+            end -= 1
+        if end == self._at:
+            raise self._error("an unfinished string or character")
+        return end
+
+    def _pieces_of_string(self, cuts: list[int]) -> Iterator[str]:
+        for start, end in itertools.pairwise(cuts):
+            checkpoint()
+            self._at = start
+            yield self._native(b'"%s"' % self._data[start:end])
 
     def _container(self, depth: int) -> Any:
         if depth > _MOST_DEPTH:

@@ -1,12 +1,13 @@
 """JSON that is read and written in pieces is the same as if it were done at once."""
 
 import json
+import sys
 
 import pytest
 from hypothesis import example, given, settings, strategies
 from pydantic_core import from_json, to_json
 
-from polyrank.server import json_pieces
+from polyrank.server import json_pieces, long_strings
 
 TEXTS = strategies.text('a,:"\\[]{}\n é中😀', max_size=40)
 SCALARS = strategies.none() | strategies.booleans() | strategies.integers(-99, 10**9) | strategies.just(-1.5e-7) | TEXTS
@@ -21,6 +22,7 @@ def small_pieces():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_pieces, "PIECE_BYTES", 24)
         patch.setattr(json_pieces, "_PIECE_VALUES", 3)
+        patch.setattr(json_pieces, "_MOST_JOINED", 2)
         yield
 
 
@@ -65,3 +67,15 @@ def test_no_native_call_gets_more_than_a_piece(monkeypatch):
     assert json_pieces.parse(b"".join(pieces)) == value
     assert max(sizes) <= 2 + json_pieces.PIECE_BYTES
     assert max(map(len, pieces)) <= 2 * json_pieces.PIECE_BYTES
+
+
+@pytest.mark.parametrize("last", "aé中😀")
+def test_a_long_string_is_filled_in_pieces_and_is_like_any_other(monkeypatch, last):
+    copy = long_strings._copy_characters
+    lengths = []
+    monkeypatch.setattr(long_strings, "_copy_characters", lambda *call: lengths.append(call[-1]) or copy(*call))
+    expected = "a" * 999 + last
+    text = json_pieces.parse(json.dumps(expected).encode())
+    assert sum(lengths) == 1000 and max(lengths) <= json_pieces.PIECE_BYTES
+    assert {text: 1}[expected] and sys.getsizeof(text) == sys.getsizeof(expected)
+    assert sys.getrefcount(text) == sys.getrefcount(expected)
