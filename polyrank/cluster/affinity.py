@@ -10,8 +10,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pydantic_core import to_json
-
+from polyrank.server import json_pieces
 from polyrank.server.routes.anthropic.bodies import is_billing_header
 from polyrank.tenants.scope import Scope
 
@@ -24,7 +23,15 @@ _OTHER_TYPES_WITHOUT_MEDIA = "refusal", "thinking", "reasoning_text", "tool_use"
 
 
 def _digest(*parts: bytes) -> bytes:
-    return hashlib.blake2b(b"".join(b"%d:%s" % (len(part), part) for part in parts), digest_size=16).digest()
+    digest = hashlib.blake2b(digest_size=16)
+    for part in parts:
+        digest.update(b"%d:" % len(part))
+        digest.update(part)
+    return digest.digest()
+
+
+def _json(value: Any) -> bytes:
+    return b"".join(json_pieces.write(value))
 
 
 def adapter_names(body: Mapping[str, Any]) -> list[str]:
@@ -46,7 +53,7 @@ def _prefixes(prompt: Any) -> list[bytes]:
     items_per_token = 1 if isinstance(prompt, list) else _BYTES_PER_TOKEN
     lengths = (tokens * items_per_token for tokens in _PREFIX_TOKENS)
     prefixes = (prompt[:length] for length in lengths if length <= len(prompt))
-    return [prefix if isinstance(prefix, bytes) else to_json(prefix) for prefix in prefixes]
+    return [prefix if isinstance(prefix, bytes) else _json(prefix) for prefix in prefixes]
 
 
 def _parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[tuple[bytes, bool]]:
@@ -55,17 +62,17 @@ def _parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[tuple[bytes, bool]
     A media item is represented by its digest, which leaves out the client's hints for caching.
     """
     for message in messages:
-        yield to_json(message.get("role")), False
+        yield _json(message.get("role")), False
         content = message.get("content")
         parts = content if isinstance(content, list) else [content]
         for part in parts:
             if not isinstance(part, dict):
-                yield to_json(part), False
+                yield _json(part), False
             elif part.get("type") in _TEXT_TYPES:
                 if not is_billing_header(part.get("text")):
-                    yield to_json(part.get("text")), False
+                    yield _json(part.get("text")), False
             else:
-                fields = to_json({name: value for name, value in part.items() if name not in _CACHING_HINTS})
+                fields = _json({name: value for name, value in part.items() if name not in _CACHING_HINTS})
                 is_media = part.get("type") not in _OTHER_TYPES_WITHOUT_MEDIA
                 yield _digest(fields) if is_media else fields, is_media
 
@@ -98,7 +105,7 @@ def keys_of(body: Mapping[str, Any], scope: Scope, adapters: Sequence[str]) -> t
     system_count = sum(
         1 for _ in itertools.takewhile(lambda message: message.get("role") in ("system", "developer"), messages)
     )
-    system = to_json(body.get("tools")) + b"".join(part for part, _ in _parts(messages[:system_count]))
+    system = b"".join([_json(body.get("tools")), *(part for part, _ in _parts(messages[:system_count]))])
     if system_count or body.get("tools"):
         keys.append(_digest(public_key, adapters_key, system))
     first_turn = list(_parts(messages[system_count : system_count + 1]))

@@ -13,7 +13,6 @@ from typing import Any
 
 import anyio
 import ray
-from pydantic_core import from_json
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from starlette.exceptions import HTTPException
@@ -21,18 +20,23 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from polyrank.cluster import affinity
+from polyrank.cancellation import checkpoint
+from polyrank.cluster import affinity, flow_control
 from polyrank.cluster.policy import Hint
 from polyrank.cluster.replica import ACCEPTED, ELSEWHERE, GENERATING, STARTED, Facts
 from polyrank.cluster.settings import Settings
 from polyrank.errors import PolyrankError, RequestError, UnavailableError
+from polyrank.fairness import FairExecutor, Share
+from polyrank.fairness.pacing import Pacers
 from polyrank.kernels.interface import MAX_STACK
 from polyrank.lora.registration import is_name, without_base
+from polyrank.server import json_pieces
 from polyrank.server.auth import PUBLIC, authorise
 from polyrank.server.http import (
     MAX_BRACKETS,
     MAX_COMMAS,
     MAX_MEDIA_BODY_BYTES,
+    SMALL_BODY_BYTES,
     describe_error,
     is_upload,
     while_connected,
@@ -43,6 +47,7 @@ from polyrank.server.wire import error_body, error_events
 from polyrank.store.catalog import Catalog
 from polyrank.store.state import State
 from polyrank.tenants.directory import Directory
+from polyrank.tenants.settings import Tenant
 
 ATTEMPTS = 3  # limited, so that a request which kills replicas cannot kill them all
 WAIT_SECONDS = 60.0  # for a replica to take a request
@@ -94,12 +99,15 @@ class Gateway:
         self._replicas = replicas.options(stream=True)
         self._relays: set[anyio.CancelScope] = set()
         self._long_bodies: weakref.WeakValueDictionary[str, asyncio.Semaphore] = weakref.WeakValueDictionary()
+        self._pacers = Pacers()
+        self._pacers.served = self._relays
         with ExitStack() as stack:
             state = stack.enter_context(closing(State(config.state_dir, config.database_url, config.storage_url)))
             self._catalog = catalog = Catalog(state, config.lora_disk_bytes, config.max_lora_versions)
             self._tenants = Directory(state, catalog.remove_all)
             if settings.tenants is not None:
                 self._tenants.configure(settings.tenants)
+            self._workers = stack.enter_context(closing(FairExecutor(32, "routing", per_tenant=_LONG_BODIES)))
             self.close = stack.pop_all().close
 
     def cancel_all(self) -> None:
@@ -143,36 +151,49 @@ class Gateway:
         if path in PUBLIC or int(request.headers.get("content-length", 0)) > max_bytes:
             return Hint(), None
         try:
-            tenant = (await authorise(request, self._keys, self._tenants)).tenant.id
+            tenant = (await authorise(request, self._keys, self._tenants)).tenant
         except (HTTPException, RequestError):
             return Hint(), None
         routed = path in GENERATING and not is_upload(request)
         parts: list[Any] = []
         rest = bytearray()
         size = 0
-        whole = bytearray()
+        whole: list[bytes] = []
         async with AsyncExitStack() as stack:
             async for data in request.stream():
                 rest += data
                 if routed:
-                    whole += data
+                    whole.append(data)
                 size += len(data)
                 if size > max_bytes:
                     return Hint(), [*parts, bytes(rest)]
                 if len(rest) >= _PART_BYTES:
                     if not parts:
-                        semaphore = self._long_bodies.setdefault(tenant, asyncio.Semaphore(_LONG_BODIES))
+                        semaphore = self._long_bodies.setdefault(tenant.id, asyncio.Semaphore(_LONG_BODIES))
                         await stack.enter_async_context(semaphore)
                     parts.append(await asyncio.to_thread(ray.put, bytes(rest)))
                     rest.clear()
-            keys = await asyncio.to_thread(self._keys_of, whole, tenant) if routed else ()
+            keys = await while_connected(request.receive, self._find_keys(whole, size, tenant)) if routed else ()
         return Hint(keys), [*parts, bytes(rest)]
 
-    def _keys_of(self, text: bytearray, tenant: str) -> tuple[bytes, ...]:
-        if text.count(b"[") + text.count(b"{") > MAX_BRACKETS or text.count(b",") > MAX_COMMAS:
+    async def _find_keys(self, pieces: list[bytes], size: int, tenant: Tenant) -> tuple[bytes, ...]:
+        """Works on the tenant's share of the threads. A large body also gets only a share of the GIL."""
+        share = Share(tenant.id, tenant.weight)
+        if size <= SMALL_BODY_BYTES:
+            return await self._workers.run(share, self._keys_of, pieces, tenant.id)
+        return await self._workers.run(share, self._pacers.of(tenant.id).run, self._keys_of, pieces, tenant.id)
+
+    def _keys_of(self, pieces: list[bytes], tenant: str) -> tuple[bytes, ...]:
+        brackets = 0
+        commas = 0
+        for piece in pieces:
+            checkpoint()
+            brackets += piece.count(b"[") + piece.count(b"{")
+            commas += piece.count(b",")
+        if brackets > MAX_BRACKETS or commas > MAX_COMMAS:
             return ()
         with suppress(ValueError, PolyrankError):
-            body = from_json(text)
+            body = json_pieces.parse(b"".join(pieces))
             if isinstance(body, dict):
                 selectors = affinity.adapter_names(body)[:MAX_STACK]
                 names = [without_base(selector, self._facts.names) for selector in selectors]
@@ -207,6 +228,8 @@ class Gateway:
                         for message in batch:
                             if message["type"] == ACCEPTED:
                                 tried_replica = message["replica"]
+                            elif message["type"] == flow_control.RECEIPT:
+                                flow_control.send_back(message)
                             elif message["type"] != ELSEWHERE:
                                 await answer.send(message)
             except TimeoutError as error:

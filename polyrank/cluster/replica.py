@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ray import serve
 from starlette.types import Message, Scope
 
+from polyrank.cluster.flow_control import Window
 from polyrank.cluster.policy import Hint
 from polyrank.cluster.settings import Settings
 from polyrank.core.engine import Engine
@@ -40,7 +41,8 @@ class _Exchange:
         self._body = None if body is None else list(body) or [b""]
         self.outbox: asyncio.Queue[Message | None] = asyncio.Queue()
         self.held: list[Message] | None = [] if holding else None
-        self.gone = asyncio.Event()
+        self._gone = asyncio.Event()
+        self._window = Window()
 
     async def receive(self) -> Message:
         if self._body:
@@ -51,14 +53,20 @@ class _Exchange:
                 "more_body": bool(self._body),
             }
         if self._body is not None:
-            await self.gone.wait()
+            await self._gone.wait()
         return {"type": "http.disconnect"}
 
     async def send(self, message: Message) -> None:
-        if self.held is None:
-            self.outbox.put_nowait(message)
-        else:
+        if self.held is not None:
             self.held.append(message)
+        elif not self._gone.is_set():
+            self.outbox.put_nowait(message)
+            if message.get("more_body") and (receipt := await self._window.count(len(message["body"]))):
+                self.outbox.put_nowait(receipt)
+
+    def close(self) -> None:
+        self._gone.set()
+        self._window.close()
 
     def start(self) -> None:
         held = self.held or []
@@ -121,7 +129,7 @@ class Replica:
                 if batch[-1] is None:
                     return
         finally:
-            exchange.gone.set()
+            exchange.close()
 
     async def _answer(self, scope: Scope, exchange: _Exchange) -> None:
         try:

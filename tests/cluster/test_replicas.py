@@ -195,6 +195,8 @@ def test_a_conversation_stays_where_its_prefix_is(http):
 
 
 def test_one_port_has_the_whole_api(http, lm):
+    from polyrank.cluster.flow_control import WINDOW_BYTES
+
     acme = tenant(http, "acme", limits={"requests_per_minute": 1000})
     for name in "ABAB":
         acme.upload("own", lm.adapters[name]).raise_for_status()
@@ -225,6 +227,8 @@ def test_one_port_has_the_whole_api(http, lm):
     assert "x-ratelimit-remaining-requests" in acme.ask().headers
     padded = acme.post("/v1/completions", content=b" " * (9 << 20) + json.dumps(ASK).encode())  # in several parts
     assert padded.json()["choices"] == acme.ask().json()["choices"]
+    long = acme.ask(prompt=random_prompt(400, 0), echo=True, logprobs=20, n=8)  # it needs its receipts back
+    assert len(long.content) > 4 * WINDOW_BYTES and len(long.json()["choices"]) == 8
     assert httpx.get(f"{http.metrics_url}/metrics").text.count("\npolyrank_healthy{") == 2
     assert httpx.get(f"{http.metrics_url}/v1/models").status_code == 404
 
