@@ -18,12 +18,16 @@ def test_each_target_is_judged_against_the_control():
     assert [missed_targets(figures(gap), figures(0.1), 0) for gap in (0.49, 0.51)] == [[], ["gap"]]
 
 
-def test_only_a_stated_exception_may_miss():
+def test_every_case_that_misses_is_a_failure():
     cases = {
         "metadata": {"missed": ["gap"]},
         "detokenize": {"missed": []},
         "own_tokenizer_grammar": {"missed": ["gap"]},
     }
-    assert failures({"cases": cases, "exit_seconds": 12, "stated_exit_seconds": 11}) == ["metadata", "SIGTERM"]
+    assert failures({"cases": cases, "exit_seconds": 12, "stated_exit_seconds": 11}) == [
+        "metadata",
+        "own_tokenizer_grammar",
+        "SIGTERM",
+    ]
     with pytest.raises(BenchError, match=r"no case 'nothing'.*metadata"):
         measure(["nothing"], 1, [])

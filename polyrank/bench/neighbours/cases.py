@@ -44,15 +44,14 @@ class Case:
     build: Callable[[Noisy], Action]
     budget: int  # by how much the server's memory may grow
     repeats: bool  # whether it is sent again until enough has been measured; if not, only its first time costs much
-    exception: bool  # the limits' page says that it pauses others
 
 
 CASES: dict[str, Case] = {}
 
 
-def _case(budget: int = 512 * MIB, repeats: bool = True, exception: bool = False) -> Callable[[Any], Any]:
+def _case(budget: int = 512 * MIB, repeats: bool = True) -> Callable[[Any], Any]:
     def register(build: Callable[[Noisy], Action]) -> Callable[[Noisy], Action]:
-        CASES[build.__name__] = Case(build, budget, repeats, exception)
+        CASES[build.__name__] = Case(build, budget, repeats)
         return build
 
     return register
@@ -64,6 +63,11 @@ def _user(content: Any) -> list[dict[str, Any]]:
 
 def _ids(count: int) -> list[int]:
     return random.Random(count).choices(range(1000, 30000), k=count)
+
+
+def _new_token() -> int:
+    """Starts a prompt that is repeated, or the prefix cache would have it."""
+    return random.randrange(1000, 30000)
 
 
 def _abandoned(client: Client, path: str, bodies: list[bytes], seconds: float) -> None:
@@ -95,7 +99,7 @@ def own_tokenizer(noisy: Noisy) -> Action:
     return partial(noisy.client.ask, CHAT, encoded(model="own-tokenizer", messages=_user("Hi"), max_tokens=8))
 
 
-@_case(repeats=False, exception=True)
+@_case(repeats=False)
 def own_tokenizer_grammar(noisy: Noisy) -> Action:
     return partial(noisy.client.ask, COMPLETIONS, schema_request({"a": {"type": "string"}}, model="own-grammar"))
 
@@ -119,8 +123,11 @@ def unread_stream(noisy: Noisy) -> Action:
 
 @_case()
 def abandoned_echoes(noisy: Noisy) -> Action:
-    body = encoded(prompt=[0x80] * 8000, echo=True, max_tokens=1)  # each decodes to U+FFFD
-    return partial(_abandoned, noisy.client, COMPLETIONS, [body] * 6, 1)
+    def act() -> None:
+        prompt = [_new_token(), *[0x80] * 8000]  # each of those decodes to U+FFFD
+        _abandoned(noisy.client, COMPLETIONS, [encoded(prompt=prompt, echo=True, max_tokens=1)] * 6, 1)
+
+    return act
 
 
 @_case()
@@ -141,8 +148,13 @@ def metadata(noisy: Noisy) -> Action:
 
 @_case()
 def image_tokens(noisy: Noisy) -> Action:
+    def act() -> None:
+        ending = random.randbytes(8)  # so that no cache has them
+        parts = [image_part(image + ending) for image in images]
+        noisy.client.ask(CHAT, encoded(messages=_user(parts), n=128, max_tokens=1))
+
     images = [image_file(Image.new("L", (128, 128), shade), "PNG") for shade in range(25)]  # 320 tokens each
-    return partial(noisy.client.ask, CHAT, encoded(messages=_user(list(map(image_part, images))), n=128, max_tokens=1))
+    return act
 
 
 @_case(budget=int(EngineConfig.model_fields["mm_decoding_gb"].default * 2**30), repeats=False)
@@ -211,8 +223,7 @@ def most_messages(noisy: Noisy) -> Action:
 @_case()
 def longest_prompt(noisy: Noisy) -> Action:
     def act() -> None:
-        prompt = [random.randrange(1000, 30000), *tokens]  # a new first token, or the prefix cache would have it
-        noisy.client.ask(COMPLETIONS, encoded(prompt=prompt, n=128, max_tokens=1))
+        noisy.client.ask(COMPLETIONS, encoded(prompt=[_new_token(), *tokens], n=128, max_tokens=1))
 
     tokens = _ids(fixtures.CONTEXT - 2)
     return act

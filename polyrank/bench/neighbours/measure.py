@@ -31,6 +31,7 @@ GAP_FACTOR = 5
 GAP_SECONDS = 0.25
 SLOWDOWN = 3
 JUDGED = "schema", "image", "usage"
+LEAST_SAMPLES = 15  # of each small request, in a case that can be repeated
 
 _FIRST = "first_grammar"  # it must come before the control, whose probes have grammars too
 _SERVER_FILES = 1024
@@ -56,7 +57,7 @@ def measure(only: Sequence[str] | None, seconds: float, flags: Sequence[str]) ->
         control = tenant.during(partial(time.sleep, 2 * seconds))
         for name, case in cases.items():
             start = time.monotonic()
-            figures[name] = tenant.during(partial(_run, case, case.build(noisy), seconds, admin))
+            figures[name] = tenant.during(partial(_run, case, case.build(noisy), seconds, admin, tenant))
             figures[name]["seconds"] = time.monotonic() - start
             logger.info(
                 "%s took %.1f s, with a gap of %.3f s", name, figures[name]["seconds"], figures[name]["gap_seconds"]
@@ -86,16 +87,16 @@ def missed_targets(figures: Report, control: Report, budget: int) -> list[str]:
 
 
 def failures(report: Report) -> list[str]:
-    """Returns the cases that missed a target, apart from the stated exceptions."""
-    failed = [name for name, figures in report["cases"].items() if figures["missed"] and not CASES[name].exception]
+    """Returns the cases that missed a target."""
+    failed = [name for name, figures in report["cases"].items() if figures["missed"]]
     return failed + ["SIGTERM"] * (report["exit_seconds"] > report["stated_exit_seconds"])
 
 
-def _run(case: Case, action: Action, seconds: float, admin: Client) -> None:
+def _run(case: Case, action: Action, seconds: float, admin: Client, quiet: QuietTenant) -> None:
     """Acts, and waits until the server has ended what the action left behind."""
     deadline = time.monotonic() + seconds
     action()
-    while case.repeats and time.monotonic() < deadline:
+    while case.repeats and (time.monotonic() < deadline or quiet.needs_samples(LEAST_SAMPLES)):
         action()
     time.sleep(max(0, deadline - time.monotonic()))
     deadline = time.monotonic() + _END_SECONDS
@@ -164,6 +165,5 @@ def table(report: Report) -> Table:
         medians = figures["median_seconds"]
         ratios = (f"{medians[probe] / control['median_seconds'][probe]:.1f}" if medians else "" for probe in PROBES)
         memory = f"+{figures['growth_bytes'] // MIB:,} of {CASES[name].budget // MIB:,} MiB"
-        missed = ", ".join(figures["missed"]) + " (stated)" * bool(figures["missed"] and CASES[name].exception)
-        result.add_row(name, f"{figures['gap_seconds']:.3f} s", *ratios, memory, missed)
+        result.add_row(name, f"{figures['gap_seconds']:.3f} s", *ratios, memory, ", ".join(figures["missed"]))
     return result

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import psutil
@@ -47,6 +47,8 @@ class QuietTenant:
         self._admin = admin
         self._server = server
         self._numbers = itertools.count()
+        self._samples = 0  # of each small request, during the present action
+        self._probing: Future[dict[str, list[float]]] | None = None
         self._image = image_file(Image.effect_mandelbrot((512, 512), (-2, -1.5, 1, 1.5), 50), "JPEG")
 
     def during(self, action: Callable[[], object], probes: bool = True) -> dict[str, Any]:
@@ -57,7 +59,8 @@ class QuietTenant:
             gap = threads.submit(self._longest_gap, started, done)
             gap.add_done_callback(lambda _: started.set())
             started.wait()
-            times = threads.submit(self._probe, done) if probes else None
+            self._samples = 0
+            times = self._probing = threads.submit(self._probe, done) if probes else None
             growth = threads.submit(self._growth, resident_bytes(self._server), done)
             try:
                 action()
@@ -68,8 +71,13 @@ class QuietTenant:
             "gap_seconds": gap.result(),
             "median_seconds": {name: statistics.median(values) for name, values in seconds.items()},
             "longest_seconds": {name: max(values) for name, values in seconds.items()},
+            "samples": self._samples,
             "growth_bytes": growth.result(),
         }
+
+    def needs_samples(self, least: int) -> bool:
+        """Whether the probes have fewer samples, and are still going on."""
+        return self._samples < least and self._probing is not None and not self._probing.done()
 
     def _longest_gap(self, started: threading.Event, done: threading.Event) -> float:
         """The wait for the next stream's first token counts as a gap too."""
@@ -98,6 +106,7 @@ class QuietTenant:
             seconds["usage"].append(self._client.ask("/v1/usage"))
             seconds["health"].append(self._admin.ask("/health"))
             seconds["metrics"].append(self._admin.ask("/metrics"))
+            self._samples += 1
         return seconds
 
     def _growth(self, before: int, done: threading.Event) -> int:
