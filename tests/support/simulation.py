@@ -39,15 +39,18 @@ def weights(plan, *parts):
     return tuple((int(adapter.digest), scale) for adapter, scale in plan.acting_on(*parts).stack)
 
 
-def acting_at(sequence, at):
+def acting_by_position(sequence, length):
     """An activated LoRA's trigger is one token here. Until then it has a scale of 0, or is absent."""
-    prompt, stack = sequence.tokens[: sequence.prompt_length], []
+    prompt = sequence.tokens[: sequence.prompt_length]
+    stacks = [()] * length
     for adapter, scale in sequence.plan.acting_on(DECODER, ALORA).stack:
         trigger = adapter.manifest.trigger
-        asleep = trigger and (trigger[0] not in prompt or trigger[0] in prompt[at + 1 :])
-        if not asleep or DECODER in adapter.parts:
-            stack.append((int(adapter.digest), 0.0 if asleep else scale))
-    return tuple(stack)
+        awake = ((int(adapter.digest), scale),)
+        asleep = ((int(adapter.digest), 0.0),) if DECODER in adapter.parts else ()
+        for at in range(length):
+            is_asleep = trigger and (trigger[0] not in prompt or trigger[0] in prompt[at + 1 :])
+            stacks[at] += asleep if is_asleep else awake
+    return stacks
 
 
 def naive_embeddings(item, plan):
@@ -57,9 +60,13 @@ def naive_embeddings(item, plan):
     return [mix(row, len(item.variant), weights(plan, PROJECTOR)) for row in rows]
 
 
-def horizon(media, at):
-    """How many positions the one `at` attends to."""
-    return max([at + 1, *(block.stop for positions in media for block in positions.blocks if at in block)])
+def horizons(media, span):
+    """For each position in the span, how many positions it attends to."""
+    ends = {at: at + 1 for at in span}
+    for positions in media:
+        for block in positions.blocks:
+            ends.update((at, block.stop) for at in block if at in span)
+    return ends
 
 
 def oldest(window, at):
@@ -78,10 +85,12 @@ def naive_next(sequence, tokens, limits):
         for row, at in zip(naive_embeddings(item, sequence.plan), item.positions.within(0, len(tokens)), strict=True):
             inputs[at] = row
     offset = limits.rope_switch if limits.rope_switch and len(tokens) > limits.rope_switch else 0
-    first = [mix(value, offset + at, acting_at(sequence, at)) for at, value in enumerate(inputs)]
+    stacks = acting_by_position(sequence, len(inputs))
+    first = [mix(value, offset + at, stacks[at]) for at, value in enumerate(inputs)]
+    ends = horizons(media, range(len(first)))
     layers = []
     for window in column_windows(limits):
-        second = [mix(*first[oldest(window, at) : horizon(media, at)]) for at in range(len(first))]
+        second = [mix(*first[oldest(window, at) : end]) for at, end in ends.items()]
         layers.append(mix(*second[oldest(window, len(first) - 1) :]))
     if limits.snapshot_pages:
         layers.append(functools.reduce(mix, first, 0))
@@ -208,9 +217,9 @@ class Simulation:
                 self.states[chunk.batch_slot] = functools.reduce(mix, values, before)
             self.computed += len(inputs)
         for chunk, column in itertools.product(step.chunks, range(len(windows))):
-            media = [positions for _, positions in chunk.media]
+            ends = horizons([positions for _, positions in chunk.media], range(chunk.start, chunk.end))
             for at, place in enumerate(places(chunk, column, chunk.start, chunk.end), chunk.start):
-                self.kv[1][place] = attend(0, chunk, column, at, horizon(media, at))
+                self.kv[1][place] = attend(0, chunk, column, at, ends[at])
         result = {}
         for chunk in (chunk for chunk in step.chunks if chunk.sample):
             assert chunk.sample.index == chunk.end - self.sequences[chunk.sequence].prompt_length

@@ -72,7 +72,12 @@ def add_random_sequence(simulation, rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(260))
+# A seed also picks the kind of model: plain, in a pipeline, hybrid in a pipeline, or hybrid. CI runs some of each.
+SEEDS_IN_CI = [*range(120), *range(260, 300), *range(340, 360), *range(370, 420)]
+SEEDS = [seed if seed in SEEDS_IN_CI else pytest.param(seed, marks=pytest.mark.slow) for seed in range(460)]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_every_answer_is_the_naive_one_and_nothing_leaks(seed, monkeypatch):
     monkeypatch.setattr("polyrank.core.scheduler.preemption.GRACE", 4)
     monkeypatch.setattr("polyrank.core.scheduler.preemption.TIME_SLICE", 12)
