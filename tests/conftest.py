@@ -1,7 +1,9 @@
 import functools
 import gc
+import importlib.metadata
 import os
 import re
+import sys
 
 import pytest
 
@@ -45,6 +47,19 @@ def ranks_from_a_fork_server():
     with pytest.MonkeyPatch.context() as patch:
         if not torch.cuda.is_available():
             patch.setattr("polyrank.core.distributed.workers.start_process", ForkedRank)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def entry_points_read_once():
+    """Each engine would read the metadata of all installed packages. A test that adds a package changes `sys.path`."""
+
+    @functools.cache
+    def read(group, path):
+        return importlib.metadata.entry_points(group=group)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("polyrank.models.families.entry_points", lambda group: read(group, tuple(sys.path)))
         yield
 
 

@@ -53,7 +53,7 @@ def test_a_text_family(start, package, tmp_path):
 
 def test_a_new_modality_with_an_adapter_on_all_its_parts(start, package, tmp_path):
     oracle, folder = Oracle(tiny.text_model(tmp_path / "llama", "llama"), tmp_path), tmp_path / "model"
-    oracle.model.model.series = layers = package.series_layers(oracle.model.config)
+    oracle.model.model.series = package.series_layers(oracle.model.config)
     tiny.tokenizer("<series>", chat_template=tiny.TEXT_TEMPLATE).save_pretrained(folder)
     oracle.source = retyped(tiny.save(oracle.model, folder), "series_llama")
     oracle.make_adapter("A", target_modules=["tower", "projector", "q_proj"])
@@ -62,6 +62,7 @@ def test_a_new_modality_with_an_adapter_on_all_its_parts(start, package, tmp_pat
         (result,) = engine.batch([greedy(says({"type": "series", "series": values.tolist()}, "?"), "A")])
         tokens = torch.tensor(result.prompt_token_ids + result.choices[0].token_ids[:-1])
         with oracle._under("A") as model, torch.no_grad():
+            layers = model.get_base_model().model.series
             rows, first = model.get_input_embeddings()(tokens), result.prompt_token_ids.index(258)
             rows[first : first + 300] = layers.projector(layers.tower(values[:, None]).tanh())
             expected = model(inputs_embeds=rows[None], logits_to_keep=8).logits[0].log_softmax(-1)

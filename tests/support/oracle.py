@@ -1,7 +1,9 @@
 """transformers + PEFT on the same weights: the source of every right answer."""
 
 import contextlib
+import copy
 import zlib
+from pathlib import Path
 
 import peft
 import torch
@@ -47,15 +49,23 @@ class Oracle:
     def _under(self, adapter):
         """A name, or a tuple of names that are all active."""
         names = [adapter] if isinstance(adapter, str) else list(adapter or ())
-        adapted = names and peft.PeftModel.from_pretrained(self.model, self.adapters[names[0]], "number0")
-        for index, name in enumerate(names[1:], 1):
-            adapted.load_adapter(self.adapters[name], f"number{index}")
+        if not names:
+            yield self.model
+            return
+        folders = [Path(self.adapters[name]) for name in names]
+        key = "loaded", *((file, file.stat().st_mtime_ns) for folder in folders for file in folder.glob("adapter_*"))
+        if key not in self._known:
+            self._known[key] = self._load(folders)
+        yield self._known[key]
+
+    def _load(self, folders):
+        """PEFT takes longer to load an adapter than to run it. So each stack keeps a model, on the same weights."""
+        shared = {id(tensor): tensor for tensor in self.model.parameters()}
+        adapted = peft.PeftModel.from_pretrained(copy.deepcopy(self.model, shared), folders[0], "number0")
+        for index, folder in enumerate(folders[1:], 1):
+            adapted.load_adapter(folder, f"number{index}")
             adapted.base_model.set_adapter(list(adapted.peft_config))
-        try:
-            yield adapted or self.model
-        finally:
-            if adapted:
-                self._unload(adapted)
+        return adapted
 
     def _unload(self, adapted):
         adapted.unload()
@@ -81,15 +91,15 @@ class Oracle:
                     slots = tokens == self.model.config.image_token_id
                     slots[:, len(prompt) :] = False
                     embeddings = self.model.get_input_embeddings()(tokens)
-                    embeddings[slots] = self._features(pixels, key)
+                    embeddings[slots] = self._features(model, pixels, key)
                     inputs = {"inputs_embeds": embeddings}
                 logits = model(**inputs, logits_to_keep=len(answer), use_cache=False).logits
             self._known[key] = logits[0, -len(answer) :].float().log_softmax(-1)
         return self._known[key]
 
-    def _features(self, pixels, key):
+    def _features(self, model, pixels, key):
         """A real tower is slow, so it runs once for all adapters that have no layer in it or in the projector."""
-        inner = self.model.model
+        inner = (model.get_base_model() if isinstance(model, peft.PeftModel) else model).model
         adapted = any("lora_" in name for part in (inner.vision_model, inner.connector) for name in part.state_dict())
         key = key[0] if adapted else None, key[-1]
         if key not in self._known:

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import shutil
+import types
 
 import torch
 import transformers
@@ -117,6 +118,12 @@ def _native(folder):
     return tiny.save(model, folder, [258, 259])
 
 
+def _one_clip_at_a_time(encoder, frames, mask):
+    clips = frames if mask is None else [clip[real] for clip, real in zip(frames, mask, strict=True)]
+    encoded = [type(encoder).forward(encoder, clip[None], None)[0] for clip in clips]
+    return torch.nn.utils.rnn.pad_sequence(encoded, batch_first=True)
+
+
 class Phi4Oracle(MediaOracle):
     """`source` is the published layout and `native` the other. The built-in LoRAs are `vision` and `speech`.
 
@@ -130,13 +137,8 @@ class Phi4Oracle(MediaOracle):
         media = self.model.model.embed_tokens_extend
         for layer in media.image_embed.img_processor.encoder.layers:
             layer.self_attn.is_causal = False
-        encode = media.audio_embed.encoder.forward
-
-        def one_at_a_time(frames, mask):
-            clips = frames if mask is None else [each[real] for each, real in zip(frames, mask, strict=True)]
-            return torch.nn.utils.rnn.pad_sequence([encode(each[None], None)[0] for each in clips], batch_first=True)
-
-        media.audio_embed.encoder.forward = one_at_a_time
+        encoder = media.audio_embed.encoder
+        encoder.forward = types.MethodType(_one_clip_at_a_time, encoder)  # a copy of the model rebinds a method
         self.source = str(self._publish(folder / "published", {"vision": 256, "speech": 320}))
 
     def _publish(self, folder, ranks):
