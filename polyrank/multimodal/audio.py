@@ -12,7 +12,8 @@ from polyrank.multimodal.audio_decoding import Samples
 from polyrank.multimodal.inline import Base64
 from polyrank.multimodal.modality import Modality, Processed
 
-_FORMAT_NAMES = (None, "wav", "flac", "mp3", "ogg", "opus")  # only a hint: the file itself says what it is
+# Only a hint: the file itself says what it is.
+_FORMAT_NAMES = (None, "wav", "flac", "mp3", "mpeg", "mpga", "aac", "ogg", "oga", "opus", "m4a", "mp4", "webm")
 
 
 class AudioModality(Modality):

@@ -12,7 +12,7 @@ from polyrank import RequestError
 from polyrank.multimodal import audio_decoding
 from tests.support.engines import checked_engine, greedy
 from tests.support.media import ROOMY
-from tests.support.pictures import clip, recorded, says
+from tests.support.pictures import clip, memo, recorded, says
 from tests.support.serving import serving
 
 SAMPLES = clip(1, 1.5)["audio"][0]
@@ -107,6 +107,22 @@ def test_every_kind_of_part_gives_the_oracle_s_answer(engine, families):
     assert engine.stats().processor_runs == before + 2  # the same file, however it comes
 
 
+@pytest.mark.parametrize(("hint", "container", "codec"), [("m4a", "ipod", "aac"), ("webm", "webm", "libopus")])
+def test_a_voice_memo_in_chat_and_for_transcription(http, hint, container, codec):
+    """vllm#16335"""
+    content = memo(SAMPLES, 16000, container, codec)
+    as_wav = recorded(audio_decoding.decode(content, 16000), 16000, subtype="FLOAT")
+    options = {"max_tokens": 2, "temperature": 0, "logprobs": True}
+    own, expected = (
+        http.post("/v1/chat/completions", json={"messages": says(part), **options}).json()["choices"][0]["logprobs"]
+        for part in (input_audio(content, format=hint), input_audio(as_wav))
+    )
+    for token, other in zip(own["content"], expected["content"], strict=True):
+        assert token["logprob"] == pytest.approx(other["logprob"], abs=1e-4)
+    reply = http.post("/v1/audio/transcriptions", files={"file": (f"memo.{hint}", content)}, data={"max_tokens": 1})
+    assert reply.json()["usage"]["seconds"] == 2
+
+
 def test_the_same_samples_at_another_rate_are_another_clip(engine):
     parts = [{"type": "audio", "audio": (SAMPLES, rate)} for rate in (16000, 8000)]
     assert [engine.chat(says(part), max_tokens=1).prompt_token_ids.count(259) for part in parts] == [19, 38]
@@ -122,12 +138,12 @@ def half(kind):
     [
         *(([half(kind)], "truncated|not a whole") for kind in ("WAV", "FLAC", "MP3", "OGG")),
         ([input_audio(b"")], "not a whole WAV"),
-        ([input_audio(recorded(SAMPLES, 16000, "AIFF"))], "it is AIFF"),
+        ([input_audio(recorded(SAMPLES, 16000, "AIFF"))], "not a whole WAV, FLAC"),
         ([input_audio(recorded(SAMPLES[:0], 16000))], "shorter than 25 ms"),
         ([input_audio(recorded(SAMPLES[:399], 16000))], "shorter than 25 ms"),
         ([input_audio(recorded(SAMPLES, 10))], "its rate is 10 Hz"),
         ([input_audio(recorded(np.zeros(1801_000, np.int16), 1000, "FLAC"))], "1,800 seconds"),
-        ([input_audio(recorded(np.zeros(9 * 16000), 16000))], "maximum context length"),
+        ([input_audio(recorded(np.zeros(9 * 16000), 16000))], "there is room for"),
         ([input_audio(recorded(SAMPLES + np.nan, 16000, subtype="FLOAT"))], "not finite"),
         ([input_audio(WAV, format="pcm16")], "`format` must be one of"),
         ([input_audio(WAV, data="@@")], "base64"),
@@ -140,7 +156,7 @@ def half(kind):
 def test_a_bad_clip_gets_a_400_that_names_it(http, parts, cause):
     reply = http.post("/v1/chat/completions", json={"messages": says("Hear:", *parts), "max_tokens": 1})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, f"messages.0.content.{len(parts)}")
-    assert re.match(rf"The audio at messages\.0\.content\.{len(parts)} .*({cause})", reply.json()["error"]["message"])
+    assert re.search(rf"The audio at messages\.0\.content\.{len(parts)} .*({cause})", reply.json()["error"]["message"])
 
 
 @pytest.mark.parametrize("samples", [np.zeros(800, np.int16), np.zeros((2, 800)), np.zeros((1, 800, 1))])

@@ -69,3 +69,18 @@ def says(*items):
         return item if isinstance(item, dict) else {"type": "image", "image": item}
 
     return [{"role": "user", "content": [part(item) for item in items]}]
+
+
+def memo(samples, rate, container, codec, layout="mono", **options):
+    """An audio file as FFmpeg writes it, with these options for its container. Each channel has the same samples."""
+    import av
+
+    file = io.BytesIO()
+    with av.open(file, "w", format=container, options=options) as output:
+        track = output.add_stream(codec, rate=rate, layout=layout)
+        planes = np.tile(samples, (track.layout.nb_channels, 1))
+        frame = av.AudioFrame.from_ndarray(planes, format="fltp", layout=layout)
+        frame.sample_rate = rate
+        frame.pts = 0
+        output.mux([*track.encode(frame), *track.encode(None)])
+    return file.getvalue()
