@@ -112,7 +112,7 @@ class Message(Lenient):
 class NamedSchema(Lenient):
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # has no effect: a schema is always enforced
+    strict: bool | None = None  # only an explicit false lets a keyword go unenforced
     definition: dict[str, Any] = Field(alias="schema")
 
 
@@ -257,7 +257,7 @@ class InferenceBody(Selecting, SamplingParams):
     def _format_structure(self) -> list[Any]:
         """Returns the structured output that `response_format` asks for, if any."""
         if schema := self.response_format.json_schema:
-            return [{"json": schema.definition}]
+            return [{"json": schema.definition, "strict": schema.strict is not False}]
         return [{"json_object": True}] if self.response_format.type == "json_object" else []
 
     def _structures(self) -> list[Any]:

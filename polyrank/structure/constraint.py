@@ -15,13 +15,16 @@ from polyrank.errors import RequestError
 from polyrank.kernels.interface import ceil_div
 from polyrank.sandbox import Sandbox, SandboxError
 from polyrank.structure.form import AnswerFormat
-from polyrank.structure.options import MOST_GRAMMAR_CHARACTERS
+from polyrank.structure.options import MOST_GRAMMAR_CHARACTERS, MOST_OPTIONAL_PROPERTIES
 from polyrank.structure.trial import SMALL_GRAMMAR, TRIAL_SECONDS, try_compiling
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _CACHED_GRAMMARS = 64
+# What the parser may track at one place in an answer. Each optional property that may come next takes up to five.
+_ROW_ITEMS = 6 * MOST_OPTIONAL_PROPERTIES
+_ADVICE_ON_ONE_OF = ". Enable 'coerce_one_of' option to approximate oneOf with anyOf"  # no request can follow it
 
 
 class Constraint:
@@ -153,12 +156,13 @@ class Grammars:
         with self._lock:
             known = self._compiled.get(key)
         if not known:
-            # llguidance's own bounds on the work for one token come to about 15 ms, for which the batch would wait.
-            limits = LLParserLimits(verbose_errors=False)
+            # llguidance's own bounds on the work for one token come to about 20 ms, for which the batch would wait.
+            limits = LLParserLimits(max_items_in_row=_ROW_ITEMS, verbose_errors=False)
             matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
             matcher.compute_bitmask()  # builds the lexer's first states here, off the engine's thread
             if matcher.is_error():
-                raise RequestError(f"The grammar cannot be followed: {matcher.get_error()[:500]}", field)
+                cause = matcher.get_error().replace(_ADVICE_ON_ONE_OF, " unless the members exclude each other")
+                raise RequestError(f"The grammar cannot be followed: {cause[:500]}", field)
             with self._lock:
                 known = self._compiled[key] = Constraint(matcher, tokenizer)
         return known

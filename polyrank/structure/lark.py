@@ -5,12 +5,13 @@ terminal, or the first would swallow the start of the second.
 """
 
 import json
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from polyrank.structure.options import MOST_GRAMMAR_CHARACTERS, Function, StructuredOutputs
+from polyrank.structure.rewriting import rewritten
 from polyrank.structure.schema import Budget
+from polyrank.structure.trial import SMALL_GRAMMAR
 
 SpecialToken = Callable[[str], int | None]  # the token that spells this text, if a grammar can only name it by its id
 
@@ -18,7 +19,7 @@ SpecialToken = Callable[[str], int | None]  # the token that spells this text, i
 SPACED: Any = {"whitespace_pattern": r"[ \t]|\r?\n[ \t]{0,32}"}
 UNSPACED: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
-_IRREGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")  # look-around, a back-reference or a word boundary
+_MOST_TRIED_CHARACTERS = 4 * SMALL_GRAMMAR  # of a request's patterns; trying them happens outside the sandbox
 
 
 def literal(text: str) -> str:
@@ -36,7 +37,7 @@ def regex(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, use_ascii='dw')}/"
 
 
-def of_schema(schema: dict[str, Any] | str, options: Any) -> dict[str, Any]:
+def of_schema(schema: dict[str, Any], options: Any) -> dict[str, Any]:
     """Returns the grammar for a JSON schema.
 
     The schema's own `x-guidance` is overridden, as it could switch the checks off.
@@ -48,46 +49,50 @@ def of_schema(schema: dict[str, Any] | str, options: Any) -> dict[str, Any]:
     return dict(grammar)
 
 
+class _Trials:
+    """Tells which schemas of strings and numbers llguidance can compile. Past an allowance, it trusts them."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, bool] = {}
+        self._characters = 0
+
+    def compiles(self, schema: dict[str, Any]) -> bool:
+        from llguidance import LLMatcher
+
+        grammar = json.dumps({"grammars": [of_schema(schema, UNSPACED | {"lenient": True})]})
+        if grammar not in self._known:
+            self._characters += len(grammar)
+            if len(grammar) > SMALL_GRAMMAR or self._characters > _MOST_TRIED_CHARACTERS:
+                return True
+            is_error, _ = LLMatcher.validate_grammar_with_warnings(grammar)
+            self._known[grammar] = not is_error
+        return self._known[grammar]
+
+
 def of_outputs(outputs: StructuredOutputs) -> dict[str, Any]:
     from llguidance import grammar_from
 
     if outputs.regex is not None:
         return {"lark_grammar": f"start: {regex(outputs.regex)}"}
     if outputs.choice:
-        return {"lark_grammar": "start: " + " | ".join(map(literal, outputs.choice))}
+        return {"lark_grammar": _choice(outputs.choice)}
     if outputs.grammar is not None:
         return {"lark_grammar": grammar_from("grammar", outputs.grammar)}
     schema = {"type": "object"} if outputs.json_schema is None else outputs.json_schema
-    return of_schema(schema, UNSPACED if outputs.disable_any_whitespace else SPACED)
+    loaded = json.loads(schema) if isinstance(schema, str) else schema
+    if not isinstance(loaded, dict):
+        raise ValueError("the schema is not an object")
+    enforceable = rewritten(loaded, outputs.strict, Budget("structured_outputs"), _Trials().compiles)
+    spacing = UNSPACED if outputs.disable_any_whitespace else SPACED
+    return of_schema(enforceable, spacing | {"lenient": not outputs.strict})
 
 
-def arguments_schema(function: Function, forced: bool) -> dict[str, Any]:
-    """Returns the schema to which a grammar holds a function's arguments.
-
-    The function's own applies only if it is strict or the call is forced. A schema fixes the order of the keys, which a
-    model that chose to call by itself may not expect.
-    """
-    schema = (function.parameters or _NO_ARGUMENTS) if function.strict or forced else {}
-    if schema.get("type", "object") != "object":
-        raise ValueError(f"the parameters of {function.name} are not an object")
-    return {**(schema if function.strict else _without_irregular_patterns(schema)), "type": "object"}
-
-
-def _without_irregular_patterns(schema: Any) -> Any:
-    """Returns a schema without the patterns that llguidance refuses even when it is lenient."""
-    if isinstance(schema, list):
-        return list(map(_without_irregular_patterns, schema))
-    if not isinstance(schema, dict):
-        return schema
-    kept = {}
-    for key, value in schema.items():
-        if key in ("const", "enum"):
-            kept[key] = value
-        elif key == "properties" and isinstance(value, dict):
-            kept[key] = {name: _without_irregular_patterns(declared) for name, declared in value.items()}
-        elif key != "pattern" or not isinstance(value, str) or not _IRREGULAR.search(value.replace("\\\\", "")):
-            kept[key] = _without_irregular_patterns(value)
-    return kept
+def _choice(texts: Sequence[str]) -> str:
+    """The texts are one terminal. As alternatives of a rule, each would cost the parser an item."""
+    written = [text for text in texts if text]
+    if not written:
+        return "start: "
+    return f"start: CHOICE{'?' if len(written) < len(texts) else ''}\nCHOICE: {one_of(*written)}"
 
 
 class GrammarBuilder:
@@ -100,6 +105,7 @@ class GrammarBuilder:
     def __init__(self, special: SpecialToken) -> None:
         self.special = special
         self.budget = Budget()
+        self._trials = _Trials()
         self._lines = ["TEXT: /(?s:.*)/", r"BYTES: ~/[^\s\S]/"]
         self._names: dict[tuple[str, str], str] = {}
         self._subgrammars: list[dict[str, Any]] = []
@@ -140,10 +146,21 @@ class GrammarBuilder:
             self._subgrammars.append(grammar | {"name": self._names[key]})
         return f"@{self._names[key]}"
 
+    def arguments_schema(self, function: Function, forced: bool) -> dict[str, Any]:
+        """Returns the schema to which a grammar holds a function's arguments.
+
+        The function's own applies only if it is strict or the call is forced. A schema fixes the order of the keys,
+        which a model that chose to call by itself may not expect.
+        """
+        schema = (function.parameters or _NO_ARGUMENTS) if function.strict or forced else {}
+        if schema.get("type", "object") != "object":
+            raise ValueError(f"the parameters of {function.name} are not an object")
+        return rewritten(schema, bool(function.strict), self.budget, self._trials.compiles) | {"type": "object"}
+
     def json_arguments(self, function: Function, forced: bool, spacing: Any) -> str:
         """Returns the expression for a function's arguments as a JSON object."""
         options = spacing | {"lenient": not function.strict}
-        return self.subgrammar(of_schema(arguments_schema(function, forced), options))
+        return self.subgrammar(of_schema(self.arguments_schema(function, forced), options))
 
     def _tokens(self, markers: Sequence[str]) -> list[str]:
         return [f"<[{token}]>" for token in map(self.special, markers) if token is not None]

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 MOST_GRAMMAR_CHARACTERS = 1 << 20
+MOST_OPTIONAL_PROPERTIES = 512  # of one object; the parser's time for a token grows with their square
 MOST_TOOLS = 256
 NAME_PATTERN = r"^[a-zA-Z0-9_.:-]{1,128}$"  # of a function
 MOST_EARLIER_CALLS = 4096  # some templates take quadratic time in them
@@ -34,6 +35,7 @@ class StructuredOutputs(_Options):
     choice: Annotated[list[str], Field(min_length=1, max_length=1 << 16, fail_fast=True)] | None = None
     grammar: _Source | None = None  # Lark or GBNF
     disable_any_whitespace: bool = False
+    strict: bool = True  # otherwise a schema's keywords that cannot be enforced are ignored
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:

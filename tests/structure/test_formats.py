@@ -326,8 +326,8 @@ def test_a_string_s_conditions_hold(family, keywords, valid, invalid):
 
 
 @pytest.mark.parametrize("family", [*NOT_JSON, "granite"])
-def test_a_look_ahead_is_ignored_unless_the_tool_is_strict(family):
-    schema = {"properties": {"enum": {"type": "string", "pattern": r"^(?!\.)\w+$", "maxLength": 2}}}
+def test_a_look_behind_is_ignored_unless_the_tool_is_strict(family):
+    schema = {"properties": {"enum": {"type": "string", "pattern": r"^.+(?<!a)$", "maxLength": 2}}}
     form = form_of(family, [tool("get", schema)], tool_choice="required")
     assert answers.refusal(form, written(family, {"enum": ".a"})) is None
     assert answers.refusal(form, written(family, {"enum": "abc"}))

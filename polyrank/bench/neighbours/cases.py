@@ -86,6 +86,12 @@ def _optional_strings(count: int, stem: str) -> bytes:
     return schema_request({f"{stem}{number}": {"type": "string"} for number in range(count)})
 
 
+def _slow_schema(stem: str) -> bytes:
+    """Its properties are required, since too many optional ones are refused before they cost anything."""
+    properties = {f"{stem}{number}": {"type": "string"} for number in range(15_000)}
+    return schema_request({"all": {"type": "object", "properties": properties, "required": list(properties)}})
+
+
 # Requests that are costly far below the limits.
 
 
@@ -106,7 +112,7 @@ def own_tokenizer_grammar(noisy: Noisy) -> Action:
 
 @_case()
 def abandoned_schemas(noisy: Noisy) -> Action:
-    return partial(_abandoned, noisy.client, COMPLETIONS, [_optional_strings(10_000, stem) for stem in "ab"], 2)
+    return partial(_abandoned, noisy.client, COMPLETIONS, [_slow_schema(stem) for stem in "ab"], 2)
 
 
 @_case()
@@ -253,7 +259,7 @@ def largest_grammar(noisy: Noisy) -> Action:
 
 @_case()
 def slowest_grammar(noisy: Noisy) -> Action:
-    return partial(noisy.client.ask, COMPLETIONS, _optional_strings(10_000, "p"), "The grammar cannot be")
+    return partial(noisy.client.ask, COMPLETIONS, _slow_schema("p"), "The grammar cannot be")
 
 
 @_case()

@@ -17,7 +17,7 @@ ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[^ux\n])"
 _HEX = "[0-9a-fA-F]"
 _CODE_POINT = rf"[0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
 _VALID_ESCAPE = rf"\\(u({_CODE_POINT})|x{_HEX}{{2}}|[^ux\n])"
-_STRING_KEYWORDS = ("type", "minLength", "maxLength", "pattern", "format")
+_STRING_KEYWORDS = ("type", "minLength", "maxLength", "format")
 _STRING_PIECE = re.compile(rf"{ESCAPE}|[^\\]+|\\")
 _STRING_OR_WORD = re.compile(r"""(['"])((?:(?!\1)[^\\]|\\.)*+)(\1?)|True|False|None""", re.DOTALL)
 
@@ -69,7 +69,10 @@ class PythonGrammar(ValueGrammar):
         # An escape would hide a character from the schema's conditions, so only the JSON form may have them.
         plain = regex(f"[^'{banned}]*")
         single_quoted = self._builder.terminal(f'"\'" ({characters} & {plain}) "\'"')
-        return f"({single_quoted} | {self._json({name: schema[name] for name in _STRING_KEYWORDS if name in schema})})"
+        as_json = {name: schema[name] for name in _STRING_KEYWORDS if name in schema}
+        if "patterns" in schema:
+            as_json["allOf"] = [{"pattern": pattern} for pattern in schema["patterns"]]
+        return f"({single_quoted} | {self._json(as_json)})"
 
     def _member_syntax(self) -> MemberSyntax:
         return MemberSyntax(key=self._key, other_key=self._other_key, value=self._value)

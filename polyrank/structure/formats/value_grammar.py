@@ -1,14 +1,14 @@
 """Turns a JSON schema into a grammar for values in a notation other than JSON."""
 
 import json
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from polyrank.structure.lark import UNSPACED, GrammarBuilder, arguments_schema, literal, of_schema, regex
+from polyrank.structure.lark import UNSPACED, GrammarBuilder, literal, of_schema, regex
 from polyrank.structure.options import Function
+from polyrank.structure.patterns import STANDARD_FORMATS, branches
 from polyrank.structure.schema import Alternative, Schema
 
 # Templates write these as JSON or as Python does, and models follow them.
@@ -16,31 +16,6 @@ WORDS = {"true": "true", "True": "true", "false": "false", "False": "false", "nu
 COMMA = '"," " "?'
 
 _BOUNDS = ("type", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_LEAP_DAY = r"(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)-02-29"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_FORMATS = {
-    "date": f"{_DATE}|{_LEAP_DAY}",
-    "time": _TIME,
-    "date-time": f"({_DATE}|{_LEAP_DAY})T{_TIME}",
-    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "email": r"[\w%+-]+(\.[\w%+-]+)*@[a-zA-Z0-9]+([.-][a-zA-Z0-9]+)*",
-}
-_PATTERN_PIECE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)  # an escape, a class or a character
-
-
-def _branches(pattern: str) -> Iterator[list[str]]:
-    """Yields the pieces of each of a regular expression's outermost alternatives."""
-    depth = 0
-    branch: list[str] = []
-    for piece in _PATTERN_PIECE.findall(pattern):
-        depth += (piece == "(") - (piece == ")")
-        if piece == "|" and not depth:
-            yield branch
-            branch = []
-        else:
-            branch.append(piece)
-    yield branch
 
 
 def _containing(pattern: str) -> str:
@@ -49,7 +24,7 @@ def _containing(pattern: str) -> str:
     An anchor within a group is taken for the whole alternative, which can only leave texts out.
     """
     options = []
-    for pieces in _branches(pattern):
+    for pieces in branches(pattern):
         before = "" if {"^", r"\A"} & set(pieces) else "TEXT"
         after = "" if {"$", r"\z"} & set(pieces) else "TEXT"
         branch = regex(f"(?:{''.join(pieces)})")
@@ -73,7 +48,7 @@ class ValueGrammar(ABC):
 
     def __init__(self, builder: GrammarBuilder, function: Function, forced: bool) -> None:
         self._builder = builder
-        self._schema = Schema(arguments_schema(function, forced), bool(function.strict), builder.budget)
+        self._schema = Schema(builder.arguments_schema(function, forced), bool(function.strict), builder.budget)
         self._rules: dict[int, tuple[Any, str]] = {}  # by a schema's id; the schema is kept so that none reuses it
 
     @abstractmethod
@@ -128,10 +103,9 @@ class ValueGrammar(ABC):
         conditions = []
         if "minLength" in schema or "maxLength" in schema:
             conditions.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
-        if "pattern" in schema:
-            conditions.append(_containing(schema["pattern"]))
-        if schema.get("format") in _FORMATS:
-            conditions.append(regex(_FORMATS[schema["format"]]))
+        conditions += map(_containing, schema.get("patterns", ()))
+        if schema.get("format") in STANDARD_FORMATS:
+            conditions.append(regex(STANDARD_FORMATS[schema["format"]]))
         elif "format" in schema:
             self._schema.cannot_enforce(f"the format {schema['format']}")
         return self._builder.terminal(" & ".join(conditions)) if conditions else "TEXT"

@@ -250,3 +250,12 @@ def test_an_error_within_a_stream(http, client, engine, steps):
     with held(engine), client.responses.create(**body) as stream, pytest.raises(openai.APIError, match="shutting down"):
         interrupt(http)
         list(stream)
+
+
+@pytest.mark.parametrize(("strict", "status"), [(None, 400), (True, 400), (False, 200)])
+def test_only_strict_false_lets_a_keyword_go_unenforced(http, strict, status):
+    named = {"name": "set", "schema": {"type": "array", "uniqueItems": True}, "strict": strict}
+    chat = {"messages": HI, "max_tokens": 1, "response_format": {"type": "json_schema", "json_schema": named}}
+    response = {"input": HI, "max_output_tokens": 1, "text": {"format": {"type": "json_schema", **named}}}
+    assert http.post("/v1/chat/completions", json=chat).status_code == status
+    assert http.post("/v1/responses", json=response).status_code == status

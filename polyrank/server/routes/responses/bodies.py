@@ -28,7 +28,7 @@ class TextFormat(Lenient):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # has no effect: a schema is always enforced
+    strict: bool | None = None  # only an explicit false lets a keyword go unenforced
     definition: dict[str, Any] | None = Field(None, alias="schema")
 
     @model_validator(mode="after")
@@ -125,7 +125,7 @@ class ResponsesBody(TranslatedBody):
     def _structures(self) -> list[Any]:
         given = self.text.format
         own: dict[str, list[Any]] = {
-            "json_schema": [{"json": given.definition}],
+            "json_schema": [{"json": given.definition, "strict": given.strict is not False}],
             "json_object": [{"json_object": True}],
         }
         return [*super()._structures(), *own.get(given.type, ())]
