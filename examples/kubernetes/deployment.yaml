@@ -23,6 +23,7 @@ spec:
           command: [polyrank, serve]
           args:
             - Qwen/Qwen3-8B
+            - --device=cuda  # without it, a pod that cannot reach its GPU would serve from the CPU
             - --host=0.0.0.0
             - --metrics-port=9000
             - --log-format=json

@@ -143,11 +143,12 @@ def new_registry() -> CollectorRegistry:
 
 
 def _adapters(app: Starlette, queued: bool) -> list[str]:
-    """Returns the adapters of queued or of running requests. A tenant's own adapter appears as `name@tenant`."""
-    pairs = {
-        adapter for reservation in app.state.quotas if reservation.queued == queued for adapter in reservation.adapters
-    }
-    return sorted(f"{name}@{owner}" if owner else name for owner, name in pairs)[:MOST_ADAPTERS]
+    """Returns the adapters of queued or of running requests.
+
+    A gateway compares them with a request's `model`, so they are bare names, whoever owns them.
+    """
+    reservations = (reservation for reservation in app.state.quotas if reservation.queued == queued)
+    return sorted({name for reservation in reservations for _, name in reservation.adapters})[:MOST_ADAPTERS]
 
 
 async def _on_own_thread(app: Starlette, write: Callable[[], bytes]) -> bytes:

@@ -329,11 +329,18 @@ def test_the_gateway_ends_a_stream_in_its_own_protocol(path, expected):
     assert event.items() >= ({"type": "error"} | expected).items()
 
 
+def test_the_cuda_image_finds_the_driver_where_gke_mounts_it():
+    lines = (EXAMPLES.parents[1] / "docker" / "cuda.Dockerfile").read_text().splitlines()
+    environment = dict(pair.split("=") for line in lines if line.startswith("ENV ") for pair in line.split()[1:])
+    assert "/usr/local/nvidia/lib64" in environment["LD_LIBRARY_PATH"].split(":")
+
+
 def test_the_deployment_example_has_flags_that_exist():
     deployment, service = yaml.safe_load_all((EXAMPLES / "deployment.yaml").read_text())
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     arguments = parse([*container["command"][1:], *container["args"]])
     assert [each["containerPort"] for each in container["ports"]] == [arguments.port, arguments.metrics_port]
+    assert arguments.device == "cuda"
     assert service["spec"]["selector"] == deployment["spec"]["template"]["metadata"]["labels"]
 
 

@@ -153,7 +153,7 @@ def test_gateways_see_the_adapters_of_open_requests(start, lm):
             )
             gate.allow(3)
             threads.submit(client.ask, model="A")
-            eventually(lambda: info() == ["3", "A", "A@t"])
+            eventually(lambda: info() == ["3", "A", "A"])  # as each request's `model` has it
         eventually(lambda: info() == ["3", "", ""])
 
 
