@@ -9,6 +9,8 @@ from pydantic import ValidationError
 class PolyrankError(Exception):
     """The base of Polyrank's own errors. `param` names the request field at fault, where there is one."""
 
+    index: int | None = None  # of the request at fault, among those that were given together
+
     def __init__(self, message: str, param: str | None = None) -> None:
         # Both may quote JSON, whose escapes can spell half of a surrogate pair. UTF-8 cannot carry that.
         super().__init__(message.encode(errors="backslashreplace").decode())
@@ -21,6 +23,15 @@ class ConfigError(PolyrankError):
 
 class RequestError(PolyrankError):
     """The caller sent something that cannot be answered."""
+
+
+class ContextLengthError(RequestError):
+    """A prompt and its answer do not fit in the context. If known, it has at least `tokens` where `room` would fit."""
+
+    def __init__(self, message: str, param: str | None = None, tokens: int = 0, room: int = 0) -> None:
+        super().__init__(message, param)
+        self.tokens = tokens
+        self.room = room
 
 
 class AdapterError(RequestError):
@@ -70,6 +81,11 @@ class StorageError(PolyrankError):
 
 class UnreachableError(UnavailableError, StorageError):
     """The shared state cannot be reached for now."""
+
+
+def context_limit(length: int) -> str:
+    """Returns OpenAI's sentence for a prompt that is too long. Clients look for it, to shorten a chat and retry."""
+    return f"This model's maximum context length is {length} tokens"
 
 
 def describe(error: ValidationError) -> tuple[str, str | None]:

@@ -3,11 +3,12 @@
 import asyncio
 import atexit
 import copy
+import itertools
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 from anyio.from_thread import start_blocking_portal
 
@@ -29,7 +30,7 @@ from polyrank.core.request import Request, SamplingParams
 from polyrank.core.results import Result
 from polyrank.core.worker import host_limits, memory_plan, process_tuning
 from polyrank.core.worker.trace import check_trace_file
-from polyrank.errors import ConfigError, RequestError, validating_request
+from polyrank.errors import ConfigError, PolyrankError, RequestError, validating_request
 from polyrank.fairness import Hits
 from polyrank.fairness.pacing import Pacers
 from polyrank.models.checkpoint import Checkpoint
@@ -151,15 +152,42 @@ class Engine(AdapterApi, PauseApi):
         """Answer a conversation in OpenAI's form. A part may also be `{"type": "image", "image": a PIL image}`."""
         return self.batch([_request(messages=messages, adapter=adapter, **options)])[0]
 
-    def batch(self, requests: Sequence[Request]) -> list[Result]:
-        """Run requests together, under any mix of adapters. If one is refused, none runs."""
+    @overload
+    def batch(self, requests: Sequence[Request], *, return_errors: Literal[False] = False) -> list[Result]: ...
 
-        async def run() -> list[Result]:
-            generations = await self.prepare_all(requests)
-            return await asyncio.gather(*(generation.complete() for generation in generations))
+    @overload
+    def batch(self, requests: Sequence[Request], *, return_errors: bool) -> Sequence[Result | PolyrankError]: ...
+
+    def batch(self, requests: Sequence[Request], *, return_errors: bool = False) -> Sequence[Result | PolyrankError]:
+        """Run requests together, under any mix of adapters.
+
+        If one is refused, none runs, and the error names it by its `index`. With `return_errors` the others run, and
+        the error takes the place of its result.
+        """
+
+        async def outcome(index: int, prepared: Generation | PolyrankError) -> Result | PolyrankError:
+            if isinstance(prepared, PolyrankError):
+                return prepared
+            try:
+                return await prepared.complete()
+            except PolyrankError as error:
+                own = _for_request(error, index)
+                if return_errors:
+                    return own
+                raise own from error.__cause__
+
+        async def run() -> Sequence[Result | PolyrankError]:
+            prepared: Sequence[Generation | PolyrankError]
+            if return_errors:
+                self._core.check_alive()
+                prepared = [generation async for generation in self._input_processor.prepare_each(requests)]
+            else:
+                prepared = await self.prepare_all(requests)
+            return await asyncio.gather(*itertools.starmap(outcome, enumerate(prepared)))
 
         self._refresh()
-        with start_blocking_portal() as portal:  # a loop of its own, so that this works in a notebook too
+        # It has a loop of its own, so that it works in a notebook too.
+        with _naming_the_request(len(requests)), start_blocking_portal() as portal:
             return portal.call(run)
 
     def embed(self, inputs: str | Sequence[Any], adapter: str | None = None, **options: Any) -> list[list[float]]:
@@ -265,6 +293,24 @@ def _max_model_len(config: EngineConfig, checkpoint: Checkpoint) -> int:
     if length > checkpoint.longest_sequence:
         raise ConfigError(f"--max-model-len is {length}, but the model reaches only {checkpoint.longest_sequence}")
     return length
+
+
+def _for_request(error: PolyrankError, index: int) -> PolyrankError:
+    """Returns a copy of an error with a request's index. A failed step gives all its requests the same error."""
+    own = type(error).__new__(type(error), *error.args)
+    vars(own).update(vars(error), index=index)
+    own.__cause__ = error.__cause__
+    return own.with_traceback(error.__traceback__)
+
+
+@contextmanager
+def _naming_the_request(count: int) -> Iterator[None]:
+    try:
+        yield
+    except PolyrankError as error:
+        if count > 1 and error.index is not None:
+            error.args = (f"requests[{error.index}]: {error}",)
+        raise
 
 
 def _request(**options: Any) -> Request:

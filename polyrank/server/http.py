@@ -18,6 +18,7 @@ from polyrank import tracing
 from polyrank.core.engine import Engine
 from polyrank.errors import (
     ConflictError,
+    ContextLengthError,
     ForbiddenError,
     LimitError,
     NotFoundError,
@@ -194,6 +195,8 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
         param = error.param
     if status == 404 and param == "model":
         code = "model_not_found"
+    elif isinstance(error, ContextLengthError):
+        code = "context_length_exceeded"
     else:
         code = _CODES.get(status, HTTPStatus(status).name.lower())
     if status >= 500:

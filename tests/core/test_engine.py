@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file, save_file
 
-from polyrank import EngineError, NotFoundError, Request, RequestError, SamplingParams
+from polyrank import ContextLengthError, EngineError, NotFoundError, Request, RequestError, SamplingParams
 from polyrank.lora.peft.reader import AdapterReader
 from tests.support.engines import Gate, eventually, greedy, is_idle, random_prompt, together
 from tests.support.failures import ENGINE_DIED, STEP_FAILED
@@ -267,5 +267,22 @@ def test_lengths(start, lm):
     choice = engine.generate([1], logit_bias={257: 100}, min_tokens=3).choices[0]
     assert (choice.token_ids.index(257), choice.finish_reason) == (3, "stop")
     for prompt, options in [([1] * 32, {}), ([1] * 30, {"max_tokens": 3}), ("x" * 10**7, {})]:
-        with pytest.raises(RequestError, match="maximum context length"):
+        with pytest.raises(ContextLengthError, match=r"^This model's maximum context length is 32 tokens"):
             engine.generate(prompt, **options)
+
+
+def test_a_batch_names_the_request_at_fault_or_returns_errors_in_place(start, lm):
+    engine = start(lm, ["A"], max_model_len=32)
+    stuck = Request(prompt=[1], params=SamplingParams(structured_outputs={"regex": "ab"}, allowed_token_ids=[97]))
+    requests = [greedy([1, 2], "A"), greedy([1] * 40), greedy([1], "missing"), stuck, greedy([3])]
+    with pytest.raises(ContextLengthError, match=r"^requests\[1\]: This model's maximum") as refusal:
+        engine.batch(requests)
+    assert (refusal.value.index, engine.stats().prompt_tokens) == (1, 0)
+    with pytest.raises(RequestError, match=r"^requests\[1\]: .*leave no choice"):
+        engine.batch([requests[0], stuck])
+
+    first, *errors, last = engine.batch(requests, return_errors=True)
+    lm.check(first, "A")
+    lm.check(last, None)
+    kinds = [(type(error), error.index) for error in errors]
+    assert kinds == [(ContextLengthError, 1), (NotFoundError, 2), (RequestError, 3)]

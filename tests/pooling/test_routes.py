@@ -178,3 +178,12 @@ def test_a_user_keeps_its_version_in_a_split(engine, model, http):
         reply = http.post("/classify", json={"model": "split", "input": "a", "user": user}).json()
         (version, _) = preferences("split", traffic, user)
         assert reply["data"][0]["num_classes"] == {1: 1, 2: 3}[version]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"), [("/v1/embeddings", {"input": ["a", "x" * 600]}), ("/rerank", RERANK | {"query": "x" * 600})]
+)
+def test_an_input_past_the_context_has_openai_s_code_and_phrase(http, path, body):
+    error = http.post(path, json=body | {"model": "tuned"}).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert "This model's maximum context length is 512 tokens" in error["message"]

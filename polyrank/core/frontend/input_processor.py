@@ -1,7 +1,8 @@
 """Turns requests into generations that are ready to run. Whatever is wrong with a request is raised here."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Hashable, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from polyrank.core.generation import Generation
 from polyrank.core.pooling import PoolingRequest
 from polyrank.core.request import Request, SamplingParams
 from polyrank.core.scheduler import sequence
-from polyrank.errors import RequestError
+from polyrank.errors import ContextLengthError, PolyrankError, RequestError, context_limit
 from polyrank.fairness import FairExecutor
 from polyrank.fairness.pacing import Pacers
 from polyrank.lora.own_text import OwnText
@@ -119,19 +120,36 @@ class InputProcessor:
         self._pooling.close()
 
     async def prepare(self, requests: Sequence[Request]) -> list[Generation]:
-        """Returns a generation for each request.
+        """Returns a generation for each request, or raises the error of the first that is refused."""
+        generations = []
+        async with aclosing(self.prepare_each(requests)) as outcomes:
+            async for outcome in outcomes:
+                if isinstance(outcome, PolyrankError):
+                    try:
+                        raise outcome
+                    finally:
+                        del outcome  # its traceback holds this frame
+                generations.append(outcome)
+        return generations
+
+    async def prepare_each(self, requests: Sequence[Request]) -> AsyncGenerator[Generation | PolyrankError, None]:
+        """Yields a generation for each request, or the error that refuses it.
 
         One user's requests for the same adapters get the same weights, even if a name is replaced meanwhile.
         """
-        choices = [
-            (self._adapters.choice(request), self._tenants.get(request.tenant).id, request.user) for request in requests
-        ]
-        selections = {choice: await self._adapters.select(*choice) for choice in dict.fromkeys(choices)}
+        selections: dict[Hashable, Selection] = {}
         known_rules: _KnownRules = {}
-        return [
-            await self._prepare(request, selections[choice], known_rules)
-            for request, choice in zip(requests, choices, strict=True)
-        ]
+        for index, request in enumerate(requests):
+            try:
+                choice = self._adapters.choice(request), self._tenants.get(request.tenant).id, request.user
+                if choice not in selections:
+                    selections[choice] = await self._adapters.select(*choice)
+                yield await self._prepare(request, selections[choice], known_rules)
+            except PolyrankError as error:
+                if isinstance(error, ContextLengthError):
+                    error.args = (f"{context_limit(self._length)} (--max-model-len). {error}",)
+                error.index = index
+                yield error
 
     async def prepare_pooling(self, request: PoolingRequest) -> Pooling:
         choice = self._adapters.choice(Request(adapter=request.adapter, adapters=request.adapters))
@@ -186,7 +204,7 @@ class InputProcessor:
         reserved = params.max_tokens or max(1, params.min_tokens)
         if reserved >= self._length:
             field = "max_tokens" if params.max_tokens else "min_tokens"
-            raise RequestError(f"{field} leaves no room in the maximum context length of {self._length}", field)
+            raise ContextLengthError(f"{field} leaves no room for a prompt", field)
         return self._length - reserved
 
     def _scope(self, request: Request | PoolingRequest, selection: Selection) -> Scope:

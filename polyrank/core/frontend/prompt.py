@@ -18,7 +18,7 @@ from polyrank.core.frontend.masking import Conversation, Mask, Rendering, render
 from polyrank.core.frontend.text_profile import TextProfile
 from polyrank.core.frontend.truncation import Truncation
 from polyrank.core.request import Request
-from polyrank.errors import ConfigError, RequestError
+from polyrank.errors import ConfigError, ContextLengthError, RequestError
 from polyrank.fairness import FairExecutor
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.targets import projector_of, tower_of
@@ -46,6 +46,10 @@ def check_tokens(tokens: Sequence[int], field: str, vocabulary: int) -> None:
     for token in min(tokens, default=0), max(tokens, default=0):
         if not 0 <= token < vocabulary:
             raise RequestError(f"{field} has token {token}, outside the model's {vocabulary} tokens", field)
+
+
+def _too_long(problem: str, field: str, tokens: int, room: int) -> ContextLengthError:
+    return ContextLengthError(f"{problem}, but there is room for {room} before the answer", field, tokens, room)
 
 
 def _check_no_bypass(part: MediaPart, plan: AdapterPlan) -> None:
@@ -153,12 +157,10 @@ class PromptBuilder:
             items.append(MediaItem(name, digest, positions, item.data, variant=variant, shares=part.modality.shares))
             tokens += [*item.tokens, *after]
         self._check_length(len(tokens), rendered.longest, rendered.request)
-        if len(tokens) + extra_positions(items) > rendered.longest:
-            raise RequestError(
-                f"The prompt's videos last so long that it takes {len(tokens) + extra_positions(items):,} positions, "
-                f"but the model's maximum context length (--max-model-len) leaves room for {rendered.longest:,}",
-                "messages",
-            )
+        length = len(tokens) + extra_positions(items)
+        if length > rendered.longest:
+            problem = f"The prompt's videos last so long that it takes {length:,} positions"
+            raise _too_long(problem, "messages", length, rendered.longest)
         if not tokens:
             raise RequestError("The prompt is empty", "prompt")
         return tokens, tuple(items)
@@ -333,11 +335,8 @@ class PromptBuilder:
     @staticmethod
     def _check_length(at_least: int, longest: int, request: Request) -> None:
         if at_least > longest:
-            raise RequestError(
-                f"The prompt has at least {at_least} tokens, but the model's maximum context length "
-                f"(--max-model-len) leaves room for {longest} before the answer",
-                "prompt" if request.messages is None else "messages",
-            )
+            field = "prompt" if request.messages is None else "messages"
+            raise _too_long(f"The prompt has at least {at_least} tokens", field, at_least, longest)
 
     async def _load_all(self, rendered: RenderedPrompt, scope: Scope) -> list[tuple[bytes, Processed]]:
         """Fetches several items at once, but processes them in order, since a cache key covers the items before."""
@@ -359,11 +358,8 @@ class PromptBuilder:
                 prefix.update(digest)
                 length += len(item.tokens)
                 if length > rendered.longest:
-                    raise RequestError(
-                        f"The {part.modality.name} at {part.path} brings the prompt's media to {length:,} tokens, but "
-                        f"the model's maximum context length (--max-model-len) leaves room for {rendered.longest:,}",
-                        part.path,
-                    )
+                    problem = f"The {part.modality.name} at {part.path} brings the prompt's media to {length:,} tokens"
+                    raise _too_long(problem, part.path, length, rendered.longest)
         finally:
             for fetch in fetches:
                 fetch.cancel()

@@ -9,7 +9,7 @@ from polyrank.core.frontend.masking import Conversation, Mask, render_conversati
 from polyrank.core.frontend.text_profile import TextProfile
 from polyrank.core.frontend.tokenizer import Tokenizer
 from polyrank.core.pooling import PoolingInput, PoolingRequest
-from polyrank.errors import RequestError
+from polyrank.errors import ContextLengthError, RequestError, context_limit
 from polyrank.models.pooling.settings import PoolingSettings
 from polyrank.structure.style import masked_message
 
@@ -213,8 +213,8 @@ class InputTokenizer:
         if self._longest <= fixed:
             raise RequestError(f"truncate_prompt_tokens leaves no room beside its {fixed} special tokens")
 
-    def _too_long(self, size: str) -> RequestError:
-        return RequestError(
-            f"it has {size}, but the model's maximum context length (--max-model-len) is {self._longest:,} tokens. "
+    def _too_long(self, size: str) -> ContextLengthError:
+        return ContextLengthError(
+            f"it has {size}. {context_limit(self._longest)} (--max-model-len). "
             "Shorten it, or set truncate_prompt_tokens to -1"
         )

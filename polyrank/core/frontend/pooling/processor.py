@@ -103,7 +103,9 @@ class PoolingProcessor:
                 tokenised = tokenizer.tokenise(given, prompt)
                 check_tokens(tokenised.tokens, "it", vocabulary)
             except RequestError as error:
-                raise RequestError(f"Input {index} was refused: {error}", "input") from error
+                error.args = (f"Input {index} was refused: {error}",)
+                error.param = "input"
+                raise
             tokens = tokenised.tokens
             pool = self._pool(tokenised, settings, classifier)
             sequence = Sequence(tokens, _NO_SAMPLING, 1, plan=plan.triggered_by(tokens), scope=scope, pool=pool)

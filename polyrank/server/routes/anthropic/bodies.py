@@ -1,13 +1,14 @@
 """The bodies of Anthropic's requests, and their translation into chat requests."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from polyrank.core.request import Request
-from polyrank.errors import RequestError
+from polyrank.errors import ContextLengthError, RequestError
 from polyrank.server.fields import Lenient
 from polyrank.server.schemas import MOST_MESSAGES, Effort, Items
 from polyrank.server.translation import ByType, Conversation, Json, Placed, TranslatedBody, text_part
@@ -211,6 +212,16 @@ class CountTokensBody(TranslatedBody, Cacheable):
             fit_max_tokens=True,
         )
         return [request]
+
+    @contextmanager
+    def naming_own_fields(self) -> Iterator[None]:
+        try:
+            with super().naming_own_fields():
+                yield
+        except ContextLengthError as error:  # Anthropic's errors have no code, so its clients look for these words
+            figures = f": {error.tokens} tokens > {error.room} maximum" if error.tokens else ""
+            error.args = (f"prompt is too long{figures}. {error}",)
+            raise
 
     def _structures(self) -> list[Any]:
         formats = filter(None, (self.output_config.format, self.output_format))
