@@ -29,6 +29,7 @@ _PNG_PALETTE = 3
 
 _JPEG_SIGNATURE = b"\xff\xd8\xff"
 _JPEG_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # a marker that has a length, and that length
+_MOST_STRAY_BYTES = 1 << 20  # between two segments. The search past them holds the GIL
 _JPEG_START_OF_SCAN = 0xDA
 _JPEG_METADATA = (*range(0xE0, 0xF0), 0xFE)  # the application segments, and comments
 _JPEG_COLOUR_SEGMENTS = {0xE0: (b"JFIF\0", 14), 0xEE: (b"Adobe", 12)}  # their names and least sizes
@@ -117,7 +118,7 @@ def _split_jpeg(content: bytes) -> tuple[bytes, Info]:
     info: Info = {}
     end = 2
     for _ in checked(itertools.count()):
-        segment = _JPEG_SEGMENT.search(content, end)  # like libjpeg, this skips stray bytes
+        segment = _JPEG_SEGMENT.search(content, end, end + _MOST_STRAY_BYTES)
         if not segment:
             break
         (marker,) = segment[1]
