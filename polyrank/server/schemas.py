@@ -90,7 +90,6 @@ class Message(Lenient):
     # LiteLLM adds these to a reply. All that they hold of ours is the reasoning again.
     provider_specific_fields: Any = None
     thinking_blocks: Any = None
-    reasoning_items: Any = None
 
     @model_validator(mode="before")
     @classmethod

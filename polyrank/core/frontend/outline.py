@@ -61,7 +61,7 @@ class Outline:
             ]
         return outlined
 
-    def _content(self, content: str | Sequence[Any], path: str) -> str | list[Any]:
+    def _content(self, content: str | list[Any], path: str) -> str | list[Any]:
         if isinstance(content, str):
             return self._text(content, path)
         return [

@@ -118,8 +118,8 @@ class TemplateProbe:
         """
         found = self._findings.of(self._identity, self._find_forms)
         forms: dict[str, Sequence[ContentForm]] = {}
-        for role, taken in found.items():
-            taken = taken or forms.get("user", unclear)
+        for role in found:
+            taken = found[role] or forms.get("user", unclear)
             forms[role] = [preferred] if preferred and (preferred in taken or (forced and role == "user")) else taken
         return forms
 
