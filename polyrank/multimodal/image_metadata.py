@@ -1,7 +1,7 @@
 """Separates an image file's metadata from its pixels, and reads the orientation from it.
 
-Pillow refuses a whole PNG or JPEG file over one record that it cannot parse, where a viewer skips the record. So it is
-given only the records that its decoder needs.
+Pillow refuses a whole PNG, JPEG or AVIF file over one record that it cannot parse, where a viewer skips the record. So
+it is given only the records that its decoder needs.
 """
 
 import io
@@ -35,6 +35,9 @@ _JPEG_METADATA = (*range(0xE0, 0xF0), 0xFE)  # the application segments, and com
 _JPEG_COLOUR_SEGMENTS = {0xE0: (b"JFIF\0", 14), 0xEE: (b"Adobe", 12)}  # their names and least sizes
 _JPEG_ORIENTATION_SEGMENTS = {"exif": b"Exif\0\0", "xmp": b"http://ns.adobe.com/xap/1.0/\0"}
 
+_AVIF_EXIF_ITEM = re.compile(rb"(infe\x02.{7})Exif", re.DOTALL)  # its entry in the list of items, up to its type
+_AVIF_HEADER_BYTES = 1 << 16
+
 
 def split(content: bytes) -> tuple[bytes, Info]:
     """Returns a file without its metadata, and what that said of orientation and transparency.
@@ -45,6 +48,8 @@ def split(content: bytes) -> tuple[bytes, Info]:
         return _split_png(content)
     if content.startswith(_JPEG_SIGNATURE):
         return _split_jpeg(content)
+    if content[4:8] == b"ftyp":  # AVIF keeps its orientation elsewhere, and an item of an unknown type is skipped
+        return _AVIF_EXIF_ITEM.sub(rb"\1skip", content[:_AVIF_HEADER_BYTES], 1) + content[_AVIF_HEADER_BYTES:], {}
     return content, {}
 
 

@@ -159,3 +159,11 @@ def test_a_tiff_is_turned_once_and_a_caller_s_image_is_left_alone():
     assert np.array_equal(as_seen(encoded(X, "TIFF", exif=exif_turned())), np.rot90(X, -1))
     own = Image.open(io.BytesIO(encoded(X, exif=exif_turned())))
     assert as_seen(own).size == as_seen(own).size == own.size[::-1]
+
+
+def test_an_avif_keeps_its_orientation_without_its_exif():
+    exif = Image.Exif()
+    exif.update({ExifTags.Base.Orientation: 6, ExifTags.Base.Make: "Camera"})
+    content = encoded(X, "AVIF", exif=exif.tobytes())
+    assert b"MM\0*" in content
+    assert np.array_equal(as_seen(content.replace(b"MM\0*", b"????")), np.rot90(plainly(content), -1))
