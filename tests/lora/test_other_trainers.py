@@ -56,6 +56,7 @@ def test_a_trainer_s_bookkeeping_changes_nothing(engine, lm, folder, fields):
         ({"peft_type": "LORA", "lora_parameters": {"rank": 8}}, WEIGHTS, "an MLX adapter"),
         ({"rank": 8, "alpha": 0.1}, "adapters.safetensors", "an MLX adapter"),
         ({"peft_type": "LORA", "swift_type": "LORA"}, WEIGHTS, "ms-swift's own format"),
+        ({"model_type": "llama", "hidden_size": 64}, WEIGHTS, "a model's config, not an adapter's"),
         ({"peft_type": "LORA", "enable_lora": [True, False, True]}, WEIGHTS, "MergedLinear"),
         ({"peft_type": "LORA"}, f"{WEIGHTS}.index.json", "in shards"),
     ],

@@ -103,6 +103,8 @@ def other_format(fields: Mapping[str, Any]) -> str | None:
         )
     if fields.get("swift_type"):
         return "This adapter is in ms-swift's own format, not PEFT's. Convert it with Swift.save_to_peft_format"
+    if "model_type" in fields and "peft_type" not in fields:
+        return "This is a model's config, not an adapter's. Take the one in a checkpoint folder of the same run"
     return None
 
 
