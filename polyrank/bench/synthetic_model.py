@@ -190,7 +190,7 @@ class SyntheticModel:
                 output=_GREEDY,
             )
             chunks.append(chunk)
-        return SchedulerOutput(chunks=chunks, sequences=set(range(len(sequences))))
+        return SchedulerOutput(chunks=chunks)
 
     def batch(self, step: SchedulerOutput, lora_tile_rows: int) -> Batch:
         """Returns the device's view of a step, for calling single kernels."""

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import pickle
 import re
 import signal
 import socket
@@ -16,9 +15,8 @@ import torch
 
 from polyrank import ConfigError, Engine, Request, RequestError, SamplingParams
 from polyrank.cli.serve import with_engine_process
-from polyrank.core.engine_core import messages, process_client
+from polyrank.core.engine_core import process_client
 from polyrank.core.engine_core.channel import Channel, encode
-from polyrank.core.scheduler.output import EngineOutput, Token
 from polyrank.core.scheduler.watchdog import Watchdog
 from polyrank.errors import UnavailableError
 from polyrank.lora.layout import Layout
@@ -228,14 +226,6 @@ def test_tensors_keep_their_values_and_send_no_more_than_them():
     with pytest.raises(EOFError):
         far.receive()
     far.close()
-
-
-def test_only_outputs_that_are_one_more_token_go_as_integers():
-    outputs = [EngineOutput(1, (Token(5),), None), EngineOutput(2, (Token(6),), None, 7)]
-    outputs += [EngineOutput(3, (Token(7, -1.0),), None), EngineOutput(4, (Token(8), Token(9)), None)]
-    outputs += [EngineOutput(5, (Token(9),), "stop")]
-    step = pickle.loads(pickle.dumps(messages.StepOutputs.of(outputs, first={2})))
-    assert (step.sequences, step.expanded()) == ([1], outputs)
 
 
 @pytest.mark.parametrize(

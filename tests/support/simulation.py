@@ -11,7 +11,7 @@ import pytest
 from polyrank.core.kv_cache.groups import NULL_PAGE
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.limits import SchedulerLimits
-from polyrank.core.scheduler.output import LAST_SAMPLED, Drop, Encode, Project, Supply, Token
+from polyrank.core.scheduler.output import LAST_SAMPLED, Drop, Encode, Project, RunnerOutput, Supply, Token
 from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.lora.adapter import Adapter, Manifest
@@ -106,6 +106,14 @@ def naive_answer(sequence, limits):
     return tokens[sequence.prompt_length :]
 
 
+def runner_output(step, result):
+    """As from a real runner, a decode's one token goes as integers."""
+    with_chunks = {chunk.sequence for chunk in step.chunks}
+    plain = [number for number, tokens in result.items() if len(tokens) == 1 and number not in with_chunks]
+    others = {number: tokens for number, tokens in result.items() if number not in plain}
+    return RunnerOutput(plain, [result[number][0].id for number in plain], others)
+
+
 class Simulation:
     def __init__(self, limits, depth=1, speculation=None):
         self.limits, self.depth, self.speculation = limits, depth, speculation
@@ -149,8 +157,9 @@ class Simulation:
                 self.encoded.clear()
                 self.copying.clear()
                 self.errors |= {progress.sequence for progress in self.scheduler.recover(done, "poison")}
-            for progress in self.scheduler.commit(done, result) if result is not None else []:
-                self.answers[progress.sequence] += [token.id for token in progress.tokens]
+            else:
+                for progress in self.scheduler.commit(done, runner_output(done, result)).expanded():
+                    self.answers[progress.sequence] += [token.id for token in progress.tokens]
         self.scheduler.check()
         return step
 

@@ -16,7 +16,7 @@ from polyrank.bench.cluster.zipf import Fleet, Tally, figures
 from polyrank.cluster.affinity import keys_of
 from polyrank.cluster.policy import POLICIES
 from polyrank.core.scheduler.limits import SchedulerLimits
-from polyrank.core.scheduler.output import SchedulerOutput, Token
+from polyrank.core.scheduler.output import RunnerOutput, SchedulerOutput
 from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.errors import ConfigError
@@ -24,7 +24,6 @@ from polyrank.kernels.interface import PAGE_TOKENS
 from polyrank.lora.plan import AdapterPlan
 from polyrank.tenants.scope import Scope
 
-_SAMPLED = (Token(1),)
 _SCOPE = Scope()
 _NO_WEIGHTS: Any = None
 
@@ -128,8 +127,8 @@ class _Simulation:
             self._at(self.now + self._costs.of(step, replica.scheduler), partial(self._commit, replica, step))
 
     def _commit(self, replica: _Replica, step: SchedulerOutput) -> None:
-        sampling = step.sequences.difference(chunk.sequence for chunk in step.chunks if not chunk.sample)
-        for output in replica.scheduler.commit(step, dict.fromkeys(sampling, _SAMPLED)):
+        outputs = replica.scheduler.commit(step, RunnerOutput.repeating(step, token=1))
+        for output in outputs.others:  # which has each sequence's first and last
             if output.sequence in self._unanswered:
                 self._unanswered.remove(output.sequence)
                 self.first_tokens.append(self.now - self._arrivals[output.sequence])

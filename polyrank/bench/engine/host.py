@@ -19,10 +19,9 @@ from polyrank.bench.serving.client import BenchError, Report
 from polyrank.bench.synthetic_model import RandomWeights, random_lora_weights, random_model
 from polyrank.core.engine import tune_interpreter
 from polyrank.core.engine_core.channel import encode
-from polyrank.core.engine_core.messages import StepOutputs
 from polyrank.core.scheduler.limits import SchedulerLimits
 from polyrank.core.scheduler.loop import EngineLoop
-from polyrank.core.scheduler.output import EngineOutput, RunnerOutput, SchedulerOutput
+from polyrank.core.scheduler.output import RunnerOutput, SchedulerOutput, StepOutputs
 from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.worker.model_runner import ModelRunner
 from polyrank.kernels.cuda import TOKEN_BUCKETS, decode_bucket
@@ -75,8 +74,8 @@ class _Timed(ModelRunner):
 class _Encoder:
     """Encodes each step's outputs as for the front end's process, and drops them: reading them is not engine work."""
 
-    def deliver(self, outputs: list[EngineOutput]) -> None:
-        encode(StepOutputs.of(outputs, first=()))
+    def deliver(self, outputs: StepOutputs) -> None:
+        encode(outputs)
 
     def fail_all(self, reason: str) -> None:
         pass
@@ -118,7 +117,7 @@ def _run(case: Case) -> dict[str, float]:
     def on_launch(step: SchedulerOutput) -> None:
         if done.is_set():
             return
-        launches.append(_Launch(time.thread_time(), len(step.sequences), scheduler.counts.prompt_tokens))
+        launches.append(_Launch(time.thread_time(), len(step.batch_slots), scheduler.counts.prompt_tokens))
         for _ in range(min(len(later), case.batch + case.queue - len(scheduler.running) - len(scheduler.waiting))):
             loop.submit([later.popleft()])
         if len(launches) > filling + case.steps:

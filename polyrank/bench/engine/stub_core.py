@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from polyrank.core.engine_core import process_main
 from polyrank.core.engine_core.core import CoreInfo, EngineCore
 from polyrank.core.engine_core.operations import Operations
-from polyrank.core.scheduler.output import RunnerOutput, SchedulerOutput, Token
+from polyrank.core.scheduler.output import RunnerOutput, SchedulerOutput
 
 
 class _Device(Operations):
@@ -23,9 +23,7 @@ class _Device(Operations):
 
     def launch(self, step: SchedulerOutput) -> Callable[[], RunnerOutput]:
         self._steps += 1
-        token = Token(ord("a") + self._steps % 26)
-        prefilling = {chunk.sequence for chunk in step.chunks if not chunk.sample}
-        sampled: dict[Any, tuple[Token]] = dict.fromkeys(step.sequences - prefilling, (token,))
+        sampled = RunnerOutput.repeating(step, ord("a") + self._steps % 26)
         time.sleep(max(0.0, self._last_end + self._step_seconds - time.monotonic()))
         self._last_end = time.monotonic()
         return lambda: sampled

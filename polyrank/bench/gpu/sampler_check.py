@@ -41,8 +41,8 @@ def _sample(kernels: Kernels, logits: Tensor) -> list[Token]:
         staging = StagingBuffer()
         sampling = sampler.prepare(staging, np.arange(_ROWS), {} if step else samples)
         staging.send(kernels.device)
-        wait = sampler.sample(logits.to(kernels.device, copy=True), sampling, staging)
-        tokens += [sampled[0] if sampled else Token(-1) for sampled in wait()]
+        sampled = sampler.sample(logits.to(kernels.device, copy=True), sampling, staging)()
+        tokens += [own[0] if own else Token(-1) for own in map(sampled.of, range(_ROWS))]
     return tokens
 
 

@@ -102,7 +102,7 @@ class RankRunner(ModelRunner):
         if not self._placement.first:
             self._groups.receive(self._residual(prepared))
         elif len(prepared.rows.pending) and self._placement.stages > 1:
-            self.sampler.remember(prepared.step.decode_slots, prepared.step.decode_tokens)
+            self.sampler.remember(prepared.step.decode_slots.tolist(), prepared.step.decode_tokens)
             super()._receive_inputs(prepared)
         elif len(prepared.rows.pending):  # only the driver's device has them yet
             super()._receive_inputs(prepared)
@@ -143,7 +143,7 @@ class WorkerRunner(RankRunner):
                 list(self._compute_prompt_logits(row, chunk, chunk.output))
         for row, chunk in rows_for_label_tokens(prepared.rows.chunks) if self._placement.last else ():
             self._logits_of_row(row, chunk)
-        return dict
+        return partial(RunnerOutput, (), (), {})
 
 
 class DriverRunner(RankRunner):

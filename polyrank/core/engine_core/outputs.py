@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from polyrank import tracing
-from polyrank.core.scheduler.output import EngineOutput
+from polyrank.core.scheduler.output import EngineOutput, StepOutputs
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,11 @@ class OutputRouter:
     def forget(self, sequence: int) -> None:
         self._sinks.pop(sequence, None)
 
-    def deliver(self, outputs: list[EngineOutput]) -> None:
+    def deliver(self, outputs: StepOutputs) -> None:
         """Hands outputs to their requests, and wakes each event loop once for all of them."""
         by_loop: defaultdict[asyncio.AbstractEventLoop, list[OutputSink]] = defaultdict(list)
         sinks = self._sinks
-        for output in outputs:
+        for output in outputs.expanded():
             sink = sinks.pop(output.sequence, None) if output.finish else sinks.get(output.sequence)
             if sink:
                 sink.waiting.append(output)
@@ -71,4 +71,5 @@ class OutputRouter:
 
     def fail_all(self, reason: str) -> None:
         """Sends every open request the error. Each caller then aborts its own sequences."""
-        self.deliver([EngineOutput(number, [], None, error=reason) for number in self._sinks.copy()])
+        errors = [EngineOutput(number, [], None, error=reason) for number in self._sinks.copy()]
+        self.deliver(StepOutputs([], [], errors))

@@ -22,9 +22,9 @@ from polyrank.core.distributed import workers
 from polyrank.core.engine_core.channel import Channel, Outbox
 from polyrank.core.engine_core.client import CoreClient
 from polyrank.core.engine_core.core import CoreInfo, CoreStats
-from polyrank.core.engine_core.messages import Call, Handle, StepOutputs
+from polyrank.core.engine_core.messages import Call, Handle
 from polyrank.core.engine_core.outputs import OutputSink
-from polyrank.core.scheduler.output import Token
+from polyrank.core.scheduler.output import StepOutputs, Token
 from polyrank.core.scheduler.sequence import Report, Sequence
 from polyrank.core.scheduler.watchdog import Watchdog
 from polyrank.core.worker.trace import save_trace
@@ -230,7 +230,7 @@ class ProcessClient(CoreClient):
         for output in outputs.others:
             if output.finish:
                 self._submitted.pop(output.sequence, None)
-        self.outputs.deliver(outputs.expanded())
+        self.outputs.deliver(outputs)
 
     def _on_status(self, problem: str | None, stats: CoreStats) -> None:
         self._core_problem = problem

@@ -29,7 +29,7 @@ from polyrank.core.config import EngineConfig
 from polyrank.core.engine_core import messages
 from polyrank.core.engine_core.channel import Channel, encode
 from polyrank.core.engine_core.core import CoreInfo, CoreStats, EngineCore
-from polyrank.core.scheduler.output import EngineOutput
+from polyrank.core.scheduler.output import StepOutputs
 from polyrank.core.scheduler.sequence import Report, Sequence
 from polyrank.core.worker import process_tuning
 from polyrank.errors import EngineError, PolyrankError
@@ -155,14 +155,13 @@ class CoreServer:
 
     # The engine loop's `Listener`.
 
-    def deliver(self, outputs: list[EngineOutput]) -> None:
+    def deliver(self, outputs: StepOutputs) -> None:
         if self._scores_sent:
             self._send_scores()
-        if not outputs:
+        if not (outputs.sequences or outputs.others):
             return
-        step = messages.StepOutputs.of(outputs, self._reports)
-        reports = {output.sequence: self._reports.pop(output.sequence, None) for output in step.others}
-        self._send("outputs", step, {number: report.started for number, report in reports.items() if report})
+        reports = {output.sequence: self._reports.pop(output.sequence, None) for output in outputs.others}
+        self._send("outputs", outputs, {number: report.started for number, report in reports.items() if report})
 
     def _send_scores(self) -> None:
         """They go step by step, since pickling all of a long prompt's would hold the GIL for a second."""

@@ -209,9 +209,8 @@ class Admission:
         stop = (cached_tokens // page + 1) * page
         if stop > len(keys) or not limits.prefix_caching:
             return None
-        for other in self._scheduler.running.values():
-            state = other.state
-            if state.computed_tokens >= stop or state.keys[0] != keys[0] or other.finish:
+        for other in self._scheduler.running_with(self._scheduler.progress.short_of(stop)):
+            if other.state.keys[0] != keys[0] or other.finish:
                 continue
             theirs = other.cache_keys()
             if theirs[:stop] != keys[:stop]:
@@ -239,21 +238,24 @@ class Admission:
         for start, plan in sequence.plan.phases():
             embedding_head_lora = any(adapter.manifest.extras for adapter in plan.adapters)
             phases.append(AdapterPhase(start, scheduler.adapters.stack(plan), embedding_head_lora))
+        batch_slot = scheduler.free_batch_slots.pop()
         sequence.state = RunningState(
-            batch_slot=scheduler.free_batch_slots.pop(),
+            batch_slot=batch_slot,
+            counters=scheduler.progress.counters(batch_slot),
             service=scheduler.waiting.all.services[sequence.scope.tenant],
             weight=sequence.scope.weight,
             block_table=table,
             phases=phases,
             rope_offset=scheduler.limits.rope_offset(len(keys)),
             keys=keys,
-            computed_tokens=match.tokens,
             snapshots_due=snapshots_due,
         )
+        sequence.state.computed_tokens = match.tokens
+        sequence.state.length = len(sequence.tokens)
         if match.snapshot:
-            self._builder.step.restores.append(StateCopy(sequence.state.batch_slot, match.snapshot.pages))
+            self._builder.step.restores.append(StateCopy(batch_slot, match.snapshot.pages))
         scheduler.start(sequence)
-        self._builder.step.sequences.add(sequence.id)
+        self._builder.step.other_sequences.add(sequence.id)
         self._builder.written_tokens[sequence.id] = 0  # this step may yet have to copy or compute its cached prefix
         self._builder.add_chunk(sequence, self._builder.token_budget)
         scheduler.waiting.remove_started(sequence)

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from polyrank import tracing
-from polyrank.core.scheduler.output import EngineOutput, RunnerOutput, SchedulerOutput
+from polyrank.core.scheduler.output import EngineOutput, RunnerOutput, SchedulerOutput, StepOutputs
 from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.core.scheduler.watchdog import Watchdog, log_stacks
@@ -52,7 +52,7 @@ class StepTrace(Protocol):
 class Listener(Protocol):
     """Whoever takes the loop's outputs to the requests."""
 
-    def deliver(self, outputs: list[EngineOutput]) -> None:
+    def deliver(self, outputs: StepOutputs) -> None:
         """Takes the outputs of one step, on the engine's thread."""
 
     def fail_all(self, reason: str) -> None:
@@ -144,7 +144,7 @@ class EngineLoop:
         numbers = list(self._open)
         for number in numbers:
             self._abort(number)
-        self._listener.deliver([EngineOutput(number, [], "abort", error=reason) for number in numbers])
+        self._deliver_errors([EngineOutput(number, [], "abort", error=reason) for number in numbers])
 
     def _stop(self, reason: str) -> None:
         with self._lock:
@@ -241,7 +241,8 @@ class EngineLoop:
 
     def _fail_load(self, digest: str, error: BaseException) -> None:
         logger.error("An adapter could not be copied to the device", exc_info=error)
-        self._deliver(self.scheduler.fail_load(digest, f"An adapter could not be copied to the device: {error!r}"))
+        reason = f"An adapter could not be copied to the device: {error!r}"
+        self._deliver_errors(self.scheduler.fail_load(digest, reason))
 
     def _step(self) -> bool:
         """Launches a step, commits one, or both. Returns False if nothing can happen until the next message."""
@@ -291,12 +292,15 @@ class EngineLoop:
             logger.error("A step of %d sequences failed", len(step.sequences), exc_info=error)
         self._in_flight.clear()
         self.runner.reset()
-        self._deliver(self.scheduler.recover(step, f"The engine failed on this request: {error!r}"))
+        self._deliver_errors(self.scheduler.recover(step, f"The engine failed on this request: {error!r}"))
 
-    def _deliver(self, outputs: list[EngineOutput]) -> None:
-        for index, output in enumerate(outputs):
+    def _deliver_errors(self, errors: list[EngineOutput]) -> None:
+        self._deliver(StepOutputs([], [], errors))
+
+    def _deliver(self, outputs: StepOutputs) -> None:
+        for index, output in enumerate(outputs.others):
             if output.finish:
                 sequence = self._open.pop(output.sequence, None)
                 if output.error and sequence and sequence.constraint and sequence.constraint.error:
-                    outputs[index] = output._replace(finish="grammar_error", error=sequence.constraint.error)
+                    outputs.others[index] = output._replace(finish="grammar_error", error=sequence.constraint.error)
         self._listener.deliver(outputs)

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from polyrank.core.request import SamplingParams
@@ -19,6 +20,8 @@ LAST_SAMPLED = -1
 
 Finish = Literal["stop", "length", "abort", "error", "grammar_error"]
 
+_new_tuple = tuple.__new__  # makes a named tuple in half the time of its constructor
+
 
 class Token(NamedTuple):
     """A token with its log-probability and its best alternatives, if those were asked for.
@@ -30,6 +33,12 @@ class Token(NamedTuple):
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
     rank: int | None = None  # of a prompt's token: one more than the number of likelier tokens
+
+
+@cache
+def only_token(token: int) -> tuple[Token]:
+    """A sequence's result that is one token without log-probabilities."""
+    return (Token(token),)
 
 
 @dataclass(slots=True)
@@ -153,12 +162,18 @@ class SchedulerOutput:
     copies: list[tuple[int, int]] = field(default_factory=list)  # KV pages, source and destination: all at once
     chunks: list[Chunk] = field(default_factory=list)
     # For a sequence that is only decoding, the runner gets just its batch slot, and a block table if that has grown.
-    decode_slots: list[int] = field(default_factory=list)
+    decode_slots: "array[int]" = field(default_factory=partial(array, "q"))
     block_tables: dict[int, "array[int]"] = field(default_factory=dict)  # by batch slot
     decode_tokens: list[int] = field(default_factory=list)  # only in a pipeline, whose first stage samples none
-    sequences: set[int] = field(default_factory=set)  # all that the step does anything for
+    decodes: list[int] = field(default_factory=list)  # the sequences in `decode_slots`
+    other_sequences: set[int] = field(default_factory=set)  # that the step does anything for
+    batch_slots: "array[int]" = field(default_factory=partial(array, "q"))  # of both kinds
     drafts: dict[int, list[int]] = field(default_factory=dict)  # by sequence
     has_prompts: bool = False  # it computes a part of a prompt, or encodes media
+
+    @property
+    def sequences(self) -> set[int]:
+        return self.other_sequences.union(self.decodes)
 
 
 class Scored(NamedTuple):
@@ -169,7 +184,21 @@ class Scored(NamedTuple):
 
 # By sequence, a token for each `Sample`, up to the first whose logits were not finite. By `Scored`, the scored tokens,
 # or the floats of a pooled vector, which has none if they were not finite.
-RunnerOutput = Mapping[int | Scored, Sequence[Any]]
+Results = Mapping[int | Scored, Sequence[Any]]
+
+
+class RunnerOutput(NamedTuple):
+    """The result of a step. A decode that gave one token and nothing else may be two integers; a chunk never is."""
+
+    sequences: Sequence[int]
+    tokens: Sequence[int]
+    others: Results
+
+    @classmethod
+    def repeating(cls, step: SchedulerOutput, token: int) -> "RunnerOutput":
+        """What a device would give that samples nothing but this token. It is for stubs and simulations."""
+        sampling = [chunk.sequence for chunk in step.chunks if chunk.sample]
+        return cls(step.decodes, [token] * len(step.decodes), dict.fromkeys(sampling, only_token(token)))
 
 
 class EngineOutput(NamedTuple):
@@ -181,3 +210,22 @@ class EngineOutput(NamedTuple):
     cached_tokens: int = 0  # sure to be set only in a sequence's first output
     error: str | None = None
     pooled: Sequence[float] = ()
+
+
+class StepOutputs(NamedTuple):
+    """A step's outputs. Most are one more token and nothing else, and are just integers, which also pickle far faster.
+
+    A sequence's first output and its last are always among the `others`.
+    """
+
+    sequences: list[int]
+    tokens: list[int]
+    others: list[EngineOutput]
+
+    def expanded(self) -> list[EngineOutput]:
+        defaults = EngineOutput(0, (), None)[2:]
+        plain = [
+            _new_tuple(EngineOutput, (sequence, only_token(token), *defaults))
+            for sequence, token in zip(self.sequences, self.tokens, strict=True)
+        ]
+        return plain + self.others

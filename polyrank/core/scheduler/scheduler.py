@@ -6,13 +6,15 @@ stream. The rest of the budget goes, as chunked prefill, to the tenants that hav
 """
 
 import math
+from array import array
 
 from polyrank.core.scheduler import preemption, snapshots, speculation
 from polyrank.core.scheduler.admission import Admission
 from polyrank.core.scheduler.commit import commit, recover
 from polyrank.core.scheduler.limits import SchedulerLimits
-from polyrank.core.scheduler.output import EngineOutput, RunnerOutput, SchedulerOutput
+from polyrank.core.scheduler.output import EngineOutput, RunnerOutput, SchedulerOutput, StepOutputs
 from polyrank.core.scheduler.prefill_pacer import PrefillPacer
+from polyrank.core.scheduler.progress import Slots
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.core.scheduler.state import SchedulerState
 from polyrank.core.scheduler.step_builder import StepBuilder
@@ -41,7 +43,9 @@ class Scheduler(SchedulerState):
         elif sequence.id not in self.running:
             self.waiting.remove(sequence)
             self.release_adapters(sequence)
-        elif not sequence.state.steps_in_flight:
+        elif sequence.state.steps_in_flight:
+            sequence.state.leave_fast_path()
+        else:
             self.free(sequence)
 
     def set_held(self, sequence: Sequence, held: bool) -> None:
@@ -74,18 +78,16 @@ class Scheduler(SchedulerState):
         preemption.preempt_those_due(self, others)
         ready, pool_is_full = preemption.allocate_or_preempt(self, others)
         if pool_is_full:
-            decoding = [sequence for sequence in decoding if preemption.can_step(self, sequence)]
+            decoding, _ = self.progress.split(decoding)
         if self.limits.stages > 1:
-            deferred = self._deferred_in_pipeline(decoding + ready)
-            decoding = [sequence for sequence in decoding if sequence not in deferred]
-            ready = [sequence for sequence in ready if sequence not in deferred]
+            decoding, ready = self._take_turns_in_pipeline(decoding, ready)
 
         prefilling = []
         for sequence in ready:
             state = sequence.state
             if state.computed_tokens < state.decode_until:
                 builder.send_block_table(sequence)
-                decoding.append(sequence)
+                decoding.append(state.batch_slot)
             elif state.computed_tokens < len(sequence.tokens) - 1:
                 prefilling.append(sequence)
             else:
@@ -97,7 +99,7 @@ class Scheduler(SchedulerState):
             speculation.add_draft_tokens(self, builder, self.limits.speculation)
         return builder.finish()
 
-    def commit(self, step: SchedulerOutput, result: RunnerOutput) -> list[EngineOutput]:
+    def commit(self, step: SchedulerOutput, result: RunnerOutput) -> StepOutputs:
         return commit(self, step, result)
 
     def recover(self, failed: SchedulerOutput, error: str) -> list[EngineOutput]:
@@ -125,27 +127,23 @@ class Scheduler(SchedulerState):
         Admission(self, builder).run(prefilling, may_admit)
         builder.step.has_prompts = builder.token_budget < budget or bool(builder.step.encoder_ops)
 
-    def _split_off_fast_path(self) -> tuple[list[Sequence], list[Sequence]]:
-        """Returns the running sequences that need nothing but their next token, and the others."""
+    def _split_off_fast_path(self) -> tuple[Slots, list[Sequence]]:
+        """Returns the batch slots of the running sequences that need nothing but their next token, and the others."""
         if self.suspects:
-            return [], list(self.running.values())
-        decoding = []
-        others = []
-        for sequence in self.running.values():
-            state = sequence.state
-            if state.computed_tokens < state.allocated_until and not (sequence.finish or state.preempting):
-                decoding.append(sequence)
-            else:
-                others.append(sequence)
-        return decoding, others
+            return array("q"), list(self.running.values())
+        decoding, others = self.progress.split(self.progress.in_use)
+        return decoding, self.running_with(others)
 
-    def _deferred_in_pipeline(self, sequences: list[Sequence]) -> set[Sequence]:
-        """The decoding sequences that sit this step out.
+    def _take_turns_in_pipeline(self, slots: Slots, ready: list[Sequence]) -> tuple[Slots, list[Sequence]]:
+        """Returns both without the decoding sequences that sit this step out.
 
         One can go on only when its last token has left the last stage. So they take turns, in as many groups as there
         are stages. A prompt's chunks follow each other without waiting.
         """
-        decoding = [sequence for sequence in sequences if sequence.state.computed_tokens >= len(sequence.tokens) - 1]
-        have_their_token = [sequence for sequence in decoding if not sequence.state.samples_in_flight]
+        fast = self.running_with(self.progress.sequences_in(slots))
+        decoding = fast + [sequence for sequence in ready if sequence.state.computed_tokens >= len(sequence.tokens) - 1]
+        have_their_token = [sequence for sequence in decoding if not sequence.samples_in_flight]
         group_size = math.ceil(len(decoding) / self.limits.stages)
-        return set(decoding).difference(have_their_token[:group_size])
+        deferred = set(decoding).difference(have_their_token[:group_size])
+        slots = array("q", [sequence.state.batch_slot for sequence in fast if sequence not in deferred])
+        return slots, [sequence for sequence in ready if sequence not in deferred]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from polyrank.core.kv_cache.manager import BlockTable
 from polyrank.core.request import SamplingParams
+from polyrank.core.scheduler import progress
 from polyrank.core.scheduler.ngram_proposer import NgramProposer
 from polyrank.core.scheduler.output import Finish, Pool, Token
 from polyrank.core.scheduler.prefix_keys import PrefixKeys
@@ -37,19 +38,20 @@ class RunningState:
     """What a sequence holds while it runs, and how far it has come. Preemption discards all of it."""
 
     batch_slot: int
+    counters: memoryview  # its column of the `Progress` table, where each `Counter` below is kept
     service: Service  # of its tenant
     weight: float
     block_table: BlockTable
     phases: list[AdapterPhase]  # the current one first
     rope_offset: int
     keys: list[int]  # of the radix tree; `Sequence.cache_keys` brings them up to date
-    computed_tokens: int  # positions whose KV is computed, or will be by a step in flight
+    computed_tokens = progress.Counter(progress.COMPUTED_TOKENS)  # positions with KV, once the steps in flight have run
     snapshots_due: list[int] = field(default_factory=list)  # where its recurrent state is to be saved, in order
-    preempting: bool = False  # it is preempted once its steps in flight have committed
+    preempting = progress.Counter(progress.PREEMPTING)  # if true, it is preempted once its steps have committed
 
     # Asynchronous scheduling: a step is scheduled before the one before it has committed.
-    steps_in_flight: int = 0
-    samples_in_flight: int = 0
+    steps_in_flight = progress.Counter(progress.STEPS_IN_FLIGHT)
+    length = progress.Counter(progress.LENGTH)  # its tokens, with those that steps in flight are sampling
     stale_steps: int = 0  # in flight, but built on a token that turned out not to be the last
     has_sampled: bool = False  # so the sampler knows its history
 
@@ -57,9 +59,14 @@ class RunningState:
     drafts_in_flight: bool = False  # so it is not known where the sequence goes on
     proposer: NgramProposer | None = None
 
-    # The decode fast path, on which a step names only the batch slot.
+    # The decode fast path, on which a step names only the batch slot, and a commit only appends the token.
     decode_until: int = 0  # the position before which no length limit, banned token or RoPE switch comes up
-    allocated_until: int = 0  # the position before which it needs no new page either
+    allocated_until = progress.Counter(progress.ALLOCATED_UNTIL)  # and before which it needs no new page either
+
+    def leave_fast_path(self) -> None:
+        """Has the scheduler look at the sequence in each step and each commit, also those of the steps in flight."""
+        self.decode_until = 0
+        self.allocated_until = 0
 
     def charge(self, cost: float) -> None:
         """Counts service for the sequence's tenant."""
@@ -130,6 +137,10 @@ class Sequence:
     def answer_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 
+    @property
+    def samples_in_flight(self) -> int:
+        return self.state.length - len(self.tokens)
+
     def append(self, token: int) -> None:
         """Adds a sampled token to the answer, which that may end."""
         self.tokens.append(token)
@@ -140,7 +151,7 @@ class Sequence:
 
     def next_length(self) -> int | None:
         """The length of a running sequence with its samples in flight, or None if it can take no step now."""
-        length = len(self.tokens) + self.state.samples_in_flight
+        length = self.state.length
         if self.finish or self.state.drafts_in_flight or length >= self.max_length:
             return None
         return length

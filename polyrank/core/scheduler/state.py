@@ -9,8 +9,10 @@ from polyrank.core.scheduler.boundaries import Boundaries
 from polyrank.core.scheduler.encoder_cache import EncoderCache
 from polyrank.core.scheduler.limits import Counts, SchedulerLimits
 from polyrank.core.scheduler.output import StateCopy
+from polyrank.core.scheduler.progress import Progress
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.core.scheduler.waiting import WaitingQueue
+from polyrank.fairness.queues import Service
 from polyrank.lora.memory.slots import AdapterSlots
 
 
@@ -18,6 +20,8 @@ from polyrank.lora.memory.slots import AdapterSlots
 class TenantBatch:
     """One tenant's part of the running sequences."""
 
+    number: int  # by which `Progress` knows it
+    service: Service
     weight: float
     sequences: list[Sequence] = field(default_factory=list)  # oldest first
     adapters: Counter[str] = field(default_factory=Counter)  # how many of them use each digest
@@ -43,6 +47,8 @@ class SchedulerState:
         self.forget_caches()
         self.adapters = AdapterSlots(self.limits.adapter_slots, self.limits.adapter_pages)
         self.free_batch_slots = list(reversed(range(self.limits.sequences)))
+        self.progress = Progress(self.limits.sequences)
+        self._free_tenant_numbers = list(range(self.limits.sequences))
         self.waiting.forget_device_state()
         self.pin(self._pinned)
 
@@ -68,6 +74,9 @@ class SchedulerState:
         self._pinned = digests
         self.adapters.residency.pinned = digests
 
+    def running_with(self, numbers: list[int]) -> list[Sequence]:
+        return [self.running[number] for number in numbers]
+
     def running_of(self, tenant: str) -> list[Sequence]:
         """The tenant's unfinished running sequences, oldest first."""
         sequences = self.tenants[tenant].sequences if tenant in self.tenants else []
@@ -77,8 +86,12 @@ class SchedulerState:
         """Puts a sequence that has been given its state into the batch."""
         self.running[sequence.id] = sequence
         scope = sequence.scope
-        batch = self.tenants.get(scope.tenant) or self.tenants.setdefault(scope.tenant, TenantBatch(scope.weight))
+        if scope.tenant not in self.tenants:
+            number = self._free_tenant_numbers.pop()
+            self.tenants[scope.tenant] = TenantBatch(number, sequence.state.service, scope.weight)
+        batch = self.tenants[scope.tenant]
         batch.weight = scope.weight
+        self.progress.add(sequence.state.batch_slot, sequence.id, batch.number, scope.weight)
         batch.sequences.append(sequence)
         for adapter in sequence.plan.adapters:
             batch.adapters[adapter.digest] += 1
@@ -109,6 +122,7 @@ class SchedulerState:
             self.release_adapters(sequence)
         self.encoder_cache.release(sequence)
         self.free_batch_slots.append(state.batch_slot)
+        self.progress.remove(state.batch_slot)
         del sequence.state
         del self.running[sequence.id]
         self._remove_from_tenant(sequence)
@@ -122,6 +136,8 @@ class SchedulerState:
         self.adapters.check(sequence.plan for sequence in sequences if sequence.holds_adapters)
         batch_slots = self.free_batch_slots + [state.batch_slot for state in states]
         assert sorted(batch_slots) == list(range(self.limits.sequences))
+        assert self.progress.sequences_in(self.progress.in_use) == list(self.running)
+        assert not any(sequence.state.decode_until for sequence in self.running.values() if sequence.finish)
         self.waiting.check()
         assert all(sequence.held and not sequence.holds_adapters for sequence in self.held)
         by_tenant = [sequence.id for batch in self.tenants.values() for sequence in batch.sequences]
@@ -135,6 +151,7 @@ class SchedulerState:
         batch.sequences.remove(sequence)
         if not batch.sequences:
             del self.tenants[sequence.scope.tenant]
+            self._free_tenant_numbers.append(batch.number)
         for adapter in sequence.plan.adapters:
             batch.adapters[adapter.digest] -= 1
             if not batch.adapters[adapter.digest]:

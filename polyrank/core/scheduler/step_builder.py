@@ -3,6 +3,7 @@
 from collections import abc
 
 from polyrank.core.scheduler.output import LAST_SAMPLED, Chunk, Encode, Pool, Project, Sample, SchedulerOutput, Score
+from polyrank.core.scheduler.progress import Slots
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.core.scheduler.state import SchedulerState
 from polyrank.lora.memory.slots import Stack
@@ -27,36 +28,32 @@ class StepBuilder:
         self.written_tokens: dict[int, int] = {}  # for each sequence with a chunk: its KV from earlier steps
         self._tile_budget = limits.step_tiles
         self._over_budget = False  # a bidirectional block has exceeded the token budget, as one in a step may
-        self._decoding: list[int] = []
 
     def finish(self) -> SchedulerOutput | None:
         """Returns the step, or None if it is empty."""
         step = self.step
-        running = self._scheduler.running
-        for number in step.sequences:
-            running[number].state.steps_in_flight += 1
-        step.sequences.update(self._decoding)
-        if self._scheduler.limits.stages > 1:
-            step.decode_tokens = [running[number].tokens[-1] for number in self._decoding]
-        if not (step.sequences or step.loads):
+        scheduler = self._scheduler
+        if not (step.other_sequences or step.decodes or step.loads):
             return None
-        step.saves = self._scheduler.pending_saves
-        self._scheduler.pending_saves = []
+        step.batch_slots.extend(step.decode_slots)
+        step.batch_slots.extend([scheduler.running[number].state.batch_slot for number in step.other_sequences])
+        scheduler.progress.count_step(step.batch_slots, 1)
+        if scheduler.limits.stages > 1:
+            step.decode_tokens = [sequence.tokens[-1] for sequence in scheduler.running_with(step.decodes)]
+        step.saves = scheduler.pending_saves
+        scheduler.pending_saves = []
         return step
 
-    def add_decodes(self, sequences: list[Sequence]) -> None:
+    def add_decodes(self, batch_slots: Slots) -> None:
         """The fast path of `add_chunk`, for sequences that only decode. Most of a large batch is here at every step."""
-        batch_slots = self.step.decode_slots
-        decoding = self._decoding
-        for sequence in sequences:
-            state = sequence.state
-            batch_slots.append(state.batch_slot)
-            decoding.append(sequence.id)
-            state.service.served += SAMPLE_COST / state.weight
-            state.computed_tokens += 1
-            state.samples_in_flight += 1
-            state.steps_in_flight += 1
-        self.token_budget -= len(sequences)
+        if not batch_slots:
+            return
+        self.step.decode_slots = batch_slots
+        self.step.decodes = self._scheduler.progress.sequences_in(batch_slots)
+        self.token_budget -= len(batch_slots)
+        costs = self._scheduler.progress.add_decodes(batch_slots, SAMPLE_COST)
+        for tenant in self._scheduler.tenants.values():
+            tenant.service.served += costs[tenant.number]
 
     def send_block_table(self, sequence: Sequence) -> None:
         """Tells the runner of the new page of a sequence that stays on the fast path."""
@@ -69,19 +66,19 @@ class StepBuilder:
         """Schedules the next tokens of a running sequence. It samples if they reach its end."""
         state = sequence.state
         start = state.computed_tokens
-        length = len(sequence.tokens) + state.samples_in_flight
+        length = state.length
         cost = self._token_cost(sequence)
         end = self._chunk_end(sequence, length, min(most_tokens, max(1, most_tokens // cost)))
         end, media = self._encode_media(sequence, start, end)
         if end == start:
             return
 
-        tokens = (LAST_SAMPLED,) if state.samples_in_flight else sequence.tokens[start:end]
+        tokens = (LAST_SAMPLED,) if sequence.samples_in_flight else sequence.tokens[start:end]
         sample = self.sample_for(sequence) if end == length and not sequence.pool else None
         output: Sample | Score | Pool | None = sample
         if sequence.pool:
             output = sequence.pool
-            state.samples_in_flight += end == length  # the vector takes the place of a token
+            state.length += end == length  # the vector takes the place of a token
         scored = []
         if sequence.report.unscored(sequence.prompt_length) is not None:
             scored = sequence.tokens[start + 1 : min(end + 1, sequence.prompt_length)]
@@ -100,7 +97,7 @@ class StepBuilder:
             embedding_head_lora=state.phases[0].embedding_head_lora,
         )
         self.step.chunks.append(chunk)
-        self.step.sequences.add(sequence.id)
+        self.step.other_sequences.add(sequence.id)
         self.written_tokens.setdefault(sequence.id, start)
 
         rows_with_logits = len(scored) + (sample is not None)
@@ -116,11 +113,11 @@ class StepBuilder:
         """Asks for the sequence's next token, which then counts as in flight."""
         state = sequence.state
         params = sequence.params
-        index = sequence.answer_length + state.samples_in_flight
+        index = state.length - sequence.prompt_length
         history = None
         if params.penalised and not state.has_sampled:
             history = sequence.tokens[: sequence.prompt_length], sequence.tokens[sequence.prompt_length :]
-        state.samples_in_flight += 1
+        state.length += 1
         state.has_sampled = True
         banned = tuple(sequence.stop_tokens) if index < params.min_tokens else ()
         return Sample(params, sequence.seed, index, banned, history, drafts, sequence.constraint)
@@ -157,6 +154,8 @@ class StepBuilder:
         sample = chunk.sample
         if not sample or sample.banned or chunk.media or limits.speculation or chunk.end <= sequence.prompt_length:
             return 0
+        if sequence.state.stale_steps:  # their tokens must not be appended
+            return 0
         if limits.rope_switch and not sequence.state.rope_offset:
             return min(sequence.max_length - 1, limits.rope_switch)
         return sequence.max_length - 1
@@ -185,7 +184,7 @@ class StepBuilder:
 
         is_ready = scheduler.encoder_cache.advance(sequence, index, self._tile_budget, stack_on, ops)
         for op in ops[earlier_ops:]:
-            self.step.sequences.add(sequence.id)
+            self.step.other_sequences.add(sequence.id)
             if isinstance(op, Project):
                 scheduler.counts.projector_runs += not op.tiles.start
             elif isinstance(op, Encode):

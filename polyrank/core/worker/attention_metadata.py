@@ -52,7 +52,7 @@ def attention_tiles(rows: InputBatch, height: int) -> AttentionTiles:
 
 def long_runs(rows: InputBatch) -> int:
     """A bound on the runs of several rows that `attention_tiles` cuts into tiles. It holds for any height."""
-    return int((rows.counts > 1).sum()) + 2 * len(bidirectional_rows(rows.chunks))
+    return int(np.count_nonzero(rows.counts > 1)) + 2 * len(bidirectional_rows(rows.chunks))
 
 
 def sequence_spans(rows: InputBatch, table_entries: int) -> list[tuple[int, int, int, int]]:

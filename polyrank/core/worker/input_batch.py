@@ -26,6 +26,8 @@ _NO_ENTRIES = np.zeros((0, _ENTRY_WIDTH), np.int64)
 def split_into_tiles(counts: Integers, height: int) -> tuple[Integers, Integers, Integers]:
     """Splits runs of rows into tiles of at most `height`. Returns each tile's run, its offset in that, and its rows."""
     tiles = (counts + (height - 1)) // height
+    if not np.count_nonzero(tiles - 1):  # as in most decode steps
+        return np.arange(len(counts)), tiles - 1, counts
     owners = np.arange(len(counts)).repeat(tiles)
     offsets = (np.arange(len(owners)) - (tiles.cumsum() - tiles)[owners]) * height
     return owners, offsets, np.minimum(counts[owners] - offsets, height)
@@ -66,8 +68,11 @@ class InputBatch:
         decodes: Integers = _NO_ENTRIES,
         grown_tables: Mapping[int, "array[int]"] | None = None,
     ) -> None:
-        self.chunk_entries = np.frombuffer(b"".join(map(_entry_of, chunks)), np.int64).reshape(-1, _ENTRY_WIDTH)
-        entries = np.concatenate([self.chunk_entries, decodes]) if chunks else decodes
+        entries = decodes
+        if chunks:
+            chunk_entries = np.frombuffer(b"".join(map(_entry_of, chunks)), np.int64).reshape(-1, _ENTRY_WIDTH)
+            entries = np.concatenate([chunk_entries, decodes])
+        self.entries = entries  # unsorted: the chunks', then the decodes'
         order = entries[:, _SORT_KEY].argsort(kind="stable")
         # By batch slot, the block tables that may have changed. A draft token's is last, and holds the earlier ones.
         self.block_tables = {**(grown_tables or {}), **{chunk.batch_slot: chunk.pages for chunk in chunks}}
@@ -75,7 +80,7 @@ class InputBatch:
         entries = entries.take(order, axis=0)
         self.sequences, self.batch_slots, self.starts, self.counts, self.rope_offsets = entries.T[:_PENDING]
         self.sampling = entries[:, _SAMPLES] != 0
-        self.embedding_head_lora = bool(entries[:, _HEAD_LORA].any())
+        self.embedding_head_lora = bool(np.count_nonzero(entries[:, _HEAD_LORA]))
         ends = self.counts.cumsum()
         self.first_rows = ends - self.counts
         self.tokens = int(ends[-1]) if len(ends) else 0
@@ -89,7 +94,8 @@ class InputBatch:
             self._place_chunks(chunks, order)
 
         stacks = entries[:, _STACK:]
-        starts_a_run = np.ones(len(entries), bool)
+        starts_a_run = np.empty(len(entries), bool)
+        starts_a_run[:1] = True
         starts_a_run[1:] = (stacks[1:] != stacks[:-1]).view(np.int32)[:, 0]  # the four flags of a row as one number
         self._run_starts = starts_a_run.nonzero()[0]
         self._stacks = stacks[self._run_starts].view(np.int32)
@@ -125,8 +131,8 @@ class BatchSlots:
         decode_slots = np.array(step.decode_slots, np.intp)
         rows = InputBatch(step.chunks, self._entries.take(decode_slots, axis=0), step.block_tables)
         self._entries[:, _START][decode_slots] += 1
-        for chunk, entry in zip(step.chunks, rows.chunk_entries, strict=True):
-            self._entries[chunk.batch_slot] = entry
+        for index, chunk in enumerate(step.chunks):
+            self._entries[chunk.batch_slot] = rows.entries[index]
             self._entries[chunk.batch_slot, _START] = chunk.end
             self._entries[chunk.batch_slot, _COUNT] = 1
             self._entries[chunk.batch_slot, _PENDING] = True

@@ -1,7 +1,7 @@
 """Executes the scheduler's steps on one device. It owns the memory and decides nothing."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from polyrank import tracing
 from polyrank.core.scheduler.limits import SchedulerLimits
-from polyrank.core.scheduler.output import Chunk, RunnerOutput, SchedulerOutput, Score, Scored, Token
+from polyrank.core.scheduler.output import Chunk, Results, RunnerOutput, SchedulerOutput, Score, Scored
 from polyrank.core.worker import self_check
 from polyrank.core.worker.batch_descriptor import BatchDescriptor
 from polyrank.core.worker.encoder_runner import EncoderRunner
@@ -21,7 +21,7 @@ from polyrank.core.worker.graphs import StepGraphs
 from polyrank.core.worker.input_batch import BatchSlots, InputBatch
 from polyrank.core.worker.memory_plan import step_scratch_bytes
 from polyrank.core.worker.pooler import Pooler, token_types
-from polyrank.core.worker.sampler import Sampler, SamplingMetadata, score
+from polyrank.core.worker.sampler import Sampled, Sampler, SamplingMetadata, score
 from polyrank.core.worker.sleep import ReleasedMemory
 from polyrank.core.worker.staging import StagingBuffer
 from polyrank.errors import LoadError
@@ -263,23 +263,21 @@ class ModelRunner:
         """For a rank with a shard of the vocabulary: puts the ranks' logits together."""
 
     def _sample_and_score(self, prepared: PreparedStep) -> Wait:
-        waits: list[Wait] = []
+        wait_for_tokens: Callable[[], Sampled] = partial(Sampled, [], {})
         if prepared.sampling:
             with tracing.span("sample", "sampler"):
                 logits = self._logits[: prepared.sampling.rows]
                 wait_for_tokens = self.sampler.sample(logits, prepared.sampling, prepared.staging)
-            waits.append(lambda: _tokens_by_sequence(prepared, wait_for_tokens()))
+        waits: list[Callable[[], Results]] = []
         for row, chunk in prepared.rows.chunks:
             if isinstance(chunk.output, Score):
                 waits.append(self._score(row, chunk, chunk.output))
         if self._pooler and prepared.rows.chunks:
             states = self.forward.work[self.model.decoder.hidden_states]
             waits += self._pooler.pool(prepared.rows.chunks, states, self._logits_of_row)
-        if len(waits) == 1:
-            return waits[0]
-        return lambda: {key: tokens for wait in waits for key, tokens in wait().items()}
+        return lambda: _runner_output(prepared.rows, wait_for_tokens(), [wait() for wait in waits])
 
-    def _score(self, row: int, chunk: Chunk, request: Score) -> Wait:
+    def _score(self, row: int, chunk: Chunk, request: Score) -> Callable[[], Results]:
         waits = []
         for tokens in self._compute_prompt_logits(row, chunk, request):
             waits.append(score(self._logits[: len(tokens)], tokens, request.alternatives))
@@ -301,14 +299,17 @@ class ModelRunner:
             yield tokens
 
 
-def _tokens_by_sequence(prepared: PreparedStep, sampled: list[tuple[Token, ...]]) -> RunnerOutput:
-    """`sampled` has a tuple for each row of the logits: of its token, or empty if the row was not finite."""
-    sequences = prepared.rows.sequences[prepared.rows.sampling].tolist()
-    if not prepared.step.drafts:
-        return dict(zip(sequences, sampled, strict=True))
-    rows_by_sequence = defaultdict(list)
-    for sequence, row in zip(sequences, sampled, strict=True):
-        rows_by_sequence[sequence].append(row)
-    return {
-        sequence: [token for (token,) in itertools.takewhile(bool, rows)] for sequence, rows in rows_by_sequence.items()
-    }
+def _runner_output(rows: InputBatch, sampled: Sampled, scores: list[Results]) -> RunnerOutput:
+    sequences = rows.sequences[rows.sampling].tolist()
+    tokens = list(sampled.ids)
+    special = {*rows.samples, *sampled.reported}  # the rows of the logits that cannot go as integers
+    if min(tokens, default=0) < 0:
+        special.update(row for row, token in enumerate(tokens) if token < 0)
+    others = {key: values for results in scores for key, values in results.items()}
+    for row in sorted(special, reverse=True):
+        sequence = sequences.pop(row)
+        del tokens[row]
+        # The later rows of a sequence are its draft tokens'. They count only up to the first that was not finite.
+        own = sampled.of(row)
+        others[sequence] = (*own, *others.get(sequence, ())) if own else ()
+    return RunnerOutput(sequences, tokens, others)

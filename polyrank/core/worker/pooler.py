@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from polyrank.core.scheduler.output import Chunk, Pool, RunnerOutput, Scored
+from polyrank.core.scheduler.output import Chunk, Pool, Results, Scored
 from polyrank.core.worker.input_batch import PlacedChunks
 from polyrank.core.worker.staging import download, upload
 from polyrank.lora.memory.pool import AdapterPool
@@ -64,7 +64,7 @@ class Pooler:
 
     def pool(
         self, chunks: PlacedChunks, states: Tensor, logits_of: Callable[[int, Chunk], Tensor]
-    ) -> list[Callable[[], RunnerOutput]]:
+    ) -> list[Callable[[], Results]]:
         """Takes a step's hidden states. If prompts end in it, returns a function that waits for their vectors."""
         sequences: list[int] = []
         outputs: list[Tensor] = []
@@ -86,7 +86,7 @@ class Pooler:
             return []
         wait = download(outputs)
 
-        def result() -> RunnerOutput:
+        def result() -> Results:
             rows: list[Any] = [row if math.isfinite(sum(row)) else [] for output in wait() for row in output]
             return dict(zip(map(Scored, sequences), rows, strict=True))
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from polyrank.core.request import SamplingParams
-from polyrank.core.scheduler.output import Sample, Token
+from polyrank.core.scheduler.output import Sample, Token, only_token
 from polyrank.core.worker.staging import StagingBuffer, download, upload
 from polyrank.kernels.base import Kernels
 from polyrank.kernels.interface import ceil_div
@@ -43,11 +43,6 @@ def uniform(streams: NDArray[np.uint64], indices: NDArray[np.uint64]) -> NDArray
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
     return ((mixed ^ mixed >> np.uint64(31)) >> np.uint64(16)).astype(np.float64) / 2**48
-
-
-@cache
-def _without_logprobs(token: int) -> tuple[Token, ...]:
-    return (Token(token),) if token >= 0 else ()
 
 
 def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> Callable[[], list[Token]]:
@@ -77,6 +72,19 @@ class SamplingMetadata:
     alternatives: Mapping[int, int]  # by row, for those that want log-probabilities
     filters: tuple[int, bool]  # `most_top_k` and `top_p` of `SamplingInputs`
     constrained: list[ConstrainedRow]
+
+
+class Sampled(NamedTuple):
+    """What the rows of a step's logits gave."""
+
+    ids: list[int]  # negative for a row that was not finite
+    reported: dict[int, Token]  # by row, for those that want log-probabilities
+
+    def of(self, row: int) -> tuple[Token, ...]:
+        """A row's token, or none if the row was not finite."""
+        if self.ids[row] < 0:
+            return ()
+        return (self.reported[row],) if row in self.reported else only_token(self.ids[row])
 
 
 class Sampler:
@@ -140,10 +148,8 @@ class Sampler:
         """Sets these rows of `tokens` to the last tokens of these batch slots."""
         tokens.index_copy_(0, rows, self._last_tokens.index_select(0, batch_slots))
 
-    def sample(
-        self, logits: Tensor, metadata: SamplingMetadata, staging: StagingBuffer
-    ) -> Callable[[], list[tuple[Token, ...]]]:
-        """Overwrites `logits`. The function returned waits for the tokens; a row that is not finite has none."""
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, staging: StagingBuffer) -> Callable[[], Sampled]:
+        """Overwrites `logits`. The function returned waits for the tokens."""
         logits = logits.float()
         batch_slots = staging["batch_slots"]
         if metadata.alternatives and not self._processed_logprobs:
@@ -285,11 +291,10 @@ def _sampled_token(wait: Callable[[], list[Any]], row: int) -> int:
     return int(wait()[0][row])
 
 
-def _as_tokens(metadata: SamplingMetadata, ids: list[int], *report: list[Any]) -> list[tuple[Token, ...]]:
+def _as_tokens(metadata: SamplingMetadata, ids: list[int], *report: list[Any]) -> Sampled:
     """`report` is empty, or has for the rows that want them: the token's log-probability, the best ones, their ids."""
-    tokens = list(map(_without_logprobs, ids))
+    reported = {}
     for (row, wanted), (logprob,), values, top in zip(metadata.alternatives.items(), *report, strict=True):
-        if tokens[row]:
-            alternatives = tuple(pair for pair in zip(top, values, strict=True) if pair[1] > -torch.inf)
-            tokens[row] = (Token(ids[row], logprob, alternatives[:wanted]),)
-    return tokens
+        alternatives = tuple(pair for pair in zip(top, values, strict=True) if pair[1] > -torch.inf)
+        reported[row] = Token(ids[row], logprob, alternatives[:wanted])
+    return Sampled(ids, reported)

@@ -26,25 +26,29 @@ class StagingBuffer:
     """
 
     def __init__(self) -> None:
-        self._bytes = bytearray(_ALIGN)  # never empty
-        self._places: dict[str, tuple[slice, torch.dtype, tuple[int, ...]]] = {}
+        self._parts = [bytes(_ALIGN)]  # never empty
+        self._size = _ALIGN
+        self._places: dict[str, tuple[int, torch.dtype, tuple[int, ...]]] = {}  # the offset is in elements
 
     def __setitem__(self, name: str, values: NDArray[Any]) -> None:
-        start = len(self._bytes)
-        self._places[name] = slice(start, start + values.nbytes), _TYPES[values.dtype], values.shape
-        self._bytes += values.tobytes()
-        self._bytes += bytes(-values.nbytes % _ALIGN)
+        """Takes a vector or a matrix."""
+        self._places[name] = self._size // values.itemsize, _TYPES[values.dtype], values.shape
+        padding = -values.nbytes % _ALIGN
+        self._parts += values.tobytes(), bytes(padding)
+        self._size += values.nbytes + padding
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
     def send(self, device: torch.device) -> None:
-        self._sent = upload(torch.frombuffer(self._bytes, dtype=torch.uint8), torch.uint8, device)
+        sent = upload(torch.frombuffer(bytearray().join(self._parts), dtype=torch.int32), torch.int32, device)
+        self._sent = {torch.int32: sent}  # the same bytes as each type that has been taken out
 
     def __getitem__(self, name: str) -> Tensor:
-        place, dtype, shape = self._places[name]
-        values = self._sent[place].view(dtype)
-        return values if len(shape) == 1 else values.view(shape)
+        offset, dtype, shape = self._places[name]
+        if dtype not in self._sent:
+            self._sent[dtype] = self._sent[torch.int32].view(dtype)
+        return self._sent[dtype].as_strided(shape, (*shape[1:], 1), offset)
 
 
 def download(tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:

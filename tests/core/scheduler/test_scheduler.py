@@ -10,7 +10,7 @@ from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.admission import ADAPTER_PATIENCE
 from polyrank.core.scheduler.limits import SchedulerLimits, TokenCost
 from polyrank.core.scheduler.ngram_proposer import SpeculativeConfig
-from polyrank.core.scheduler.output import LAST_SAMPLED, Token
+from polyrank.core.scheduler.output import LAST_SAMPLED, EngineOutput, RunnerOutput, Token
 from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.lora.plan import AdapterPlan
@@ -232,10 +232,28 @@ def test_pages_are_freed_only_when_the_last_step_on_them_commits():
     first, second = scheduler.schedule(), scheduler.schedule()
     assert list(second.chunks[0].tokens) == [LAST_SAMPLED]
     scheduler.abort(sequence)
-    assert scheduler.commit(first, {sequence.id: [Token(1)]}) == []
+    assert scheduler.commit(first, RunnerOutput.repeating(first, 1)).expanded() == []
     assert scheduler.kv.pool.available == ROOMY.kv_pages - 2
-    scheduler.commit(second, {sequence.id: [Token(1)]})
+    scheduler.commit(second, RunnerOutput.repeating(second, 1))
     assert scheduler.kv.pool.available == ROOMY.kv_pages
+
+
+def test_only_outputs_that_are_one_more_token_go_as_integers():
+    scheduler = Scheduler(ROOMY)
+    sequence = Sequence([1], SamplingParams(), max_tokens=9, stop_tokens=frozenset([7]))
+    scheduler.add(sequence)
+    number = sequence.id
+
+    def commit(plain=(), others=()):
+        result = RunnerOutput([number] * len(plain), plain, {number: others} if others else {})
+        return scheduler.commit(scheduler.schedule(), result)
+
+    assert commit(others=[Token(2)]) == ([], [], [EngineOutput(number, [Token(2)], None)])
+    assert commit(others=[Token(3)]) == ([number], [3], [])
+    assert commit(plain=[4]) == ([number], [4], [])
+    assert commit(others=[Token(5, -1.0)]) == ([], [], [EngineOutput(number, [Token(5, -1.0)], None)])
+    assert commit(plain=[7]) == ([], [], [EngineOutput(number, (Token(7),), "stop")])
+    assert (sequence.tokens, scheduler.counts.generated_tokens) == ([1, 2, 3, 4, 5, 7], 5)
 
 
 SLIDING = replace(ROOMY, kv_pages=400, step_tokens=8, cache_groups=(CacheGroup(), CacheGroup(8, columns=3)))

@@ -1,6 +1,7 @@
 """Work must not grow with what merely waits or idles. It is counted in lines of Python, never in time."""
 
 import contextlib
+import gc
 import itertools
 import random
 import sys
@@ -13,7 +14,7 @@ import pytest
 from polyrank.core.kv_cache.manager import KVCacheManager, PrefixMatch
 from polyrank.core.request import SamplingParams
 from polyrank.core.scheduler.admission import ADAPTER_PATIENCE, MOST_MISSES
-from polyrank.core.scheduler.output import Token
+from polyrank.core.scheduler.output import RunnerOutput
 from polyrank.core.scheduler.scheduler import Scheduler
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.fairness import FairEviction, Share
@@ -36,11 +37,13 @@ def counting_lines():
         return trace
 
     former = sys.gettrace()
+    gc.disable()  # a collection runs other libraries' callbacks
     sys.settrace(trace)
     try:
         yield lines
     finally:
         sys.settrace(former)
+        gc.enable()
 
 
 def fresh(length):
@@ -58,8 +61,7 @@ def add(scheduler, tokens, max_tokens=999, adapter=None, tenant="default"):
 def run(scheduler, steps=1):
     for _ in range(steps):
         step = scheduler.schedule()
-        sampling = [number for number in step.sequences if scheduler.running[number].state.samples_in_flight]
-        scheduler.commit(step, dict.fromkeys(sampling, (Token(1),)))
+        scheduler.commit(step, RunnerOutput.repeating(step, 1))
 
 
 def lines_of_each_step(scheduler, steps):
@@ -98,6 +100,17 @@ def test_a_step_s_work_does_not_grow_with_the_tenants_that_wait_for_batch_slots(
         return sum(lines_of_each_step(scheduler, 4)), arrival[0]
 
     assert lines(500) == pytest.approx(lines(20), rel=0.1)
+
+
+def test_a_sequence_that_only_decodes_costs_a_step_no_more_than_appending_its_token():
+    def lines(batch):
+        scheduler = Scheduler(replace(ROOMY, sequences=batch, step_tokens=999))
+        for number in range(batch):
+            add(scheduler, fresh(1), tenant=str(number % 2))
+        run(scheduler, 2)
+        return lines_of_each_step(scheduler, 1)[0]
+
+    assert lines(40) - lines(10) <= 4 * 30
 
 
 def test_a_cached_prefix_is_not_matched_again_in_each_step_of_a_wait_for_kv():

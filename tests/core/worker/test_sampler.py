@@ -32,7 +32,8 @@ def make_sampler(request):
         def sample(logits, batch_slots, draws):
             sampling = batch.prepare(staging := StagingBuffer(), np.array(batch_slots), dict(enumerate(draws)))
             staging.send(cpu)
-            return batch.sample(logits.clone(), sampling, staging)()
+            sampled = batch.sample(logits.clone(), sampling, staging)()
+            return [sampled.of(row) for row in range(len(logits))]
 
         return sample
 
@@ -164,7 +165,7 @@ def test_the_triton_sampler_follows_allowed_tokens_and_bad_words(triton):
         samples = {row: Sample(params[row], 0, index, (), None, constraint=filters[row]) for row in range(3)}
         metadata = batch.prepare(staging := StagingBuffer(), np.arange(3), samples)
         staging.send(triton.device)
-        answers.append([token.id for (token,) in batch.sample(logits.clone(), metadata, staging)()])
+        answers.append(batch.sample(logits.clone(), metadata, staging)().ids)
     assert answers == [[token, token, 5] for token in (31, 700, 1489, 31)]
 
 
