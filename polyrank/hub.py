@@ -58,6 +58,11 @@ def fetch(source: str, revision: str | None, patterns: Sequence[str], error: typ
         raise error(f"{source!r} is not a folder, and could not be fetched from the hub: {cause}") from cause
 
 
+def commit_of(source: str, folder: Path) -> str | None:
+    """The commit of the hub that `fetch` has taken this folder from, if any."""
+    return folder.name if not _is_local(source) and folder.parent.name == "snapshots" else None
+
+
 def fetch_public(
     repository: str,
     revision: str | None,

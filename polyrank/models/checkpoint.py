@@ -99,6 +99,7 @@ class Checkpoint:
     ) -> None:
         self.source = source
         self.revision = revision
+        self._commit: str | None = None
         self._disabled = disabled
         fields = self._read_config_file()
         self._named_weights = fields.get("transformers_weights")
@@ -126,7 +127,10 @@ class Checkpoint:
             raise ConfigError(f"The config, tokenizer or processor of {source} cannot be loaded: {error!r}") from error
 
     def fetch(self, patterns: Sequence[str]) -> Path:
-        return hub.fetch(self.source, self.revision, patterns, ConfigError)
+        """Only the first call asks the hub which commit the revision is, so all files are from the same one."""
+        folder = hub.fetch(self.source, self._commit or self.revision, patterns, ConfigError)
+        self._commit = hub.commit_of(self.source, folder)
+        return folder
 
     def configure_media(self, settings: Mapping[str, Any]) -> None:
         """Takes the operator's `mm_processor_kwargs`."""

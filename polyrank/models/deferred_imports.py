@@ -1,7 +1,9 @@
-"""Keeps transformers from importing its media and modelling code just to read a config.
+"""Keeps transformers from doing slow work at a start that reading a config does not need.
 
 Some config classes, Llama's among them, take one small function, `interval`, from a module of validators. That module
 imports torchvision, torch's compiler, Triton and SymPy, which takes as long as importing torch itself, and 170 MB.
+
+transformers also reads the source of all its models to list their names, and does so twice.
 """
 
 import importlib
@@ -9,10 +11,12 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from huggingface_hub.dataclasses import as_validated_field
+from transformers.utils import import_utils
 
 VALIDATORS = "transformers.utils.type_validators"
 
@@ -56,3 +60,21 @@ def deferring_validators() -> Iterator[None]:
         yield
     finally:
         deferred.withdraw()
+
+
+def import_models_package() -> None:
+    """Imports `transformers.models` with the list of names that importing `transformers` has made.
+
+    transformers caches that list by path. But it asks first by the folder, and then by the folder's `__init__.py`.
+    """
+    list_names = import_utils.define_import_structure
+
+    def list_names_by_folder(path: str, *arguments: Any, **keywords: Any) -> Any:
+        is_package = Path(path).name == "__init__.py"
+        return list_names(Path(path).parent if is_package else path, *arguments, **keywords)
+
+    import_utils.define_import_structure = list_names_by_folder  # type: ignore[assignment]
+    try:
+        importlib.import_module("transformers.models")
+    finally:
+        import_utils.define_import_structure = list_names

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+import transformers
 
 from polyrank.errors import ConfigError
 from polyrank.layers.block import Layer
@@ -17,7 +17,7 @@ from polyrank.lora.peft.base import Base, Readers
 from polyrank.lora.weights import LoraWeights
 from polyrank.models import rope
 from polyrank.models.decoder import Decoder, OuterLayers
-from polyrank.models.deferred_imports import deferring_validators
+from polyrank.models.deferred_imports import deferring_validators, import_models_package
 from polyrank.models.dialect import DIALECTS, Dialect, check_decoder
 from polyrank.models.encoder import Encoder
 from polyrank.models.layer_loader import LayerLoader
@@ -26,6 +26,8 @@ from polyrank.models.placement import Placement
 from polyrank.models.quantization.experts import is_fused_experts
 from polyrank.models.weights import Weights
 from polyrank.multimodal.modality import Modality
+
+import_models_package()
 
 # Takes a function from token ids to the right logits. Says how the loaded model differs, or returns None.
 Comparison = Callable[[Callable[[torch.Tensor], torch.Tensor]], str | None]
@@ -81,10 +83,10 @@ class Family:
 
     def config(self, folder: Path) -> Any:
         with deferring_validators():
-            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
     def tokenizer(self, folder: Path) -> Any:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def processor(self, folder: Path) -> Any:
         from transformers import AutoProcessor  # here, since it takes seconds to import and text models need none

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 import sqlalchemy
@@ -28,12 +28,15 @@ from sqlalchemy import (
     literal_column,
     select,
 )
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DatabaseError, IntegrityError
 
 from polyrank.cancellation import checkpoint
 from polyrank.errors import ConfigError, StorageError, UnreachableError
 from polyrank.store import schema
+
+if TYPE_CHECKING:
+    from sqlalchemy.dialects import postgresql
 
 _MIGRATING = threading.Lock()  # Alembic keeps its context in a global
 _LOCK_TIMEOUT_SECONDS = 60  # how long to wait for another process's lock
@@ -158,7 +161,7 @@ class Database(ABC):
         """Takes a named lock until the transaction ends, so that those with the same name run one at a time."""
 
     @abstractmethod
-    def upsert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
+    def upsert(self, table: Table) -> "sqlite.Insert | postgresql.Insert":
         """Returns an INSERT statement that has `on_conflict_do_update`."""
 
     @abstractmethod
@@ -322,7 +325,9 @@ class Postgres(Database):
         number = int.from_bytes(hashlib.sha256(f"polyrank {name}".encode()).digest()[:8], signed=True)
         connection.execute(select(func.pg_advisory_xact_lock(sqlalchemy.literal(number, sqlalchemy.BigInteger))))
 
-    def upsert(self, table: Table) -> postgresql.Insert:
+    def upsert(self, table: Table) -> "postgresql.Insert":
+        from sqlalchemy.dialects import postgresql  # here, since it would slow down every start on SQLite
+
         return postgresql.insert(table)
 
     def floor(self, positive: ColumnElement[Any]) -> ColumnElement[int]:

@@ -26,6 +26,7 @@ POLYRANK = [sys.executable, "-m", "polyrank"]
 NOT_FOR_PLAIN_SERVING = "av soundfile soxr llguidance alembic psycopg peft aiohttp matplotlib ray".split()
 # These stay importable, since transformers would do without them if they were hidden.
 SLOW_TO_IMPORT = """accelerate fsspec boto3 sympy triton torchvision torch._dynamo torch.distributed.tensor websockets
+    sqlalchemy.dialects.postgresql
     transformers.modeling_utils transformers.generation.utils transformers.processing_utils transformers.image_utils
     polyrank.models.general polyrank.models.families.llava polyrank.multimodal.fetch""".split()
 
@@ -37,7 +38,9 @@ def test_a_vllm_launch_line_serves_without_the_libraries_that_it_does_not_use(lm
     hide = f"import sys; sys.modules.update(dict.fromkeys({NOT_FOR_PLAIN_SERVING}))"
     imported = tmp_path / "modules"
     record = f"import atexit; atexit.register(lambda: print(*sys.modules, file=open('{imported}', 'w'), flush=True))"
-    command = [sys.executable, "-c", f"{hide}; {record}; import polyrank.__main__"]
+    reads_bert = "event == 'open' and str(given[0]).endswith('modeling_bert.py')"
+    watch = f"sys.addaudithook(lambda event, given: {reads_bert} and print('Read BERT'))"
+    command = [sys.executable, "-u", "-c", f"{hide}; {record}; {watch}; import polyrank.__main__"]
     command += ["serve", lm.source, *flags.split(), "--lora-modules", *modules]
     with launched(command, tmp_path / "log", env=os.environ | {"POLYRANK_API_KEY": "k"}) as http:
         assert http.get("/v1/models").status_code == 401
@@ -50,6 +53,7 @@ def test_a_vllm_launch_line_serves_without_the_libraries_that_it_does_not_use(lm
     assert tokens == lm.logprobs("B", list(b"7"), tokens).argmax(1).tolist()
     log = (tmp_path / "log").read_text()
     assert "--trust-remote-code has no effect" in log
+    assert log.count("Read BERT") <= 1  # when transformers lists its models' names
     modules = set(imported.read_text().split())
     assert "transformers.models.llama.configuration_llama" in modules
     assert not modules.intersection(SLOW_TO_IMPORT)

@@ -1,9 +1,11 @@
 """What loading a model reads, keeps and imports."""
 
 import importlib
+import shutil
 import sys
 from dataclasses import dataclass
 
+import huggingface_hub
 import psutil
 import pytest
 import torch
@@ -13,6 +15,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors.torch import save_file
 
 from polyrank import Engine
+from polyrank.models.checkpoint import Checkpoint
 from polyrank.models.deferred_imports import VALIDATORS, deferring_validators
 from polyrank.models.weight_files import open_shards
 from tests.support import tiny
@@ -61,3 +64,15 @@ def test_deferred_validators_check_bounds_and_give_way_to_the_real_ones(monkeypa
     with deferring_validators():
         from transformers.utils.type_validators import positive_int
     assert positive_int is sys.modules[VALIDATORS].positive_int
+
+
+def test_a_model_s_files_all_come_from_the_commit_that_the_first_did(lm, tmp_path, monkeypatch):
+    folder = shutil.copytree(lm.source, tmp_path / "snapshots" / ("c" * 40))
+    asked = []
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda _, revision, **__: asked.append(revision) or folder
+    )
+    assert Checkpoint("org/model", "branch").shards
+    assert asked[0] == "branch"
+    assert set(asked[1:]) == {folder.name}
+    assert Checkpoint(str(folder)).shards  # a folder has no revision, wherever it is

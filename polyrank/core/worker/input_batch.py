@@ -26,8 +26,6 @@ _NO_ENTRIES = np.zeros((0, _ENTRY_WIDTH), np.int64)
 def split_into_tiles(counts: Integers, height: int) -> tuple[Integers, Integers, Integers]:
     """Splits runs of rows into tiles of at most `height`. Returns each tile's run, its offset in that, and its rows."""
     tiles = (counts + (height - 1)) // height
-    if not np.count_nonzero(tiles - 1):  # as in most decode steps
-        return np.arange(len(counts)), tiles - 1, counts
     owners = np.arange(len(counts)).repeat(tiles)
     offsets = (np.arange(len(owners)) - (tiles.cumsum() - tiles)[owners]) * height
     return owners, offsets, np.minimum(counts[owners] - offsets, height)
