@@ -73,7 +73,7 @@ def import_models_package() -> None:
         is_package = Path(path).name == "__init__.py"
         return list_names(Path(path).parent if is_package else path, *arguments, **keywords)
 
-    import_utils.define_import_structure = list_names_by_folder  # type: ignore[assignment]
+    import_utils.define_import_structure = list_names_by_folder
     try:
         importlib.import_module("transformers.models")
     finally:

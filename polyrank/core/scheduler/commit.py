@@ -1,6 +1,7 @@
 """Takes in the outcome of a step: its tokens, or its failure."""
 
 from collections import abc
+from typing import Any
 
 from polyrank.core.scheduler.output import (
     EngineOutput,
@@ -71,7 +72,7 @@ def recover(scheduler: SchedulerState, failed: SchedulerOutput, error: str) -> l
 def _commit_fast_path(scheduler: SchedulerState, outputs: StepOutputs) -> Results:
     """Appends the tokens after which their sequences just go on. Moves the others from `outputs` to its result."""
     running = scheduler.running
-    left = {}
+    left: dict[Any, tuple[Token]] = {}
     for number, token in zip(outputs.sequences, outputs.tokens, strict=True):
         sequence = running[number]
         if len(sequence.tokens) < sequence.state.decode_until and token not in sequence.stop_tokens:

@@ -63,12 +63,14 @@ class Progress:
         self.in_use.remove(batch_slot)
 
     def sequences_in(self, batch_slots: Slots) -> list[int]:
-        return self._sequences[np.array(batch_slots)].tolist()
+        sequences: list[int] = self._sequences[np.array(batch_slots)].tolist()
+        return sequences
 
     def short_of(self, position: int) -> list[int]:
         """The sequences that have not computed as far as `position`, oldest first."""
         slots = np.array(self.in_use)
-        return self._sequences[slots[self._computed_tokens[slots] < position]].tolist()
+        sequences: list[int] = self._sequences[slots[self._computed_tokens[slots] < position]].tolist()
+        return sequences
 
     def split(self, batch_slots: Slots) -> tuple[Slots, list[int]]:
         """Returns those of the slots that can decode with the pages that they have, and the sequences in the others."""
@@ -81,7 +83,8 @@ class Progress:
         slots = np.array(batch_slots)
         self._computed_tokens[slots] += 1
         self._lengths[slots] += 1
-        return np.bincount(self._tenants[slots], cost / self._weights[slots], len(self._tenants)).tolist()
+        costs: list[float] = np.bincount(self._tenants[slots], cost / self._weights[slots], len(self._tenants)).tolist()
+        return costs
 
     def count_step(self, batch_slots: Slots, change: int) -> None:
         """Counts a step of these slots as launched, with 1, or as committed, with -1."""
