@@ -55,7 +55,7 @@ def checkpoint() -> None:
         cancellation.check()
 
 
-def on_checkpoints(function: Callable[[float], None]) -> None:
+def on_checkpoints(function: Callable[[float], None] | None) -> None:
     """Has each later checkpoint of this thread's job call a function, with the thread's processor time."""
     cancellation = _current.get()
     assert cancellation

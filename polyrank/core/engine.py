@@ -95,7 +95,8 @@ class Engine(AdapterApi, PauseApi):
         if unknown:
             raise ConfigError(f"--default-mm-loras names {unknown[0]!r}, which this model does not take")
         text_profiles = TextProfiles(checkpoint, config, sandbox, self._core)
-        self._prompts = PromptBuilder(config, checkpoint)
+        self.pacers = Pacers()
+        self._prompts = PromptBuilder(config, checkpoint, self.pacers)
         stack.callback(self._prompts.media.close)
 
         info = self._core.start(config, checkpoint, length)
@@ -111,7 +112,6 @@ class Engine(AdapterApi, PauseApi):
         self.tenants = stack.enter_context(closing(Directory(state, self._adapters.registry.remove_all)))
         self.members.follow(journal.TENANT, self.tenants.refresh)
         self.ledger = stack.enter_context(closing(Ledger(state, config.usage_retention_days)))
-        self.pacers = Pacers()
         self._input_processor = InputProcessor(
             checkpoint=checkpoint,
             text_profiles=text_profiles,

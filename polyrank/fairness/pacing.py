@@ -1,4 +1,4 @@
-"""Keeps one tenant's parsing, templates and formatting from taking most of the GIL while other tenants need it.
+"""Keeps one tenant's parsing, templates, grammars and formatting from taking most of the GIL while others need it.
 
 Against a busy thread, each other thread waits for the GIL whenever it has let go of it, as it does in every tensor
 operation and system call. A small request then takes ten times as long.
@@ -13,10 +13,11 @@ from polyrank.cancellation import checkpoint, on_checkpoints
 
 Value = TypeVar("Value")
 
-SHARE = 1 / 3  # of the time
+SHARE = 1 / 5  # of the time. A job also waits for the GIL, so it competes for about twice as long
 _BURST_SECONDS = 0.02  # of work that is never slowed, after a rest
 _SLICE_SECONDS = 0.002  # of work between two pauses
-_LONGEST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 0.1  # at one checkpoint, so that a cancelled job soon stops
+_MOST_OWED_SECONDS = 0.2  # of work, which later checkpoints make up for
 _REMEMBERED_TENANTS = 4096
 
 
@@ -43,15 +44,17 @@ class Pacer:
             return function(*arguments)
         finally:
             checkpoint()  # a request that is refused has had its time too
+            on_checkpoints(None)
 
     def _pay(self, seconds: float) -> None:
         now = time.monotonic()
         balance = self._balance + SHARE * (now - self._refilled) - seconds
-        balance = max(-SHARE * _LONGEST_PAUSE_SECONDS, min(balance, _BURST_SECONDS))
+        most_owed = _MOST_OWED_SECONDS if self._others_are_served() else 0.0
+        balance = max(-most_owed, min(balance, _BURST_SECONDS))
         self._balance = balance
         self._refilled = now
-        if balance < -_SLICE_SECONDS and self._others_are_served():
-            time.sleep(-balance / SHARE)
+        if balance < -_SLICE_SECONDS:
+            time.sleep(min(-balance / SHARE, _LONGEST_PAUSE_SECONDS))
 
 
 class Pacers:

@@ -13,6 +13,7 @@ from cachetools import LRUCache
 
 from polyrank.fairness import FairEviction, FairExecutor, Hits, Share
 from polyrank.fairness.executor import Job
+from polyrank.fairness.pacing import Pacers
 from polyrank.multimodal import memory
 from polyrank.multimodal.inline import Base64
 from polyrank.multimodal.modality import Modality, Processed
@@ -59,10 +60,13 @@ class Requester:
 
 
 class MediaLoader:
-    def __init__(self, fetcher: "Fetcher | None", cache_bytes: int, decoding_bytes: int = 2 << 30) -> None:
+    def __init__(
+        self, fetcher: "Fetcher | None", cache_bytes: int, decoding_bytes: int = 2 << 30, pacers: Pacers | None = None
+    ) -> None:
         self.processor_runs = 0
         self.hits = Hits()
         self._fetcher = fetcher
+        self._pacers = pacers or Pacers()  # for base64, which holds the GIL
         self._capacity = cache_bytes
         self._size = 0
         self._budget = memory.DecodingBudget(decoding_bytes)
@@ -93,7 +97,11 @@ class MediaLoader:
     ) -> tuple[bytes, Processed]:
         """Returns the digest and the processor output of a content part of the type `kind`."""
         work = modality, kind, content, settings
-        digest = await self._hashers.run(requester.share, _digest, *work)
+        if isinstance(content, Base64):
+            pacer = self._pacers.of(requester.share.name)
+            digest = await self._hashers.run(requester.share, pacer.run, _digest, *work)
+        else:
+            digest = await self._hashers.run(requester.share, _digest, *work)
         with self._lock:
             key = self._key(requester, digest)
             self.hits.count(key in self._cache or key in self._running, key != requester.scope + digest)
@@ -154,7 +162,7 @@ class MediaLoader:
         with self._budget.item(requester.share.name):
             if isinstance(content, Base64):
                 memory.reserve(_COPIES_OF_A_FILE * len(content.text))
-                content = content.read()
+                content = self._pacers.of(requester.share.name).run(content.read)
             processed = modality.process(kind, content, settings)
         with self._lock:
             self.processor_runs += 1

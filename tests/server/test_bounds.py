@@ -257,7 +257,7 @@ def test_at_the_limit_of_connections_the_largest_group_gives_way(engine, monkeyp
 
 
 @pytest.mark.parametrize("others", [False, True])
-def test_long_work_gets_a_third_of_the_time_only_while_others_are_served(monkeypatch, others):
+def test_long_work_gets_a_fifth_of_the_time_only_while_others_are_served(monkeypatch, others):
     clock = SimpleNamespace(worked=0.0, slept=0.0)
 
     def sleep(seconds):
@@ -284,4 +284,9 @@ def test_long_work_gets_a_third_of_the_time_only_while_others_are_served(monkeyp
         for _ in range(100):
             with pytest.raises(ValueError, match="refused"):
                 pacers.of("one").run(refuse, 20)
-    assert clock.slept == pytest.approx(2 * clock.worked * others, rel=0.01)
+        with pytest.raises(ValueError, match="refused"):
+            pacers.of("one").run(refuse, 150)  # with no checkpoint, so later work makes up for it
+        pacers.of("one").run(compute, 20)
+        paced = clock.worked
+        compute(500)  # the rest of a job is not paced
+    assert clock.slept == pytest.approx(4 * paced * others, rel=0.01)

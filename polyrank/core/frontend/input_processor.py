@@ -1,10 +1,10 @@
 """Turns requests into generations that are ready to run. Whatever is wrong with a request is raised here."""
 
 import random
-from collections.abc import AsyncGenerator, Hashable, Sequence
+from collections.abc import AsyncGenerator, Callable, Hashable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from polyrank import sandbox
 from polyrank.cancellation import checked
@@ -35,6 +35,8 @@ from polyrank.structure.token_filter import TokenFilter, TokenRules
 from polyrank.tenants.directory import Directory
 from polyrank.tenants.scope import Scope
 from polyrank.tenants.settings import ControlTokensSetting
+
+_Value = TypeVar("_Value")
 
 _SMALL_REQUEST = 2048  # tokens of all its sequences, which the event loop can set up itself
 _MOST_TOKENIZED = 1 << 20
@@ -231,6 +233,9 @@ class InputProcessor:
         pacer = self._pacers.of(scope.share.name)
         return await self._workers_for(own).run(scope.share, pacer.run, render), scope
 
+    async def _compile(self, scope: Scope, function: Callable[..., _Value], *arguments: Any) -> _Value:
+        return await self._compilers.run(scope.share, self._pacers.of(scope.share.name).run, function, *arguments)
+
     async def _constraint(
         self, rendered: RenderedPrompt, answer_format: AnswerFormat, scope: Scope
     ) -> Constraint | None:
@@ -241,7 +246,7 @@ class InputProcessor:
                 f"min_tokens cannot be used with {answer_format.field}, which decide the end", "min_tokens"
             )
         compile_grammar = rendered.text_profile.grammars.constraint
-        return await self._compilers.run(scope.share, compile_grammar, answer_format, scope.key, self._trials)
+        return await self._compile(scope, compile_grammar, answer_format, scope.key, self._trials)
 
     async def _rules(
         self, params: SamplingParams, codec: Tokenizer, vocabulary: int, scope: Scope, known: _KnownRules
@@ -250,7 +255,7 @@ class InputProcessor:
             return None
         key = id(params), codec, vocabulary
         if key not in known:
-            known[key] = await self._compilers.run(scope.share, _token_rules, params, codec, vocabulary)
+            known[key] = await self._compile(scope, _token_rules, params, codec, vocabulary)
         return known[key]
 
     async def _prepare(self, request: Request, selection: Selection, known_rules: _KnownRules) -> Generation:
@@ -263,7 +268,7 @@ class InputProcessor:
         registrations, plan = selection.under(self._family.adapted_modalities(rendered.modalities))
         self._adapters.check_room(plan)
         if request.tools:
-            answer_format = await self._compilers.run(scope.share, _answer_format, rendered)
+            answer_format = await self._compile(scope, _answer_format, rendered)
         else:
             answer_format = _answer_format(rendered)
         constraint = await self._constraint(rendered, answer_format, scope)

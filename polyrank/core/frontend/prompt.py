@@ -20,6 +20,7 @@ from polyrank.core.frontend.truncation import Truncation
 from polyrank.core.request import Request
 from polyrank.errors import ConfigError, ContextLengthError, RequestError
 from polyrank.fairness import FairExecutor
+from polyrank.fairness.pacing import Pacers
 from polyrank.lora.plan import AdapterPlan
 from polyrank.lora.targets import projector_of, tower_of
 from polyrank.models.checkpoint import Checkpoint
@@ -105,7 +106,7 @@ class RenderedPrompt:
 
 
 class PromptBuilder:
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, pacers: Pacers | None = None) -> None:
         self._config = config
         self.default_variables = config.default_chat_template_kwargs
         fetcher = None
@@ -113,7 +114,9 @@ class PromptBuilder:
             from polyrank.multimodal.fetch import Fetcher  # here, since a text model needs no HTTP client
 
             fetcher = Fetcher(config.allowed_media_domains, config.allowed_local_media_path)
-        self.media = MediaLoader(fetcher, int(config.mm_processor_cache_gb * 2**30), int(config.mm_decoding_gb * 2**30))
+        self.media = MediaLoader(
+            fetcher, int(config.mm_processor_cache_gb * 2**30), int(config.mm_decoding_gb * 2**30), pacers
+        )
         self._modalities = checkpoint.modalities
         self._checkpoint = checkpoint
         self._family = checkpoint.family

@@ -10,20 +10,21 @@ from polyrank.core.scheduler.output import SchedulerOutput
 from polyrank.core.scheduler.sequence import Sequence
 from polyrank.core.scheduler.state import SchedulerState
 
+REST = 2  # seconds of steps without prompts, for each second of prompts
 BURST_SECONDS = 0.1  # by which prompts may be ahead of their share, so that a short one never waits
 _MOST_OWED_STEPS = 2  # as many as may be in flight. Time that nobody else wanted is not owed
 
 
 class PrefillPacer:
-    """Gives a tenant's prompts half of the time while no other tenant has prompts, but another is decoding.
+    """Gives a tenant's prompts a third of the time while no other tenant has prompts, but another is decoding.
 
     A tenant that outweighs the others gets more. If several have prompts, their service decides, and none waits here.
     """
 
     def __init__(self) -> None:
         self._tenant: str | None = None  # the last that was alone in having prompts
-        self._debt = 0.0  # seconds of steps without prompts
-        self._rest = 1.0  # how many of those each second of prompts costs
+        self._debt = 0.0  # the seconds by which its prompts are ahead of their share
+        self._rest: float = REST  # less, if it outweighs the others
         self._decode_seconds = 0.0  # that the last step without prompts took
 
     def must_wait(self, scheduler: SchedulerState, prefilling: Collection[Sequence]) -> bool:
@@ -43,7 +44,7 @@ class PrefillPacer:
         heaviest = max((batch.weight for name, batch in scheduler.tenants.items() if name != tenant), default=0.0)
         if heaviest:
             sequence = next(iter(prefilling or queued[tenant]))
-            self._rest = min(1.0, heaviest / sequence.scope.weight)
+            self._rest = REST * min(1.0, heaviest / sequence.scope.weight)
         return heaviest > 0
 
     def count(self, step: SchedulerOutput, seconds: float) -> None:

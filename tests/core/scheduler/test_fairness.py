@@ -199,24 +199,24 @@ def timed_turn(simulation):
 
 
 @pytest.mark.parametrize(
-    ("streaming", "prompting", "seconds_a_token"),
+    ("streaming", "prompting", "steps_between"),
     [
-        (LIGHT, [FLOOD], 1.9),
-        (LIGHT, [Scope("flood", weight=3)], 3.25),
-        (Scope("light", weight=3), [FLOOD], 1.9),
-        (FLOOD, [FLOOD], 10),
-        (LIGHT, [FLOOD, Scope("third")], 10),
+        (LIGHT, [FLOOD], 18),
+        (LIGHT, [Scope("flood", weight=2)], 9),
+        (Scope("light", weight=3), [FLOOD], 18),
+        (FLOOD, [FLOOD], 0),
+        (LIGHT, [FLOOD, Scope("third")], 0),
     ],
     ids=["equals", "heavier prompts", "heavier answer", "its own answer", "several have prompts"],
 )
-def test_one_tenant_s_prompts_leave_another_s_answer_half_of_the_time(streaming, prompting, seconds_a_token):
+def test_one_tenant_s_prompts_leave_another_s_answer_two_thirds_of_the_time(streaming, prompting, steps_between):
     simulation = Simulation(replace(ROOMY, step_tokens=8))
     simulation.add([1], 99, scope=streaming)
     timed_turn(simulation)
     timed_turn(simulation)
     for scope in prompting * 10:
         simulation.add(prompt(70), 1, scope=scope)
-    assert sum(timed_turn(simulation) for _ in range(40)) / 40 == pytest.approx(seconds_a_token)
+    assert [timed_turn(simulation) for _ in range(3 + 3 * steps_between)] == [10, *[1] * steps_between] * 3
 
 
 def test_the_engine_times_its_steps_for_the_pacer(start, lm, monkeypatch):
