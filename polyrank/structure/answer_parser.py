@@ -36,10 +36,11 @@ class AnswerParser(Parser):
         self._strays = [reasoning.opener, reasoning.closer] if reasoning.reserved and not constrained else []
 
     def _start(self) -> bool:
-        opener = self._reasoning.opener
-        if self._buffer.startswith(opener):
-            return self._enter(self._label, len(opener))
-        return not self._may_become([opener]) and self._enter(self._start_answer)
+        openers = self._reasoning.opener, self._reasoning.lead + self._reasoning.opener
+        for opener in openers:
+            if self._buffer.startswith(opener):
+                return self._enter(self._label, len(opener))
+        return not self._may_become(openers) and self._enter(self._start_answer)
 
     def _label(self) -> bool:
         label = self._reasoning.label

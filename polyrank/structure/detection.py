@@ -2,15 +2,16 @@
 
 import re
 
-from polyrank.structure.formats import harmony, mistral
+from polyrank.structure.formats import glm, harmony, mistral
 from polyrank.structure.formats.base import ToolFormat
 from polyrank.structure.formats.gemma4 import GEMMA4, GEMMA4_WITHOUT_THOUGHTS
+from polyrank.structure.formats.glm import GLM
 from polyrank.structure.formats.harmony import HARMONY, HarmonyCalls
 from polyrank.structure.formats.json_calls import FUNCTOOLS, GRANITE, HERMES, LLAMA, PHI
 from polyrank.structure.formats.lfm2 import LFM2
 from polyrank.structure.formats.mistral import MISTRAL, MISTRAL_LIST
 from polyrank.structure.formats.qwen_xml import QWEN_XML
-from polyrank.structure.reasoning import GEMMA4_CHANNEL, MISTRAL_THINK, THINK_TAGS, ReasoningFormat
+from polyrank.structure.reasoning import GEMMA4_CHANNEL, GLM_THINK, MISTRAL_THINK, THINK_TAGS, ReasoningFormat
 
 Reasoning = ReasoningFormat | HarmonyCalls | None  # Harmony is one format for both
 
@@ -27,6 +28,8 @@ TOOL_PARSERS: dict[str, ToolFormat] = {
     "gemma4": GEMMA4,
     "openai": HARMONY,
     "lfm2": LFM2,
+    "glm45": GLM,
+    "glm47": GLM,
 }
 REASONING_PARSERS: dict[str, Reasoning] = {
     "none": None,
@@ -35,9 +38,11 @@ REASONING_PARSERS: dict[str, Reasoning] = {
     "mistral": MISTRAL_THINK,
     "gemma4": GEMMA4_CHANNEL,
     "openai_gptoss": HARMONY,
+    "glm45": GLM_THINK,
+    "glm47": GLM_THINK,
 }
-# The templates of GLM, MiniMax and others have these beside the markers of a known format.
-_OF_UNKNOWN_FORMATS = ("<arg_key>", "<invoke name=", "<tool_calls>")
+# The templates of MiniMax and others have these beside the markers of a known format.
+_OF_UNKNOWN_FORMATS = ("<invoke name=", "<tool_calls>")
 
 
 def lists_tools_as_phi(template: str) -> bool:
@@ -75,6 +80,8 @@ def tool_format(template: str, parser: str | None) -> ToolFormat | None:
         return HERMES
     if any(marker in template for marker in _OF_UNKNOWN_FORMATS):
         return None
+    if glm.KEY in template:
+        return GLM if GLM.opener in template else None
     if HERMES.opener in template:
         if "<function=" not in template:
             return HERMES
@@ -94,7 +101,8 @@ def reasoning_format(template: str, parser: str) -> Reasoning:
         return REASONING_PARSERS[parser]
     if _is_harmony(template):
         return HARMONY
-    for candidate in GEMMA4_CHANNEL, THINK_TAGS, MISTRAL_THINK:
+    think_tags = GLM_THINK if glm.KEY in template else THINK_TAGS
+    for candidate in GEMMA4_CHANNEL, think_tags, MISTRAL_THINK:
         if candidate.opener in template or candidate.closer in template:
             return candidate
     return None

@@ -8,10 +8,14 @@ from polyrank.structure.answer_parser import AnswerParser
 from polyrank.structure.formats import harmony
 from polyrank.structure.formats.base import ToolFormat
 from polyrank.structure.formats.json_calls import HERMES
-from polyrank.structure.lark import GrammarBuilder, SpecialToken, of_outputs, one_of
+from polyrank.structure.lark import GrammarBuilder, SpecialToken, literal, of_outputs, one_of
 from polyrank.structure.options import StructuredOutputs, ToolUse
 from polyrank.structure.reader import Parser
 from polyrank.structure.reasoning import THINK_TAGS, ReasoningFormat, Thinking
+
+
+def _optional(text: str) -> str:
+    return f"{literal(text)}?" if text else ""
 
 
 class AnswerFormat:
@@ -59,6 +63,8 @@ class AnswerFormat:
     def parser(self) -> Parser:
         """Returns a new parser, for one answer."""
         openers = self.format.openers(self.use.callable) if self.use.callable else []
+        if self.use.forced and self.format.lead:
+            openers.append(self.format.lead + self.format.opener)
         return AnswerParser(
             reasoning=self.reasoning,
             thinking=self.thinking,
@@ -84,7 +90,8 @@ class AnswerFormat:
         if self.thinking == "no":
             return ""
         rest = f"{builder.until(self.reasoning.closer)} /\\n{{1,2}}/?"
-        return f"({builder.marker(self.reasoning.opener)} {rest})?" if self.thinking == "may" else rest
+        opener = f"{_optional(self.reasoning.lead)} {builder.marker(self.reasoning.opener)}"
+        return f"({opener} {rest})?" if self.thinking == "may" else rest
 
     def _answer(self, builder: GrammarBuilder) -> str:
         if not self.use.callable:
@@ -97,7 +104,7 @@ class AnswerFormat:
         opener = builder.marker(*openers)
         called = f"{opener}? {calls}" if self.format.bare else f"{opener} {calls}"
         if self.use.forced:
-            return called
+            return f"{_optional(self.format.lead)} {called}"
         if not self.outputs:
             prose = builder.terminal(f"TEXT & ~({one_of(*self.format.openers(self.use.callable))} BYTES)")
             return f"{called} | {prose}"

@@ -162,14 +162,15 @@ class GrammarBuilder:
         options = spacing | {"lenient": not function.strict}
         return self.subgrammar(of_schema(self.arguments_schema(function, forced), options))
 
-    def _tokens(self, markers: Sequence[str]) -> list[str]:
+    def tokens(self, markers: Sequence[str]) -> list[str]:
+        """Returns the expressions for those of these markers that are special tokens."""
         return [f"<[{token}]>" for token in map(self.special, markers) if token is not None]
 
     def marker(self, *markers: str) -> str:
         """Returns the expression for any of these markers, as its token or spelt out."""
-        return f"({' | '.join([*self._tokens(markers), *map(literal, markers)])})"
+        return f"({' | '.join([*self.tokens(markers), *map(literal, markers)])})"
 
     def until(self, *markers: str) -> str:
         """Returns the expression for any text up to and including the first of these markers to appear."""
         spelt = self._named("until", f"TEXT {one_of(*markers)}", "[lazy]")
-        return f"({' | '.join([spelt, *(f'TEXT {token}' for token in self._tokens(markers))])})"
+        return f"({' | '.join([spelt, *(f'TEXT {token}' for token in self.tokens(markers))])})"

@@ -12,9 +12,11 @@ MOST_EARLIER_CALLS = 4096  # some templates take quadratic time in them
 
 ToolParserName = Literal[
     "hermes", "llama3_json", "phi4_mini_json", "granite", "granite4", "mistral", "qwen3_xml", "qwen3_coder", "gemma4",
-    "openai", "lfm2",
+    "openai", "lfm2", "glm45", "glm47",
 ]  # fmt: skip
-ReasoningParserName = Literal["auto", "none", "qwen3", "deepseek_r1", "mistral", "gemma4", "openai_gptoss"]
+ReasoningParserName = Literal[
+    "auto", "none", "qwen3", "deepseek_r1", "mistral", "gemma4", "openai_gptoss", "glm45", "glm47"
+]
 
 _Source = Annotated[str, Field(max_length=MOST_GRAMMAR_CHARACTERS)]
 

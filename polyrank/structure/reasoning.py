@@ -13,6 +13,7 @@ class ReasoningFormat:
     opener: str
     closer: str
     label: str = ""
+    lead: str = ""  # what the model may write before the opener
     reserved: bool = False  # the markers are never content, and a thought may begin anywhere
 
     def thinking_after(self, prompt: str, continued: str) -> Thinking:
@@ -33,5 +34,6 @@ class ReasoningFormat:
 
 
 THINK_TAGS = ReasoningFormat(opener="<think>", closer="</think>")
+GLM_THINK = ReasoningFormat(opener="<think>", closer="</think>", lead="\n")
 GEMMA4_CHANNEL = ReasoningFormat(opener="<|channel>", closer="<channel|>", label="thought", reserved=True)
 MISTRAL_THINK = ReasoningFormat(opener="[THINK]", closer="[/THINK]", reserved=True)

@@ -15,6 +15,7 @@ SPECIALS = [
     *"<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|>".split(),
     *'<|tool_call> <tool_call|> <|"|> <|channel> <channel|> <|tool_response> <turn|>'.split(),
     *"[TOOL_CALLS] [ARGS] [CALL_ID] [THINK] [/THINK] <|tool_call_start|> <|tool_call_end|> <|tool_call|>".split(),
+    *"<arg_key> </arg_key> <arg_value> </arg_value> <|observation|>".split(),
 ]
 
 
@@ -53,10 +54,10 @@ def compiled(form):
     return _grammars().constraint(form, b"")
 
 
-def refusal(form, text):
-    """Returns the text up to the first token that the grammar forbids, or None if it is a whole answer."""
+def refusal(form, answer):
+    """Returns an answer (text or tokens) up to the first token that the grammar forbids, or None if it is whole."""
     walk = Walk(compiled(form))
-    for token in [*tokens_of(text), END]:
+    for token in [*(tokens_of(answer) if isinstance(answer, str) else answer), END]:
         if not walk.allowed()[token]:
             assert not walk.constraint.error
             return codec().decode([*walk.tokens, token])

@@ -20,6 +20,21 @@ QWEN_XML = _TOOLS + (
     "<|im_start|>assistant\n<think>\n{{ '\n</think>\n\n' if enable_thinking is false }}"
 )
 
+
+def _glm(gap):
+    """A string is printed as it is, and all else as JSON. The model opens its own thought."""
+    return _TOOLS + (
+        "{% for m in messages %}<|im_start|>{{ m.role }}"
+        "{% if m.role == 'assistant' %}GAP<think>{{ m.reasoning_content }}</think>{% endif %}"
+        "{% if m.content %}GAP{{ m.content }}{% endif %}"
+        "{% for c in m.tool_calls %}GAP<tool_call>{{ c.function.name }}GAP"
+        "{% for key, value in c.function.arguments.items() %}<arg_key>{{ key }}</arg_key>GAP"
+        "<arg_value>{{ value if value is string else value | tojson }}</arg_value>GAP{% endfor %}"
+        "</tool_call>{% endfor %}<|im_end|>{% endfor %}"
+        "<|im_start|>assistant{% if enable_thinking is false %}GAP<think></think>{% endif %}"
+    ).replace("GAP", "{{ '" + gap + "' }}")
+
+
 # Results go into the model's own turn, which stays open after them unless the calls came with content.
 # A system message and a result are printed as they are given.
 GEMMA4 = (
@@ -77,6 +92,8 @@ MISTRAL_LIST = _turns(
 
 TEMPLATES = {
     "qwen": QWEN_XML,
+    "glm": _glm(""),
+    "glm lines": _glm("\n"),
     "gemma": GEMMA4,
     "harmony": HARMONY,
     "lfm2": LFM2,

@@ -1,4 +1,4 @@
-"""Rounds of tool calls over HTTP, in the formats of Qwen3.5, Gemma 4 and gpt-oss."""
+"""Rounds of tool calls over HTTP, in the formats of Qwen3.5, GLM, Gemma 4 and gpt-oss."""
 
 import contextlib
 from types import SimpleNamespace
@@ -24,6 +24,14 @@ ROUNDS = {
         "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call><|im_end|>",
         "CALL<|im_start|>tool\nRain<|im_end|><|im_start|>assistant\n<think>\n",
         "So.\n</think>\n\n",
+    ),
+    "glm lines": (
+        "\n<think>Hm.</think>\nWait.\n<tool_call>Sky\n<arg_key>at</arg_key>\n<arg_value>12</arg_value>\n"
+        "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call><|observation|>",
+        "<|im_start|>assistant\n<think>Hm.</think>\nWait.\n<tool_call>Sky\n<arg_key>at</arg_key>\n"
+        "<arg_value>12</arg_value>\n<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call><|im_end|>"
+        "<|im_start|>tool\nRain<|im_end|><|im_start|>assistant",
+        "\n<think>So.</think>\n",
     ),
     "gemma": (
         '<|channel>thought\nHm.\n<channel|>Wait.<|tool_call>call:Sky{at:<|"|>12<|"|>,days:2}<tool_call|><|tool_response>',

@@ -12,7 +12,7 @@ from tests.structure import answers
 from tests.structure.templates import TEMPLATES, prompt_of, style_of
 
 ASK = [{"role": "user", "content": "Hi"}]
-NOT_JSON = ["qwen", "gemma", "lfm2"]
+NOT_JSON = ["qwen", "glm", "gemma", "lfm2"]
 TYPED = {
     "type": "object",
     "properties": {
@@ -67,6 +67,14 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
         ("qwen", "Hm.\n</think>\n\nNo <function=get>.", ("Hm.", "No <function=get>.", [])),
         ("qwen", f"Hm.\n</think>\n\nWait.\n\n{XML_TIME}\n{XML_TIME}", ("Hm.", "Wait.", [TIME, TIME])),
         ("qwen", f"</think>{XML_TIME}{XML_TIME}\n", ("", "", [TIME, TIME])),
+        ("glm", "\n<think>Hm.</think>\nNo <arg_key>.", ("Hm.", "No <arg_key>.", [])),
+        ("glm", "\n<thin air", ("", "\n<thin air", [])),
+        (
+            "glm",
+            "Wait.\n<tool_call>get.time\n\n</tool_call>\n<tool_call>get\n<arg_key>a b</arg_key>\n"
+            "<arg_value>\n</tool_call>\n</arg_value><arg_key>on</arg_key><arg_value>true</arg_value>\n</tool_call>\n",
+            ("", "Wait.", [TIME, ("get", {"a b": "\n</tool_call>\n", "on": True})]),
+        ),
         ("gemma", "<|channel>thought\nHm.\n<channel|>So.", ("Hm.", "So.", [])),
         (
             "gemma",
@@ -139,8 +147,45 @@ def test_without_a_grammar_no_marker_reaches_the_client(family, text, reasoning,
     ],
 )
 def test_the_schema_gives_an_xml_value_its_type(key, text, value):
-    (_, arguments), *_ = read(form_of("qwen"), f"</think>{xml((key, text))}")[2]
-    assert repr(arguments) == repr({key: value})
+    for family in "qwen", "glm":
+        (_, arguments), *_ = read(form_of(family), written(family, {key: text}))[2]
+        assert repr(arguments) == repr({key: value})
+
+
+def test_a_forced_call_of_glm_may_start_on_a_new_line():
+    call = "\n<tool_call>get.time\n</tool_call>"
+    assert read(form_of("glm lines", tool_choice="required"), call * 2) == ("", "", [TIME, TIME])
+    one = form_of("glm lines", tool_choice="required", parallel_tool_calls=False)
+    assert answers.refusal(one, call * 2) == f"{call}\n<"
+
+
+@pytest.mark.parametrize(
+    ("schema", "shape"),
+    [
+        ({"type": "string"}, lambda text: text),
+        ({"type": "array"}, lambda text: [text]),
+        ({"type": "array", "items": {"type": "string", "maxLength": 200}}, lambda text: [text]),
+        ({"type": "object"}, lambda text: {text: 1}),
+        ({"type": "object", "properties": {"b": {}}}, lambda text: {text: 1}),
+    ],
+)
+def test_no_value_of_glm_holds_its_own_end(schema, shape):
+    form = form_of("glm", [tool("get", {"properties": {"a": schema}}, strict=True)])
+    near = {"a": shape("<</arg_value </arg_values><")}
+    assert read(form, written("glm", near))[2] == [("get", near)]
+    refused = answers.refusal(form, list(written("glm", {"a": shape("<</arg_value>!")}).encode()))
+    assert refused.endswith("<</arg_value>!" if schema["type"] == "string" else "<</arg_value>")
+
+
+@pytest.mark.parametrize("value", ["", "a<", "1a", "tru", 1, True, None, ["1"]])
+def test_glm_s_tags_may_be_tokens_or_spelt_out(value):
+    schema = {"properties": {"a": {"type": ["string", "integer", "boolean", "null", "array"]}}}
+    form = form_of("glm", [tool("get", schema, strict=True)])
+    text = written("glm", {"a": value})
+    assert len(answers.tokens_of(text)) < len(text) - 30
+    for tokens in answers.tokens_of(text), list(text.encode()):
+        assert answers.refusal(form, tokens) is None
+        assert repr(answers.read(form, tokens, random.Random(0))[2]) == repr([("get", {"a": value})])
 
 
 _PIECES = [*"ab1 \n\t\\\"',:=<>{}[]()é犬😀", "null", "True", "</para", "<tool", "<|", "\\n", "call:get{"]
@@ -178,7 +223,7 @@ def test_what_a_template_writes_is_allowed_and_reads_back_under_any_split(family
     prompt = prompt_of(family, ASK, TOOLS)
     for choice in ["auto", "required"] * 5:
         calls = [random_call(rng) for _ in range(1 if family == "harmony" else rng.randint(1, 2))]
-        thought = f"Hm{random_text(rng)}." if family in ("qwen", "gemma", "harmony", "mistral") else ""
+        thought = f"Hm{random_text(rng)}." if family not in ("lfm2", "granite", "mistral list") else ""
         called = [{"id": "call_1", "function": {"name": name, "arguments": arguments}} for name, arguments in calls]
         answer = {"role": "assistant", "content": None, "reasoning": thought, "tool_calls": called}
         later = prompt_of(family, [*ASK, answer, {"role": "tool", "tool_call_id": "call_1", "content": "Noon"}], TOOLS)
@@ -189,7 +234,7 @@ def test_what_a_template_writes_is_allowed_and_reads_back_under_any_split(family
         assert read(form_of(family, tool_choice=choice), text) == (thought, "", calls)
 
 
-@pytest.mark.parametrize("family", ["qwen", "gemma", "harmony", "mistral"])
+@pytest.mark.parametrize("family", ["qwen", "glm", "gemma", "harmony", "mistral"])
 def test_any_jumble_of_markers_reads_the_same_under_any_split(family):
     rng = random.Random(family)
     form = form_of(family, tools=[])
@@ -251,7 +296,7 @@ def random_answer(form, rng, start=""):
     return walk.tokens[:-1]
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", [family for family in TEMPLATES if family != "glm lines"])
 def test_whatever_a_strict_grammar_allows_is_valid(family):
     form = form_of(family, [tool("get", STRICT, strict=True)], tool_choice={"function": {"name": "get"}})
     validator = jsonschema.Draft202012Validator(STRICT, format_checker=jsonschema.FormatChecker())
@@ -269,6 +314,7 @@ def test_whatever_a_strict_grammar_allows_is_valid(family):
     ("family", "start"),
     [
         ("qwen", "</think><tool_call>\n<function=get>\n<parameter=a>\n"),
+        ("glm", "<tool_call>get<arg_key>a</arg_key><arg_value>"),
         ("gemma", "<|tool_call>call:get{a:"),
         ("lfm2", "<|tool_call_start|>[get(a="),
     ],
@@ -346,6 +392,7 @@ def test_a_schema_that_expands_without_end_is_refused():
     ("family", "thought"),
     [
         ("qwen", "Hm.\n</think>\n\n"),
+        ("glm lines", "\n<think>Hm.</think>\n"),
         ("gemma", "<|channel>thought\nHm.<channel|>"),
         ("harmony", f"{ANALYSIS}<|channel|>final <|constrain|>json<|message|>"),
         ("mistral", "[THINK]Hm.[/THINK]"),

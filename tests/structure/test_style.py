@@ -29,6 +29,8 @@ def result(name):
     [
         ("qwen", "qwen3_xml", "qwen3"),
         ("qwen", "qwen3_coder", "deepseek_r1"),
+        ("glm lines", "glm45", "glm45"),
+        ("glm", "glm47", "glm47"),
         ("gemma", "gemma4", "gemma4"),
         ("harmony", "openai", "openai_gptoss"),
         ("lfm2", "lfm2", "none"),
@@ -115,7 +117,13 @@ def test_odd_arguments_that_a_model_can_write_can_be_sent_back(arguments, shown)
 
 @pytest.mark.parametrize(
     "syntax",
-    ["<tool_call>f<arg_key>", '<tool_call><invoke name="f">', "ipython <tool_calls>", "ipython <function=f>{}"],
+    [
+        "<tool_calls><tool_call>f<arg_key>",
+        "ipython <arg_key>",
+        '<tool_call><invoke name="f">',
+        "ipython <tool_calls>",
+        "ipython <function=f>{}",
+    ],
 )
 def test_a_format_that_only_resembles_a_known_one_is_unknown(syntax):
     assert detection.tool_format("{{ tools }}" + syntax, None) is None

@@ -26,6 +26,7 @@ class ToolFormat(ABC):
 
     opener: str  # starts the calls, and may be a single token
     other_openers: Sequence[str] = ()  # which some models write in its place
+    lead: str = ""  # what its models may write before the opener, even if they must call
     bare: bool = False  # the answer is one call or none, and the opener may be left out
     ends: Sequence[str] = ()  # the tokens that end an answer, whether or not the model's configs list them
     system_comes_last: bool = False  # its models have the system message in the last user message
