@@ -4,6 +4,8 @@ PORT ?= 8000
 WORKERS ?= 2
 THREADS ?= 1
 BIN = $(VENV)/bin
+# Several dependencies bring plugins that no test uses. pytest would import them, and rewrite their packages' assertions.
+PLUGINS = --disable-plugin-autoload -p xdist -p timeout -p hypothesispytest
 
 .PHONY: demo test lint install install-serving gpu-kit
 
@@ -11,7 +13,7 @@ demo: install-serving
 	$(BIN)/polyrank demo --port $(PORT)
 
 test: install
-	OMP_NUM_THREADS=$(THREADS) $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=$(THREADS) $(BIN)/pytest $(PLUGINS) --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
