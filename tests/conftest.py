@@ -30,7 +30,8 @@ from tests.support.tiny_phi4 import Phi4Oracle  # noqa: E402
 DECODER = r"^model\.(language_model\.|text_model\.)?layers\."
 TOWER = r"vision_tower|vision_model|visual\.blocks|img_processor|audio_embed\.encoder|audio_tower|patch_dense"
 PROJECTOR = r"projector|connector|merger|img_projection|_proj_for_|embedding_projection"
-LONGEST = "replicas triton real_models cuda_path robustness scripts storage general_model cli install parallel".split()
+LONGEST = """replicas triton real_models cuda_path robustness scripts cli storage expert_and_hybrid_families
+    media_families general_model install parallel console bench_gpu verify shared_state sharing tenants""".split()
 
 
 def pytest_configure():

@@ -24,6 +24,7 @@ from polyrank.errors import UnavailableError
 from tests.server.protocols.common import events_of
 from tests.support.engines import eventually, random_prompt
 from tests.support.failures import RANK_DIED
+from tests.support.fork_server import fork
 from tests.support.oracle import TOLERANCE
 from tests.support.paths import ROOT, SUPPORT
 from tests.support.serving import launched
@@ -360,4 +361,6 @@ def test_flags_that_would_do_nothing_are_refused(flags, message):
 def test_a_single_server_needs_no_ray():
     modules = "polyrank.cli.serve, polyrank.server.app, polyrank.bench.cluster.simulator"
     program = f"import sys, {modules}; assert 'ray' not in sys.modules"
-    subprocess.run([sys.executable, "-c", program], check=True)
+    process = fork(exec, program)
+    process.join()
+    assert process.exitcode == 0

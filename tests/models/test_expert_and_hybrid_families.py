@@ -57,7 +57,7 @@ def test_rotations_are_computed_in_each_step_if_their_tables_would_be_large(star
 @pytest.mark.parametrize("name", FAMILIES)
 def test_after_preemption(start, family, name):
     oracle = family(name)
-    engine = start(oracle, max_num_batched_tokens=29)
+    engine = start(oracle, [], max_num_batched_tokens=29)
     limits = scheduler_of(engine).limits
     pages = 9 * len(limits.cache_groups) + limits.snapshot_pages
     page_bytes = runner_of(engine).forward.kv[:, 0].nbytes

@@ -21,11 +21,16 @@ from tests.support.pictures import picture, says
 pytestmark = pytest.mark.real
 
 LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAMES = {LM: "SmolLM2", VLM: "SmolVLM"}
 QUESTION = "Here is a question that is long enough to fill several pages of the cache. What could this be about?"
 FIRST_LAYERS = 4
 PAGE_BYTES = FIRST_LAYERS * 3 * 2 * 16 * 64 * 4  # of both models, in float32
 ADAPTERS = ["rank-4", "rank-16", "rank-64", None]
 OPTIONS = {"lora_memory_bytes": 1 << 28, "kv_cache_memory_bytes": 1 << 27}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 class WideProducts(TorchFunctionMode):
@@ -88,12 +93,12 @@ def first_layers_of(tmp_path_factory):
     return save
 
 
-@pytest.fixture(scope="module", params=[LM, VLM], ids=["SmolLM2", "SmolVLM"])
+@pytest.fixture(scope="module", params=[LM, VLM], ids=NAMES.get)
 def whole(request, tmp_path_factory):
     return Case(request.param, request.param, tmp_path_factory.mktemp("adapters"))
 
 
-@pytest.fixture(scope="module", params=[LM, VLM], ids=["SmolLM2", "SmolVLM"])
+@pytest.fixture(scope="module", params=[LM, VLM], ids=NAMES.get)
 def case(request, first_layers_of, tmp_path_factory):
     return Case(request.param, first_layers_of(request.param), tmp_path_factory.mktemp("adapters"))
 
@@ -104,10 +109,14 @@ def test_cold_and_cached(start, whole):
     assert whole.check(engine) == [len(whole.tokens) - 1] * 4
 
 
-@pytest.mark.parametrize(("stages", "parts"), [(2, 1), (1, 3), (2, 3)])
+@pytest.mark.parametrize(
+    ("case", "stages", "parts"),
+    [(LM, 2, 3), slow(LM, 2, 1), slow(LM, 1, 3), slow(VLM, 2, 3)],
+    indirect=["case"],
+    ids=NAMES.get,
+    scope="module",
+)
 def test_on_several_ranks(start, case, stages, parts):
-    if case.pixels is not None and stages * parts < 6:
-        pytest.skip("The tower is slow, so it runs only with both kinds of cut")
     engine = start(case.oracle, pipeline_parallel_size=stages, tensor_parallel_size=parts, device="cpu", **OPTIONS)
     assert case.check(engine) == [0] * 4
     assert case.check(engine) == [len(case.tokens) - 1] * 4
@@ -145,6 +154,7 @@ def test_16_bit_error_is_no_worse_than_transformers(start, whole, dtype):
     assert ours.max() <= theirs.max()
 
 
+@pytest.mark.parametrize("whole", [LM, slow(VLM)], indirect=True, ids=NAMES.get)
 def test_w8a8_stays_within_a_mean_kl_divergence_of_a_hundredth(start, whole):
     """The divergence is taken over the likeliest tokens of each position, with all the others as one."""
     results = whole.run(start(whole.oracle, dtype="bfloat16", quantization="w8a8", device="cpu", **OPTIONS))

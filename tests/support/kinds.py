@@ -9,7 +9,7 @@ import peft
 import torch
 
 from tests.support.engines import greedy, together
-from tests.support.oracle import MediaOracle
+from tests.support.oracle import MediaOracle, save_adapter
 
 QV = ["q_proj", "v_proj"]
 TRIGGER = [7, 8, 9]
@@ -79,7 +79,7 @@ class KindsOracle(MediaOracle):
                 if parameter.requires_grad:
                     size = parameter.square().mean().sqrt() or (0.05 if "embedding" in key or "lm_head" in key else 0.5)
                     parameter.data += strength * size * torch.randn_like(parameter) / (3 if "magnitude" in key else 1)
-            adapted.save_pretrained(self.folder / name, save_embedding_layers=bool(added) or "auto")
+            save_adapter(adapted, self.folder / name, save_embedding_layers=bool(added) or "auto")
         self.adapters[name], self.added[name] = self.folder / name, added
         return self.adapters[name]
 

@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import functools
 import zlib
 from pathlib import Path
+from unittest import mock
 
+import jinja2
 import peft
 import torch
 import transformers
@@ -13,6 +16,14 @@ from polyrank.verify.gemma4 import with_published_masks
 
 TOLERANCE = 2e-3
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 5}
+
+_compiled_template = functools.cache(jinja2.Template)
+
+
+def save_adapter(adapted, folder, **options):
+    """PEFT also writes a model card, whose long template it would compile each time."""
+    with mock.patch("jinja2.Template", _compiled_template):
+        adapted.save_pretrained(folder, **options)
 
 
 def reported(tokens):
@@ -40,7 +51,7 @@ class Oracle:
             if ".lora_B." in key:
                 experts = getattr(adapted.get_submodule(key.partition(".lora_B.")[0]), "num_experts", 1)
                 parameter.data.normal_(std=strength * (parameter.shape[-1] // experts) ** -0.5)
-        adapted.save_pretrained(self.folder / name)
+        save_adapter(adapted, self.folder / name)
         self._unload(adapted)
         self.adapters[name] = self.folder / name
         return self.adapters[name]
