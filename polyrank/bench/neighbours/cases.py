@@ -111,6 +111,12 @@ def own_tokenizer_grammar(noisy: Noisy) -> Action:
 
 
 @_case()
+def optional_strings(noisy: Noisy) -> Action:
+    bodies = [_optional_strings(10_000, stem) for stem in "ab"]
+    return partial(_abandoned, noisy.client, COMPLETIONS, bodies, 1)
+
+
+@_case()
 def abandoned_schemas(noisy: Noisy) -> Action:
     return partial(_abandoned, noisy.client, COMPLETIONS, [_slow_schema(stem) for stem in "ab"], 2)
 
