@@ -67,13 +67,13 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
         ("qwen", "Hm.\n</think>\n\nNo <function=get>.", ("Hm.", "No <function=get>.", [])),
         ("qwen", f"Hm.\n</think>\n\nWait.\n\n{XML_TIME}\n{XML_TIME}", ("Hm.", "Wait.", [TIME, TIME])),
         ("qwen", f"</think>{XML_TIME}{XML_TIME}\n", ("", "", [TIME, TIME])),
-        ("glm", "\n<think>Hm.</think>\nNo <arg_key>.", ("Hm.", "No <arg_key>.", [])),
+        ("glm", "\n<think>Hm.</think>\nNo <tool.", ("Hm.", "No <tool.", [])),
         ("glm", "\n<thin air", ("", "\n<thin air", [])),
         (
             "glm",
             "Wait.\n<tool_call>get.time\n\n</tool_call>\n<tool_call>get\n<arg_key>a b</arg_key>\n"
-            "<arg_value>\n</tool_call>\n</arg_value><arg_key>on</arg_key><arg_value>true</arg_value>\n</tool_call>\n",
-            ("", "Wait.", [TIME, ("get", {"a b": "\n</tool_call>\n", "on": True})]),
+            "<arg_value>\n</arg_ke>\n</arg_value><arg_key>on</arg_key><arg_value>true</arg_value>\n</tool_call>\n",
+            ("", "Wait.", [TIME, ("get", {"a b": "\n</arg_ke>\n", "on": True})]),
         ),
         ("gemma", "<|channel>thought\nHm.\n<channel|>So.", ("Hm.", "So.", [])),
         (
@@ -156,7 +156,7 @@ def test_a_forced_call_of_glm_may_start_on_a_new_line():
     call = "\n<tool_call>get.time\n</tool_call>"
     assert read(form_of("glm lines", tool_choice="required"), call * 2) == ("", "", [TIME, TIME])
     one = form_of("glm lines", tool_choice="required", parallel_tool_calls=False)
-    assert answers.refusal(one, call * 2) == f"{call}\n<"
+    assert answers.refusal(one, call * 2) == f"{call}\n<tool_call>"
 
 
 @pytest.mark.parametrize(

@@ -69,8 +69,11 @@ class _Grammar(XmlGrammar):
         return self._between_tags(super()._except(regex(NAME), names))
 
     def _between_tags(self, key: str) -> str:
+        """All keys share the rules around them. With their own, many optional ones would exceed the parser's limits."""
         marker = self._builder.marker
-        return f"{_BREAKS} {marker(KEY)} {key} {marker(_KEY_END)} {_BREAKS} {marker(_VALUE)}"
+        before = self._builder.rule(f"{_BREAKS} {marker(KEY)}")
+        after = self._builder.rule(f"{marker(_KEY_END)} {_BREAKS} {marker(_VALUE)}")
+        return f"{before} {key} {after}"
 
     def _string(self, schema: Alternative) -> str:
         if "enum" in schema or self._characters(schema) == "TEXT":
