@@ -27,21 +27,22 @@ struct AmxTiles {
   if constexpr (Integers) _tile_dpbusd(sums, rows, weights); \
   else _tile_dpbf16ps(sums, rows, weights)
 
-// out[32 or 16][32] = block · panel, laid out as in panel.h or w8a8.h, whose rows have `row_bytes`. Tiles 0 to 3 are
-// sums, 4 and 5 rows, and 6 and 7 weights. A row of the block that was never staged spoils only its own row of `out`.
-template <bool BothHalves, bool Integers>
-NOINLINE void multiply_in_tiles(void* out, const void* block, const void* panel, i64 row_bytes, const char* ahead,
-                                i64 pace) {
-  constexpr int TILE_BYTES = AMX_ROWS * CACHE_LINE, STRIDE = 2 * CACHE_LINE;
-  const i64 fetched = pace * AMX_ROWS;
-  auto* sums = static_cast<char*>(out);
-  auto *rows = static_cast<const char*>(block), *weights = static_cast<const char*>(panel);
-  __asm__ volatile("" ::: "memory");  // the intrinsics do not tell the compiler what they read and write
-  _tile_zero(0);
-  _tile_zero(1);
-  _tile_zero(2);
-  _tile_zero(3);
-  for (i64 k = 0; k < row_bytes; k += CACHE_LINE, rows += 2 * TILE_BYTES, weights += 2 * TILE_BYTES, ahead += fetched) {
+// The sums of 32 or 16 rows for 32 outputs. Tiles 0 to 3 are the sums, 4 and 5 rows, and 6 and 7 weights. A row that was
+// never staged spoils only its own sums.
+template <bool BothHalves, bool Integers> struct TileSums {
+  static constexpr int TILE_BYTES = AMX_ROWS * CACHE_LINE, STRIP_BYTES = 2 * TILE_BYTES, STRIDE = 2 * CACHE_LINE;
+
+  static INLINE void clear() {
+    _tile_zero(0);
+    _tile_zero(1);
+    _tile_zero(2);
+    _tile_zero(3);
+  }
+
+  // Adds the product of a strip of a block and a strip of a panel, laid out as in panel.h or w8a8.h.
+  static INLINE void add(const void* block, const void* panel) {
+    auto *rows = static_cast<const char*>(block), *weights = static_cast<const char*>(panel);
+    __asm__ volatile("" ::: "memory");  // the intrinsics do not tell the compiler what they read and write
     _tile_loadd(4, rows, CACHE_LINE);
     _tile_loadd(6, weights, STRIDE);
     MULTIPLY_TILES(0, 4, 6);
@@ -52,15 +53,33 @@ NOINLINE void multiply_in_tiles(void* out, const void* block, const void* panel,
       MULTIPLY_TILES(2, 5, 6);
       MULTIPLY_TILES(3, 5, 7);
     }
+    __asm__ volatile("" ::: "memory");
+  }
+
+  static INLINE void store(void* out) {
+    auto* sums = static_cast<char*>(out);
+    _tile_stored(0, sums, STRIDE);
+    _tile_stored(1, sums + CACHE_LINE, STRIDE);
+    if constexpr (BothHalves) {
+      _tile_stored(2, sums + STRIP_BYTES, STRIDE);
+      _tile_stored(3, sums + STRIP_BYTES + CACHE_LINE, STRIDE);
+    }
+    __asm__ volatile("" ::: "memory");
+  }
+};
+
+// out[32 or 16][32] = block · panel, whose rows have `row_bytes`.
+template <bool BothHalves, bool Integers>
+NOINLINE void multiply_in_tiles(void* out, const void* block, const void* panel, i64 row_bytes, const char* ahead,
+                                i64 pace) {
+  using Sums = TileSums<BothHalves, Integers>;
+  const i64 fetched = pace * AMX_ROWS;
+  Sums::clear();
+  for (i64 k = 0, at = 0; k < row_bytes; k += CACHE_LINE, at += Sums::STRIP_BYTES, ahead += fetched) {
+    Sums::add(static_cast<const char*>(block) + at, static_cast<const char*>(panel) + at);
     prefetch(ahead, fetched);
   }
-  _tile_stored(0, sums, STRIDE);
-  _tile_stored(1, sums + CACHE_LINE, STRIDE);
-  if constexpr (BothHalves) {
-    _tile_stored(2, sums + 2 * TILE_BYTES, STRIDE);
-    _tile_stored(3, sums + 2 * TILE_BYTES + CACHE_LINE, STRIDE);
-  }
-  __asm__ volatile("" ::: "memory");
+  Sums::store(out);
 }
 
 }  // namespace

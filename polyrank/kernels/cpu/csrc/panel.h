@@ -95,7 +95,7 @@ INLINE Vec from_e2m1(Ints codes) {
 // Its codes are in the order of a right operand of type Wide. With 4 bits, two steps of depth are PANEL bytes: their
 // first half in the low bits, and their second in the high.
 template <class Wide, Format Codes> struct QuantisedPanel {
-  static constexpr i64 STEP_BYTES = Codes >= INT4 ? PANEL : 2 * PANEL;
+  static constexpr i64 STEP_BYTES = Codes >= INT4 ? PANEL : 2 * PANEL, ALL_PLACES = -1;
 
   const uint8_t* codes;
   const float* scales;   // [groups][PANEL]
@@ -103,10 +103,9 @@ template <class Wide, Format Codes> struct QuantisedPanel {
   i64 group, depth;
 
   // Dequantises the panel into `wide`, two steps of depth at a time, and after each calls body(k, their place).
-  // Without `keep`, all steps go to the same place.
-  template <class Body> INLINE void widen(Wide* wide, bool keep, Body&& body) const {
+  // Step k goes to place k & mask, so a small mask reuses a few places, which stay in L1.
+  template <class Body> INLINE void widen(Wide* wide, i64 mask, Body&& body) const {
     const uint8_t* at = codes;
-    const i64 advance = keep ? 2 * PANEL : 0;
     for (i64 first = 0, number = 0; first < depth; first += group, ++number) {
       float factors[2 * PANEL], offsets[2 * PANEL];
       UNROLL for (int i = 0; i < 2 * PANEL; i += LANES) {
@@ -118,7 +117,7 @@ template <class Wide, Format Codes> struct QuantisedPanel {
         store(factors + i, PAIR<Wide> == 2 ? doubled(scale, i / LANES % 2) : scale);
         store(offsets + i, PAIR<Wide> == 2 ? doubled(offset, i / LANES % 2) : offset);
       }
-      for (i64 k = first, stop = std::min(depth, first + group); k < stop; k += 2, at += STEP_BYTES, wide += advance) {
+      for (i64 k = first, stop = std::min(depth, first + group); k < stop; k += 2, at += STEP_BYTES) {
         Vec values[4];
         UNROLL for (int v = 0; v < 4; ++v) {
           Vec factor = load(factors + v * LANES);
@@ -134,9 +133,10 @@ template <class Wide, Format Codes> struct QuantisedPanel {
             values[v] = load_fp8_over_256(at + v * LANES) * factor;
           }
         }
-        stage(wide, values[0], values[1]);
-        stage(wide + PANEL, values[2], values[3]);
-        body(k, wide);
+        Wide* place = wide + (k & mask) * PANEL;
+        stage(place, values[0], values[1]);
+        stage(place + PANEL, values[2], values[3]);
+        body(k, place);
       }
     }
   }
@@ -152,7 +152,7 @@ template <class Wide, Format Codes> struct QuantisedPanel {
   template <int Rows>
   NOINLINE void multiply(Block& out, const Wide* block, Wide* wide, bool keep, const char* ahead, i64 pace) const {
     Vec sums[Rows][2] = {};
-    widen(wide, keep, [&](uint64_t k, const Wide* steps) __attribute__((always_inline)) {
+    widen(wide, keep ? ALL_PLACES : 0, [&](uint64_t k, const Wide* steps) __attribute__((always_inline)) {
       prefetch(ahead, STEP_BYTES);
       ahead += pace;
       const Wide* left = block + k / STRIP * BLOCK_ROWS * STRIP + k % STRIP;
@@ -162,11 +162,29 @@ template <class Wide, Format Codes> struct QuantisedPanel {
       UNROLL for (int v = 0; v < 2; ++v) store(out[r] + v * LANES, sums[r][v]);
   }
 
+#ifdef __AMX_BF16__
+  // The same in tiles. They multiply each strip while the next is dequantised, when its stores have reached the cache.
+  template <bool BothHalves>
+  NOINLINE void multiply_in_tiles(Block& out, const Wide* block, Wide* wide, bool keep, const char* ahead, i64 pace) const {
+    using Sums = TileSums<BothHalves, false>;
+    const i64 mask = keep ? ALL_PLACES : 4 * STRIP - 1;
+    auto add_strip = [&](i64 k) { Sums::add(block + k * BLOCK_ROWS, wide + (k & mask) * PANEL); };
+    Sums::clear();
+    widen(wide, mask, [&](uint64_t k, const Wide*) __attribute__((always_inline)) {
+      prefetch(ahead, STEP_BYTES);
+      ahead += pace;
+      if (k > STRIP && k % STRIP == STRIP - 2) add_strip(k + 2 - 2 * STRIP);
+    });
+    add_strip(depth - STRIP);
+    Sums::store(out);
+  }
+#endif
+
   NOINLINE void multiply(Block& out, i64 height, const Wide* block, Wide* wide, bool keep, const char* ahead,
                          i64 pace) const {
 #ifdef __AMX_BF16__
-    widen(wide, true, [](i64, const Wide*) {});
-    ::multiply(out, height, block, wide, depth, ahead, pace, Fetch{ahead, 0});
+    if (height > AMX_ROWS) multiply_in_tiles<true>(out, block, wide, keep, ahead, pace);
+    else multiply_in_tiles<false>(out, block, wide, keep, ahead, pace);
 #else
     with_constant<BLOCK_ROWS>(height, [&](auto rows) { multiply<rows.value>(out, block, wide, keep, ahead, pace); });
 #endif
