@@ -224,6 +224,7 @@ def test_embedding_head_and_norm_of_adapters(kernels):
         (Heads(2, 2, 24), 12, True, 21, 0.0),
         (Heads(7, 1, 80), 80, True, 70, 0.0),
         (Heads(2, 1, 32), 0, False, 40, 1.5),
+        (Heads(5, 1, 90), 0, False, 1 << 30, 0.0),
     ],
 )
 def test_rotation_and_paged_attention(kernels, heads, rotating, normed, window, soft_cap):

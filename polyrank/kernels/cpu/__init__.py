@@ -34,7 +34,7 @@ from polyrank.kernels.sampling import SamplingInputs
 
 __all__ = ["CpuKernels", "best_instruction_set", "usable_instruction_sets"]
 
-_HEAD_ALIGN = 16  # mirrors csrc/attention.h
+_HEAD_ALIGN = 16  # mirrors csrc/kv_pages.h
 
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 64 << 20
@@ -61,6 +61,7 @@ class CpuKernels(Kernels):
         self._library = library.load(instruction_set)
         self._panel: int = self._library.polyrank_panel()
         self._vnni = library.uses_vnni(instruction_set)
+        self._attention_tile_rows = 16 if instruction_set == "amx" else 12  # AMX takes 16 queries at once, others 6
         self._recording: CallList | None = None
         # The finished segments of the capture in progress: call lists, and the graph breaks between them.
         self._segments: list[Callable[[], None]] = []
@@ -124,7 +125,7 @@ class CpuKernels(Kernels):
         return fields.LORA_TILE_ROWS
 
     def attention_tile_rows(self, heads: Heads) -> int:
-        return 12
+        return self._attention_tile_rows
 
     def run(self, calls: Callable[[], None]) -> None:
         self.capture(calls)()

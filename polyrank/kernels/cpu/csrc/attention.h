@@ -1,23 +1,13 @@
-// Paged attention. For each key head a page holds the keys as a right operand of [size][PAGE], then the values as one of
-// [PAGE][size], with `size` padded. Neither product then sums across lanes, and the query heads of a group share every
-// load.
+// Paged attention. Keys and values are right operands, so neither product sums across lanes, and the query heads of a
+// group share every load.
 #pragma once
 
+#include "amx_attention.h"
+#include "kv_pages.h"
 #include "product.h"
 #include "rowwise.h"
 
 namespace {
-
-constexpr int PAGE = 16, HEAD_ALIGN = 16, KEYS_AHEAD = 4 * PAGE;
-
-struct Heads {
-  i64 queries, keys, size, page_stride;
-
-  i64 padded() const { return round_up(size, HEAD_ALIGN); }
-  i64 qkv_width() const { return (queries + 2 * keys) * size; }
-  i64 keys_at(i64 page, i64 head) const { return page * page_stride + head * 2 * PAGE * padded(); }
-  i64 values_at(i64 page, i64 head) const { return keys_at(page, head) + PAGE * padded(); }
-};
 
 struct RotateAndStore {
   float* qkv;
@@ -89,31 +79,9 @@ NOINLINE void cap_softly(float* scores, float cap, i64 width) {
     store(scores + i, cap - 2 * cap / (exponential(load(scores + i) * (2 / cap)) + 1.f));
 }
 
+constexpr int MOST_QUERY_ROWS = 16;
+
 struct AttentionTile { int32_t first_row, rows, position, first_page, horizon; };
-
-// The positions that some queries of one key head see, from the start of a page.
-template <class T> struct Context {
-  const T* head;  // in page 0
-  const int32_t* pages;
-  i64 page_size, begin, end;
-
-  const T* keys(i64 position) const { return head + pages[std::min(position, end - 1) / PAGE] * page_size; }
-};
-
-// Hands out a context's keys front to back, to be fetched a piece at a time.
-template <class T> struct KeyStream {
-  Context<T> context;
-  i64 page_values, position = context.begin, offset = 0;
-
-  // Returns the next `count` values, or `otherwise` once there are none.
-  const T* take(i64 count, const T* otherwise) {
-    if (position >= context.end) return otherwise;
-    const T* piece = context.keys(position) + offset;
-    offset += count;
-    if (offset >= page_values) offset = 0, position += PAGE;
-    return piece;
-  }
-};
 
 struct Attention {
   float* out;
@@ -187,36 +155,66 @@ struct Attention {
         store(to[r] + column + v * LANES, sums[r][v] * (1 / totals[r]), heads.size - column - v * LANES);
   }
 
+  // How many rows of queries meet the keys together. With more than TILE_ROWS, the products are in AMX tiles.
+  int most_rows() const {
+#ifdef __AMX_BF16__
+    if (heads.padded() % AMX_DEPTH == 0) return AMX_ROWS;
+#endif
+    return TILE_ROWS;
+  }
+
+  template <class T>
+  void score_rows(i64 rows, bool cold, float* scores, i64 width, const Staged<T>* queries, i64 stride,
+                  const Context<T>& seen) const {
+#ifdef __AMX_BF16__
+    if (most_rows() == AMX_ROWS) return score_in_tiles(rows, cold, scores, width, queries, stride, seen);
+#endif
+    with_constant<TILE_ROWS>(rows, [&](auto height) {
+      if (cold) score<height.value, true>(scores, width, queries, stride, seen);
+      else score<height.value, false>(scores, width, queries, stride, seen);
+    });
+  }
+
+  template <class T>
+  void mix_rows(i64 rows, float* const* to, const float* totals, const Staged<T>* weights, i64 width,
+                const Context<T>& seen, KeyStream<T>& next) const {
+#ifdef __AMX_BF16__
+    if (most_rows() == AMX_ROWS) return mix_in_tiles(rows, to, totals, heads, weights, width, seen, next);
+#endif
+    for (i64 column = 0; column < heads.size; column += TILE_COLUMNS)
+      with_constant<TILE_ROWS>(rows, [&](auto height) {
+        with_constant<TILE_VECS>(ceil_div(heads.size - column, LANES), [&](auto vecs) {
+          mix<decltype(height)::value, vecs.value>(to, totals, column, weights, width, seen, next);
+        });
+      });
+  }
+
   // Rows of a tile's queries for one key head, from number `first`. They are numbered by token, then by query head.
-  template <int Rows, class T> void attend(const AttentionTile& tile, i64 head, i64 first, KeyStream<T>& next) const {
+  template <class T> void attend(const AttentionTile& tile, i64 head, i64 first, i64 rows, KeyStream<T>& next) const {
     const int32_t group = heads.queries / heads.keys;
     const i64 size = heads.size, stride = round_up(size, 2 * LANES);
-    const Context<T> seen = context<T>(tile, head, first / group, (first + Rows - 1) / group);
+    const Context<T> seen = context<T>(tile, head, first / group, (first + rows - 1) / group);
     const i64 width = round_up(seen.end - seen.begin, TILE_COLUMNS) + 2 * LANES;  // rows a power of two apart clash in L1
 
-    float* scores = own_scratch<float>(Rows * (2 * width + stride));
-    auto *weights = reinterpret_cast<Staged<T>*>(scores + Rows * width), *queries = weights + Rows * width;
-    float *to[Rows], totals[Rows];
-    int32_t tokens[Rows];
-    for (int32_t r = 0, number = first; r < Rows; ++r, ++number) {
+    float* scores = own_scratch<float>(rows * (2 * width + stride));
+    auto *weights = reinterpret_cast<Staged<T>*>(scores + rows * width), *queries = weights + rows * width;
+    float *to[MOST_QUERY_ROWS], totals[MOST_QUERY_ROWS];
+    int32_t tokens[MOST_QUERY_ROWS];
+    for (int32_t r = 0, number = first; r < rows; ++r, ++number) {
       const i64 row = tile.first_row + (tokens[r] = number / group), column = (head * group + number % group) * size;
       stage(queries + r * stride, qkv + row * heads.qkv_width() + column, size, stride);
       to[r] = out + row * heads.queries * size + column;
     }
-    if (first == 0) score<Rows, true>(scores, width, queries, stride, seen);
-    else score<Rows, false>(scores, width, queries, stride, seen);
-    for (int r = 0; soft_cap && r < Rows; ++r)  // the scores are not yet divided by sqrt(size)
+    score_rows(rows, first == 0, scores, width, queries, stride, seen);
+    for (int r = 0; soft_cap && r < rows; ++r)  // the scores are not yet divided by sqrt(size)
       cap_softly(scores + r * width, soft_cap * std::sqrt(float(size)), seen.end - seen.begin);
-    for (int r = 0; r < Rows; ++r) {
+    for (int r = 0; r < rows; ++r) {
       const float sink = sinks ? sinks[head * group + (first + r) % group] * std::sqrt(float(size)) : -INFINITY;
       totals[r] = softmax(weights + r * width, scores + r * width, sink, 1 / std::sqrt(float(size)),
                           oldest(tile, tokens[r]) - seen.begin, past_newest(tile, tokens[r]) - seen.begin,
                           round_up(seen.end - seen.begin, 2 * LANES));
     }
-    for (i64 column = 0; column < size; column += TILE_COLUMNS)
-      with_constant<TILE_VECS>(ceil_div(size - column, LANES), [&](auto vecs) {
-        mix<Rows, vecs.value>(to, totals, column, weights, width, seen, next);
-      });
+    mix_rows(rows, to, totals, weights, width, seen, next);
   }
 
   // Neighbouring tasks share a key head, so that the tiles of a prompt find its keys and values in L2.
@@ -227,11 +225,12 @@ struct Attention {
       const bool is_same = next_tile.first_page == tile.first_page && next_task / tile_count == task / tile_count;
       if (is_same) next.position = next.context.end;
       const i64 queries = tile.rows * (heads.queries / heads.keys);
-      for (i64 first = 0; first < queries; first += TILE_ROWS)
-        with_constant<TILE_ROWS>(queries - first, [&](auto rows) {
-          attend<rows.value, T>(tile, task / tile_count, first, next);
-        });
+      for (i64 first = 0; first < queries; first += most_rows())
+        attend<T>(tile, task / tile_count, first, std::min<i64>(most_rows(), queries - first), next);
     });
+#ifdef __AMX_BF16__
+    AmxTiles::make_full();
+#endif
   }
 };
 

@@ -169,7 +169,7 @@ template <class Wide, Format Codes> struct QuantisedPanel {
     using Sums = TileSums<BothHalves, false>;
     const i64 mask = keep ? ALL_PLACES : 4 * STRIP - 1;
     auto add_strip = [&](i64 k) { Sums::add(block + k * BLOCK_ROWS, wide + (k & mask) * PANEL); };
-    Sums::clear();
+    clear_tile_sums();
     widen(wide, mask, [&](uint64_t k, const Wide*) __attribute__((always_inline)) {
       prefetch(ahead, STEP_BYTES);
       ahead += pace;
