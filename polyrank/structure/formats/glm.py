@@ -50,7 +50,7 @@ class GlmCalls(XmlCalls):
 
 def _without(tag: str) -> str:
     """Returns a schema's `pattern` for the texts that do not hold a tag. A grammar cannot enforce a look-ahead."""
-    *letters, last = tag.removeprefix("<")
+    *letters, last = list(tag.removeprefix("<"))
     rest = f"([^<{last}][^<]*)?"  # what may follow a "<": it stops short of the tag, or departs from it
     for letter in reversed(letters):
         rest = f"([^<{letter}][^<]*|{letter}{rest})?"

@@ -19,7 +19,8 @@ _CODE_POINT = rf"[0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}|[dD][89abAB]{_H
 _VALID_ESCAPE = rf"\\(u({_CODE_POINT})|x{_HEX}{{2}}|[^ux\n])"
 _STRING_KEYWORDS = ("type", "minLength", "maxLength", "format")
 _STRING_PIECE = re.compile(rf"{ESCAPE}|[^\\]+|\\")
-_STRING_OR_WORD = re.compile(r"""(['"])((?:(?!\1)[^\\]|\\.)*+)(\1?)|True|False|None""", re.DOTALL)
+# Its repeat is not possessive: Python before 3.11.5 gets that wrong here. It never backtracks, as the end is optional.
+_STRING_OR_WORD = re.compile(r"""(['"])((?:(?!\1)[^\\]|\\.)*)(\1?)|True|False|None""", re.DOTALL)
 
 
 def string_as_json(characters: str) -> str:
