@@ -13,9 +13,11 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from polyrank.cancellation import checkpoint
+from polyrank.errors import RequestError
 from polyrank.server import long_strings
 
 PIECE_BYTES = 1 << 16
+MOST_MEMBERS = 1 << 18  # of one object: a dict that grows copies its whole table in one call
 _PIECE_VALUES = 1 << 12
 _MOST_JOINED = 16  # pieces of a string, in one call
 _MOST_DEPTH = 200  # as in the native parser
@@ -31,7 +33,7 @@ _CLOSERS = {b"[": b"]", b"{": b"}"}
 
 
 def parse(data: bytes) -> Any:
-    """Returns the value of a JSON text, or raises a `ValueError`."""
+    """Returns the value of a JSON text, or raises a `ValueError`. A huge object is a `RequestError`."""
     return _Parser(data).document()
 
 
@@ -132,6 +134,8 @@ class _Parser:
             return members
         while True:
             extend(self._run_of_members(opener) or self._member(opener, depth))
+            if opener == b"{" and len(members) > MOST_MEMBERS:
+                raise RequestError(f"An object in the body has more than {MOST_MEMBERS:,} keys")
             if self._take(b",", closer) == closer:
                 return members
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import example, given, settings, strategies
 from pydantic_core import from_json, to_json
 
+from polyrank.errors import RequestError
 from polyrank.server import json_pieces, long_strings
 
 TEXTS = strategies.text('a,:"\\[]{}\n é中😀', max_size=40)
@@ -47,6 +48,15 @@ def test_parsing_agrees_with_the_native_parser_even_on_damaged_text(value, ensur
 @pytest.mark.parametrize("text", [b"[,1,2]", b"[1,,2]", b"[1,]", b'{"a":1,}', b"[" * 999, b"1 2", b"", b'"a'])
 def test_what_is_not_json_is_refused(text):
     assert outcome(json_pieces.parse, text) == "refused"
+
+
+def test_an_object_is_refused_as_soon_as_it_has_too_many_keys(monkeypatch):
+    monkeypatch.setattr(json_pieces, "MOST_MEMBERS", 50)
+    largest = dict.fromkeys(map(str, range(50)))
+    assert json_pieces.parse(to_json([largest] * 51)) == [largest] * 51
+    unfinished = to_json({"all": largest | {"one more": 1}})[:-2] + b", ?"
+    with pytest.raises(RequestError, match="more than 50 keys"):
+        json_pieces.parse(unfinished)
 
 
 @QUICK

@@ -22,6 +22,7 @@ from polyrank.core.config import EngineConfig
 from polyrank.core.frontend.sizes import MOST_MESSAGE_CHARACTERS, MOST_SETTING_CHARACTERS
 from polyrank.server.connections import BODY_SECONDS, FIRST_HEAD_SECONDS
 from polyrank.server.http import MAX_BODY_BYTES, MAX_BRACKETS, MAX_COMMAS, MAX_MEDIA_BODY_BYTES
+from polyrank.server.json_pieces import MOST_MEMBERS
 from polyrank.server.schemas import MOST_MESSAGES
 from polyrank.structure.options import MOST_GRAMMAR_CHARACTERS, MOST_TOOLS
 
@@ -154,8 +155,15 @@ def prompt_of_ids(noisy: Noisy) -> Action:
 
 @_case()
 def metadata(noisy: Noisy) -> Action:
+    entries = {f"{number:022}": "text" for number in range(MOST_MEMBERS)}
+    return partial(noisy.client.ask, COMPLETIONS, encoded(prompt="Hi", max_tokens=1, metadata={"all": [entries] * 7}))
+
+
+@_case()
+def metadata_in_one_object(noisy: Noisy) -> Action:
     entries = {f"{number:022}": "text" for number in range(1_900_000)}
-    return partial(noisy.client.ask, COMPLETIONS, encoded(prompt="Hi", max_tokens=1, metadata={"all": entries}))
+    body = encoded(prompt="Hi", max_tokens=1, metadata={"all": entries})
+    return partial(noisy.client.ask, COMPLETIONS, body, f"more than {MOST_MEMBERS:,} keys")
 
 
 @_case()
