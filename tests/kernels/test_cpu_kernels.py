@@ -105,7 +105,7 @@ def test_quantised_products(kernels, codes, outputs, inputs, group):
     packed, bias = kernels.pack_quantised(weight), noise(kernels, outputs)
     if inputs == 256:
         assert packed.data.nbytes == outputs * inputs // (2 if codes == torch.uint8 else 1)
-    for rows in 1, 2, 4, 5, 29:
+    for rows in 1, 2, 4, 5, 29, 36, 37:
         x = (noise(kernels, rows, inputs) * 1024).round() / 1024  # which 16-bit integers hold exactly too
         out = torch.empty(rows, outputs)
         kernels.linear(out, x, packed, bias)
@@ -115,10 +115,10 @@ def test_quantised_products(kernels, codes, outputs, inputs, group):
     assert torch.equal(out.T, weight.dequantised())
 
 
-@pytest.mark.skipif("avx2" not in usable_instruction_sets(), reason="only that build rounds rows to 16-bit integers")
-def test_rows_rounded_to_integers_keep_15_bits_of_each_run():
+@pytest.mark.parametrize("instruction_set", sorted(set(usable_instruction_sets()) - {"amx", "portable"}))
+def test_rows_rounded_to_integers_keep_15_bits_of_each_run(instruction_set):
     torch.manual_seed(0)
-    kernels = CpuKernels(torch.bfloat16, "avx2")
+    kernels = CpuKernels(torch.bfloat16, instruction_set)
     inputs = 1024
     codes = torch.cat([torch.eye(inputs), torch.full((1, inputs), -128)]).to(torch.int8)
     weight = kernels.pack_quantised(Quantised(codes, torch.ones(inputs + 1, 1), None, inputs))

@@ -39,7 +39,9 @@ struct Linear {
   i64 block_of(i64 row) const { return ((row + 1) * blocks() - 1) / rows; }
   bool has_integers() const { return format >= W8A8; }
   i64 integer_depth() const { return round_up(inputs, ROTATION); }
-  template <class T> bool has_shorts() const { return std::is_same_v<T, BFloat> && suits_w8a16(format); }
+  template <class T> bool has_shorts() const {
+    return std::is_same_v<T, BFloat> && suits_w8a16(format) && rows <= MOST_SHORT_ROWS;
+  }
 
   // A block's room in the scratch. Any integers come after the floats, which only adapters read.
   i64 float_block_bytes() const { return BLOCK_ROWS * depth() * sizeof(float); }
@@ -166,19 +168,21 @@ struct Linear {
     if (zeros) prefetch(zeros + next * factors, factors);
     const i64 steps = depth() / 2, pace = ceil_div(bytes, steps * (last - first));
     if constexpr (std::is_same_v<T, BFloat> && suits_w8a16(Codes)) {
-      for (i64 block = first; block < last; ++block, ahead += pace * steps)
-        compute(block, panel * PANEL, epilogue, [&](Block& sums, i64 height) {
-          multiply_shorts(sums, height, staged_shorts(worker, block), own, ahead, pace);
-        });
-    } else {
-      Staged<T>* wide = own_scratch<Staged<T>>(depth() * PANEL);
-      const bool has_others = last > first + 1;
-      compute(first, panel * PANEL, epilogue, [&](Block& sums, i64 height) {
-        own.multiply(sums, height, staged<T>(worker, first), wide, has_others, ahead, pace);
-      });
-      if (has_others)
-        sweep<T>(worker, first + 1, last, panel * PANEL, wide, ahead + pace * steps, bytes - pace * steps, epilogue);
+      if (has_shorts<T>()) {
+        for (i64 block = first; block < last; ++block, ahead += pace * steps)
+          compute(block, panel * PANEL, epilogue, [&](Block& sums, i64 height) {
+            multiply_shorts(sums, height, staged_shorts(worker, block), own, ahead, pace);
+          });
+        return;
+      }
     }
+    Staged<T>* wide = own_scratch<Staged<T>>(depth() * PANEL);
+    const bool has_others = last > first + 1;
+    compute(first, panel * PANEL, epilogue, [&](Block& sums, i64 height) {
+      own.multiply(sums, height, staged<T>(worker, first), wide, has_others, ahead, pace);
+    });
+    if (has_others)
+      sweep<T>(worker, first + 1, last, panel * PANEL, wide, ahead + pace * steps, bytes - pace * steps, epilogue);
   }
 
   // Blocks `first` to `last` against a panel. Meanwhile panel `next` is fetched, or in a thread's last task, the

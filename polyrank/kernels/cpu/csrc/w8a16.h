@@ -1,6 +1,7 @@
 // Products of int8 or 4-bit weights with rows that are rounded to 16-bit integers.
 //
-// With AVX2, an integer instruction multiplies twice as many values as a float one, and the weights need no conversion.
+// An integer instruction multiplies as many values as a bfloat16 one, or twice as many as a float32 one, and the weights
+// need no conversion. Only AMX's tiles are faster.
 // Each run of up to LONGEST_RUN inputs has its own scale, a power of two, so rounding moves a value by at most about 2⁻¹⁵
 // of the run's largest. A panel's codes are in pairs, as those of a bfloat16 right operand are.
 #pragma once
@@ -11,12 +12,14 @@
 
 namespace {
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX2__) && !defined(__AMX_BF16__)
 constexpr bool HAS_W8A16 = true;
 #else
 constexpr bool HAS_W8A16 = false;
 #endif
 
+// With bfloat16 instructions, more rows than this are faster against a panel that is dequantised once for them all.
+constexpr i64 MOST_SHORT_ROWS = std::is_same_v<Staged<BFloat>, BFloat> ? 3 * BLOCK_ROWS : INT64_MAX;
 constexpr i64 LONGEST_RUN = 128;  // its sums fit in 32 bits
 typedef int16_t ShortPairs __attribute__((vector_size(4 * LANES)));
 
@@ -61,13 +64,34 @@ struct ShortBlock {
   }
 };
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX2__) && !defined(__AMX_BF16__)
+// Two bytes for each lane, widened to 16 bits.
+template <bool Signed> INLINE ShortPairs load_byte_pairs(const uint8_t* from) {
+#ifdef __AVX512F__
+  return (ShortPairs)(Signed ? _mm512_cvtepi8_epi16(read<__m256i>(from)) : _mm512_cvtepu8_epi16(read<__m256i>(from)));
+#else
+  return (ShortPairs)(Signed ? _mm256_cvtepi8_epi16(read<__m128i>(from)) : _mm256_cvtepu8_epi16(read<__m128i>(from)));
+#endif
+}
+
+// Adds to each lane the dot product of its two values of `row` and its two of `weights`.
+INLINE void add_pair_products(Ints& sums, Ints row, ShortPairs weights) {
+#if defined(__AVX512BF16__)  // every processor that has it has VNNI too
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(row), "v"(weights));
+#elif defined(__AVX512F__)
+  sums += (Ints)_mm512_madd_epi16((__m512i)row, (__m512i)weights);
+#else
+  sums += (Ints)_mm256_madd_epi16((__m256i)row, (__m256i)weights);
+#endif
+  __asm__("" : "+v"(sums));  // or the compiler reorders the additions, and spills
+}
+
 // Two steps of depth for the panel's two vectors of outputs. `zeros` has each output's zero point twice.
 template <Format Codes> INLINE void load_pairs(ShortPairs (&pairs)[2], const uint8_t* codes, const ShortPairs (&zeros)[2]) {
   if constexpr (Codes == INT8) {
-    UNROLL for (int v = 0; v < 2; ++v) pairs[v] = (ShortPairs)_mm256_cvtepi8_epi16(read<__m128i>(codes + v * PANEL));
+    UNROLL for (int v = 0; v < 2; ++v) pairs[v] = load_byte_pairs<true>(codes + v * PANEL);
   } else {
-    const ShortPairs both = (ShortPairs)_mm256_cvtepu8_epi16(read<__m128i>(codes));
+    const ShortPairs both = load_byte_pairs<false>(codes);
     pairs[0] = (both & 15) - zeros[0];
     pairs[1] = (both >> 4) - zeros[1];
   }
@@ -96,11 +120,8 @@ NOINLINE void multiply_shorts(Block& out, ShortBlock block, const QuantisedPanel
         ShortPairs pairs[2];
         load_pairs<Codes>(pairs, codes, zeros);
         UNROLL for (int r = 0; r < Rows; ++r) {
-          const __m256i row = _mm256_set1_epi32(read<int32_t>(rows + r * STRIP + k));
-          UNROLL for (int v = 0; v < 2; ++v) {
-            sums[r][v] += (Ints)_mm256_madd_epi16(row, (__m256i)pairs[v]);
-            __asm__("" : "+v"(sums[r][v]));  // or the compiler reorders the additions, and spills
-          }
+          const Ints row = Ints{} + read<int32_t>(rows + r * STRIP + k);
+          UNROLL for (int v = 0; v < 2; ++v) add_pair_products(sums[r][v], row, pairs[v]);
         }
       }
     }
