@@ -123,7 +123,7 @@ def test_bad_arguments_are_named(verify, lm, vlm):
     for arguments, cause in [
         ([lm.source, "--image", __file__], "takes no image"),
         ([vlm.source, "--image", __file__], r"test_verify\.py cannot be used: it is not a whole image"),
-        ([lm.source, vlm.adapters["A"]], "Adapter '.*A': The adapter holds"),
+        ([lm.source, vlm.adapters["tower"]], "Adapter '.*tower': The adapter holds"),
     ]:
         with pytest.raises(SystemExit, match=cause):
             verify(*arguments)
